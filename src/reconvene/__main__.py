@@ -1,0 +1,5 @@
+import sys
+
+from reconvene.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""One node: its workers, incubator, store, logs and signals."""

@@ -1,0 +1,84 @@
+"""Everything that an agent is told, already checked."""
+
+import enum
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from reconvene import processes
+from reconvene.control.config import Rendezvous
+from reconvene.wire.addresses import Endpoint
+
+STDOUT, STDERR = 1, 2
+TOKEN_VARIABLE = "RECONVENE_TOKEN"
+DEFAULT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Form(enum.Enum):
+    SCRIPT = enum.auto()
+    MODULE = enum.auto()
+    RUN_PATH = enum.auto()
+    PROGRAM = enum.auto()
+
+
+@dataclass(frozen=True)
+class Command:
+    target: str
+    arguments: tuple[str, ...] = ()
+    form: Form = Form.SCRIPT
+    python: str = sys.executable
+
+    def start(self) -> list[str]:
+        """The command line up to the script's own arguments."""
+        match self.form:
+            case Form.PROGRAM:
+                return [self.target]
+            case Form.MODULE:
+                return [self.python, "-u", "-m", self.target]
+            case Form.RUN_PATH:
+                return [self.python, "-u", os.path.join(processes.__path__[0], "run_path.py"), self.target]
+        return [self.python, "-u", self.target]
+
+    def arguments_of(self, local_rank: int) -> list[str]:
+        return [argument.replace("${local_rank}", str(local_rank)) for argument in self.arguments]
+
+
+@dataclass(frozen=True)
+class Streams:
+    """A value of --redirects or --tee: bit masks of STDOUT and STDERR."""
+
+    everyone: int = 0
+    by_local_rank: Mapping[int, int] = field(default_factory=dict)
+
+    def include(self, local_rank: int, stream: int) -> bool:
+        return bool(self.by_local_rank.get(local_rank, self.everyone) & stream)
+
+
+@dataclass(frozen=True)
+class Logs:
+    folder: str | None = None
+    redirects: Streams = field(default_factory=Streams)
+    tee: Streams = field(default_factory=Streams)
+    console_ranks: frozenset[int] | None = None
+    filters: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    prefix_template: str = "[${role_name}${local_rank}]:"
+
+
+@dataclass(frozen=True)
+class Config:
+    command: Command
+    rendezvous: Rendezvous
+    workers: int = 1
+    role: str = "default"
+    logs: Logs = field(default_factory=Logs)
+    master: Endpoint | None = None
+    """Where the user of a static one-node job expects the store."""
+    warm: bool = True
+    preload: tuple[str, ...] = ()
+    signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS
+    shutdown_timeout: float = 30.0
+    virtual_local_rank: bool = False
+    remarks: tuple[str, ...] = ()
+    """Said once, at the start."""

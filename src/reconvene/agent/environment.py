@@ -1,0 +1,91 @@
+"""The variables that workers get."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping
+
+from reconvene.agent.config import TOKEN_VARIABLE, Config
+from reconvene.membership.model import Assignment
+
+_PER_WORKER = (
+    "RANK",
+    "LOCAL_RANK",
+    "GROUP_RANK",
+    "ROLE_RANK",
+    "WORLD_SIZE",
+    "GROUP_WORLD_SIZE",
+    "ROLE_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "TORCHELASTIC_ERROR_FILE",
+)
+# Without the `=`, NCCL takes the name as a prefix.
+_INTERFACE_FORMATS = {"GLOO_SOCKET_IFNAME": "{}", "TP_SOCKET_IFNAME": "{}", "NCCL_SOCKET_IFNAME": "={}"}
+
+
+class Environment:
+    def __init__(self, config: Config, inherited: Mapping[str, str]) -> None:
+        self._virtual = config.virtual_local_rank
+        self._devices = inherited.get("CUDA_VISIBLE_DEVICES")
+        chosen = {name for name in _INTERFACE_FORMATS if inherited.get(name)} | _chosen_in_nccl_files(
+            inherited
+        )
+        self._interfaces = {name: form for name, form in _INTERFACE_FORMATS.items() if name not in chosen}
+        self.per_worker = [
+            *_PER_WORKER,
+            *self._interfaces,
+            *(["CUDA_VISIBLE_DEVICES"] if self._virtual else []),
+        ]
+        """The names whose values depend on the worker or the generation."""
+        self.job_wide = {
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+            **({"OMP_NUM_THREADS": "1"} if config.workers > 1 else {}),
+            **{
+                name: value
+                for name, value in inherited.items()
+                if name not in (TOKEN_VARIABLE, *self.per_worker)
+            },
+            "LOCAL_WORLD_SIZE": str(config.workers),
+            "ROLE_NAME": config.role,
+            "TORCHELASTIC_RUN_ID": config.rendezvous.terms.job_id,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
+        }
+
+    def of_worker(
+        self, assignment: Assignment, local_rank: int, interface: str | None, error_file: str
+    ) -> dict[str, str]:
+        values: dict[str, object] = {
+            "RANK": assignment.first_rank + local_rank,
+            "LOCAL_RANK": 0 if self._virtual else local_rank,
+            "GROUP_RANK": assignment.node_rank,
+            "ROLE_RANK": assignment.first_role_rank + local_rank,
+            "WORLD_SIZE": assignment.world_size,
+            "GROUP_WORLD_SIZE": assignment.node_count,
+            "ROLE_WORLD_SIZE": assignment.role_size,
+            "MASTER_ADDR": assignment.store_address,
+            "MASTER_PORT": assignment.store.port,
+            "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
+            "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": assignment.store.served,
+            "TORCHELASTIC_ERROR_FILE": error_file,
+        }
+        if interface:
+            values |= {name: form.format(interface) for name, form in self._interfaces.items()}
+        if self._virtual:
+            values["CUDA_VISIBLE_DEVICES"] = (
+                self._devices.split(",")[local_rank].strip() if self._devices else local_rank
+            )
+        return {name: str(value) for name, value in values.items()}
+
+
+def _chosen_in_nccl_files(inherited: Mapping[str, str]) -> set[str]:
+    """A variable of ours would override these."""
+    for path in (inherited.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if re.search(rb"^NCCL_SOCKET_IFNAME=", file.read(), re.MULTILINE):
+                return {"NCCL_SOCKET_IFNAME"}
+    return set()

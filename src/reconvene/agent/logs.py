@@ -1,0 +1,135 @@
+"""torchrun's log layout, and where each worker's streams go."""
+
+import contextlib
+import os
+import re
+import string
+import tempfile
+from dataclasses import dataclass
+
+from reconvene.agent.config import STDERR, STDOUT, Config
+from reconvene.agent.output import Output
+from reconvene.agent.streams import Filter, Sink, Stream
+from reconvene.errors import UsageError
+from reconvene.membership.model import Assignment
+
+_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+
+
+class LogFolder:
+    """`<log-dir>/<job id>_<random>`. Its path is None when the user wants no files."""
+
+    def __init__(self, config: Config) -> None:
+        self.path: str | None = None
+        self._temporary_root: str | None = None
+        root = config.logs.folder
+        if root == os.devnull:
+            return
+        try:
+            if root is None:
+                root = self._temporary_root = tempfile.mkdtemp(prefix="torchelastic_")
+            os.makedirs(root, exist_ok=True)
+            name = re.sub(r"[^\w.+=@-]", "_", config.rendezvous.terms.job_id, flags=re.ASCII)[:128]
+            self.path = os.path.abspath(tempfile.mkdtemp(prefix=f"{name}_", dir=root))
+        except OSError as error:
+            why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            where = root or "the temporary folder"
+            raise UsageError(f"cannot write logs in {where}: {why}; choose another --log-dir") from None
+
+    def tidy(self) -> None:
+        """A folder that no one asked for stays only if something was written there."""
+        if self._temporary_root:
+            for folder, _, _ in os.walk(self._temporary_root, topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+
+
+def uses_terminal(config: Config, local_rank: int, which: int) -> bool:
+    """Such a stream is the worker's own to write to, for debuggers, colours and progress bars."""
+    logs = config.logs
+    diverted = logs.tee.include(local_rank, which) or logs.redirects.include(local_rank, which)
+    return (
+        os.isatty(which) and not diverted and (logs.console_ranks is None or local_rank in logs.console_ranks)
+    )
+
+
+@dataclass(frozen=True)
+class WorkerLogs:
+    descriptors: dict[int, int]
+    stderr: Stream | None
+    error_file: str
+
+
+class AttemptLogs:
+    """The files and pipes of one generation."""
+
+    def __init__(self, config: Config, folder: LogFolder, output: Output, assignment: Assignment) -> None:
+        self._config = config
+        self._output = output
+        self._assignment = assignment
+        self._path = folder.path and os.path.join(folder.path, f"attempt_{assignment.restarts}")
+        self._streams: list[Stream] = []
+        self._files: list[Sink] = []
+        self._filters: dict[int, Filter] = {}
+        for which, needles in config.logs.filters.items():
+            if needles and (file := self._open(f"filtered_{_NAMES[which]}.log")):
+                self._filters[which] = Filter(tuple(map(os.fsencode, needles)), file)
+
+    def of_worker(self, local_rank: int) -> WorkerLogs:
+        """The caller closes the descriptors."""
+        logs = self._config.logs
+        streams = {
+            which: self._stream(local_rank, which)
+            for which in _NAMES
+            if not uses_terminal(self._config, local_rank, which)
+        }
+        both = STDOUT | STDERR
+        diverted = logs.tee.include(local_rank, both) or logs.redirects.include(local_rank, both)
+        if streams and self._output.one_console and not diverted:
+            # One pipe keeps the order between the two, as `2>&1` promises.
+            shared = self._pipe(streams[STDERR])
+            descriptors = {STDOUT: shared, STDERR: os.dup(shared)}
+        else:
+            descriptors = {which: self._pipe(stream) for which, stream in streams.items()}
+        return WorkerLogs(descriptors, streams.get(STDERR), self._error_file(local_rank))
+
+    def close(self) -> None:
+        self._output.retire(self._streams, self._files)
+
+    def _stream(self, local_rank: int, which: int) -> Stream:
+        logs = self._config.logs
+        teed, redirected = logs.tee.include(local_rank, which), logs.redirects.include(local_rank, which)
+        shown = (teed or not redirected) and (logs.console_ranks is None or local_rank in logs.console_ranks)
+        prefix = string.Template(logs.prefix_template).safe_substitute(
+            role_name=self._config.role, local_rank=local_rank, rank=self._assignment.first_rank + local_rank
+        )
+        return Stream(
+            file=self._open(f"{local_rank}/{_NAMES[which]}.log") if teed or redirected else None,
+            console=self._output.console[which] if shown else None,
+            prefix=os.fsencode(prefix) if teed else b"",
+            matching=self._filters.get(which) if teed else None,
+        )
+
+    def _pipe(self, stream: Stream) -> int:
+        self._streams.append(stream)
+        return self._output.pipe_to(stream)
+
+    def _place(self, name: str) -> str:
+        if not self._path:
+            return ""
+        path = os.path.join(self._path, name)
+        with contextlib.suppress(OSError):  # Whoever opens the file reports it.
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return path
+
+    def _open(self, name: str) -> Sink | None:
+        file = self._output.open_file(path) if (path := self._place(name)) else None
+        self._files += [file] if file else []
+        return file
+
+    def _error_file(self, local_rank: int) -> str:
+        path = self._place(f"{local_rank}/error.json")
+        # A change of members keeps the attempt's number, and an old error must not pass for a new one.
+        with contextlib.suppress(OSError):
+            os.rename(path, f"{path}.before_generation_{self._assignment.generation}")
+        return path

@@ -1,0 +1,116 @@
+"""Starts workers and stores: forked from the incubator where that is safe, else executed."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+
+from reconvene.agent.children import Child, Keeper, ParentGone, ParentLink, python_calling
+from reconvene.agent.config import STDERR, STDOUT, Config, Form
+from reconvene.agent.environment import Environment
+from reconvene.agent.logs import uses_terminal
+from reconvene.agent.output import Output
+from reconvene.agent.streams import Stream
+from reconvene.processes import link, warm
+from reconvene.processes.parent import HANDED_OVER
+
+_BOOT = os.path.join(warm.__path__[0], "boot")
+
+
+class Starter:
+    def __init__(self, config: Config, environment: Environment, keeper: Keeper, output: Output) -> None:
+        self._config = config
+        self._environment = environment
+        self._keeper = keeper
+        self._output = output
+        self._warm = config.warm and config.command.form is not Form.PROGRAM and sys.platform == "linux"
+        self._safe_steps: int | None = None
+        self._incubator: ParentLink | None = None
+        self._process: Child | None = None
+        self._holds_torch = False
+
+    @property
+    def own_pids(self) -> list[int]:
+        return [self._process.pid] if self._process else []
+
+    async def load(self) -> None:
+        """Have an incubator ready, with as many imports as are safe. Imports take as long as they take."""
+        while self._warm and (self._incubator is None or self._incubator.gone):
+            try:
+                answer = await self._hatch()
+            except ParentGone:
+                if self._keeper.gone:
+                    raise
+                answer = {"tainted": "an import that ended the process", "safe_steps": None}
+            if "tainted" in answer:
+                self._output.say(f"warm start stops before {answer['tainted']}")
+                self._safe_steps = answer["safe_steps"]
+                self._warm = bool(self._safe_steps)
+                self.close()
+            else:
+                self._holds_torch = answer["holds_torch"]
+                if answer["remark"]:
+                    self._output.say(f"warm start stops before {answer['remark']}")
+
+    async def start_worker(
+        self, local_rank: int, variables: Mapping[str, str], streams: Mapping[int, int]
+    ) -> Child:
+        command = self._config.command
+        arguments = command.arguments_of(local_rank)
+        if child := await self._fork(
+            {"arguments": arguments, "environment": variables}, streams, shielded=False
+        ):
+            return child
+        environment = {**self._environment.job_wide, **variables}
+        return await self._keeper.execute(command.start() + arguments, environment, streams, shielded=False)
+
+    async def start_store(self, listener: socket.socket, stderr: int) -> Child:
+        descriptors = {HANDED_OVER: listener.fileno(), STDERR: stderr}
+        if self._holds_torch and (child := await self._fork({}, descriptors, shielded=True)):
+            return child
+        argv = python_calling("reconvene.processes.store", "main()")
+        return await self._keeper.execute(argv, self._environment.job_wide, descriptors, shielded=True)
+
+    def close(self) -> None:
+        incubator, process = self._incubator, self._process
+        self._incubator = self._process = None
+        if incubator:
+            incubator.close()
+        if process:
+            process.signal(signal.SIGKILL)
+
+    async def _fork(
+        self, request: link.Message, descriptors: Mapping[int, int], *, shielded: bool
+    ) -> Child | None:
+        """None without an incubator, also if it has just died: the next generation gets a new one."""
+        with contextlib.suppress(ParentGone):
+            if self._incubator:
+                return await self._incubator.fork(request, descriptors, shielded=shielded)
+        return None
+
+    async def _hatch(self) -> link.Message:
+        config, command = self._config, self._config.command
+        environment = dict(self._environment.job_wide)
+        users_path = [environment["PYTHONPATH"]] if "PYTHONPATH" in environment else []
+        environment["PYTHONPATH"] = os.pathsep.join([_BOOT, *users_path])
+        ours, theirs = socket.socketpair()
+        self._incubator = ParentLink("incubator", ours)
+        with contextlib.ExitStack() as handed_over:
+            descriptors = {HANDED_OVER: handed_over.enter_context(theirs).fileno()}
+            for which in (STDOUT, STDERR):
+                # Python and libraries note what kind of stream they have, so it must be the workers' kind.
+                if not any(uses_terminal(config, rank, which) for rank in range(config.workers)):
+                    descriptors[which] = self._output.pipe_to(Stream())
+                    handed_over.callback(os.close, descriptors[which])
+            argv = [*command.start(), *command.arguments]
+            self._process = await self._keeper.execute(argv, environment, descriptors, shielded=True)
+        brief = {
+            "script": None if command.form is Form.MODULE else command.target,
+            "module": command.target if command.form is Form.MODULE else None,
+            "preload": config.preload,
+            "limit": self._safe_steps,
+            "per_worker": self._environment.per_worker,
+        }
+        return await self._incubator.ask(brief, deadline=None)

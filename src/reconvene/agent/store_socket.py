@@ -1,0 +1,78 @@
+"""The socket of each generation's store: bound here once, then handed over, so no one can take its port."""
+
+import contextlib
+import importlib.util
+import re
+import socket
+
+from reconvene.agent.config import Command, Config, Form
+from reconvene.errors import LauncherError, UsageError
+from reconvene.membership.model import Store
+from reconvene.membership.ranks import LOOPBACK
+from reconvene.wire import addresses
+from reconvene.wire.addresses import Endpoint
+
+MAX_SCRIPT = 4 * 1024 * 1024
+
+
+class StoreSocket:
+    def __init__(self, config: Config) -> None:
+        self.remark = ""
+        self.served = importlib.util.find_spec("torch") is not None
+        self._host = LOOPBACK if config.rendezvous.confined else None
+        self._socket: socket.socket | None = None
+        self._fixed = False
+        if config.master and config.master.port:
+            self._take_master_port(config.master, config.command)
+
+    def reserve(self) -> Store:
+        try:
+            self._socket = self._socket or self._bind(0)
+        except OSError as error:
+            raise LauncherError(f"cannot open a port for the store: {error.strerror}") from None
+        return Store(self._socket.getsockname()[1], self.served)
+
+    @property
+    def listener(self) -> socket.socket:
+        assert self._socket
+        return self._socket
+
+    def release(self) -> None:
+        """After a generation. A new port keeps other nodes' old workers out of the next store."""
+        if not self._fixed:
+            self.close()
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+            self._socket = None
+
+    def _bind(self, port: int) -> socket.socket:
+        # Listening lets workers queue up before the store runs. Not listening lets rank 0 bind too.
+        return (addresses.listen if self.served else addresses.bind)(self._host, port)
+
+    def _take_master_port(self, master: Endpoint, command: Command) -> None:
+        text = _text_of(command)
+        if not addresses.is_loopback(master.host) and f"tcp://{master}" in text:
+            raise UsageError(
+                f"the script hard-codes tcp://{master}, but a one-node job listens on loopback only; "
+                f'use init_method="env://", or tcp://127.0.0.1:{master.port}'
+            )
+        try:
+            self._socket, self._fixed = self._bind(master.port), True
+        except OSError as error:
+            problem = f"cannot use port {master.port} ({error.strerror})"
+            if re.search(rf"(tcp://\S*:|MASTER_PORT['\"]\]\s*=\s*['\"]){master.port}\b", text):
+                raise UsageError(
+                    f'{problem}, which the script hard-codes; use init_method="env://" and leave '
+                    "MASTER_PORT alone, or choose another port"
+                ) from None
+            self.remark = f"{problem}, so MASTER_PORT will be a free one"
+
+
+def _text_of(command: Command) -> str:
+    text = " ".join(command.arguments)
+    if command.form in (Form.SCRIPT, Form.RUN_PATH):
+        with contextlib.suppress(OSError), open(command.target, errors="replace") as file:
+            text += "\n" + file.read(MAX_SCRIPT)
+    return text

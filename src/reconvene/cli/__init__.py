@@ -1,0 +1,1 @@
+"""The command line: flags and variables in, one checked configuration out."""

@@ -1,0 +1,54 @@
+"""The token and the TLS files."""
+
+import argparse
+import codecs
+import os
+import ssl
+from collections.abc import Mapping
+
+from reconvene.agent.config import TOKEN_VARIABLE
+from reconvene.errors import UsageError
+from reconvene.wire.handshake import Credentials, Tls, load_tls
+
+MAX_TOKEN = 4096
+
+
+def credentials(options: argparse.Namespace, variables: Mapping[str, str]) -> Credentials:
+    if options.token_file:
+        token = _read_token(options.token_file)
+    else:
+        token = os.fsencode(variables.get(TOKEN_VARIABLE, "")).strip()
+    return Credentials(token, _tls(options.tls_cert, options.tls_key, options.tls_ca))
+
+
+def _read_token(path: str) -> bytes:
+    """The same token however an editor saved it."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_TOKEN + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read --token-file {path}: {error.strerror}") from None
+    if len(data) > MAX_TOKEN:
+        raise UsageError(f"--token-file {path} is longer than {MAX_TOKEN} bytes")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.decode("utf-16", errors="replace").encode()
+    if token := data.removeprefix(codecs.BOM_UTF8).strip():
+        return token
+    raise UsageError(f"--token-file {path} is empty")
+
+
+def _tls(certificate: str | None, key: str | None, authority: str | None) -> Tls | None:
+    if not (certificate or key or authority):
+        return None
+    if not (certificate and authority):
+        raise UsageError("TLS needs both --tls-cert and --tls-ca")
+    files = {"--tls-cert": certificate, "--tls-key": key, "--tls-ca": authority}
+    for flag, path in files.items():
+        if path and (os.path.isdir(path) or not os.access(path, os.R_OK)):
+            raise UsageError(f"cannot read {flag} {path}")
+    try:
+        return load_tls(certificate, key, authority)
+    except ssl.SSLError as error:
+        named = ", ".join(f"{flag} {path}" for flag, path in files.items() if path)
+        why = getattr(error, "reason", None) or error.args[-1]
+        raise UsageError(f"expected PEM certificates and the matching key in {named} ({why})") from None

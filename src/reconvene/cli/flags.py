@@ -1,0 +1,64 @@
+"""The flags of `reconvene run`: torchrun's, then our own."""
+
+from reconvene.cli import values
+from reconvene.cli.grammar import Flag
+from reconvene.wire.addresses import parse_host, parse_port
+
+NO_EFFECT = "accepted, but has no effect"
+
+FLAGS = (
+    Flag("nnodes", "number of nodes, or a range", "N|MIN:MAX", values.node_range, "1"),
+    Flag("nproc-per-node", "workers here: a number, cpu, gpu, xpu, auto or a backend's name", "N", str, "1"),
+    Flag("rdzv-backend", "static (ranks by --node-rank) or c10d", "NAME", str, "static"),
+    Flag("rdzv-endpoint", "where the nodes meet", "HOST[:PORT]", str, ""),
+    Flag("rdzv-id", "the job's id", "ID", values.name, "none"),
+    Flag("rdzv-conf", "timeouts and other rendezvous settings", "KEY=VALUE,...", values.pairs, ""),
+    # Kubeflow says "true" by setting this variable to nothing.
+    Flag("standalone", "one node, whatever the rendezvous flags say", empty_means="true"),
+    Flag("max-restarts", "restarts of all workers before the job fails", "N", values.whole_number, "0"),
+    Flag("monitor-interval", NO_EFFECT, "SECONDS", values.positive_number),
+    Flag("start-method", NO_EFFECT, "METHOD", values.one_of("spawn", "fork", "forkserver")),
+    Flag("event-log-handler", NO_EFFECT, "NAME", str, "null"),
+    Flag("role", "the name of these workers' role", "NAME", values.name, "default"),
+    Flag("module", "SCRIPT is a module, as with python -m", short="m"),
+    Flag("no-python", "SCRIPT is a program to execute"),
+    Flag("run-path", "run SCRIPT with runpy, and record its exception"),
+    Flag("log-dir", "where logs and error files go; /dev/null for none", "FOLDER", str),
+    Flag("redirects", "streams to files only: 1 stdout, 2 stderr, 3 both", "N", values.streams, "0", "r"),
+    Flag("tee", "streams to files and, with a prefix, the console", "N", values.streams, "0", "t"),
+    Flag("local-ranks-filter", "the local ranks that the console shows", "RANKS", values.local_ranks),
+    Flag(
+        "duplicate-stdout-filters", "copy teed stdout lines that hold these", "TEXTS", values.substrings, ""
+    ),
+    Flag(
+        "duplicate-stderr-filters", "copy teed stderr lines that hold these", "TEXTS", values.substrings, ""
+    ),
+    Flag("node-rank", "this node's rank (static)", "N", values.whole_number, "0"),
+    Flag("master-addr", "node 0's address (static)", "HOST", parse_host, "127.0.0.1"),
+    Flag("master-port", "node 0's port (static; default: 29500)", "PORT", parse_port),
+    Flag("local-addr", "the address that this node advertises", "HOST", parse_host),
+    Flag("logs-specs", NO_EFFECT, "NAME", str, from_variable=False),
+    Flag(
+        "numa-binding",
+        NO_EFFECT,
+        "MODE",
+        values.one_of("node", "socket", "exclusive", "core-complex"),
+        from_variable=False,
+    ),
+    Flag("signals-to-handle", "signals that stop the job", "NAMES", str, "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
+    Flag("shutdown-timeout", "grace before SIGKILL (default: 30)", "SECONDS", values.seconds),
+    Flag("virtual-local-rank", "LOCAL_RANK=0 for all, each with one visible GPU"),
+    Flag("no-warm", "start each worker as a new interpreter", ours=True),
+    Flag(
+        "preload",
+        "also import this before forking; repeatable",
+        "MODULE",
+        values.module_names,
+        ours=True,
+        many=True,
+    ),
+    Flag("token-file", "a file with the job's secret (or set RECONVENE_TOKEN)", "FILE", str, ours=True),
+    Flag("tls-cert", "this node's certificate, in PEM", "FILE", str, ours=True),
+    Flag("tls-key", "its key, unless the certificate's file holds it", "FILE", str, ours=True),
+    Flag("tls-ca", "the authority that signed every node's certificate", "FILE", str, ours=True),
+)

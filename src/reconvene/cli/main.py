@@ -1,0 +1,53 @@
+"""`reconvene COMMAND ...`"""
+
+import os
+import signal
+import sys
+
+from reconvene import __version__
+from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, signal_status
+
+HELP = """\
+usage: reconvene run [flags] SCRIPT [arguments]
+
+commands:
+  run    start a training job; takes torchrun's flags (see reconvene run --help)
+
+  --version    print the version
+"""
+
+
+def main(argv: list[str] | None = None) -> int:
+    _fill_standard_descriptors()
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except (UsageError, LauncherError) as error:
+        print(f"reconvene: {error}", file=sys.stderr)
+        return USAGE if isinstance(error, UsageError) else LAUNCHER_FAILED
+    except KeyboardInterrupt:
+        return signal_status(signal.SIGINT)
+
+
+def _dispatch(argv: list[str]) -> int:
+    match argv:
+        case ["run", *rest]:
+            from reconvene.agent import agent
+            from reconvene.cli.run import configure
+
+            return agent.run(configure(rest, os.environ))
+        case ["--version"]:
+            print(f"reconvene {__version__}")
+        case ["-h" | "--help" | "help", *_]:
+            print(HELP, end="")
+        case []:
+            raise UsageError("no command given; try `reconvene run SCRIPT` or `reconvene --help`")
+        case [unknown, *_]:
+            raise UsageError(f"{unknown!r} is not a command; did you mean `reconvene run {unknown} ...`?")
+    return 0
+
+
+def _fill_standard_descriptors() -> None:
+    """If one is closed, a socket would take its number and get the workers' output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

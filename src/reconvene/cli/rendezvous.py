@@ -1,0 +1,125 @@
+"""The rendezvous flags, in their static, c10d and standalone forms."""
+
+import argparse
+import functools
+import uuid
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from reconvene.cli import values
+from reconvene.cli.credentials import credentials
+from reconvene.cli.grammar import checked
+from reconvene.control.config import Rendezvous
+from reconvene.errors import UsageError
+from reconvene.membership.model import DEFAULT_JOB_ID, Terms, Timings
+from reconvene.wire.addresses import Endpoint, is_loopback, parse_endpoint
+
+T = TypeVar("T")
+
+C10D_PORT = 29400
+STATIC_PORT = 29500
+TORCHRUN_KEEP_ALIVE = (5.0, 3.0)
+HONOURED_KEYS = (
+    "join_timeout",
+    "timeout",
+    "last_call_timeout",
+    "close_timeout",
+    "keep_alive_interval",
+    "keep_alive_max_attempt",
+    "is_host",
+    "store_type",
+)
+IDLE_KEYS = ("heartbeat_timeout", "read_timeout")
+
+
+def rendezvous(
+    options: argparse.Namespace, variables: Mapping[str, str], remarks: list[str]
+) -> tuple[Rendezvous, Endpoint | None]:
+    """How to meet, and for a static one-node job where the user expects the store."""
+    conf: dict[str, str] = options.rdzv_conf
+    low, high = options.nnodes
+    static = options.rdzv_backend == "static" and not options.standalone
+    timings, secrets = _timings(conf, static), credentials(options, variables)
+    if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS]:
+        remarks.append(f"--rdzv-conf: ignoring {', '.join(unknown)}")
+    if options.node_rank and not static:
+        remarks.append("--node-rank is ignored: only --rdzv-backend=static takes it")
+    if static and options.node_rank >= high:
+        raise UsageError(f"--node-rank={options.node_rank} must be less than --nnodes={high}")
+
+    implicitly_alone = static and high == 1 and not options.rdzv_endpoint and options.master_port is None
+    if options.standalone and low > 1:
+        raise UsageError(f"--standalone means one node, but --nnodes asks for at least {low}")
+    if options.standalone or implicitly_alone:
+        return Rendezvous(Terms(str(uuid.uuid4()), 1, 1, options.max_restarts), timings=timings), None
+
+    job_id = options.rdzv_id or DEFAULT_JOB_ID
+    endpoint = _static_endpoint(options) if static else _dynamic_endpoint(options, alone=high == 1)
+    if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
+        return Rendezvous(
+            Terms(job_id, 1, 1, options.max_restarts), timings=timings
+        ), endpoint if static else None
+    if endpoint.port == 0:
+        raise UsageError(f"the other nodes cannot find the endpoint {endpoint}; give it a port")
+    if static and low < high:
+        remarks.append(
+            f"the static form waits for all {high} nodes; --rdzv-backend=c10d can start with {low}"
+        )
+    if not (secrets.token or secrets.tls):
+        remarks.append(
+            "no token: anyone who reaches this job can join it; set RECONVENE_TOKEN or --token-file"
+        )
+    return Rendezvous(
+        terms=Terms(job_id, high if static else low, high, options.max_restarts),
+        endpoint=endpoint,
+        node_rank=options.node_rank if static else None,
+        local_address=None if is_loopback(endpoint.host) else options.local_addr,
+        hosts_endpoint=_key(conf, "is_host", values.boolean),
+        timings=timings,
+        credentials=secrets,
+    ), None
+
+
+def _static_endpoint(options: argparse.Namespace) -> Endpoint:
+    if options.rdzv_endpoint:
+        return _endpoint(options.rdzv_endpoint, None)
+    return Endpoint(options.master_addr, STATIC_PORT if options.master_port is None else options.master_port)
+
+
+def _dynamic_endpoint(options: argparse.Namespace, *, alone: bool) -> Endpoint | None:
+    backend = options.rdzv_backend
+    if backend not in ("c10d", "etcd", "etcd-v2"):
+        raise UsageError(f"--rdzv-backend={backend!r}: expected static or c10d")
+    in_a_file = _key(options.rdzv_conf, "store_type", values.one_of("tcp", "file")) == "file"
+    if backend == "c10d" and not in_a_file:
+        return _endpoint(options.rdzv_endpoint, C10D_PORT)
+    if alone:
+        return None
+    what = "--rdzv-conf store_type=file" if in_a_file else f"--rdzv-backend={backend}"
+    raise UsageError(
+        f"{what} is not supported; use --rdzv-backend=c10d with one node's address as the endpoint"
+    )
+
+
+def _endpoint(text: str, default_port: int | None) -> Endpoint:
+    return checked(functools.partial(parse_endpoint, default_port=default_port), "--rdzv-endpoint", text)
+
+
+def _key(conf: Mapping[str, str], key: str, parse: Callable[[str], T]) -> T | None:
+    return checked(parse, f"--rdzv-conf {key}", conf[key]) if key in conf else None
+
+
+def _timings(conf: Mapping[str, str], static: bool) -> Timings:
+    default = Timings()
+    join, timeout = (_key(conf, key, values.positive_number) for key in ("join_timeout", "timeout"))
+    interval = _key(conf, "keep_alive_interval", values.positive_number)
+    attempts = _key(conf, "keep_alive_max_attempt", values.positive_number)
+    silence = default.silence
+    if interval or attempts:
+        silence = (interval or TORCHRUN_KEEP_ALIVE[0]) * (attempts or TORCHRUN_KEEP_ALIVE[1])
+    return Timings(
+        join=join or timeout or (900.0 if static else default.join),
+        last_call=_key(conf, "last_call_timeout", values.seconds),
+        silence=max(silence, 3 * default.heartbeat),
+        close=_key(conf, "close_timeout", values.positive_number) or default.close,
+    )

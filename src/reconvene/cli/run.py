@@ -1,0 +1,101 @@
+"""`reconvene run`: from words and variables to the agent's configuration."""
+
+import argparse
+import importlib.metadata
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+
+from reconvene.agent.config import STDERR, STDOUT, Config, Form, Logs
+from reconvene.cli import grammar, values
+from reconvene.cli.command import command
+from reconvene.cli.flags import FLAGS
+from reconvene.cli.rendezvous import rendezvous
+from reconvene.cli.worker_count import worker_count
+from reconvene.errors import UsageError
+
+SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+
+
+def configure(argv: Sequence[str], variables: Mapping[str, str]) -> Config:
+    options, words = grammar.parse(FLAGS, argv, variables)
+    remarks = _without_effect(options)
+    to_run = command(words, options, variables)
+    meeting, master = rendezvous(options, variables, remarks)
+    workers = grammar.checked(worker_count, "--nproc-per-node", options.nproc_per_node)
+    if options.virtual_local_rank:
+        _check_devices(variables.get("CUDA_VISIBLE_DEVICES"), workers)
+    if workers > 1 and "OMP_NUM_THREADS" not in variables:
+        remarks.append(
+            "OMP_NUM_THREADS=1 for each worker, so that they do not overload the CPUs; set it to tune"
+        )
+    # A wrapper in PYTHON_EXEC, such as a profiler, has to see each worker start.
+    warm = not options.no_warm and to_run.form is not Form.PROGRAM and to_run.python == sys.executable
+    if options.preload and not warm:
+        remarks.append("--preload has no effect with --no-warm, --no-python or PYTHON_EXEC")
+    return Config(
+        command=to_run,
+        rendezvous=meeting,
+        workers=workers,
+        role=options.role,
+        logs=_logs(options, variables),
+        master=master,
+        warm=warm,
+        preload=tuple(options.preload or ()),
+        signals=_signals(options.signals_to_handle, remarks),
+        shutdown_timeout=_shutdown_timeout(options, variables),
+        virtual_local_rank=bool(options.virtual_local_rank),
+        remarks=tuple(remarks),
+    )
+
+
+def _logs(options: argparse.Namespace, variables: Mapping[str, str]) -> Logs:
+    return Logs(
+        folder=options.log_dir or None,
+        redirects=options.redirects,
+        tee=options.tee,
+        console_ranks=options.local_ranks_filter,
+        filters={STDOUT: options.duplicate_stdout_filters, STDERR: options.duplicate_stderr_filters},
+        prefix_template=variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Logs.prefix_template,
+    )
+
+
+def _signals(text: str, remarks: list[str]) -> tuple[signal.Signals, ...]:
+    found = {name.strip(): values.signal_named(name) for name in text.split(",") if name.strip()}
+    if bad := [name for name, signum in found.items() if signum is None]:
+        remarks.append(f"--signals-to-handle: cannot handle {', '.join(bad)}")
+    return tuple(signum for signum in found.values() if signum)
+
+
+def _shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) -> float:
+    if options.shutdown_timeout is not None:
+        return float(options.shutdown_timeout)
+    text = variables.get(SHUTDOWN_VARIABLE)
+    return grammar.checked(values.seconds, SHUTDOWN_VARIABLE, text) if text else Config.shutdown_timeout
+
+
+def _check_devices(visible: str | None, workers: int) -> None:
+    if visible is not None and (count := len(visible.split(",")) if visible else 0) < workers:
+        raise UsageError(
+            f"--virtual-local-rank needs {workers} entries in CUDA_VISIBLE_DEVICES, which has {count}"
+        )
+
+
+def _without_effect(options: argparse.Namespace) -> list[str]:
+    """Remarks for the flags whose absence the user could notice."""
+    remarks = []
+    if options.numa_binding:
+        remarks.append(
+            "--numa-binding has no effect; bind in the script, or through numactl with --no-python"
+        )
+    if options.event_log_handler != "null":
+        remarks.append(
+            "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"
+        )
+    if options.logs_specs not in (None, "default"):
+        if not importlib.metadata.entry_points(group="torchrun.logs_specs", name=options.logs_specs):
+            raise UsageError(
+                f"--logs-specs={options.logs_specs!r}: no such entry point in torchrun.logs_specs"
+            )
+        remarks.append("--logs-specs has no effect: plug-ins need torch, which the agent never loads")
+    return remarks

@@ -1,0 +1,115 @@
+"""Flags' values. Each parser raises ValueError with what it expected."""
+
+import math
+import re
+import signal
+from collections.abc import Callable
+
+from reconvene.agent.config import Streams
+
+MAX_NODES = 65_536
+MAX_NAME = 512
+
+
+def boolean(text: str) -> bool:
+    word = text.strip().lower()
+    if re.fullmatch(r"-?[0-9]{1,9}", word):
+        return int(word) != 0
+    if word not in ("true", "t", "yes", "y", "on", "false", "f", "no", "n", "off"):
+        raise ValueError("expected true or false")
+    return word in ("true", "t", "yes", "y", "on")
+
+
+def whole_number(text: str) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,18}", text.strip()):
+        raise ValueError("expected a whole number, 0 or more")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError("expected a number of seconds, 0 or more")
+    return value
+
+
+def positive_number(text: str) -> float:
+    try:
+        if value := seconds(text):
+            return value
+    except ValueError:
+        pass
+    raise ValueError("expected a number above 0")
+
+
+def name(text: str) -> str:
+    if len(text) > MAX_NAME or not text.isprintable():
+        raise ValueError(f"expected at most {MAX_NAME} printable characters")
+    return text
+
+
+def module_names(text: str) -> list[str]:
+    names = [part.strip() for part in text.split(",")]
+    if not all(part.isidentifier() for module in names for part in module.split(".")):
+        raise ValueError("expected a module's name, such as torch.nn")
+    return names
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def node_range(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", text):
+        low, high = int(match[1]), int(match[2] or match[1])
+        if 0 < low <= high <= MAX_NODES:
+            return low, high
+    raise ValueError(f"expected N or MIN:MAX, with 0 < MIN <= MAX <= {MAX_NODES}")
+
+
+def streams(text: str) -> Streams:
+    compact = "".join(text.split())
+    if re.fullmatch(r"[0-3]", compact):
+        return Streams(int(compact))
+    if re.fullmatch(r"[0-9]{1,9}:[0-3](,[0-9]{1,9}:[0-3])*", compact):
+        pairs = (pair.split(":") for pair in compact.split(","))
+        return Streams(by_local_rank={int(rank): int(mask) for rank, mask in pairs})
+    raise ValueError(
+        "expected 0 (none), 1 (stdout), 2 (stderr), 3 (both), or LOCAL_RANK:N pairs like 0:1,1:3"
+    )
+
+
+def local_ranks(text: str) -> frozenset[int] | None:
+    try:
+        return frozenset(map(whole_number, text.split(","))) if text.strip() else None
+    except ValueError:
+        raise ValueError("expected local ranks with commas between them, like 0,2") from None
+
+
+def substrings(text: str) -> tuple[str, ...]:
+    """Commas separate, and a doubled one is a comma."""
+    return tuple(item.replace(",,", ",") for item in re.findall(r"(?:[^,]|,,)+", text))
+
+
+def pairs(text: str) -> dict[str, str]:
+    found = {}
+    for item in filter(str.strip, text.split(",")):
+        key, _, value = map(str.strip, item.partition("="))
+        if not key or not value:
+            raise ValueError(f"expected KEY=VALUE with commas between, not {item.strip()!r}")
+        found[key] = value
+    return found
+
+
+def signal_named(text: str) -> signal.Signals | None:
+    """None for what is no signal, or cannot be handled."""
+    found = signal.Signals.__members__.get("SIG" + text.strip().upper().removeprefix("SIG"))
+    return None if found in (signal.SIGKILL, signal.SIGSTOP) else found

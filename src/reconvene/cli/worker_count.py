@@ -1,0 +1,91 @@
+"""`--nproc-per-node` as a number."""
+
+import contextlib
+import importlib.metadata
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from reconvene.cli import values
+
+MAX_WORKERS = 4096
+PROBE_DEADLINE = 300.0
+
+# Run in a child, as the agent never imports torch.
+_COUNT_DEVICES = """
+import sys, torch
+kind = sys.argv[1]
+devices = torch.accelerator if kind == "auto" else getattr(torch, "cuda" if kind == "gpu" else kind, None)
+print(devices.device_count() if hasattr(devices, "device_count") and devices.is_available() else 0)
+"""
+
+
+def worker_count(text: str) -> int:
+    kind = text.strip()
+    if kind == "cpu":
+        return usable_cpus()
+    if kind == "auto":
+        return (_device_count(kind) if _torch_may_have_devices() else 0) or usable_cpus()
+    if kind.isidentifier():
+        if count := _device_count(kind):
+            return count
+        raise ValueError(f"torch finds no {kind} device here; expected a number, cpu, gpu, xpu or auto")
+    with contextlib.suppress(ValueError):
+        if 0 < (count := values.whole_number(kind)) <= MAX_WORKERS:
+            return count
+    raise ValueError(f"expected a number from 1 to {MAX_WORKERS}, cpu, gpu, xpu or auto")
+
+
+def usable_cpus(proc: Path = Path("/proc/self")) -> int:
+    """The smaller of the affinity mask and the tightest CPU quota, rounded up."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = filter(None, map(_quota, _control_groups(proc)))
+    return min([allowed, *map(math.ceil, quotas)])
+
+
+def _control_groups(proc: Path) -> Iterator[Path]:
+    """The folders of our CPU control group and its ancestors, in version 1 or 2."""
+    try:
+        memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
+        mounts = [line.split() for line in (proc / "mountinfo").read_text(errors="replace").splitlines()]
+    except OSError:
+        return
+    for _, controllers, group in memberships:
+        for _, _, _, root, mount_point, *_, kind, _, options in mounts:
+            version_1 = kind == "cgroup" and "cpu" in set(controllers.split(",")) & set(options.split(","))
+            if version_1 or (kind == "cgroup2" and not controllers):
+                inside = Path(group).relative_to(root) if Path(group).is_relative_to(root) else Path()
+                yield from (mount_point / part for part in (inside, *inside.parents))
+
+
+def _quota(folder: Path) -> float | None:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            return quota / period if quota > 0 else None
+    return None
+
+
+def _torch_may_have_devices() -> bool:
+    try:
+        cpu_build = importlib.metadata.version("torch").endswith("+cpu")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return not cpu_build or bool(importlib.metadata.entry_points(group="torch.backends"))
+
+
+def _device_count(kind: str) -> int:
+    command = [sys.executable, "-P", "-c", _COUNT_DEVICES, kind]
+    try:
+        probe = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=PROBE_DEADLINE
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"torch did not count its devices within {PROBE_DEADLINE:g} s") from None
+    if probe.returncode:
+        why = probe.stderr.strip().rpartition("\n")[2] or f"exit code {probe.returncode}"
+        raise ValueError(f"torch could not count its devices: {why}")
+    return int(probe.stdout.split()[-1])

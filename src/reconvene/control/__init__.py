@@ -1,0 +1,1 @@
+"""Membership on real sockets and a real clock."""

@@ -1,0 +1,1 @@
+"""Who is in the job. Pure: events and the time go in, effects come out."""

@@ -1,0 +1,136 @@
+"""The values that membership reasons about."""
+
+import signal
+
+from msgspec import Struct
+
+from reconvene.errors import LAUNCHER_FAILED, signal_status
+
+DEFAULT_JOB_ID = "none"
+STORE_RANK = -1
+
+
+class Value(Struct, frozen=True):
+    pass
+
+
+class Terms(Value, frozen=True):
+    """What a node believes the job to be."""
+
+    job_id: str
+    min_nodes: int
+    max_nodes: int
+    max_restarts: int = 0
+
+    @property
+    def nnodes(self) -> str:
+        return (
+            str(self.max_nodes) if self.min_nodes == self.max_nodes else f"{self.min_nodes}:{self.max_nodes}"
+        )
+
+
+class Timings(Value, frozen=True):
+    """Seconds, on the monotonic clock of whoever waits."""
+
+    join: float = 600.0
+    last_call: float | None = None
+    heartbeat: float = 0.5
+    silence: float = 3.0
+    close: float = 5.0
+
+
+class Node(Value, frozen=True):
+    """One agent process. A restarted agent is a new node."""
+
+    id: str
+    host: str
+    pid: int
+    workers: int
+    role: str = "default"
+    command: str = ""
+    """A digest of the command line, which tells two jobs with the default id apart."""
+    rank: int | None = None
+    """`--node-rank`, in the static form."""
+    address: str | None = None
+    """`--local-addr`, which overrides what the route shows."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.host} (pid {self.pid})"
+
+
+class Route(Value, frozen=True):
+    """The two ends of a node's connection to the coordinator, as that node sees them."""
+
+    near: str
+    far: str
+
+
+class Store(Value, frozen=True):
+    port: int
+    served: bool
+    """False when the port is only reserved, and rank 0 must serve it."""
+
+
+class Assignment(Value, frozen=True):
+    """One node's part in one generation."""
+
+    generation: int
+    restarts: int
+    max_restarts: int
+    node_rank: int
+    node_count: int
+    first_rank: int
+    world_size: int
+    first_role_rank: int
+    role_size: int
+    address: str
+    store_address: str
+    store: Store
+
+
+class Failure(Value, frozen=True):
+    """A worker that ended badly, or with STORE_RANK the store."""
+
+    rank: int
+    local_rank: int
+    host: str
+    pid: int
+    exit_code: int
+    """Negative for a signal."""
+    detail: str = ""
+    """The recorded traceback, else the last lines of its standard error."""
+    error_file: str = ""
+    maybe_consequence: bool = False
+    """It may have failed only because a peer went away."""
+
+    @property
+    def status(self) -> int:
+        if self.rank == STORE_RANK:
+            return LAUNCHER_FAILED
+        return signal_status(-self.exit_code) if self.exit_code < 0 else self.exit_code
+
+    @property
+    def headline(self) -> str:
+        if self.exit_code < 0:
+            how = f"was killed by {signal_name(-self.exit_code)}"
+        else:
+            how = f"exited with code {self.exit_code}"
+        if self.rank == STORE_RANK:
+            return f"the workers' store (on {self.host}, pid {self.pid}) {how}"
+        return f"rank {self.rank} (local rank {self.local_rank} on {self.host}, pid {self.pid}) {how}"
+
+
+class Outcome(Value, frozen=True):
+    status: int
+    reason: str = ""
+    cause: Failure | None = None
+    consequences: tuple[int, ...] = ()
+    """The other ranks that had failed when the outcome was decided."""
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"

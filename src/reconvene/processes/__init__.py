@@ -1,0 +1,1 @@
+"""What runs in the agent's descendants: the keeper, the incubator and the store."""

@@ -1,0 +1,85 @@
+"""What the keeper and the incubator have in common: they fork on request, and report each exit."""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+
+from reconvene.processes import link
+
+# Schedulers signal every process of a job. The agent alone decides what that means for ours.
+SHIELDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+# The descriptor on which an incubator finds its link, and a store its listening socket.
+HANDED_OVER = 3
+
+PR_SET_PDEATHSIG = 1
+PR_SET_NAME = 15
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def prctl(option: int, argument: int | bytes) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, argument if isinstance(argument, bytes) else ctypes.c_ulong(argument))
+
+
+class Parent:
+    def __init__(self, agent: socket.socket) -> None:
+        self._agent = agent
+        self._woken, self._wake = socket.socketpair()
+        self._wake.setblocking(False)
+        self._former_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._former_wakeup = signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
+
+    def requests(self) -> Iterator[tuple[link.Message, list[int]]]:
+        """Until the agent is gone."""
+        with contextlib.suppress(EOFError):
+            while True:
+                if self._woken in select.select([self._agent, self._woken], [], [])[0]:
+                    self._woken.recv(4096)
+                    self.reap()
+                else:
+                    yield link.receive(self._agent)
+
+    def reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                self.tell({"exited": found[0], "code": os.waitstatus_to_exitcode(found[1])})
+
+    def tell(self, message: link.Message) -> None:
+        with contextlib.suppress(ConnectionError):  # `requests` ends next.
+            link.send(self._agent, message)
+
+    def fork(self, request: link.Message, descriptors: list[int]) -> bool:
+        """True in the child, which has its own session, and the descriptors where the request wants them."""
+        parent = os.getpid()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self.tell({"error": error.strerror})
+        else:
+            if pid == 0:
+                self._become_child(parent, request, descriptors)
+                return True
+            self.tell({"pid": pid})
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return False
+
+    def _become_child(self, parent: int, request: link.Message, descriptors: list[int]) -> None:
+        os.setsid()
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.set_wakeup_fd(self._former_wakeup)
+        signal.signal(signal.SIGCHLD, self._former_handler or signal.SIG_DFL)
+        for ours in (self._agent, self._woken, self._wake):
+            ours.close()
+        for descriptor, target in zip(descriptors, request["targets"], strict=True):
+            os.dup2(descriptor, target)
+            os.close(descriptor)
+        if not request["shielded"]:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED)

@@ -1,0 +1,77 @@
+"""One generation's TCPStore, on the socket that the agent bound."""
+
+import contextlib
+import ctypes
+import datetime
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import Any, NoReturn
+
+from reconvene.processes.parent import HANDED_OVER, PR_SET_NAME, prctl
+
+# Loopback, and in no one's hosts file.
+NAMELESS_ADDRESS = "127.254.254.254"
+
+
+def serve(listener: int) -> NoReturn:
+    """Until killed."""
+    try:
+        prctl(PR_SET_NAME, b"reconvene-store")
+        with socket.socket(fileno=os.dup(listener)) as bound:
+            host, port = bound.getsockname()[:2]
+        _store = _store_class()(
+            "127.0.0.1" if host in ("::", "0.0.0.0") else host,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+        while True:
+            signal.pause()
+    except BaseException as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+def stop_reverse_lookups() -> None:
+    """Spare this process and its forks a wait for DNS each time they connect to a store.
+
+    torch looks up the name of every store address, only for its logs, until one lookup fails.
+    Where the resolver drops packets that takes ten seconds or more. So we let one fail at once, in
+    a thread whose resolver makes no attempts, on a port that refuses.
+    """
+
+    def fail_one_lookup() -> None:
+        with contextlib.suppress(AttributeError, OSError, RuntimeError), socket.socket() as refusing:
+            glibc = ctypes.CDLL(None)
+            glibc["__res_init"]()
+            thread_resolver = glibc["__res_state"]
+            thread_resolver.restype = ctypes.POINTER(ctypes.c_int)
+            thread_resolver()[1] = 0  # The `retry` field.
+            refusing.bind((NAMELESS_ADDRESS, 0))
+            _store_class()(*refusing.getsockname(), timeout=datetime.timedelta(milliseconds=1))
+
+    stderr = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    thread = threading.Thread(target=fail_one_lookup, name="reconvene-lookup")
+    thread.start()
+    thread.join()
+    os.dup2(stderr, 2)
+    os.close(stderr)
+
+
+def _store_class() -> Any:
+    return importlib.import_module("torch.distributed").TCPStore
+
+
+def main() -> NoReturn:
+    """For a job whose incubator holds no torch."""
+    _store_class()
+    stop_reverse_lookups()
+    serve(HANDED_OVER)

@@ -1,0 +1,41 @@
+"""Turns `python -u script.py` into the incubator, just before Python would run the script.
+
+The agent puts this folder first on PYTHONPATH. Only a forked worker returns from this import, and
+the interpreter then runs the script itself. That is why `__main__`, tracebacks, exit codes and
+shutdown need no imitation.
+"""
+
+import os
+import sys
+
+
+def _incubate() -> None:
+    here = os.path.dirname(__file__)
+    sys.path.remove(here)
+    if (users := os.environ["PYTHONPATH"]) == here:
+        del os.environ["PYTHONPATH"]
+    else:
+        os.environ["PYTHONPATH"] = users.removeprefix(here + os.pathsep)
+
+    import site
+
+    ours = sys.modules.pop(__name__)
+    site.execsitecustomize()
+    sys.modules.setdefault(__name__, ours)
+    if site.ENABLE_USER_SITE:
+        site.execusercustomize()
+
+    loaded_by_python = set(sys.modules)
+    sys.path.append(os.path.normpath(os.path.join(here, *[os.pardir] * 4)))
+    from reconvene.processes.warm import incubator
+
+    sys.path.pop()
+    incubator.main(loaded_by_python)
+
+
+try:
+    _incubate()
+except BaseException:
+    # Python would report this and go on to run the script, in a process that is no worker.
+    sys.excepthook(*sys.exc_info())
+    os._exit(1)

@@ -1,0 +1,36 @@
+"""Watching calls to a function while libraries are imported."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def observe(
+    owner: object,
+    name: str,
+    *,
+    before: Callable[..., object] | None = None,
+    after: Callable[[Any], object] | None = None,
+) -> Iterator[None]:
+    """`before` gets the arguments, `after` the result. A copy that a library kept goes quiet afterwards."""
+    original = getattr(owner, name)
+    watching = True
+
+    @functools.wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        if watching and before:
+            before(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if watching and after:
+            after(result)
+        return result
+
+    setattr(owner, name, observed)
+    try:
+        yield
+    finally:
+        watching = False
+        if getattr(owner, name) is observed:
+            setattr(owner, name, original)

@@ -1,0 +1,87 @@
+"""Runs the planned imports, watching each."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from typing import NamedTuple
+
+from reconvene.processes.warm import modules
+from reconvene.processes.warm.hazards import Hazard, Watch
+from reconvene.processes.warm.plan import Plan
+from reconvene.processes.warm.survey import Survey
+
+COMPILER = "import torch._dynamo"
+
+
+class Step(NamedTuple):
+    statement: str
+    asked_for: str = ""
+    """The module, if it comes from --preload."""
+
+
+class Tainted(Exception):
+    """This process must not be forked. Another can run the first `safe_steps` steps."""
+
+    def __init__(self, safe_steps: int | None, reason: str) -> None:
+        super().__init__(reason)
+        self.safe_steps = safe_steps
+
+
+def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None, watch: Watch) -> str:
+    """Returns a remark for the user, if the script's own statements kept a library out."""
+    steps = [*map(Step, plan.statements), *(Step(f"import {name}", name) for name in asked_for)]
+    for index, step in enumerate(steps[:limit]):
+        _run(index, step, watch)
+    # Every optimizer imports torch._dynamo, which takes as long as torch. But the script would get
+    # there only later, perhaps after setting variables that it reads.
+    compiler_is_next = limit is None and survey.trains and not survey.sets_unknown_variables
+    if compiler_is_next and "torch" in sys.modules and "torch._dynamo" not in sys.modules:
+        watch.variables_read.clear()
+        _run(len(steps), Step(COMPILER), watch)
+        if clash := watch.variables_read & survey.variables_set:
+            raise Tainted(len(steps), f"`{COMPILER}`: it reads {min(clash)}, which the script sets")
+    late = [name for name in survey.libraries if name not in sys.modules]
+    if limit is None and plan.stopped_at and "torch" in late:
+        return (
+            f"`import torch`: {plan.stopped_at} comes first and could set a variable; "
+            "move it down, or pass --preload torch if the order does not matter"
+        )
+    return ""
+
+
+def refuse_shadowing(ours: set[str]) -> None:
+    """A worker would get the module that we imported, where a cold one gets the user's."""
+    for name in sorted({name.partition(".")[0] for name in ours} - {"reconvene", *sys.builtin_module_names}):
+        spec = PathFinder.find_spec(name, sys.path[:1])
+        if spec and spec.has_location and not modules.is_library(spec):
+            raise Tainted(None, f"`import {name}`: {spec.origin} hides the standard library's")
+
+
+@contextlib.contextmanager
+def as_the_script_sees_it(folder: str | None, script: str | None) -> Iterator[None]:
+    """Python sets these just before it runs the script, so they are taken back afterwards."""
+    main = sys.modules["__main__"]
+    if folder is not None:
+        sys.path.insert(0, folder)
+    if script:
+        main.__file__ = os.path.abspath(script)
+    try:
+        yield
+    finally:
+        vars(main).pop("__file__", None)
+        if folder in sys.path:
+            sys.path.remove(folder)
+
+
+def _run(index: int, step: Step, watch: Watch) -> None:
+    watch.allowed_users_module = step.asked_for
+    try:
+        exec(step.statement, {"__name__": "__main__"})
+        watch.check()
+    except Hazard as hazard:
+        raise Tainted(index, f"`{step.statement}`: it {hazard}") from None
+    except BaseException as error:
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise Tainted(index, f"`{step.statement}`: it raises {summary}") from None

@@ -1,0 +1,79 @@
+"""What all of the user's code, not only its first lines, says about the job."""
+
+import ast
+import sys
+
+from reconvene.processes.warm import modules
+from reconvene.processes.warm.inert import last_name
+from reconvene.processes.warm.plan import Plan, Source, imported_names, lineage
+
+MAX_FILES = 300
+# Using any of these imports torch._dynamo.
+_TRAINING_NAMES = frozenset(
+    {"optim", "DistributedDataParallel", "Trainer", "Accelerator", "fully_shard", "Fabric"}
+)
+_SETS_ONE = ("setdefault", "pop", "putenv", "unsetenv")
+
+
+class Survey:
+    def __init__(self, plan: Plan) -> None:
+        self.trains = False
+        self.variables_set: set[str] = set()
+        self.sets_unknown_variables = False
+        self.libraries: list[str] = []
+        """Installed packages, outside the standard library, that are imported anywhere."""
+        pending = [plan.main] if plan.main else []
+        seen: set[str] = set()
+        for source in pending:
+            for name in self._read(source):
+                unseen = [module for module in lineage(name) if module not in seen]
+                seen.update(unseen)
+                if unseen and plan.is_users(name):
+                    pending += filter(None, map(plan.source_of, unseen))
+                elif unseen and "." not in unseen[0] and _is_third_party(unseen[0]):
+                    self.libraries.append(unseen[0])
+            if len(pending) > MAX_FILES:
+                self.sets_unknown_variables = True
+                break
+
+    def _read(self, source: Source) -> list[str]:
+        imported = []
+        for node in ast.walk(source.tree):
+            match node:
+                case ast.Import() | ast.ImportFrom():
+                    imported += imported_names(node, source)
+                case ast.Subscript(value, key, ast.Store() | ast.Del()) if last_name(value) == "environ":
+                    self._sets(key)
+                case ast.AugAssign(target) if last_name(target) == "environ":
+                    self._sets(node.value)
+                case ast.Call():
+                    self._read_call(node)
+                case ast.Attribute(attr=name) | ast.Name(id=name) if name in _TRAINING_NAMES:
+                    self.trains = True
+        self.trains |= any(_TRAINING_NAMES.intersection(name.split(".")) for name in imported)
+        return imported
+
+    def _read_call(self, call: ast.Call) -> None:
+        method = last_name(call.func)
+        on_environ = isinstance(call.func, ast.Attribute) and last_name(call.func.value) == "environ"
+        if method == "load_dotenv":
+            self.sets_unknown_variables = True
+        elif on_environ and method == "update":
+            for key in [*call.args, *(ast.Constant(keyword.arg) for keyword in call.keywords)]:
+                self._sets(key)
+        elif call.args and method in _SETS_ONE and (on_environ or method.endswith("env")):
+            self._sets(call.args[0])
+
+    def _sets(self, key: ast.expr | None) -> None:
+        match key:
+            case ast.Constant(str(name)):
+                self.variables_set.add(name)
+            case ast.Dict(keys):
+                for each in keys:
+                    self._sets(each)
+            case _:
+                self.sets_unknown_variables = True
+
+
+def _is_third_party(name: str) -> bool:
+    return name not in sys.stdlib_module_names and modules.locate(name) is not None

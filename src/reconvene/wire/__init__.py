@@ -1,0 +1,1 @@
+"""Connections between agents: addresses, dialling, the handshake and the channel."""
