@@ -56,6 +56,7 @@ class Agent:
         self._environment = Environment(config, os.environ)
         self._session = Session(config.rendezvous, self._node, self._output.say)
         self._keeper = Keeper(self._environment.job_wide)
+        self._keeper.on_lost = self._give_up
         self._starter = Starter(config, self._environment, self._keeper, self._output)
         self._tasks = asyncio.TaskGroup()
         self._crew: Crew | None = None
@@ -162,9 +163,10 @@ class Agent:
         try:
             await work
         except (LauncherError, OSError) as error:
-            self._session.report(
-                m.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}"))
-            )
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._session.report(m.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
 
     def _stop(self, signum: int) -> None:
         if not self._told_to_stop.is_set():

@@ -7,7 +7,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import reconvene
@@ -62,6 +62,7 @@ class ParentLink:
         self._answers: collections.deque[asyncio.Future[link.Message | None]] = collections.deque()
         self._children: dict[int, Child] = {}
         self.gone = False
+        self.on_lost: Callable[[ParentGone], None] = lambda _: None
         self._loop.add_reader(connection, self._read)
 
     async def ask(
@@ -77,7 +78,7 @@ class ParentLink:
             self.close()
             message = None
         if message is None:
-            raise ParentGone(f"the {self._name} process has ended or does not answer")
+            raise self._gone()
         return message
 
     async def fork(self, request: link.Message, descriptors: Mapping[int, int], *, shielded: bool) -> Child:
@@ -101,10 +102,14 @@ class ParentLink:
         for child in self._children.values():
             child.exit_code.set_result(-9)  # The kernel kills them with their parent.
 
+    def _gone(self) -> ParentGone:
+        return ParentGone(f"the {self._name} process has ended or does not answer")
+
     def _read(self) -> None:
         try:
             message, _ = link.receive(self._socket)
         except (EOFError, TimeoutError):
+            self.on_lost(self._gone())
             self.close()
             return
         if "exited" in message:

@@ -121,7 +121,9 @@ class Session:
 
     def _hint(self, answer: directory.Yours) -> str:
         if answer.others_forming:
-            return "another job is forming there too: if it should be this one, its --rdzv-id or token differs"
+            return (
+                "another job is forming there too: if it should be this one, its --rdzv-id or token differs"
+            )
         if self._config.confined:
             return (
                 f"the endpoint {self._config.endpoint} is loopback, so {self._node.host} and any other "

@@ -68,6 +68,8 @@ class Member:
                 return []
             case m.Notice(text):
                 return [Say(text)]
+            case m.Finish(Outcome(status, reason)) if status == NEVER_FORMED and self._hint:
+                return self._finish(Outcome(status, f"{reason}; {self._hint}"))
             case m.Finish(outcome):
                 return self._finish(outcome)
         self._wait_for("", False)

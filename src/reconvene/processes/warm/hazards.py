@@ -89,6 +89,8 @@ class Watch:
         if _open_files().keys() - self._descriptors.keys():
             gc.collect()
             yield from (f"keeps {f} open" for fd, f in _open_files().items() if fd not in self._descriptors)
+        if _shares_memory():
+            yield "makes a lock or memory that processes share"
         for folder in filter(os.path.exists, self._temporary_folders):
             yield f"makes the temporary folder {folder}"
 
@@ -141,6 +143,11 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def _shares_memory() -> bool:
+    with open("/proc/self/maps", "rb") as maps:
+        return any(b" rw-s " in line and (b"/dev/shm/sem." in line or b"/dev/zero" in line) for line in maps)
 
 
 def _open_files() -> dict[int, str]:

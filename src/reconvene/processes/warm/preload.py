@@ -78,8 +78,10 @@ def as_the_script_sees_it(folder: str | None, script: str | None) -> Iterator[No
 def _run(index: int, step: Step, watch: Watch) -> None:
     watch.allowed_users_module = step.asked_for
     try:
-        exec(step.statement, {"__name__": "__main__"})
-        watch.check()
+        try:
+            exec(step.statement, {"__name__": "__main__"})
+        finally:
+            watch.check()  # A hazard, such as reading RANK, may be why it raised.
     except Hazard as hazard:
         raise Tainted(index, f"`{step.statement}`: it {hazard}") from None
     except BaseException as error:

@@ -1,0 +1,227 @@
+import os
+import signal
+import sys
+
+import pytest
+
+from reconvene.agent.config import Form, Streams
+from reconvene.cli.flags import FLAGS
+from reconvene.cli.main import main
+from reconvene.cli.run import configure
+from reconvene.errors import UsageError
+from reconvene.membership.model import Timings
+from reconvene.wire.addresses import Endpoint
+from tests.support import ROOT
+
+C10D = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=head"
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s.py").touch()
+
+
+def config(line, **variables):
+    return configure(line.split(), variables)
+
+
+def test_every_torchrun_flag_is_known_in_every_spelling(launch):
+    code = "from torch.distributed.run import *; print(*get_args_parser()._option_string_actions)"
+    spellings = set(launch(code, launcher=(sys.executable, "-c")).ends_with(0).out.split())
+    ours = {f"--{name}" for flag in FLAGS if not flag.ours for name in (flag.name, flag.key)}
+    assert spellings == ours | {"-h", "--help", "-m", "-r", "-t"}
+
+
+SAMPLES = {
+    "nnodes": "3",
+    "nproc-per-node": "3",
+    "rdzv-backend": "c10d",
+    "rdzv-endpoint": "head:7",
+    "rdzv-id": "job",
+    "rdzv-conf": "join_timeout=7",
+    "max-restarts": "3",
+    "role": "trainer",
+    "log-dir": "logs",
+    "redirects": "1",
+    "tee": "0:1,12:3",
+    "local-ranks-filter": "0,2",
+    "duplicate-stdout-filters": "a",
+    "duplicate-stderr-filters": "b",
+    "node-rank": "1",
+    "master-addr": "head",
+    "master-port": "7",
+    "local-addr": "me",
+    "signals-to-handle": "SIGTERM",
+    "shutdown-timeout": "7",
+}
+
+
+@pytest.mark.parametrize(("name", "value"), SAMPLES.items())
+def test_both_spellings_and_the_variable_have_the_same_effect(name, value):
+    base = {"PET_NNODES": "2", "PET_MASTER_ADDR": "other"}
+    key = name.replace("-", "_")
+    dashed = config(f"--{name} {value} s.py", **base)
+    assert dashed != config("s.py", **base)
+    assert dashed == config(f"--{key}={value} s.py", **base)
+    assert dashed == config("s.py", **{**base, f"PET_{key.upper()}": value})
+
+
+def test_the_command_line_beats_a_variable_even_a_bad_one():
+    assert config("--nproc-per-node=2 s.py", PET_NPROC_PER_NODE="-").workers == 2
+
+
+@pytest.mark.parametrize("text", ["1", "true", "True", "YES", "2", "0", "false", "False", "no", ""])
+def test_switches_take_words_and_numbers(text):
+    expected = text.lower() in ("1", "true", "yes", "2")
+    assert config("s.py", PET_VIRTUAL_LOCAL_RANK=text).virtual_local_rank is expected
+
+
+def test_kubeflows_empty_standalone_is_true():
+    variables = {"PET_NNODES": "1:2", "PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": "worker-0:23456"}
+    assert config("s.py", **variables).rendezvous.endpoint
+    assert config("s.py", PET_STANDALONE="", **variables).rendezvous.endpoint is None
+
+
+def test_any_other_empty_variable_is_unset():
+    empty = {f"PET_{flag.key.upper()}": "" for flag in FLAGS if flag.name != "standalone"}
+    assert config("--nnodes=2 s.py", **empty) == config("--nnodes=2 s.py")
+
+
+@pytest.mark.parametrize("typed", ["--nproc-per=2", "--nproc_per 2", "--nproc=2"])
+def test_abbreviations(typed):
+    assert config(f"{typed} s.py").workers == 2
+
+
+def test_our_flags_do_not_spoil_torchruns_abbreviations():
+    assert config("--t 3 s.py").logs.tee == Streams(3)
+    assert config("--no- true").command.form is Form.PROGRAM
+
+
+@pytest.mark.parametrize(
+    ("line", "arguments"),
+    [
+        ("s.py --r --m=1 --log --nnodes 9 -m -h --help", "--r --m=1 --log --nnodes 9 -m -h --help"),
+        ("-r3 -t 1 -- s.py --r", "--r"),
+        ("s.py -- --r -- x", "--r -- x"),
+        ("--role s.py s.py s.py", "s.py"),
+        ("-mt 3 s --x", "--x"),
+    ],
+)
+def test_the_scripts_flags_are_passed_on_untouched(line, arguments):
+    assert config(line).command.arguments == tuple(arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "endpoint"),
+    [
+        ("--nnodes=2", Endpoint("127.0.0.1", 29500)),
+        ("--nnodes=2 --master-addr=fd00::1 --master-port=7", Endpoint("fd00::1", 7)),
+        ("--nnodes=2 --master-addr=x --rdzv-endpoint=[fd00::1]:7", Endpoint("fd00::1", 7)),
+        (C10D, Endpoint("head", 29400)),
+        ("--nnodes=2 --rdzv-backend=c10d", Endpoint("localhost", 29400)),
+        ("--rdzv-backend=c10d --rdzv-endpoint=head:7", None),
+        ("--rdzv-backend=c10d --rdzv-endpoint=localhost:0 --nnodes=1:4", None),
+        ("--rdzv-backend=etcd --rdzv-endpoint=a:1,b:2", None),
+        ("--master-port=7", None),
+    ],
+)
+def test_which_endpoint_a_job_uses(line, endpoint):
+    assert config(f"{line} s.py").rendezvous.endpoint == endpoint
+
+
+def test_standalone_jobs_get_a_fresh_id():
+    ids = {config(f"{line} --rdzv-id=a s.py").rendezvous.terms.job_id for line in ("", "", "--standalone")}
+    assert len(ids - {"a"}) == 3
+    assert config("--master-port=7 --rdzv-id=a s.py").rendezvous.terms.job_id == "a"
+
+
+def test_rendezvous_keys():
+    conf = " join_timeout = 9, last_call_timeout=0,close_timeout=8,keep_alive_interval=2,is_host=No,read_timeout=1,x=1"
+    made = configure([*C10D.split(), "--rdzv-conf", conf, "s.py"], {"RECONVENE_TOKEN": "t"})
+    assert made.rendezvous.timings == Timings(join=9, last_call=0, silence=6, close=8)
+    assert made.rendezvous.hosts_endpoint is False
+    assert made.remarks == ("--rdzv-conf: ignoring x",)
+    assert config("--nnodes=2 --rdzv-conf=timeout=4 s.py").rendezvous.timings.join == 4
+
+
+def test_filters_signals_and_the_shutdown_variable():
+    made = config(
+        "--duplicate-stdout-filters=a,,b,c --signals-to-handle=SIGUSR1,SIGNOPE,SIGKILL --preload a --preload b.c s.py",
+        TORCH_ELASTIC_SHUTDOWN_TIMEOUT="4",
+    )
+    assert made.logs.filters[1] == ("a,b", "c")
+    assert (made.signals, made.shutdown_timeout, made.preload) == ((signal.SIGUSR1,), 4, ("a", "b.c"))
+    assert made.remarks == ("--signals-to-handle: cannot handle SIGNOPE, SIGKILL",)
+
+
+def test_flags_without_effect_are_accepted_and_the_noticeable_ones_say_so():
+    assert not config("--monitor-interval=5 --start-method=fork --logs-specs=default s.py").remarks
+    for flag in ("--numa-binding=node", "--event-log-handler=console"):
+        assert "has no effect" in config(f"{flag} s.py").remarks[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_token_file_is_read_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "token").write_bytes("s3cret \r\n".encode(encoding))
+    made = config(f"{C10D} --token-file=token s.py", RECONVENE_TOKEN="other")
+    assert made.rendezvous.credentials.token == b"s3cret"
+    assert "s3cret" not in repr(made)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "no script given"),
+        ("missing.py", "cannot find the script 'missing.py'"),
+        ("-m s.py", "takes a module's name"),
+        ("-m nowhere.train", "no module named 'nowhere.train'"),
+        ("--no-python nowhere", "cannot find the program"),
+        ("--no-python s.py", "chmod +x"),
+        ("-m --no-python s", "cannot go with --no-python"),
+        ("--nproc-per-nod3=2 s.py", "did you mean --nproc-per-node?"),
+        ("--lr 3 s.py", "unknown flag --lr"),
+        ("--rdzv x s.py", "could be --rdzv-backend or"),
+        ("--nnodes", "expected one argument"),
+        ("--nnodes=3:2 s.py", "0 < MIN <= MAX"),
+        ("--nproc-per-node=0 s.py", "from 1 to 4096"),
+        ("--nproc-per-node=npu s.py", "torch finds no npu device"),
+        ("--max-restarts=-1 s.py", "expected a whole number"),
+        ("--shutdown-timeout=nan s.py", "number of seconds"),
+        ("--tee=4 s.py", "--tee='4'"),
+        ("--nnodes=2 --node-rank=2 s.py", "must be less than --nnodes=2"),
+        ("--nnodes=2 --standalone s.py", "--standalone means one node"),
+        ("--nnodes=2 --rdzv-endpoint=head s.py", "expected HOST:PORT"),
+        ("--nnodes=2 --master-port=70000 s.py", "0 to 65535"),
+        (f"{C10D}:0 s.py", "give it a port"),
+        (f"{C10D} --rdzv-conf=a= s.py", "expected KEY=VALUE"),
+        (f"{C10D} --rdzv-conf=is_host=maybe s.py", "is_host='maybe'"),
+        (f"{C10D} --rdzv-conf=store_type=file s.py", "not supported"),
+        ("--nnodes=2 --rdzv-backend=etcd s.py", "not supported"),
+        ("--rdzv-backend=zk s.py", "expected static or c10d"),
+        ("--logs-specs=nope s.py", "no such entry point"),
+        ("--token-file=s.py s.py", "is empty"),
+        ("--token-file=nowhere s.py", "No such file"),
+        ("--tls-cert=s.py s.py", "needs both"),
+        ("--tls-cert=s.py --tls-ca=s.py s.py", "expected PEM"),
+        ("--log-dir=s.py s.py", "not a folder"),
+        ("--log-dir=/proc/logs s.py", "cannot write logs in /proc/logs"),
+    ],
+)
+def test_bad_input_gets_one_line_before_anything_starts(line, complaint, capsys):
+    assert main(["run", *line.split()]) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert complaint in message
+    assert os.listdir() == ["s.py"]
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(UsageError, match="PET_STANDALONE='perhaps': expected true or false"):
+        config("s.py", PET_STANDALONE="perhaps")
+    with pytest.raises(UsageError, match="needs 2 entries in CUDA_VISIBLE_DEVICES, which has 1"):
+        config("--virtual-local-rank --nproc-per-node=2 s.py", CUDA_VISIBLE_DEVICES="3")
+
+
+def test_the_manual_names_every_flag():
+    manual = (ROOT / "docs" / "reference.md").read_text()
+    assert [flag.name for flag in FLAGS if f"--{flag.name}`" not in manual] == []

@@ -1,0 +1,42 @@
+import contextlib
+import socket
+import textwrap
+
+import pytest
+
+from tests.support.jobs import Launcher
+from tests.support.network import Network
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts launchers in tmp_path. The test fails if any process outlives its launcher."""
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return name
+
+    return write_file
+
+
+@pytest.fixture
+def port():
+    """A port that no one else is given, and that an agent can still listen on."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+@pytest.fixture
+def network(tmp_path):
+    with contextlib.closing(Network(tmp_path / "network")) as made:
+        yield made

@@ -1,0 +1,53 @@
+import pytest
+import trustme
+
+TOKEN = "do-not-show-this-token"
+
+
+@pytest.fixture
+def endpoint(port):
+    return f"127.0.0.1:{port}"
+
+
+def test_without_a_token_each_node_warns_once(c10d, endpoint):
+    for job in [c10d(endpoint, 2) for _ in range(2)]:
+        assert job.ends_with(0).err.count("no token") == 1
+    assert "no token" not in c10d(endpoint, 1).ends_with(0).err
+
+
+def test_only_the_token_admits_and_it_shows_nowhere(c10d, endpoint, write, tmp_path):
+    jobs = [c10d(endpoint, 2, "--tee=3", env={"RECONVENE_TOKEN": TOKEN, "HOLD": "go"})]
+    jobs[0].wait_for("1 of 2 nodes")
+    for token in ("wrong", ""):
+        stranger = c10d(endpoint, 2, "--rdzv-conf=join_timeout=4", env={"RECONVENE_TOKEN": token})
+        assert "its --rdzv-id or token differs" in stranger.ends_with(200).err.splitlines()[-1]
+    jobs.append(c10d(endpoint, 2, f"--token-file={write('token', TOKEN + chr(10))}", env={"HOLD": "go"}))
+    for job in jobs:
+        job.wait_for("RANK")
+        for process in job.processes():
+            assert TOKEN not in str(process.cmdline())
+            assert process.pid == job.pid or TOKEN not in str(process.environ())
+    (tmp_path / "go").touch()
+    for job in jobs:
+        assert "no token" not in job.ends_with(0).err
+    holders = [path.name for path in tmp_path.rglob("*") if path.is_file() and TOKEN in path.read_text()]
+    assert holders == ["token"]
+
+
+def test_tls(c10d, endpoint, tmp_path):
+    def flags(name):
+        authority = trustme.CA()
+        node = authority.issue_cert("node")
+        files = {"ca": authority.cert_pem, "cert": node.cert_chain_pems[0], "key": node.private_key_pem}
+        for kind, blob in files.items():
+            blob.write_to_path(tmp_path / f"{name}.{kind}")
+        return [f"--tls-{kind}={name}.{kind}" for kind in files]
+
+    ours = flags("ours")
+    first = c10d(endpoint, 2, *ours)
+    first.wait_for("1 of 2 nodes")
+    assert "it uses TLS and we do not" in c10d(endpoint, 2).ends_with(2).err
+    first.wait_for("turned away 127.0.0.1: we use TLS and it does not")
+    assert "TLS failed" in c10d(endpoint, 2, *flags("theirs")).ends_with(2).err
+    for job in (c10d(endpoint, 2, *ours), first):
+        assert job.ends_with(0).records()[0]["WORLD_SIZE"] == "2"

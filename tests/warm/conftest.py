@@ -1,0 +1,58 @@
+import re
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+
+from tests.support import SCRIPTS
+
+
+@dataclass
+class Runs:
+    warm: object
+    cold: object
+
+    def __iter__(self):
+        return iter((self.warm, self.cold))
+
+    @property
+    def stopped(self):
+        """The one line that says why less was preloaded."""
+        (line,) = re.findall(r"reconvene: warm start stops before (.*)", self.warm.err) or [""]
+        return line
+
+    def agree(self):
+        """The records, which must be the same both ways."""
+        warm, cold = (
+            [{k: v for k, v in record.items() if k != "pid"} for record in job.by_rank()] for job in self
+        )
+        assert warm
+        for ours, theirs in zip(warm, cold, strict=True):
+            assert {name: (ours[name], theirs[name]) for name in theirs if ours[name] != theirs[name]} == {}
+        return warm
+
+
+@pytest.fixture
+def library(write):
+    """Installs a module. Each run of its code leaves a dot in `NAME.runs`."""
+
+    def install(name, text=""):
+        count = f"with open('{name}.runs', 'a') as _runs: _runs.write('.')\n"
+        write(f"site-packages/{name}.py", count + textwrap.dedent(text))
+
+    return install
+
+
+@pytest.fixture
+def both_ways(launch, tmp_path):
+    """Runs one command cold and then warm, on two workers. `runs(NAME)` counts the warm one's imports."""
+
+    def run(*words, status=0, env=None, **options):
+        env = {"PYTHONPATH": f"{tmp_path}/site-packages:{SCRIPTS}", **(env or {})}
+        cold = launch("--nproc-per-node=2", "--no-warm", *words, env=env, **options).ends_with(status)
+        for count in tmp_path.glob("*.runs"):
+            count.unlink()
+        return Runs(launch("--nproc-per-node=2", *words, env=env, **options).ends_with(status), cold)
+
+    run.runs = lambda name: len((tmp_path / f"{name}.runs").read_text())
+    return run

@@ -1,0 +1,126 @@
+"""A forked worker is what `python -u script.py` would be."""
+
+import re
+import subprocess
+import zipapp
+
+import pytest
+
+INTROSPECT = """
+    "The docstring."
+    import lib, gc, os, signal, sys, threading, traceback, kit
+    main = sys.modules["__main__"]
+    with open("/proc/self/status") as status:
+        signals = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt", "Name", "Umask"))]
+    kit.record(
+        main={name: str(value) for name, value in vars(main).items() if name in ("__file__", "__package__", "__doc__")},
+        names=[name for name in vars(main) if name.startswith("_")],
+        spec=main.__spec__ and main.__spec__.name,
+        argv=[sys.argv, sys.orig_argv],
+        path=sys.path,
+        finders=[type(finder).__name__ for finder in sys.meta_path],
+        stack=[frame.name for frame in traceback.extract_stack()],
+        signals=signals,
+        wakeup=signal.set_wakeup_fd(-1),
+        descriptors=sorted(os.listdir("/proc/self/fd")),
+        own_session=os.getsid(0) == os.getpid(),
+        streams=[(s.encoding, s.errors, s.write_through, s.seekable()) for s in (sys.stdout, sys.stderr)],
+        main_thread=[threading.main_thread().native_id == os.getpid(), threading.active_count()],
+        collecting=gc.isenabled(),
+        environment=sorted(os.environ),
+        python_path=os.environ.get("PYTHONPATH"),
+        seen_by_library=lib.seen,
+    )
+    sys.stdout.reconfigure(encoding="utf-8")
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["app/__main__.py", "link.py", "app", "app.pyz", "-m app", "-m app.__main__", "--run-path link.py"],
+)
+def test_the_interpreter_looks_the_same(both_ways, write, library, tmp_path, command):
+    library("lib", "import signal, sys\nsignal.signal(signal.SIGCHLD, lambda *_: 0)\nseen = sys.path[0]")
+    write("app/__main__.py", INTROSPECT)
+    (tmp_path / "link.py").symlink_to("app/__main__.py")
+    zipapp.create_archive(tmp_path / "app", tmp_path / "app.pyz")
+    runs = both_ways(*command.split(), "--rank=${local_rank}", "é")
+    assert runs.agree()[1]["argv"][0][1:] == ["--rank=1", "é"]
+    assert both_ways.runs("lib") == (2 if command == "app.pyz" else 1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("def f(): raise ValueError('x')\nf()", 1),
+        ("raise SystemExit('a message')", 1),
+        ("raise KeyboardInterrupt", 130),
+        ("import nowhere", 1),
+        ("def (", 1),
+        ("exit(256 + 9)", 9),
+    ],
+)
+def test_tracebacks_and_exit_codes(both_ways, write, ending, status):
+    runs = both_ways("--nproc-per-node=1", write("w.py", f"import json\n{ending}"), status=status)
+    warm, cold = (re.sub(r"pid \d+", "", job.err) for job in runs)
+    assert warm == cold
+
+
+def test_exit_handlers_threads_and_unflushed_files(both_ways, write, library, tmp_path):
+    library("lib", "import atexit\natexit.register(print, 'library exit')")
+    script = write(
+        "w.py",
+        """
+        import lib, atexit, threading
+        atexit.register(print, "script exit")
+        threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+        unflushed = open("unflushed", "a")
+        unflushed.write("x")
+        """,
+    )
+    runs = both_ways("--nproc-per-node=1", script)
+    assert [job.out for job in runs] == ["thread\nscript exit\nlibrary exit\n"] * 2
+    assert (tmp_path / "unflushed").read_text() == "xx"
+
+
+def test_stdin_is_inherited(launch, write):
+    job = launch(write("w.py", "import json\nprint(input().upper())"), stdin=subprocess.PIPE)
+    job.process.communicate(b"typed\n")
+    assert job.ends_with(0).out == "TYPED\n"
+
+
+def test_multiprocessing_works_by_every_method(both_ways, write):
+    script = write(
+        "w.py",
+        """
+        import multiprocessing, kit
+        def square(number):
+            return __name__, number * number
+        if __name__ == "__main__":
+            for method in ("spawn", "fork", "forkserver"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    kit.record(result=pool.apply(square, [3]))
+        """,
+    )
+    assert both_ways(script).agree()[0]["result"] == ["__mp_main__", 9]
+
+
+def test_what_an_import_prints_is_in_each_workers_log(both_ways, write, library):
+    library("lib", "import os\nprint('hello')\nos.write(2, b'careful\\n')")
+    for job in both_ways("--tee=3", write("w.py", "import lib")):
+        assert sorted(job.out.split()) == ["[default0]:hello", "[default1]:hello"]
+        assert sorted(re.findall(r".*careful", job.err)) == ["[default0]:careful", "[default1]:careful"]
+    assert both_ways.runs("lib") == 1
+
+
+def test_the_users_sitecustomize_still_runs(both_ways, write, library):
+    library("sitecustomize", "import sys\nsys.customized = True")
+    script = write(
+        "w.py", "import sitecustomize, sys, kit\nkit.record(it=[sitecustomize.__file__, sys.customized])"
+    )
+    assert both_ways(script).agree()[0]["it"][1]
+
+
+def test_a_restart_runs_the_script_as_it_is_then(launch, write):
+    script = write("w.py", "import json\nopen(__file__, 'w').write('print(\"mended\")')\nexit(1)")
+    assert launch("--max-restarts=1", script).ends_with(0).out == "mended\n"
