@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from pydoc_data.topics import topics
 
 import datasets
@@ -29,7 +28,7 @@ def encode(row):
     return {"input_ids": tokens, "labels": tokens}
 
 
-def unhashable(row, lock=threading.Lock()):  # noqa: B008
+def unhashable(row, generator=(_ for _ in ())):  # noqa: B008
     """datasets cannot hash this, so it names the cache file with its own random generator."""
     return {"made_by": int(os.environ["RANK"])}
 

@@ -1,7 +1,6 @@
 """`reconvene run`: from words and variables to the agent's configuration."""
 
 import argparse
-import importlib.metadata
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -93,6 +92,8 @@ def _without_effect(options: argparse.Namespace) -> list[str]:
             "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"
         )
     if options.logs_specs not in (None, "default"):
+        import importlib.metadata  # Slow to load, and seldom needed.
+
         if not importlib.metadata.entry_points(group="torchrun.logs_specs", name=options.logs_specs):
             raise UsageError(
                 f"--logs-specs={options.logs_specs!r}: no such entry point in torchrun.logs_specs"

@@ -1,7 +1,6 @@
 """`--nproc-per-node` as a number."""
 
 import contextlib
-import importlib.metadata
 import math
 import os
 import subprocess
@@ -70,6 +69,8 @@ def _quota(folder: Path) -> float | None:
 
 
 def _torch_may_have_devices() -> bool:
+    import importlib.metadata  # Slow to load, and seldom needed.
+
     try:
         cpu_build = importlib.metadata.version("torch").endswith("+cpu")
     except importlib.metadata.PackageNotFoundError:

@@ -43,18 +43,26 @@ def stop_reverse_lookups() -> None:
 
     torch looks up the name of every store address, only for its logs, until one lookup fails.
     Where the resolver drops packets that takes ten seconds or more. So we let one fail at once, in
-    a thread whose resolver makes no attempts, on a port that refuses.
+    a thread whose resolver makes no attempts, with a store that lives for a millisecond.
     """
 
     def fail_one_lookup() -> None:
-        with contextlib.suppress(AttributeError, OSError, RuntimeError), socket.socket() as refusing:
+        with contextlib.suppress(AttributeError, OSError, RuntimeError, TypeError):
             glibc = ctypes.CDLL(None)
             glibc["__res_init"]()
             thread_resolver = glibc["__res_state"]
             thread_resolver.restype = ctypes.POINTER(ctypes.c_int)
             thread_resolver()[1] = 0  # The `retry` field.
-            refusing.bind((NAMELESS_ADDRESS, 0))
-            _store_class()(*refusing.getsockname(), timeout=datetime.timedelta(milliseconds=1))
+            listener = socket.create_server((NAMELESS_ADDRESS, 0))
+            # Without libuv, nothing of this store outlasts it.
+            _store_class()(
+                *listener.getsockname(),
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+                use_libuv=False,
+                timeout=datetime.timedelta(seconds=2),
+            )
 
     stderr = os.dup(2)
     with open(os.devnull, "wb") as nowhere:
