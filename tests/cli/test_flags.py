@@ -137,7 +137,8 @@ def test_standalone_jobs_get_a_fresh_id():
 
 
 def test_rendezvous_keys():
-    conf = " join_timeout = 9, last_call_timeout=0,close_timeout=8,keep_alive_interval=2,is_host=No,read_timeout=1,x=1"
+    conf = " join_timeout = 9, last_call_timeout=0,close_timeout=8,"
+    conf += "keep_alive_interval=2,is_host=No,read_timeout=1,x=1"
     made = configure([*C10D.split(), "--rdzv-conf", conf, "s.py"], {"RECONVENE_TOKEN": "t"})
     assert made.rendezvous.timings == Timings(join=9, last_call=0, silence=6, close=8)
     assert made.rendezvous.hosts_endpoint is False
@@ -147,7 +148,8 @@ def test_rendezvous_keys():
 
 def test_filters_signals_and_the_shutdown_variable():
     made = config(
-        "--duplicate-stdout-filters=a,,b,c --signals-to-handle=SIGUSR1,SIGNOPE,SIGKILL --preload a --preload b.c s.py",
+        "--duplicate-stdout-filters=a,,b,c --signals-to-handle=SIGUSR1,SIGNOPE,SIGKILL "
+        "--preload a --preload b.c s.py",
         TORCH_ELASTIC_SHUTDOWN_TIMEOUT="4",
     )
     assert made.logs.filters[1] == ("a,b", "c")

@@ -28,7 +28,7 @@ def encode(row):
     return {"input_ids": tokens, "labels": tokens}
 
 
-def unhashable(row, generator=(_ for _ in ())):  # noqa: B008
+def unhashable(row, generator=(_ for _ in ())):
     """datasets cannot hash this, so it names the cache file with its own random generator."""
     return {"made_by": int(os.environ["RANK"])}
 

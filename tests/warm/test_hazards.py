@@ -95,7 +95,7 @@ def test_scans_of_the_environment_and_job_wide_variables_are_no_hazard(both_ways
         "lib",
         """
         import os
-        scans = dict(os.environ), os.environ.copy(), list(os.environ.items()), {k: os.environ[k] for k in os.environ}
+        scans = dict(os.environ), os.environ.copy(), [*os.environ.items()], [os.getenv(k) for k in os.environ]
         value = [os.environ[name] for name in ("OMP_NUM_THREADS", "LOCAL_WORLD_SIZE")]
         os.environ["SET_BY_LIBRARY"] = "kept"
         """,

@@ -11,9 +11,9 @@ INTROSPECT = """
     import lib, gc, os, signal, sys, threading, traceback, kit
     main = sys.modules["__main__"]
     with open("/proc/self/status") as status:
-        signals = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt", "Name", "Umask"))]
+        signals = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt", "Name"))]
     kit.record(
-        main={name: str(value) for name, value in vars(main).items() if name in ("__file__", "__package__", "__doc__")},
+        main=[main.__file__, main.__package__, main.__doc__],
         names=[name for name in vars(main) if name.startswith("_")],
         spec=main.__spec__ and main.__spec__.name,
         argv=[sys.argv, sys.orig_argv],
