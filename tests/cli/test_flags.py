@@ -178,6 +178,8 @@ def test_a_token_file_is_read_however_it_was_saved(tmp_path, encoding):
         ("missing.py", "cannot find the script 'missing.py'"),
         ("-m s.py", "takes a module's name"),
         ("-m nowhere.train", "no module named 'nowhere.train'"),
+        ("-m json.nowhere", "no module named 'json.nowhere'"),
+        ("-m email", "no module named 'email' to run"),
         ("--no-python nowhere", "cannot find the program"),
         ("--no-python s.py", "chmod +x"),
         ("-m --no-python s", "cannot go with --no-python"),
@@ -215,6 +217,33 @@ def test_bad_input_gets_one_line_before_anything_starts(line, complaint, capsys)
     (message,) = capsys.readouterr().err.splitlines()
     assert complaint in message
     assert os.listdir() == ["s.py"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (b"echo", "first line must name"),
+        (b"#!/bin/sh\r\n", "Windows line ends"),
+        (b"#!/no/sh\n", "'/no/sh' does not"),
+    ],
+)
+def test_a_program_that_the_system_would_not_start(tmp_path, text, complaint):
+    (tmp_path / "job").write_bytes(text)
+    (tmp_path / "job").chmod(0o755)
+    with pytest.raises(UsageError, match=complaint):
+        config("--no-python ./job")
+
+
+def test_a_working_folder_that_is_gone(tmp_path):
+    (tmp_path / "s.py").unlink()
+    tmp_path.rmdir()
+    with pytest.raises(UsageError, match="no longer exists"):
+        config("s.py")
+
+
+def test_empty_addresses_are_unset_and_a_filter_that_hides_all_is_remarked_on():
+    assert config("--nnodes=2 --master_addr= --local-addr= s.py") == config("--nnodes=2 s.py")
+    assert "hides all output" in config("--local-ranks-filter=1 s.py").remarks[0]
 
 
 def test_a_bad_variable_is_named():

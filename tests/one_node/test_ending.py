@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -211,3 +212,25 @@ def test_a_signal_during_imports_ends_the_job(launch, write):
     job.wait_for("waiting for .* to load libraries")
     job.signal(signal.SIGTERM)
     assert job.ends_with(143).processes() == []
+
+
+def test_a_script_behind_a_shell_wrapper_gets_one_signal_and_the_whole_grace(launch, write):
+    write("w.py", ANSWERS_SIGNALS + "    kit.record(saved=True)")
+    job = launch("--no-python", "sh", "-c", f"{sys.executable} w.py; true", env={"STUBBORN": "1"})
+    job.wait_for("ready")
+    job.signal(signal.SIGTERM)
+    job.wait_for("waiting up to 30 s for rank 0")
+    write("go", "")
+    assert [job.ends_with(143).out.count(word) for word in ("SIGTERM", "saved")] == [1, 1]
+
+
+def test_sigusr1_spares_a_workers_children(launch, write):
+    start = "    import subprocess; child = subprocess.Popen(['cat'], stdin=subprocess.PIPE)"
+    job = launch(
+        write("w.py", f"{start}{ANSWERS_SIGNALS}    child.communicate(); sys.exit(child.returncode)")
+    )
+    job.wait_for("ready")
+    job.signal(signal.SIGUSR1)
+    job.wait_for("SIGUSR1")
+    write("go", "")
+    job.ends_with(0)

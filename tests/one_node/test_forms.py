@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 
 import psutil
 import pytest
@@ -34,8 +35,13 @@ def test_a_program_gets_its_arguments_as_typed(launch):
 
 
 def test_a_program_gets_default_signal_handling(launch):
-    job = launch("--no-python", "grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status").ends_with(0)
-    assert [int(line.split()[1], 16) for line in job.out.splitlines()] == [0, 0]
+    def masks(*flags, **options):
+        job = launch(*flags, "grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status", **options).ends_with(0)
+        return [int(line.split()[1], 16) for line in job.out.splitlines()]
+
+    # What runs the tests may ignore some signals itself, as a shell does for a background job.
+    (blocked, ignored), (_, inherited) = masks("--no-python"), masks(launcher=())
+    assert blocked == 0 and ignored & ~inherited == 0
 
 
 def test_python_exec_wraps_each_worker(launch, write, tmp_path):
@@ -69,6 +75,16 @@ def test_pdb_works_on_a_terminal(launch, write, start):
         until(lambda prompt=prompt: shows(prompt), lambda: screen)
         os.write(ours, typed)
     job.ends_with(0)
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_a_killed_worker_does_not_leave_the_terminal_raw(launch, write):
+    script = write("raw.py", "import os, tty\ntty.setraw(0)\nos.kill(os.getpid(), 9)")
+    ours, theirs = pty.openpty()
+    before = termios.tcgetattr(theirs)
+    launch(script, prefix=("setsid", "--ctty"), stdin=theirs, stdout=theirs).ends_with(137)
+    assert termios.tcgetattr(ours) == before
     os.close(ours)
     os.close(theirs)
 

@@ -117,3 +117,20 @@ def test_no_files_are_left_unless_something_was_written(launch, tmp_path):
     assert list(tmp_path.glob("tmp/*")) == []
     launch("--redirects=1", "--master-port=0", "--rdzv-id=../up", SCRIPTS / "show.py").ends_with(0)
     assert len(list(tmp_path.glob("tmp/torchelastic_*/.._up_*/attempt_0/0/stdout.log"))) == 1
+
+
+def test_an_error_on_closing_a_log_is_only_reported(launch, write):
+    write(
+        "nfs/sitecustomize.py",
+        """
+        import errno, os
+        def close(descriptor, close=os.close):
+            is_log = os.readlink(f"/proc/self/fd/{descriptor}").endswith(".log")
+            close(descriptor)
+            if is_log:
+                raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        os.close = close
+        """,
+    )
+    job = launch("--tee=1", "--no-python", "echo", "hello", env={"PYTHONPATH": "nfs"}).ends_with(0)
+    assert "stdout.log: Disk quota exceeded" in job.err

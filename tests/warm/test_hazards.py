@@ -66,6 +66,8 @@ def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, 
         ("pair = socket.socketpair()", "keeps socket:"),
         ("child = subprocess.Popen(['sleep', '1000'])", "starts a process"),
         ("import multiprocessing; lock = multiprocessing.get_context('fork').Lock()", "makes a lock"),
+        ("subprocess.run('setsid sleep 1000 &', shell=True)", "starts a process"),
+        ("import sys; sys.path.insert(0, 'vendored')", "to hide the script's settings"),
         ("folder = tempfile.TemporaryDirectory()", "makes the temporary folder"),
         ("import settings; value = settings.rank", "settings.py, which is part of the script"),
         ("assert 'RANK' in list(os.environ), 'no rank'", "raises AssertionError: no rank"),
@@ -74,6 +76,7 @@ def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, 
 def test_a_hazard_stops_preloading_just_before_its_import(both_ways, write, library, code, why):
     library("safe")
     library("risky", f"import os, socket, subprocess, tempfile, threading\nvalue = None\n{code}")
+    write("vendored/settings.py", "")
     write("settings.py", "import os\nrank = os.environ['RANK']")
     script = write(
         "w.py",
@@ -119,10 +122,13 @@ def test_a_module_that_hides_the_standard_librarys_means_a_plain_start(both_ways
     assert runs.agree() and "app/tempfile.py hides" in runs.stopped
 
 
-@pytest.mark.parametrize("setter", ["os.environ['MODE'] = 'fast'", "import configure", "import decorated"])
+@pytest.mark.parametrize(
+    "setter", ["os.environ['MODE'] = 'fast'", "import configure", "import decorated", "import named"]
+)
 def test_nothing_is_preloaded_past_a_statement_that_could_set_a_variable(both_ways, write, library, setter):
     library("early")
     library("late", "import os\nmode = os.getenv('MODE')")
+    write("named.py", "import os\ndef resolve(): os.environ['MODE'] = 'fast'\nROOT = resolve()")
     write("configure.py", "import os\nos.environ.update(MODE='fast')")
     write("decorated.py", "import os\ndef now(f): f()\n@now\ndef setup(): os.environ['MODE'] = 'fast'")
     script = write("w.py", f"import os, early\n{setter}\nimport late, kit\nkit.record(mode=late.mode)")
@@ -152,7 +158,7 @@ def test_the_users_modules_are_looked_through_but_run_only_in_workers(both_ways,
             import unwanted
         """,
     )
-    write("project/data.py", "import os, second\nmade_in = os.environ['RANK']")
+    write("project/data.py", "import sys, second\nmade_in = sys.argv[1]")
     script = write(
         "w.py",
         """
@@ -166,14 +172,14 @@ def test_the_users_modules_are_looked_through_but_run_only_in_workers(both_ways,
             kit.record(made_in=project.model.made_in)
         """,
     )
-    assert [record["made_in"] for record in both_ways(script).agree()] == ["0", "1"]
+    assert [record["made_in"] for record in both_ways(script, "${local_rank}").agree()] == ["0", "1"]
     assert [both_ways.runs(name) for name in ("first", "second", "optional", "guarded")] == [1] * 4
 
 
 def test_a_late_torch_is_remarked_on_and_preload_brings_it_in(launch, write):
     script = write("w.py", "import sys\nprint('torch' in sys.modules)\nimport torch")
     job = launch(script).ends_with(0)
-    assert job.out == "False\n" and "w.py line 2 comes first" in job.err
+    assert job.out == "False\n" and "the leading imports end at w.py line 2" in job.err
     job = launch("--preload", "torch", script).ends_with(0)
     assert (job.out, job.err) == ("True\n", "")
 
@@ -229,8 +235,9 @@ def test_an_initialised_cuda_driver_stops_preloading(both_ways, write, library, 
         ("os.environ['TOKENIZERS_PARALLELISM'] = '0'", True, False),
         ("os.environ['TORCHDYNAMO_VERBOSE'] = '1'", False, True),
         ("os.environ['TORCHDYNAMO_' + 'VERBOSE'] = '1'", False, True),
+        ("variables = os.environ; variables['TORCHDYNAMO_VERBOSE'] = '1'", False, True),
     ],
-    ids=["unrelated", "named", "computed"],
+    ids=["unrelated", "named", "computed", "aliased"],
 )
 def test_the_compiler_is_preloaded_unless_the_script_configures_it(
     launch, write, setting, preloaded, verbose
@@ -247,3 +254,26 @@ def test_the_compiler_is_preloaded_unless_the_script_configures_it(
     )
     (record,) = launch(script).ends_with(0).records()
     assert (record["preloaded"], record["verbose"]) == (preloaded, verbose)
+
+
+def test_a_discarded_incubator_cleans_up_after_its_imports(both_ways, write, library, tmp_path):
+    library(
+        "lib",
+        """
+        import atexit, os, subprocess, tempfile
+        lock = open("lock", "x")
+        atexit.register(os.remove, "lock")
+        folder = tempfile.TemporaryDirectory()
+        helper = subprocess.Popen(["sleep", "1000"], start_new_session=True)
+        """,
+    )
+    script = write(
+        "w.py",
+        """
+        import lib, psutil, kit
+        keeper = next(parent for parent in psutil.Process().parents() if parent.name() == "reconvene-keep")
+        kit.record(helpers=sum(child.name() == "sleep" for child in keeper.children(recursive=True)))
+        """,
+    )
+    assert both_ways("--nproc-per-node=1", script).agree()[0]["helpers"] == 1
+    assert list(tmp_path.glob("tmp/*")) == []

@@ -124,3 +124,37 @@ def test_the_users_sitecustomize_still_runs(both_ways, write, library):
 def test_a_restart_runs_the_script_as_it_is_then(launch, write):
     script = write("w.py", "import json\nopen(__file__, 'w').write('print(\"mended\")')\nexit(1)")
     assert launch("--max-restarts=1", script).ends_with(0).out == "mended\n"
+
+
+@pytest.mark.parametrize("command", ["w.py", "-m w", "--run-path w.py"])
+def test_what_a_library_does_to_the_interpreter_stands(both_ways, write, library, command):
+    library(
+        "lib",
+        """
+        import gc, subprocess, sys, warnings
+        seen = sys.argv[:2]
+        sys.argv.remove("--mine")
+        gc.disable()
+        warnings.warn("old", stacklevel=2)
+        mask = subprocess.check_output(["grep", "SigBlk", "/proc/self/status"], text=True)
+        class Buffer:
+            def __del__(self, write=sys.stdout.write): write("flushed\\n")
+        buffer = Buffer()
+        buffer.cycle = buffer
+        """,
+    )
+    write(
+        "w.py",
+        "import gc, sys\nimport lib, kit\nkit.record(it=[lib.seen, sys.argv, gc.isenabled(), lib.mask])",
+    )
+    runs = both_ways(*command.split(), "--mine", "${local_rank}")
+    assert runs.agree()[1]["it"][1][1:] == ["1"]
+    assert all("w.py:2: UserWarning: old" in job.err and job.out.count("flushed") == 2 for job in runs)
+    assert both_ways.runs("lib") == 1
+
+
+def test_an_empty_python_path_stays_empty(both_ways, write):
+    script = write("app/w.py", "import os, sys\nprint(sys.path, repr(os.environ['PYTHONPATH']))")
+    runs = both_ways(script, env={"PYTHONPATH": "", "PYTHONDEVMODE": "1", "OMP_NUM_THREADS": "1"})
+    assert runs.warm.out == runs.cold.out
+    assert [job.err for job in runs] == ["", ""]

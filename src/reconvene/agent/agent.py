@@ -19,6 +19,7 @@ from reconvene.agent.output import Output
 from reconvene.agent.signals import handle_signals
 from reconvene.agent.starter import Starter
 from reconvene.agent.store_socket import StoreSocket
+from reconvene.agent.terminal import terminal_restored
 from reconvene.agent.watchdog import Watchdog
 from reconvene.control.session import Session
 from reconvene.errors import LAUNCHER_FAILED, LauncherError, signal_status
@@ -39,6 +40,7 @@ def run(config: Config) -> int:
         store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
         log_folder = LogFolder(config)
         cleanup.callback(log_folder.tidy)
+        cleanup.enter_context(terminal_restored())
 
         async def main() -> int:
             return await Agent(config, store_socket, log_folder).run()
@@ -66,7 +68,7 @@ class Agent:
         self._told_to_stop = asyncio.Event()
 
     async def run(self) -> int:
-        handle_signals(self._config.signals, stop=self._stop, forward=self._forward)
+        handle_signals(self._config.signals, stop=self._stop, hurry=self._hurry, forward=self._forward)
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
             self._output.say(remark)
         with contextlib.ExitStack() as cleanup:
@@ -142,7 +144,7 @@ class Agent:
     def _disband(self) -> asyncio.Task[None]:
         async def disband() -> None:
             if crew := self._crew:
-                await crew.stop(self._stop_signal, self._config.shutdown_timeout)
+                await crew.stop(self._stop_signal, self._config.shutdown_timeout, self._keeper)
                 with contextlib.suppress(ParentGone):
                     if survivors := await self._keeper.sweep(self._starter.own_pids):
                         self._output.say(f"even SIGKILL did not end pid {some(survivors)}")
@@ -177,7 +179,11 @@ class Agent:
 
     def _forward(self, signum: int) -> None:
         if self._crew:
-            self._crew.signal(signum)
+            self._crew.forward(signum)
+
+    def _hurry(self) -> None:
+        if self._crew:
+            self._crew.kill()
 
     def _explain(self, outcome: Outcome) -> None:
         self._log_folder.tidy()

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+import psutil
+
 import reconvene
 from reconvene.errors import LauncherError
 from reconvene.processes import link
@@ -38,13 +40,19 @@ class Child:
         return await asyncio.shield(self.exit_code)
 
     def signal(self, signum: int) -> None:
-        """To its whole process group."""
+        """To it alone."""
         if not self.exit_code.done():
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                try:
-                    os.killpg(self.pid, signum)
-                except ProcessLookupError:  # It is too young to have a group.
-                    os.kill(self.pid, signum)
+                os.kill(self.pid, signum)
+
+    def signal_group(self, signum: int) -> bool:
+        """False if no process is left in the group. Only for a group that is known to be ours still."""
+        try:
+            os.killpg(self.pid, signum)
+        except (ProcessLookupError, PermissionError):
+            self.signal(signum)  # It may be too young to have a group.
+            return not self.exit_code.done()
+        return True
 
 
 class ParentGone(LauncherError):
@@ -152,6 +160,14 @@ class Keeper(ParentLink):
         """End all descendants but these. Returns those that cannot be killed."""
         survivors: list[int] = (await self.ask({"spare": list(spare)}))["survivors"]
         return survivors
+
+    def process_groups(self) -> set[int]:
+        groups = set()
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self.pid).children(recursive=True):
+                with contextlib.suppress(ProcessLookupError):
+                    groups.add(os.getpgid(process.pid))
+        return groups
 
     def dismiss(self) -> None:
         """It ends whatever is left, and then itself."""

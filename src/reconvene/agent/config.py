@@ -42,7 +42,7 @@ class Command:
         return [self.python, "-u", self.target]
 
     def arguments_of(self, local_rank: int) -> list[str]:
-        return [argument.replace("${local_rank}", str(local_rank)) for argument in self.arguments]
+        return processes.with_local_rank(self.arguments, local_rank)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """This node's processes in one generation."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from reconvene.agent import failures
-from reconvene.agent.children import Child
+from reconvene.agent.children import Child, Keeper
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import AttemptLogs
 from reconvene.agent.output import Output
@@ -21,6 +22,8 @@ from reconvene.membership.wording import some
 # A process in an uninterruptible wait outlasts even SIGKILL.
 KILL_DEADLINE = 10.0
 WORTH_SAYING = 3.0
+# Nothing announces the end of a process group.
+GROUP_POLL = 0.005
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Crew:
         self._logs = logs
         self._output = output
         self._workers: list[Process] = []
+        self._stopping: list[Process] = []
         self._store: Process | None = None
 
     async def start_store(self, starter: Starter, listener: socket.socket) -> None:
@@ -74,36 +78,51 @@ class Crew:
             await asyncio.wait([group.create_task(watch_one(worker)) for worker in self._workers])
             report(m.WorkersExited(generation))
 
-    def signal(self, signum: int) -> None:
+    def forward(self, signum: int) -> None:
+        """Not to their groups, where it would kill DataLoader workers or run their copy of the handler."""
         for worker in self._workers:
             worker.child.signal(signum)
 
-    async def stop(self, signum: int, grace: float) -> None:
-        self.signal(signum)
-        if not await self._exited(min(grace, WORTH_SAYING)) and grace > WORTH_SAYING:
-            self._output.say(
-                f"waiting up to {grace:g} s for {self._living()} to end after {signal_name(signum)}"
-            )
-            await self._exited(grace - WORTH_SAYING)
-        if not await self._exited(0):
-            self._output.say(f"killing {self._living()}: {signal_name(signum)} was {grace:g} s ago")
-            self.signal(signal.SIGKILL)
-            await self._exited(KILL_DEADLINE)
+    def kill(self) -> None:
+        for worker in self._stopping:
+            worker.child.signal_group(signal.SIGKILL)
+
+    async def stop(self, signum: int, grace: float, keeper: Keeper) -> None:
+        """The grace is for each worker's whole group, as a shell wrapper ends before its script does."""
+        self._stopping = [worker for worker in self._workers if not worker.child.exit_code.done()]
+        orphaned = [w for w in self._workers if w.child.exit_code.done() and w.child.exit_code.result()]
+        if orphaned := [worker for worker in orphaned if worker.child.signal_group(0)]:
+            # The number of a group that has ended may be another job's by now.
+            ours = keeper.process_groups()
+            self._stopping += [worker for worker in orphaned if worker.child.pid in ours]
+        for worker in self._stopping:
+            worker.child.signal_group(signum)
+        name = signal_name(signum)
+        if not await self._ended(min(grace, WORTH_SAYING)) and grace > WORTH_SAYING:
+            self._output.say(f"waiting up to {grace:g} s for {self._living()} to end after {name}")
+            await self._ended(grace - WORTH_SAYING)
+        if self._stopping:
+            self._output.say(f"killing {self._living()}: {name} was {grace:g} s ago")
+            self.kill()
+            await self._ended(KILL_DEADLINE)
         if self._store:
             self._store.child.signal(signal.SIGKILL)
 
     def close_logs(self) -> None:
         self._logs.close()
 
-    async def _exited(self, within: float) -> bool:
-        if pending := [
-            worker.child.exit_code for worker in self._workers if not worker.child.exit_code.done()
-        ]:
-            return not (await asyncio.wait(pending, timeout=within))[1]
-        return True
+    async def _ended(self, within: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(within):
+                while True:
+                    self._stopping = [worker for worker in self._stopping if worker.child.signal_group(0)]
+                    if not self._stopping:
+                        break
+                    await asyncio.sleep(GROUP_POLL)
+        return not self._stopping
 
     def _living(self) -> str:
-        return f"rank {some([worker.rank for worker in self._workers if not worker.child.exit_code.done()])}"
+        return f"rank {some([worker.rank for worker in self._stopping])}"
 
     async def _describe(self, process: Process, exit_code: int) -> Failure:
         printed = await failures.last_lines(self._output, process.stderr) if process.stderr else None

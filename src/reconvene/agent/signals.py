@@ -12,7 +12,11 @@ ECHO = 0.2
 
 
 def handle_signals(
-    terminal: Collection[signal.Signals], *, stop: Callable[[int], None], forward: Callable[[int], None]
+    terminal: Collection[signal.Signals],
+    *,
+    stop: Callable[[int], None],
+    hurry: Callable[[], None],
+    forward: Callable[[int], None],
 ) -> None:
     loop = asyncio.get_running_loop()
     first_interrupt: float | None = None
@@ -22,7 +26,7 @@ def handle_signals(
         if signum == signal.SIGINT:
             first_interrupt = first_interrupt or time.monotonic()
             if time.monotonic() - first_interrupt > ECHO:
-                forward(signal.SIGKILL)
+                hurry()
         stop(signum)
 
     for signum in FORWARDED:

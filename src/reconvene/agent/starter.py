@@ -1,5 +1,6 @@
 """Starts workers and stores: forked from the incubator where that is safe, else executed."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -17,6 +18,7 @@ from reconvene.processes import link, warm
 from reconvene.processes.parent import HANDED_OVER
 
 _BOOT = os.path.join(warm.__path__[0], "boot")
+EXIT_HANDLERS_DEADLINE = 10.0
 
 
 class Starter:
@@ -48,7 +50,7 @@ class Starter:
                 self._output.say(f"warm start stops before {answer['tainted']}")
                 self._safe_steps = answer["safe_steps"]
                 self._warm = bool(self._safe_steps)
-                self.close()
+                await self._discard()
             else:
                 self._holds_torch = answer["holds_torch"]
                 if answer["remark"]:
@@ -60,7 +62,7 @@ class Starter:
         command = self._config.command
         arguments = command.arguments_of(local_rank)
         if child := await self._fork(
-            {"arguments": arguments, "environment": variables}, streams, shielded=False
+            {"local_rank": local_rank, "environment": variables}, streams, shielded=False
         ):
             return child
         environment = {**self._environment.job_wide, **variables}
@@ -81,6 +83,13 @@ class Starter:
         if process:
             process.signal(signal.SIGKILL)
 
+    async def _discard(self) -> None:
+        """Undo what its imports did, as far as their exit handlers and a sweep can."""
+        if self._process:
+            await asyncio.wait([self._process.exit_code], timeout=EXIT_HANDLERS_DEADLINE)
+        self.close()
+        await self._keeper.sweep([])
+
     async def _fork(
         self, request: link.Message, descriptors: Mapping[int, int], *, shielded: bool
     ) -> Child | None:
@@ -93,8 +102,9 @@ class Starter:
     async def _hatch(self) -> link.Message:
         config, command = self._config, self._config.command
         environment = dict(self._environment.job_wide)
-        users_path = [environment["PYTHONPATH"]] if "PYTHONPATH" in environment else []
-        environment["PYTHONPATH"] = os.pathsep.join([_BOOT, *users_path])
+        if "PYTHONPATH" in environment:
+            environment["RECONVENE_USERS_PYTHONPATH"] = environment["PYTHONPATH"]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, environment.get("PYTHONPATH")]))
         ours, theirs = socket.socketpair()
         self._incubator = ParentLink("incubator", ours)
         with contextlib.ExitStack() as handed_over:
@@ -109,6 +119,7 @@ class Starter:
         brief = {
             "script": None if command.form is Form.MODULE else command.target,
             "module": command.target if command.form is Form.MODULE else None,
+            "through_runpy": command.form is Form.RUN_PATH,
             "preload": config.preload,
             "limit": self._safe_steps,
             "per_worker": self._environment.per_worker,

@@ -32,11 +32,11 @@ class Sink:
                 try:
                     rest = rest[os.write(self._descriptor, rest) :]
                 except BlockingIOError:
-                    select.select([], [self._descriptor], [])
+                    writable = select.poll()
+                    writable.register(self._descriptor, select.POLLOUT)
+                    writable.poll()
         except OSError as error:
-            if not self._complained:
-                self._complained = True
-                self._complain(self, error)
+            self._failed(error)
 
     def write_lines(self, writer: object, data: bytes) -> None:
         if self.mid_line not in (None, writer):
@@ -45,7 +45,15 @@ class Sink:
         self.mid_line = None if data.endswith((b"\n", b"\r")) else writer
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        try:
+            os.close(self._descriptor)
+        except OSError as error:  # NFS reports a full disk only now.
+            self._failed(error)
+
+    def _failed(self, error: OSError) -> None:
+        if not self._complained:
+            self._complained = True
+            self._complain(self, error)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ def command(words: list[str], options: argparse.Namespace, variables: Mapping[st
     if not words:
         raise UsageError("no script given; usage: reconvene run [flags] SCRIPT [arguments]")
     target, *arguments = words
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the working folder no longer exists") from None
     python = variables.get("PYTHON_EXEC") or sys.executable
     if options.run_path:
         form, python = Form.RUN_PATH, sys.executable
@@ -32,7 +36,7 @@ def command(words: list[str], options: argparse.Namespace, variables: Mapping[st
         _check_script(target)
     elif form is Form.MODULE and python == sys.executable and not _module_exists(target):
         hint = "; -m takes a module's name, not a file's" if target.endswith(".py") else ""
-        raise UsageError(f"no module named {target!r}{hint}")
+        raise UsageError(f"no module named {target!r} to run{hint}")
     return Command(target, tuple(arguments), form, python)
 
 
@@ -46,11 +50,29 @@ def _check_script(path: str) -> None:
 
 
 def _check_program(name: str, source: str) -> None:
-    if not shutil.which(name):
-        if not os.path.isfile(name):
-            raise UsageError(f"{source}: cannot find the program {name!r}")
-        mend = f"write ./{name}" if os.access(name, os.X_OK) else "make it executable with chmod +x"
-        raise UsageError(f"{source}: cannot run {name!r}; {mend}")
+    if path := shutil.which(name):
+        problem = _problem_with_first_line(path)
+    elif os.path.isfile(name):
+        problem = f"write ./{name}" if os.access(name, os.X_OK) else "make it executable with chmod +x"
+    else:
+        raise UsageError(f"{source}: cannot find the program {name!r}")
+    if problem:
+        raise UsageError(f"{source}: cannot run {name!r}; {problem}")
+
+
+def _problem_with_first_line(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(256)
+    except OSError:
+        return None  # A program can be executable without being readable.
+    if not start.startswith(b"#!"):
+        return None if b"\0" in start else "its first line must name its interpreter, as in #!/bin/sh"
+    line = start[2:].partition(b"\n")[0]
+    if line.endswith(b"\r"):
+        return "it has Windows line ends"
+    interpreter = os.fsdecode((line.split() or [b""])[0])
+    return None if os.path.exists(interpreter) else f"its interpreter {interpreter!r} does not exist"
 
 
 def _module_exists(name: str) -> bool:
@@ -59,10 +81,12 @@ def _module_exists(name: str) -> bool:
     if not top or (name.endswith(".py") and os.path.isfile(name)):
         return False
     spec = PathFinder.find_spec(top, [os.getcwd()])
-    if spec is None or not spec.has_location:
-        # A package that is installed, or spread over several folders, may have its own ways.
-        return spec is not None or top in sys.modules or importlib.util.find_spec(top) is not None
-    for part in parts:
-        if not (spec := PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))):
-            return False
-    return True
+    if (spec is None or not spec.has_location) and top != "__main__":
+        spec = importlib.util.find_spec(top) or spec
+    for part in (*parts, "__main__"):
+        if spec is None or spec.submodule_search_locations is None:
+            return spec is not None and part == "__main__"
+        if not spec.has_location and importlib.util.find_spec(top):
+            return True  # An installed namespace package may have finders of its own.
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec is not None

@@ -34,9 +34,9 @@ FLAGS = (
         "duplicate-stderr-filters", "copy teed stderr lines that hold these", "TEXTS", values.substrings, ""
     ),
     Flag("node-rank", "this node's rank (static)", "N", values.whole_number, "0"),
-    Flag("master-addr", "node 0's address (static)", "HOST", parse_host, "127.0.0.1"),
+    Flag("master-addr", "node 0's address (static)", "HOST", parse_host, "127.0.0.1", may_be_empty=True),
     Flag("master-port", "node 0's port (static; default: 29500)", "PORT", parse_port),
-    Flag("local-addr", "the address that this node advertises", "HOST", parse_host),
+    Flag("local-addr", "the address that this node advertises", "HOST", parse_host, may_be_empty=True),
     Flag("logs-specs", NO_EFFECT, "NAME", str, from_variable=False),
     Flag(
         "numa-binding",

@@ -23,6 +23,8 @@ class Flag:
     short: str | None = None
     from_variable: bool = True
     empty_means: str | None = None
+    may_be_empty: bool = False
+    """On the command line too, as in `--master-addr=$UNSET`."""
     ours: bool = False
     many: bool = False
 
@@ -58,7 +60,7 @@ def parse(
             text = text or flag.empty_means
         elif text is not None and flag.many:
             text = ",".join(text)
-        text = flag.default if text is None else text
+        text = flag.default if text is None or (flag.may_be_empty and not text) else text
         setattr(options, flag.key, None if text is None else checked(flag.parse, source, text))
     return options, command
 

@@ -21,7 +21,7 @@ def main(argv: list[str] | None = None) -> int:
     _fill_standard_descriptors()
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
-    except (UsageError, LauncherError) as error:
+    except (UsageError, LauncherError, OSError) as error:
         print(f"reconvene: {error}", file=sys.stderr)
         return USAGE if isinstance(error, UsageError) else LAUNCHER_FAILED
     except KeyboardInterrupt:

@@ -24,6 +24,8 @@ def configure(argv: Sequence[str], variables: Mapping[str, str]) -> Config:
     workers = grammar.checked(worker_count, "--nproc-per-node", options.nproc_per_node)
     if options.virtual_local_rank:
         _check_devices(variables.get("CUDA_VISIBLE_DEVICES"), workers)
+    if options.local_ranks_filter and min(options.local_ranks_filter) >= workers:
+        remarks.append(f"--local-ranks-filter hides all output, as the local ranks here end at {workers - 1}")
     if workers > 1 and "OMP_NUM_THREADS" not in variables:
         remarks.append(
             "OMP_NUM_THREADS=1 for each worker, so that they do not overload the CPUs; set it to tune"

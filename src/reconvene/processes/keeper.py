@@ -31,7 +31,7 @@ KILL_DEADLINE = 10.0
 SWEEP_PAUSE = 0.01
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_NAME, b"reconvene-keep")
@@ -45,6 +45,7 @@ def main(descriptor: int) -> None:
         elif parent.fork(request, descriptors):
             execute(request)
     sweep(parent, set(), 0)
+    os._exit(0)
 
 
 def execute(request: link.Message) -> NoReturn:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import pkgutil
 import stat
 import sys
 import tempfile
@@ -36,6 +37,7 @@ class Watch:
         self._per_worker = per_worker
         self._found: list[str] = []
         self._temporary_folders: list[str] = []
+        self._first_on_path = sys.path[0]
         self._descriptors = _open_files()
         self._patches = contextlib.ExitStack()
 
@@ -89,6 +91,11 @@ class Watch:
         if _open_files().keys() - self._descriptors.keys():
             gc.collect()
             yield from (f"keeps {f} open" for fd, f in _open_files().items() if fd not in self._descriptors)
+        if self._first_on_path in sys.path:
+            for folder in sys.path[: sys.path.index(self._first_on_path)]:
+                # Python will put the script's folder before it again.
+                if both := _module_names(folder) & _module_names(self._first_on_path):
+                    yield f"puts {folder} first on sys.path, to hide the script's {min(both)}"
         if _shares_memory():
             yield "makes a lock or memory that processes share"
         for folder in filter(os.path.exists, self._temporary_folders):
@@ -143,6 +150,10 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def _module_names(folder: str) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules([folder])}
 
 
 def _shares_memory() -> bool:

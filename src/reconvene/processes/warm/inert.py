@@ -1,6 +1,7 @@
 """Which statements cannot change what a later import sees: variables, sys.path, or anything else."""
 
 import ast
+from collections.abc import Collection
 
 # Calls and decorators, by their last name, that only build a value.
 _PURE = frozenset(
@@ -13,35 +14,43 @@ _PURE = frozenset(
 )
 
 
-def is_inert(statement: ast.stmt) -> bool:
+def is_inert(statement: ast.stmt, users_names: Collection[str]) -> bool:
+    """What the user has defined is not trusted, whatever its name."""
+
+    def trusted(callee: ast.expr) -> bool:
+        return last_name(callee) in _PURE and last_name(callee) not in users_names
+
+    def pure(*nodes: ast.AST | None) -> bool:
+        # Even a read of a variable counts, since a later import may set it.
+        return all(
+            trusted(part.func) if isinstance(part, ast.Call) else last_name(part) != "environ"
+            for node in filter(None, nodes)
+            for part in ast.walk(node)
+        )
+
+    def plainly_decorated(decorators: list[ast.expr]) -> bool:
+        return all(pure(each) if isinstance(each, ast.Call) else trusted(each) for each in decorators)
+
     match statement:
         case ast.Pass():
             return True
         case ast.Expr(value):
-            return _is_pure(value)
+            return pure(value)
         case ast.Assign(targets, value):
-            return all(isinstance(target, ast.Name) for target in targets) and _is_pure(value)
+            return all(isinstance(target, ast.Name) for target in targets) and pure(value)
         case ast.AnnAssign(ast.Name(), annotation, value):
-            return _is_pure(annotation) and (value is None or _is_pure(value))
+            return pure(annotation, value)
         case ast.FunctionDef() | ast.AsyncFunctionDef():
-            return all(map(_is_pure_callable, statement.decorator_list)) and _is_pure(statement.args)
+            return plainly_decorated(statement.decorator_list) and pure(statement.args)
         case ast.ClassDef():
             return (
-                all(map(_is_pure_callable, statement.decorator_list))
-                and all(map(_is_pure, [*statement.bases, *statement.keywords]))
-                and all(map(is_inert, statement.body))
+                plainly_decorated(statement.decorator_list)
+                and pure(*statement.bases, *statement.keywords)
+                and all(is_inert(member, users_names) for member in statement.body)
             )
     return False
 
 
-def last_name(expression: ast.expr) -> str:
+def last_name(node: ast.AST) -> str:
     """`c` of `a.b.c`."""
-    return getattr(expression, "attr", None) or getattr(expression, "id", "")
-
-
-def _is_pure(node: ast.AST) -> bool:
-    return all(last_name(call.func) in _PURE for call in ast.walk(node) if isinstance(call, ast.Call))
-
-
-def _is_pure_callable(decorator: ast.expr) -> bool:
-    return _is_pure(decorator) if isinstance(decorator, ast.Call) else last_name(decorator) in _PURE
+    return getattr(node, "attr", None) or getattr(node, "id", "")

@@ -30,7 +30,9 @@ class Plan:
     """Give it a script's path or a module's name."""
 
     def __init__(self, *, script: str | None = None, module: str | None = None) -> None:
-        self.statements: list[str] = []
+        self.statements: dict[str, tuple[str, int]] = {}
+        """Each with its file and line."""
+        self._users_names: set[str] = set()
         self.stopped_at = ""
         self.main: Source | None = None
         self._own_package = module.partition(".")[0] if module else None
@@ -90,8 +92,10 @@ class Plan:
                     self._walk(statement.body if source is self.main else statement.orelse, source)
                 case ast.Try(handlers=[handler], finalbody=[]) if _catches_import_error(handler):
                     self._walk_optional(statement, handler, source)
-                case _ if not is_inert(statement):
+                case _ if not is_inert(statement, self._users_names):
                     raise _stop(statement, source)
+                case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                    self._users_names.add(name)
 
     def _walk_optional(self, attempt: ast.Try, handler: ast.ExceptHandler, source: Source) -> None:
         for statement in attempt.body:
@@ -104,19 +108,19 @@ class Plan:
     def _import(self, statement: ast.Import | ast.ImportFrom, source: Source) -> None:
         for name in imported_names(statement, source):
             if not modules.locate(name.partition(".")[0]):
-                raise _stop(statement, source)
+                raise Stop  # The workers will fail here, in Python's words.
             if self.is_users(name):
                 for module in lineage(name):
                     self._enter(module)
             elif isinstance(statement, ast.Import):
-                self._add(f"import {name}")
+                self._add(f"import {name}", source, statement)
             else:
                 # As written, since libraries such as transformers load a name when it is asked for.
-                self._add(ast.unparse(statement))
+                self._add(ast.unparse(statement), source, statement)
 
-    def _add(self, statement: str) -> None:
-        if statement not in self.statements and not statement.startswith("from __future__ "):
-            self.statements.append(statement)
+    def _add(self, text: str, source: Source, statement: ast.stmt) -> None:
+        if not text.startswith("from __future__ "):
+            self.statements.setdefault(text, (os.path.abspath(source.path), statement.lineno))
 
 
 def lineage(name: str) -> Iterator[str]:

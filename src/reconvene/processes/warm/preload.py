@@ -1,9 +1,6 @@
 """Runs the planned imports, watching each."""
 
-import contextlib
-import os
 import sys
-from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
@@ -17,6 +14,8 @@ COMPILER = "import torch._dynamo"
 
 class Step(NamedTuple):
     statement: str
+    path: str = "<preload>"
+    line: int = 1
     asked_for: str = ""
     """The module, if it comes from --preload."""
 
@@ -31,7 +30,10 @@ class Tainted(Exception):
 
 def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None, watch: Watch) -> str:
     """Returns a remark for the user, if the script's own statements kept a library out."""
-    steps = [*map(Step, plan.statements), *(Step(f"import {name}", name) for name in asked_for)]
+    steps = [
+        *(Step(statement, *place) for statement, place in plan.statements.items()),
+        *(Step(f"import {name}", asked_for=name) for name in asked_for),
+    ]
     for index, step in enumerate(steps[:limit]):
         _run(index, step, watch)
     # Every optimizer imports torch._dynamo, which takes as long as torch. But the script would get
@@ -45,8 +47,8 @@ def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None,
     late = [name for name in survey.libraries if name not in sys.modules]
     if limit is None and plan.stopped_at and "torch" in late:
         return (
-            f"`import torch`: {plan.stopped_at} comes first and could set a variable; "
-            "move it down, or pass --preload torch if the order does not matter"
+            f"`import torch`: the leading imports end at {plan.stopped_at}; "
+            "import it before that, or pass --preload torch if the order does not matter"
         )
     return ""
 
@@ -59,27 +61,14 @@ def refuse_shadowing(ours: set[str]) -> None:
             raise Tainted(None, f"`import {name}`: {spec.origin} hides the standard library's")
 
 
-@contextlib.contextmanager
-def as_the_script_sees_it(folder: str | None, script: str | None) -> Iterator[None]:
-    """Python sets these just before it runs the script, so they are taken back afterwards."""
-    main = sys.modules["__main__"]
-    if folder is not None:
-        sys.path.insert(0, folder)
-    if script:
-        main.__file__ = os.path.abspath(script)
-    try:
-        yield
-    finally:
-        vars(main).pop("__file__", None)
-        if folder in sys.path:
-            sys.path.remove(folder)
-
-
 def _run(index: int, step: Step, watch: Watch) -> None:
     watch.allowed_users_module = step.asked_for
     try:
         try:
-            exec(step.statement, {"__name__": "__main__"})
+            # Placed, so that a warning names the script's line.
+            exec(
+                compile("\n" * (step.line - 1) + step.statement, step.path, "exec"), {"__name__": "__main__"}
+            )
         finally:
             watch.check()  # A hazard, such as reading RANK, may be why it raised.
     except Hazard as hazard:

@@ -12,6 +12,7 @@ MAX_FILES = 300
 _TRAINING_NAMES = frozenset(
     {"optim", "DistributedDataParallel", "Trainer", "Accelerator", "fully_shard", "Fabric"}
 )
+_READS_ALL = ("dict", "list", "print", "sorted", "str")
 _SETS_ONE = ("setdefault", "pop", "putenv", "unsetenv")
 
 
@@ -46,6 +47,10 @@ class Survey:
                     self._sets(key)
                 case ast.AugAssign(target) if last_name(target) == "environ":
                     self._sets(node.value)
+                case ast.Assign(value=value) | ast.Return(value) if value and last_name(value) == "environ":
+                    self.sets_unknown_variables = True
+                case ast.alias("environ", str()):
+                    self.sets_unknown_variables = True
                 case ast.Call():
                     self._read_call(node)
                 case ast.Attribute(attr=name) | ast.Name(id=name) if name in _TRAINING_NAMES:
@@ -56,7 +61,8 @@ class Survey:
     def _read_call(self, call: ast.Call) -> None:
         method = last_name(call.func)
         on_environ = isinstance(call.func, ast.Attribute) and last_name(call.func.value) == "environ"
-        if method == "load_dotenv":
+        handed_over = method not in _READS_ALL and any(last_name(each) == "environ" for each in call.args)
+        if method == "load_dotenv" or handed_over:
             self.sets_unknown_variables = True
         elif on_environ and method == "update":
             for key in [*call.args, *(ast.Constant(keyword.arg) for keyword in call.keywords)]:

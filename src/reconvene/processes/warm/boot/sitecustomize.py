@@ -12,10 +12,9 @@ import sys
 def _incubate() -> None:
     here = os.path.dirname(__file__)
     sys.path.remove(here)
-    if (users := os.environ["PYTHONPATH"]) == here:
-        del os.environ["PYTHONPATH"]
-    else:
-        os.environ["PYTHONPATH"] = users.removeprefix(here + os.pathsep)
+    del os.environ["PYTHONPATH"]
+    if (users := os.environ.pop("RECONVENE_USERS_PYTHONPATH", None)) is not None:
+        os.environ["PYTHONPATH"] = users
 
     import site
 

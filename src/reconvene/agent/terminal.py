@@ -1,0 +1,26 @@
+"""A worker that is killed at a debugger's prompt leaves the terminal without echo."""
+
+import contextlib
+import os
+import termios
+from collections.abc import Iterator
+
+from reconvene.agent.config import STDOUT
+
+
+@contextlib.contextmanager
+def terminal_restored() -> Iterator[None]:
+    settings = termios.tcgetattr(STDOUT) if _in_foreground() else None
+    try:
+        yield
+    finally:
+        if settings and _in_foreground():
+            with contextlib.suppress(termios.error):
+                termios.tcsetattr(STDOUT, termios.TCSANOW, settings)
+
+
+def _in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(STDOUT) == os.getpgrp()
+    except OSError:
+        return False
