@@ -44,6 +44,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=8, help="sequences per worker and step")
     parser.add_argument("--context", type=int, default=64)
+    parser.add_argument(
+        "--checkpoint", type=Path, help="save here, and resume from here; all nodes must see it"
+    )
     arguments = parser.parse_args()
     try:
         arguments.data = arguments.text.read_bytes() if arguments.text else "".join(topics.values()).encode()
@@ -69,17 +72,35 @@ def continue_text(model: LanguageModel, tokens: torch.Tensor, context: int) -> s
     return bytes(tokens.tolist()).decode(errors="replace")
 
 
+def save(path: Path | None, model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
+    if path:
+        draft = path.with_name(f"{path.name}.draft")  # A kill during the write must not spoil the last one.
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, draft)
+        draft.replace(path)
+
+
+def resume(path: Path | None, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """The number of steps that are done."""
+    if not (path and path.exists()):
+        return 0
+    saved = torch.load(path, map_location="cpu")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    return saved["step"]
+
+
 def train(arguments: argparse.Namespace, device: torch.device) -> None:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     text = torch.frombuffer(bytearray(arguments.data), dtype=torch.uint8)
     windows = text.unfold(0, arguments.context + 1, 1)
-    sampler = torch.Generator().manual_seed(rank)
     torch.manual_seed(0)
     model = LanguageModel(arguments.context).to(device)
     ddp = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), lr=5e-3)
+    done = resume(arguments.checkpoint, model, optimizer)
+    sampler = torch.Generator().manual_seed(done * world_size + rank)
 
-    for step in range(1, arguments.steps + 1):
+    for step in range(done + 1, arguments.steps + 1):
         batch = windows[torch.randint(len(windows), (arguments.batch,), generator=sampler)].long().to(device)
         loss = nn.functional.cross_entropy(ddp(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
@@ -90,6 +111,7 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
             dist.all_reduce(total)
             if rank == 0:
                 print(f"step {step:4}  loss {total.item() / world_size:.4f}  workers {world_size}")
+                save(arguments.checkpoint, model, optimizer, step)
     if rank == 0:
         print(f"sample: {continue_text(model, text[:16].long().to(device), arguments.context)!r}")
 

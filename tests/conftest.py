@@ -8,6 +8,10 @@ from tests.support.jobs import Launcher
 from tests.support.network import Network
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=3000, help="how many seeds the membership simulator plays")
+
+
 @pytest.fixture
 def launch(tmp_path):
     """Starts launchers in tmp_path. The test fails if any process outlives its launcher."""

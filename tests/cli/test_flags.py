@@ -140,7 +140,8 @@ def test_rendezvous_keys():
     conf = " join_timeout = 9, last_call_timeout=0,close_timeout=8,"
     conf += "keep_alive_interval=2,is_host=No,read_timeout=1,x=1"
     made = configure([*C10D.split(), "--rdzv-conf", conf, "s.py"], {"RECONVENE_TOKEN": "t"})
-    assert made.rendezvous.timings == Timings(join=9, last_call=0, silence=6, close=8)
+    assert made.rendezvous.timings == Timings(join=9, last_call=0, close=8)
+    assert made.rendezvous.terms.silence == 6
     assert made.rendezvous.hosts_endpoint is False
     assert made.remarks == ("--rdzv-conf: ignoring x",)
     assert config("--nnodes=2 --rdzv-conf=timeout=4 s.py").rendezvous.timings.join == 4

@@ -109,7 +109,8 @@ def test_each_restart_gets_a_fresh_store(launch, write, tmp_path, port, flag):
 
 def test_restarts_run_out_and_leak_nothing(launch, write):
     script = write("fail.py", "import kit\nkit.record()\nexit(5)")
-    job = launch("--max-restarts=60", "--tee=2", script, prefix=("sh", "-c", 'ulimit -n 48; exec "$@"', "-"))
+    flags = ["--max-restarts=60", "--max-backoff=0", "--tee=2"]
+    job = launch(*flags, script, prefix=("sh", "-c", 'ulimit -n 48; exec "$@"', "-"))
     assert len(job.ends_with(5).records()) == 61
     assert "after 60 restarts" in job.err and "cannot" not in job.err
 

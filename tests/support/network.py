@@ -110,10 +110,11 @@ class Network:
         )
         host.run(f"ip addr add {address} dev {interface}; ip link set dev {interface} up")
 
-    def cut(self, host):
-        """Drop its packets silently, both ways."""
+    def cut(self, host, *companions):
+        """Silently drop all packets between these hosts and the rest, until `heal(host)`."""
         need("nft")
-        rules = f'iifname "main-{host.name}" drop; oifname "main-{host.name}" drop;'
+        side = "{" + ", ".join(f'"main-{each.name}"' for each in (host, *companions)) + "}"
+        rules = f"iifname {side} oifname != {side} drop; iifname != {side} oifname {side} drop;"
         table = (
             f"table bridge cut_{host.name} {{ chain f {{ type filter hook forward priority 0; {rules} }}; }}"
         )

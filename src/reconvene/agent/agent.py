@@ -23,10 +23,11 @@ from reconvene.agent.terminal import terminal_restored
 from reconvene.agent.watchdog import Watchdog
 from reconvene.control.session import Session
 from reconvene.errors import LAUNCHER_FAILED, LauncherError, signal_status
-from reconvene.membership import messages as m
+from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Node, Outcome, signal_name
 from reconvene.membership.wording import some
 from reconvene.wire import addresses
+from reconvene.wire.connections import allow_many_connections
 from reconvene.wire.errors import Unreachable
 from reconvene.wire.resolver import Resolver
 
@@ -58,6 +59,7 @@ class Agent:
         self._environment = Environment(config, os.environ)
         self._session = Session(config.rendezvous, self._node, self._output.say)
         self._keeper = Keeper(self._environment.job_wide)
+        allow_many_connections()  # After the keeper has started, so that workers keep the user's limit.
         self._keeper.on_lost = self._give_up
         self._starter = Starter(config, self._environment, self._keeper, self._output)
         self._tasks = asyncio.TaskGroup()
@@ -94,15 +96,14 @@ class Agent:
             if current:
                 current.cancel()
             match order:
-                case m.Prepare():
+                case e.Prepare():
                     current = self._spawn(self._prepare(order))
-                case m.Start(assignment):
+                case e.Start(assignment):
                     await self._guard(self._start(assignment))
                     current = self._spawn(self._crew.watch(self._session.report)) if self._crew else None
-                case m.Halt(reason=reason):
-                    self._output.say(reason)
+                case e.Halt():
                     self._disband()
-                case m.Finish(outcome):
+                case e.Finish(outcome):
                     (self._loading or loading).cancel()
                     await self._disband()
                     self._starter.close()
@@ -111,18 +112,18 @@ class Agent:
     def _load(self) -> asyncio.Task[None]:
         async def load() -> None:
             await self._starter.load()
-            self._session.report(m.Loaded())
+            self._session.report(e.Loaded())
 
         if self._loading is None or self._loading.done():
             self._loading = self._spawn(load())
         return self._loading
 
-    async def _prepare(self, order: m.Prepare) -> None:
+    async def _prepare(self, order: e.Prepare) -> None:
         # Shielded, as the next order may cancel this one but still needs both done.
         await asyncio.shield(self._disband())
         await asyncio.shield(self._load())
         store = self._store_socket.reserve() if order.hosts_store else None
-        self._session.report(m.Prepared(order.generation, store))
+        self._session.report(e.Prepared(order.ticket, store))
 
     async def _start(self, assignment: Assignment) -> None:
         logs = AttemptLogs(self._config, self._log_folder, self._output, assignment)
@@ -168,14 +169,14 @@ class Agent:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self._session.report(m.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
+        self._session.report(e.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
 
     def _stop(self, signum: int) -> None:
         if not self._told_to_stop.is_set():
             self._told_to_stop.set()
             self._stop_signal = signum
             reason = f"stopped by {signal_name(signum)} to {self._node.name}"
-            self._session.report(m.Leave(Outcome(signal_status(signum), reason)))
+            self._session.report(e.Leave(Outcome(signal_status(signum), reason)))
 
     def _forward(self, signum: int) -> None:
         if self._crew:

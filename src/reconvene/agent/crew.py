@@ -15,7 +15,7 @@ from reconvene.agent.logs import AttemptLogs
 from reconvene.agent.output import Output
 from reconvene.agent.starter import Starter
 from reconvene.agent.streams import Stream
-from reconvene.membership import messages as m
+from reconvene.membership import events as e
 from reconvene.membership.model import STORE_RANK, Assignment, Failure, Node, signal_name
 from reconvene.membership.wording import some
 
@@ -64,19 +64,19 @@ class Crew:
             rank = self._assignment.first_rank + local_rank
             self._workers.append(Process(rank, child, logs.stderr, logs.error_file))
 
-    async def watch(self, report: Callable[[m.Report], None]) -> None:
+    async def watch(self, report: Callable[[e.Report], None]) -> None:
         """Report how each process ends, for as long as the training takes."""
         generation = self._assignment.generation
 
         async def watch_one(process: Process) -> None:
             if exit_code := await process.child.wait():
-                report(m.WorkerFailed(generation, await self._describe(process, exit_code)))
+                report(e.WorkerFailed(generation, await self._describe(process, exit_code)))
 
         async with asyncio.TaskGroup() as group:
             if self._store:
                 group.create_task(watch_one(self._store))
             await asyncio.wait([group.create_task(watch_one(worker)) for worker in self._workers])
-            report(m.WorkersExited(generation))
+            report(e.WorkersExited(generation))
 
     def forward(self, signum: int) -> None:
         """Not to their groups, where it would kill DataLoader workers or run their copy of the handler."""

@@ -7,8 +7,7 @@ import socket
 
 from reconvene.agent.config import Command, Config, Form
 from reconvene.errors import LauncherError, UsageError
-from reconvene.membership.model import Store
-from reconvene.membership.ranks import LOOPBACK
+from reconvene.membership.model import LOOPBACK, Store
 from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 

@@ -48,6 +48,8 @@ FLAGS = (
     Flag("signals-to-handle", "signals that stop the job", "NAMES", str, "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
     Flag("shutdown-timeout", "grace before SIGKILL (default: 30)", "SECONDS", values.seconds),
     Flag("virtual-local-rank", "LOCAL_RANK=0 for all, each with one visible GPU"),
+    Flag("fatal-exit-codes", "statuses that end the job at once", "N,N-M", values.exit_codes, "", ours=True),
+    Flag("max-backoff", "the longest pause in a crash loop", "SECONDS", values.seconds, "30", ours=True),
     Flag("no-warm", "start each worker as a new interpreter", ours=True),
     Flag(
         "preload",

@@ -40,7 +40,7 @@ def checked(parse: Callable[[str], T], source: str, text: str) -> T:
         raise UsageError(f"{source}={text[:200]!r}: {error}") from None
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 
@@ -66,7 +66,7 @@ def parse(
 
 
 def _parser(flags: Sequence[Flag]) -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = Parser(
         prog="reconvene run",
         usage="%(prog)s [flags] SCRIPT [arguments]",
         description="Start a training job, as torchrun does.",

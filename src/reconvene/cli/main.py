@@ -9,9 +9,11 @@ from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, 
 
 HELP = """\
 usage: reconvene run [flags] SCRIPT [arguments]
+       reconvene serve [--host ADDRESS] [--port PORT]
 
 commands:
   run    start a training job; takes torchrun's flags (see reconvene run --help)
+  serve  be a stable rendezvous endpoint for jobs whose nodes all come and go
 
   --version    print the version
 """
@@ -35,6 +37,10 @@ def _dispatch(argv: list[str]) -> int:
             from reconvene.cli.run import configure
 
             return agent.run(configure(rest, os.environ))
+        case ["serve", *rest]:
+            from reconvene.cli.serve import serve
+
+            serve(rest)
         case ["--version"]:
             print(f"reconvene {__version__}")
         case ["-h" | "--help" | "help", *_]:

@@ -11,7 +11,7 @@ from reconvene.cli.credentials import credentials
 from reconvene.cli.grammar import checked
 from reconvene.control.config import Rendezvous
 from reconvene.errors import UsageError
-from reconvene.membership.model import DEFAULT_JOB_ID, Terms, Timings
+from reconvene.membership.model import DEFAULT_JOB_ID, DEFAULT_SILENCE, HEARTBEAT, Terms, Timings
 from reconvene.wire.addresses import Endpoint, is_loopback, parse_endpoint
 
 T = TypeVar("T")
@@ -40,6 +40,13 @@ def rendezvous(
     low, high = options.nnodes
     static = options.rdzv_backend == "static" and not options.standalone
     timings, secrets = _timings(conf, static), credentials(options, variables)
+    terms = functools.partial(
+        Terms,
+        max_restarts=options.max_restarts,
+        fatal_exit_codes=options.fatal_exit_codes,
+        max_backoff=options.max_backoff,
+        silence=_silence(conf),
+    )
     if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS]:
         remarks.append(f"--rdzv-conf: ignoring {', '.join(unknown)}")
     if options.node_rank and not static:
@@ -51,14 +58,12 @@ def rendezvous(
     if options.standalone and low > 1:
         raise UsageError(f"--standalone means one node, but --nnodes asks for at least {low}")
     if options.standalone or implicitly_alone:
-        return Rendezvous(Terms(str(uuid.uuid4()), 1, 1, options.max_restarts), timings=timings), None
+        return Rendezvous(terms(str(uuid.uuid4()), 1, 1), timings=timings), None
 
     job_id = options.rdzv_id or DEFAULT_JOB_ID
     endpoint = _static_endpoint(options) if static else _dynamic_endpoint(options, alone=high == 1)
     if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
-        return Rendezvous(
-            Terms(job_id, 1, 1, options.max_restarts), timings=timings
-        ), endpoint if static else None
+        return Rendezvous(terms(job_id, 1, 1), timings=timings), endpoint if static else None
     if endpoint.port == 0:
         raise UsageError(f"the other nodes cannot find the endpoint {endpoint}; give it a port")
     if static and low < high:
@@ -70,7 +75,7 @@ def rendezvous(
             "no token: anyone who reaches this job can join it; set RECONVENE_TOKEN or --token-file"
         )
     return Rendezvous(
-        terms=Terms(job_id, high if static else low, high, options.max_restarts),
+        terms=terms(job_id, high if static else low, high),
         endpoint=endpoint,
         node_rank=options.node_rank if static else None,
         local_address=None if is_loopback(endpoint.host) else options.local_addr,
@@ -112,14 +117,16 @@ def _key(conf: Mapping[str, str], key: str, parse: Callable[[str], T]) -> T | No
 def _timings(conf: Mapping[str, str], static: bool) -> Timings:
     default = Timings()
     join, timeout = (_key(conf, key, values.positive_number) for key in ("join_timeout", "timeout"))
-    interval = _key(conf, "keep_alive_interval", values.positive_number)
-    attempts = _key(conf, "keep_alive_max_attempt", values.positive_number)
-    silence = default.silence
-    if interval or attempts:
-        silence = (interval or TORCHRUN_KEEP_ALIVE[0]) * (attempts or TORCHRUN_KEEP_ALIVE[1])
     return Timings(
         join=join or timeout or (900.0 if static else default.join),
         last_call=_key(conf, "last_call_timeout", values.seconds),
-        silence=max(silence, 3 * default.heartbeat),
         close=_key(conf, "close_timeout", values.positive_number) or default.close,
     )
+
+
+def _silence(conf: Mapping[str, str]) -> float:
+    interval = _key(conf, "keep_alive_interval", values.positive_number)
+    attempts = _key(conf, "keep_alive_max_attempt", values.positive_number)
+    if not (interval or attempts):
+        return DEFAULT_SILENCE
+    return max((interval or TORCHRUN_KEEP_ALIVE[0]) * (attempts or TORCHRUN_KEEP_ALIVE[1]), 3 * HEARTBEAT)

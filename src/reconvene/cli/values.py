@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from reconvene.agent.config import Streams
 
-MAX_NODES = 65_536
+MAX_NODES = 4096
 MAX_NAME = 512
 
 
@@ -92,6 +92,16 @@ def local_ranks(text: str) -> frozenset[int] | None:
         return frozenset(map(whole_number, text.split(","))) if text.strip() else None
     except ValueError:
         raise ValueError("expected local ranks with commas between them, like 0,2") from None
+
+
+def exit_codes(text: str) -> frozenset[int]:
+    codes: set[int] = set()
+    for item in filter(None, map(str.strip, text.split(","))):
+        match = re.fullmatch(r"([0-9]{1,3})(?:\s*-\s*([0-9]{1,3}))?", item)
+        if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) < 256:
+            raise ValueError("expected statuses from 1 to 255, like 2,64-78; signal N is 128+N")
+        codes.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return frozenset(codes)
 
 
 def substrings(text: str) -> tuple[str, ...]:

@@ -4,14 +4,21 @@ import asyncio
 import errno
 from collections.abc import Callable
 
-from reconvene.control import directory, store_relay
+from reconvene.control import store_relay
+from reconvene.control.directory import SERVICE, DirectoryService
+from reconvene.control.links import Spawn
+from reconvene.membership import directory
+from reconvene.membership.model import HEARTBEAT
 from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 from reconvene.wire.channel import Channel
 from reconvene.wire.connections import dial, serve
-from reconvene.wire.errors import Unreachable, WireError
+from reconvene.wire.errors import WireError
 from reconvene.wire.handshake import DEADLINE, Credentials
 from reconvene.wire.resolver import Resolver
+
+# Short, so that a running job finds a reborn directory before that lets a second run be founded.
+KNOCK_DEADLINE = 1.0
 
 
 class EndpointClient:
@@ -19,7 +26,7 @@ class EndpointClient:
         self,
         endpoint: Endpoint,
         hosts: bool | None,
-        spawn: Callable[..., object],
+        spawn: Spawn,
         say: Callable[[str], None],
     ) -> None:
         self._endpoint = endpoint
@@ -29,34 +36,48 @@ class EndpointClient:
         self._say = say
         self._resolver = Resolver("localhost" if addresses.is_own_name(endpoint.host) else endpoint.host)
         self._channel: Channel | None = None
-        self._directory: directory.Directory | None = None
+        self._withdrawals = 0
+        self._service: DirectoryService | None = None
         self._cannot_listen = ""
         self.store: Endpoint | None = None
         """Where to lead workers that take the endpoint for torch's store."""
 
-    async def ask(self, claim: directory.Claim) -> directory.Answer:
-        try:
-            if self._channel is None:
-                self._channel = await self._dial()
-            self._channel.send(claim)
-            async with asyncio.timeout(DEADLINE):
-                answer: directory.Answer = await self._channel.receive(directory.Answer)
-        except (WireError, TimeoutError) as error:
-            self.withdraw()
-            why = str(error) or f"no answer within {DEADLINE:g} s"
-            raise Unreachable(f"the endpoint {self._endpoint}: {why}{self._cannot_listen}") from None
-        if isinstance(answer, directory.Elsewhere):
-            return directory.Elsewhere(answer.address or self._channel.far, answer.port)
-        return answer
+    def ask(self, claim: directory.Claim, answered: Callable[[directory.Answer], None]) -> None:
+        """One question at a time. Whatever goes wrong is an answer too."""
+        withdrawals, deadline = self._withdrawals, KNOCK_DEADLINE if claim.standing.run else DEADLINE
+
+        async def exchange() -> None:
+            answer: directory.Answer
+            try:
+                if self._channel is None or self._channel.closed:
+                    self._channel = await self._dial()
+                if self._withdrawals != withdrawals:
+                    self.withdraw()
+                    answer = directory.NotYet("we hung up")
+                else:
+                    answer = await _exchange(self._channel, claim, deadline)
+            except (WireError, TimeoutError) as error:
+                self.withdraw()
+                why = str(error) or f"no answer within {deadline:g} s"
+                answer = directory.NotYet(why + self._cannot_listen)
+            answered(answer)
+
+        self._spawn(exchange())
 
     def withdraw(self) -> None:
+        self._withdrawals += 1
         if self._channel:
             self._channel.close()
             self._channel = None
 
-    def serve_if_free(self) -> None:
+    async def serve_when_free(self) -> None:
         """Whichever local agent binds the port serves every job. The others keep trying."""
-        if self._directory is not None or not self._should_host:
+        while self._service is None:
+            self._serve_if_free()
+            await asyncio.sleep(HEARTBEAT)
+
+    def _serve_if_free(self) -> None:
+        if self._service or not self._should_host:
             return
         try:
             listener = addresses.listen(None, self._endpoint.port)
@@ -64,23 +85,25 @@ class EndpointClient:
             taken = error.errno == errno.EADDRINUSE
             self._cannot_listen = "" if taken else f", and this node cannot listen there: {error.strerror}"
             return
-        self._directory = directory.Directory()
-        attend = self._directory.attend
-        self._spawn(serve(listener, directory.SERVICE, Credentials(), attend, handle_foreign=self._relay))
+        self._service = service = DirectoryService()
+        task = self._spawn(
+            serve(listener, SERVICE, Credentials(), service.attend, handle_foreign=self._relay)
+        )
+        task.add_done_callback(lambda _: listener.close())  # It may be cancelled before it began.
 
     async def _dial(self) -> Channel:
-        self.serve_if_free()
+        self._serve_if_free()
         hosts = await self._resolver.resolve()
         if self._told_to_host is None:
             self._should_host = any(map(addresses.is_local, hosts))
-            self.serve_if_free()
-        return await dial(hosts, self._endpoint.port, directory.SERVICE, Credentials())
+            self._serve_if_free()
+        return await dial(hosts, self._endpoint.port, SERVICE, Credentials())
 
     async def _relay(self, channel: Channel) -> None:
         try:
             if not await store_relay.is_store_client(channel):
                 return
-            if self.store and len(self._directory or ()) <= 1:
+            if self.store and self._service and len(self._service.directory) <= 1:
                 await store_relay.relay(channel, self.store)
             elif self.store:
                 self._say(
@@ -89,3 +112,12 @@ class EndpointClient:
                 )
         finally:
             channel.abort()
+
+
+async def _exchange(channel: Channel, claim: directory.Claim, deadline: float) -> directory.Answer:
+    channel.send(claim)
+    async with asyncio.timeout(deadline):
+        answer: directory.Answer = await channel.receive(directory.Answer)
+    if isinstance(answer, directory.Elsewhere):
+        return directory.Elsewhere(answer.address or channel.far, answer.port)
+    return answer

@@ -1,7 +1,9 @@
 """Whether a node may join, and when a job that has not started should stop waiting for more."""
 
-from reconvene.membership.messages import Join
-from reconvene.membership.model import DEFAULT_JOB_ID, Terms, Timings
+from collections.abc import Collection
+
+from reconvene.membership.directory import WARM_UP
+from reconvene.membership.model import DEFAULT_JOB_ID, Node, Terms, Timings
 
 MAJORITY_LAST_CALL = 5.0
 # Outlasts the 30 s for which DNS servers commonly remember that a name did not exist.
@@ -13,35 +15,41 @@ def last_call(present: int, terms: Terms, timings: Timings) -> float:
     if present >= terms.max_nodes:
         return 0.0
     if timings.last_call is not None:
-        return timings.last_call
+        return max(timings.last_call, WARM_UP)  # A job that already runs needs that long to knock.
     return MAJORITY_LAST_CALL if 2 * present > terms.max_nodes else MINORITY_LAST_CALL
 
 
-def disagreement(founder: Join, newcomer: Join) -> str | None:
-    ours, theirs = founder.node, newcomer.node
+def disagreement(ours: Node, our_terms: Terms, theirs: Node, their_terms: Terms) -> str | None:
     if (ours.rank is None) != (theirs.rank is None):
         static, dynamic = (theirs, ours) if ours.rank is None else (ours, theirs)
         return f"nodes disagree on --rdzv-backend: {static.name} has static, {dynamic.name} has c10d"
-    if founder.terms.nnodes != newcomer.terms.nnodes:
+    if our_terms.nnodes != their_terms.nnodes:
         return (
-            f"nodes disagree on --nnodes: {ours.name} has {founder.terms.nnodes}, "
-            f"{theirs.name} has {newcomer.terms.nnodes}"
+            f"nodes disagree on --nnodes: {ours.name} has {our_terms.nnodes}, "
+            f"{theirs.name} has {their_terms.nnodes}"
         )
     return None
 
 
-def another_job(founder: Join, newcomer: Join, commands: set[str]) -> str | None:
+def another_job(ours: Node, terms: Terms, commands: Collection[str], theirs: Node) -> str | None:
     """Jobs that were given no id are told apart by what they run."""
-    if founder.terms.job_id != DEFAULT_JOB_ID or newcomer.node.command in commands:
+    if terms.job_id != DEFAULT_JOB_ID or theirs.command in commands:
         return None
     return (
-        f"{founder.node.name} already runs a job at this endpoint, and {newcomer.node.name} came with "
+        f"{ours.name} already runs a job at this endpoint, and {theirs.name} came with "
         "another command; give each job its own --rdzv-id"
     )
 
 
-def rank_clash(holder: Join, newcomer: Join) -> str:
+def rank_clash(holder: Node, newcomer: Node) -> str:
     return (
-        f"{holder.node.name} and {newcomer.node.name} both claim --node-rank={holder.node.rank}; "
+        f"{holder.name} and {newcomer.name} both claim --node-rank={holder.rank}; "
         "give each node its own, and each job its own --rdzv-id"
+    )
+
+
+def loopback_clash(confined_host: str, outsider: str) -> str:
+    return (
+        f"{confined_host} was given a loopback endpoint, which keeps its job on that machine, and {outsider} "
+        f"came from another; give every node an address of {confined_host} that all can reach"
     )

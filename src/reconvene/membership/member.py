@@ -1,119 +1,80 @@
-"""One node's side of membership: it follows its coordinator, and knows what it is waiting for."""
+"""One node's workers: the orders that decrees mean for them, and their state for the coordinator."""
 
-from reconvene.errors import NEVER_FORMED, NODE_LOST
+from msgspec.structs import replace
+
+from reconvene.membership import events as e
 from reconvene.membership import messages as m
-from reconvene.membership.clock import AwakeClock
-from reconvene.membership.model import Outcome, Timings, Value
+from reconvene.membership.context import Context
+from reconvene.membership.decree import Decree
+from reconvene.membership.model import Outcome
+from reconvene.membership.wording import count
 
-# A wait is worth a line once it has lasted this long, and again after each reminder.
-QUIET = 1.0
-REMINDER = 30.0
-
-
-class Tell(Value, frozen=True):
-    message: m.ToCoordinator
-
-
-class Say(Value, frozen=True):
-    text: str
-
-
-Effect = Tell | Say | m.Order
+MAX_FAILED_RANKS = 64
 
 
 class Member:
-    def __init__(self, timings: Timings, now: float) -> None:
-        self._timings = timings
-        self._clock = AwakeClock(now, timings.heartbeat)
-        self._coordinator: str | None = None
-        self._heard = 0.0
-        self._waiting_for = "the job's coordinator"
-        self._waiting_since = 0.0
-        self._short_of_nodes = True
-        self._hint = ""
-        self._said, self._said_at = "", 0.0
-        self._loaded = False
-        self._has_run = False
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.state = m.State()
+        self.has_run = False
         self.finished = False
+        self._running = False
+        self._ticket = 0
+        self._preparing = 0
 
-    def searching(self, obstacle: str) -> None:
-        """The coordinator cannot be reached yet, for this reason."""
-        self._waiting_for = obstacle
+    def report(self, report: e.Report) -> None:
+        state = self.state
+        match report:
+            case e.Loaded():
+                self.state = replace(state, loaded=True)
+            case e.Prepared(self._ticket, store) if self._preparing:
+                self.state = replace(state, prepared=self._preparing, store=store)
+            case e.WorkerFailed(state.generation, failure) if self._running:
+                is_cause = not state.failure or state.failure.maybe_consequence > failure.maybe_consequence
+                ranks = (*state.failed_ranks, failure.rank)[:MAX_FAILED_RANKS]
+                self.state = replace(
+                    state, failure=failure if is_cause else state.failure, failed_ranks=ranks
+                )
+            case e.WorkersExited(state.generation) if self._running:
+                self.state = replace(state, exited=True)
+            case e.Leave(outcome) if not self.finished:
+                self.state = replace(state, leaving=outcome)
+                self.finish(outcome)
 
-    def hint(self, text: str) -> None:
-        """What may explain a shortage of nodes."""
-        self._hint = text
+    def obey(self, decree: Decree) -> None:
+        if decree.outcome:
+            self.finish(decree.outcome)
+        elif decree.store is None or decree.generation != self.state.generation:
+            self._halt(decree.reason)
 
-    def connect(self, now: float, join: m.Join, coordinator: str) -> list[Effect]:
-        self._clock.advance(now)
-        self._coordinator, self._heard = coordinator, self._clock.time
-        self._waiting_for = f"an answer from the coordinator {coordinator}"
-        return [Tell(join), Tell(m.Loaded())] if self._loaded else [Tell(join)]
+    def take_part(self, commit: m.Commit) -> None:
+        decree, assignment = self._context.ledger.decree, commit.assignment
+        if self.finished or commit.node_rank is None or decree is None:
+            return
+        if decree.store is None and self._preparing != decree.number:
+            self._ticket, self._preparing = self._ticket + 1, decree.number
+            self._context.effects.append(e.Prepare(self._ticket, hosts_store=commit.node_rank == 0))
+        elif assignment and assignment.generation > self.state.generation:
+            self._running = self.has_run = True
+            self.state = m.State(loaded=True, generation=assignment.generation)
+            if assignment.generation > 1 and decree.terms.max_nodes > 1:
+                size = f"{count(assignment.world_size, 'worker')} on {count(assignment.node_count, 'node')}"
+                self._context.say(f"going on with {size}; this is node {assignment.node_rank}")
+            self._context.effects.append(e.Start(assignment))
 
-    def disconnect(self, why: str) -> list[Effect]:
-        coordinator, self._coordinator = self._coordinator, None
-        if self._has_run:
-            return self._finish(Outcome(NODE_LOST, f"lost the coordinator {coordinator}: {why}"))
-        self._waiting_for, self._short_of_nodes = f"the coordinator {coordinator}: {why}", True
-        return []
+    def forget_run(self, reason: str) -> None:
+        self._halt(reason)
+        self._preparing = 0
+        self.state = m.State(loaded=self.state.loaded, leaving=self.state.leaving)
 
-    def receive(self, now: float, message: m.ToMember) -> list[Effect]:
-        self._clock.advance(now)
-        self._heard = self._clock.time
-        match message:
-            case _ if self.finished:
-                return []
-            case m.Pulse(waiting_for, short_of_nodes):
-                self._wait_for(waiting_for, short_of_nodes)
-                return []
-            case m.Notice(text):
-                return [Say(text)]
-            case m.Finish(Outcome(status, reason)) if status == NEVER_FORMED and self._hint:
-                return self._finish(Outcome(status, f"{reason}; {self._hint}"))
-            case m.Finish(outcome):
-                return self._finish(outcome)
-        self._wait_for("", False)
-        self._has_run |= isinstance(message, m.Start)
-        return [message]
+    def finish(self, outcome: Outcome) -> None:
+        if not self.finished:
+            self.finished, self._running = True, False
+            self._context.effects.append(e.Finish(outcome))
 
-    def report(self, report: m.Report) -> list[Effect]:
-        self._loaded |= isinstance(report, m.Loaded)
-        effects: list[Effect] = [Tell(report)] if self._coordinator and not self.finished else []
-        return effects + self._finish(report.outcome) if isinstance(report, m.Leave) else effects
-
-    def tick(self, now: float) -> list[Effect]:
-        self._clock.advance(now)
-        if self.finished:
-            return []
-        silence = self._clock.time - self._heard if self._coordinator else 0.0
-        if silence > self._timings.silence:
-            self._wait_for(f"word from the coordinator {self._coordinator}, gone silent", False)
-        # A spare, or a node whose workers are done, waits as long as the job lasts.
-        overdue = not self._has_run and self._short_of_nodes and self._clock.time >= self._timings.join
-        if overdue or silence >= max(self._timings.join, self._timings.silence):
-            reason = f"gave up after {self._timings.join:g} s waiting for {self._status()}"
-            return self.report(m.Leave(Outcome(NODE_LOST if self._has_run else NEVER_FORMED, reason)))
-        effects: list[Effect] = [Tell(m.Alive())] if self._coordinator else []
-        return effects + self._announce()
-
-    def _wait_for(self, what: str, short_of_nodes: bool) -> None:
-        if not self._waiting_for:
-            self._waiting_since = self._clock.time
-        self._waiting_for, self._short_of_nodes = what, short_of_nodes
-
-    def _status(self) -> str:
-        return (
-            f"{self._waiting_for}; {self._hint}" if self._hint and self._short_of_nodes else self._waiting_for
-        )
-
-    def _announce(self) -> list[Effect]:
-        status, now = self._status(), self._clock.time
-        pause = REMINDER if status == self._said else QUIET
-        if not status or now - self._waiting_since < QUIET or now - self._said_at < pause:
-            return []
-        self._said, self._said_at = status, now
-        return [Say(f"waiting for {status}")]
-
-    def _finish(self, outcome: Outcome) -> list[Effect]:
-        was_finished, self.finished = self.finished, True
-        return [] if was_finished else [m.Finish(outcome)]
+    def _halt(self, reason: str) -> None:
+        if not self.finished and (reason or self._running):
+            self._context.say(reason or "the job has gone on without this node")
+        if self._running:
+            self._running = False
+            self._context.effects.append(e.Halt())

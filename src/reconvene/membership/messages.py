@@ -1,10 +1,12 @@
-"""What members and their coordinator say to each other.
+"""What agents say to each other.
 
-The handshake binds a connection to one job. Whatever concerns workers names its generation.
+The handshake binds a connection to one job. A call opens with `Hello` both ways, and becomes a
+member's link to its coordinator with `Join`. Every vote names the decree that it is about.
 """
 
 from msgspec import Struct
 
+from reconvene.membership.decree import Ballot, Decree, Proposal, Standing
 from reconvene.membership.model import Assignment, Failure, Node, Outcome, Route, Store, Terms
 
 
@@ -12,74 +14,114 @@ class Message(Struct, frozen=True, tag=True):
     pass
 
 
+class Hello(Message, frozen=True):
+    id: str
+    standing: Standing
+    coordinates: bool = False
+    follows: tuple[str | None, int] | None = None
+    """Its coordinator's address and port. No address means its own host."""
+    decree: Decree | None = None
+    """In an answer to a caller whose run is another, or who is behind."""
+
+
+class News(Message, frozen=True):
+    """From a caller to one who is behind."""
+
+    decree: Decree
+    age: float
+
+
+class State(Message, frozen=True):
+    """All that a coordinator needs to know of a node, so that a new one can carry on from it."""
+
+    loaded: bool = False
+    prepared: int = 0
+    """The pause for which no worker runs here, and new ones can start at once."""
+    store: Store | None = None
+    generation: int = 0
+    failure: Failure | None = None
+    failed_ranks: tuple[int, ...] = ()
+    exited: bool = False
+    leaving: Outcome | None = None
+    """Why, and how the job ends if it cannot do without this node."""
+
+
 class Join(Message, frozen=True):
     node: Node
     terms: Terms
     route: Route | None
     """None for the coordinator's own node."""
+    state: State
+    run: str
+    number: int
+    undecided: bool
+    """It has voted for a decree whose fate it does not know."""
+    vouched_ago: float
+    veteran: bool
+    stamp: float
 
 
 class Alive(Message, frozen=True):
-    pass
+    echo: float
+    stamp: float
 
 
-class Loaded(Message, frozen=True):
-    """The node's libraries are imported, so admitting it will not keep the others waiting."""
+class Promise(Message, frozen=True):
+    number: int
+    ballot: Ballot
+    """The highest that it has promised. If that is not the one asked for, this is a refusal."""
+    accepted: Proposal | None
 
 
-class Prepared(Message, frozen=True):
-    """No older worker runs here, and new ones can start at once."""
-
-    generation: int
-    store: Store | None
-
-
-class WorkerFailed(Message, frozen=True):
-    generation: int
-    failure: Failure
-
-
-class WorkersExited(Message, frozen=True):
-    generation: int
-
-
-class Leave(Message, frozen=True):
-    outcome: Outcome
-    """Why, and how the job ends if it cannot do without this node."""
+class Vote(Message, frozen=True):
+    number: int
+    ballot: Ballot
+    """As in Promise."""
 
 
 class Pulse(Message, frozen=True):
-    """The coordinator's heartbeat, and what the receiver is being kept waiting for."""
+    """The coordinator's heartbeat. Stamps are readings of the sender's own clock, and are only echoed."""
 
-    waiting_for: str = ""
-    short_of_nodes: bool = False
-
-
-class Notice(Message, frozen=True):
-    text: str
-
-
-class Halt(Message, frozen=True):
-    """The generation is over, and another will follow."""
-
-    generation: int
-    reason: str
+    stamp: float
+    lease: float
+    """Until when, on the receiver's clock."""
+    waiting_for: str
+    viable: bool
+    """The coordinator can decide, so it keeps the deadlines."""
+    spares: int
 
 
-class Prepare(Message, frozen=True):
-    generation: int
-    hosts_store: bool
+class Canvass(Message, frozen=True):
+    number: int
+    ballot: Ballot
 
 
-class Start(Message, frozen=True):
-    assignment: Assignment
+class Propose(Message, frozen=True):
+    proposal: Proposal
 
 
-class Finish(Message, frozen=True):
+class Commit(Message, frozen=True):
+    decree: Decree | None
+    """None if the receiver holds it already, or has just voted for it."""
+    number: int
+    age: float
+    node_rank: int | None
+    """None for a spare."""
+    assignment: Assignment | None
+
+
+class Dismiss(Message, frozen=True):
+    """This node is to end, although the job has no outcome."""
+
     outcome: Outcome
 
 
-Report = Loaded | Prepared | WorkerFailed | WorkersExited | Leave
-Order = Halt | Prepare | Start | Finish
-ToCoordinator = Join | Alive | Report
-ToMember = Pulse | Notice | Order
+class Disband(Message, frozen=True):
+    """This run is given up. Its nodes look for the job anew."""
+
+    reason: str
+
+
+ToCoordinator = Join | State | Alive | Promise | Vote
+ToMember = Pulse | Canvass | Propose | Commit | Dismiss | Disband
+AnyMessage = Hello | News | ToCoordinator | ToMember

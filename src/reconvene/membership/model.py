@@ -8,6 +8,9 @@ from reconvene.errors import LAUNCHER_FAILED, signal_status
 
 DEFAULT_JOB_ID = "none"
 STORE_RANK = -1
+HEARTBEAT = 0.5
+DEFAULT_SILENCE = 3.0
+LOOPBACK = "127.0.0.1"
 
 
 class Value(Struct, frozen=True):
@@ -15,12 +18,16 @@ class Value(Struct, frozen=True):
 
 
 class Terms(Value, frozen=True):
-    """What a node believes the job to be."""
+    """What a node believes the job to be. The founder's terms hold for the whole run."""
 
     job_id: str
     min_nodes: int
     max_nodes: int
     max_restarts: int = 0
+    fatal_exit_codes: frozenset[int] = frozenset()
+    max_backoff: float = 30.0
+    silence: float = DEFAULT_SILENCE
+    """Seconds without a word after which a node may be left out."""
 
     @property
     def nnodes(self) -> str:
@@ -34,12 +41,10 @@ class Timings(Value, frozen=True):
 
     join: float = 600.0
     last_call: float | None = None
-    heartbeat: float = 0.5
-    silence: float = 3.0
     close: float = 5.0
 
 
-class Node(Value, frozen=True):
+class Node(Value, frozen=True, array_like=True):
     """One agent process. A restarted agent is a new node."""
 
     id: str
@@ -53,6 +58,8 @@ class Node(Value, frozen=True):
     """`--node-rank`, in the static form."""
     address: str | None = None
     """`--local-addr`, which overrides what the route shows."""
+    port: int = 0
+    """Where it listens for other agents."""
 
     @property
     def name(self) -> str:
@@ -64,6 +71,10 @@ class Route(Value, frozen=True):
 
     near: str
     far: str
+
+    @property
+    def within_one_host(self) -> bool:
+        return self.near == self.far or self.near.startswith("127.") or self.near == "::1"
 
 
 class Store(Value, frozen=True):

@@ -1,18 +1,30 @@
 """Making and accepting connections that have shaken hands."""
 
 import asyncio
+import contextlib
 import os
+import resource
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 
 from reconvene.wire.channel import Channel
-from reconvene.wire.errors import ChannelClosed, Rejected, Unreachable
+from reconvene.wire.errors import ChannelClosed, Refused, Rejected, Unreachable
 from reconvene.wire.handshake import DEADLINE, MAGIC, Credentials, shake_hands
 
 CONNECT_DEADLINE = 0.9
 MAX_HANDSHAKES = 512
+ENOUGH_DESCRIPTORS = 65_536
 
 Handler = Callable[[Channel], Awaitable[None]]
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 descriptors is less than a large job's coordinator needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, ENOUGH_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 async def connect(hosts: Sequence[str], port: int) -> Channel:
@@ -20,7 +32,7 @@ async def connect(hosts: Sequence[str], port: int) -> Channel:
     loop = asyncio.get_running_loop()
     attempts = [loop.create_task(loop.create_connection(Channel, host, port)) for host in hosts]
     chosen = None
-    obstacle = "no answer (the host is down, or a firewall drops the port)"
+    obstacle = Unreachable("no answer (the host is down, or a firewall drops the port)")
     try:
         async with asyncio.timeout(CONNECT_DEADLINE):
             for attempt in asyncio.as_completed(attempts):
@@ -28,7 +40,8 @@ async def connect(hosts: Sequence[str], port: int) -> Channel:
                     _, chosen = await attempt
                     return chosen
                 except OSError as error:
-                    obstacle = (os.strerror(error.errno) if error.errno else str(error)).lower()
+                    kind = Refused if isinstance(error, ConnectionRefusedError) else Unreachable
+                    obstacle = kind((os.strerror(error.errno) if error.errno else str(error)).lower())
     except TimeoutError:
         pass
     finally:
@@ -36,7 +49,7 @@ async def connect(hosts: Sequence[str], port: int) -> Channel:
             connected = not task.cancel() and not task.cancelled() and not task.exception()
             if connected and task.result()[1] is not chosen:
                 task.result()[1].abort()
-    raise Unreachable(obstacle)
+    raise obstacle
 
 
 async def dial(hosts: Sequence[str], port: int, service: bytes, credentials: Credentials) -> Channel:
@@ -51,12 +64,14 @@ async def serve(
     credentials: Credentials,
     handle: Handler,
     *,
+    expected: int = 0,
     on_rejected: Callable[[str], None] | None = None,
     handle_foreign: Handler | None = None,
 ) -> None:
     """Run a handler for each caller until cancelled, then close the listener and every channel.
 
-    At most MAX_HANDSHAKES callers are unproven at a time; the oldest makes room for the newest.
+    Beyond the `expected` callers, at most MAX_HANDSHAKES are unproven at a time. The oldest makes
+    room for the newest.
     """
     arrivals: asyncio.Queue[Channel] = asyncio.Queue()
     unproven: dict[Channel, None] = {}
@@ -84,7 +99,7 @@ async def serve(
             channel.close()
 
     def arrive(channel: Channel) -> None:
-        if len(unproven) >= MAX_HANDSHAKES:
+        if len(unproven) >= MAX_HANDSHAKES + expected:
             oldest = next(iter(unproven))
             del unproven[oldest]
             oldest.abort()

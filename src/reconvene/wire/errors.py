@@ -29,5 +29,9 @@ class Unreachable(WireError):
     """No agent answered. Trying again may help."""
 
 
+class Refused(Unreachable):
+    """The host is up, and what we called does not listen on that port."""
+
+
 class Rejected(WireError):
     """An agent answered, but its version, token or TLS settings do not match ours."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from reconvene.wire.channel import Channel
-from reconvene.wire.errors import ChannelClosed, Rejected, Unreachable
+from reconvene.wire.errors import ChannelClosed, Refused, Rejected, Unreachable
 
 VERSION = 1
 DEADLINE = 4.0
@@ -116,7 +116,7 @@ async def _authenticate(channel: Channel, service: bytes, credentials: Credentia
     channel.send(Challenge(service, nonce))
     theirs: Challenge = await channel.receive(Challenge, MAX_HANDSHAKE_FRAME)
     if theirs.service != service:
-        raise Unreachable("another reconvene job owns the port")
+        raise Refused("another reconvene job owns the port")
     nonces = (nonce, theirs.nonce) if calling else (theirs.nonce, nonce)
     callers, listeners = (credentials.sign(side, service, *nonces) for side in (b"caller", b"listener"))
     if calling:

@@ -1,0 +1,43 @@
+"""`reconvene serve`: from its words to a listening directory."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Sequence
+
+from reconvene.cli.grammar import Parser, checked
+from reconvene.cli.rendezvous import C10D_PORT
+from reconvene.control.server import serve_directory
+from reconvene.errors import UsageError
+from reconvene.wire import addresses
+from reconvene.wire.connections import allow_many_connections
+
+
+def serve(argv: Sequence[str]) -> None:
+    options = _parser().parse_args(argv)
+    port = checked(addresses.parse_port, "--port", options.port)
+    host = None if options.host is None else checked(addresses.parse_host, "--host", options.host)
+    try:
+        listener = addresses.listen(host, port)
+    except OSError as error:
+        where = addresses.Endpoint(host, port) if host else f"port {port}"
+        raise UsageError(f"cannot listen on {where}: {error.strerror}") from None
+
+    def announce() -> None:
+        address, port = listener.getsockname()[:2]
+        where = addresses.Endpoint(address, port) if host else f"port {port}"
+        print(f"reconvene: serving the directory on {where}", file=sys.stderr)
+
+    allow_many_connections()
+    with listener:
+        asyncio.run(serve_directory(listener, announce))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="reconvene serve",
+        description="Be the --rdzv-endpoint of any number of jobs. It only tells nodes where their job is.",
+    )
+    parser.add_argument("--host", help="the address to listen on (default: all)")
+    parser.add_argument("--port", default=str(C10D_PORT), help="0 for a free one (default: %(default)s)")
+    return parser

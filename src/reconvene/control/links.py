@@ -1,0 +1,93 @@
+"""A peer's numbered links, on real channels."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from reconvene.membership import events as e
+from reconvene.membership import messages as m
+from reconvene.membership.model import Route
+from reconvene.wire.channel import Channel
+from reconvene.wire.connections import dial
+from reconvene.wire.errors import ChannelClosed, Refused, Rejected, Unreachable
+from reconvene.wire.handshake import DEADLINE, Credentials
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+_ENDINGS: dict[type[Exception], e.Ending] = {Refused: e.Ending.REFUSED, Rejected: e.Ending.REJECTED}
+
+
+class Links:
+    """Once a link is closed from this side, no more events come from it."""
+
+    def __init__(
+        self, service: bytes, credentials: Credentials, spawn: Spawn, deliver: Callable[[e.Event], None]
+    ) -> None:
+        self._service = service
+        self._credentials = credentials
+        self._spawn = spawn
+        self._deliver = deliver
+        self._accepted = itertools.count(-1, -1)
+        self._dialling: dict[int, asyncio.Task[None]] = {}
+        self._open: dict[int, Channel] = {}
+        self._unreleased: set[Channel] = set()
+
+    def dial(self, order: e.Dial) -> None:
+        self._dialling[order.link] = self._spawn(self._call(order))
+
+    def send(self, order: e.Send) -> None:
+        if channel := self._open.get(order.link):
+            with contextlib.suppress(ChannelClosed):  # Its reader reports the loss.
+                channel.send(order.message)
+
+    def close(self, link: int) -> None:
+        if task := self._dialling.pop(link, None):
+            task.cancel()
+        elif channel := self._open.pop(link, None):
+            channel.close()
+
+    async def attend(self, channel: Channel, silence: float) -> None:
+        """The peer times the silence of those who have joined it. Until then, we do."""
+        await self._read(next(self._accepted), channel, join_within=silence + DEADLINE)
+
+    async def hang_up(self) -> None:
+        """Until our last words have left, which the channel bounds."""
+        for link in (*self._dialling, *self._open):
+            self.close(link)
+        for channel in list(self._unreleased):
+            await channel.wait_closed()
+
+    async def _call(self, order: e.Dial) -> None:
+        try:
+            channel = await dial([order.address], order.port, self._service, self._credentials)
+        except (Unreachable, Rejected) as error:
+            if self._dialling.pop(order.link, None):
+                self._deliver(
+                    e.Closed(order.link, str(error), _ENDINGS.get(type(error), e.Ending.UNEXPLAINED))
+                )
+        else:
+            if self._dialling.pop(order.link, None):
+                await self._read(order.link, channel, join_within=None)
+            channel.close()
+
+    async def _read(self, link: int, channel: Channel, join_within: float | None) -> None:
+        self._open[link] = channel
+        self._unreleased.add(channel)
+        try:
+            if link > 0:
+                self._deliver(e.Connected(link, Route(channel.near, channel.far)))
+            async with asyncio.timeout(join_within) as deadline:
+                while link in self._open:
+                    message: m.AnyMessage = await channel.receive(m.AnyMessage)
+                    if isinstance(message, m.Join):
+                        deadline.reschedule(None)
+                    self._deliver(e.Received(link, message))
+        except (ChannelClosed, TimeoutError) as ending:
+            if self._open.pop(link, None):
+                self._deliver(e.Closed(link, str(ending) or "it never joined"))
+        finally:
+            channel.close()
+        await channel.wait_closed()
+        self._unreleased.remove(channel)

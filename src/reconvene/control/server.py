@@ -1,0 +1,22 @@
+"""`reconvene serve`: the directory alone."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+
+from reconvene.control.directory import SERVICE, DirectoryService
+from reconvene.wire.connections import serve
+from reconvene.wire.handshake import Credentials
+
+
+async def serve_directory(listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Until SIGTERM or SIGINT."""
+    stopped = asyncio.Event()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signum, stopped.set)
+    async with asyncio.TaskGroup() as tasks:
+        server = tasks.create_task(serve(listener, SERVICE, Credentials(), DirectoryService().attend))
+        on_ready()
+        await stopped.wait()
+        server.cancel()

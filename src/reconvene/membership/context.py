@@ -1,0 +1,55 @@
+"""What the parts of one peer share."""
+
+import itertools
+from collections import deque
+
+import msgspec
+
+from reconvene.membership import events as e
+from reconvene.membership.clock import Clock
+from reconvene.membership.consensus import Ledger
+from reconvene.membership.messages import AnyMessage
+from reconvene.membership.model import Node, Terms, Timings
+
+# Joins a node's member to its own coordinator.
+OWN_LINK = 0
+
+
+class Context:
+    def __init__(self, node: Node, terms: Terms, timings: Timings, now: float) -> None:
+        self.node = node
+        self.own_terms = terms
+        self.timings = timings
+        self.clock = Clock(now)
+        self.ledger = Ledger(self.clock, terms)
+        self.coordinator_address: str | None = None
+        """Where the last coordinator that this node followed was."""
+        self.spares = 0
+        """How many that coordinator had."""
+        self.effects: list[e.Effect] = []
+        self.to_self: deque[AnyMessage] = deque()
+        self._links = itertools.count(OWN_LINK + 1)
+        self._lives = (f"{node.id}.{life}" for life in itertools.count(1))
+
+    def send(self, link: int, message: AnyMessage) -> None:
+        if link == OWN_LINK:
+            self.to_self.append(message)
+        else:
+            self.effects.append(e.Send(link, message))
+
+    def dial(self, address: str, port: int) -> int:
+        link = next(self._links)
+        self.effects.append(e.Dial(link, address, port))
+        return link
+
+    def close(self, link: int) -> None:
+        if link != OWN_LINK:
+            self.effects.append(e.Close(link))
+
+    def say(self, text: str) -> None:
+        self.effects.append(e.Say(text))
+
+    def forget_run(self) -> None:
+        """A node that forgets its votes must never cast one under its old name."""
+        self.node = msgspec.structs.replace(self.node, id=next(self._lives))
+        self.ledger = Ledger(self.clock, self.own_terms)

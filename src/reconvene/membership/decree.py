@@ -1,0 +1,107 @@
+"""What a run's nodes agree on. A run is one line of decrees, numbered from 1.
+
+    pause   these nodes are the job; stop all workers and prepare      (no store)
+    run     start a new generation on the same nodes                   (a store)
+    end     the job's outcome
+
+The nodes on a decree's roster are the ones who vote on the next.
+"""
+
+import zlib
+
+import msgspec
+from msgspec.structs import replace
+
+from reconvene.membership.model import Node, Outcome, Store, Terms, Value
+
+MAX_ROSTER = 16 * 1024 * 1024
+
+
+class Entry(Value, frozen=True, array_like=True):
+    node: Node
+    address: str
+    node_rank: int
+
+
+class Roster(Value, frozen=True):
+    entries: tuple[Entry, ...] = ()
+    """In the order of succession: the first that can be reached coordinates."""
+    commands: tuple[str, ...] = ()
+    """What the job's nodes have run, which tells a latecomer from another job."""
+
+    def by_rank(self) -> list[Entry]:
+        return sorted(self.entries, key=lambda entry: entry.node_rank)
+
+    def pack(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode(self))
+
+
+class Strikes(Value, frozen=True):
+    """A host that has failed. Times in a decree are the run's age, which needs no wall clock."""
+
+    host: str
+    count: int
+    last: float
+    until: float
+
+
+class Decree(Value, frozen=True):
+    run: str
+    number: int
+    terms: Terms
+    roster: bytes
+    """Packed, since every node holds it but few have to read it."""
+    reason: str = ""
+    gaps: tuple[int, ...] = ()
+    """During a pause, the node ranks that have fallen vacant since the last generation."""
+    generation: int = 0
+    store: Store | None = None
+    started: float = 0.0
+    winding_down: bool = False
+    """Nodes whose workers had succeeded are gone from the roster."""
+    outcome: Outcome | None = None
+    restarts: int = 0
+    quick_failures: int = 0
+    resume: float = 0.0
+    strikes: tuple[Strikes, ...] = ()
+
+    def unpack_roster(self) -> Roster:
+        return _ROSTER.decode(zlib.decompressobj().decompress(self.roster, MAX_ROSTER))
+
+
+_ROSTER = msgspec.msgpack.Decoder(Roster)
+
+Ballot = tuple[int, str]
+
+
+class Proposal(Value, frozen=True):
+    ballot: Ballot
+    decree: Decree
+
+    def in_brief(self, previous: Decree) -> "Proposal":
+        """Without the roster, if the voters hold that one already."""
+        same = self.decree.roster == previous.roster
+        return replace(self, decree=replace(self.decree, roster=b"")) if same else self
+
+    def in_full(self, previous: Decree) -> "Proposal":
+        return replace(self, decree=replace(self.decree, roster=self.decree.roster or previous.roster))
+
+
+class Standing(Value, frozen=True):
+    """How far along a node is, to judge who should follow whom."""
+
+    run: str = ""
+    """Empty before a run is founded."""
+    number: int = 0
+    age: float = 0.0
+    in_office: bool = False
+    """It coordinates enough nodes to decide."""
+
+    def outranks(self, other: "Standing") -> bool:
+        if not (self.run and other.run):
+            return bool(self.run)
+        if self.run == other.run:
+            return (self.number, self.in_office) > (other.number, other.in_office)
+        # Ages are measured apart and travel, so close ones are a tie.
+        elder = self.age > other.age if abs(self.age - other.age) > 2.0 else self.run < other.run
+        return self.in_office and (elder or not other.in_office)

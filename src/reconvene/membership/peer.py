@@ -1,0 +1,351 @@
+"""One agent's whole part in membership: `step(now, event)` returns the effects.
+
+A peer either coordinates or follows. It coordinates when it starts and whenever it loses its
+coordinator, and follows as soon as it meets one that takes `precedence`.
+"""
+
+from dataclasses import dataclass
+
+from reconvene.errors import NEVER_FORMED, NODE_LOST, USAGE
+from reconvene.membership import directory, precedence
+from reconvene.membership import events as e
+from reconvene.membership import messages as m
+from reconvene.membership.context import OWN_LINK, Context
+from reconvene.membership.coordinator import Coordinator
+from reconvene.membership.decree import Decree
+from reconvene.membership.knocker import Knocker, Listing
+from reconvene.membership.member import Member
+from reconvene.membership.model import HEARTBEAT, Node, Outcome, Route, Terms, Timings
+from reconvene.membership.search import Call, Search
+from reconvene.membership.waiting import Wait
+
+# After a coordinator has hung up without a word, so that two nodes cannot chase each other at full speed.
+REJOIN_PAUSE = 0.1
+
+
+@dataclass
+class Leading:
+    coordinator: Coordinator
+    search: Search
+
+
+@dataclass
+class Following:
+    link: int
+    id: str
+    call: Call
+    heard: float
+    callers: dict[int, m.Hello]
+    """Each is answered once we know whether our coordinator is still there."""
+    welcomed: bool = False
+
+
+class Peer:
+    def __init__(
+        self, node: Node, terms: Terms, timings: Timings, listing: Listing | None, now: float
+    ) -> None:
+        """A one-node job has no listing."""
+        self.context = context = Context(node, terms, timings, now)
+        self.member = Member(context)
+        self.veteran = False
+        """It has been part of a working run."""
+        self.done = False
+        """It has nothing more to say to anyone."""
+        self.role: Leading | Following
+        self._knocker = Knocker(context, listing) if listing else None
+        self._wait = Wait(context)
+        self._leave_by: float | None = None
+        self._lead()
+
+    @property
+    def wake_at(self) -> float:
+        return self.context.clock.wake_at
+
+    def step(self, now: float, event: e.Event) -> list[e.Effect]:
+        context = self.context
+        if not self.done:
+            context.clock.advance(now)
+            self._talk_to_self()
+            self._handle(event)
+            self._talk_to_self()
+        effects, context.effects = context.effects, []
+        return effects
+
+    def _talk_to_self(self) -> None:
+        while self.context.to_self and not self.done:
+            self._receive(OWN_LINK, self.context.to_self.popleft())
+
+    def _handle(self, event: e.Event) -> None:
+        role = self.role
+        match event:
+            case e.Received(link, message):
+                self._receive(link, message)
+            case e.Tick():
+                self._tick()
+            case e.Connected(link, route) if isinstance(role, Leading) and link in role.search.calls:
+                role.search.connected(link, route)
+            case e.Connected(link):
+                self.context.close(link)
+            case e.Closed():
+                self._closed(event)
+            case e.Answered(answer):
+                self._answered(answer)
+            case _:
+                self._report(event)
+
+    # Changing roles.
+
+    def _lead(self, *, skip: str = "", pause: float = 0.0) -> None:
+        context = self.context
+        coordinator = Coordinator(context)
+        coordinator.may_found = self._knocker is None
+        search = Search(context, coordinator, not_before=context.clock.awake + pause, skip=skip)
+        self.role = Leading(coordinator, search)
+        context.send(OWN_LINK, self._join(None))
+
+    def _follow(self, link: int, id: str, call: Call) -> None:
+        self._quit_role()
+        self.context.coordinator_address = call.address
+        self.role = Following(link, id, call, self.context.clock.awake, {})
+        self.context.send(link, self._join(call.route))
+
+    def _quit_role(self, farewell: m.ToMember | None = None) -> None:
+        self.context.to_self.clear()
+        if isinstance(self.role, Following):
+            for link in (self.role.link, *self.role.callers):
+                self.context.close(link)
+        else:
+            self.role.coordinator.seats.close(farewell)
+            self.role.search.close()
+            if self._knocker:
+                self._knocker.withdraw()
+
+    def _lose_coordinator(self, role: Following, *, silent: bool) -> None:
+        self.context.close(role.link)
+        self._lead(skip=role.id if silent else "", pause=0.0 if role.welcomed else REJOIN_PAUSE)
+        self._talk_to_self()
+        for link, hello in role.callers.items():
+            self._answer(link, hello)
+
+    def _give_up_run(self, reason: str) -> None:
+        self._quit_role(m.Disband(reason))
+        if self.member.finished:
+            self.done = True
+        else:
+            self.member.forget_run(reason)
+            self.context.forget_run()
+            self._lead()
+
+    def _end(self, outcome: Outcome | None = None, *, for_all: bool = False) -> None:
+        if outcome:
+            self.member.finish(outcome)
+        self._quit_role(m.Dismiss(outcome) if outcome and for_all else None)
+        self.done = True
+
+    def _join(self, route: Route | None) -> m.Join:
+        context, ledger = self.context, self.context.ledger
+        return m.Join(
+            node=context.node,
+            terms=context.own_terms,
+            route=route,
+            state=self.member.state,
+            run=ledger.run,
+            number=ledger.number,
+            undecided=ledger.accepted is not None,
+            vouched_ago=context.clock.awake - ledger.vouched,
+            veteran=self.veteran,
+            stamp=context.clock.now,
+        )
+
+    # Time.
+
+    def _tick(self) -> None:
+        context, role = self.context, self.role
+        clock = context.clock
+        clock.wake_at = clock.now + HEARTBEAT
+        if self._leave_by is not None and clock.reached(self._leave_by):
+            self._end()
+        elif reason := self._wait.tick():
+            self._end(Outcome(NODE_LOST if self.member.has_run else NEVER_FORMED, reason), for_all=True)
+        elif isinstance(role, Leading):
+            self._coordinate(role.coordinator, role.search)
+        elif clock.reached(role.heard + context.ledger.terms.silence):
+            self._lose_coordinator(role, silent=True)
+
+    def _coordinate(self, coordinator: Coordinator, search: Search) -> None:
+        if coordinator.seats.conflict:
+            self._end(coordinator.seats.conflict, for_all=True)
+        elif decree := coordinator.review():
+            self._learn(decree, self.context.ledger.age, news=False)
+        elif self.context.ledger.run and not coordinator.missing and self._adrift(coordinator):
+            self._give_up_run("the job's other nodes have ended, and may have gone on without this one first")
+        else:
+            coordinator.pulse()
+            search.tick()
+            if self._knocker:
+                self._knocker.tick(coordinator)
+
+    def _adrift(self, coordinator: Coordinator) -> bool:
+        """Out of office for longer than a takeover explains."""
+        deadline = coordinator.out_of_office_since + self.context.ledger.terms.silence
+        return not coordinator.in_office and self.context.clock.reached(deadline)
+
+    # Decrees.
+
+    def _learn(self, decree: Decree, age: float, *, news: bool = True) -> None:
+        context, role = self.context, self.role
+        context.ledger.learn(decree, age)
+        self.member.obey(decree)
+        if isinstance(role, Leading):
+            role.coordinator.announce(news=news)
+            role.search.start_over()
+        if decree.outcome:
+            self._end()
+        elif isinstance(role, Leading) and not role.coordinator.can_be_followed:
+            self._quit_role()
+            self._lead()
+
+    def _hear_coordinator(self, link: int, message: m.AnyMessage) -> None:
+        context, ledger = self.context, self.context.ledger
+        match message:
+            case m.Pulse(stamp, lease, waiting_for, viable, spares):
+                ledger.lease = max(ledger.lease, lease)
+                self.veteran |= viable and bool(ledger.run)
+                self._wait.update(waiting_for, viable=viable)
+                if link != OWN_LINK:
+                    ledger.vouched, context.spares = context.clock.awake, spares
+                    context.send(link, m.Alive(stamp, context.clock.now))
+            case m.Canvass(number, ballot) if number == ledger.number + 1:
+                context.send(link, ledger.promise(ballot))
+            case m.Propose(proposal) if ledger.decree and proposal.decree.number == ledger.number + 1:
+                context.send(link, ledger.vote(proposal.in_full(ledger.decree)))
+            case m.Commit():
+                self._commit(link, message)
+            case m.Dismiss(outcome):
+                self._end(outcome)
+            case m.Disband(reason):
+                self._give_up_run(reason)
+
+    def _commit(self, link: int, commit: m.Commit) -> None:
+        ledger = self.context.ledger
+        if commit.number > ledger.number and (
+            decree := commit.decree or (ledger.accepted and ledger.accepted.decree)
+        ):
+            self._learn(decree, commit.age)
+        if self.done or commit.number != ledger.number:
+            return
+        if self.member.finished and commit.node_rank is None:
+            self._end()
+            return
+        state = self.member.state
+        self.member.take_part(commit)
+        if self.member.state is not state:
+            self.context.send(link, self.member.state)
+
+    def _report(self, report: e.Report) -> None:
+        context, state = self.context, self.member.state
+        self.member.report(report)
+        if self.member.state is not state:
+            context.send(self.role.link if isinstance(self.role, Following) else OWN_LINK, self.member.state)
+        if self.member.finished and self._leave_by is None:
+            # A voter stays until a decree leaves it out, so that the others keep their quorum.
+            self._leave_by = context.clock.awake + context.timings.close
+            if context.node.id not in context.ledger.voters:
+                self._end()
+
+    # Other nodes.
+
+    def _receive(self, link: int, message: m.AnyMessage) -> None:
+        role = self.role
+        if isinstance(role, Following):
+            if link == role.link:
+                role.heard, role.welcomed = self.context.clock.awake, True
+                while role.callers:
+                    self._answer(*role.callers.popitem())
+                self._hear_coordinator(link, message)
+            elif isinstance(message, m.Hello) and link < OWN_LINK:
+                role.callers[link] = message
+            else:
+                self.context.close(link)
+        elif isinstance(message, m.ToCoordinator):
+            role.coordinator.receive(link, message)
+        elif link == OWN_LINK:
+            self._hear_coordinator(link, message)
+        elif isinstance(message, m.Hello) and link in role.search.calls:
+            self._meet(role, link, message)
+        elif isinstance(message, m.Hello) and link < OWN_LINK:
+            self._answer(link, message)
+        elif isinstance(message, m.News):
+            self._hear_news(message.decree, message.age)
+
+    def _closed(self, event: e.Closed) -> None:
+        role, link = self.role, event.link
+        if isinstance(role, Following):
+            role.callers.pop(link, None)
+            if link == role.link:
+                self._lose_coordinator(role, silent=False)
+        elif link not in role.search.calls:
+            role.coordinator.disconnect(link)
+        else:
+            call = role.search.end(link, dead=event.ending is e.Ending.REFUSED)
+            role.coordinator.obstacle = where = (
+                f"the coordinator at {call.address} port {call.port}: {event.why}"
+            )
+            if event.ending is e.Ending.REJECTED and not self.context.ledger.run:
+                self._end(Outcome(USAGE, f"{self.context.node.host} cannot join {where}"))
+
+    def _answer(self, link: int, caller: m.Hello) -> None:
+        context, role, ledger = self.context, self.role, self.context.ledger
+        decree = precedence.decree_for(ledger, caller.standing)
+        if isinstance(role, Leading):
+            standing = ledger.standing(role.coordinator.in_office)
+            context.send(
+                link, m.Hello(context.node.id, standing, role.coordinator.can_be_followed, None, decree)
+            )
+        else:
+            call = role.call
+            follows = (None if call.route and call.route.within_one_host else call.address, call.port)
+            context.send(link, m.Hello(context.node.id, ledger.standing(False), False, follows, decree))
+
+    def _hear_news(self, decree: Decree, age: float) -> None:
+        if precedence.is_news(self.context, decree):
+            self._learn(decree, age)
+
+    def _meet(self, role: Leading, link: int, hello: m.Hello) -> None:
+        """The answer to a call of ours."""
+        context, ledger, theirs = self.context, self.context.ledger, hello.standing
+        strangers = bool(ledger.run and theirs.run and theirs.run != ledger.run)
+        call = role.search.end(link, dead=strangers or hello.id != role.search.calls[link].wanted)
+        if strangers:
+            ours = role.coordinator
+            if (ours.in_office or self._adrift(ours)) and precedence.should_yield(
+                context, ours.in_office, hello
+            ):
+                self._give_up_run(
+                    f"another run of this job goes on at {call.address}; this one stops and joins it"
+                )
+        elif hello.decree and ledger.run:
+            self._hear_news(hello.decree, theirs.age)
+        elif ledger.decree and theirs.number < ledger.number and hello.id in ledger.voters:
+            context.send(link, m.News(ledger.decree, ledger.age))
+        if self.done or not isinstance(self.role, Leading):
+            context.close(link)
+        elif precedence.should_follow(context, self.role.coordinator.in_office, hello):
+            self._follow(link, hello.id, call)
+        else:
+            context.close(link)
+            if (
+                hello.follows
+                and not self.role.coordinator.in_office
+                and hello.follows[1] != context.node.port
+            ):
+                self.role.search.call(hello.follows[0] or call.address, hello.follows[1])
+
+    def _answered(self, answer: directory.Answer) -> None:
+        assert self._knocker
+        leading = self.role if isinstance(self.role, Leading) else None
+        clash = self._knocker.answered(answer, leading.coordinator if leading else None)
+        if clash:
+            self._end(Outcome(USAGE, clash), for_all=True)
+        elif leading and isinstance(answer, directory.Elsewhere) and answer.address:
+            leading.search.call(answer.address, answer.port)

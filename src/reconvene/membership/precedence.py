@@ -1,0 +1,45 @@
+"""Who gives way when two nodes meet."""
+
+from reconvene.membership import admission
+from reconvene.membership.consensus import Ledger
+from reconvene.membership.context import Context
+from reconvene.membership.decree import Decree, Standing
+from reconvene.membership.messages import Hello
+
+
+def should_follow(context: Context, in_office: bool, hello: Hello) -> bool:
+    """With no run, whoever we were sent to. In a run, a voter in office or earlier in the succession."""
+    ledger, us = context.ledger, context.node.id
+    if not hello.coordinates or hello.id == us:
+        return False
+    if not ledger.run:
+        return True
+    if hello.standing.run != ledger.run or hello.id not in ledger.voters or in_office:
+        return False
+    return hello.standing.in_office or hello.id == next(id for id in ledger.voters if id in (hello.id, us))
+
+
+def should_yield(context: Context, in_office: bool, hello: Hello) -> bool:
+    """To another run, if it is of the same job and outranks ours."""
+    if not hello.decree or not hello.standing.outranks(context.ledger.standing(in_office)):
+        return False
+    terms, roster = hello.decree.terms, hello.decree.unpack_roster()
+    other = roster.entries[0].node
+    return not (
+        admission.disagreement(other, terms, context.node, context.own_terms)
+        or admission.another_job(other, terms, roster.commands, context.node)
+    )
+
+
+def decree_for(ledger: Ledger, caller: Standing) -> Decree | None:
+    """Ours, for a caller who is behind or in another run."""
+    needs_it = caller.run and (caller.run != ledger.run or caller.number < ledger.number)
+    return ledger.decree if needs_it else None
+
+
+def is_news(context: Context, decree: Decree) -> bool:
+    ledger = context.ledger
+    if ledger.run:
+        return decree.run == ledger.run and decree.number > ledger.number
+    # The founder may have died before it could tell us.
+    return any(entry.node.id == context.node.id for entry in decree.unpack_roster().entries)

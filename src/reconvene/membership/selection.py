@@ -1,0 +1,36 @@
+"""Who is in the next generation, and in which place."""
+
+from collections.abc import Mapping
+
+from reconvene.membership import penalties
+from reconvene.membership.consensus import Ledger
+from reconvene.membership.decree import Decree
+from reconvene.membership.seats import Seat
+
+
+def places(decree: Decree, ledger: Ledger, willing: Mapping[str, Seat]) -> list[Seat | None]:
+    """In the order of rank, with None for a gap. Newcomers fill gaps first, so survivors keep their ranks."""
+    terms = decree.terms
+    fit = _fit(decree, ledger.age, willing)
+    taken = [fit.get(entry.node.id) for entry in ledger.roster.by_rank()]
+    survivors = sum(seat is not None for seat in taken)
+    for gap in decree.gaps:
+        taken.insert(gap, None)
+    spares = sorted((s for id, s in fit.items() if id not in ledger.voters), key=lambda s: not s.state.loaded)
+    # One that still loads would keep all waiting, so it is only taken if it is needed.
+    wanted = max(sum(seat.state.loaded for seat in spares), terms.min_nodes - survivors)
+    newcomers = iter(spares[: min(wanted, terms.max_nodes - survivors)])
+    filled = [*(seat or next(newcomers, None) for seat in taken), *newcomers]
+    if ledger.roster.entries[0].node.rank is None:
+        return filled
+    return [*sorted(filter(None, filled), key=lambda seat: seat.node.rank or 0)]
+
+
+def _fit(decree: Decree, age: float, willing: Mapping[str, Seat]) -> dict[str, Seat]:
+    """Without hosts that are cooling down, as far as the minimum allows."""
+    cooling = penalties.cooling(decree, age)
+    fit = {id: seat for id, seat in willing.items() if seat.node.host not in cooling}
+    for strikes in sorted(cooling.values(), key=lambda strikes: strikes.count):
+        if len(fit) < decree.terms.min_nodes:
+            fit |= {id: seat for id, seat in willing.items() if seat.node.host == strikes.host}
+    return fit

@@ -1,0 +1,72 @@
+"""What a node is waiting for: in words, aloud once it has lasted, and as the error if it lasts too long."""
+
+from collections.abc import Sequence
+
+from reconvene.membership.consensus import NEVER
+from reconvene.membership.context import Context
+from reconvene.membership.decree import Entry
+from reconvene.membership.seats import Seats
+from reconvene.membership.wording import some
+
+# A wait is worth a line once it has lasted this long, and again after each reminder.
+QUIET = 1.0
+REMINDER = 30.0
+# Importing torch often takes several seconds, which is no news.
+SLOW_PREPARATION = 10.0
+
+
+def headcount(context: Context, seats: Seats) -> str:
+    nodes, terms = [seat.node for seat in seats.present.values()], context.ledger.terms
+    text = f"more nodes: {len(nodes)} of {terms.nnodes} nodes here ({some([node.host for node in nodes])})"
+    if context.node.rank is not None:
+        missing = sorted(set(range(terms.max_nodes)) - {node.rank or 0 for node in nodes})
+        text += f", missing --node-rank {some(missing)}" if missing else ""
+    return text
+
+
+def unprepared(context: Context, seats: Seats) -> str:
+    ledger = context.ledger
+    members = (seat for id, seat in seats.present.items() if id in ledger.voters)
+    slow = [seat.node.name for seat in members if seat.state.prepared != ledger.number]
+    return f"{some(slow)} to load libraries or stop old workers" if slow else ""
+
+
+def silence_of(entries: Sequence[Entry]) -> str:
+    return f"word from {some([entry.node.name for entry in entries])}, gone silent"
+
+
+def gave_up(context: Context, waiting_for: str) -> str:
+    return f"gave up after {context.timings.join:g} s waiting for {waiting_for}"
+
+
+class Wait:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._what = ""
+        self._since = 0.0
+        self._adrift_since: float | None = 0.0
+        self._said, self._said_at = "", NEVER
+
+    def update(self, what: str, *, viable: bool) -> None:
+        """In a viable group the coordinator keeps the deadlines, and a spare waits while the job lasts."""
+        now = self._context.clock.awake
+        if not self._what:
+            self._since = now
+        self._what = what
+        if viable:
+            self._adrift_since = None
+        elif self._adrift_since is None:
+            self._adrift_since = now
+
+    def tick(self) -> str | None:
+        """The reason to give up, if it is time to."""
+        context = self._context
+        if self._adrift_since is not None and context.clock.reached(
+            self._adrift_since + context.timings.join
+        ):
+            return gave_up(context, self._what)
+        pause = REMINDER if self._what == self._said else QUIET
+        if self._what and context.clock.awake >= max(self._since + QUIET, self._said_at + pause):
+            self._said, self._said_at = self._what, context.clock.awake
+            context.say(f"waiting for {self._what}")
+        return None

@@ -1,0 +1,176 @@
+"""Nodes that die, are cut off or say goodbye, on hosts in network namespaces."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.support import need, until
+
+
+def test_the_endpoints_node_dies_and_is_reborn(fleet):
+    fleet.form("ABC", "1:3", busy=True)
+    fleet.kill("A")
+    fleet.settles_as("BC")
+    fleet.start("A")
+    fleet.settles_as("BCA")
+    fleet.finish()
+    assert [fleet.starts(name) for name in "ABC"] == [[3], [3, 2, 3], [3, 2, 3]]
+
+
+@pytest.mark.parametrize(("victim", "rest"), [("A", "BC"), ("B", "AC")], ids=["coordinator", "member"])
+def test_a_node_is_cut_off_forms_no_group_of_its_own_and_returns(fleet, victim, rest):
+    fleet.form("ABC", "1:3", "--rdzv-conf=last_call_timeout=30", busy=True)
+    fleet.cut(victim)
+    fleet.settles_as(rest)
+    assert f"lost {victim} (pid {fleet.agents[victim].pid}): silent for 3 s" in fleet.agents["C"].err
+    fleet.agents[victim].wait_for("too few are here to go on safely")
+    fleet.heal(victim)
+    fleet.settles_as(rest + victim)
+    fleet.finish()
+    assert fleet.starts(victim) == [3, 3]
+
+
+def test_only_the_coordinators_half_goes_on_after_an_even_split(fleet):
+    fleet.form("ABCD", "2:4")
+    fleet.cut("CD")
+    fleet.settles_as("AB")
+    for name in "CD":
+        fleet.agents[name].wait_for("too few are here to go on safely")
+    fleet.heal("CD")
+    until(
+        lambda: fleet.starts("C") + fleet.starts("D") != [4, 4] and fleet.starts("A")[-1] == 4, fleet.__repr__
+    )
+    fleet.finish()
+    assert 2 not in fleet.starts("C") + fleet.starts("D")
+
+
+def test_a_loss_alone_starts_a_generation_down_to_the_last_node(fleet):
+    fleet.form("ABCD", "1:4")
+    for victim, rest in (("C", "ABD"), ("A", "BD"), ("B", "D")):
+        fleet.kill(victim)
+        fleet.settles_as(rest)
+    fleet.finish()
+    assert fleet.starts("D") == [4, 3, 2, 1]
+
+
+def test_a_minority_goes_on_when_the_rest_are_provably_dead(fleet):
+    fleet.form("ABCD", "1:4")
+    for name in "ABC":
+        fleet.agents[name].signal(signal.SIGSTOP)
+    for name in "ABC":
+        fleet.kill(name)
+    fleet.settles_as("D")
+    fleet.finish()
+
+
+def test_a_node_that_was_cut_off_does_not_go_on_when_it_finds_the_job_gone(fleet):
+    fleet.form("ABC", "1:3", "--rdzv-conf=join_timeout=20")
+    fleet.cut("C")
+    fleet.settles_as("AB")
+    for name in "AB":
+        fleet.kill(name)
+    fleet.heal("C")
+    fleet.ends_with(201)
+    assert fleet.starts("C") == [3]
+    assert "the job that this node was cut off from" in fleet.agents["C"].err.splitlines()[-1]
+
+
+def test_a_second_run_founded_in_a_partition_stops_and_joins_the_first(fleet):
+    fleet.form("ABC", "1:3", "--rdzv-conf=last_call_timeout=30")
+    fleet.cut("A")
+    fleet.kill("A")
+    fleet.settles_as("BC")
+    fleet.start("A", "--rdzv-conf=last_call_timeout=3")
+    fleet.settles_as("A")
+    fleet.heal("A")
+    fleet.settles_as("BCA")
+    fleet.finish()
+    assert "this one stops and joins it" in fleet.agents["A"].err
+
+
+@pytest.mark.parametrize("victim", "AB", ids=["coordinator", "member"])
+def test_an_outage_is_ridden_out_when_the_job_needs_the_node(fleet, victim):
+    fleet.form("ABC", "3", busy=True)
+    fleet.cut(victim)
+    fleet.agents["C"].wait_for(f"waiting for word from {victim} .*, gone silent")
+    fleet.heal(victim)
+    fleet.finish()
+    assert [fleet.starts(name) for name in "ABC"] == [[3]] * 3
+
+
+def test_an_outage_that_outlasts_the_join_timeout_ends_the_job_on_both_sides(fleet):
+    fleet.form("ABC", "3", "--rdzv-conf=join_timeout=15")
+    fleet.cut("B")
+    fleet.ends_with(201)
+    assert "gave up after 15 s waiting for word from B" in fleet.agents["C"].err
+
+
+@pytest.mark.parametrize(("victim", "rest"), [("A", "B"), ("B", "A")], ids=["coordinator", "member"])
+def test_a_goodbye_hands_over_even_if_the_host_then_vanishes(fleet, victim, rest):
+    fleet.form("AB", "1:2", busy=True)
+    leaver = fleet.agents.pop(victim)
+    leaver.signal(signal.SIGTERM)
+    leaver.ends_with(143)
+    fleet.cut(victim)
+    fleet.settles_as(rest)
+    fleet.finish()
+    assert f"stopped by SIGTERM to {victim}" in fleet.agents[rest].err
+
+
+def test_a_signal_to_every_process_of_a_node_is_a_goodbye_and_no_failure(fleet):
+    fleet.form("ABC", "2:3", busy=True)
+    leaver = fleet.agents.pop("B")
+    for process in sorted(leaver.processes(), key=lambda process: process.pid == leaver.pid):
+        process.terminate()
+    leaver.ends_with(143)
+    fleet.settles_as("AC")
+    fleet.finish()
+
+
+def test_a_static_job_takes_a_replacement_for_any_node(fleet):
+    fleet.endpoint += ":29500"
+    fleet.configure(2, "--rdzv-backend=static")
+    for name, rank in (("A", 0), ("B", 1)):
+        fleet.start(name, f"--node-rank={rank}")
+    mark = fleet.settles_as("AB")
+    for victim, heir, rank, order in (("B", "C", 1, "AC"), ("A", "A", 0, "AC")):
+        fleet.kill(victim)
+        next(iter(fleet.agents.values())).wait_for(f"1 of 2 nodes here .*missing --node-rank {rank}")
+        fleet.start(heir, f"--node-rank={rank}")
+        mark = fleet.settles_as(order, after=mark)
+    fleet.finish()
+
+
+def test_a_frozen_node_is_left_out_and_rejoins_when_it_thaws(fleet):
+    fleet.form("ABC", "2:3")
+    fleet.agents["A"].signal(signal.SIGSTOP)
+    fleet.settles_as("BC")
+    fleet.agents["A"].signal(signal.SIGCONT)
+    fleet.settles_as("BCA")
+    fleet.finish()
+
+
+def test_a_wrong_clock_and_an_overloaded_machine_evict_no_one(fleet, launch):
+    need("faketime")
+    fleet.configure("1:3")
+    fleet.start("A").wait_for("nodes here")
+    fleet.start("B", prefix=["faketime", "-f", "+15m"])
+    fleet.start("C")
+    fleet.settles_as("ABC")
+
+    spin = "import time\nend = time.monotonic() + 5\nwhile time.monotonic() < end: pass"
+    for spinner in [launch("-c", spin, launcher=[sys.executable]) for _ in range(16)]:
+        spinner.ends_with(0)
+    # Then no one runs at all, for longer than the silence that evicts.
+    frozen = [process for agent in fleet.agents.values() for process in agent.processes()]
+    for process in frozen:
+        process.suspend()
+    launch("5", launcher=["sleep"]).ends_with(0)
+    for process in frozen:
+        process.resume()
+
+    # A node that comes now is greeted after any eviction would have been decided.
+    fleet.start("D").wait_for("this node is a spare")
+    fleet.finish()
+    assert [fleet.starts(name) for name in "ABCD"] == [[3], [3], [3], []]

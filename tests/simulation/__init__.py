@@ -1,0 +1,1 @@
+"""The production membership code under a simulated clock and network, replayed from a seed."""

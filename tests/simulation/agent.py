@@ -1,0 +1,160 @@
+"""A simulated agent process: a production Peer, with its own clock and sockets."""
+
+import itertools
+import math
+import re
+
+from reconvene.membership import events as e
+from reconvene.membership import messages as m
+from reconvene.membership.knocker import Listing
+from reconvene.membership.model import Node, Outcome
+from reconvene.membership.peer import Leading, Peer
+from tests.simulation.workers import Workers
+
+TICK = e.Tick()
+GOODBYE = Outcome(143, "stopped by SIGTERM")
+MAX_DRIFT = 0.03
+
+
+class Agent:
+    def __init__(self, world, host, *, workers=1, rank=None, command="train", load_time=0.1):
+        random = world.random
+        self._world = world
+        self._timeline = world.timeline
+        self.host = host
+        self.name = f"{host.name}{len(world.agents)}"
+        self.rank = rank
+        self.born = world.timeline.now
+        self.alive = True
+        self.outcome = None
+        self.said = []
+        self.sockets = {}
+        self.accepted_links = itertools.count(-1, -1)
+        self.trap = None
+        """Called with each message before it is sent."""
+        self._backlog = None
+        self._alarm = math.inf
+        self._offset, self._rate = random.uniform(0, 1e5), 1 + random.uniform(-MAX_DRIFT, MAX_DRIFT)
+        # Few ports, so that a new agent often gets a dead one's.
+        self._port = random.choice(
+            [port for port in range(1, len(host.listeners) + 3) if port not in host.listeners]
+        )
+        host.listeners[self._port] = self
+        id = f"{random.getrandbits(16):04x}-{self.name}"
+        node = Node(id, host.name, len(world.agents), workers, command=command, rank=rank, port=self._port)
+        self.peer = Peer(node, world.terms, world.timings, Listing("endpoint", b"job", False), self._now())
+        self.workers = Workers(world, self, workers, load_time)
+        self._timeline.after(0, self.when_awake, self.step, TICK)
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def ledger(self):
+        return self.peer.context.ledger
+
+    @property
+    def id(self):
+        return self.peer.context.node.id
+
+    @property
+    def in_office(self):
+        return self.alive and isinstance(self.peer.role, Leading) and self.peer.role.coordinator.in_office
+
+    @property
+    def stalled(self):
+        return self._backlog is not None
+
+    def when_awake(self, action, *arguments):
+        if self._backlog is not None:
+            self._backlog.append((action, arguments))
+        elif self.alive:
+            action(*arguments)
+
+    def stall(self, seconds):
+        if not self.stalled:
+            self._backlog = []
+            self._timeline.after(seconds, self.resume)
+
+    def resume(self):
+        backlog, self._backlog = self._backlog or [], None
+        for action, arguments in backlog:
+            self.when_awake(action, *arguments)
+
+    def terminate(self):
+        self.when_awake(self.step, e.Leave(GOODBYE))
+
+    def kill(self):
+        if self.alive:
+            self.alive = False
+            del self.host.listeners[self._port]
+            for socket in list(self.sockets.values()):
+                self._world.network.close(socket)
+            self.workers.stop()
+            if self.host.up:
+                self._world.endpoint.hang_up(self)
+            self._world.endpoint.find_server()
+
+    def step(self, event):
+        peer, decree = self.peer, self.peer.context.ledger.decree
+        effects = peer.step(self._now(), event)
+        if self._timeline.trace:
+            self._trace(event, effects)
+        if (latest := peer.context.ledger.decree) is not decree and latest:
+            self._world.referee.learned(self, latest)
+        for effect in effects:
+            if self.trap and type(effect) is e.Send:
+                self.trap(effect.message)
+            if not self.alive:
+                return
+            self._apply(effect)
+        if peer.done:
+            self.kill()
+        elif (alarm := (peer.wake_at - self._offset) / self._rate + 1e-7) < self._alarm:
+            self._alarm = alarm
+            self._timeline.at(max(alarm, self._timeline.now), self.when_awake, self._ring, alarm)
+
+    def _now(self):
+        return self._offset + self._timeline.now * self._rate
+
+    def _ring(self, alarm):
+        if alarm == self._alarm:
+            self._alarm = math.inf
+            self.step(TICK)
+
+    def _apply(self, effect):
+        world = self._world
+        match effect:
+            case e.Send():
+                if socket := self.sockets.get(effect.link):
+                    world.messages += 1
+                    world.network.send(socket, effect.message)
+            case e.Close(link):
+                if socket := self.sockets.get(link):
+                    world.network.close(socket)
+            case e.Dial(link, address, port):
+                world.network.dial(self, link, address, port)
+            case e.Ask(claim):
+                world.endpoint.ask(self, claim)
+            case e.Withdraw():
+                world.endpoint.hang_up(self)
+            case e.Say(text):
+                self.said.append(text)
+            case e.Halt():
+                self.workers.stop()
+            case e.Prepare():
+                self.workers.prepare(effect)
+            case e.Start(assignment):
+                self.workers.start(self.ledger.run, assignment)
+            case e.Finish(outcome):
+                world.referee.finished(self, outcome)
+                self.outcome = outcome
+                self.workers.stop()
+
+    def _trace(self, event, effects):
+        for arrow, item in (("<-", event), *(("   ->", effect) for effect in effects)):
+            if item is not TICK and not isinstance(getattr(item, "message", None), m.Pulse | m.Alive):
+                socket = self.sockets.get(getattr(item, "link", None))
+                other = f" [{socket.other.owner}]" if socket and socket.other else ""
+                text = re.sub(r"""terms=Terms\(.*?silence=[\d.]+\), |roster=b(['"]).*?\1, """, "", repr(item))
+                self._timeline.note(self.name, f"{arrow}{other} {text}")

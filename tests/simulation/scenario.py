@@ -1,0 +1,153 @@
+"""One seed: a random job suffers random faults, and once they stop it must recover and end as one."""
+
+import random
+
+from reconvene.membership.model import Terms, Timings
+from reconvene.membership.penalties import FIRST_COOL_DOWN
+from tests.simulation.faults import FATAL, Faults
+from tests.simulation.world import World
+
+JOIN_TIMEOUT = 90.0
+RECOVERY = 20.0
+CALM = 3.5
+
+
+def play(seed, trace=None):
+    """Raises AssertionError if an invariant breaks."""
+    dice = random.Random(f"job {seed}")
+    size = dice.choice([2, 3, 3, 4, 4, 5, 5, 6, 7])
+    static = dice.random() < 0.1
+    high = size if static else max(2, size + dice.choice([-2, -1, 0, 0, 0, 1]))
+    low = high if static else dice.randint(1, min(size, high))
+    terms = Terms("job", low, high, dice.choice([0, 1, 3, 3]), frozenset([FATAL]), max_backoff=2.0)
+    world = World(
+        terms, Timings(JOIN_TIMEOUT, last_call=0.0), seed=seed, serve=dice.random() < 0.3, trace=trace
+    )
+    world.timeline.note("", f"{terms}, static: {static}")
+    world.busy = dice.choice([0.0, 0.5, 1.0, 1.0])
+    world.network.latency = dice.choice([0.0005, 0.005, 0.05])
+    hosts = "ABCDEFG"[: size if dice.random() < 0.8 else dice.randint(1, size)]
+    for name in "ABCDEFGH":
+        world.network.host(name)
+    for slot in range(size):
+        options = {
+            "workers": dice.randint(1, 3),
+            "rank": slot if static else None,
+            "load_time": dice.random(),
+        }
+        world.timeline.after(
+            dice.random() / 2, lambda s=slot, o=options: world.start(hosts[s % len(hosts)], **o)
+        )
+
+    if settled := dice.random() < 0.8:
+        world.run(1)
+        world.until(lambda: _is_whole(world), RECOVERY, "the first generation")
+        world.run(1)
+    rebirth = dice.random() < 0.6
+    _suffer(world, Faults(world, rebirth=rebirth), dice)
+    if settled and not rebirth:
+        assert len(world.referee.latest) == 1, "a second run, although no node was reborn"
+    if not _has_ended(world):
+        _recover(world, static)
+    _end(world)
+    return world
+
+
+def attempt(seed):
+    """One line on what went wrong, or None."""
+    try:
+        play(seed)
+    except Exception as error:
+        return f"seed {seed}: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return None
+
+
+def _suffer(world, faults, dice):
+    moment = 0.0
+    for _ in range(dice.randint(1, 7)):
+        moment += dice.choice([0.02, 0.3, 2.0, 4.5]) * dice.random()
+        world.timeline.after(moment, faults.strike)
+    if dice.random() < 0.1:
+        world.timeline.after(dice.uniform(0, moment), world.finish_work)
+    world.run(moment + dice.uniform(0.5, 8))
+    faults.stop()
+
+
+def _recover(world, static):
+    """First with the nodes that are left, if they are enough. Then with replacements, which all must find."""
+    patience = RECOVERY + _longest_cool_down(world)
+    world.until(
+        lambda: _has_ended(world) or world.training or not _could_go_on(world), patience, "a generation"
+    )
+    if _has_ended(world):
+        return
+    if world.endpoint.standalone and not world.endpoint.served:
+        world.endpoint.restart()
+    if static:
+        world.until(lambda: all(a.outcome is None for a in world.agents if a.alive), RECOVERY, "leavers")
+        for rank in set(range(world.terms.max_nodes)) - {agent.rank for agent in world.living}:
+            world.start("A", rank=rank)
+        if not world.endpoint.served:
+            return
+    else:
+        while len(world.living) < world.terms.min_nodes or not _endpoint_stays(world):
+            world.start("A")
+
+    def calm_for_a_while():
+        if _is_stranded(world) and not static:
+            world.start("A")
+        if not _is_whole(world):
+            return _has_ended(world) or _is_stranded(world)
+        groups = len(world.groups)
+        world.run(CALM)
+        return _is_whole(world) and len(world.groups) == groups
+
+    world.until(calm_for_a_while, patience, "one steady generation with every node that fits")
+
+
+def _end(world):
+    whole = _is_whole(world) and not _has_ended(world) and world.living
+    world.finish_work()
+    patience = RECOVERY if whole else 2 * JOIN_TIMEOUT + RECOVERY
+    world.until(lambda: not any(agent.alive for agent in world.agents), patience, "every agent to end")
+    for agent in whole or ():
+        assert agent.outcome.status == 0, f"{agent} ended with {agent.outcome}"
+
+
+def _longest_cool_down(world):
+    """One that is being served, or that the faults' last effects may still bring."""
+    counts = [strikes.count for decree in world.referee.latest.values() for strikes in decree.strikes]
+    return FIRST_COOL_DOWN * 2 ** (max(counts) - 1) if counts else 0
+
+
+def _has_ended(world):
+    return world.work_is_done or any(decree.outcome for decree in world.referee.latest.values())
+
+
+def _endpoint_stays(world):
+    return world.endpoint.standalone or any(agent.host is world.endpoint.host for agent in world.living)
+
+
+def _could_go_on(world):
+    """More than half of some run's latest roster lives, and that is enough."""
+    living = {agent.id for agent in world.living}
+    for decree in world.referee.latest.values():
+        voters = {entry.node.id for entry in decree.unpack_roster().entries}
+        if len(voters & living) >= max(len(voters) // 2 + 1, world.terms.min_nodes):
+            return True
+    return False
+
+
+def _is_stranded(world):
+    """Every node has lost its run and cannot know how that ended. Only a new node starts another."""
+    return all(agent.peer.veteran and not agent.ledger.run for agent in world.living)
+
+
+def _is_whole(world):
+    living, training = world.living, world.training
+    return (
+        len(training) == min(len(living), world.terms.max_nodes) > 0
+        and len({id(agent.workers.group) for agent in training}) == 1
+        and len({(agent.ledger.run, agent.ledger.number) for agent in living}) == 1
+        and sum(agent.in_office for agent in living) == 1
+    )

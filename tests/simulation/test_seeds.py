@@ -1,0 +1,49 @@
+"""Random scenarios. `--seeds N` plays more, and `python -m tests.simulation --replay SEED` shows one."""
+
+import pytest
+
+from reconvene.membership import consensus
+from tests.simulation.scenario import attempt, play
+
+BATCHES = 6
+
+
+@pytest.mark.timeout(0)  # Each seed is bounded, and their number is the caller's choice.
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_the_invariants_hold(request, batch):
+    seeds = range(batch, request.config.getoption("--seeds"), BATCHES)
+    assert list(filter(None, map(attempt, seeds))) == []
+
+
+def test_a_seed_replays_exactly():
+    first, second = [], []
+    play(7, first.append)
+    play(7, second.append)
+    assert len(first) > 100 and first == second
+
+
+def any_half_is_a_quorum(ledger, nodes):
+    return 2 * sum(node in ledger.voters for node in nodes) >= len(ledger.voters)
+
+
+def the_dead_need_no_lease(ledger, votes, silent, decisive=consensus.Ledger.is_decisive):
+    return decisive(ledger, votes, silent) or all(id in votes or id in ledger.dead for id in ledger.voters)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug"),
+    [
+        (consensus.Ledger, "is_quorum", any_half_is_a_quorum),
+        (consensus.Ledger, "is_decisive", the_dead_need_no_lease),
+        (consensus.Round, "inherited", lambda round: None),
+    ],
+    ids=["majority rule", "lease", "adoption"],
+)
+def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, name, bug):
+    with monkeypatch.context() as planted:
+        planted.setattr(owner, name, bug)
+        seed = next(seed for seed in range(3000) if "the run has forked" in (attempt(seed) or ""))
+        with pytest.raises(AssertionError, match="the run has forked"):
+            play(seed)
+    print("found at seed", seed)
+    play(seed)

@@ -1,0 +1,131 @@
+"""Rules that take minutes, in simulated time."""
+
+import itertools
+import re
+
+import pytest
+
+from reconvene.membership.model import Terms, Timings
+from tests.simulation.world import World
+
+
+def formed(names, low, high, **terms):
+    world = World(Terms("job", low, high, **terms), Timings(last_call=0))
+    agents = [world.start(name) for name in names]
+    world.until(lambda: len(world.training) == min(len(names), high), 5, "the first generation")
+    world.run(1)
+    return world, agents
+
+
+def start_times(agent):
+    return [time for time, _ in agent.workers.history]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "last_call", "wait"), [(5, None, 0), (3, None, 5), (2, None, 35), (2, 10, 10), (3, 60, 60)]
+)
+def test_how_long_founding_waits_after_the_last_arrival(nodes, last_call, wait):
+    world = World(Terms("job", 2, 5), Timings(last_call=last_call))
+    for name in "ABCDE"[:nodes]:
+        world.run(3)
+        last = world.start(name)
+    world.run(100)
+    (started,) = start_times(last)
+    assert started - last.born == pytest.approx(wait, rel=0.04, abs=0.3)
+
+
+def test_a_node_that_is_done_and_a_spare_wait_for_one_that_works_on_for_an_hour():
+    world, (a, b, spare) = formed("ABC", 2, 2)
+    a.workers.succeed(a.workers.group)
+    world.run(3600)
+    assert len(world.living) == 3
+    b.workers.succeed(b.workers.group)
+    world.run(0.1)
+    assert [agent.outcome.status for agent in (a, b, spare)] == [0, 0, 0]
+
+
+def test_the_loss_of_a_node_that_is_done_does_not_restart_the_rest():
+    world, (a, b, c) = formed("ABC", 3, 3)
+    a.workers.succeed(a.workers.group)
+    b.workers.succeed(b.workers.group)
+    world.run(1)
+    b.kill()
+    world.run(60)
+    c.workers.succeed(c.workers.group)
+    world.run(0.1)
+    assert (a.outcome.status, c.outcome.status, len(start_times(c))) == (0, 0, 1)
+
+
+def test_only_a_loop_of_quick_failures_backs_off():
+    world, (a,) = formed("A", 1, 1, max_restarts=99)
+
+    def pause_after_running(seconds):
+        world.run(seconds)
+        failed_at, starts = world.now, len(start_times(a))
+        a.workers.fail(1)
+        world.until(lambda: len(start_times(a)) > starts, 60, "a restart")
+        return start_times(a)[-1] - failed_at
+
+    pauses = [pause_after_running(seconds) for seconds in [6] * 4 + [1] * 9 + [6, 1]]
+    assert pauses == pytest.approx([0] * 6 + [1, 2, 4, 8, 16, 30, 30, 0, 0], rel=0.04, abs=0.25)
+
+
+def test_a_cool_down_doubles_up_to_its_limit_and_is_forgiven():
+    world, (a, b, _) = formed("ABC", 2, 3, max_restarts=99)
+
+    def seconds_out():
+        a.said.clear()
+        b.workers.fail(1)
+        world.run(0.5)
+        world.until(lambda: b.workers.training, 700, "its return")
+        world.run(6)
+        return int(next(iter(re.findall(r"sits out for (\d+) s", " ".join(a.said))), 0))
+
+    assert [seconds_out() for _ in range(9)] == [0, 10, 20, 40, 80, 160, 320, 600, 600]
+    world.run(650)
+    assert seconds_out() == 0
+
+
+def test_a_host_whose_network_flaps_cannot_restart_the_job_without_end():
+    world, (a, b, _) = formed("ABC", 2, 3)
+    for _ in range(60):
+        cut = world.network.split([b.host])
+        world.run(5)
+        world.network.unblock(cut)
+        world.run(5)
+    assert len(start_times(a)) <= 16 and a.workers.assignment.restarts == 0
+
+
+def test_half_the_nodes_vanishing_with_the_coordinator_stops_the_rest():
+    world, (a, b, c, d) = formed("ABCD", 1, 4)
+    for gone in (a, b):
+        world.power_off(gone.host)
+    world.run(100)
+    assert len(start_times(c)) == len(start_times(d)) == 1
+    assert "too few are here to go on safely" in c.said[-1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_spare_takes_the_coordinators_place_in_one_step(seed):
+    world = World(Terms("job", 1, 3), seed=seed)
+    a, b, c = (world.start(name) for name in "ABC")
+    world.run(3)
+    spare = world.start("D")
+    world.run(3)
+    a.kill()
+    world.run(1)
+    ranks = [[assignment.node_rank for _, assignment in agent.workers.history] for agent in (spare, b, c)]
+    assert ranks == [[0], [1, 1], [2, 2]]
+
+
+def test_messages_grow_linearly_through_a_takeover():
+    def messages_per_node(size):
+        world, agents = formed(["A", *(f"h{number}" for number in range(1, size))], size // 2, size)
+        before = world.messages
+        for agent in itertools.islice(agents, 0, None, 10):
+            agent.kill()
+        world.run(1)
+        assert len(world.training) == len(world.living)
+        return (world.messages - before) / size
+
+    assert messages_per_node(200) < 1.3 * messages_per_node(20)

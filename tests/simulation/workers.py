@@ -1,0 +1,99 @@
+"""One node's workers, as membership sees them: they load, start, fail with their peers, and end."""
+
+from dataclasses import dataclass, field
+
+from reconvene.membership import events as e
+from reconvene.membership.model import Failure, Store
+
+
+@dataclass
+class Group:
+    """The workers of one generation."""
+
+    size: int
+    assignments: dict = field(default_factory=dict)
+    broken: bool = False
+    done: bool = False
+    succeeded: int = 0
+
+
+class Workers:
+    def __init__(self, world, agent, count, load_time):
+        self._world = world
+        self._timeline = world.timeline
+        self._random = world.random
+        self._agent = agent
+        self.count = count
+        self.group = None
+        self.assignment = None
+        self.history = []
+        self._exited = False
+        self._ready_at = world.timeline.now + load_time
+        self._report(load_time, e.Loaded())
+
+    @property
+    def training(self):
+        group = self.group
+        return group is not None and not group.broken and len(group.assignments) == group.size
+
+    def prepare(self, order):
+        self.stop()
+        store = Store(self._random.randrange(1024, 65536), True) if order.hosts_store else None
+        self._report(max(self._ready_at - self._timeline.now, 0.001), e.Prepared(order.ticket, store))
+
+    def start(self, run, assignment):
+        assert self.group is None and self._timeline.now >= self._ready_at, "started before it was prepared"
+        self.group = self._world.groups.setdefault((run, assignment.generation), Group(assignment.node_count))
+        self.assignment = self.group.assignments[self] = assignment
+        self.history.append((self._timeline.now, assignment))
+        self._exited = False
+        self._world.referee.started(self._agent, self.group)
+        if self._world.work_is_done:
+            self.wind_up()
+
+    def stop(self):
+        if self.group:
+            self._break_group()
+            self.group = None
+            self._ready_at = self._timeline.now + self._random.uniform(0, 0.2)
+
+    def fail(self, exit_code, *, consequence=False):
+        if self.group and not self._exited:
+            self._exited, assignment = True, self.assignment
+            failure = Failure(
+                assignment.first_rank, 0, self._agent.host.name, 1, exit_code, "", "", consequence
+            )
+            self._world.bugs += not consequence
+            self._report(0, e.WorkerFailed(assignment.generation, failure))
+            self._report(0, e.WorkersExited(assignment.generation))
+            self._break_group()
+
+    def wind_up(self):
+        """The last collective is over. Each node's workers take their time to exit."""
+        if self.training and not self.group.done:
+            self.group.done = True
+            for workers in self.group.assignments:
+                self._timeline.after(self._random.expovariate(2), workers.succeed, self.group)
+
+    def succeed(self, group):
+        if self.group is group and not self._exited:
+            self._exited = group.done = True
+            group.succeeded += 1
+            self._report(0, e.WorkersExited(self.assignment.generation))
+
+    def _break_group(self):
+        group = self.group
+        if not group.done:
+            group.broken = True
+            for workers in group.assignments:
+                if workers is not self and self._random.random() < self._world.busy:
+                    self._timeline.after(
+                        self._random.expovariate(20), workers._lose_peer, group, self._agent.host
+                    )
+
+    def _lose_peer(self, group, host):
+        if self.group is group and host.up and self._world.network.passes(host, self._agent.host):
+            self.fail(1, consequence=True)
+
+    def _report(self, delay, report):
+        self._timeline.after(delay, self._agent.when_awake, self._agent.step, report)

@@ -1,0 +1,86 @@
+"""One job's hosts, agents and network."""
+
+import random
+
+from reconvene.membership.model import Timings
+from tests.simulation.agent import Agent
+from tests.simulation.endpoint import Endpoint
+from tests.simulation.network import Network
+from tests.simulation.referee import Referee
+from tests.simulation.timeline import Timeline
+
+LOOK_EVERY = 0.25
+
+
+class World:
+    """The endpoint is host A. With `serve`, it is a host of its own."""
+
+    def __init__(self, terms, timings=None, *, seed=0, serve=False, trace=None):
+        self.terms = terms
+        self.timings = timings or Timings()
+        self.random = random.Random(seed)
+        self.timeline = Timeline(trace)
+        self.network = Network(self.timeline, self.random)
+        self.endpoint = Endpoint(self, self.network.host("serve" if serve else "A"), standalone=serve)
+        self.referee = Referee(self)
+        self.agents = []
+        self.groups = {}
+        self.busy = 1.0
+        """How likely a worker is to fail when a peer goes away."""
+        self.work_is_done = False
+        self.bugs = 0
+        self.messages = 0
+
+    @property
+    def now(self):
+        return self.timeline.now
+
+    @property
+    def living(self):
+        return [agent for agent in self.agents if agent.alive and not agent.outcome]
+
+    @property
+    def training(self):
+        return [agent for agent in self.living if agent.workers.training]
+
+    def start(self, host_name, **options):
+        host = self.network.host(host_name)
+        self.power_on(host)
+        self.agents.append(agent := Agent(self, host, **options))
+        self.endpoint.find_server()
+        self.timeline.note(agent.name, "STARTS")
+        return agent
+
+    def power_off(self, host):
+        host.up = False
+        for agent in list(host.listeners.values()):
+            agent.kill()
+        host.boots += 1
+        if host is self.endpoint.host:
+            self.endpoint.stop()
+
+    def power_on(self, host):
+        if not host.up:
+            host.up = True
+            self.network.retransmit()
+
+    def finish_work(self):
+        self.work_is_done = True
+        for agent in self.living:
+            agent.workers.wind_up()
+
+    def run(self, seconds):
+        self.timeline.run(seconds)
+
+    def until(self, condition, seconds, what):
+        give_up = self.now + seconds
+        while not condition():
+            assert self.now < give_up, f"no convergence: waited {seconds:g} s for {what}\n{self}"
+            self.run(LOOK_EVERY)
+
+    def __str__(self):
+        return "\n".join(
+            f"{agent}: {type(agent.peer.role).__name__} of {agent.ledger.run!r} at {agent.ledger.number}, "
+            f"{'training' if agent.workers.training else 'idle'}; {agent.said[-1:]}"
+            for agent in self.living
+        )
