@@ -17,9 +17,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.run
+bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.launch
 	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.restart
+	$(BIN)/python -m benchmarks.scale
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

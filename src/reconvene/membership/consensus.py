@@ -98,10 +98,10 @@ class Ledger:
         return 2 * count > len(entries) or (2 * count == len(entries) and entries[0].node.id in nodes)
 
     def is_decisive(self, votes: Collection[str], silent: Collection[str]) -> bool:
-        absent = [node for node in self.voters if node not in votes and node not in self.dead]
+        absent = (node for node in self.voters if node not in votes and node not in self.dead)
         if self.is_quorum(votes):
             return all(node in silent for node in absent)
-        return not absent and self._clock.now < self.lease
+        return next(absent, None) is None and self._clock.now < self.lease
 
     def lease_from(self, vouched: Mapping[str, float]) -> float:
         """Until when a coordinator can grant leases, given when each voter last vouched for it."""

@@ -17,7 +17,7 @@ from reconvene.membership.model import Node, Outcome, Store, Terms, Value
 MAX_ROSTER = 16 * 1024 * 1024
 
 
-class Entry(Value, frozen=True, array_like=True):
+class Entry(Value, frozen=True, array_like=True, gc=False):
     node: Node
     address: str
     node_rank: int

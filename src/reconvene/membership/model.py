@@ -44,7 +44,7 @@ class Timings(Value, frozen=True):
     close: float = 5.0
 
 
-class Node(Value, frozen=True, array_like=True):
+class Node(Value, frozen=True, array_like=True, gc=False):
     """One agent process. A restarted agent is a new node."""
 
     id: str

@@ -186,7 +186,7 @@ class Review:
             why = f"silent for {self._terms.silence:g} s" if entry.node.id in self._silent else "it has ended"
             return f"lost {entry.node.name}: {why}"
 
-        return some([describe(entry) for entry in self._gone])
+        return some(self._gone, describe)
 
     def _give_up(self, since: float, waiting_for: str) -> Decree | None:
         if not self._clock.reached(since + self._context.timings.join):

@@ -114,6 +114,6 @@ class Search:
 
     def _call_voter(self, entry: Entry) -> int | None:
         address: str | None = entry.address
-        if address == LOOPBACK and entry.node.host != self._context.node.host:
-            address = self._context.coordinator_address  # All voters are on one host, and we are a spare.
+        if address == LOOPBACK and self._context.node.id not in self._context.ledger.voters:
+            address = self._context.coordinator_address  # All voters are on one host, which may not be ours.
         return self.call(address, entry.node.port, entry.node.id) if address else None

@@ -32,7 +32,7 @@ def unprepared(context: Context, seats: Seats) -> str:
 
 
 def silence_of(entries: Sequence[Entry]) -> str:
-    return f"word from {some([entry.node.name for entry in entries])}, gone silent"
+    return f"word from {some(entries, lambda entry: entry.node.name)}, gone silent"
 
 
 def gave_up(context: Context, waiting_for: str) -> str:

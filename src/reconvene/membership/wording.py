@@ -1,14 +1,17 @@
 """Phrases that status lines and errors share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 LISTED = 6
 
+T = TypeVar("T")
 
-def some(names: Sequence[object]) -> str:
+
+def some(items: Sequence[T], name: Callable[[T], str] = str) -> str:
     """A list that stays one short line in a job of any size."""
-    listed = ", ".join(str(name) for name in names[:LISTED])
-    return listed if len(names) <= LISTED else f"{listed} and {len(names) - LISTED} more"
+    listed = ", ".join(map(name, items[:LISTED]))
+    return listed if len(items) <= LISTED else f"{listed} and {len(items) - LISTED} more"
 
 
 def count(number: int, noun: str) -> str:

@@ -1,0 +1,130 @@
+"""Many agents without workers in one process, each with sockets of its own.
+
+It prints `ready`, and starts at the first line of its input. Then it prints one JSON line each time
+that all of its agents have started a generation.
+"""
+
+import argparse
+import asyncio
+import collections
+import json
+import os
+import secrets
+import sys
+import threading
+import time
+
+from reconvene.control.config import Rendezvous
+from reconvene.control.session import Session
+from reconvene.membership import events as e
+from reconvene.membership import messages as m
+from reconvene.membership.model import Node, Store, Terms
+from reconvene.wire.addresses import Endpoint
+from reconvene.wire.channel import Channel
+from reconvene.wire.connections import allow_many_connections
+from reconvene.wire.handshake import Credentials
+
+# Its default would add 30 s to the second rendezvous.
+TORCH_LAST_CALL = 3
+
+
+class Tally:
+    def __init__(self, agents: int) -> None:
+        self.messages = 0
+        self._agents = agents
+        self._started: collections.Counter[int] = collections.Counter()
+        self._lock = threading.Lock()
+
+    def started(self, generation: int, size: int) -> None:
+        with self._lock:
+            self._started[generation] += 1
+            if self._started[generation] == self._agents:
+                line = {"generation": generation, "size": size, "time": time.monotonic()}
+                print(json.dumps({**line, "messages": self.messages}), flush=True)
+
+
+async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
+    send = Channel.send
+
+    def send_and_count(channel: Channel, message) -> None:
+        tally.messages += not isinstance(message, m.Pulse | m.Alive)
+        send(channel, message)
+
+    async def agent(tasks: asyncio.TaskGroup, number: int) -> None:
+        config = Rendezvous(
+            Terms("crowd", arguments.min, arguments.max),
+            Endpoint("127.0.0.1", arguments.port),
+            hosts_endpoint=arguments.serves,
+            credentials=Credentials(b"token"),
+        )
+        node = Node(secrets.token_hex(8), f"host-{os.getpid()}-{number}", os.getpid(), workers=8)
+        session = Session(config, node, say=lambda text: None)
+        tasks.create_task(session.run())
+        await asyncio.sleep(0)
+        session.report(e.Loaded())
+        while True:
+            match await session.orders.get():
+                case e.Prepare(ticket):
+                    session.report(e.Prepared(ticket, Store(1, served=True)))
+                case e.Start(assignment):
+                    tally.started(assignment.generation, assignment.node_count)
+                case e.Finish(outcome):
+                    sys.exit(outcome.reason)
+
+    Channel.send = send_and_count
+    async with asyncio.TaskGroup() as tasks:
+        for number in range(arguments.agents):
+            tasks.create_task(agent(tasks, number))
+
+
+def run_torchs(arguments: argparse.Namespace, tally: Tally) -> None:
+    """The second line of input tells the agents of the loss, as their workers' errors would."""
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+
+    loss = threading.Event()
+
+    def agent() -> None:
+        settings = {"is_host": arguments.serves, "last_call_timeout": TORCH_LAST_CALL}
+        endpoint = f"127.0.0.1:{arguments.port}"
+        handler = registry.get_rendezvous_handler(
+            RendezvousParameters(
+                "c10d", endpoint, "crowd", arguments.min, arguments.max, "127.0.0.1", **settings
+            )
+        )
+        generation = 1
+        while True:
+            size = handler.next_rendezvous().world_size
+            if generation == 1 and size < arguments.max:
+                continue
+            tally.started(generation, size)
+            generation += 1
+            loss.wait()
+            if size == arguments.min:
+                threading.Event().wait()
+
+    for _ in range(arguments.agents):
+        threading.Thread(target=agent).start()
+    sys.stdin.readline()
+    loss.set()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rendezvous", choices=["reconvene", "torch"])
+    for name in ("agents", "min", "max", "port"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("--serves", action="store_true")
+    arguments = parser.parse_args()
+    allow_many_connections()
+    if arguments.rendezvous == "torch":
+        import torch.distributed.elastic.rendezvous  # noqa: F401  Not part of the time.
+    print("ready", flush=True)
+    sys.stdin.readline()
+    if arguments.rendezvous == "torch":
+        run_torchs(arguments, Tally(arguments.agents))
+    else:
+        asyncio.run(run_ours(arguments, Tally(arguments.agents)))
+
+
+if __name__ == "__main__":
+    main()
