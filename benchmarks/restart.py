@@ -65,12 +65,12 @@ def measure(launcher: str, blow: Callable, hosts: str, before: int, after: int) 
         for name in hosts:
             job.start(name)
             time.sleep(0.5)  # So that A coordinates.
-        if job.all_stepped(before, without=set(), within=3 * PATIENCE) is None:
+        if job.all_stepped(before, within=3 * PATIENCE) is None:
             sys.exit(f"{launcher} did not start:\n{job.jobs['A']}")
         time.sleep(1)
         old = {step.pid for step in job.steps()}
         struck = blow(job)
-        resumed = job.all_stepped(after, without=old, within=PATIENCE)
+        resumed = job.all_stepped(after, lambda step: step.pid not in old, within=PATIENCE)
         began = struck or max(step.time for step in job.steps() if step.pid in old)
         return resumed - began if resumed else math.inf
 

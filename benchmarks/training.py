@@ -19,6 +19,7 @@ class Step(NamedTuple):
     pid: int
     size: int
     time: float
+    generation: int
 
 
 class Training(contextlib.ExitStack):
@@ -41,17 +42,18 @@ class Training(contextlib.ExitStack):
         self.callback(kill, job.processes)
 
     def steps(self) -> list[Step]:
-        lines = re.findall(
-            r"^step (\d+) (\d+) (\d+) (\S+)\n", "".join(j.out for j in self.jobs.values()), re.M
-        )
-        return [Step(int(rank), int(pid), int(size), float(at)) for rank, pid, size, at in lines]
+        text = "".join(job.out for job in self.jobs.values())
+        lines = re.findall(r"^step (\d+) (\d+) (\d+) (\S+) ?(\d*)\n", text, re.M)
+        return [
+            Step(int(rank), int(pid), int(size), float(at), int(g or 0)) for rank, pid, size, at, g in lines
+        ]
 
-    def all_stepped(self, size: int, *, without: set[int], within: float) -> float | None:
-        """When the slowest of `size` ranks made its first step, not counting these processes."""
+    def all_stepped(self, size: int, counts: Callable[[Step], bool] = bool, *, within: float) -> float | None:
+        """When the slowest of `size` ranks made its first step that counts."""
         give_up = time.monotonic() + within
         while time.monotonic() < give_up and any(job.running for job in self.jobs.values()):
             time.sleep(0.25)
-            steps = [step for step in self.steps() if step.size == size and step.pid not in without]
+            steps = [step for step in self.steps() if step.size == size and counts(step)]
             firsts = {step.rank: step.time for step in sorted(steps, key=lambda step: -step.time)}
             if len(firsts) == size:
                 return max(firsts.values())

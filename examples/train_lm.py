@@ -40,13 +40,17 @@ class LanguageModel(nn.Module):
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a small language model on any file.")
-    parser.add_argument("--text", type=Path, help="default: the language reference that ships with Python")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=8, help="sequences per worker and step")
-    parser.add_argument("--context", type=int, default=64)
     parser.add_argument(
         "--checkpoint", type=Path, help="save here, and resume from here; all nodes must see it"
     )
+    return parse_with_text(parser)
+
+
+def parse_with_text(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    parser.add_argument("--text", type=Path, help="default: the language reference that ships with Python")
+    parser.add_argument("--context", type=int, default=64)
     arguments = parser.parse_args()
     try:
         arguments.data = arguments.text.read_bytes() if arguments.text else "".join(topics.values()).encode()
@@ -58,9 +62,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def choose_device() -> torch.device:
-    if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+    if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("cuda")
 
 

@@ -4,12 +4,16 @@ import textwrap
 
 import pytest
 
+from tests.support.fleet import Fleet
 from tests.support.jobs import Launcher
 from tests.support.network import Network
 
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=3000, help="how many seeds the membership simulator plays")
+    parser.addoption(
+        "--blows", type=int, help="how many workers or nodes each chaos test kills, freezes or cuts"
+    )
 
 
 @pytest.fixture
@@ -44,3 +48,8 @@ def port():
 def network(tmp_path):
     with contextlib.closing(Network(tmp_path / "network")) as made:
         yield made
+
+
+@pytest.fixture
+def fleet(network, launch, tmp_path):
+    return Fleet(network, launch, tmp_path)

@@ -1,6 +1,9 @@
 """Nodes that come late, on hosts in network namespaces."""
 
 import signal
+import sys
+
+import pytest
 
 from tests.support import ROOT, SCRIPTS, until
 
@@ -89,3 +92,21 @@ def test_the_example_resumes_from_its_checkpoint_as_the_job_shrinks_and_grows(fl
     assert int(survivor.wait_for(r"step +(\d+) .* workers 1")[0]) > 20
     fleet.start("A", command=example)
     survivor.wait_for("workers 2")
+
+
+@pytest.mark.parametrize("nnodes", ["2:3", "2"])
+def test_a_node_left_over_from_an_earlier_job_neither_joins_nor_blocks_the_next(fleet, launch, write, nnodes):
+    launch(launcher=[sys.executable, "-m", "reconvene", "serve"], on=fleet.hosts["D"]).wait_for("serving")
+    fleet.endpoint = fleet.hosts["D"].address
+    fleet.form("ABC", "2:3")
+    fleet.cut("C")
+    fleet.settles_as("AB")
+    leftover = fleet.agents.pop("C")
+    fleet.finish()
+    fleet.heal("C")
+    leftover.wait_for("the job that this node was cut off from, or a new node to start it again with\n")
+    fleet.configure(nnodes)
+    for name in "AB":
+        fleet.start(name, command=[write("next.py", "import os\nprint(os.environ['WORLD_SIZE'])")])
+    fleet.ends_with(0)
+    assert fleet.agents["A"].out == "2\n" and "has come with another" in leftover.ends_with(201).err

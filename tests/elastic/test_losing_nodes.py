@@ -174,3 +174,38 @@ def test_a_wrong_clock_and_an_overloaded_machine_evict_no_one(fleet, launch):
     fleet.start("D").wait_for("this node is a spare")
     fleet.finish()
     assert [fleet.starts(name) for name in "ABCD"] == [[3], [3], [3], []]
+
+
+def test_a_leavers_last_save_comes_before_the_next_start(fleet, write):
+    script = """
+        import os, signal, socket, time, kit
+        def save(*_):
+            if socket.gethostname() == "A":
+                time.sleep(2)
+                kit.touch("saved")
+            os._exit(1)
+        signal.signal(signal.SIGTERM, save)
+        kit.record(found=os.path.exists("saved"))
+        kit.wait_for("done")
+    """
+    fleet.configure("1:2")
+    leaver, survivor = (fleet.start(name, command=[write("saving.py", script)]) for name in "AB")
+    leaver.wait_for("RANK")
+    survivor.wait_for("RANK")
+    leaver.signal(signal.SIGTERM)
+    survivor.wait_for("RANK", times=2)
+    assert [record["found"] for record in survivor.records()] == [False, True]
+
+
+def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups(fleet):
+    need("nft")
+    rule = "type filter hook input priority 0; tcp flags == syn reject with tcp reset;"
+    for name in "BC":
+        fleet.hosts[name].run(f"echo 'table inet wall {{ chain in {{ {rule} }}; }}' | nft -f -")
+    fleet.form("ABC", "1:3")
+    for name in "BC":
+        fleet.agents[name].wait_for("refuses calls although that node is alive")
+    fleet.kill("A")
+    for name in "BC":
+        fleet.agents[name].wait_for("too few are here to go on safely")
+        assert fleet.starts(name) == [3]

@@ -43,12 +43,12 @@ def test_a_fatal_exit_code_is_not_restarted(fleet, code, ends):
 
 
 def test_a_host_that_keeps_failing_sits_out_for_longer_each_time(fleet):
-    fleet.form("ABC", "2:3", "--max-restarts=9")
+    fleet.form("ABC", "2:3", "--max-restarts=2")
     fleet.tell("broken.B", 5)
     fleet.agents["A"].wait_for("B has failed 2 times and sits out for 10 s")
     fleet.agents["B"].wait_for("waiting for a cool-down to end")
     fleet.agents["A"].wait_for("B has failed 3 times and sits out for 20 s")
-    fleet.settles_as("AC", restarts=3)
+    fleet.settles_as("AC", restarts=2)
     fleet.finish()
 
 

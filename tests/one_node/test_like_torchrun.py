@@ -9,11 +9,16 @@ from tests.support import SCRIPTS
 from tests.support.jobs import MARK, RECONVENE, TORCHRUN
 
 SHOW = SCRIPTS / "show.py"
-OURS_ALONE = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
+OURS_ALONE = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TP_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "=lo",
+    "RECONVENE_LINK": "*",
+}
 
 
 def variables(job, differing=()):
-    ignored = {"pid", MARK, "TORCHELASTIC_ERROR_FILE", *differing}
+    ignored = {"pid", MARK, "TORCHELASTIC_ERROR_FILE", "RECONVENE_LINK", *differing}
     return [
         {name: "*" if name in ignored else value for name, value in r.items()}
         for r in job.ends_with(0).by_rank()

@@ -9,7 +9,6 @@ from reconvene.membership import messages as m
 from reconvene.membership.knocker import Listing
 from reconvene.membership.model import Node, Outcome
 from reconvene.membership.peer import Leading, Peer
-from tests.simulation.workers import Workers
 
 TICK = e.Tick()
 GOODBYE = Outcome(143, "stopped by SIGTERM")
@@ -43,7 +42,7 @@ class Agent:
         id = f"{random.getrandbits(16):04x}-{self.name}"
         node = Node(id, host.name, len(world.agents), workers, command=command, rank=rank, port=self._port)
         self.peer = Peer(node, world.terms, world.timings, Listing("endpoint", b"job", False), self._now())
-        self.workers = Workers(world, self, workers, load_time)
+        self.workers = world.kind_of_workers(world, self, workers, load_time)
         self._timeline.after(0, self.when_awake, self.step, TICK)
 
     def __repr__(self):
@@ -82,7 +81,7 @@ class Agent:
             self.when_awake(action, *arguments)
 
     def terminate(self):
-        self.when_awake(self.step, e.Leave(GOODBYE))
+        self.when_awake(self.workers.terminate, GOODBYE)
 
     def kill(self):
         if self.alive:
@@ -140,16 +139,12 @@ class Agent:
                 world.endpoint.hang_up(self)
             case e.Say(text):
                 self.said.append(text)
-            case e.Halt():
-                self.workers.stop()
-            case e.Prepare():
-                self.workers.prepare(effect)
-            case e.Start(assignment):
-                self.workers.start(self.ledger.run, assignment)
             case e.Finish(outcome):
                 world.referee.finished(self, outcome)
                 self.outcome = outcome
-                self.workers.stop()
+                self.workers.obey(effect)
+            case _:
+                self.workers.obey(effect)
 
     def _trace(self, event, effects):
         for arrow, item in (("<-", event), *(("   ->", effect) for effect in effects)):

@@ -19,6 +19,7 @@ class Host:
         self.boots = 0
         self.listeners = {}
         self.lag = 0.0
+        self.refuses_calls = False
 
 
 class Socket:
@@ -114,7 +115,7 @@ class Network:
             return
         if not self.joins(socket.host, target):
             self._fail(socket, CONNECT_DEADLINE, "no answer")
-        elif port not in target.listeners:
+        elif port not in target.listeners or target.refuses_calls:
             self._fail(socket, self.delay(target, socket.host), "connection refused", e.Ending.REFUSED)
         else:
             callee = target.listeners[port]

@@ -10,7 +10,6 @@ class Referee:
         self.decrees = {}
         self.latest = {}
         """By run."""
-        self.expects_conflicts = False
 
     def learned(self, agent, decree):
         first = self.decrees.setdefault((decree.run, decree.number), decree)
@@ -29,7 +28,10 @@ class Referee:
         assert len(views) == 1, f"nodes disagree on a generation: {views}"
         ranks, node_ranks = [], [assignment.node_rank for assignment in assignments]
         for workers, assignment in group.assignments.items():
-            ranks += range(assignment.first_rank, assignment.first_rank + workers.count)
+            ranks += range(assignment.first_rank, assignment.first_rank + len(assignment.local_ranks))
+            assert len(assignment.slots) == workers.count
+        slots = [slot for assignment in assignments for slot in assignment.slots]
+        assert len(set(slots)) == len(slots), f"bad slots: {slots}"
         for given, size in ((ranks, agent.workers.assignment.world_size), (node_ranks, group.size)):
             assert len(set(given)) == len(given) and set(given) <= set(range(size)), f"bad ranks: {given}"
             assert len(assignments) < group.size or len(given) == size, f"a gap in the ranks: {given}"
@@ -40,12 +42,15 @@ class Referee:
         assert agent.outcome is None, "a second outcome"
         if outcome.status == 0:
             group = world.groups[decree.run, decree.generation]
-            assert decree.outcome == outcome and group.succeeded == group.size, "a success that never was"
+            working = sum(bool(assignment.local_ranks) for assignment in group.assignments.values())
+            assert decree.outcome == outcome and group.succeeded == working, "a success that never was"
         elif outcome.cause:
             assert decree.outcome == outcome
             assert world.bugs, f"the job failed for no bug: {outcome.reason}"
             assert world.bugs > decree.restarts or outcome.status in world.terms.fatal_exit_codes
         elif outcome.status in (NEVER_FORMED, NODE_LOST):
-            assert world.timeline.now > 0.9 * world.timings.join, f"gave up early: {outcome.reason}"
+            assert "has replaced" in outcome.reason or world.now > 0.9 * world.timings.join, (
+                f"gave up early: {outcome.reason}"
+            )
         else:
-            assert outcome == GOODBYE or self.expects_conflicts, f"{agent} ended with {outcome}"
+            assert outcome == GOODBYE, f"{agent} ended with {outcome}"

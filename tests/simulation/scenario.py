@@ -5,6 +5,7 @@ import random
 from reconvene.membership.model import Terms, Timings
 from reconvene.membership.penalties import FIRST_COOL_DOWN
 from tests.simulation.faults import FATAL, Faults
+from tests.simulation.recovering_workers import RecoveringWorkers
 from tests.simulation.world import World
 
 JOIN_TIMEOUT = 90.0
@@ -19,11 +20,21 @@ def play(seed, trace=None):
     static = dice.random() < 0.1
     high = size if static else max(2, size + dice.choice([-2, -1, 0, 0, 0, 1]))
     low = high if static else dice.randint(1, min(size, high))
-    terms = Terms("job", low, high, dice.choice([0, 1, 3, 3]), frozenset([FATAL]), max_backoff=2.0)
+    terms = Terms(
+        "job",
+        low,
+        high,
+        dice.choice([0, 1, 3, 3]),
+        frozenset([FATAL]),
+        2.0,
+        min_workers=dice.choice([0, 0, 1, 3]),
+    )
     world = World(
         terms, Timings(JOIN_TIMEOUT, last_call=0.0), seed=seed, serve=dice.random() < 0.3, trace=trace
     )
     world.timeline.note("", f"{terms}, static: {static}")
+    if dice.random() < 0.4:
+        world.kind_of_workers = RecoveringWorkers
     world.busy = dice.choice([0.0, 0.5, 1.0, 1.0])
     world.network.latency = dice.choice([0.0005, 0.005, 0.05])
     hosts = "ABCDEFG"[: size if dice.random() < 0.8 else dice.randint(1, size)]
@@ -71,6 +82,8 @@ def _suffer(world, faults, dice):
         world.timeline.after(dice.uniform(0, moment), world.finish_work)
     world.run(moment + dice.uniform(0.5, 8))
     faults.stop()
+    world.run(0.01)
+    world.until(lambda: not any(a.peer.member.state.goodbye for a in world.living), RECOVERY, "goodbyes")
 
 
 def _recover(world, static):
@@ -130,8 +143,8 @@ def _endpoint_stays(world):
 
 def _could_go_on(world):
     """More than half of some run's latest roster lives, and that is enough."""
-    living = {agent.id for agent in world.living}
     for decree in world.referee.latest.values():
+        living = {agent.id for agent in world.living if agent.ledger.run == decree.run}
         voters = {entry.node.id for entry in decree.unpack_roster().entries}
         if len(voters & living) >= max(len(voters) // 2 + 1, world.terms.min_nodes):
             return True
@@ -149,5 +162,6 @@ def _is_whole(world):
         len(training) == min(len(living), world.terms.max_nodes) > 0
         and len({id(agent.workers.group) for agent in training}) == 1
         and len({(agent.ledger.run, agent.ledger.number) for agent in living}) == 1
+        and all(len(agent.workers.assignment.local_ranks) == agent.workers.count for agent in training)
         and sum(agent.in_office for agent in living) == 1
     )

@@ -84,6 +84,7 @@ def test_a_cool_down_doubles_up_to_its_limit_and_is_forgiven():
     assert [seconds_out() for _ in range(9)] == [0, 10, 20, 40, 80, 160, 320, 600, 600]
     world.run(650)
     assert seconds_out() == 0
+    assert a.workers.assignment.restarts == 3
 
 
 def test_a_host_whose_network_flaps_cannot_restart_the_job_without_end():
@@ -129,3 +130,94 @@ def test_messages_grow_linearly_through_a_takeover():
         return (world.messages - before) / size
 
     assert messages_per_node(200) < 1.3 * messages_per_node(20)
+
+
+def test_a_broken_host_cannot_use_up_the_restarts_of_a_job_that_does_not_need_it():
+    world, (a, b, _) = formed("ABC", 2, 3, max_restarts=2)
+    for _ in range(8):
+        world.until(lambda: b.workers.training, 700, "its return")
+        b.workers.fail(1)
+        world.run(1)
+    assert a.workers.training and a.workers.assignment.restarts == 2
+
+
+def test_a_failure_that_follows_a_rank_does_not_bench_one_host_after_another():
+    world, (a, *_) = formed("ABCD", 1, 4, max_restarts=99, max_backoff=0)
+    for _ in range(8):
+        world.until(lambda: world.training, 5, "a restart")
+        next(agent for agent in world.training if agent.workers.assignment.node_rank == 0).workers.fail(1)
+        world.run(1)
+    assert min(each.size for each in world.groups.values()) == 3 and a.alive
+
+
+def test_a_long_generation_ends_a_crash_loop_however_it_ends():
+    world, (a,) = formed("A", 1, 2, max_restarts=9)
+    for _ in range(2):
+        a.workers.fail(1)
+        world.run(1)
+    world.run(10)
+    joiner = world.start("B")
+    world.run(2)
+    joiner.workers.fail(1)
+    world.run(0.5)
+    assert len(world.training) == 2
+
+
+@pytest.mark.parametrize("leaver", [0, 1], ids=["coordinator", "member"])
+def test_the_rest_start_again_only_when_a_leavers_workers_have_saved(leaver):
+    world, agents = formed("AB", 1, 2)
+    agents[leaver].workers.stop_time, told_at = 20, world.now
+    agents.pop(leaver).terminate()
+    world.until(lambda: len(start_times(agents[0])) == 2, 21, "the next generation")
+    assert world.now > told_at + 10 and any("the workers on" in line for line in agents[0].said)
+
+
+def test_a_leaver_that_vanishes_while_it_saves_holds_no_one_up():
+    world, (a, b) = formed("AB", 1, 2)
+    a.workers.stop_time = 20
+    a.terminate()
+    world.run(1)
+    world.power_off(a.host)
+    world.until(lambda: b.workers.training, 4, "the next generation")
+
+
+def test_a_node_whose_imports_hang_is_left_out_and_joins_later():
+    world = World(Terms("job", 2, 3))
+    agents = [world.start(name, load_time=seconds) for name, seconds in zip("ABC", (1, 1, 900), strict=True)]
+    world.run(910)
+    assert [assignment.node_count for _, assignment in agents[0].workers.history] == [2, 3]
+    assert start_times(agents[0])[0] < 70
+
+
+def test_workers_may_use_their_whole_grace_with_a_short_join_timeout():
+    world = World(Terms("job", 2, 3), Timings(join=8, grace=30))
+    a, b, c = (world.start(name) for name in "ABC")
+    world.run(3)
+    a.workers.stop_time = b.workers.stop_time = 30
+    c.kill()
+    world.until(lambda: len(start_times(a)) == 2, 31, "the next generation")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_reborn_endpoint_host_with_enough_agents_for_a_job_founds_no_second_run(seed):
+    world = World(Terms("job", 2, 2), seed=seed)
+    for name in "ABCD":
+        world.start(name)
+        world.run(2)
+    for victim in world.agents[:2]:
+        victim.kill()
+        world.run(1 + world.random.random())
+    world.start("A"), world.start("A")
+    world.run(10)
+    assert len(world.referee.latest) == 1 and len(world.training) == 2
+
+
+def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups():
+    world = World(Terms("job", 1, 3))
+    a, b, c = (world.start(name) for name in "ABC")
+    b.host.refuses_calls = c.host.refuses_calls = True
+    world.run(4)
+    assert any("open the firewall" in line for line in c.said)
+    a.kill()
+    world.run(60)
+    assert len(world.groups) == 1

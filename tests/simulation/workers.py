@@ -18,6 +18,8 @@ class Group:
 
 
 class Workers:
+    """Of an unmodified script."""
+
     def __init__(self, world, agent, count, load_time):
         self._world = world
         self._timeline = world.timeline
@@ -27,6 +29,8 @@ class Workers:
         self.group = None
         self.assignment = None
         self.history = []
+        self.stop_time = 0.2
+        self._ticket = 0
         self._exited = False
         self._ready_at = world.timeline.now + load_time
         self._report(load_time, e.Loaded())
@@ -36,36 +40,32 @@ class Workers:
         group = self.group
         return group is not None and not group.broken and len(group.assignments) == group.size
 
-    def prepare(self, order):
-        self.stop()
-        store = Store(self._random.randrange(1024, 65536), True) if order.hosts_store else None
-        self._report(max(self._ready_at - self._timeline.now, 0.001), e.Prepared(order.ticket, store))
+    def obey(self, order):
+        match order:
+            case e.Halt():
+                self.stop()
+            case e.Prepare():
+                self._prepare(order)
+            case e.Start(assignment):
+                self._start(assignment)
+            case e.Finish():
+                self.stop()
+                self._report(max(self._ready_at - self._timeline.now, 0) if self.history else 0, e.Stopped())
 
-    def start(self, run, assignment):
-        assert self.group is None and self._timeline.now >= self._ready_at, "started before it was prepared"
-        self.group = self._world.groups.setdefault((run, assignment.generation), Group(assignment.node_count))
-        self.assignment = self.group.assignments[self] = assignment
-        self.history.append((self._timeline.now, assignment))
-        self._exited = False
-        self._world.referee.started(self._agent, self.group)
-        if self._world.work_is_done:
-            self.wind_up()
+    def terminate(self, outcome):
+        self._agent.step(e.Leave(outcome))
 
     def stop(self):
         if self.group:
             self._break_group()
             self.group = None
-            self._ready_at = self._timeline.now + self._random.uniform(0, 0.2)
+            self._ready_at = self._timeline.now + self._random.uniform(0.5, 1) * self.stop_time
 
     def fail(self, exit_code, *, consequence=False):
         if self.group and not self._exited:
-            self._exited, assignment = True, self.assignment
-            failure = Failure(
-                assignment.first_rank, 0, self._agent.host.name, 1, exit_code, "", "", consequence
-            )
-            self._world.bugs += not consequence
-            self._report(0, e.WorkerFailed(assignment.generation, failure))
-            self._report(0, e.WorkersExited(assignment.generation))
+            self._exited = True
+            self._report_failure(exit_code, self.assignment.restarts, consequence=consequence)
+            self._report(0, e.WorkersExited(self.assignment.generation))
             self._break_group()
 
     def wind_up(self):
@@ -81,6 +81,23 @@ class Workers:
             group.succeeded += 1
             self._report(0, e.WorkersExited(self.assignment.generation))
 
+    def _prepare(self, order):
+        self._ticket = order.ticket
+        store = Store(self._random.randrange(1024, 65536), True) if order.hosts_store else None
+        delay = max(self._ready_at - self._timeline.now, order.delay if order.refill else 0, 0.001)
+        self._report(delay, e.Prepared(order.ticket, store))
+
+    def _start(self, assignment):
+        assert self.group is None and self._timeline.now >= self._ready_at, "started before it was prepared"
+        key = (self._agent.ledger.run, assignment.generation)
+        self.group = self._world.groups.setdefault(key, Group(assignment.node_count))
+        self.assignment = self.group.assignments[self] = assignment
+        self.history.append((self._timeline.now, assignment))
+        self._exited = False
+        self._world.referee.started(self._agent, self.group)
+        if self._world.work_is_done:
+            self.wind_up()
+
     def _break_group(self):
         group = self.group
         if not group.done:
@@ -94,6 +111,12 @@ class Workers:
     def _lose_peer(self, group, host):
         if self.group is group and host.up and self._world.network.passes(host, self._agent.host):
             self.fail(1, consequence=True)
+
+    def _report_failure(self, exit_code, attempt, *, consequence=False, alive=False):
+        rank = self.assignment.first_rank if self.assignment else 0
+        failure = Failure(rank, 0, self._agent.host.name, 1, exit_code, "", "", consequence, attempt, alive)
+        self._world.bugs += not consequence
+        self._report(0, e.WorkerFailed(self._ticket, failure))
 
     def _report(self, delay, report):
         self._timeline.after(delay, self._agent.when_awake, self._agent.step, report)

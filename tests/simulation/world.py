@@ -8,6 +8,7 @@ from tests.simulation.endpoint import Endpoint
 from tests.simulation.network import Network
 from tests.simulation.referee import Referee
 from tests.simulation.timeline import Timeline
+from tests.simulation.workers import Workers
 
 LOOK_EVERY = 0.25
 
@@ -27,6 +28,7 @@ class World:
         self.groups = {}
         self.busy = 1.0
         """How likely a worker is to fail when a peer goes away."""
+        self.kind_of_workers = Workers
         self.work_is_done = False
         self.bugs = 0
         self.messages = 0

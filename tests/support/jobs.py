@@ -44,7 +44,18 @@ class Job:
 
     def records(self):
         """The JSON objects that workers printed, one to a line."""
-        return [json.loads(line) for line in re.findall(r'^\{"RANK".*\}(?=\n)', self.out, re.MULTILINE)]
+        return self.records_from(0)[0]
+
+    def records_from(self, offset):
+        """And the offset to go on from."""
+        with open(self._paths[0], "rb") as file:
+            file.seek(offset)
+            whole, end, _ = file.read().rpartition(b"\n")
+        lines = re.findall(rb'^\{"RANK".*\}$', whole, re.MULTILINE)
+        return list(map(json.loads, lines)), offset + len(whole + end)
+
+    def events(self, name):
+        return [record for record in self.records() if record.get("event") == name]
 
     def by_rank(self):
         return sorted(self.records(), key=lambda record: int(record["RANK"]))

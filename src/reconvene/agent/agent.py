@@ -9,23 +9,24 @@ import socket
 from collections.abc import Coroutine
 from typing import Any
 
-from reconvene.agent import failures
-from reconvene.agent.children import Keeper, ParentGone
+from reconvene.agent import failures, freezes
+from reconvene.agent.children import Keeper
 from reconvene.agent.config import Config
 from reconvene.agent.crew import Crew
 from reconvene.agent.environment import Environment
-from reconvene.agent.logs import AttemptLogs, LogFolder
+from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.signals import handle_signals
 from reconvene.agent.starter import Starter
+from reconvene.agent.store_process import StoreProcess
 from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.terminal import terminal_restored
 from reconvene.agent.watchdog import Watchdog
+from reconvene.agent.worker import Process
 from reconvene.control.session import Session
 from reconvene.errors import LAUNCHER_FAILED, LauncherError, signal_status
 from reconvene.membership import events as e
-from reconvene.membership.model import Assignment, Node, Outcome, signal_name
-from reconvene.membership.wording import some
+from reconvene.membership.model import Assignment, Goodbye, Node, Outcome, signal_name
 from reconvene.wire import addresses
 from reconvene.wire.connections import allow_many_connections
 from reconvene.wire.errors import Unreachable
@@ -63,14 +64,36 @@ class Agent:
         self._keeper.on_lost = self._give_up
         self._starter = Starter(config, self._environment, self._keeper, self._output)
         self._tasks = asyncio.TaskGroup()
-        self._crew: Crew | None = None
+        self._crew = Crew(
+            config,
+            self._environment,
+            self._starter,
+            self._keeper,
+            log_folder,
+            self._output,
+            self._spawn,
+            self._session.report,
+        )
+        self._work: set[asyncio.Task[None]] = set()
+        self._store = StoreProcess(
+            store_socket, self._starter, self._output, lambda store: self._spawn(self._crew.watch(store))
+        )
+        self._preparing = asyncio.Lock()
+        self._wanted: e.Prepare | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._disbanding: asyncio.Task[None] | None = None
-        self._stop_signal: int = signal.SIGTERM
+        self._retiring: asyncio.TimerHandle | None = None
+        self._ends_job = False
         self._told_to_stop = asyncio.Event()
 
     async def run(self) -> int:
-        handle_signals(self._config.signals, stop=self._stop, hurry=self._hurry, forward=self._forward)
+        handle_signals(
+            self._config.signals,
+            stop=self._stop,
+            hurry=self._crew.hurry,
+            forward=self._crew.forward,
+            checkpoint=self._checkpoint,
+            checkpoint_signal=self._config.checkpoint_signal,
+        )
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
             self._output.say(remark)
         with contextlib.ExitStack() as cleanup:
@@ -80,8 +103,10 @@ class Agent:
                     contextlib.closing(Watchdog(self._keeper.pid, self._output.say))
                 )
                 self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = watchdog.path
+            cleanup.callback(self._crew.switchboard.close)
             async with self._tasks:
                 self._tasks.create_task(self._session.run())
+                await self._crew.switchboard.open()
                 outcome = await self._follow_orders()
         if outcome.status:
             self._explain(outcome)
@@ -89,24 +114,26 @@ class Agent:
         return outcome.status
 
     async def _follow_orders(self) -> Outcome:
-        loading = self._load()
-        current: asyncio.Task[None] | None = None
+        crew = self._crew
+        self._load()
+        self._spawn(freezes.kill_frozen(self._recoverable_processes, self._config.rendezvous.terms.silence))
         while True:
-            order = await self._session.orders.get()
-            if current:
-                current.cancel()
-            match order:
-                case e.Prepare():
-                    current = self._spawn(self._prepare(order))
+            match order := await self._session.orders.get():
+                case e.Halt(keep):
+                    self._wanted = None
+                    crew.halt(keep)
+                case e.Prepare(ticket, refill=refill):
+                    self._wanted, crew.ticket = order, ticket
+                    crew.halt(e.Keep.ALL if refill else e.Keep.SURVIVORS)
+                    self._spawn(self._prepare(order))
                 case e.Start(assignment):
                     await self._guard(self._start(assignment))
-                    current = self._spawn(self._crew.watch(self._session.report)) if self._crew else None
-                case e.Halt():
-                    self._disband()
+                case e.Advance(stage):
+                    crew.advance(stage)
+                case e.Release():
+                    crew.release()
                 case e.Finish(outcome):
-                    (self._loading or loading).cancel()
-                    await self._disband()
-                    self._starter.close()
+                    await self._finish(outcome)
                     return outcome
 
     def _load(self) -> asyncio.Task[None]:
@@ -119,18 +146,51 @@ class Agent:
         return self._loading
 
     async def _prepare(self, order: e.Prepare) -> None:
-        # Shielded, as the next order may cancel this one but still needs both done.
-        await asyncio.shield(self._disband())
-        await asyncio.shield(self._load())
-        store = self._store_socket.reserve() if order.hosts_store else None
-        self._session.report(e.Prepared(order.ticket, store))
+        """One at a time and to its end, so that we lose track of no process half-way through its start."""
+        crew = self._crew
+        if order.refill:
+            await asyncio.sleep(order.delay)
+        async with self._preparing:
+            if self._wanted is not order:
+                return
+            await crew.settle(self._store.pids)
+            if not order.refill:  # In a recovery each generation has its own prefix, which is quicker.
+                self._store.end_if_used()
+            if self._wanted is order:
+                await asyncio.wait([self._load()])
+            if self._wanted is not order:
+                return
+            if order.refill:
+                await crew.refill(order.refill, await self._interface(order.refill))
+            store = await self._store.prepare(order.restarts, wanted=order.hosts_store)
+            self._session.report(e.Prepared(order.ticket, store))
 
     async def _start(self, assignment: Assignment) -> None:
-        logs = AttemptLogs(self._config, self._log_folder, self._output, assignment)
-        self._crew = crew = Crew(self._node, assignment, logs, self._output)
-        if assignment.node_rank == 0 and assignment.store.served:
-            await crew.start_store(self._starter, self._store_socket.listener)
-        await crew.start_workers(self._starter, self._environment, await self._interface(assignment))
+        if not assignment.heals:
+            self._crew.halt(e.Keep.SURVIVORS)
+            await self._crew.settle(self._store.pids)
+        self._store.use(assignment)
+        await self._crew.start(assignment, await self._interface(assignment))
+
+    async def _finish(self, outcome: Outcome) -> None:
+        self._wanted = None
+        if self._retiring:
+            self._retiring.cancel()
+            self._told_to_stop.set()
+        if self._loading:
+            self._loading.cancel()
+        async with self._preparing:
+            self._crew.halt(e.Keep.NONE, outcome.status)
+            await self._crew.settle(self._store.pids)
+        self._session.report(e.Stopped())
+        self._store.end()
+        self._starter.close()
+        for task in self._work:
+            task.cancel()
+
+    def _recoverable_processes(self) -> list[Process]:
+        workers: list[Process] = [worker for worker in self._crew.workers.values() if worker.status]
+        return [*workers, self._store.process] if workers and self._store.process else workers
 
     async def _interface(self, assignment: Assignment) -> str | None:
         """The one that holds --local-addr, else the one that the rendezvous worked on."""
@@ -142,23 +202,10 @@ class Agent:
                 ]
         return next(filter(None, map(addresses.interface_of, [*chosen, assignment.address])), None)
 
-    def _disband(self) -> asyncio.Task[None]:
-        async def disband() -> None:
-            if crew := self._crew:
-                await crew.stop(self._stop_signal, self._config.shutdown_timeout, self._keeper)
-                with contextlib.suppress(ParentGone):
-                    if survivors := await self._keeper.sweep(self._starter.own_pids):
-                        self._output.say(f"even SIGKILL did not end pid {some(survivors)}")
-                crew.close_logs()
-                self._store_socket.release()
-                self._crew = None
-
-        if self._disbanding is None or self._disbanding.done():
-            self._disbanding = self._spawn(disband())
-        return self._disbanding
-
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._tasks.create_task(self._guard(work))
+        self._work.add(task)
+        task.add_done_callback(self._work.discard)
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it began.
         return task
 
@@ -172,19 +219,47 @@ class Agent:
         self._session.report(e.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
 
     def _stop(self, signum: int) -> None:
-        if not self._told_to_stop.is_set():
-            self._told_to_stop.set()
-            self._stop_signal = signum
-            reason = f"stopped by {signal_name(signum)} to {self._node.name}"
-            self._session.report(e.Leave(Outcome(signal_status(signum), reason)))
+        if signum == signal.SIGTERM and self._commits_state():
+            self._retire(signum, ends_job=False)
+        else:
+            self._leave(signum)
 
-    def _forward(self, signum: int) -> None:
-        if self._crew:
+    def _checkpoint(self, signum: int) -> None:
+        if self._commits_state():
+            self._retire(signum, ends_job=True)
+        elif self._crew.roll.declared or signum in self._config.signals or not self._crew.workers:
+            self._leave(signum)
+        else:
             self._crew.forward(signum)
 
-    def _hurry(self) -> None:
-        if self._crew:
-            self._crew.kill()
+    def _commits_state(self) -> bool:
+        return any(worker.is_in_function for worker in self._crew.workers.values())
+
+    def _retire(self, signum: int, *, ends_job: bool) -> None:
+        def out_of_time() -> None:
+            if not self._told_to_stop.is_set():
+                self._output.say(
+                    f"the workers did not stop and save within {grace:g} s; see --shutdown-timeout"
+                )
+            self._leave(signum)
+
+        grace = self._config.shutdown_timeout
+        if not self._retiring:
+            self._output.say(
+                f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"
+            )
+            self._retiring = asyncio.get_running_loop().call_later(grace, out_of_time)
+        self._ends_job |= ends_job
+        self._session.report(e.Retire(Goodbye(self._stopped_by(signum), self._ends_job)))
+
+    def _leave(self, signum: int) -> None:
+        if not self._told_to_stop.is_set():
+            self._told_to_stop.set()
+            self._crew.stop_signal = signum if signum in self._config.signals else signal.SIGTERM
+            self._session.report(e.Leave(self._stopped_by(signum)))
+
+    def _stopped_by(self, signum: int) -> Outcome:
+        return Outcome(signal_status(signum), f"stopped by {signal_name(signum)} to {self._node.name}")
 
     def _explain(self, outcome: Outcome) -> None:
         self._log_folder.tidy()

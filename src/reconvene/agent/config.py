@@ -78,7 +78,11 @@ class Config:
     warm: bool = True
     preload: tuple[str, ...] = ()
     signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS
-    shutdown_timeout: float = 30.0
+    checkpoint_signal: signal.Signals | None = None
     virtual_local_rank: bool = False
     remarks: tuple[str, ...] = ()
     """Said once, at the start."""
+
+    @property
+    def shutdown_timeout(self) -> float:
+        return self.rendezvous.timings.grace

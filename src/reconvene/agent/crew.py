@@ -1,140 +1,237 @@
-"""This node's processes in one generation."""
+"""This node's workers and store, from one generation to the next."""
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
-import socket
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
 
 from reconvene.agent import failures
-from reconvene.agent.children import Child, Keeper
+from reconvene.agent.children import Keeper, ParentGone
+from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
-from reconvene.agent.logs import AttemptLogs
+from reconvene.agent.logs import AttemptLogs, LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.starter import Starter
-from reconvene.agent.streams import Stream
+from reconvene.agent.stopping import Stopping
+from reconvene.agent.switchboard import Switchboard
+from reconvene.agent.worker import Process, Worker, call_roll
 from reconvene.membership import events as e
-from reconvene.membership.model import STORE_RANK, Assignment, Failure, Node, signal_name
+from reconvene.membership.model import Assignment, Roll, Stage
 from reconvene.membership.wording import some
+from reconvene.processes.status import LINK_VARIABLE, Order, Place, Status
 
-# A process in an uninterruptible wait outlasts even SIGKILL.
-KILL_DEADLINE = 10.0
-WORTH_SAYING = 3.0
-# Nothing announces the end of a process group.
-GROUP_POLL = 0.005
-
-
-@dataclass(frozen=True)
-class Process:
-    rank: int
-    child: Child
-    stderr: Stream | None
-    error_file: str = ""
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class Crew:
-    def __init__(self, node: Node, assignment: Assignment, logs: AttemptLogs, output: Output) -> None:
-        self._node = node
-        self._assignment = assignment
-        self._logs = logs
+    def __init__(
+        self,
+        config: Config,
+        environment: Environment,
+        starter: Starter,
+        keeper: Keeper,
+        log_folder: LogFolder,
+        output: Output,
+        spawn: Spawn,
+        report: Callable[[e.Report], None],
+    ) -> None:
+        self._config = config
+        self._environment = environment
+        self._starter = starter
+        self._keeper = keeper
+        self._log_folder = log_folder
         self._output = output
-        self._workers: list[Process] = []
-        self._stopping: list[Process] = []
-        self._store: Process | None = None
+        self._spawn = spawn
+        self._report = report
+        self.switchboard = Switchboard()
+        self.workers: dict[int, Worker] = {}
+        """By local rank, until they are dismissed."""
+        self.roll = Roll()
+        self.ticket = 0
+        self.stop_signal: int = signal.SIGTERM
+        self._generation: int | None = None
+        self._unreported = 0
+        self._refill: tuple[Assignment, str | None] | None = None
+        self._stopping: dict[asyncio.Task[None], tuple[Stopping, Sequence[Worker]]] = {}
+        self._logs: list[AttemptLogs] = []
 
-    async def start_store(self, starter: Starter, listener: socket.socket) -> None:
-        stderr = Stream()
-        pipe = self._output.pipe_to(stderr)
-        try:
-            self._store = Process(STORE_RANK, await starter.start_store(listener, pipe), stderr)
-        finally:
-            os.close(pipe)
+    def halt(self, keep: e.Keep, exit_status: int | None = None) -> None:
+        """With a status, workers that wait for orders exit with it, so their own clean-up runs."""
+        self._generation = self._refill = None
+        leaving = [worker for worker in self.workers.values() if not worker.is_kept(keep)]
+        for worker in leaving:
+            worker.dismissed = True
+            del self.workers[worker.local_rank]
+        for worker in self.workers.values():
+            if worker.is_placed:
+                worker.line.send(Order.INTERRUPT)
+        if leaving:
+            stopping = Stopping(leaving, self._keeper, self._output.say)
+            parked = [worker for worker in leaving if worker.alive and worker.is_parked]
+            for worker in parked:
+                worker.line.send(Order.EXIT, 128 + self.stop_signal if exit_status is None else exit_status)
+            stopping.signal(self.stop_signal, but=parked)
+            self._stopping[self._spawn(self._see_off(stopping, leaving))] = (stopping, leaving)
+        self._call_roll()
 
-    async def start_workers(self, starter: Starter, environment: Environment, interface: str | None) -> None:
-        for local_rank in range(self._node.workers):
-            logs = self._logs.of_worker(local_rank)
-            variables = environment.of_worker(self._assignment, local_rank, interface, logs.error_file)
-            try:
-                child = await starter.start_worker(local_rank, variables, logs.descriptors)
-            finally:
-                for descriptor in logs.descriptors.values():
-                    os.close(descriptor)
-            rank = self._assignment.first_rank + local_rank
-            self._workers.append(Process(rank, child, logs.stderr, logs.error_file))
+    async def settle(self, spare: Sequence[int]) -> None:
+        """Until the dismissed are gone. If no worker is left, neither is anything that they started."""
+        had_leavers = bool(self._stopping or self._logs)
+        # What a dead worker leaves behind does not hold its replacement up.
+        while waiting := [
+            task
+            for task, (_, group) in self._stopping.items()
+            if not self.workers or any(w.alive for w in group)
+        ]:
+            await asyncio.wait(waiting)
+        if had_leavers and not self.workers:
+            with contextlib.suppress(ParentGone):
+                if survivors := await self._keeper.sweep([*self._starter.own_pids, *spare]):
+                    self._output.say(f"even SIGKILL did not end pid {some(survivors)}")
+            self._close_unused_logs()
 
-    async def watch(self, report: Callable[[e.Report], None]) -> None:
-        """Report how each process ends, for as long as the training takes."""
-        generation = self._assignment.generation
+    async def refill(self, assignment: Assignment, interface: str | None) -> None:
+        self._refill = (assignment, interface)
+        await self._fill(assignment, interface)
+        for worker in self.workers.values():
+            self._let_through_gate(worker)
 
-        async def watch_one(process: Process) -> None:
-            if exit_code := await process.child.wait():
-                report(e.WorkerFailed(generation, await self._describe(process, exit_code)))
+    async def start(self, assignment: Assignment, interface: str | None) -> None:
+        self._generation, self._refill = assignment.generation, None
+        self._unreported = len(assignment.local_ranks)
+        if not assignment.heals:
+            await self._fill(assignment, interface)
+        for local_rank in assignment.local_ranks:
+            if (worker := self.workers.get(local_rank)) and worker.generation != assignment.generation:
+                self._place(worker, assignment, interface)
+        self._call_roll()
 
-        async with asyncio.TaskGroup() as group:
-            if self._store:
-                group.create_task(watch_one(self._store))
-            await asyncio.wait([group.create_task(watch_one(worker)) for worker in self._workers])
-            report(e.WorkersExited(generation))
+    def advance(self, stage: Stage) -> None:
+        self._tell_working(Order.SAVE if stage is Stage.SAVED else Order.STOP)
+
+    def release(self) -> None:
+        self._tell_working(Order.RELEASE)
 
     def forward(self, signum: int) -> None:
         """Not to their groups, where it would kill DataLoader workers or run their copy of the handler."""
-        for worker in self._workers:
+        for worker in self.workers.values():
             worker.child.signal(signum)
 
-    def kill(self) -> None:
-        for worker in self._stopping:
-            worker.child.signal_group(signal.SIGKILL)
+    def hurry(self) -> None:
+        for stopping, _ in self._stopping.values():
+            stopping.signal(signal.SIGKILL)
 
-    async def stop(self, signum: int, grace: float, keeper: Keeper) -> None:
-        """The grace is for each worker's whole group, as a shell wrapper ends before its script does."""
-        self._stopping = [worker for worker in self._workers if not worker.child.exit_code.done()]
-        orphaned = [w for w in self._workers if w.child.exit_code.done() and w.child.exit_code.result()]
-        if orphaned := [worker for worker in orphaned if worker.child.signal_group(0)]:
-            # The number of a group that has ended may be another job's by now.
-            ours = keeper.process_groups()
-            self._stopping += [worker for worker in orphaned if worker.child.pid in ours]
-        for worker in self._stopping:
-            worker.child.signal_group(signum)
-        name = signal_name(signum)
-        if not await self._ended(min(grace, WORTH_SAYING)) and grace > WORTH_SAYING:
-            self._output.say(f"waiting up to {grace:g} s for {self._living()} to end after {name}")
-            await self._ended(grace - WORTH_SAYING)
-        if self._stopping:
-            self._output.say(f"killing {self._living()}: {name} was {grace:g} s ago")
-            self.kill()
-            await self._ended(KILL_DEADLINE)
-        if self._store:
-            self._store.child.signal(signal.SIGKILL)
+    async def watch(self, process: Process) -> None:
+        """Report how it ends, however long it runs."""
+        exit_code = await process.child.wait()
+        ticket, generation = self.ticket, self._generation
+        if process.dismissed:
+            return
+        worker = process if isinstance(process, Worker) else None
+        working = worker is not None and worker.generation == generation
+        if exit_code or not working:
+            interrupted = worker is not None and worker.is_placed and not working
+            failure = await failures.describe(process, exit_code, self._output, interrupted=interrupted)
+            self._call_roll()
+            self._report(e.WorkerFailed(ticket, failure))
+        self._call_roll()
+        if working and generation and generation == self._generation:
+            self._unreported -= 1
+            if not self._unreported:
+                self._report(e.WorkersExited(generation))
 
-    def close_logs(self) -> None:
-        self._logs.close()
+    async def _fill(self, assignment: Assignment, interface: str | None) -> None:
+        empty = [local_rank for local_rank in assignment.local_ranks if local_rank not in self.workers]
+        if empty:
+            self._logs.append(logs := AttemptLogs(self._config, self._log_folder, self._output, assignment))
+        for local_rank in empty:
+            worker = self.workers[local_rank] = await self._start_worker(
+                local_rank, assignment, interface, logs
+            )
+            if assignment.heals:
+                self._send_alone(worker, assignment, interface)
+            else:
+                self._place(worker, assignment, interface)
+            worker.line.listen(functools.partial(self._hear, worker))
+            self._spawn(self.watch(worker))
 
-    async def _ended(self, within: float) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(within):
-                while True:
-                    self._stopping = [worker for worker in self._stopping if worker.child.signal_group(0)]
-                    if not self._stopping:
-                        break
-                    await asyncio.sleep(GROUP_POLL)
-        return not self._stopping
+    async def _start_worker(
+        self, local_rank: int, assignment: Assignment, interface: str | None, logs: AttemptLogs
+    ) -> Worker:
+        own = logs.of_worker(local_rank)
+        line = self.switchboard.add()
+        line.send(Order.HELLO, self._config.checkpoint_signal or 0)
+        variables = self._environment.of_worker(assignment, local_rank, interface)
+        variables |= {"TORCHELASTIC_ERROR_FILE": own.error_file, LINK_VARIABLE: line.variable}
+        try:
+            child = await self._starter.start_worker(local_rank, variables, own.descriptors)
+        finally:
+            for descriptor in own.descriptors.values():
+                os.close(descriptor)
+        rank, attempt = assignment.rank_of(local_rank), assignment.restarts
+        return Worker(rank, local_rank, attempt, child, own.stderr, own.error_file, line=line, logs=logs)
 
-    def _living(self) -> str:
-        return f"rank {some([worker.rank for worker in self._stopping])}"
+    def _place(self, worker: Worker, assignment: Assignment, interface: str | None) -> None:
+        worker.generation, worker.attempt = assignment.generation, assignment.restarts
+        self._send_place(Order.HEAL if assignment.heals else Order.FOUND, worker, assignment, interface)
 
-    async def _describe(self, process: Process, exit_code: int) -> Failure:
-        printed = await failures.last_lines(self._output, process.stderr) if process.stderr else None
-        recorded = failures.recorded_error(process.error_file)
-        return Failure(
-            rank=process.rank,
-            local_rank=process.rank - self._assignment.first_rank,
-            host=self._node.host,
-            pid=process.child.pid,
-            exit_code=exit_code,
-            detail=recorded or printed or "",
-            error_file=process.error_file.encode(errors="replace").decode() if recorded else "",
-            maybe_consequence=process is self._store
-            or failures.may_follow_from_a_peer(exit_code, recorded or printed),
-        )
+    def _send_alone(self, worker: Worker, assignment: Assignment, interface: str | None) -> None:
+        worker.alone, worker.generation = True, 0
+        self._send_place(Order.ALONE, worker, assignment, interface)
+
+    def _send_place(
+        self, order: Order, worker: Worker, assignment: Assignment, interface: str | None
+    ) -> None:
+        worker.rank = assignment.rank_of(worker.local_rank)
+        variables = self._environment.of_worker(assignment, worker.local_rank, interface)
+        neighbours = {
+            str(assignment.rank_of(each)): assignment.slots[each] for each in assignment.local_ranks
+        }
+        generation = assignment.generation + (order is Order.ALONE)
+        worker.line.send(order, Place(generation, assignment.slots[worker.local_rank], variables, neighbours))
+
+    def _let_through_gate(self, worker: Worker) -> None:
+        """One that never got past `rc.init`, while others did."""
+        if self._refill and worker.at_gate and not worker.is_placed:
+            self._send_alone(worker, *self._refill)
+
+    def _hear(self, worker: Worker, status: Status) -> None:
+        earlier, worker.status = worker.status, status
+        if worker.dismissed:
+            return
+        is_news = status.broken and not (earlier and earlier.broken)
+        if is_news and status.generation == worker.generation == self._generation:
+            self._report(e.WorkerFailed(self.ticket, failures.of_connection(worker, status.broken)))
+        self._let_through_gate(worker)
+        self._call_roll()
+
+    def _tell_working(self, order: Order) -> None:
+        for worker in self.workers.values():
+            if worker.generation == self._generation:
+                worker.line.send(order)
+
+    def _call_roll(self) -> None:
+        roll = call_roll(self.workers.values(), self._generation)
+        if roll != self.roll:
+            self.roll = roll
+            self._report(e.RollCalled(roll))
+
+    async def _see_off(self, stopping: Stopping, workers: Sequence[Worker]) -> None:
+        try:
+            await stopping.wait(self.stop_signal, self._config.shutdown_timeout)
+        finally:
+            self._stopping = {task: each for task, each in self._stopping.items() if each[0] is not stopping}
+        for worker in workers:
+            self.switchboard.remove(worker.line)
+        if self.workers:
+            self._close_unused_logs()
+
+    def _close_unused_logs(self) -> None:
+        leavers = (worker for _, group in self._stopping.values() for worker in group)
+        used = [worker.logs for worker in (*self.workers.values(), *leavers)]
+        for logs in [logs for logs in self._logs[: -1 if self.workers else None] if logs not in used]:
+            self._logs.remove(logs)
+            logs.close()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from reconvene.agent.config import TOKEN_VARIABLE, Config
 from reconvene.membership.model import Assignment
+from reconvene.processes.status import LINK_VARIABLE
 
 _PER_WORKER = (
     "RANK",
@@ -22,6 +23,7 @@ _PER_WORKER = (
     "TORCHELASTIC_MAX_RESTARTS",
     "TORCHELASTIC_USE_AGENT_STORE",
     "TORCHELASTIC_ERROR_FILE",
+    LINK_VARIABLE,
 )
 # Without the `=`, NCCL takes the name as a prefix.
 _INTERFACE_FORMATS = {"GLOO_SOCKET_IFNAME": "{}", "TP_SOCKET_IFNAME": "{}", "NCCL_SOCKET_IFNAME": "={}"}
@@ -55,14 +57,13 @@ class Environment:
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
         }
 
-    def of_worker(
-        self, assignment: Assignment, local_rank: int, interface: str | None, error_file: str
-    ) -> dict[str, str]:
+    def of_worker(self, assignment: Assignment, local_rank: int, interface: str | None) -> dict[str, str]:
+        position = assignment.local_ranks.index(local_rank)
         values: dict[str, object] = {
-            "RANK": assignment.first_rank + local_rank,
+            "RANK": assignment.first_rank + position,
             "LOCAL_RANK": 0 if self._virtual else local_rank,
             "GROUP_RANK": assignment.node_rank,
-            "ROLE_RANK": assignment.first_role_rank + local_rank,
+            "ROLE_RANK": assignment.first_role_rank + position,
             "WORLD_SIZE": assignment.world_size,
             "GROUP_WORLD_SIZE": assignment.node_count,
             "ROLE_WORLD_SIZE": assignment.role_size,
@@ -71,7 +72,6 @@ class Environment:
             "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
             "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": assignment.store.served,
-            "TORCHELASTIC_ERROR_FILE": error_file,
         }
         if interface:
             values |= {name: form.format(interface) for name, form in self._interfaces.items()}

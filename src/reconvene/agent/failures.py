@@ -5,13 +5,15 @@ import contextlib
 import json
 import re
 import signal
+import socket
 import textwrap
 import time
 from typing import Any
 
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
-from reconvene.membership.model import Outcome
+from reconvene.agent.worker import Process, Worker
+from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, Outcome
 from reconvene.membership.wording import some
 
 MAX_ERROR_FILE = 1024 * 1024
@@ -24,6 +26,42 @@ _PEER_LOSS = re.compile(
     r"|ncclRemoteError|gloo::IoException|gloo/transport|Connection was likely closed"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+async def describe(process: Process, exit_code: int, output: Output, *, interrupted: bool) -> Failure:
+    """An interrupted worker that dies of it belongs to the incident that ended its generation."""
+    printed = await last_lines(output, process.stderr) if process.stderr else None
+    recorded = recorded_error(process.error_file)
+    maybe_consequence = process.rank == STORE_RANK or may_follow_from_a_peer(exit_code, recorded or printed)
+    if isinstance(process, Worker) and process.status and process.status.raised:
+        maybe_consequence = False
+    excused = interrupted and (maybe_consequence or bool(process.killed_for) or exit_code == 0)
+    return Failure(
+        rank=process.rank,
+        local_rank=process.local_rank,
+        host=socket.gethostname(),
+        pid=process.child.pid,
+        exit_code=exit_code,
+        detail=recorded or printed or "",
+        error_file=process.error_file.encode(errors="replace").decode() if recorded else "",
+        maybe_consequence=maybe_consequence,
+        attempt=EXCUSED if excused else process.attempt,
+        killed_for=process.killed_for,
+    )
+
+
+def of_connection(worker: Process, error: str) -> Failure:
+    return Failure(
+        rank=worker.rank,
+        local_rank=worker.local_rank,
+        host=socket.gethostname(),
+        pid=worker.child.pid,
+        exit_code=1,
+        detail=error[-MAX_DETAIL:],
+        maybe_consequence=True,
+        attempt=worker.attempt,
+        alive=True,
+    )
 
 
 async def last_lines(output: Output, stream: Stream) -> str:

@@ -61,7 +61,7 @@ class WorkerLogs:
 
 
 class AttemptLogs:
-    """The files and pipes of one generation."""
+    """The files and pipes of the workers that were started together."""
 
     def __init__(self, config: Config, folder: LogFolder, output: Output, assignment: Assignment) -> None:
         self._config = config

@@ -17,6 +17,8 @@ def handle_signals(
     stop: Callable[[int], None],
     hurry: Callable[[], None],
     forward: Callable[[int], None],
+    checkpoint: Callable[[int], None],
+    checkpoint_signal: signal.Signals | None,
 ) -> None:
     loop = asyncio.get_running_loop()
     first_interrupt: float | None = None
@@ -35,3 +37,5 @@ def handle_signals(
         under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) is signal.SIG_IGN
         if not under_nohup:
             loop.add_signal_handler(signum, functools.partial(on_terminal, signum))
+    if checkpoint_signal:
+        loop.add_signal_handler(checkpoint_signal, checkpoint, checkpoint_signal)

@@ -50,6 +50,21 @@ FLAGS = (
     Flag("virtual-local-rank", "LOCAL_RANK=0 for all, each with one visible GPU"),
     Flag("fatal-exit-codes", "statuses that end the job at once", "N,N-M", values.exit_codes, "", ours=True),
     Flag("max-backoff", "the longest pause in a crash loop", "SECONDS", values.seconds, "30", ours=True),
+    Flag(
+        "min-workers",
+        "go on with this many while others are replaced",
+        "N",
+        values.whole_number,
+        "0",
+        ours=True,
+    ),
+    Flag(
+        "checkpoint-signal",
+        "on it, all ranks stop at one commit and save",
+        "NAME",
+        values.one_signal,
+        ours=True,
+    ),
     Flag("no-warm", "start each worker as a new interpreter", ours=True),
     Flag(
         "preload",

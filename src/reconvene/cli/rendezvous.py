@@ -45,6 +45,7 @@ def rendezvous(
         max_restarts=options.max_restarts,
         fatal_exit_codes=options.fatal_exit_codes,
         max_backoff=options.max_backoff,
+        min_workers=options.min_workers,
         silence=_silence(conf),
     )
     if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS]:

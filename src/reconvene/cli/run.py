@@ -1,9 +1,12 @@
 """`reconvene run`: from words and variables to the agent's configuration."""
 
 import argparse
+import dataclasses
 import signal
 import sys
 from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
 
 from reconvene.agent.config import STDERR, STDOUT, Config, Form, Logs
 from reconvene.cli import grammar, values
@@ -12,6 +15,7 @@ from reconvene.cli.flags import FLAGS
 from reconvene.cli.rendezvous import rendezvous
 from reconvene.cli.worker_count import worker_count
 from reconvene.errors import UsageError
+from reconvene.membership.model import Timings
 
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
@@ -21,7 +25,11 @@ def configure(argv: Sequence[str], variables: Mapping[str, str]) -> Config:
     remarks = _without_effect(options)
     to_run = command(words, options, variables)
     meeting, master = rendezvous(options, variables, remarks)
+    grace = _shutdown_timeout(options, variables)
+    meeting = dataclasses.replace(meeting, timings=replace(meeting.timings, grace=grace))
     workers = grammar.checked(worker_count, "--nproc-per-node", options.nproc_per_node)
+    if meeting.terms.max_nodes == 1 and options.min_workers > workers:
+        raise UsageError(f"--min-workers={options.min_workers} is more than the job's {workers}")
     if options.virtual_local_rank:
         _check_devices(variables.get("CUDA_VISIBLE_DEVICES"), workers)
     if options.local_ranks_filter and min(options.local_ranks_filter) >= workers:
@@ -44,7 +52,7 @@ def configure(argv: Sequence[str], variables: Mapping[str, str]) -> Config:
         warm=warm,
         preload=tuple(options.preload or ()),
         signals=_signals(options.signals_to_handle, remarks),
-        shutdown_timeout=_shutdown_timeout(options, variables),
+        checkpoint_signal=options.checkpoint_signal,
         virtual_local_rank=bool(options.virtual_local_rank),
         remarks=tuple(remarks),
     )
@@ -72,7 +80,7 @@ def _shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str])
     if options.shutdown_timeout is not None:
         return float(options.shutdown_timeout)
     text = variables.get(SHUTDOWN_VARIABLE)
-    return grammar.checked(values.seconds, SHUTDOWN_VARIABLE, text) if text else Config.shutdown_timeout
+    return grammar.checked(values.seconds, SHUTDOWN_VARIABLE, text) if text else Timings().grace
 
 
 def _check_devices(visible: str | None, workers: int) -> None:

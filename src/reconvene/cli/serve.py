@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import errno
 import sys
 from collections.abc import Sequence
 
@@ -21,7 +22,10 @@ def serve(argv: Sequence[str]) -> None:
         listener = addresses.listen(host, port)
     except OSError as error:
         where = addresses.Endpoint(host, port) if host else f"port {port}"
-        raise UsageError(f"cannot listen on {where}: {error.strerror}") from None
+        hint = "; an agent on this host serves it unless it has --rdzv-conf=is_host=0" * (
+            error.errno == errno.EADDRINUSE
+        )
+        raise UsageError(f"cannot listen on {where}: {error.strerror}{hint}") from None
 
     def announce() -> None:
         address, port = listener.getsockname()[:2]

@@ -123,3 +123,10 @@ def signal_named(text: str) -> signal.Signals | None:
     """None for what is no signal, or cannot be handled."""
     found = signal.Signals.__members__.get("SIG" + text.strip().upper().removeprefix("SIG"))
     return None if found in (signal.SIGKILL, signal.SIGSTOP) else found
+
+
+def one_signal(text: str) -> signal.Signals:
+    found = signal_named(text)
+    if found is None or found is signal.SIGCHLD:
+        raise ValueError("expected the name of a signal that can be handled, such as USR1")
+    return found

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from reconvene.errors import NODE_LOST
 from reconvene.membership.directory import WARM_UP
-from reconvene.membership.model import DEFAULT_JOB_ID, Node, Terms, Timings
+from reconvene.membership.model import DEFAULT_JOB_ID, Node, Outcome, Terms, Timings
 
 MAJORITY_LAST_CALL = 5.0
 # Outlasts the 30 s for which DNS servers commonly remember that a name did not exist.
@@ -39,6 +40,11 @@ def another_job(ours: Node, terms: Terms, commands: Collection[str], theirs: Nod
         f"{ours.name} already runs a job at this endpoint, and {theirs.name} came with "
         "another command; give each job its own --rdzv-id"
     )
+
+
+def superseded(veteran: Node, newcomer: Node) -> Outcome:
+    reason = f"{veteran.name} was cut off from its job, and {newcomer.name} has come with another"
+    return Outcome(NODE_LOST, reason)
 
 
 def rank_clash(holder: Node, newcomer: Node) -> str:

@@ -52,6 +52,10 @@ class Ledger:
         return self.decree.run if self.decree else ""
 
     @property
+    def trusts_refusals(self) -> bool:
+        return self.decree is not None and self.decree.trusts_refusals
+
+    @property
     def age(self) -> float:
         return self._clock.now - self._born if self.decree else 0.0
 

@@ -26,6 +26,7 @@ class Context:
         """Where the last coordinator that this node followed was."""
         self.spares = 0
         """How many that coordinator had."""
+        self.former_commands: tuple[str, ...] = ()
         self.effects: list[e.Effect] = []
         self.to_self: deque[AnyMessage] = deque()
         self._links = itertools.count(OWN_LINK + 1)
@@ -52,4 +53,5 @@ class Context:
     def forget_run(self) -> None:
         """A node that forgets its votes must never cast one under its old name."""
         self.node = msgspec.structs.replace(self.node, id=next(self._lives))
+        self.former_commands = (self.node.command, *self.ledger.roster.commands)
         self.ledger = Ledger(self.clock, self.own_terms)

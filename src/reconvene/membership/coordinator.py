@@ -7,12 +7,14 @@ Messages only record what they say. `review` acts on all of it at once, so the w
 stays constant in a job of any size.
 """
 
+from reconvene.membership import founding, penalties, policy, ranks, waiting
 from reconvene.membership import messages as m
-from reconvene.membership import penalties, policy, ranks, waiting
 from reconvene.membership.consensus import NEVER, Round
 from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.decree import Ballot, Decree, Entry, Proposal
 from reconvene.membership.model import HEARTBEAT
+from reconvene.membership.probes import Probes
+from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat, Seats
 
 # A review looks at every node, so a larger job has them less often.
@@ -25,7 +27,10 @@ class Coordinator:
         self._clock = context.clock
         self._ledger = context.ledger
         self.seats = Seats(context)
+        self.probes = Probes(context, self.seats)
         self.may_found = False
+        self.too_early = False
+        """The directory is new, and a run that exists may not have made itself known yet."""
         self.obstacle = "the job's coordinator"
         """What keeps it from founding or joining a run."""
         self.hint = ""
@@ -77,10 +82,16 @@ class Coordinator:
             self.out_of_office_since = self._clock.awake
         if in_office != self.in_office:
             self.in_office, self._next_pulse = in_office, NEVER
+            if in_office and ledger.roster.entries[0].node.id != self._context.node.id:
+                self._context.say("this node coordinates the job now")
         self._greet([seat for seat in present.values() if not seat.greeted])
         if not ledger.run:
-            return policy.found(self._context, self.seats) if self.may_found else None
-        return self._deliberate() if in_office else None
+            may_found = self.may_found and not self.too_early
+            return founding.found(self._context, self.seats) if may_found else None
+        if not in_office:
+            return None
+        self.probes.tick()
+        return self._deliberate()
 
     def announce(self, *, news: bool) -> None:
         """Pass on the ledger's new decree. It is news unless we proposed it ourselves."""
@@ -108,7 +119,7 @@ class Coordinator:
     def _note(self, seat: Seat, message: m.ToCoordinator) -> None:
         match message:
             case m.State():
-                if not seat.state.failure:
+                if not seat.state.failure or seat.state.pause != message.pause:
                     seat.failure_seen = self._clock.awake
                 seat.state = message
             case m.Promise(number, ballot, accepted) if round := self._round_for(number, ballot):
@@ -131,8 +142,8 @@ class Coordinator:
         if len(silent) < len(self.missing) or (round and not ledger.is_decisive(round.promises, silent)):
             return None
         # Asked again after the promises, by which time a node that died with its workers is known as lost.
-        review = policy.Review(self._context, self.seats, silent, self._since, self._had_outage)
-        decree = (round and round.inherited()) or review.successor()
+        review = Review(self._context, self.seats, silent, self._since, self._had_outage)
+        decree = (round and round.inherited()) or policy.successor(review, self.probes.refused_alive())
         if round and decree:
             round.proposal = Proposal(round.ballot, decree)
         elif decree or any(seat.undecided for seat in self._voting_seats()):
@@ -206,6 +217,8 @@ class Coordinator:
                 return cut_off if self.may_found else f"{cut_off}; {self.obstacle}", False
             if not self.may_found:
                 return self.obstacle, False
+            if len(present) >= ledger.terms.max_nodes:
+                return "", True
             short = len(present) < ledger.terms.min_nodes
             text = waiting.headcount(context, self.seats)
             return f"{text}; {self.hint}" if short and self.hint else text, not short
@@ -216,8 +229,11 @@ class Coordinator:
             return waiting.silence_of(self.missing), True
         if len(ledger.voters) < ledger.terms.min_nodes and not ledger.decree.store:
             return waiting.headcount(context, self.seats), True
-        slow = not ledger.decree.store and self._clock.awake - self._since >= waiting.SLOW_PREPARATION
-        return waiting.unprepared(context, self.seats) if slow else "", True
+        if ledger.decree.store:
+            return "", True
+        if unprepared := waiting.unprepared(context, self.seats):
+            return unprepared if self._clock.awake - self._since >= waiting.SLOW_PREPARATION else "", True
+        return waiting.busy_workers(context, self.seats), True
 
     def _spare_waits_for(self, seat: Seat) -> str:
         assert self._ledger.decree

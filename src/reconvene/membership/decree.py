@@ -1,8 +1,10 @@
 """What a run's nodes agree on. A run is one line of decrees, numbered from 1.
 
-    pause   these nodes are the job; stop all workers and prepare      (no store)
+    pause   these nodes are the job; end the generation and prepare     (no store)
     run     start a new generation on the same nodes                   (a store)
     end     the job's outcome
+
+Further run decrees in one generation steer workers that commit their state.
 
 The nodes on a decree's roster are the ones who vote on the next.
 """
@@ -12,7 +14,7 @@ import zlib
 import msgspec
 from msgspec.structs import replace
 
-from reconvene.membership.model import Node, Outcome, Store, Terms, Value
+from reconvene.membership.model import Node, Outcome, Stage, Store, Terms, Value
 
 MAX_ROSTER = 16 * 1024 * 1024
 
@@ -21,6 +23,8 @@ class Entry(Value, frozen=True, array_like=True, gc=False):
     node: Node
     address: str
     node_rank: int
+    slots: tuple[int, ...] = ()
+    """By local rank. Empty while every slot is its worker's rank."""
 
 
 class Roster(Value, frozen=True):
@@ -43,6 +47,8 @@ class Strikes(Value, frozen=True):
     count: int
     last: float
     until: float
+    symptom: tuple[int, int] | None = None
+    """The rank and exit code of its last failure."""
 
 
 class Decree(Value, frozen=True):
@@ -51,6 +57,8 @@ class Decree(Value, frozen=True):
     terms: Terms
     roster: bytes
     """Packed, since every node holds it but few have to read it."""
+    pause: int
+    """The number of the latest pause."""
     reason: str = ""
     gaps: tuple[int, ...] = ()
     """During a pause, the node ranks that have fallen vacant since the last generation."""
@@ -64,6 +72,20 @@ class Decree(Value, frozen=True):
     quick_failures: int = 0
     resume: float = 0.0
     strikes: tuple[Strikes, ...] = ()
+    leavers: tuple[str, ...] = ()
+    """Nodes that have said goodbye, and whose workers may still be saving."""
+    trusts_refusals: bool = True
+    recovering: bool = False
+    """Workers hold state that can heal others, so they are kept through the pause."""
+    shares: dict[str, tuple[int, ...]] = {}  # noqa: RUF012  msgspec copies it.
+    """The local ranks that take part, for nodes where not all do."""
+    stage: Stage = Stage.OUTSIDE
+    """STOPPED or SAVED, if the workers are to get there."""
+    released: tuple[int, int] = (0, 0)
+    """The last generation in which an elastic function was allowed to return, and how often."""
+
+    def is_idle(self, node: Node) -> bool:
+        return self.shares.get(node.id) == ()
 
     def unpack_roster(self) -> Roster:
         return _ROSTER.decode(zlib.decompressobj().decompress(self.roster, MAX_ROSTER))

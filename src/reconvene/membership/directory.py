@@ -35,6 +35,8 @@ class Yours(Message, frozen=True):
     others_forming: int
     outsider: Claim | None
     """The last agent on another host that asked for this confined job."""
+    warming_up: bool = False
+    """A run of this job may exist that has yet to register."""
 
 
 class Elsewhere(Message, frozen=True):
@@ -89,7 +91,7 @@ class Directory:
         if claim.standing.run:
             return Yours(0, None)
         forming = sum(not other.claim.standing.run for other in self._holders.values())
-        return Yours(forming - 1, holder.outsider if holder else None)
+        return Yours(forming - 1, holder.outsider if holder else None, now < self._warm_at)
 
     def withdraw(self, job: bytes, asker: object) -> None:
         if job in self._holders and self._holders[job].asker is asker:

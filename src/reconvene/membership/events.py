@@ -8,7 +8,7 @@ import enum
 
 from reconvene.membership.directory import Answer, Claim
 from reconvene.membership.messages import AnyMessage
-from reconvene.membership.model import Assignment, Failure, Outcome, Route, Store, Value
+from reconvene.membership.model import Assignment, Failure, Goodbye, Outcome, Roll, Route, Stage, Store, Value
 
 
 class Tick(Value, frozen=True):
@@ -55,7 +55,8 @@ class Prepared(Value, frozen=True):
 
 
 class WorkerFailed(Value, frozen=True):
-    generation: int
+    ticket: int
+    """Of the last `Prepare` that the agent had seen. It deals with earlier failures at the next."""
     failure: Failure
 
 
@@ -63,11 +64,23 @@ class WorkersExited(Value, frozen=True):
     generation: int
 
 
+class RollCalled(Value, frozen=True):
+    roll: Roll
+
+
+class Retire(Value, frozen=True):
+    goodbye: Goodbye
+
+
 class Leave(Value, frozen=True):
     outcome: Outcome
 
 
-Report = Loaded | Prepared | WorkerFailed | WorkersExited | Leave
+class Stopped(Value, frozen=True):
+    """After `Finish`: no worker is left."""
+
+
+Report = Loaded | Prepared | WorkerFailed | WorkersExited | RollCalled | Retire | Leave | Stopped
 Event = Tick | Connected | Received | Closed | Answered | Report
 
 
@@ -100,24 +113,47 @@ class Say(Value, frozen=True):
     text: str
 
 
+class Keep(enum.Enum):
+    NONE = enum.auto()
+    SURVIVORS = enum.auto()
+    """Those that can go on in their process."""
+    ALL = enum.auto()
+    """Also those that were started to be healed."""
+
+
 class Halt(Value, frozen=True):
-    """Stop the workers."""
+    """The generation has ended. Interrupt the workers that are kept, and stop the rest."""
+
+    keep: Keep
 
 
 class Prepare(Value, frozen=True):
-    """Answer `Prepared` once no worker runs and libraries are loaded."""
+    """Answer `Prepared` once the workers that are not kept are gone, and libraries are loaded."""
 
     ticket: int
+    restarts: int
     hosts_store: bool
+    refill: Assignment | None
+    """In a recovery: start a worker in each empty slot, and have it assume this."""
+    delay: float
+    """The back-off before that."""
 
 
 class Start(Value, frozen=True):
     assignment: Assignment
 
 
+class Advance(Value, frozen=True):
+    stage: Stage
+
+
+class Release(Value, frozen=True):
+    """Every worker has finished the elastic function, so it may return."""
+
+
 class Finish(Value, frozen=True):
     outcome: Outcome
 
 
-Order = Halt | Prepare | Start | Finish
+Order = Halt | Prepare | Start | Advance | Release | Finish
 Effect = Dial | Send | Close | Ask | Withdraw | Say | Order

@@ -36,7 +36,8 @@ class Knocker:
     def tick(self, coordinator: Coordinator) -> None:
         context, listing = self._context, self._listing
         ledger, node = context.ledger, context.node
-        due = self._asked_at + (directory.REFRESH if ledger.run or coordinator.may_found else RETRY)
+        settled = ledger.run or (coordinator.may_found and not coordinator.too_early)
+        due = self._asked_at + (directory.REFRESH if settled else RETRY)
         if ledger.run and not coordinator.in_office and not self._connected:
             due = max(due, coordinator.out_of_office_since + TAKEOVER)
         if not self._waiting and context.clock.reached(due):
@@ -65,6 +66,7 @@ class Knocker:
                 return admission.loopback_clash(node.host, outsider.host)
             case directory.Yours():
                 coordinator.may_found, coordinator.hint = True, self._hint(answer)
+                coordinator.too_early = answer.warming_up and not self._listing.confined
             case directory.Elsewhere():
                 coordinator.may_found = False
             case directory.Confined(host):

@@ -6,7 +6,7 @@ from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
 from reconvene.membership.decree import Decree
-from reconvene.membership.model import Outcome
+from reconvene.membership.model import Assignment, Outcome, Stage
 from reconvene.membership.wording import count
 
 MAX_FAILED_RANKS = 64
@@ -18,63 +18,115 @@ class Member:
         self.state = m.State()
         self.has_run = False
         self.finished = False
+        self.stopped = False
+        self._active = False
+        """Its agent has been told to prepare or start, and not to halt since."""
         self._running = False
         self._ticket = 0
-        self._preparing = 0
+        self._said = ""
+        self._stage = Stage.OUTSIDE
+        self._released = (0, 0)
 
     def report(self, report: e.Report) -> None:
         state = self.state
         match report:
             case e.Loaded():
                 self.state = replace(state, loaded=True)
-            case e.Prepared(self._ticket, store) if self._preparing:
-                self.state = replace(state, prepared=self._preparing, store=store)
-            case e.WorkerFailed(state.generation, failure) if self._running:
-                is_cause = not state.failure or state.failure.maybe_consequence > failure.maybe_consequence
+            case e.Prepared(self._ticket, store) if self._active:
+                self.state = replace(state, prepared=True, store=store)
+            case e.WorkerFailed(self._ticket, failure) if self._active:
+                is_cause = not state.failure or failure.precedence < state.failure.precedence
                 ranks = (*state.failed_ranks, failure.rank)[:MAX_FAILED_RANKS]
                 self.state = replace(
                     state, failure=failure if is_cause else state.failure, failed_ranks=ranks
                 )
             case e.WorkersExited(state.generation) if self._running:
                 self.state = replace(state, exited=True)
+            case e.RollCalled(roll):
+                self.state = replace(state, roll=roll)
+            case e.Stopped():
+                self.stopped = True
+            case e.Retire(goodbye) if not self.finished:
+                self.state = replace(state, goodbye=goodbye)
+                if self._context.node.id not in self._context.ledger.voters:
+                    self.let_go()
             case e.Leave(outcome) if not self.finished:
                 self.state = replace(state, leaving=outcome)
                 self.finish(outcome)
 
     def obey(self, decree: Decree) -> None:
+        effects = self._context.effects
+        if decree.reason and decree.reason != self._said and not (self.finished or decree.outcome):
+            self._context.say(decree.reason)
+        self._said = decree.reason
+        if self._running and decree.released[0] == self.state.generation and decree.released > self._released:
+            self._released = decree.released
+            effects.append(e.Release())
         if decree.outcome:
             self.finish(decree.outcome)
-        elif decree.store is None or decree.generation != self.state.generation:
-            self._halt(decree.reason)
+        elif decree.pause != self.state.pause:
+            self._halt(e.Keep.ALL if decree.recovering else e.Keep.SURVIVORS)
+        elif self._running:
+            self._advance(decree)
 
     def take_part(self, commit: m.Commit) -> None:
-        decree, assignment = self._context.ledger.decree, commit.assignment
-        if self.finished or commit.node_rank is None or decree is None:
+        decree, assignment, state = self._context.ledger.decree, commit.assignment, self.state
+        if commit.node_rank is None:
+            self.let_go()
+        elif self.finished or decree is None:
             return
-        if decree.store is None and self._preparing != decree.number:
-            self._ticket, self._preparing = self._ticket + 1, decree.number
-            self._context.effects.append(e.Prepare(self._ticket, hosts_store=commit.node_rank == 0))
-        elif assignment and assignment.generation > self.state.generation:
-            self._running = self.has_run = True
-            self.state = m.State(loaded=True, generation=assignment.generation)
-            if assignment.generation > 1 and decree.terms.max_nodes > 1:
-                size = f"{count(assignment.world_size, 'worker')} on {count(assignment.node_count, 'node')}"
-                self._context.say(f"going on with {size}; this is node {assignment.node_rank}")
-            self._context.effects.append(e.Start(assignment))
+        elif decree.store is None and state.pause != decree.pause:
+            self._active, self._ticket = True, self._ticket + 1
+            self.state = replace(state, pause=decree.pause, prepared=False, failure=None, failed_ranks=())
+            delay = max(0.0, decree.resume - commit.age)
+            self._context.effects.append(
+                e.Prepare(self._ticket, decree.restarts, commit.node_rank == 0, assignment, delay)
+            )
+        elif decree.store and assignment and assignment.generation > state.generation:
+            self._start(decree, assignment)
+
+    @property
+    def is_gone(self) -> bool:
+        return self.finished and (self.stopped or not self.has_run)
+
+    def let_go(self) -> None:
+        """The job does not need this node's workers, so a goodbye need not wait."""
+        if self.state.goodbye:
+            self.report(e.Leave(self.state.goodbye.outcome))
 
     def forget_run(self, reason: str) -> None:
-        self._halt(reason)
-        self._preparing = 0
-        self.state = m.State(loaded=self.state.loaded, leaving=self.state.leaving)
+        self._active = True  # Even a spare may have workers, whose commits mean nothing in another run.
+        self._context.say(reason)
+        self._running = False
+        self._halt(e.Keep.NONE)
+        self._released = (0, 0)
+        self.state = m.State(loaded=self.state.loaded)
 
     def finish(self, outcome: Outcome) -> None:
         if not self.finished:
-            self.finished, self._running = True, False
+            self.finished, self._active, self._running = True, False, False
             self._context.effects.append(e.Finish(outcome))
 
-    def _halt(self, reason: str) -> None:
-        if not self.finished and (reason or self._running):
-            self._context.say(reason or "the job has gone on without this node")
-        if self._running:
-            self._running = False
-            self._context.effects.append(e.Halt())
+    def _start(self, decree: Decree, assignment: Assignment) -> None:
+        self._running = self.has_run = True
+        self._stage = Stage.OUTSIDE
+        self.state = replace(self.state, loaded=True, generation=assignment.generation, exited=False)
+        if assignment.generation > 1 and decree.terms.max_nodes > 1:
+            size = f"{count(assignment.world_size, 'worker')} on {count(assignment.node_count, 'node')}"
+            self._context.say(f"going on with {size}; this is node {assignment.node_rank}")
+        elif assignment.generation > 1 and decree.terms.min_workers:
+            self._context.say(f"going on with {count(assignment.world_size, 'worker')}")
+        self._context.effects.append(e.Start(assignment))
+        self._advance(decree)
+
+    def _advance(self, decree: Decree) -> None:
+        if decree.stage > self._stage:
+            self._stage = decree.stage
+            self._context.effects.append(e.Advance(decree.stage))
+
+    def _halt(self, keep: e.Keep) -> None:
+        if self._running and not self._said and self._context.node.id not in self._context.ledger.voters:
+            self._context.say("the job has gone on without this node")
+        if self._active:
+            self._active = self._running = False
+            self._context.effects.append(e.Halt(keep))

@@ -7,7 +7,7 @@ member's link to its coordinator with `Join`. Every vote names the decree that i
 from msgspec import Struct
 
 from reconvene.membership.decree import Ballot, Decree, Proposal, Standing
-from reconvene.membership.model import Assignment, Failure, Node, Outcome, Route, Store, Terms
+from reconvene.membership.model import Assignment, Failure, Goodbye, Node, Outcome, Roll, Route, Store, Terms
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -35,13 +35,17 @@ class State(Message, frozen=True):
     """All that a coordinator needs to know of a node, so that a new one can carry on from it."""
 
     loaded: bool = False
-    prepared: int = 0
-    """The pause for which no worker runs here, and new ones can start at once."""
+    pause: int = 0
+    """The one that `prepared` and `failure` have come after."""
+    prepared: bool = False
+    """Its workers have been stopped or interrupted, and new ones can start at once."""
     store: Store | None = None
     generation: int = 0
     failure: Failure | None = None
     failed_ranks: tuple[int, ...] = ()
     exited: bool = False
+    roll: Roll = Roll()
+    goodbye: Goodbye | None = None
     leaving: Outcome | None = None
     """Why, and how the job ends if it cannot do without this node."""
 
@@ -58,6 +62,8 @@ class Join(Message, frozen=True):
     """It has voted for a decree whose fate it does not know."""
     vouched_ago: float
     veteran: bool
+    former_commands: tuple[str, ...]
+    """Of the run that it has lost, if it has no other."""
     stamp: float
 
 

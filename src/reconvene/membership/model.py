@@ -1,5 +1,6 @@
 """The values that membership reasons about."""
 
+import enum
 import signal
 
 from msgspec import Struct
@@ -8,6 +9,8 @@ from reconvene.errors import LAUNCHER_FAILED, signal_status
 
 DEFAULT_JOB_ID = "none"
 STORE_RANK = -1
+# The attempt of a failure that costs nothing.
+EXCUSED = -1
 HEARTBEAT = 0.5
 DEFAULT_SILENCE = 3.0
 LOOPBACK = "127.0.0.1"
@@ -28,6 +31,8 @@ class Terms(Value, frozen=True):
     max_backoff: float = 30.0
     silence: float = DEFAULT_SILENCE
     """Seconds without a word after which a node may be left out."""
+    min_workers: int = 0
+    """With this many ready, a recovery does not wait for the rest. 0 waits for all."""
 
     @property
     def nnodes(self) -> str:
@@ -42,6 +47,8 @@ class Timings(Value, frozen=True):
     join: float = 600.0
     last_call: float | None = None
     close: float = 5.0
+    grace: float = 30.0
+    """What stopping workers may take."""
 
 
 class Node(Value, frozen=True, array_like=True, gc=False):
@@ -98,6 +105,43 @@ class Assignment(Value, frozen=True):
     address: str
     store_address: str
     store: Store
+    local_ranks: tuple[int, ...]
+    """The workers that take part, which have the ranks from `first_rank` on."""
+    slots: tuple[int, ...]
+    """By local rank."""
+    heals: bool
+    """Its workers run already, and meet in the elastic function."""
+
+    def rank_of(self, local_rank: int) -> int:
+        return self.first_rank + self.local_ranks.index(local_rank)
+
+
+class Stage(enum.IntEnum):
+    """Where workers are, as seen from the elastic function."""
+
+    OUTSIDE = 0
+    INSIDE = 1
+    FINISHED = 2
+    STOPPED = 3
+    """At the commit that all have agreed on."""
+    SAVED = 4
+
+
+class Roll(Value, frozen=True):
+    """A node's workers, as far as they have called `rc.init`."""
+
+    declared: bool = False
+    holds_state: bool = False
+    """One of them can heal others."""
+    ready: tuple[int, ...] = ()
+    """The local ranks that wait at the elastic function."""
+    awaited: tuple[int, ...] = ()
+    """Ranks that have yet to notice that their generation has ended."""
+    stage: Stage = Stage.OUTSIDE
+    """Of the slowest."""
+    finishes: int = 0
+    """How often all have finished an elastic function in this generation."""
+    progressed: bool = False
 
 
 class Failure(Value, frozen=True):
@@ -114,16 +158,31 @@ class Failure(Value, frozen=True):
     error_file: str = ""
     maybe_consequence: bool = False
     """It may have failed only because a peer went away."""
+    attempt: int = 0
+    """The restart count when it was last started or healed. An earlier one has been paid for."""
+    alive: bool = False
+    """Only its connections broke."""
+    killed_for: str = ""
+    """Why its agent killed it."""
+
+    @property
+    def precedence(self) -> tuple[int, bool]:
+        """The lowest is the likeliest cause."""
+        return -self.attempt, self.maybe_consequence
 
     @property
     def status(self) -> int:
         if self.rank == STORE_RANK:
             return LAUNCHER_FAILED
-        return signal_status(-self.exit_code) if self.exit_code < 0 else self.exit_code
+        return signal_status(-self.exit_code) if self.exit_code < 0 else self.exit_code or 1
 
     @property
     def headline(self) -> str:
-        if self.exit_code < 0:
+        if self.alive:
+            how = "lost its connection to a peer"
+        elif self.killed_for:
+            how = f"was killed for being {self.killed_for}"
+        elif self.exit_code < 0:
             how = f"was killed by {signal_name(-self.exit_code)}"
         else:
             how = f"exited with code {self.exit_code}"
@@ -138,6 +197,13 @@ class Outcome(Value, frozen=True):
     cause: Failure | None = None
     consequences: tuple[int, ...] = ()
     """The other ranks that had failed when the outcome was decided."""
+
+
+class Goodbye(Value, frozen=True):
+    """A node's wish to go once its workers have stopped at a commit."""
+
+    outcome: Outcome
+    ends_job: bool = False
 
 
 def signal_name(signum: int) -> str:

@@ -82,6 +82,10 @@ class Peer:
                 self._receive(link, message)
             case e.Tick():
                 self._tick()
+            case e.Connected(link) | e.Closed(link) if (
+                isinstance(role, Leading) and link in role.coordinator.probes.calls
+            ):
+                role.coordinator.probes.end(event)
             case e.Connected(link, route) if isinstance(role, Leading) and link in role.search.calls:
                 role.search.connected(link, route)
             case e.Connected(link):
@@ -116,6 +120,7 @@ class Peer:
                 self.context.close(link)
         else:
             self.role.coordinator.seats.close(farewell)
+            self.role.coordinator.probes.close()
             self.role.search.close()
             if self._knocker:
                 self._knocker.withdraw()
@@ -129,6 +134,7 @@ class Peer:
 
     def _give_up_run(self, reason: str) -> None:
         self._quit_role(m.Disband(reason))
+        self.member.let_go()
         if self.member.finished:
             self.done = True
         else:
@@ -154,6 +160,7 @@ class Peer:
             undecided=ledger.accepted is not None,
             vouched_ago=context.clock.awake - ledger.vouched,
             veteran=self.veteran,
+            former_commands=() if ledger.run or not self.veteran else context.former_commands,
             stamp=context.clock.now,
         )
 
@@ -166,15 +173,18 @@ class Peer:
         if self._leave_by is not None and clock.reached(self._leave_by):
             self._end()
         elif reason := self._wait.tick():
-            self._end(Outcome(NODE_LOST if self.member.has_run else NEVER_FORMED, reason), for_all=True)
+            self._end(
+                Outcome(NODE_LOST if self.veteran or self.member.has_run else NEVER_FORMED, reason),
+                for_all=True,
+            )
         elif isinstance(role, Leading):
             self._coordinate(role.coordinator, role.search)
         elif clock.reached(role.heard + context.ledger.terms.silence):
             self._lose_coordinator(role, silent=True)
 
     def _coordinate(self, coordinator: Coordinator, search: Search) -> None:
-        if coordinator.seats.conflict:
-            self._end(coordinator.seats.conflict, for_all=True)
+        if conflict := coordinator.seats.conflict:
+            self._end(conflict, for_all=conflict.status == USAGE)
         elif decree := coordinator.review():
             self._learn(decree, self.context.ledger.age, news=False)
         elif self.context.ledger.run and not coordinator.missing and self._adrift(coordinator):
@@ -234,12 +244,11 @@ class Peer:
             self._learn(decree, commit.age)
         if self.done or commit.number != ledger.number:
             return
-        if self.member.finished and commit.node_rank is None:
-            self._end()
-            return
         state = self.member.state
         self.member.take_part(commit)
-        if self.member.state is not state:
+        if self.member.is_gone and commit.node_rank is None:
+            self._end()
+        elif self.member.state is not state:
             self.context.send(link, self.member.state)
 
     def _report(self, report: e.Report) -> None:
@@ -247,7 +256,7 @@ class Peer:
         self.member.report(report)
         if self.member.state is not state:
             context.send(self.role.link if isinstance(self.role, Following) else OWN_LINK, self.member.state)
-        if self.member.finished and self._leave_by is None:
+        if self.member.is_gone and self._leave_by is None:
             # A voter stays until a decree leaves it out, so that the others keep their quorum.
             self._leave_by = context.clock.awake + context.timings.close
             if context.node.id not in context.ledger.voters:
@@ -287,7 +296,9 @@ class Peer:
         elif link not in role.search.calls:
             role.coordinator.disconnect(link)
         else:
-            call = role.search.end(link, dead=event.ending is e.Ending.REFUSED)
+            call = role.search.end(
+                link, dead=event.ending is e.Ending.REFUSED and self.context.ledger.trusts_refusals
+            )
             role.coordinator.obstacle = where = (
                 f"the coordinator at {call.address} port {call.port}: {event.why}"
             )

@@ -19,28 +19,56 @@ FORGIVEN = 600.0
 MAX_HOSTS_WITH_STRIKES = 256
 
 
-def charge(decree: Decree, cause: Failure, age: float) -> Decree:
-    quick = decree.quick_failures + 1 if age - decree.started < PROGRESS else 0
+def charge(decree: Decree, cause: Failure, age: float, in_process: bool, progressed: bool) -> Decree:
+    quick = 0 if progressed or age - decree.started >= PROGRESS else decree.quick_failures + 1
     backoff = _doubling(quick - QUICK_FAILURES_WITHOUT_BACKOFF, FIRST_BACKOFF, decree.terms.max_backoff)
-    reason = f"{cause.headline}; restart {decree.restarts + 1} of {decree.terms.max_restarts}"
+    remedy = "recovery" if in_process else "restart"
+    reason = f"{cause.headline}; {remedy} {decree.restarts + 1} of {decree.terms.max_restarts}"
     if backoff:
         reason += f" in {backoff:g} s, as {quick} starts in a row failed within {PROGRESS:g} s"
     return replace(
-        strike(decree, [cause.host], age),
+        blame(decree, cause, age),
         reason=reason,
         restarts=decree.restarts + 1,
         quick_failures=quick,
         resume=age + backoff,
+        started=age + backoff,
     )
 
 
-def strike(decree: Decree, hosts: Iterable[str], age: float) -> Decree:
+def credit(decree: Decree, age: float) -> Decree:
+    """For a generation that ends without a failure."""
+    return replace(decree, quick_failures=0) if decree.store and age - decree.started >= PROGRESS else decree
+
+
+def blame(decree: Decree, cause: Failure, age: float) -> Decree:
+    """A failure that follows its rank from a benched host to another is no host's fault."""
+    symptom = (cause.rank, cause.exit_code)
+    wronged = [s for s in cooling(decree, age).values() if s.symptom == symptom and s.host != cause.host]
+    if wronged:
+        return replace(decree, strikes=tuple(each for each in decree.strikes if each not in wronged))
+    return strike(decree, [cause.host], age, symptom)
+
+
+def strike(
+    decree: Decree, hosts: Iterable[str], age: float, symptom: tuple[int, int] | None = None
+) -> Decree:
     """A host's first strike costs it nothing."""
-    strikes = {each.host: each for each in decree.strikes if age - each.until < FORGIVEN}
+    strikes = _current(decree, age)
     for host in hosts:
         count = strikes.pop(host).count + 1 if host in strikes else 1
-        strikes[host] = Strikes(host, count, age, age + _doubling(count - 1, FIRST_COOL_DOWN, MAX_COOL_DOWN))
+        until = age + _doubling(count - 1, FIRST_COOL_DOWN, MAX_COOL_DOWN)
+        strikes[host] = Strikes(host, count, age, until, symptom)
     return replace(decree, strikes=tuple(strikes.values())[-MAX_HOSTS_WITH_STRIKES:])
+
+
+def has_sat_out(decree: Decree, host: str, age: float) -> bool:
+    strikes = _current(decree, age).get(host)
+    return strikes is not None and strikes.count > 1
+
+
+def _current(decree: Decree, age: float) -> dict[str, Strikes]:
+    return {each.host: each for each in decree.strikes if age - each.until < FORGIVEN}
 
 
 def cooling(decree: Decree, age: float) -> dict[str, Strikes]:

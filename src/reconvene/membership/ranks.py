@@ -1,46 +1,71 @@
-"""From an ordered list of nodes to each one's address and ranks."""
+"""From an ordered list of nodes to each one's address, slots and ranks."""
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from reconvene.membership.decree import Decree, Entry, Roster
 from reconvene.membership.messages import Join
-from reconvene.membership.model import LOOPBACK, Assignment, Node
+from reconvene.membership.model import LOOPBACK, Assignment, Node, Store
+
+MAX_COMMANDS = 4096
+NO_STORE = Store(0, served=True)
 
 
 def founding_order(node: Node) -> tuple[int, str, int]:
     return (node.rank or 0, node.host, node.pid)
 
 
-def enrol(members: Sequence[Join], coordinator: str, before: Mapping[str, Entry]) -> tuple[Entry, ...]:
-    """A roster's entries, for members in the order of their ranks.
+def enrol(members: Sequence[Join], coordinator: str, before: Roster) -> Roster:
+    """For members in the order of their ranks.
 
     A connection within the coordinator's host shows nothing about the network. Nodes there take
     the address at which the other hosts reached it.
     """
     remote = [join.route if join.route and not join.route.within_one_host else None for join in members]
     reached_at = Counter(route.far for route in remote if route).most_common(1)
-    earlier = before[coordinator].address if coordinator in before else LOOPBACK
+    earlier = next((entry.address for entry in before.entries if entry.node.id == coordinator), LOOPBACK)
     our_host = reached_at[0][0] if reached_at else earlier
     entries = [
         Entry(join.node, route.near if route else our_host, node_rank)
         for node_rank, (join, route) in enumerate(zip(members, remote, strict=True))
     ]
     # Ids are random, so the loss of a rack does not take all the first heirs.
-    return tuple(sorted(entries, key=lambda entry: (entry.node.id != coordinator, entry.node.id)))
+    entries.sort(key=lambda entry: (entry.node.id != coordinator, entry.node.id))
+    commands = dict.fromkeys([*before.commands, *(join.node.command for join in members)])
+    return Roster(tuple(entries), tuple(commands)[-MAX_COMMANDS:])
+
+
+def with_slots(roster: Roster, before: Roster) -> Roster:
+    """Survivors keep their slots, and newcomers inherit the lowest vacant ones."""
+    held = _slots(before.by_rank())
+    slots = {entry.node.id: held[entry.node.id] for entry in roster.entries if entry.node.id in held}
+    taken = set(itertools.chain(*slots.values()))
+    vacant = (slot for slot in itertools.count() if slot not in taken)
+    for node in (entry.node for entry in roster.by_rank() if entry.node.id not in slots):
+        slots[node.id] = tuple(itertools.islice(vacant, node.workers))
+    return replace(roster, entries=tuple(replace(e, slots=slots[e.node.id]) for e in roster.entries))
+
+
+def without_slots(roster: Roster) -> Roster:
+    return replace(roster, entries=tuple(replace(entry, slots=()) for entry in roster.entries))
 
 
 def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
-    """By node id. Empty unless the decree starts a generation."""
-    if decree.store is None or decree.winding_down or decree.outcome:
+    """By node id. In a recovery's pause, what new workers are to assume until they are healed."""
+    if not (decree.store or decree.recovering) or decree.winding_down or decree.outcome:
         return {}
     entries = roster.by_rank()
+    slots, shares = _slots(entries), decree.shares if decree.store else {}
+    parts = [shares.get(entry.node.id, tuple(range(entry.node.workers))) for entry in entries]
     role_sizes: Counter[str] = Counter()
-    for entry in entries:
-        role_sizes[entry.node.role] += entry.node.workers
+    for entry, local_ranks in zip(entries, parts, strict=True):
+        role_sizes[entry.node.role] += len(local_ranks)
     ranks_given: Counter[str] = Counter()
     assignments = {}
-    for entry in entries:
+    for entry, local_ranks in zip(entries, parts, strict=True):
         node = entry.node
         assignments[node.id] = Assignment(
             generation=decree.generation,
@@ -54,7 +79,15 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
             role_size=role_sizes[node.role],
             address=entry.address,
             store_address=entries[0].node.address or entries[0].address,
-            store=decree.store,
+            store=decree.store or NO_STORE,
+            local_ranks=local_ranks,
+            slots=slots[node.id],
+            heals=decree.recovering,
         )
-        ranks_given[node.role] += node.workers
+        ranks_given[node.role] += len(local_ranks)
     return assignments
+
+
+def _slots(by_rank: Sequence[Entry]) -> dict[str, tuple[int, ...]]:
+    ranks = itertools.count()
+    return {e.node.id: e.slots or tuple(itertools.islice(ranks, e.node.workers)) for e in by_rank}

@@ -1,8 +1,9 @@
 """The nodes that follow a coordinator, and what it remembers of those that did."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from reconvene.errors import USAGE
+from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership import admission
 from reconvene.membership import messages as m
 from reconvene.membership.consensus import NEVER
@@ -27,6 +28,7 @@ class Seat:
     echoed: float = NEVER
     failure_seen: float = NEVER
     greeted: bool = False
+    probed: bool = False
 
 
 class Seats:
@@ -40,19 +42,27 @@ class Seats:
         self.vouched_elsewhere = NEVER
         """The last time that any of them may have stood behind another coordinator's leases."""
         self.conflict: Outcome | None = None
-        """A mistake in the flags of a job that is still forming, which ends it."""
-        self._expected = (context.spares, context.clock.awake + SPARES_PATIENCE)
+        """Why this node must end before a run is founded. With a mistake in the flags, all must."""
+        self._expected_spares = context.spares
+        self._all_come_by = context.clock.awake + SPARES_PATIENCE
         self._rank_holders: dict[int, Seat] = {}
         self._contenders: dict[int, dict[int, tuple[m.Join, float]]] = {}
 
     @property
     def spares(self) -> int:
         voters = self._context.ledger.voters
-        return sum(id not in voters for id in self.present)
+        return sum(id not in voters and not seat.state.leaving for id, seat in self.present.items())
 
     def spares_are_on_their_way(self) -> bool:
-        count, deadline = self._expected
-        return self.spares < count and not self._context.clock.reached(deadline)
+        return self.spares < self._expected_spares and not self._context.clock.reached(self._all_come_by)
+
+    def still_stopping(self, leavers: Iterable[str]) -> bool:
+        """A node that has said goodbye hangs up once its workers are gone, which its own grace bounds."""
+        return any(
+            id in self.present
+            or (id not in self.known and not self._context.clock.reached(self._all_come_by))
+            for id in leavers
+        )
 
     def arrive(self, link: int, join: m.Join) -> None:
         context, node = self._context, join.node
@@ -62,7 +72,16 @@ class Seats:
         reason = admission.disagreement(context.node, ledger.terms, node, join.terms)
         if ledger.run and not join.run and node.id not in ledger.voters:
             reason = admission.another_job(context.node, ledger.terms, ledger.roster.commands, node) or reason
-        if reason:
+        own = self.by_link.get(OWN_LINK)
+        ours = ledger.roster.commands or (own and own.join.former_commands) or (context.node.command,)
+        theirs = join.former_commands or (node.command,)
+        unrelated = reason or set(ours).isdisjoint(theirs)
+        if join.former_commands and link != OWN_LINK and unrelated:
+            self._dismiss(link, admission.superseded(node, context.node))
+        elif not ledger.run and own and own.join.former_commands and unrelated:
+            context.close(link)
+            self._stop(admission.superseded(context.node, node))
+        elif reason:
             self._refuse(link, node, reason)
         elif node.rank in self._rank_holders:
             holder = self._rank_holders[node.rank]
@@ -120,16 +139,28 @@ class Seats:
         for link, (join, since) in list(contenders.items()):
             if since <= alive_at and not holder.state.leaving:
                 del contenders[link]
-                self._refuse(link, join.node, admission.rank_clash(holder.node, join.node))
+                if join.veteran:
+                    reason = (
+                        f"{holder.node.name} has replaced {join.node.name} as --node-rank={join.node.rank}"
+                    )
+                    self._dismiss(link, Outcome(NODE_LOST, reason))
+                else:
+                    self._refuse(link, join.node, admission.rank_clash(holder.node, join.node))
+
+    def _dismiss(self, link: int, outcome: Outcome) -> None:
+        self._context.send(link, m.Dismiss(outcome))
+        self._context.close(link)
+
+    def _stop(self, outcome: Outcome) -> None:
+        self.conflict = outcome
+        self._context.clock.wake_in(0)
 
     def _refuse(self, link: int, node: Node, reason: str) -> None:
         context = self._context
-        context.send(link, m.Dismiss(Outcome(USAGE, reason)))
-        context.close(link)
+        self._dismiss(link, Outcome(USAGE, reason))
         if not context.ledger.run and any(
             seat.node.command == node.command for seat in self.present.values()
         ):
-            self.conflict = Outcome(USAGE, reason)
-            context.clock.wake_in(0)
+            self._stop(Outcome(USAGE, reason))
         else:
             context.say(f"turned a node away: {reason}")

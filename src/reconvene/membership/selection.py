@@ -27,10 +27,14 @@ def places(decree: Decree, ledger: Ledger, willing: Mapping[str, Seat]) -> list[
 
 
 def _fit(decree: Decree, age: float, willing: Mapping[str, Seat]) -> dict[str, Seat]:
-    """Without hosts that are cooling down, as far as the minimum allows."""
+    """Without hosts that are cooling down, as far as the minimum and the workers' state allow."""
     cooling = penalties.cooling(decree, age)
     fit = {id: seat for id, seat in willing.items() if seat.node.host not in cooling}
     for strikes in sorted(cooling.values(), key=lambda strikes: strikes.count):
-        if len(fit) < decree.terms.min_nodes:
+        if len(fit) < decree.terms.min_nodes or _holds_state(willing) > _holds_state(fit):
             fit |= {id: seat for id, seat in willing.items() if seat.node.host == strikes.host}
     return fit
+
+
+def _holds_state(seats: Mapping[str, Seat]) -> bool:
+    return any(seat.state.roll.holds_state for seat in seats.values())

@@ -27,8 +27,30 @@ def headcount(context: Context, seats: Seats) -> str:
 def unprepared(context: Context, seats: Seats) -> str:
     ledger = context.ledger
     members = (seat for id, seat in seats.present.items() if id in ledger.voters)
-    slow = [seat.node.name for seat in members if seat.state.prepared != ledger.number]
+    slow = [
+        seat.node.name
+        for seat in members
+        if not (seat.state.prepared and ledger.decree and seat.state.pause == ledger.decree.pause)
+    ]
     return f"{some(slow)} to load libraries or stop old workers" if slow else ""
+
+
+def busy_workers(context: Context, seats: Seats) -> str:
+    """Those that a pause waits for, although their nodes are prepared."""
+    decree, voters = context.ledger.decree, context.ledger.voters
+    members = [seat for id, seat in seats.present.items() if id in voters]
+    if leavers := [
+        seats.present[id].node.name for id in (decree.leavers if decree else ()) if id in seats.present
+    ]:
+        return f"the workers on {some(leavers)} to stop"
+    if ranks := sorted(rank for seat in members for rank in seat.state.roll.awaited):
+        return f"rank {some(ranks)}, busy in its own code, to reach a collective or a commit"
+    slow = [seat.node.name for seat in members if len(seat.state.roll.ready) < seat.node.workers]
+    return (
+        f"new workers on {some(slow)} to reach the elastic function"
+        if slow and decree and decree.recovering
+        else ""
+    )
 
 
 def silence_of(entries: Sequence[Entry]) -> str:
@@ -50,7 +72,7 @@ class Wait:
     def update(self, what: str, *, viable: bool) -> None:
         """In a viable group the coordinator keeps the deadlines, and a spare waits while the job lasts."""
         now = self._context.clock.awake
-        if not self._what:
+        if not self._what or viable != (self._adrift_since is None):
             self._since = now
         self._what = what
         if viable:

@@ -1,4 +1,4 @@
-"""The private socket pair between the agent and a process that starts others for it.
+"""Messages on a private socket between the agent and one of its descendants.
 
 A message is a four-byte length, which carries any descriptors, and then a JSON object.
 """
@@ -13,24 +13,28 @@ from typing import Any
 MAX_DESCRIPTORS = 8
 
 Message = dict[str, Any]
-_HEADER = struct.Struct("!I")
+HEADER = struct.Struct("!I")
+
+
+def frame(message: Message) -> bytes:
+    body = json.dumps(message).encode()
+    return HEADER.pack(len(body)) + body
 
 
 def send(link: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
-    body = json.dumps(message).encode()
-    frame = _HEADER.pack(len(body)) + body
-    sent = socket.send_fds(link, [frame], descriptors) if descriptors else 0
-    if sent < len(frame):
-        link.sendall(frame[sent:])
+    data = frame(message)
+    sent = socket.send_fds(link, [data], descriptors) if descriptors else 0
+    if sent < len(data):
+        link.sendall(data[sent:])
 
 
 def receive(link: socket.socket) -> tuple[Message, list[int]]:
     """Raises EOFError once the other end is gone."""
     try:
-        start, descriptors, _, _ = socket.recv_fds(link, _HEADER.size, MAX_DESCRIPTORS)
+        start, descriptors, _, _ = socket.recv_fds(link, HEADER.size, MAX_DESCRIPTORS)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        (size,) = _HEADER.unpack(start + _read(link, _HEADER.size - len(start)))
+        (size,) = HEADER.unpack(start + _read(link, HEADER.size - len(start)))
         return json.loads(_read(link, size)), descriptors
     except ConnectionError:
         raise EOFError from None

@@ -7,7 +7,7 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from reconvene.processes import link
 
@@ -34,15 +34,18 @@ class Parent:
         self._former_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
         self._former_wakeup = signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
 
-    def requests(self) -> Iterator[tuple[link.Message, list[int]]]:
-        """Until the agent is gone."""
+    def requests(
+        self, patience: Callable[[], float | None] = lambda: None
+    ) -> Iterator[tuple[link.Message, list[int]]]:
+        """Until the agent is gone. An empty one means that none came within `patience`."""
         with contextlib.suppress(EOFError):
             while True:
-                if self._woken in select.select([self._agent, self._woken], [], [])[0]:
+                readable = select.select([self._agent, self._woken], [], [], patience())[0]
+                if self._woken in readable:
                     self._woken.recv(4096)
                     self.reap()
                 else:
-                    yield link.receive(self._agent)
+                    yield link.receive(self._agent) if readable else ({}, [])
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -62,14 +65,16 @@ class Parent:
             self.tell({"error": error.strerror})
         else:
             if pid == 0:
-                self._become_child(parent, request, descriptors)
+                self.leave(parent)
+                self.take_up(request, descriptors)
                 return True
             self.tell({"pid": pid})
         for descriptor in descriptors:
             os.close(descriptor)
         return False
 
-    def _become_child(self, parent: int, request: link.Message, descriptors: list[int]) -> None:
+    def leave(self, parent: int) -> None:
+        """In a new child."""
         os.setsid()
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
@@ -78,6 +83,8 @@ class Parent:
         signal.signal(signal.SIGCHLD, self._former_handler or signal.SIG_DFL)
         for ours in (self._agent, self._woken, self._wake):
             ours.close()
+
+    def take_up(self, request: link.Message, descriptors: list[int]) -> None:
         for descriptor, target in zip(descriptors, request["targets"], strict=True):
             os.dup2(descriptor, target)
             os.close(descriptor)

@@ -14,6 +14,7 @@ from reconvene.processes.warm import preload, repairs, stage
 from reconvene.processes.warm.hazards import Watch
 from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.randomness import Randomness
+from reconvene.processes.warm.standby import Standby
 from reconvene.processes.warm.survey import Survey
 
 MAX_HELD_OUTPUT = 16 * 1024 * 1024
@@ -33,9 +34,17 @@ def main(loaded_by_python: set[str]) -> None:
         os._exit(0)
     parent = Parent(agent)
     parent.tell({"holds_torch": "torch.distributed" in sys.modules, "remark": remark})
-    for request, descriptors in parent.requests():
-        if not parent.fork(request, descriptors):
+    standby = Standby(parent)
+    recovers = "reconvene.recovery" in sys.modules
+    for request, descriptors in parent.requests(lambda: standby.wanted_in if recovers else None):
+        if not request:
+            if not (request := standby.fork() or {}):
+                continue
+        elif ("local_rank" in request and standby.hand_over(request, descriptors)) or not parent.fork(
+            request, descriptors
+        ):
             continue
+        standby.close()
         if "local_rank" not in request:
             store.serve(HANDED_OVER)
         os.environ.update(request["environment"])

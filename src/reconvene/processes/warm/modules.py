@@ -25,6 +25,8 @@ def locate(name: str) -> ModuleSpec | None:
 
 def is_library(spec: ModuleSpec) -> bool:
     """Editable installs and plain folders on PYTHONPATH count as the user's own."""
+    if spec.name.partition(".")[0] == "reconvene":
+        return True
     places = [spec.origin] if spec.has_location and spec.origin else spec.submodule_search_locations or []
     return all(
         place.startswith(_STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & set(place.split(os.sep))

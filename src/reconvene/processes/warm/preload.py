@@ -34,6 +34,10 @@ def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None,
         *(Step(statement, *place) for statement, place in plan.statements.items()),
         *(Step(f"import {name}", asked_for=name) for name in asked_for),
     ]
+    if survey.recovers and any(step.statement.split()[1].partition(".")[0] == "torch" for step in steps):
+        # `import reconvene` loads these only when they are used, which a replacement has no time for.
+        steps.append(Step("import reconvene.recovery.api"))
+        steps += [Step("import reconvene.recovery.checkpoints")] * survey.checkpoints
     for index, step in enumerate(steps[:limit]):
         _run(index, step, watch)
     # Every optimizer imports torch._dynamo, which takes as long as torch. But the script would get

@@ -19,6 +19,7 @@ _SETS_ONE = ("setdefault", "pop", "putenv", "unsetenv")
 class Survey:
     def __init__(self, plan: Plan) -> None:
         self.trains = False
+        self.checkpoints = False
         self.variables_set: set[str] = set()
         self.sets_unknown_variables = False
         self.libraries: list[str] = []
@@ -36,6 +37,10 @@ class Survey:
             if len(pending) > MAX_FILES:
                 self.sets_unknown_variables = True
                 break
+
+    @property
+    def recovers(self) -> bool:
+        return "reconvene" in self.libraries
 
     def _read(self, source: Source) -> list[str]:
         imported = []
@@ -55,6 +60,8 @@ class Survey:
                     self._read_call(node)
                 case ast.Attribute(attr=name) | ast.Name(id=name) if name in _TRAINING_NAMES:
                     self.trains = True
+                case ast.Attribute(attr="checkpoint_to"):
+                    self.checkpoints = True
         self.trains |= any(_TRAINING_NAMES.intersection(name.split(".")) for name in imported)
         return imported
 

@@ -1,10 +1,10 @@
-import pytest
+"""One job's agents on namespace hosts."""
 
 from tests.support import SCRIPTS, until
 
 
 class Fleet:
-    """One job's agents, each on a host of its own. The endpoint is A, whose first agent coordinates."""
+    """The endpoint is A, whose first agent coordinates."""
 
     def __init__(self, network, launch, folder):
         self.network = network
@@ -75,8 +75,3 @@ class Fleet:
 
     def __repr__(self):
         return "\n".join(f"===== {name}: {agent}" for name, agent in self.agents.items())
-
-
-@pytest.fixture
-def fleet(network, launch, tmp_path):
-    return Fleet(network, launch, tmp_path)

@@ -1,0 +1,52 @@
+"""The demo's training step, without end. Prints `step RANK PID WORLD_SIZE TIME` on rank 0.
+
+With --alternate, it commits only in every other block of steps, and prints each block's time.
+"""
+
+import os
+import sys
+import time
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import TensorDataset
+from train_lm import LanguageModel
+
+import reconvene as rc
+
+BLOCK = 4
+CONTEXT = 64
+
+
+@rc.elastic
+def train(state: rc.State, alternate: bool) -> None:
+    ddp = DistributedDataParallel(state.model)
+    began = time.monotonic()
+    while True:
+        for (window,) in state.loader:
+            tokens = window.long()
+            loss = nn.functional.cross_entropy(ddp(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+            state.optimizer.zero_grad()
+            (loss * state.loader.weight).backward()
+            state.optimizer.step()
+            commits = not alternate or state.step // BLOCK % 2
+            state.step += 1
+            if commits:
+                state.commit()
+            now, rank = time.monotonic(), dist.get_rank()
+            if not alternate:
+                os.write(1, f"step {rank} {os.getpid()} {dist.get_world_size()} {now}\n".encode())
+            elif state.step % BLOCK == 0:
+                os.write(1, f"block {int(commits)} {now - began}\n".encode() if rank == 0 else b"")
+                began = now
+
+
+rc.init()
+text = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)
+model = LanguageModel(CONTEXT)
+loader = rc.ElasticLoader(TensorDataset(text.unfold(0, CONTEXT + 1, CONTEXT)), 32)
+optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+train(rc.State(model=model, optimizer=optimizer, loader=loader, step=0), "--alternate" in sys.argv)

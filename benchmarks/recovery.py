@@ -1,0 +1,66 @@
+"""From the SIGKILL of one of 4 workers until every rank has committed its next step, beside torchft."""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks import LAUNCHERS, verdict
+from benchmarks.training import Step, Training, kill
+
+HERE = Path(__file__).parent
+PATIENCE = 120.0
+TARGET, TARGET_RATIO = 0.1, 0.5
+# `make bench` installs it there, apart from all else.
+TORCHFT = Path(sys.prefix) / "torchft"
+
+
+def time_kills(command: list[str], kills: int, size_after: int, environment: dict[str, str]) -> list[float]:
+    times = []
+    with Training(command, {"OMP_NUM_THREADS": "1", **environment}) as job:
+        job.start("A")
+        if job.all_stepped(4, within=PATIENCE) is None:
+            sys.exit(f"it did not start:\n{job.jobs['A']}")
+        for number in range(kills):
+            time.sleep(0.5)
+            last = {step.rank: step for step in job.steps()}[number % 4]
+            struck = kill(lambda pid=last.pid: [psutil.Process(pid)])
+
+            def is_new(step: Step, last: Step = last, struck: float = struck) -> bool:
+                return step.generation > last.generation if size_after == 4 else step.time > struck
+
+            resumed = job.all_stepped(size_after, is_new, within=PATIENCE)
+            if resumed is None:
+                sys.exit(f"it did not recover:\n{job.jobs['A']}")
+            times.append(resumed - struck)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=40)
+    parser.add_argument("--torchft-kills", type=int, default=5)
+    arguments = parser.parse_args()
+    command = [
+        *LAUNCHERS["reconvene"],
+        "--nproc-per-node=4",
+        "--max-restarts=1000",
+        str(HERE / "recovery_worker.py"),
+    ]
+    ours = time_kills(command, arguments.kills, 4, {})
+    print(f"reconvene, on 4 workers again: median {statistics.median(ours):.3f} s, worst {max(ours):.3f} s")
+    met = verdict("  time", statistics.median(ours), TARGET, " s")
+    command = [sys.executable, str(HERE / "torchft_worker.py")]
+    environment = {"PYTHONPATH": os.fspath(TORCHFT), "GLOO_SOCKET_IFNAME": "lo", "RUST_LOG": "error"}
+    if theirs := [time_kills(command, 1, 3, environment)[0] for _ in range(arguments.torchft_kills)]:
+        print(f"torchft, on 3 workers: median {statistics.median(theirs):.3f} s, worst {max(theirs):.3f} s")
+        met &= verdict("  ratio", statistics.median(ours) / statistics.median(theirs), TARGET_RATIO)
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Ending workers: a signal, a grace, then SIGKILL."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable, Sequence
+
+from reconvene.agent.children import Keeper
+from reconvene.agent.worker import Worker
+from reconvene.membership.model import signal_name
+from reconvene.membership.wording import some
+
+# A process in an uninterruptible wait outlasts even SIGKILL.
+KILL_DEADLINE = 10.0
+WORTH_SAYING = 3.0
+# Nothing announces the end of a process group.
+GROUP_POLL = 0.005
+
+
+class Stopping:
+    """The grace is for each worker's whole group, as a shell wrapper ends before its script does."""
+
+    def __init__(self, workers: Sequence[Worker], keeper: Keeper, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._left = [worker for worker in workers if worker.alive]
+        orphaned = [w for w in workers if not w.alive and w.child.exit_code.result()]
+        if orphaned := [worker for worker in orphaned if worker.child.signal_group(0)]:
+            # The number of a group that has ended may be another job's by now.
+            ours = keeper.process_groups()
+            self._left += [worker for worker in orphaned if worker.child.pid in ours]
+
+    def signal(self, signum: int, *, but: Sequence[Worker] = ()) -> None:
+        for worker in self._left:
+            if worker not in but:
+                worker.child.signal_group(signum)
+
+    async def wait(self, signum: int, grace: float) -> None:
+        name = signal_name(signum)
+        if not await self._ended(min(grace, WORTH_SAYING)) and grace > WORTH_SAYING:
+            self._say(f"waiting up to {grace:g} s for {self._living()} to end after {name}")
+            await self._ended(grace - WORTH_SAYING)
+        if self._left:
+            self._say(f"killing {self._living()}: {name} was {grace:g} s ago")
+            self.signal(signal.SIGKILL)
+            await self._ended(KILL_DEADLINE)
+
+    async def _ended(self, within: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(within):
+                while True:
+                    self._left = [worker for worker in self._left if worker.child.signal_group(0)]
+                    if not self._left:
+                        break
+                    await asyncio.sleep(GROUP_POLL)
+        return not self._left
+
+    def _living(self) -> str:
+        return f"rank {some([worker.rank for worker in self._left])}"

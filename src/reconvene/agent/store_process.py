@@ -1,0 +1,61 @@
+"""The store of one generation after another, on the node that has rank 0."""
+
+import os
+import signal
+from collections.abc import Callable
+
+from reconvene.agent.output import Output
+from reconvene.agent.starter import Starter
+from reconvene.agent.store_socket import StoreSocket
+from reconvene.agent.streams import Stream
+from reconvene.agent.worker import Process
+from reconvene.membership.model import STORE_RANK, Assignment, Store
+
+
+class StoreProcess:
+    def __init__(
+        self, socket: StoreSocket, starter: Starter, output: Output, watch: Callable[[Process], object]
+    ) -> None:
+        self._socket = socket
+        self._starter = starter
+        self._output = output
+        self._watch = watch
+        self.process: Process | None = None
+        self._used = False
+
+    @property
+    def pids(self) -> list[int]:
+        return [self.process.child.pid] if self.process else []
+
+    async def prepare(self, attempt: int, *, wanted: bool) -> Store | None:
+        if not wanted or (self.process and not self.process.alive):
+            self.end()
+        if not wanted:
+            return None
+        store = self._socket.reserve()
+        if store.served and self.process is None:
+            stderr = Stream()
+            pipe = self._output.pipe_to(stderr)
+            try:
+                child = await self._starter.start_store(self._socket.listener, pipe)
+            finally:
+                os.close(pipe)
+            self.process = Process(STORE_RANK, STORE_RANK, attempt, child, stderr)
+            self._watch(self.process)
+        return store
+
+    def use(self, assignment: Assignment) -> None:
+        self._used = True
+        if self.process:
+            self.process.attempt = assignment.restarts
+
+    def end_if_used(self) -> None:
+        if self._used:
+            self.end()
+
+    def end(self) -> None:
+        process, self.process, self._used = self.process, None, False
+        if process:
+            process.dismissed = True
+            process.child.signal(signal.SIGKILL)
+        self._socket.release()

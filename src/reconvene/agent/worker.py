@@ -1,0 +1,96 @@
+"""One worker process as its agent knows it, and what all of a node's workers add up to."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from reconvene.agent.children import Child
+from reconvene.agent.logs import AttemptLogs
+from reconvene.agent.streams import Stream
+from reconvene.agent.switchboard import Line
+from reconvene.membership.events import Keep
+from reconvene.membership.model import Roll, Stage
+from reconvene.processes.status import Phase, Status
+
+_STAGES = {
+    Phase.INSIDE: Stage.INSIDE,
+    Phase.FINISHED: Stage.FINISHED,
+    Phase.STOPPED: Stage.STOPPED,
+    Phase.SAVED: Stage.SAVED,
+}
+
+
+@dataclass(eq=False)
+class Process:
+    """A worker, or the store."""
+
+    rank: int
+    local_rank: int
+    attempt: int
+    child: Child
+    stderr: Stream | None
+    error_file: str = ""
+    dismissed: bool = False
+    """We are ending it, so that is no failure."""
+    killed_for: str = ""
+    suspicions: int = 0
+
+    @property
+    def alive(self) -> bool:
+        return not self.child.exit_code.done()
+
+
+@dataclass(eq=False, kw_only=True)
+class Worker(Process):
+    line: Line
+    logs: AttemptLogs
+    generation: int = 0
+    """The last that it was given a place in."""
+    alone: bool = False
+    """It was told to go to the elastic function on its own."""
+    status: Status | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        """It has not given up its last generation."""
+        return self.generation > (self.status.left if self.status else 0)
+
+    @property
+    def is_parked(self) -> bool:
+        """It waits for orders, so one to exit is heard."""
+        return self.status is not None and self.status.phase in (Phase.WAITING, Phase.STOPPED, Phase.SAVED)
+
+    @property
+    def at_gate(self) -> bool:
+        return self.status is not None and self.status.phase is Phase.GATE and not self.alone
+
+    @property
+    def is_in_function(self) -> bool:
+        return self.status is not None and self.status.phase not in (Phase.GATE, Phase.OUTSIDE)
+
+    @property
+    def is_healable(self) -> bool:
+        return self.is_in_function and self.status is not None and self.status.heals
+
+    def is_kept(self, keep: Keep) -> bool:
+        if keep is Keep.NONE or not self.alive:
+            return False
+        if self.alone and not self.generation:
+            return keep is Keep.ALL and (self.status is None or self.status.heals)
+        return self.status is not None and self.status.heals
+
+
+def call_roll(workers: Collection[Worker], generation: int | None) -> Roll:
+    """`generation` is the one that runs, if any."""
+    living = [worker for worker in workers if worker.alive and not worker.dismissed]
+    working = [worker for worker in workers if worker.generation == generation]
+    current = [w.status for w in working if w.status and w.status.generation == generation and w.alive]
+    all_current = bool(current) and len(current) == len(working)
+    return Roll(
+        declared=any(worker.status for worker in living),
+        holds_state=any(worker.is_healable and worker.generation for worker in living),
+        ready=tuple(sorted(w.local_rank for w in living if w.is_healable and not w.is_placed)),
+        awaited=() if generation else tuple(sorted(w.rank for w in living if w.is_placed)),
+        stage=min(_STAGES.get(s.phase, Stage.OUTSIDE) for s in current) if all_current else Stage.OUTSIDE,
+        finishes=min(status.finishes for status in current) if all_current else 0,
+        progressed=any(status.progressed for status in current),
+    )

@@ -1,0 +1,19 @@
+"""A run's first decree."""
+
+from reconvene.membership import admission, ranks
+from reconvene.membership.context import Context
+from reconvene.membership.decree import Decree
+from reconvene.membership.seats import Seats
+
+
+def found(context: Context, seats: Seats) -> Decree | None:
+    terms, present = context.ledger.terms, list(seats.present.values())
+    # Nodes that were cut off from a run cannot tell whether it finished, so they start none on their own.
+    if len(present) < terms.min_nodes or all(seat.join.veteran for seat in present):
+        return None
+    last_call = seats.last_arrival + admission.last_call(len(present), terms, context.timings)
+    if not context.clock.reached(min(last_call, context.timings.join)):
+        return None
+    members = sorted(present[: terms.max_nodes], key=lambda seat: ranks.founding_order(seat.node))
+    roster = ranks.enrol([seat.join for seat in members], context.node.id, context.ledger.roster)
+    return Decree(context.node.id, 1, terms, roster.pack(), pause=1)

@@ -1,0 +1,53 @@
+"""Policy for workers that commit their state: who takes part in a generation, and how one ends in order."""
+
+from msgspec.structs import replace
+
+from reconvene.membership.decree import Decree
+from reconvene.membership.model import Stage
+from reconvene.membership.review import Review
+from reconvene.membership.seats import Seat
+
+
+def shares(review: Review, members: list[Seat]) -> dict[str, tuple[int, ...]] | None:
+    """For the generation that ends a pause. None while too few workers are ready."""
+    offers = {seat.node.id: _offer(review, seat) for seat in members}
+    partial = [seat for seat in members if len(offers[seat.node.id]) < seat.node.workers]
+    if least := review.terms.min_workers:
+        enough = not partial or sum(map(len, offers.values())) >= least
+    else:
+        # Only a node that has just joined is not waited for.
+        optional = all(review.decree.is_idle(s.node) and not s.state.roll.holds_state for s in partial)
+        enough = optional and len(members) - len(partial) >= review.terms.min_nodes
+    return {seat.node.id: offers[seat.node.id] for seat in partial} if enough else None
+
+
+def steer(review: Review, working: list[Seat], joiners: str) -> Decree | None:
+    """While all is well. A change waits until every worker has stopped at one commit."""
+    decree, rolls = review.decree, [seat.state.roll for seat in working]
+    stage = min(roll.stage for roll in rolls)
+    holds_state = all(roll.holds_state for roll in rolls)
+    if decree.stage is Stage.OUTSIDE:
+        generation, count = decree.released
+        count = count + 1 if generation == decree.generation else 1
+        if stage is Stage.FINISHED and all(roll.finishes == count for roll in rolls):
+            return replace(decree, released=(decree.generation, count))
+        wanted = joiners or review.goodbyes or (holds_state and _has_latecomers(review))
+        return replace(decree, stage=Stage.STOPPED) if wanted and stage is Stage.INSIDE else None
+    if stage < decree.stage:
+        return None
+    last_goodbye = review.last_goodbye()
+    lives_on = holds_state and any(seat.node.id not in review.goodbyes for seat in working)
+    if decree.stage is Stage.STOPPED and (last_goodbye or not lives_on):
+        return replace(decree, stage=Stage.SAVED)
+    return review.end(last_goodbye) if last_goodbye else review.regroup(joiners)
+
+
+def _offer(review: Review, seat: Seat) -> tuple[int, ...]:
+    ready = seat.state.roll.ready
+    return ready if review.terms.min_workers or len(ready) == seat.node.workers else ()
+
+
+def _has_latecomers(review: Review) -> bool:
+    return any(
+        set(_offer(review, review.staying[id])) - set(share) for id, share in review.decree.shares.items()
+    )

@@ -1,0 +1,125 @@
+"""One look at a run in which every voter is present, dead or silent, and the pause that may come of it."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from reconvene.errors import NEVER_FORMED, NODE_LOST
+from reconvene.membership import penalties, ranks, selection
+from reconvene.membership.context import Context
+from reconvene.membership.decree import Decree, Entry
+from reconvene.membership.model import Outcome, Stage
+from reconvene.membership.seats import Seat, Seats
+from reconvene.membership.waiting import gave_up
+from reconvene.membership.wording import some
+
+LOADING_PATIENCE = 60.0
+
+
+class Review:
+    def __init__(
+        self, context: Context, seats: Seats, silent: Collection[str], since: float, had_outage: bool
+    ) -> None:
+        assert context.ledger.decree
+        self.context = context
+        self.ledger = context.ledger
+        self.decree = context.ledger.decree
+        self.terms = self.decree.terms
+        self.seats = seats
+        self.silent = silent
+        self.since = since
+        """When the coordinator learned the decree."""
+        self.had_outage = had_outage
+        self.staying = {id: seat for id, seat in seats.present.items() if not seat.state.leaving}
+        self.gone = [entry for id, entry in self.ledger.voters.items() if id not in self.staying]
+        self.goodbyes = {id: seat.state.goodbye for id, seat in self.staying.items() if seat.state.goodbye}
+        """Of nodes that would go once the state is safe."""
+
+    def members(self) -> list[Seat]:
+        return list(
+            filter(None, selection.places(self.decree, self.ledger, self._without_laggards(self.staying)))
+        )
+
+    def _without_laggards(self, willing: dict[str, Seat]) -> dict[str, Seat]:
+        """Nodes whose imports hang are left out, if the job can start without them. They join when loaded."""
+        loaded = {id: seat for id, seat in willing.items() if seat.state.loaded}
+        patience = min(LOADING_PATIENCE, self.context.timings.join)
+        can_do = self.terms.min_nodes <= len(loaded) < len(willing) and not self.decree.store
+        return loaded if can_do and self.context.clock.reached(self.since + patience) else willing
+
+    def joiners(self, members: list[Seat]) -> str:
+        names = [seat.node.name for seat in members if seat.node.id not in self.ledger.voters]
+        return f"{some(names)} joined" if names else ""
+
+    def losses(self) -> str:
+        def describe(entry: Entry) -> str:
+            if (seat := self.seats.present.get(entry.node.id)) and seat.state.leaving:
+                return seat.state.leaving.reason
+            why = f"silent for {self.terms.silence:g} s" if entry.node.id in self.silent else "it has ended"
+            return f"lost {entry.node.name}: {why}"
+
+        return some(self.gone, describe)
+
+    def last_goodbye(self) -> Outcome | None:
+        """How the job ends, if it cannot or must not go on without those who want to go."""
+        final = [goodbye for goodbye in self.goodbyes.values() if goodbye.ends_job]
+        if len(self.staying) - len(self.goodbyes) < self.terms.min_nodes:
+            final += self.goodbyes.values()
+        return final[0].outcome if final else None
+
+    def end(self, outcome: Outcome) -> Decree:
+        return replace(self.decree, outcome=outcome)
+
+    def give_up(self, since: float, waiting_for: str) -> Decree | None:
+        if not self.context.clock.reached(since + self.context.timings.join):
+            return None
+        status = NODE_LOST if self.decree.generation else NEVER_FORMED
+        return self.end(Outcome(status, gave_up(self.context, waiting_for)))
+
+    def regroup(self, reason: str, charged: Decree | None = None) -> Decree:
+        """A pause, or the end if that is what a goodbye leads to."""
+        ledger, last_goodbye = self.ledger, self.last_goodbye()
+        # A job that has to stop goes on for one more commit, to save it.
+        willing = {id: seat for id, seat in self.staying.items() if last_goodbye or id not in self.goodbyes}
+        # A host whose network comes and goes would otherwise restart the job without end.
+        unreachable = {entry.node.host for entry in self.gone if entry.node.id in self.silent}
+        unreachable -= {seat.node.host for seat in willing.values()}
+        decree = penalties.strike(
+            charged or penalties.credit(self.decree, ledger.age), sorted(unreachable), ledger.age
+        )
+        places = selection.places(decree, ledger, self._without_laggards(willing))
+        members = list(filter(None, places))
+        recovering = any(seat.state.roll.holds_state for seat in members)
+        short = len(members) < self.terms.min_nodes
+        if last_goodbye and (short or not recovering):
+            return self.end(last_goodbye)
+        leaving = (seat.state.leaving for id, seat in self.seats.present.items() if id in ledger.voters)
+        if short and (outcome := next(filter(None, leaving), None)):
+            return self.end(outcome)
+
+        benched = {entry.node.host for entry in ledger.roster.entries} - {seat.node.host for seat in members}
+        cooling = penalties.cooling(decree, ledger.age)
+        notes = [
+            reason,
+            some([goodbye.outcome.reason for id, goodbye in self.goodbyes.items() if id not in willing]),
+            *(penalties.describe(strikes) for host, strikes in cooling.items() if host in benched),
+        ]
+        roster = ranks.enrol([seat.join for seat in members], self.context.node.id, ledger.roster)
+        if any(seat.state.roll.declared for seat in members):
+            roster = ranks.with_slots(roster, ledger.roster)
+        idle = (s.node for s in members if s.node.id not in ledger.voters or decree.is_idle(s.node))
+        return replace(
+            decree,
+            roster=roster.pack(),
+            pause=decree.number + 1,
+            gaps=tuple(rank for rank, seat in enumerate(places) if seat is None),
+            reason="; ".join(filter(None, notes)),
+            leavers=tuple(
+                id for id, seat in self.seats.present.items() if seat.state.leaving and seat.state.generation
+            ),
+            store=None,
+            winding_down=False,
+            recovering=recovering,
+            shares={node.id: () for node in idle} if recovering else {},
+            stage=Stage.OUTSIDE,
+        )

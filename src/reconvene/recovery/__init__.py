@@ -1,0 +1,1 @@
+"""Inside a worker: state that outlives a generation, and groups that are cut and formed again."""

@@ -1,0 +1,123 @@
+"""A worker's connection to its agent, and the thread that listens on it."""
+
+import contextlib
+import dataclasses
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from reconvene.processes import link
+from reconvene.processes.status import Order, Place, Status
+from reconvene.recovery.errors import RecoveryError
+
+T = TypeVar("T")
+
+LOOK_EVERY = 0.5
+_COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/nn/parallel/distributed.py")
+
+
+@dataclasses.dataclass
+class Orders:
+    """What the agent has said about one generation."""
+
+    kind: Order
+    place: Place
+    ended: bool = False
+    stop: bool = False
+    save: bool = False
+    releases: int = 0
+
+
+class AgentLink:
+    def __init__(self, variable: str, changed: threading.Condition) -> None:
+        address, _, key = variable.partition("/")
+        self._changed = changed
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        self._sending = threading.Lock()
+        self._exit_status: int | None = None
+        self._trainer = threading.get_ident()
+        self.status = Status()
+        self.latest: Orders | None = None
+        self.current: Orders | None = None
+        """Of the generation that this worker is in."""
+        self.on_order: Callable[[Orders], None] = lambda _: None
+        try:
+            self._socket.connect(f"\0{address}")
+            link.send(self._socket, {"key": key})
+            # The agent holds this ready, so the wait is only for its event loop.
+            self.checkpoint_signal: int = link.receive(self._socket)[0][Order.HELLO]
+        except (OSError, EOFError):
+            self._socket.close()
+            raise RecoveryError(
+                "rc.init() cannot reach this worker's agent; call it in one process of each worker, "
+                "in the agent's network namespace"
+            ) from None
+        self.tell()
+        threading.Thread(target=self._listen, name="reconvene-link", daemon=True).start()
+
+    def tell(self, **changes: Any) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self.status = dataclasses.replace(self.status, **changes)
+            link.send(self._socket, vars(self.status))
+
+    def wait_for(self, condition: Callable[[], T | None]) -> T:
+        """With no deadline: the agent keeps those, says what the wait is for, and ends us if need be."""
+        with self._changed:
+            while not (result := condition()):
+                if self._exit_status is not None:
+                    raise SystemExit(self._exit_status)
+                self._changed.wait()
+        return result
+
+    def next_orders(self) -> Orders:
+        """Of a generation that we have not been in. It may have ended already."""
+        self.current = self.wait_for(lambda: self.latest if self.latest is not self.current else None)
+        self._trainer = threading.get_ident()
+        return self.current
+
+    def close_in_child(self) -> None:
+        self._socket.close()
+
+    def _listen(self) -> None:
+        # A handler must run in the thread that the signal wakes, which should be the user's.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
+        readable = select.poll()
+        readable.register(self._socket, select.POLLIN)
+        blocked_at = None
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                current = self.current
+                lingering = current and current.ended and self.status.left < current.place.generation
+                if readable.poll(1000 * LOOK_EVERY if lingering else None):
+                    self._obey(*link.receive(self._socket)[0].popitem())
+                elif self.status.left < self.status.generation:
+                    earlier, blocked_at = blocked_at, self._collective_in_progress()
+                    if blocked_at or earlier:
+                        self.tell(freeing=blocked_at == earlier)
+
+    def _obey(self, name: str, value: Any) -> None:
+        order, orders = Order(name), self.latest
+        with self._changed:
+            if order is Order.EXIT:
+                self._exit_status = value
+            elif order in (Order.FOUND, Order.ALONE, Order.HEAL):
+                self.latest = Orders(order, Place(**value))
+            elif orders:
+                orders.ended |= order is Order.INTERRUPT
+                orders.stop |= order in (Order.STOP, Order.SAVE)
+                orders.save |= order is Order.SAVE
+                orders.releases += order is Order.RELEASE
+            self._changed.notify_all()
+        if orders and orders is self.latest:
+            self.on_order(orders)
+
+    def _collective_in_progress(self) -> tuple[int, int] | None:
+        frame = sys._current_frames().get(self._trainer)
+        inside = frame and frame.f_code.co_filename.replace(os.sep, "/").endswith(_COLLECTIVES)
+        return (id(frame), frame.f_lasti) if frame and inside else None

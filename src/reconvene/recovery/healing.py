@@ -1,0 +1,190 @@
+"""Brings every rank of a new generation to one commit."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reconvene.recovery.errors import say
+from reconvene.recovery.members import Member
+from reconvene.recovery.parts import Part, Snapshot
+from reconvene.recovery.records import Record, forms_of
+from reconvene.recovery.runtime import Runtime
+from reconvene.recovery.state import EVERYONE, SETS, Holdings
+
+# Our messages must not match any that the user has left pending.
+TAG = 0x7EC0
+MAX_IN_FLIGHT = 64
+
+
+class Offer(NamedTuple):
+    member: Member
+    versions: dict[str, list[tuple[int, int]]]
+    """The generation and commit of each snapshot of each part that it shares."""
+    schedule: tuple[int, float] | None
+    token: str
+
+
+@dataclass
+class Source:
+    """Where one part comes from."""
+
+    sharers: list[int]
+    donors: list[int]
+    """Empty if no one holds it."""
+    commit: int = 0
+
+
+class Healed(NamedTuple):
+    restored: bool
+    """False if this is the state that the script has just made."""
+    token: str
+    """The same on all ranks, and new each time."""
+
+
+def choose_sources(offers: Sequence[Offer]) -> dict[str, Source]:
+    """The highest commit that every part has. What an evicted rank holds of an older generation loses."""
+    holders: dict[str, dict[int, list[int]]] = {}
+    sources = {}
+    for name in sorted({name for offer in offers for name in offer.versions}):
+        sharers = [offer for offer in offers if name in offer.versions]
+        held = [(*version, offer.member.rank) for offer in sharers for version in offer.versions[name]]
+        sources[name] = Source([offer.member.rank for offer in sharers], [])
+        latest = max(held, default=(0,))[0]
+        for generation, commit, rank in held:
+            if generation == latest:
+                holders.setdefault(name, {}).setdefault(commit, []).append(rank)
+    common = set.intersection(*map(set, holders.values())) if holders else set()
+    for name, by_commit in holders.items():
+        sources[name].commit = commit = max(common or by_commit)
+        sources[name].donors = by_commit[commit]
+    return sources
+
+
+def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
+    """`is_current` if this rank has just captured its state, and so has nothing to roll back."""
+    holdings.find_parts()
+    checkpoints = holdings.checkpoints
+    versions = {
+        name: [(s.generation, s.commit) for s in part.snapshots] for name, part in holdings.parts.items()
+    }
+    offers: list[Offer] = run.gather(
+        Offer(run.me, versions, checkpoints.schedule if checkpoints else None, secrets.token_hex(8))
+    )
+    run.members = [offer.member for offer in offers]
+    sources = choose_sources(offers)
+    holdings.depth = 2 if len(sources) > 1 else 1
+    restored = bool(sources[EVERYONE].donors)
+    holdings.commits = sources[EVERYONE].commit if restored else holdings.commits
+    lacking = [name for name, source in sources.items() if not source.donors]
+    declared = list(run.sets.definitions)
+
+    resumed = False
+    if checkpoints:
+        writes = {name for name, source in sources.items() if source.sharers[0] == dist.get_rank()}
+        checkpoints.agree_on_schedule([offer.schedule for offer in offers if offer.schedule], writes)
+    if lacking and not (holdings.sharded and is_current):
+        resumed = _make_up_for(lacking, sources, run, holdings, announce=restored)
+    for name, part in () if holdings.sharded else holdings.parts.items():
+        made_here = name in lacking and dist.get_rank() in sources[name].donors
+        _share(
+            part,
+            sources[name],
+            run,
+            holdings.commits,
+            up_to_date=made_here or (is_current and name not in lacking),
+        )
+
+    run.sets.definitions = list(holdings.main.values[SETS])
+    run.sets.add(() if restored else declared)
+    run.sets.make_groups(run.members)
+    return Healed(restored or resumed, offers[0].token)
+
+
+def _make_up_for(
+    lacking: list[str], sources: dict[str, Source], run: Runtime, holdings: Holdings, *, announce: bool
+) -> bool:
+    """A part that no one holds comes from the last checkpoint, or else from its first rank's script."""
+    checkpoint = holdings.checkpoints.find(run) if holdings.checkpoints else None
+    if checkpoint and EVERYONE in lacking:
+        holdings.commits = checkpoint.commit
+    if EVERYONE in lacking:
+        holdings.note_sets()
+    for name in lacking:
+        source, part = sources[name], holdings.parts.get(name)
+        source.donors, source.commit = source.sharers[:1], holdings.commits
+        is_first = dist.get_rank() in source.donors
+        if part is None or not (is_first or holdings.sharded):
+            continue
+        loaded = checkpoint is not None and checkpoint.load(name, part)
+        if is_first and announce:
+            origin = f"checkpoint {checkpoint.path}" if checkpoint and loaded else "its first values"
+            say(f"no member of {name} has survived, so its state starts again from {origin}")
+        elif is_first and checkpoint and name == EVERYONE:
+            say(f"resuming from {checkpoint.path}")
+        if not holdings.sharded:
+            part.capture(run.generation, holdings.commits, depth=1)
+    return checkpoint is not None
+
+
+def _share(part: Part, source: Source, run: Runtime, commit: int, *, up_to_date: bool) -> None:
+    """Each round doubles the ranks that have it. A rank keeps its snapshot until it has all of the new."""
+    rank, donors = dist.get_rank(), list(source.donors)
+    needy = [each for each in source.sharers if each not in source.donors]
+    records = next((s.records for s in part.snapshots[::-1] if s.commit == source.commit), {})
+    up_to_date = up_to_date and rank in donors and part.snapshots[-1].records is records
+    while needy:
+        served, needy = needy[: len(donors)], needy[len(donors) :]
+        if rank in served:
+            records = _receive(donors[served.index(rank)], run)
+        elif rank in donors[: len(served)]:
+            _send(records, served[donors.index(rank)], run)
+        donors += served
+    part.snapshots[:] = [Snapshot(run.generation, commit, records)]
+    if not up_to_date:
+        part.restore(records)
+
+
+def _send(records: dict[str, Record], target: int, run: Runtime) -> None:
+    outline = {
+        name: (
+            record.skeleton,
+            [(tensor.shape, tensor.dtype, tensor.device.type) for tensor in record.tensors],
+        )
+        for name, record in records.items()
+    }
+    dist.send_object_list([outline], target, run.control, device=torch.device("cpu"))
+    tensors = (tensor for record in records.values() for tensor in record.tensors if tensor.numel())
+    _complete(dist.isend(_bytes_of(tensor.cpu()), target, run.control, TAG) for tensor in tensors)
+
+
+def _receive(donor: int, run: Runtime) -> dict[str, Record]:
+    box: list[dict[str, tuple[bytes, list[tuple[torch.Size, torch.dtype, str]]]]] = [{}]
+    dist.recv_object_list(box, donor, run.control, device=torch.device("cpu"))
+    records = {}
+    for name, (skeleton, outlines) in box[0].items():
+        tensors = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype, _ in outlines]
+        _complete(
+            dist.irecv(_bytes_of(tensor), donor, run.control, TAG) for tensor in tensors if tensor.numel()
+        )
+        tensors = [tensor.to(device) for tensor, (*_, device) in zip(tensors, outlines, strict=True)]
+        records[name] = Record(skeleton, tensors, forms_of(tensors))
+    return records
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _complete(transfers: Iterable[dist.Work | None]) -> None:
+    pending: list[dist.Work] = []
+    for transfer in filter(None, transfers):
+        pending.append(transfer)
+        if len(pending) >= MAX_IN_FLIGHT:
+            pending.pop(0).wait()
+    for transfer in pending:
+        transfer.wait()

@@ -1,0 +1,27 @@
+"""Who is in a generation."""
+
+import itertools
+import socket
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Member(NamedTuple):
+    """One worker, as a process set's rule sees it."""
+
+    rank: int
+    slot: int
+    host: str
+    local_rank: int
+
+
+def assumed(world_size: int, neighbours: Mapping[int, int]) -> list[Member]:
+    """For a worker that has met no one yet, and knows only the slot of each rank on its own node."""
+    local_ranks = {rank: index for index, rank in enumerate(sorted(neighbours))}
+    vacant = (slot for slot in itertools.count() if slot not in neighbours.values())
+    return [
+        Member(rank, neighbours[rank], socket.gethostname(), local_ranks[rank])
+        if rank in neighbours
+        else Member(rank, next(vacant), "", rank % len(neighbours))
+        for rank in range(world_size)
+    ]

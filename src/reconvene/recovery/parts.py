@@ -1,0 +1,112 @@
+"""Named values that are committed together, with their last commits."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reconvene.recovery import entries, records
+from reconvene.recovery.errors import RecoveryError
+from reconvene.recovery.makeup import makeup
+from reconvene.recovery.records import Record
+
+# What a value was when it was taken apart. Checkpoints hold these.
+STATEFUL = "stateful"
+ORIGINAL = "original"
+ASSIGNED = "assigned"
+
+
+@dataclass
+class Snapshot:
+    generation: int
+    commit: int
+    records: dict[str, Record]
+
+
+class Part:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.snapshots: list[Snapshot] = []
+        """The latest is last."""
+        self.sealed = False
+        """An elastic function is running, which a new worker enters with only what was there before."""
+        self._stateful: set[str] = set()
+        self._originals: dict[str, object] = {}
+        self._known: dict[str, tuple[list[object], Record]] = {}
+
+    def put(self, name: str, value: object) -> None:
+        stateful = entries.is_stateful(value)
+        if not self.sealed:
+            entries.check(name, value)
+            self._originals[name] = value
+            (self._stateful.add if stateful else self._stateful.discard)(name)
+        elif (stateful or name in self._stateful) and value is not self.values.get(name):
+            raise RecoveryError(
+                f"state.{name} cannot be set inside the elastic function, as a new worker would have no such "
+                "object to load its state into; give it to rc.State before, or store its state_dict()"
+            )
+        self.values[name] = value
+
+    def delete(self, name: str) -> None:
+        self.put(name, None)
+        del self.values[name]
+
+    def take_apart(self) -> dict[str, Record]:
+        return {name: self._taken_apart(name, value) for name, value in self.values.items()}
+
+    def _taken_apart(self, name: str, value: object) -> Record:
+        now = makeup(value)
+        if now and name in self._known and self._known[name][0] == now:
+            return self._known[name][1]
+        kind = ORIGINAL if value is self._originals.get(name) else ASSIGNED
+        content = (STATEFUL, entries.read(value)) if name in self._stateful else (kind, value)
+        try:
+            record = records.take_apart(content)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise RecoveryError(
+                f"state.{name} cannot be committed, as it cannot be pickled: {error}"
+            ) from None
+        if now:
+            self._known[name] = (now, record)
+        return record
+
+    def capture(self, generation: int, commit: int, depth: int) -> None:
+        live = self.take_apart()
+        old = self.snapshots.pop(0).records if len(self.snapshots) >= depth else {}
+        copies = {name: records.copy_of(record, old.get(name)) for name, record in live.items()}
+        self.snapshots.append(Snapshot(generation, commit, copies))
+
+    def restore(self, saved: dict[str, Record], *, partly: bool = False) -> None:
+        """Nothing of `saved` is shared with the result."""
+        if (missing := self._stateful - saved.keys()) and not partly:
+            raise RecoveryError(f"this rank has state.{min(missing)}, but the one that heals it has not")
+        self._known.clear()
+        values = dict(self.values) if partly else {}
+        for name, record in saved.items():
+            try:
+                values[name] = self._restored(name, record)
+            except (RuntimeError, ValueError, KeyError) as error:
+                error.add_note(f"while restoring state.{name}")
+                raise
+        self.values.clear()
+        self.values.update(values)
+
+    def _restored(self, name: str, record: Record) -> object:
+        original, stateful = self._originals.get(name), name in self._stateful
+        copying = not stateful or entries.keeps_what_it_loads(original)
+
+        def tensor(index: int) -> Tensor:
+            return record.tensors[index].clone() if copying else record.tensors[index]
+
+        with torch.no_grad():
+            kind, content = records.put_together(record.skeleton, tensor)
+        if stateful != (kind == STATEFUL):
+            raise RecoveryError(
+                f"state.{name} has a state_dict on one side only: here, or where it comes from"
+            )
+        if stateful:
+            entries.load(original, content)
+            return original
+        return entries.refill(original, content) if kind == ORIGINAL else content

@@ -1,0 +1,284 @@
+"""This process's place in the job, and torch's default group through the generations."""
+
+import atexit
+import contextlib
+import datetime
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from reconvene.processes.status import LINK_VARIABLE, Order, Phase
+from reconvene.recovery import alone, exchange, members
+from reconvene.recovery.agent_link import AgentLink, Orders
+from reconvene.recovery.errors import Interrupted, RecoveryError, is_lost_connection
+from reconvene.recovery.members import Member
+from reconvene.recovery.set_table import SetTable
+from reconvene.recovery.wires import Wires, abort_nccl, watch_gloo
+
+# The store listens before we are told of it, so this is only ever reached if it is gone.
+STORE_DEADLINE = datetime.timedelta(seconds=20)
+# NCCL's watchdog would kill a rank for its peer's death, and Gloo's sockets must exist when we look.
+_VARIABLES = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_GLOO_LAZY_INIT": "0",
+}
+
+
+class Runtime:
+    def __init__(self, backend: str | None, options: dict[str, Any]) -> None:
+        self.changed = threading.Condition()
+        """Guards all that threads share, and announces every change of it."""
+        self.agent: AgentLink | None = None
+        self.orders: Orders | None = None
+        """None without an agent, and while alone or between generations."""
+        self.generation = 1
+        self.slot = 0
+        self.is_alone = False
+        self.members: list[Member] = []
+        self.sets = SetTable()
+        self.control: dist.ProcessGroup | None = None
+        """For our own exchanges, on the CPU."""
+        self.on_stop: Callable[[], None] = lambda: None
+        self.in_function = False
+        self.first_call: object = None
+        self._before_teardown: dict[Callable[[], None], None] = {}
+        self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        self._options = options
+        self._wires: Wires | None = None
+        self._pid = os.getpid()
+
+    @property
+    def me(self) -> Member:
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return Member(dist.get_rank(), self.slot, socket.gethostname(), local_rank)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.orders is not None and self.orders.ended
+
+    def start(self) -> None:
+        atexit.register(self._at_exit)
+        if variable := os.environ.get(LINK_VARIABLE):
+            self._start_under_agent(variable)
+            return
+        if "RANK" in os.environ:
+            self.generation += int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+            self.slot = int(os.environ["RANK"])
+            self._init_group()
+        else:
+            self._init_group(store=dist.HashStore(), rank=0, world_size=1)
+        self._meet()
+
+    def tell(self, **changes: Any) -> None:
+        if self.agent:
+            self.agent.tell(**changes)
+
+    def check(self) -> None:
+        if self.has_ended:
+            raise Interrupted
+
+    def join_next(self) -> None:
+        """Wait at the elastic function for a generation, and form its default group."""
+        assert self.agent
+        self._tear_down()
+        self.agent.tell(phase=Phase.WAITING, left=self.agent.status.generation, freeing=False)
+        self._form(self.agent.next_orders(), Phase.INSIDE)
+
+    @contextlib.contextmanager
+    def surviving(self) -> Iterator[None]:
+        """Swallows the end of the generation, and cuts what is left of it."""
+        try:
+            yield
+        except BaseException as error:
+            lost = is_lost_connection(error)
+            if not (self.agent and (lost or isinstance(error, Interrupted))):
+                raise
+            if lost and not self.has_ended:
+                self.agent.tell(broken="".join(traceback.format_exception(error)[-4:]).rstrip())
+            self._cut()
+            self.orders = None
+            _drop_frames(error)
+
+    def surviving_outside(self) -> contextlib.AbstractContextManager[None]:
+        """For our own collectives before the elastic function, which then starts with a recovery."""
+        return contextlib.nullcontext() if self.in_function else self.surviving()
+
+    def before_teardown(self, release: Callable[[], None]) -> None:
+        self._before_teardown[release] = None
+
+    def _start_under_agent(self, variable: str) -> None:
+        os.environ.update(_VARIABLES)
+        self.agent = agent = AgentLink(variable, self.changed)
+        agent.on_order = self._obey
+        os.register_at_fork(after_in_child=self._in_child)
+        if agent.checkpoint_signal and threading.current_thread() is threading.main_thread():
+            # A scheduler may send it to every process. It is the agent's to act on.
+            signal.signal(
+                agent.checkpoint_signal, signal.getsignal(agent.checkpoint_signal) or (lambda *_: None)
+            )
+        watch_gloo(lambda: self._wires)
+        while (orders := agent.next_orders()).kind is Order.FOUND:
+            with self.surviving():
+                self._form(orders, Phase.GATE)
+                self._meet()
+                agent.tell(phase=Phase.OUTSIDE)
+                return
+            self._tear_down()
+            agent.tell(left=agent.status.generation, freeing=False)
+        self._take_place(orders)
+        self.is_alone = True
+        world_size = int(os.environ["WORLD_SIZE"])
+        with _one_rank_prefix():
+            alone.init_alone(int(os.environ["RANK"]), world_size)
+        self.members = members.assumed(world_size, {int(r): s for r, s in orders.place.neighbours.items()})
+        agent.tell(phase=Phase.OUTSIDE, generation=0, left=0)
+
+    def _take_place(self, orders: Orders) -> None:
+        os.environ.update(orders.place.variables)
+        self.generation, self.slot = orders.place.generation, orders.place.slot
+
+    def _form(self, orders: Orders, phase: Phase) -> None:
+        self._take_place(orders)
+        self.is_alone = False
+        self.tell(phase=phase, generation=self.generation, progressed=False, finishes=0, broken="")
+        with self.changed:
+            self.orders, self._wires = orders, (wires := Wires(self.changed))
+            self.check()
+        if os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True":
+            raise RecoveryError("recovery needs torch to be installed where `reconvene` itself is")
+        store = wires.connect_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), STORE_DEADLINE)
+        store.set_timeout(self._options.get("timeout") or dist.default_pg_timeout)
+        self._init_group(
+            store=dist.PrefixStore(f"generation {self.generation}", store),
+            rank=int(os.environ["RANK"]),
+            world_size=int(os.environ["WORLD_SIZE"]),
+        )
+
+    def _init_group(self, **place: Any) -> None:
+        with _one_rank_prefix():
+            dist.init_process_group(self._backend, **place, **self._options)
+        self.control = dist.group.WORLD if "cpu:gloo" in dist.get_backend_config() else self.new_cpu_group()
+
+    def new_cpu_group(self) -> dist.ProcessGroup:
+        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=self._options.get("timeout"))
+        return group
+
+    def _meet(self) -> None:
+        self.members = self.gather(self.me)
+
+    def gather(self, value: Any) -> list[Any]:
+        return exchange.gather(value, self.control)
+
+    def _obey(self, orders: Orders) -> None:
+        """In the link's thread."""
+        with self.changed:  # So that this cannot strike the next generation.
+            if orders is self.orders and orders.ended:
+                self._cut()
+            elif orders is self.orders and orders.stop:
+                self.on_stop()
+
+    def _cut(self) -> None:
+        with self.changed:
+            if wires := self._wires:
+                wires.cut()
+                abort_nccl()
+
+    def _tear_down(self) -> None:
+        """No step needs a peer."""
+        self._cut()
+        self.orders = None
+        self._release_groups()
+        if not self.is_alone:
+            gc.collect()  # An old DistributedDataParallel would go on hooking into the gradients.
+        self.tell(freeing=True)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        c10d._world.group_count = 0  # A formation that was interrupted has counted, too.
+        self._wires = None
+
+    def _release_groups(self) -> None:
+        self.control = None
+        self.sets.forget_groups()
+        while self._before_teardown:
+            self._before_teardown.popitem()[0]()
+
+    def _in_child(self) -> None:
+        if self.agent:
+            self.agent.close_in_child()
+        self.agent = self.orders = self._wires = None
+
+    def _at_exit(self) -> None:
+        """Gloo's threads can abort a process that exits with its group alive."""
+        failed = hasattr(sys, "last_value")
+        if os.getpid() == self._pid and dist.is_initialized() and (self.agent or not failed):
+            if failed or self.has_ended:
+                self._cut()
+            self._release_groups()
+            dist.destroy_process_group()
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They hold the old generation's tensors and groups."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
+_excepthooks: dict[object, Any] = {}
+
+
+@contextlib.contextmanager
+def _one_rank_prefix() -> Iterator[None]:
+    """Each new default group wraps the hook once more."""
+    sys.excepthook = inner = _excepthooks.pop(sys.excepthook, sys.excepthook)
+    yield
+    _excepthooks[sys.excepthook] = inner
+
+
+_runtime: Runtime | None = None
+
+
+def current() -> Runtime:
+    if _runtime is None:
+        raise RecoveryError("call rc.init() first")
+    return _runtime
+
+
+def init(backend: str | None = None, **options: Any) -> None:
+    """Make torch's default group, in place of `init_process_group`, whose other keywords it takes.
+
+    Without a launcher the world is this process alone. A second call does nothing.
+    """
+    global _runtime
+    if _runtime:
+        return
+    if ours := options.keys() & {"init_method", "store", "rank", "world_size"}:
+        raise TypeError(f"rc.init() takes no {min(ours)}: that comes from the launcher")
+    if dist.is_initialized():
+        raise RecoveryError(
+            "the default group exists already; call rc.init() in place of init_process_group()"
+        )
+    runtime = Runtime(backend, options)
+    runtime.start()
+    _runtime = runtime
+
+
+def generation() -> int:
+    """A number that rises whenever the job's workers change."""
+    return current().generation
+
+
+def slot() -> int:
+    """This worker's lasting place in the job: its first rank, or that of the worker that it replaces."""
+    return current().slot

@@ -1,0 +1,151 @@
+"""What a job must not lose."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from reconvene.recovery import runtime
+from reconvene.recovery.errors import RecoveryError
+from reconvene.recovery.parts import Part
+from reconvene.recovery.process_sets import ProcessSet, name_of_part
+
+if TYPE_CHECKING:
+    from reconvene.recovery.checkpoints import Checkpoints
+
+Callback = TypeVar("Callback", bound=Callable[[], object])
+
+# The part that every rank holds, and its entry that lists the process sets.
+EVERYONE = ""
+SETS = "_process_sets"
+
+
+class Values:
+    """Its attributes are a part's values."""
+
+    _part: Part
+
+    def __init__(self, part: Part, values: dict[str, Any]) -> None:
+        vars(self)["_part"] = part
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self._part.values:
+            return self._part.values[name]
+        raise AttributeError(f"the state has no {name!r}")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_") or hasattr(type(self), name):
+            raise AttributeError(f"{name!r} cannot name a value: it starts with _, or is State's own")
+        self._part.put(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        getattr(self, name)
+        self._part.delete(name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(name for name in self._part.values if name != SETS)})"
+
+
+class Holdings:
+    """A State as the rest of recovery sees it."""
+
+    def __init__(self) -> None:
+        self.main = Part()
+        self.of_sets: dict[ProcessSet, Part] = {}
+        self.commits = 0
+        self.generation = 0
+        """The last in which it was healed."""
+        self.depth = 1
+        """How many commits are kept. If a set's members are one behind, all must go back to theirs."""
+        self.sharded = False
+        self.checkpoints: Checkpoints | None = None
+        self.reset_callbacks: list[Callable[[], object]] = []
+        self.stop_callbacks: list[Callable[[], object]] = []
+        self.commit: Callable[[], None] | None = None
+        """Set while an elastic function runs."""
+        self.parts: dict[str, Part] = {}
+        """Those that this rank shares in this generation."""
+
+    def find_parts(self) -> None:
+        me = runtime.current().me
+        named = {name_of_part(each, me): part for each, part in self.of_sets.items()}
+        parts = {EVERYONE: self.main} | {name: part for name, part in named.items() if name}
+        for name, part in named.items():
+            if name is None or self.parts.get(name) is not part:  # This rank has changed sets.
+                part.snapshots.clear()
+        self.parts = parts
+
+    def note_sets(self) -> None:
+        self.main.values[SETS] = list(runtime.current().sets.definitions)
+
+    def capture(self, depth: int | None = None) -> None:
+        self.note_sets()
+        for part in () if self.sharded else self.parts.values():
+            part.capture(runtime.current().generation, self.commits, depth or self.depth)
+
+
+class State(Values):
+    """Modules, optimizers, anything else with `state_dict`, and plain values, as attributes."""
+
+    _holdings: Holdings
+
+    def __init__(self, **values: Any) -> None:
+        vars(self)["_holdings"] = holdings = Holdings()
+        super().__init__(holdings.main, values)
+
+    @property
+    def commits(self) -> int:
+        """How many the job has made, over all restarts from a checkpoint."""
+        return self._holdings.commits
+
+    def commit(self) -> None:
+        """Make this the point to come back to. Every rank commits equally often, but none waits for another.
+
+        Outside the elastic function it does nothing, as entering that commits.
+        """
+        if self._holdings.commit:
+            self._holdings.commit()
+
+    def rollback(self) -> None:
+        """Go back to the last commit, on this rank."""
+        parts = self._holdings.parts.values()
+        if not (parts and all(part.snapshots for part in parts)):
+            raise RecoveryError(
+                "there is no commit in memory: the state is sharded, or training has not begun"
+            )
+        for part in parts:
+            part.restore(part.snapshots[-1].records)
+
+    def part(self, process_set: ProcessSet, /, **values: Any) -> Values:
+        """Values that only this set's members share and heal. Other ranks need not call it."""
+        if self._holdings.commit:
+            raise RecoveryError(
+                "call state.part() before the elastic function, so that a new worker has it too"
+            )
+        return Values(self._holdings.of_sets.setdefault(process_set, Part()), values)
+
+    def on_reset(self, callback: Callback) -> Callback:
+        """Called on every rank once the state is healed or resumed, before the elastic function."""
+        self._holdings.reset_callbacks.append(callback)
+        return callback
+
+    def on_stop(self, callback: Callback) -> Callback:
+        """Called on every rank when all have stopped at one commit and are about to be ended."""
+        self._holdings.stop_callbacks.append(callback)
+        return callback
+
+    def checkpoint_to(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        every_commits: int | None = None,
+        every_seconds: float | None = None,
+        keep: int = 3,
+    ) -> None:
+        """Resume from this folder, and save there: this often, on preemption, and at the end."""
+        from reconvene.recovery.checkpoints import Checkpoints  # Slow to load.
+
+        if self._holdings.commit:
+            raise RecoveryError("call state.checkpoint_to() before the elastic function")
+        self._holdings.checkpoints = Checkpoints(folder, every_commits, every_seconds, keep)

@@ -1,0 +1,171 @@
+"""Frees a rank that is blocked on its peers.
+
+Gloo has no working abort. But shutting its connected sockets down, from any thread, fails every pending
+operation at once. So each Gloo group is built under our eyes, and its sockets are noted by inode, as
+descriptor numbers get reused. Its listening socket is left alone: Gloo aborts the process if that fails.
+"""
+
+import contextlib
+import ctypes
+import datetime
+import os
+import socket
+import stat
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from reconvene.recovery.errors import Interrupted
+
+T = TypeVar("T")
+
+_libc = ctypes.CDLL(None)
+_TIMEVAL = struct.Struct("ll")
+# The kernel rounds a socket's timeout to its ticks.
+_TICK = 0.011
+
+
+class Wires:
+    """The connections of one generation."""
+
+    def __init__(self, changed: threading.Condition) -> None:
+        self._changed = changed
+        self._sockets: dict[int, int] = {}
+        self._is_cut = False
+
+    def connect_store(self, host: str, port: int, timeout: datetime.timedelta) -> dist.Store:
+        def build() -> dist.Store:
+            return dist.TCPStore(host, port, is_master=False, timeout=timeout)
+
+        return self._build(build, lambda descriptor, _: _peer_port(descriptor) == port)
+
+    def build_gloo(self, build: Callable[[], T], timeout: datetime.timedelta) -> T:
+        def is_gloos(descriptor: int, inheritable: bool) -> bool:
+            """Another thread may open a socket meanwhile, but not one with both of these marks."""
+            return inheritable and abs(_receive_timeout(descriptor) - timeout.total_seconds()) < _TICK
+
+        return self._build(build, is_gloos)
+
+    def cut(self) -> None:
+        with self._changed:
+            self._is_cut = True
+            sockets, self._sockets = self._sockets, {}
+            self._changed.notify_all()
+        for descriptor, inode in sockets.items():
+            with _duplicate(descriptor, inode) as copy:
+                if copy is not None:
+                    _libc.shutdown(copy, socket.SHUT_RDWR)
+
+    def _build(self, build: Callable[[], T], is_its: Callable[[int, bool], bool]) -> T:
+        """In a thread that can be left behind, since nothing wakes Gloo while it waits to be called."""
+        outcome: list[T | Exception] = []
+
+        def work() -> None:
+            before, found = set(_sockets().values()), {}
+            result: T | Exception
+            try:
+                result = build()
+                for descriptor, inode in _sockets().items():
+                    if inode not in before:
+                        with contextlib.suppress(OSError), _duplicate(descriptor, inode) as copy:
+                            if copy is not None and is_its(copy, os.get_inheritable(descriptor)):
+                                found[descriptor] = inode
+            except Exception as error:
+                result = error.with_traceback(None)
+            with self._changed:
+                if not self._is_cut:
+                    self._sockets |= found
+                    outcome.append(result)
+                    del result
+                    self._changed.notify_all()
+
+        if not self._is_cut:
+            threading.Thread(target=work, name="reconvene-connect", daemon=True).start()
+        with self._changed:
+            self._changed.wait_for(lambda: outcome or self._is_cut)  # The build has its own timeout.
+        if not outcome:
+            raise Interrupted
+        if isinstance(result := outcome.pop(), Exception):
+            raise result
+        return result
+
+
+def watch_gloo(current: Callable[[], Wires | None]) -> None:
+    """From now on, for the user's own groups too."""
+    real = c10d.ProcessGroupGloo
+
+    class Watched(type):
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            wires, timeout = current(), keywords.get("timeout")
+            if wires is None or timeout is None:
+                return real(*arguments, **keywords)
+            return wires.build_gloo(lambda: real(*arguments, **keywords), timeout)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+    vars(c10d)["ProcessGroupGloo"] = Watched("ProcessGroupGloo", (), {})
+
+
+def abort_nccl() -> None:
+    """All communicators in one NCCL group, as aborting them one by one can deadlock."""
+    backends = []
+    for group in list(c10d._world.pg_names):
+        with contextlib.suppress(RuntimeError):
+            backend: Any = group._get_backend(torch.device("cuda"))
+            if dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL):
+                backends.append(backend)
+    if backends:
+        backends[0]._group_start()
+        for backend in reversed(backends):
+            backend.abort()
+        backends[0]._group_end()
+
+
+def _sockets() -> dict[int, int]:
+    found = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                found[descriptor] = status.st_ino
+    return found
+
+
+@contextlib.contextmanager
+def _duplicate(descriptor: int, inode: int) -> Iterator[int | None]:
+    """A descriptor of our own cannot turn into another socket between the check and the use."""
+
+    def is_it(number: int) -> bool:
+        status = os.fstat(number)
+        return stat.S_ISSOCK(status.st_mode) and status.st_ino == inode
+
+    with contextlib.ExitStack() as cleanup:
+        copy = None
+        with contextlib.suppress(OSError):
+            if is_it(descriptor):  # Closing the copy of a file would release the user's locks on it.
+                cleanup.callback(os.close, candidate := os.dup(descriptor))
+                copy = candidate if is_it(candidate) else None
+        yield copy
+
+
+# Not through a Python socket object, which could change whether the user's socket blocks.
+def _receive_timeout(descriptor: int) -> float:
+    value, size = ctypes.create_string_buffer(_TIMEVAL.size), ctypes.c_uint(_TIMEVAL.size)
+    _libc.getsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, value, ctypes.byref(size))
+    seconds, microseconds = _TIMEVAL.unpack(value.raw)
+    return float(seconds + microseconds / 1e6)
+
+
+def _peer_port(descriptor: int) -> int | None:
+    address, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
+    _libc.getpeername(descriptor, address, ctypes.byref(size))
+    (family,) = struct.unpack_from("H", address.raw)
+    return int.from_bytes(address.raw[2:4], "big") if family in (socket.AF_INET, socket.AF_INET6) else None

@@ -1,0 +1,108 @@
+"""Seeded blows at random moments. `--blows N` deals more."""
+
+import contextlib
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.support import SCRIPTS, until
+
+REGRESSION = SCRIPTS / "regression.py"
+ENDLESS = ["--max-restarts=100000", "--max-backoff=0"]
+QUICK = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=2"
+pytestmark = pytest.mark.timeout(0)  # Each wait is bounded, and their number is the caller's choice.
+
+
+class Log:
+    """Reads each line of a long output only once."""
+
+    def __init__(self, job):
+        self._job = job
+        self._offset = 0
+        self.started, self.entered = [], set()
+
+    def update(self):
+        records, self._offset = self._job.records_from(self._offset)
+        self.started += [record["pid"] for record in records if record["event"] == "start"]
+        self.entered |= {record["pid"] for record in records if record["event"] == "enter"}
+        assert self._job.running, self._job
+
+
+@pytest.mark.parametrize(
+    ("signum", "usual"), [(signal.SIGKILL, 40), (signal.SIGSTOP, 3)], ids=["kill", "freeze"]
+)
+def test_workers_are_struck_at_random_moments(launch, request, tmp_path, assert_undisturbed, signum, usual):
+    dice, blows = random.Random(1), request.config.getoption("--blows") or usual
+    job = launch("--nproc-per-node=4", *ENDLESS, QUICK, REGRESSION, env={"PAUSE": "0.002"})
+    log, struck = Log(job), set()
+
+    def victims():
+        """Also those that are still being healed, but never the last that has the state."""
+        log.update()
+        holders = log.entered - struck
+        return holders and [pid for pid in log.started if pid not in struck and holders - {pid}]
+
+    def is_whole():
+        log.update()
+        return len(log.entered - struck) == 4
+
+    for _ in range(blows):
+        if dice.random() < 0.6:
+            until(is_whole, lambda: f"a recovery\n{job}")
+        victim = dice.choice(until(victims, lambda: f"a recovery\n{job}"))
+        time.sleep(dice.choice([0.01, 0.1, 0.4]) * dice.random())
+        psutil.Process(victim).send_signal(signum)
+        struck.add(victim)
+    until(is_whole, lambda: f"the last recovery\n{job}")
+    (tmp_path / "done").touch()
+    job.ends_with(0)
+    assert len(job.events("start")) == 4 + blows, "a survivor was replaced"
+    assert len(job.events("end")) == 4
+    print(
+        {name: max(r[name] for r in job.events("enter")) for name in ("descriptors", "threads", "generation")}
+    )
+    assert_undisturbed(job)
+
+
+def test_nodes_are_cut_off_at_random_moments(fleet, request, assert_undisturbed):
+    dice = random.Random(2)
+    fleet.configure("2:3", *ENDLESS, QUICK)
+    for name in "ABC":
+        fleet.start(name, command=[REGRESSION], env={"PAUSE": "0.002"})
+
+    def latest(name):
+        return (fleet.agents[name].events("enter") or [{}])[-1]
+
+    for _ in range(request.config.getoption("--blows") or 3):
+        until(lambda: all(latest(name).get("size") == 3 for name in "ABC"), fleet.__repr__, deadline=700)
+        time.sleep(dice.random())
+        victim, witness = dice.sample("ABC", 2)
+        fleet.cut(victim)
+        until(lambda witness=witness: latest(witness)["size"] == 2, fleet.__repr__)
+        fleet.heal(victim)
+    fleet.finish()
+    assert [len(agent.events("start")) for agent in fleet.agents.values()] == [1, 1, 1]
+    assert_undisturbed(*fleet.agents.values())
+
+
+def test_200_recoveries_leak_nothing(launch, tmp_path):
+    limited = ("sh", "-c", 'ulimit -n 256; exec "$@"', "-")
+    env = {"PAUSE": "0.01", "BALLAST": str(200 * 10**6)}
+    job = launch("--nproc-per-node=2", "--tee=2", *ENDLESS, REGRESSION, env=env, prefix=limited)
+    log, agent, held = Log(job), psutil.Process(job.pid), []
+    for recoveries in range(201):
+        until(lambda wanted=recoveries + 2: log.update() or len(log.entered) == wanted, job.__str__)
+        held.append(agent.num_fds())
+        if recoveries < 200:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(log.started[-1]).kill()
+    (tmp_path / "done").touch()
+    seen = [record for record in job.ends_with(0).events("enter") if record["pid"] == log.started[0]]
+    assert len(seen) == 201
+    for name, slack in (("descriptors", 2), ("threads", 2), ("megabytes", 30)):
+        assert min(record[name] for record in seen[-10:]) <= seen[5][name] + slack, name
+    assert max(record["megabytes"] for record in seen) < seen[0]["megabytes"] + 150
+    assert min(held[-10:]) <= held[5] + 2

@@ -1,0 +1,93 @@
+"""ElasticLoader, with each rank's played in turn."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import reconvene as rc
+
+
+@pytest.fixture
+def as_rank(monkeypatch):
+    def become(rank, size):
+        monkeypatch.setattr(dist, "is_initialized", lambda: True)
+        monkeypatch.setattr(dist, "get_rank", lambda: rank)
+        monkeypatch.setattr(dist, "get_world_size", lambda: size)
+
+    return become
+
+
+def global_batches(as_rank, sizes, length, batch_size, **options):
+    """Each size serves three steps, and hands on only its state."""
+    saved, batches = rc.ElasticLoader(range(length), batch_size, **options).state_dict(), []
+    for size in itertools.cycle(sizes):
+        shares = []
+        for rank in range(size):
+            as_rank(rank, size)
+            loader = rc.ElasticLoader(range(length), batch_size, **options)
+            loader.load_state_dict(saved)
+            shares.append(
+                [(batch.tolist(), loader.indices, loader.weight) for batch in itertools.islice(loader, 3)]
+            )
+        for step in zip(*shares, strict=True):
+            whole = [index for _, indices, _ in step for index in indices]
+            for batch, indices, weight in step:
+                assert batch == indices or (len(batch), indices, weight) == (1, [], 0)
+                assert weight == pytest.approx(len(indices) * size / len(whole))
+            batches.append(whole)
+        if (saved := loader.state_dict())["epoch"] == 2:
+            return batches
+    raise AssertionError
+
+
+@pytest.mark.parametrize(("length", "batch_size"), [(1001, 64), (10, 3), (2, 8), (12, 4)])
+def test_global_batches_are_the_same_at_any_size_with_each_sample_once_per_epoch(as_rank, length, batch_size):
+    alone = global_batches(as_rank, [1], length, batch_size)
+    assert global_batches(as_rank, [4, 3, 2, 4, 7], length, batch_size) == alone
+    flat = [index for batch in alone for index in batch]
+    assert sorted(flat[:length]) == sorted(flat[length:]) == list(range(length))
+    assert length < 10 or flat[:length] != flat[length:]
+
+
+def test_unshuffled_and_without_the_last_batch(as_rank):
+    assert global_batches(as_rank, [2], 5, 2, shuffle=False, drop_last=True) == [[0, 1], [2, 3]] * 2
+    assert len(rc.ElasticLoader(range(5), 2)) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_prefetching_does_not_move_the_place_and_a_rollback_in_the_loop_is_followed(options):
+    expected = [batch.tolist() for batch in rc.ElasticLoader(range(40), 4)]
+    loader, seen, generator_state = rc.ElasticLoader(range(40), 4, **options), [], torch.get_rng_state()
+    seen += [batch.tolist() for batch in itertools.islice(loader, 2)]
+    saved = loader.state_dict()
+    for step, batch in enumerate(loader):
+        seen.append(batch.tolist())
+        if step == 1:
+            loader.load_state_dict(saved)
+    assert seen == expected[:4] + expected[2:] and loader.epoch == 1
+    assert torch.equal(torch.get_rng_state(), generator_state)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        ((iter([]), 1), {}, "with a length"),
+        (([], 1), {}, "do not make one batch"),
+        (([1], 0), {}, "above 0"),
+        (([1], 1), {"batch_size": 1}, "see its global_batch_size"),
+        (([1], 1), {"in_order": False}, "in_order"),
+    ],
+)
+def test_mistakes_are_named(arguments, options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        rc.ElasticLoader(*arguments, **options)
+
+
+def test_a_dataset_that_changed_in_mid_epoch_is_refused():
+    before = rc.ElasticLoader(range(9), 2)
+    next(iter(before))
+    with pytest.raises(ValueError, match="has 8 samples, but had 9"):
+        rc.ElasticLoader(range(8), 2).load_state_dict(before.state_dict())

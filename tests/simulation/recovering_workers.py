@@ -1,0 +1,123 @@
+"""One node's workers, if they commit their state and outlive a generation."""
+
+from reconvene.membership import events as e
+from reconvene.membership.model import Goodbye, Roll, Stage
+from tests.simulation.workers import Workers
+
+GRACE = 10.0
+
+
+class RecoveringWorkers(Workers):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._living = {}
+        """By local rank: new, ready, or placed."""
+        self._holders = set()
+        self._stage = Stage.OUTSIDE
+        self._attempt = 0
+
+    @property
+    def training(self):
+        return super().training and self._stage < Stage.STOPPED
+
+    def obey(self, order):
+        match order:
+            case e.Halt(keep):
+                self._halt(keep)
+            case e.Advance(stage):
+                self._soon(0.3, self._reach, self.group, stage)
+            case e.Release():
+                self._stage = Stage.OUTSIDE
+                self._holders.clear()
+                self.group.done = True
+                self._soon(0.5, self.succeed, self.group)
+            case _:
+                super().obey(order)
+        self._call_roll()
+
+    def terminate(self, outcome):
+        if self._holders:
+            self._agent.step(e.Retire(Goodbye(outcome)))
+        self._report(GRACE if self._holders else 0, e.Leave(outcome))
+
+    def fail(self, exit_code, *, consequence=False):
+        if consequence and self.assignment.local_ranks:
+            self._report_failure(1, self._attempt, consequence=True, alive=True)
+        elif self._living and not consequence and not self._exited:
+            victim = self._random.choice(sorted(self._living))
+            was_placed = self._living.pop(victim) == "placed"
+            self._holders.discard(victim)
+            self._call_roll()
+            self._report_failure(exit_code, self._attempt)
+            if self.group and was_placed:
+                self._break_group()
+
+    def wind_up(self):
+        if self.training:
+            for workers in self.group.assignments:
+                workers._soon(0.3, workers._reach, self.group, Stage.FINISHED)
+
+    def succeed(self, group):
+        if self.group is group and self.assignment.local_ranks and not group.broken:
+            whole = all(local_rank in self._living for local_rank in self.assignment.local_ranks)
+            if whole:
+                self._living = {rank: phase for rank, phase in self._living.items() if phase != "placed"}
+                super().succeed(group)
+
+    def _halt(self, keep):
+        self.stop()
+        self._stage, self._exited = Stage.OUTSIDE, False
+        if keep is e.Keep.NONE:
+            self._holders.clear()
+        kept = self._living if keep is e.Keep.ALL else self._holders
+        self._living = {rank: phase for rank, phase in self._living.items() if rank in kept}
+        for rank in [rank for rank, phase in self._living.items() if phase == "placed"]:
+            self._living[rank] = token = ("awaited", self._random.random())
+            self._soon(self._random.choice([0.01, 0.01, 2]), self._get_ready, rank, token)
+
+    def _prepare(self, order):
+        self._halt(e.Keep.ALL if order.refill else e.Keep.SURVIVORS)
+        for rank in range(self.count) if order.refill else ():
+            if rank not in self._living:
+                self._attempt = order.restarts
+                self._living[rank] = token = ("new", self._random.random())
+                self._soon(self._random.choice([0.05, 3]), self._get_ready, rank, token)
+        super()._prepare(order)
+
+    def _start(self, assignment):
+        if assignment.heals:
+            assert all(self._living.get(rank, "ready") == "ready" for rank in assignment.local_ranks), (
+                "not ready"
+            )
+        else:
+            assert not self._holders, "workers that hold state were thrown away"
+        for rank in assignment.local_ranks:
+            if rank in self._living or not assignment.heals:
+                self._living[rank] = "placed"
+                self._holders.add(rank)
+        self._stage, self._attempt = Stage.INSIDE, assignment.restarts
+        super()._start(assignment)
+
+    def _get_ready(self, rank, token):
+        if self._living.get(rank) == token:
+            self._living[rank] = "ready"
+            self._call_roll()
+
+    def _reach(self, group, stage):
+        if self.group is group and not group.broken and self._stage:
+            self._stage = max(self._stage, stage)
+            self._call_roll()
+
+    def _call_roll(self):
+        roll = Roll(
+            declared=bool(self._living),
+            holds_state=bool(self._holders),
+            ready=tuple(sorted(rank for rank, phase in self._living.items() if phase == "ready")),
+            awaited=tuple(rank for rank, phase in self._living.items() if phase[0] == "awaited"),
+            stage=self._stage,
+            finishes=int(self._stage is Stage.FINISHED),
+        )
+        self._report(0, e.RollCalled(roll))
+
+    def _soon(self, longest, action, *arguments):
+        self._timeline.after(self._random.uniform(0, longest), self._agent.when_awake, action, *arguments)
