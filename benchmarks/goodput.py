@@ -28,9 +28,8 @@ def commit_cost(seconds: float) -> float:
         time.sleep(seconds)
         blocks = [float(text) for text in re.findall(r"block \d (\S+)\n", job.jobs["A"].out)][WARM_UP_BLOCKS:]
     pairs = list(zip(blocks[::2], blocks[1::2], strict=False))
-    print(
-        f"a plain step takes {1000 / BLOCK * statistics.median(blocks[::2]):.1f} ms; {len(pairs)} pairs of blocks"
-    )
+    step = statistics.median(blocks[::2]) / BLOCK
+    print(f"a plain step takes {1000 * step:.1f} ms; {len(pairs)} pairs of blocks")
     return 100 * (statistics.median(committing / plain for plain, committing in pairs) - 1)
 
 

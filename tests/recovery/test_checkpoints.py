@@ -224,3 +224,24 @@ def test_a_sharded_job_saves_before_it_grows(fleet, script):
     joiner = fleet.start("B", command=command, env=env)
     joiner.wait_for('"size": 4')
     assert joiner.events("enter")[0]["steps"] > 0
+
+
+def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
+    run(2, "--max-restarts=1", text="""
+        rc.init()
+        state = rc.State(steps=0)
+        state.checkpoint_to("saved")
+
+        @rc.elastic
+        def train(state):
+            while state.steps < 3:
+                state.steps += 1
+                state.commit()
+            total(1)
+            if rc.slot() == 1 and once("died"):
+                time.sleep(0.5)
+                die()
+
+        train(state)
+        """).ends_with(0)  # fmt: skip
+    assert commits(saved) == [4]

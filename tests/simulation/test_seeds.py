@@ -15,6 +15,11 @@ def test_the_invariants_hold(request, batch):
     assert list(filter(None, map(attempt, seeds))) == []
 
 
+@pytest.mark.parametrize("seed", [76, 5528])
+def test_a_node_that_learns_of_a_recovery_second_hand_refills_its_slots(seed):
+    play(seed)
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     play(7, first.append)

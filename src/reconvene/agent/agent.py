@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import secrets
-import signal
 import socket
 from collections.abc import Coroutine
 from typing import Any
@@ -13,6 +12,7 @@ from reconvene.agent import failures, freezes
 from reconvene.agent.children import Keeper
 from reconvene.agent.config import Config
 from reconvene.agent.crew import Crew
+from reconvene.agent.departure import Departure
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
@@ -24,9 +24,9 @@ from reconvene.agent.terminal import terminal_restored
 from reconvene.agent.watchdog import Watchdog
 from reconvene.agent.worker import Process
 from reconvene.control.session import Session
-from reconvene.errors import LAUNCHER_FAILED, LauncherError, signal_status
+from reconvene.errors import LAUNCHER_FAILED, LauncherError
 from reconvene.membership import events as e
-from reconvene.membership.model import Assignment, Goodbye, Node, Outcome, signal_name
+from reconvene.membership.model import Assignment, Node, Outcome
 from reconvene.wire import addresses
 from reconvene.wire.connections import allow_many_connections
 from reconvene.wire.errors import Unreachable
@@ -81,17 +81,15 @@ class Agent:
         self._preparing = asyncio.Lock()
         self._wanted: e.Prepare | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._retiring: asyncio.TimerHandle | None = None
-        self._ends_job = False
-        self._told_to_stop = asyncio.Event()
+        self._departure = Departure(config, self._node, self._crew, self._session.report, self._output.say)
 
     async def run(self) -> int:
         handle_signals(
             self._config.signals,
-            stop=self._stop,
+            stop=self._departure.stop,
             hurry=self._crew.hurry,
             forward=self._crew.forward,
-            checkpoint=self._checkpoint,
+            checkpoint=self._departure.checkpoint,
             checkpoint_signal=self._config.checkpoint_signal,
         )
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
@@ -174,9 +172,7 @@ class Agent:
 
     async def _finish(self, outcome: Outcome) -> None:
         self._wanted = None
-        if self._retiring:
-            self._retiring.cancel()
-            self._told_to_stop.set()
+        self._departure.job_has_ended()
         if self._loading:
             self._loading.cancel()
         async with self._preparing:
@@ -218,49 +214,6 @@ class Agent:
     def _give_up(self, error: Exception) -> None:
         self._session.report(e.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
 
-    def _stop(self, signum: int) -> None:
-        if signum == signal.SIGTERM and self._commits_state():
-            self._retire(signum, ends_job=False)
-        else:
-            self._leave(signum)
-
-    def _checkpoint(self, signum: int) -> None:
-        if self._commits_state():
-            self._retire(signum, ends_job=True)
-        elif self._crew.roll.declared or signum in self._config.signals or not self._crew.workers:
-            self._leave(signum)
-        else:
-            self._crew.forward(signum)
-
-    def _commits_state(self) -> bool:
-        return any(worker.is_in_function for worker in self._crew.workers.values())
-
-    def _retire(self, signum: int, *, ends_job: bool) -> None:
-        def out_of_time() -> None:
-            if not self._told_to_stop.is_set():
-                self._output.say(
-                    f"the workers did not stop and save within {grace:g} s; see --shutdown-timeout"
-                )
-            self._leave(signum)
-
-        grace = self._config.shutdown_timeout
-        if not self._retiring:
-            self._output.say(
-                f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"
-            )
-            self._retiring = asyncio.get_running_loop().call_later(grace, out_of_time)
-        self._ends_job |= ends_job
-        self._session.report(e.Retire(Goodbye(self._stopped_by(signum), self._ends_job)))
-
-    def _leave(self, signum: int) -> None:
-        if not self._told_to_stop.is_set():
-            self._told_to_stop.set()
-            self._crew.stop_signal = signum if signum in self._config.signals else signal.SIGTERM
-            self._session.report(e.Leave(self._stopped_by(signum)))
-
-    def _stopped_by(self, signum: int) -> Outcome:
-        return Outcome(signal_status(signum), f"stopped by {signal_name(signum)} to {self._node.name}")
-
     def _explain(self, outcome: Outcome) -> None:
         self._log_folder.tidy()
         folder = self._log_folder.path
@@ -275,7 +228,7 @@ class Agent:
     async def _flush_output(self) -> None:
         """No deadline unless we are told to stop: a pager may take as long as its reader likes."""
         flushed = asyncio.create_task(self._output.flushed())
-        told = asyncio.create_task(self._told_to_stop.wait())
+        told = asyncio.create_task(self._departure.told_to_stop.wait())
         await asyncio.wait([flushed, told], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([flushed], timeout=LAST_FLUSH)
 

@@ -73,8 +73,8 @@ class Member:
         decree, assignment, state = self._context.ledger.decree, commit.assignment, self.state
         if commit.node_rank is None:
             self.let_go()
-        elif self.finished or decree is None:
-            return
+        elif self.finished or decree is None or (decree.recovering and assignment is None):
+            return  # A node that coordinates only itself works out no assignments.
         elif decree.store is None and state.pause != decree.pause:
             self._active, self._ticket = True, self._ticket + 1
             self.state = replace(state, pause=decree.pause, prepared=False, failure=None, failed_ranks=())

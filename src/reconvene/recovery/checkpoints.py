@@ -66,6 +66,9 @@ class Checkpoints:
             and commit // self._every_commits > self._begun // self._every_commits
         )
 
+    def lacks(self, commit: int) -> bool:
+        return commit > self._begun
+
     def find(self, run: Runtime) -> Checkpoint | None:
         """The latest that is whole. All ranks call it."""
         checkpoint = self._folder.find(run.gather)
@@ -85,8 +88,6 @@ class Checkpoints:
     def save(self, holdings: Holdings, commit: int) -> None:
         """All ranks call it at one commit. It waits only for the save before."""
         self.wait(insist=False)
-        if commit == self._published:
-            return
         holdings.note_sets()
         old, self._staged = self._staged, {}
         for part_name, part in holdings.parts.items():

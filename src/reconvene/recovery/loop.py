@@ -118,7 +118,7 @@ class Stint:
         run, agent, orders = self._run, self._run.agent, self._run.orders
         if self._checkpoints:
             self._await_device()
-            if self._progressed:
+            if self._progressed or self._checkpoints.lacks(self._holdings.commits):
                 self._checkpoints.save(self._holdings, self._holdings.commits + 1)
             self._checkpoints.wait(insist=True)
         if agent and orders:
@@ -148,15 +148,16 @@ class Stint:
         if not self._progressed:
             self._progressed = True
             run.tell(progressed=True)
+        is_saved = False
         if checkpoints := self._checkpoints:
             on_time = self._meets("timer")
-            if on_time or checkpoints.is_due(holdings.commits):
+            if is_saved := on_time or checkpoints.is_due(holdings.commits):
                 checkpoints.save(holdings, holdings.commits)
             if on_time:
                 checkpoints.restart_clock()
                 self._set_timer()
         if self._meets("stop"):
-            self._stop(is_saved=False)
+            self._stop(is_saved=is_saved)
 
     def _await_device(self) -> None:
         """An aborted NCCL collective reports nothing, so only what was complete before an abort counts."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,7 +20,11 @@ def makeup(value: object) -> list[object] | None:
 def _of_module(root: nn.Module) -> list[object] | None:
     found: list[object] = [id(root)]
     for module in (modules := [root]):
-        if module._state_dict_hooks or module._state_dict_pre_hooks or not _saves_plainly(type(module)):
+        if (
+            module._state_dict_hooks
+            or module._state_dict_pre_hooks
+            or not _saves_plainly(cast(type, type(module)))
+        ):
             return None
         for table in (module._parameters, module._buffers, module._modules):
             if table:
