@@ -38,9 +38,9 @@ def commits(folder):
 
 def test_the_last_few_are_kept_and_resumed_at_any_size(train, saved, tmp_path, assert_undisturbed):
     train(3, 45, every=10).ends_with(0)
-    assert commits(saved) == [30, 40, 46] and len(list(saved.iterdir())) == 3
+    assert commits(saved) == [30, 40, 45] and len(list(saved.iterdir())) == 3
     job = train(2, 60).ends_with(0)
-    assert job.events("enter")[0]["steps"] == 45 and f"resuming from {saved}/commit-000000046" in job.err
+    assert job.events("enter")[0]["steps"] == 45 and f"resuming from {saved}/commit-000000045" in job.err
     assert_undisturbed(job)
 
     dcp_to_torch_save(saved / f"commit-{commits(saved)[-1]:09}", tmp_path / "plain.pt")
@@ -74,7 +74,7 @@ def flip_a_bit(path):
 def test_a_damaged_one_is_named_and_set_aside_and_the_one_before_is_used(
     train, saved, file, damage, complaint
 ):
-    shutil.copytree(FORMAT_1, saved, ignore=shutil.ignore_patterns("*41"))
+    shutil.copytree(FORMAT_1, saved)
     damage(saved / "commit-000000040" / file)
     job = train(2, 21).ends_with(0)
     assert job.events("enter")[0]["steps"] == 20 and f"commit-000000040 is damaged ({complaint}" in job.err
@@ -88,7 +88,7 @@ def test_training_never_starts_anew_over_checkpoints_that_it_cannot_read(train, 
     shutil.copytree(FORMAT_1, saved)
     for manifest in saved.glob("*/reconvene.json"):
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
-    assert complaint in train(0, 50).ends_with(1).err and commits(saved) == [20, 40, 41]
+    assert complaint in train(0, 50).ends_with(1).err and commits(saved) == [20, 40]
 
 
 def test_a_kill_during_a_save_leaves_the_last_whole_one(run, saved):
@@ -146,8 +146,8 @@ def test_a_timed_one_catches_ranks_that_drift_apart_at_one_commit(run, saved):
     """
     run(3, text=text).ends_with(0)
     *timed, final = commits(saved)
-    assert timed and final == 151
-    shutil.rmtree(saved / "commit-000000151")
+    assert timed and final == 150
+    shutil.rmtree(saved / "commit-000000150")
     (saved.parent / "resumed").touch()
     entries = run(3, text=text).ends_with(0).events("enter")
     assert [(record["steps"], record["commits"]) for record in entries] == [(timed[-1], timed[-1])] * 3
@@ -244,4 +244,32 @@ def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
 
         train(state)
         """).ends_with(0)  # fmt: skip
-    assert commits(saved) == [4]
+    assert commits(saved) == [3]
+
+
+def test_a_kill_between_the_renames_that_replace_one_loses_nothing(train, saved):
+    shutil.copytree(FORMAT_1, saved)
+    (saved / "commit-000000040").rename(saved / "commit-000000040.replaced")
+    assert train(0, 41).ends_with(0).events("enter")[0]["steps"] == 40
+
+
+def test_the_part_of_an_inactive_set_is_kept_until_the_set_is_back(run, saved):
+    text = """
+        rc.init()
+        state = rc.State()
+        ours = state.part(second := rc.ProcessSet([1]), steps=0)
+        state.checkpoint_to("saved", every_commits=1, keep=1)
+
+        @rc.elastic
+        def train(state):
+            for _ in range(3):
+                ours.steps += 1
+                state.commit()
+
+        train(state)
+        if second.included():
+            kit.record(event="end", steps=ours.steps, commits=state.commits)
+    """
+    *_, job = (run(workers, text=text).ends_with(0) for workers in (2, 1, 2))
+    assert [(record["steps"], record["commits"]) for record in job.events("end")] == [(6, 9)]
+    assert f"starts again from checkpoint {saved}/commit-000000003" in job.err and commits(saved) == [9]

@@ -172,3 +172,24 @@ def test_a_rule_gives_one_set_per_host_and_a_new_node_inherits_vacant_slots(flee
     fleet.start("D", command=command)
     assert latest("D", 6) == ([4, 5], 5, True, [4, 5])
     fleet.finish()
+
+
+def test_sets_that_have_drifted_apart_are_named(run):
+    job = run(3, "--max-restarts=1", text="""
+        rc.init()
+        state = rc.State()
+        state.part(rc.ProcessSet([0, 1]), value=0)
+        state.part(rc.ProcessSet([2]), value=0)
+
+        @rc.elastic
+        def train(state):
+            if rc.generation() == 1:
+                for _ in range(9 if rc.slot() == 2 else 3):
+                    state.commit()
+                kit.meet("committed")
+                rc.slot() or die()
+            total(1)
+
+        train(state)
+        """).ends_with(0)  # fmt: skip
+    assert "no commit in common; going on with the shared state at 9, ProcessSet([0, 1]) at 3" in job.err

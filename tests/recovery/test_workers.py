@@ -428,3 +428,59 @@ def test_later_calls_recover_if_a_new_worker_can_join_them_and_restart_otherwise
 def test_the_manuals_script_runs(launch, write):
     (text, *_) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recovery.md").read_text(), re.DOTALL)
     assert launch("--nproc-per-node=2", write("train.py", text)).ends_with(0).out.count("160 ") == 2
+
+
+def test_a_failure_during_evaluation_leaves_no_rank_in_eval_mode_or_half_way_through(run):
+    job = run(2, "--max-restarts=1", text="""
+        rc.init()
+        model, validation = torch.nn.Linear(1, 1), rc.ElasticLoader(range(12), 4)
+
+        @rc.elastic
+        def train(state):
+            modes = [model.training, model.bias.requires_grad]
+            model.bias.requires_grad_(False)
+            state.commit()
+            model.eval()
+            seen = 0
+            for batch in validation:
+                seen += total(int(batch.sum()))
+                if rc.slot() == 1 and once("died"):
+                    die()
+            kit.record(event="end", modes=modes, seen=seen)
+
+        train(rc.State(model=model))
+        """).ends_with(0)  # fmt: skip
+    assert [(record["modes"], record["seen"]) for record in job.events("end")] == [([True, False], 66)] * 2
+
+
+def test_a_worker_that_is_slow_to_exit_is_still_the_cause(run):
+    job = run(2, text="""
+        import atexit
+        atexit.register(lambda: rc.slot() and time.sleep(5))
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            total(1)
+            sys.exit(7) if rc.slot() else total(1)
+
+        train(rc.State())
+        """)  # fmt: skip
+    assert "FAILED: rank 1" in job.ends_with(7).err
+
+
+def test_a_frozen_worker_is_found_behind_a_shell_wrapper(launch, script):
+    text = """
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            total(1)
+            if rc.slot() and once("frozen"):
+                os.kill(os.getpid(), signal.SIGSTOP)
+            total(1)
+
+        train(rc.State())
+    """
+    wrapper = ["--no-python", "sh", "-c", '"$@"; exit $?', "-", sys.executable, script(text)]
+    assert "frozen for 3 s" in launch("--nproc-per-node=2", "--max-restarts=1", *wrapper).ends_with(0).err

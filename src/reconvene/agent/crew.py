@@ -135,6 +135,7 @@ class Crew:
         if exit_code or not working:
             interrupted = worker is not None and worker.is_placed and not working
             failure = await failures.describe(process, exit_code, self._output, interrupted=interrupted)
+            process.reported = True
             self._call_roll()
             self._report(e.WorkerFailed(ticket, failure))
         self._call_roll()

@@ -22,15 +22,16 @@ async def kill_frozen(processes: Callable[[], Iterable[Process]], silence: float
             freeing = isinstance(process, Worker) and process.status is not None and process.status.freeing
             frozen = _is_stopped(process)
             process.suspicions = process.suspicions + 1 if frozen or freeing else 0
-            if process.suspicions * HEARTBEAT >= (silence if frozen else FREEING_DEADLINE):
+            if process.alive and process.suspicions * HEARTBEAT >= (silence if frozen else FREEING_DEADLINE):
                 process.killed_for = (
                     f"frozen for {silence:g} s" if frozen else "stuck in a group that had ended"
                 )
-                process.child.signal(signal.SIGKILL)
+                process.child.signal_group(signal.SIGKILL)
 
 
 def _is_stopped(process: Process) -> bool:
     """By a signal. A debugger's stop is another state."""
+    caller = process.line.caller if isinstance(process, Worker) else None
     with contextlib.suppress(psutil.Error):
-        return process.alive and psutil.Process(process.child.pid).status() == psutil.STATUS_STOPPED
+        return process.alive and psutil.Process(caller or process.child.pid).status() == psutil.STATUS_STOPPED
     return False

@@ -26,6 +26,8 @@ class Line:
     def __init__(self, address: str) -> None:
         self.key = secrets.token_hex(16)
         self.variable = f"{address}/{self.key}" if address else ""
+        self.caller: int | None = None
+        """The process that called, which a shell wrapper may have started."""
         self._status: Status | None = None
         self._listener: Callable[[Status], None] = lambda _: None
         self._writer: asyncio.StreamWriter | None = None
@@ -91,11 +93,13 @@ class Switchboard:
         )
         ended = (EOFError, OSError, ValueError, msgspec.ValidationError, asyncio.CancelledError)
         with contextlib.closing(writer), contextlib.suppress(*ended):
-            if os.geteuid() not in (0, _CREDENTIALS.unpack(credentials)[1]):
+            pid, user, _ = _CREDENTIALS.unpack(credentials)
+            if os.geteuid() not in (0, user):
                 return
             async with asyncio.timeout(HELLO_DEADLINE):
                 hello = msgspec.convert(await _receive(reader), dict[str, str])
             if line := self._expected.pop(hello.get("key", ""), None):
+                line.caller = pid
                 line.connect(writer)
                 while True:  # For as long as the worker lives.
                     line.hear(msgspec.convert(await _receive(reader), Status))

@@ -31,6 +31,7 @@ class Process:
     error_file: str = ""
     dismissed: bool = False
     """We are ending it, so that is no failure."""
+    reported: bool = False
     killed_for: str = ""
     suspicions: int = 0
 
@@ -92,5 +93,6 @@ def call_roll(workers: Collection[Worker], generation: int | None) -> Roll:
         awaited=() if generation else tuple(sorted(w.rank for w in living if w.is_placed)),
         stage=min(_STAGES.get(s.phase, Stage.OUTSIDE) for s in current) if all_current else Stage.OUTSIDE,
         finishes=min(status.finishes for status in current) if all_current else 0,
+        failing=any(worker.status.raised for worker in workers if worker.status and not worker.reported),
         progressed=any(status.progressed for status in current),
     )

@@ -64,6 +64,8 @@ def _was_on_trial(review: Review, host: str) -> bool:
 
 def _settle(review: Review, cause: Failure, all_exited: bool, final: bool) -> float:
     if cause.maybe_consequence:
+        if any(seat.state.roll.failing for seat in review.staying.values()):
+            return max(SETTLE, review.context.timings.grace)
         return 0.0 if all_exited else SETTLE
     if len(review.ledger.voters) > 1 and -cause.exit_code in (signal.SIGKILL, signal.SIGTERM):
         return SETTLE_KILLED_IF_FINAL if final else SETTLE_KILLED

@@ -142,6 +142,8 @@ class Roll(Value, frozen=True):
     finishes: int = 0
     """How often all have finished an elastic function in this generation."""
     progressed: bool = False
+    failing: bool = False
+    """One has raised an error of its own, and has yet to exit."""
 
 
 class Failure(Value, frozen=True):

@@ -221,7 +221,9 @@ class Peer:
             case m.Pulse(stamp, lease, waiting_for, viable, spares):
                 ledger.lease = max(ledger.lease, lease)
                 self.veteran |= viable and bool(ledger.run)
-                self._wait.update(waiting_for, viable=viable)
+                self._wait.update(
+                    "" if self.member.finished else waiting_for, viable=viable or self.member.finished
+                )
                 if link != OWN_LINK:
                     ledger.vouched, context.spares = context.clock.awake, spares
                     context.send(link, m.Alive(stamp, context.clock.now))

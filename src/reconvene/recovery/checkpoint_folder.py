@@ -7,7 +7,7 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ Gather = Callable[[Any], list[Any]]
 
 FORMAT = 1
 MANIFEST = "reconvene.json"
+REPLACED = ".replaced"
 CHUNK = 8 * 1024 * 1024
 _PUBLISHED = re.compile(r"commit-([0-9]+)")
 _LEFTOVER = re.compile(r"\.(draft|old)-[0-9a-f]{16}")
@@ -34,9 +35,12 @@ class Checkpoint:
     path: Path
     commit: int
 
-    def load(self, name: str, part: Part) -> bool:
-        """False if it has no such part."""
-        return checkpoint_format.load(self.path, name, part)
+    @property
+    def parts(self) -> set[str]:
+        try:
+            return set(json.loads((self.path / MANIFEST).read_bytes())["parts"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return set()
 
 
 class CheckpointFolder:
@@ -55,7 +59,7 @@ class CheckpointFolder:
         """The ranks share the reading. Damaged ones are set aside only once a whole one is found."""
         rank, size = dist.get_rank(), dist.get_world_size()
         damaged: dict[Path, str] = {}
-        published: list[Checkpoint] = gather(self._published() if rank == 0 else None)[0]
+        published: list[Checkpoint] = gather(self._mended() if rank == 0 else None)[0]
         for checkpoint in reversed(published):
             if not all(gather(checkpoint.path.is_dir())):
                 raise RecoveryError(f"not every rank can see {checkpoint.path}; the folder must be shared")
@@ -74,6 +78,18 @@ class CheckpointFolder:
             )
         return None
 
+    def load(self, latest: Checkpoint, name: str, part: Part) -> Checkpoint | None:
+        """From the last one that has this part, as a set may have been inactive since."""
+        for checkpoint in reversed(self._published()):
+            if (
+                checkpoint.commit <= latest.commit
+                and name in checkpoint.parts
+                and (checkpoint == latest or not _problem(checkpoint.path, 0, 1))
+            ):
+                checkpoint_format.load(checkpoint.path, name, part)
+                return checkpoint
+        return None
+
     def write(
         self,
         commit: int,
@@ -88,12 +104,20 @@ class CheckpointFolder:
             _together(group, lambda: self._see(draft))
             checkpoint_format.save(draft, staged, parts, group)
             own = [*draft.glob(f"__{group.rank()}_*"), *draft.glob(".metadata" if is_first else MANIFEST)]
-            digests = _together(group, lambda: {path.name: _digest(path) for path in own})
-            files = {name: digest for each in digests for name, digest in each.items()}
-            _together(group, lambda: self._publish(draft, commit, files) if is_first else None)
+            digests = _together(group, lambda: ({path.name: _digest(path) for path in own}, list(parts)))
+            files = {name: digest for each, _ in digests for name, digest in each.items()}
+            names = sorted(name for _, each in digests for name in each)
+            _together(group, lambda: self._publish(draft, commit, files, names) if is_first else None)
         finally:
             if is_first:
                 shutil.rmtree(draft, ignore_errors=True)
+
+    def _mended(self) -> list[Checkpoint]:
+        """A kill may have come between the two renames that replace a checkpoint."""
+        for replaced in self.path.glob(f"commit-*{REPLACED}"):
+            original = replaced.with_suffix("")
+            self._retire(replaced) if original.exists() else replaced.rename(original)
+        return self._published()
 
     def _published(self) -> list[Checkpoint]:
         matches = filter(None, map(_PUBLISHED.fullmatch, os.listdir(self.path)))
@@ -114,20 +138,29 @@ class CheckpointFolder:
                 f"rank {dist.get_rank()} does not see what rank 0 writes there; the folder must be shared"
             )
 
-    def _publish(self, draft: Path, commit: int, files: dict[str, dict[str, int]]) -> None:
+    def _publish(self, draft: Path, commit: int, files: dict[str, dict[str, int]], parts: list[str]) -> None:
         with open(draft / MANIFEST, "w") as file:
-            json.dump({"format": FORMAT, "commit": commit, "files": files}, file, indent=1)
+            json.dump({"format": FORMAT, "commit": commit, "parts": parts, "files": files}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
         _sync(draft)
         final = self.path / f"commit-{commit:09}"
-        # The same commit can come twice, after a rollback.
-        retired = [self._retire(final)] if final.exists() else []
+        # A commit is saved twice if it is the last, or after a rollback.
+        replaced = [final.rename(final.with_suffix(REPLACED))] if final.exists() else []
         draft.rename(final)
         _sync(self.path)
-        older = [each.path for each in self._published() if each.commit <= commit]
-        for path in (*retired, *map(self._retire, older[: -self._keep])):
-            shutil.rmtree(path, ignore_errors=True)
+        for path in (*replaced, *self._surplus(commit)):
+            shutil.rmtree(self._retire(path), ignore_errors=True)
+
+    def _surplus(self, commit: int) -> Iterator[Path]:
+        """Beyond the last few, as many again are kept for parts that no later one has."""
+        covered: set[str] = set()
+        spared = 0
+        for age, checkpoint in enumerate(each for each in self._published()[::-1] if each.commit <= commit):
+            parts = checkpoint.parts
+            if age >= self._keep and (parts <= covered or (spared := spared + 1) > self._keep):
+                yield checkpoint.path
+            covered |= parts
 
     def _retire(self, path: Path) -> Path:
         """So that a kill cannot leave half of it under its name."""
@@ -155,7 +188,11 @@ def _problem(path: Path, rank: int, size: int) -> str | None:
             raise RecoveryError(
                 f"{path} has format {manifest['format']}, from a newer reconvene; this one reads {FORMAT}"
             )
-        if f"commit-{manifest['commit']:09}" != path.name or ".metadata" not in manifest["files"]:
+        if (
+            f"commit-{manifest['commit']:09}" != path.name
+            or ".metadata" not in manifest["files"]
+            or "" not in manifest["parts"]
+        ):
             return f"{name} is not this checkpoint's"
         for name, digest in sorted(manifest["files"].items())[rank::size]:
             if (found := _digest(path / name)) != digest:

@@ -60,7 +60,7 @@ def save(
         raise OSError(f"on rank {rank}: {error.__context__ or error}") from None
 
 
-def load(path: Path, part_name: str, part: Part) -> bool:
+def load(path: Path, part_name: str, part: Part) -> None:
     """What the script has gained since keeps its first value, and objects that it has lost are skipped."""
     stored = FileSystemReader(path).read_metadata().state_dict_metadata
 
@@ -71,8 +71,7 @@ def load(path: Path, part_name: str, part: Part) -> bool:
             return torch.empty_like(like, dtype=entry.properties.dtype, requires_grad=False)
         return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
 
-    if (key := part_name + OUTLINE) not in stored:
-        return False
+    key = part_name + OUTLINE
     outline = pickle.loads(_read_bytes(path, key, empty(key).numel()))
     live = part.take_apart()
     shards = dict(_shardings(part_name, part, live))
@@ -90,8 +89,7 @@ def load(path: Path, part_name: str, part: Part) -> bool:
         name: Record(skeleton, [placed(*place) for place in places])
         for name, (skeleton, places) in wanted.items()
     }
-    part.restore(saved, partly=True)
-    return True
+    part.restore(saved, from_disk=True)
 
 
 def _was_stateful(skeleton: bytes) -> bool:
@@ -126,7 +124,7 @@ def _shardings(part_name: str, part: Part, live: Mapping[str, Record]) -> Iterat
 
 
 def _keys(part: str, name: str, record: Record) -> list[str]:
-    _, content = records.put_together(record.skeleton, _Index)
+    _, content, _ = records.put_together(record.skeleton, _Index)
     paths = {index.number: path for path, index in _leaves(content, _Index)}
     keys: dict[str, None] = {}
     for number in range(len(record.tensors)):

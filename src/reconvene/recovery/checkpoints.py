@@ -29,7 +29,7 @@ class Checkpoints:
                 raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
         if every_seconds is not None and not 0 < every_seconds < math.inf:
             raise ValueError(f"every_seconds must be above 0, not {every_seconds!r}")
-        self._folder = CheckpointFolder(folder, keep)
+        self.folder = CheckpointFolder(folder, keep)
         self._every_commits = every_commits
         self._every_seconds = every_seconds
         self._published = 0
@@ -71,7 +71,7 @@ class Checkpoints:
 
     def find(self, run: Runtime) -> Checkpoint | None:
         """The latest that is whole. All ranks call it."""
-        checkpoint = self._folder.find(run.gather)
+        checkpoint = self.folder.find(run.gather)
         self._published = self._begun = max(self._published, checkpoint.commit if checkpoint else 0)
         return checkpoint
 
@@ -110,16 +110,16 @@ class Checkpoints:
         if error and is_lost_connection(error):
             raise error
         if error and insist:
-            raise RecoveryError(f"cannot write a checkpoint in {self._folder.path}: {error}") from error
+            raise RecoveryError(f"cannot write a checkpoint in {self.folder.path}: {error}") from error
 
     def _write(self, commit: int) -> None:
         assert self._group
         try:
-            self._folder.write(commit, self._staged, self._writes, self._group)
+            self.folder.write(commit, self._staged, self._writes, self._group)
             self._published = commit
         except Exception as error:
             self._error = error
             if is_lost_connection(error):
                 self._clock_started = self._clock_was_started
             elif self._group.rank() == 0:
-                say(f"cannot write the checkpoint of commit {commit} in {self._folder.path}: {error}")
+                say(f"cannot write the checkpoint of commit {commit} in {self.folder.path}: {error}")

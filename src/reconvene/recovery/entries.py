@@ -1,6 +1,7 @@
 """Reading and restoring the things that a State can hold."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,26 @@ def read(value: Any) -> Any:
     if isinstance(value, nn.Module) and makeup(value):
         return value.state_dict(keep_vars=True)
     return value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
+
+
+def modes(value: object) -> list[bool]:
+    """What a state_dict leaves out: which modules are in training mode, and which parameters are frozen."""
+    return [getattr(owner, flag) for owner, flag in _switches(value)]
+
+
+def set_modes(value: object, saved: list[bool]) -> None:
+    for (owner, flag), setting in zip(_switches(value), saved, strict=False):
+        if getattr(owner, flag) != setting:
+            setattr(owner, flag, setting)
+
+
+def _switches(value: object) -> Iterator[tuple[object, str]]:
+    if isinstance(value, nn.Module):
+        yield from ((module, "training") for module in value.modules())
+        yield from ((parameter, "requires_grad") for parameter in value.parameters())
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _switches(item)
 
 
 def keeps_what_it_loads(value: object) -> bool:

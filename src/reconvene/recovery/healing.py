@@ -81,6 +81,13 @@ def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
     restored = bool(sources[EVERYONE].donors)
     holdings.commits = sources[EVERYONE].commit if restored else holdings.commits
     lacking = [name for name, source in sources.items() if not source.donors]
+    if dist.get_rank() == 0 and len({source.commit for source in sources.values() if source.donors}) > 1:
+        listed = (
+            f"{name or 'the shared state'} at {source.commit}"
+            for name, source in sources.items()
+            if source.donors
+        )
+        say(f"the process sets have no commit in common; going on with {', '.join(listed)}")
     declared = list(run.sets.definitions)
 
     resumed = False
@@ -109,7 +116,8 @@ def _make_up_for(
     lacking: list[str], sources: dict[str, Source], run: Runtime, holdings: Holdings, *, announce: bool
 ) -> bool:
     """A part that no one holds comes from the last checkpoint, or else from its first rank's script."""
-    checkpoint = holdings.checkpoints.find(run) if holdings.checkpoints else None
+    checkpoints = holdings.checkpoints
+    checkpoint = checkpoints.find(run) if checkpoints else None
     if checkpoint and EVERYONE in lacking:
         holdings.commits = checkpoint.commit
     if EVERYONE in lacking:
@@ -120,12 +128,12 @@ def _make_up_for(
         is_first = dist.get_rank() in source.donors
         if part is None or not (is_first or holdings.sharded):
             continue
-        loaded = checkpoint is not None and checkpoint.load(name, part)
-        if is_first and announce:
-            origin = f"checkpoint {checkpoint.path}" if checkpoint and loaded else "its first values"
-            say(f"no member of {name} has survived, so its state starts again from {origin}")
-        elif is_first and checkpoint and name == EVERYONE:
-            say(f"resuming from {checkpoint.path}")
+        origin = checkpoints.folder.load(checkpoint, name, part) if checkpoints and checkpoint else None
+        if is_first and origin and name == EVERYONE:
+            say(f"resuming from {origin.path}")
+        elif is_first and (announce or origin != checkpoint):
+            where = f"checkpoint {origin.path}" if origin else "its first values"
+            say(f"no member of {name} has survived, so its state starts again from {where}")
         if not holdings.sharded:
             part.capture(run.generation, holdings.commits, depth=1)
     return checkpoint is not None

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from reconvene.recovery import runtime
+
 _OURS = {
     "batch_size": "global_batch_size",
     "sampler": "shuffle",
@@ -63,6 +65,8 @@ class ElasticLoader:
         self.weight = 1.0
         """Times the share's mean loss, so that the mean over ranks is the global batch's."""
         self._length = len(dataset)
+        self._generation = 0
+        self._is_kept = False
         self._shuffle = shuffle
         self._drop_last = drop_last
         self._order: tuple[tuple[int, int], torch.Tensor] | None = None
@@ -76,6 +80,10 @@ class ElasticLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of this epoch."""
+        generation = runtime.generation() if runtime.is_started() else self._generation
+        if self._generation not in (0, generation) and not self._is_kept:
+            self.epoch = self.position = 0  # Where a new worker's is.
+        self._generation = generation
         while starts := self._starts(self.position):
             rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
             epoch, order = self.epoch, self._order_of_epoch()
@@ -92,6 +100,7 @@ class ElasticLoader:
         self.epoch, self.position = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, int]:
+        self._is_kept = True
         return {"epoch": self.epoch, "position": self.position, "seed": self.seed, "length": self._length}
 
     def load_state_dict(self, saved: dict[str, int]) -> None:
@@ -99,6 +108,7 @@ class ElasticLoader:
             raise ValueError(
                 f"the dataset has {self._length} samples, but had {saved['length']} when this epoch began"
             )
+        self._is_kept = True
         self.epoch, self.seed = saved["epoch"], saved["seed"]
         self.position = self._length if saved["position"] == saved["length"] else saved["position"]
 

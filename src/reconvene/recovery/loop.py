@@ -119,7 +119,7 @@ class Stint:
         if self._checkpoints:
             self._await_device()
             if self._progressed or self._checkpoints.lacks(self._holdings.commits):
-                self._checkpoints.save(self._holdings, self._holdings.commits + 1)
+                self._checkpoints.save(self._holdings, self._holdings.commits)
             self._checkpoints.wait(insist=True)
         if agent and orders:
             finishes = agent.status.finishes + 1

@@ -30,6 +30,10 @@ def _of_module(root: nn.Module) -> list[object] | None:
             if table:
                 found += table
                 found += map(id, table.values())
+        found.append(module.training)
+        found += [
+            parameter.requires_grad for parameter in module._parameters.values() if parameter is not None
+        ]
         found += module._non_persistent_buffers_set
         if module._modules:
             modules += [child for child in module._modules.values() if child is not None]

@@ -61,7 +61,11 @@ class Part:
         if now and name in self._known and self._known[name][0] == now:
             return self._known[name][1]
         kind = ORIGINAL if value is self._originals.get(name) else ASSIGNED
-        content = (STATEFUL, entries.read(value)) if name in self._stateful else (kind, value)
+        content = (
+            (STATEFUL, entries.read(value), entries.modes(value))
+            if name in self._stateful
+            else (kind, value, [])
+        )
         try:
             record = records.take_apart(content)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -78,22 +82,24 @@ class Part:
         copies = {name: records.copy_of(record, old.get(name)) for name, record in live.items()}
         self.snapshots.append(Snapshot(generation, commit, copies))
 
-    def restore(self, saved: dict[str, Record], *, partly: bool = False) -> None:
+    def restore(self, saved: dict[str, Record], *, from_disk: bool = False) -> None:
         """Nothing of `saved` is shared with the result."""
-        if (missing := self._stateful - saved.keys()) and not partly:
+        if (missing := self._stateful - saved.keys()) and not from_disk:
             raise RecoveryError(f"this rank has state.{min(missing)}, but the one that heals it has not")
         self._known.clear()
-        values = dict(self.values) if partly else {}
+        values = dict(self.values) if from_disk else {}
         for name, record in saved.items():
             try:
-                values[name] = self._restored(name, record)
+                values[name] = self._restored(name, record, from_disk)
             except (RuntimeError, ValueError, KeyError) as error:
-                error.add_note(f"while restoring state.{name}")
+                error.add_note(
+                    f"while restoring state.{name}, whose structure must be the same as when it was saved"
+                )
                 raise
         self.values.clear()
         self.values.update(values)
 
-    def _restored(self, name: str, record: Record) -> object:
+    def _restored(self, name: str, record: Record, from_disk: bool) -> object:
         original, stateful = self._originals.get(name), name in self._stateful
         copying = not stateful or entries.keeps_what_it_loads(original)
 
@@ -101,12 +107,14 @@ class Part:
             return record.tensors[index].clone() if copying else record.tensors[index]
 
         with torch.no_grad():
-            kind, content = records.put_together(record.skeleton, tensor)
+            kind, content, modes = records.put_together(record.skeleton, tensor)
         if stateful != (kind == STATEFUL):
             raise RecoveryError(
                 f"state.{name} has a state_dict on one side only: here, or where it comes from"
             )
         if stateful:
             entries.load(original, content)
+            # Not from a checkpoint, which may be from a last evaluation, or for a script that has changed.
+            entries.set_modes(original, [] if from_disk else modes)
             return original
         return entries.refill(original, content) if kind == ORIGINAL else content

@@ -222,6 +222,8 @@ class Runtime:
         """Gloo's threads can abort a process that exits with its group alive."""
         failed = hasattr(sys, "last_value")
         if os.getpid() == self._pid and dist.is_initialized() and (self.agent or not failed):
+            if failed and not is_lost_connection(sys.last_value or Interrupted()):
+                self.tell(raised=True)
             if failed or self.has_ended:
                 self._cut()
             self._release_groups()
@@ -247,6 +249,10 @@ def _one_rank_prefix() -> Iterator[None]:
 
 
 _runtime: Runtime | None = None
+
+
+def is_started() -> bool:
+    return _runtime is not None
 
 
 def current() -> Runtime:

@@ -1,0 +1,75 @@
+"""How this node leaves the job when a signal tells it to."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+
+from reconvene.agent.config import Config
+from reconvene.agent.crew import Crew
+from reconvene.errors import signal_status
+from reconvene.membership import events as e
+from reconvene.membership.model import Goodbye, Node, Outcome, signal_name
+
+
+class Departure:
+    def __init__(
+        self,
+        config: Config,
+        node: Node,
+        crew: Crew,
+        report: Callable[[e.Report], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._config = config
+        self._node = node
+        self._crew = crew
+        self._report = report
+        self._say = say
+        self._grace: asyncio.TimerHandle | None = None
+        self._ends_job = False
+        self.told_to_stop = asyncio.Event()
+
+    def stop(self, signum: int) -> None:
+        if signum == signal.SIGTERM and self._commits_state():
+            self._retire(signum)
+        else:
+            self._leave(signum)
+
+    def checkpoint(self, signum: int) -> None:
+        if self._commits_state():
+            self._ends_job = True
+            self._retire(signum)
+        elif self._crew.roll.declared or signum in self._config.signals or not self._crew.workers:
+            self._leave(signum)
+        else:
+            self._crew.forward(signum)
+
+    def job_has_ended(self) -> None:
+        if self._grace:
+            self._grace.cancel()
+            self.told_to_stop.set()
+
+    def _commits_state(self) -> bool:
+        return any(worker.is_in_function for worker in self._crew.workers.values())
+
+    def _retire(self, signum: int) -> None:
+        def out_of_time() -> None:
+            self._say(f"the workers did not stop and save within {grace:g} s; see --shutdown-timeout")
+            self._leave(signum)
+
+        grace = self._config.shutdown_timeout
+        if not (self._grace or self.told_to_stop.is_set()):
+            self._say(
+                f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"
+            )
+            self._grace = asyncio.get_running_loop().call_later(grace, out_of_time)
+        self._report(e.Retire(Goodbye(self._outcome(signum), self._ends_job)))
+
+    def _leave(self, signum: int) -> None:
+        if not self.told_to_stop.is_set():
+            self.told_to_stop.set()
+            self._crew.stop_signal = signum if signum in self._config.signals else signal.SIGTERM
+            self._report(e.Leave(self._outcome(signum)))
+
+    def _outcome(self, signum: int) -> Outcome:
+        return Outcome(signal_status(signum), f"stopped by {signal_name(signum)} to {self._node.name}")
