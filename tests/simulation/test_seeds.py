@@ -20,6 +20,10 @@ def test_a_node_that_learns_of_a_recovery_second_hand_refills_its_slots(seed):
     play(seed)
 
 
+def test_a_founding_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
+    play(15006)
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     play(7, first.append)

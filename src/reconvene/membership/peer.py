@@ -276,6 +276,9 @@ class Peer:
                 self._hear_coordinator(link, message)
             elif isinstance(message, m.Hello) and link < OWN_LINK:
                 role.callers[link] = message
+            elif isinstance(message, m.News) and not self.context.ledger.run:
+                self._lose_coordinator(role, silent=False)
+                self._hear_news(message.decree, message.age)
             else:
                 self.context.close(link)
         elif isinstance(message, m.ToCoordinator):
