@@ -26,7 +26,7 @@ def time_kills(command: list[str], kills: int, size_after: int, environment: dic
         if job.all_stepped(4, within=PATIENCE) is None:
             sys.exit(f"it did not start:\n{job.jobs['A']}")
         for number in range(kills):
-            time.sleep(0.5)
+            time.sleep(1)
             last = {step.rank: step for step in job.steps()}[number % 4]
             struck = kill(lambda pid=last.pid: [psutil.Process(pid)])
 
@@ -38,6 +38,10 @@ def time_kills(command: list[str], kills: int, size_after: int, environment: dic
                 sys.exit(f"it did not recover:\n{job.jobs['A']}")
             times.append(resumed - struck)
     return times
+
+
+def show(name: str, times: list[float]) -> None:
+    print(f"{name}: median {statistics.median(times):.3f} s, worst {max(times):.3f} s of {len(times)}")
 
 
 def main() -> None:
@@ -52,13 +56,19 @@ def main() -> None:
         str(HERE / "recovery_worker.py"),
     ]
     ours = time_kills(command, arguments.kills, 4, {})
-    print(f"reconvene, on 4 workers again: median {statistics.median(ours):.3f} s, worst {max(ours):.3f} s")
+    show("reconvene, on 4 workers again", ours)
     met = verdict("  time", statistics.median(ours), TARGET, " s")
+    # As under torchft, the survivors go on alone. The replacement is slowed so that they do.
+    fewer = time_kills(
+        [*command[:-1], "--min-workers=3", command[-1]], arguments.kills, 3, {"SET_UP_SECONDS": "0.3"}
+    )
+    show("reconvene --min-workers=3, on 3 workers", fewer)
     command = [sys.executable, str(HERE / "torchft_worker.py")]
     environment = {"PYTHONPATH": os.fspath(TORCHFT), "GLOO_SOCKET_IFNAME": "lo", "RUST_LOG": "error"}
     if theirs := [time_kills(command, 1, 3, environment)[0] for _ in range(arguments.torchft_kills)]:
-        print(f"torchft, on 3 workers: median {statistics.median(theirs):.3f} s, worst {max(theirs):.3f} s")
+        show("torchft, on 3 workers", theirs)
         met &= verdict("  ratio", statistics.median(ours) / statistics.median(theirs), TARGET_RATIO)
+        print(f"  ratio with --min-workers=3: {statistics.median(fewer) / statistics.median(theirs):.2f}")
     sys.exit(not met)
 
 

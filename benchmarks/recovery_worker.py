@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 import reconvene as rc
 
 rc.init()
+if rc.generation() > 1:
+    time.sleep(float(os.environ.get("SET_UP_SECONDS", 0)))
 model = torch.nn.Linear(64, 64)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 

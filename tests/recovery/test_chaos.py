@@ -106,3 +106,25 @@ def test_200_recoveries_leak_nothing(launch, tmp_path):
         assert min(record[name] for record in seen[-10:]) <= seen[5][name] + slack, name
     assert max(record["megabytes"] for record in seen) < seen[0]["megabytes"] + 150
     assert min(held[-10:]) <= held[5] + 2
+
+
+@pytest.mark.parametrize("numbers", [1, 2_000_000])
+def test_a_cut_in_the_midst_of_traffic_between_survivors_frees_both(run, numbers):
+    job = run(3, "--max-restarts=99", text=f"""
+        rc.init()
+        kit.record(event="start")
+        pair = rc.ProcessSet([0, 2])
+
+        @rc.elastic
+        def train(state):
+            total(1)
+            while rc.generation() < 25:
+                if not pair.included():
+                    time.sleep(0.05)
+                    die()
+                dist.all_reduce(torch.zeros({numbers}), group=pair.group)
+                state.commit()
+
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    assert len(job.events("start")) == 3 + 24 and "stuck" not in job.err

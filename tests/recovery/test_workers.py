@@ -484,3 +484,26 @@ def test_a_frozen_worker_is_found_behind_a_shell_wrapper(launch, script):
     """
     wrapper = ["--no-python", "sh", "-c", '"$@"; exit $?', "-", sys.executable, script(text)]
     assert "frozen for 3 s" in launch("--nproc-per-node=2", "--max-restarts=1", *wrapper).ends_with(0).err
+
+
+def test_replacements_that_were_forked_ahead_have_their_own_randomness_and_name(run):
+    job = run(2, "--max-restarts=3", text="""
+        import psutil, random
+        rc.init()
+        throws = [random.random(), torch.rand(1).item()]
+        kit.record(event="start", throws=throws, name=psutil.Process().name())
+
+        @rc.elastic
+        def train(state):
+            total(1)
+            if rc.slot() and rc.generation() < 3:
+                while "reconvene-spare" not in [each.name() for each in psutil.Process().parent().children()]:
+                    time.sleep(0.02)
+                die()
+            total(1)
+
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    starts = job.events("start")
+    assert len({throw for record in starts for throw in record["throws"]}) == 8
+    assert len({record["name"] for record in starts}) == 1

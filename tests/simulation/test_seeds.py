@@ -15,7 +15,7 @@ def test_the_invariants_hold(request, batch):
     assert list(filter(None, map(attempt, seeds))) == []
 
 
-@pytest.mark.parametrize("seed", [76, 5528])
+@pytest.mark.parametrize("seed", [76, 5528, 38457])
 def test_a_node_that_learns_of_a_recovery_second_hand_refills_its_slots(seed):
     play(seed)
 

@@ -82,6 +82,8 @@ class Coordinator:
             self.out_of_office_since = self._clock.awake
         if in_office != self.in_office:
             self.in_office, self._next_pulse = in_office, NEVER
+            if own := self.seats.by_link.get(OWN_LINK):
+                own.greeted = False  # While it was alone, it was given no assignment.
             if in_office and ledger.roster.entries[0].node.id != self._context.node.id:
                 self._context.say("this node coordinates the job now")
         self._greet([seat for seat in present.values() if not seat.greeted])

@@ -56,6 +56,7 @@ class Runtime:
         self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         self._options = options
         self._wires: Wires | None = None
+        self._old_wires: Wires | None = None
         self._pid = os.getpid()
 
     @property
@@ -151,6 +152,8 @@ class Runtime:
     def _form(self, orders: Orders, phase: Phase) -> None:
         self._take_place(orders)
         self.is_alone = False
+        if self._old_wires:
+            self._old_wires.release()
         self.tell(phase=phase, generation=self.generation, progressed=False, finishes=0, broken="")
         with self.changed:
             self.orders, self._wires = orders, (wires := Wires(self.changed))
@@ -205,7 +208,7 @@ class Runtime:
         if dist.is_initialized():
             dist.destroy_process_group()
         c10d._world.group_count = 0  # A formation that was interrupted has counted, too.
-        self._wires = None
+        self._old_wires, self._wires = self._wires or self._old_wires, None
 
     def _release_groups(self) -> None:
         self.control = None

@@ -3,16 +3,22 @@
 Gloo has no working abort. But shutting its connected sockets down, from any thread, fails every pending
 operation at once. So each Gloo group is built under our eyes, and its sockets are noted by inode, as
 descriptor numbers get reused. Its listening socket is left alone: Gloo aborts the process if that fails.
+
+Gloo loses an operation, which then never ends, if its connection fails in the middle of a message or on a
+write. So we shut only the reading side, only when it is quiet, and keep the socket open for the peer's sake.
 """
 
 import contextlib
 import ctypes
 import datetime
+import fcntl
 import os
 import socket
 import stat
 import struct
+import termios
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -28,6 +34,10 @@ _libc = ctypes.CDLL(None)
 _TIMEVAL = struct.Struct("ll")
 # The kernel rounds a socket's timeout to its ticks.
 _TICK = 0.011
+QUIET = 0.01
+LONGEST_TRANSFER = 2.0
+# Of tcpi_last_data_recv, in milliseconds.
+_TCP_INFO = struct.Struct("52xI")
 
 
 class Wires:
@@ -36,6 +46,7 @@ class Wires:
     def __init__(self, changed: threading.Condition) -> None:
         self._changed = changed
         self._sockets: dict[int, int] = {}
+        self._held = contextlib.ExitStack()
         self._is_cut = False
 
     def connect_store(self, host: str, port: int, timeout: datetime.timedelta) -> dist.Store:
@@ -56,10 +67,18 @@ class Wires:
             self._is_cut = True
             sockets, self._sockets = self._sockets, {}
             self._changed.notify_all()
-        for descriptor, inode in sockets.items():
-            with _duplicate(descriptor, inode) as copy:
-                if copy is not None:
-                    _libc.shutdown(copy, socket.SHUT_RDWR)
+        copies = (self._held.enter_context(_duplicate(*each)) for each in sockets.items())
+        busy = [copy for copy in copies if copy is not None]
+        give_up = time.monotonic() + LONGEST_TRANSFER
+        while busy:
+            for copy in [each for each in busy if _is_quiet(each) or time.monotonic() > give_up]:
+                _libc.shutdown(copy, socket.SHUT_RD)
+                busy.remove(copy)
+            time.sleep(QUIET / 4 if busy else 0)
+
+    def release(self) -> None:
+        """Once every peer has left the generation too."""
+        self._held.close()
 
     def _build(self, build: Callable[[], T], is_its: Callable[[int, bool], bool]) -> T:
         """In a thread that can be left behind, since nothing wakes Gloo while it waits to be called."""
@@ -162,6 +181,13 @@ def _receive_timeout(descriptor: int) -> float:
     _libc.getsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, value, ctypes.byref(size))
     seconds, microseconds = _TIMEVAL.unpack(value.raw)
     return float(seconds + microseconds / 1e6)
+
+
+def _is_quiet(descriptor: int) -> bool:
+    info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint(_TCP_INFO.size)
+    _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    unread = any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    return not unread and _TCP_INFO.unpack(info.raw)[0] >= 1000 * QUIET
 
 
 def _peer_port(descriptor: int) -> int | None:

@@ -38,11 +38,13 @@ def main(loaded_by_python: set[str]) -> None:
     recovers = "reconvene.recovery" in sys.modules
     for request, descriptors in parent.requests(lambda: standby.wanted_in if recovers else None):
         if not request:
-            if not (request := standby.fork() or {}):
+            if not (request := standby.fork(randomness.reseed) or {}):
                 continue
-        elif ("local_rank" in request and standby.hand_over(request, descriptors)) or not parent.fork(
-            request, descriptors
-        ):
+        elif "local_rank" in request and standby.hand_over(request, descriptors):
+            continue
+        elif parent.fork(request, descriptors):
+            randomness.reseed()
+        else:
             continue
         standby.close()
         if "local_rank" not in request:
@@ -50,7 +52,6 @@ def main(loaded_by_python: set[str]) -> None:
         os.environ.update(request["environment"])
         for arguments in (sys.argv, sys.orig_argv):
             arguments[:] = with_local_rank(arguments, request["local_rank"])
-        randomness.reseed()
         repairs.repair(watch.cached_rank)
         for descriptor, text in output.items():
             with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:

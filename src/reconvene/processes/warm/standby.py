@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from collections.abc import Callable
 
 from reconvene.processes import link
 from reconvene.processes.parent import PR_SET_NAME, SHIELDED, Parent, prctl
@@ -22,7 +23,7 @@ class Standby:
     def wanted_in(self) -> float | None:
         return None if self._line else IDLE
 
-    def fork(self) -> link.Message | None:
+    def fork(self, get_ready: Callable[[], None]) -> link.Message | None:
         """Returns a request only in the child, once that has been given one and is set up for it."""
         parent = os.getpid()
         ours, theirs = socket.socketpair()
@@ -40,6 +41,7 @@ class Standby:
             name = file.read().rstrip(b"\n")
         prctl(PR_SET_NAME, b"reconvene-spare")
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # For the keeper's sweep.
+        get_ready()
         try:
             with theirs:
                 request, descriptors = link.receive(theirs)
