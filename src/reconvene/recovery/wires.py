@@ -67,13 +67,14 @@ class Wires:
             self._is_cut = True
             sockets, self._sockets = self._sockets, {}
             self._changed.notify_all()
-        copies = (self._held.enter_context(_duplicate(*each)) for each in sockets.items())
-        busy = [copy for copy in copies if copy is not None]
+        copies = {self._held.enter_context(_duplicate(*each)): each for each in sockets.items()}
+        busy = {copy: original for copy, original in copies.items() if copy is not None}
         give_up = time.monotonic() + LONGEST_TRANSFER
         while busy:
-            for copy in [each for each in busy if _is_quiet(each) or time.monotonic() > give_up]:
-                _libc.shutdown(copy, socket.SHUT_RD)
-                busy.remove(copy)
+            for copy, original in list(busy.items()):
+                if _is_quiet(copy) or not _is_socket(*original) or time.monotonic() > give_up:
+                    _libc.shutdown(copy, socket.SHUT_RD)
+                    del busy[copy]
             time.sleep(QUIET / 4 if busy else 0)
 
     def release(self) -> None:
@@ -158,20 +159,24 @@ def _sockets() -> dict[int, int]:
     return found
 
 
+def _is_socket(descriptor: int, inode: int) -> bool:
+    with contextlib.suppress(OSError):
+        status = os.fstat(descriptor)
+        return stat.S_ISSOCK(status.st_mode) and status.st_ino == inode
+    return False
+
+
 @contextlib.contextmanager
 def _duplicate(descriptor: int, inode: int) -> Iterator[int | None]:
     """A descriptor of our own cannot turn into another socket between the check and the use."""
-
-    def is_it(number: int) -> bool:
-        status = os.fstat(number)
-        return stat.S_ISSOCK(status.st_mode) and status.st_ino == inode
-
     with contextlib.ExitStack() as cleanup:
         copy = None
         with contextlib.suppress(OSError):
-            if is_it(descriptor):  # Closing the copy of a file would release the user's locks on it.
+            if _is_socket(
+                descriptor, inode
+            ):  # Closing the copy of a file would release the user's locks on it.
                 cleanup.callback(os.close, candidate := os.dup(descriptor))
-                copy = candidate if is_it(candidate) else None
+                copy = candidate if _is_socket(candidate, inode) else None
         yield copy
 
 
