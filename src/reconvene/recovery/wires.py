@@ -16,6 +16,7 @@ import os
 import socket
 import stat
 import struct
+import sys
 import termios
 import threading
 import time
@@ -36,6 +37,8 @@ _TIMEVAL = struct.Struct("ll")
 _TICK = 0.011
 QUIET = 0.01
 LONGEST_TRANSFER = 2.0
+# Bytes. Gloo never reads a message for an operation that has failed, so we cannot wait for none.
+HOLDS_NO_SENDER_UP = 16 * 1024
 # Of tcpi_last_data_recv, in milliseconds.
 _TCP_INFO = struct.Struct("52xI")
 
@@ -60,7 +63,11 @@ class Wires:
             """Another thread may open a socket meanwhile, but not one with both of these marks."""
             return inheritable and abs(_receive_timeout(descriptor) - timeout.total_seconds()) < _TICK
 
-        return self._build(build, is_gloos)
+        def build_with_patient_threads() -> T:
+            _stop_preempting()
+            return build()
+
+        return self._build(build_with_patient_threads, is_gloos)
 
     def cut(self) -> None:
         with self._changed:
@@ -150,6 +157,17 @@ def abort_nccl() -> None:
         backends[0]._group_end()
 
 
+def _stop_preempting() -> None:
+    """For this thread and those that it starts.
+
+    Gloo's reader spins while a sender holds its lock. If waking lets it push that sender off its core, it
+    spins for a whole time slice.
+    """
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _sockets() -> dict[int, int]:
     found = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
@@ -191,8 +209,8 @@ def _receive_timeout(descriptor: int) -> float:
 def _is_quiet(descriptor: int) -> bool:
     info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint(_TCP_INFO.size)
     _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
-    unread = any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
-    return not unread and _TCP_INFO.unpack(info.raw)[0] >= 1000 * QUIET
+    unread = int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+    return unread < HOLDS_NO_SENDER_UP and _TCP_INFO.unpack(info.raw)[0] >= 1000 * QUIET
 
 
 def _peer_port(descriptor: int) -> int | None:
