@@ -29,6 +29,8 @@ def prctl(option: int, argument: int | bytes) -> None:
 class Parent:
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent
+        self.workers: list[int] = []
+        """The pids of those that live, the oldest first."""
         self._woken, self._wake = socket.socketpair()
         self._wake.setblocking(False)
         self._former_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -50,6 +52,7 @@ class Parent:
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                self.workers = [pid for pid in self.workers if pid != found[0]]
                 self.tell({"exited": found[0], "code": os.waitstatus_to_exitcode(found[1])})
 
     def tell(self, message: link.Message) -> None:
@@ -68,10 +71,15 @@ class Parent:
                 self.leave(parent)
                 self.take_up(request, descriptors)
                 return True
-            self.tell({"pid": pid})
+            self.announce(pid, request)
         for descriptor in descriptors:
             os.close(descriptor)
         return False
+
+    def announce(self, pid: int, request: link.Message) -> None:
+        if "local_rank" in request:
+            self.workers.append(pid)
+        self.tell({"pid": pid})
 
     def leave(self, parent: int) -> None:
         """In a new child."""

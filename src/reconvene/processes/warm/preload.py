@@ -1,5 +1,6 @@
 """Runs the planned imports, watching each."""
 
+import importlib.util
 import sys
 from importlib.machinery import PathFinder
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.survey import Survey
 
 COMPILER = "import torch._dynamo"
+# What an optimizer's first step imports, in the releases that have it.
+FIRST_STEP = "torch.profiler._cupti_monitor"
 
 
 class Step(NamedTuple):
@@ -48,6 +51,8 @@ def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None,
         _run(len(steps), Step(COMPILER), watch)
         if clash := watch.variables_read & survey.variables_set:
             raise Tainted(len(steps), f"`{COMPILER}`: it reads {min(clash)}, which the script sets")
+        if importlib.util.find_spec(FIRST_STEP):
+            _run(len(steps), Step(f"import {FIRST_STEP}"), watch)
     late = [name for name in survey.libraries if name not in sys.modules]
     if limit is None and plan.stopped_at and "torch" in late:
         return (

@@ -1,4 +1,4 @@
-"""A fork made ahead of need, since forking a process that holds torch takes a sixth of a recovery."""
+"""A fork made ahead of need, since the fork and its page faults would take half of a recovery."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from reconvene.processes import link
 from reconvene.processes.parent import PR_SET_NAME, SHIELDED, Parent, prctl
+from reconvene.processes.warm import pages
 
 # After the last request, so that the fork does not compete with a recovery that is under way.
 IDLE = 0.3
@@ -42,6 +43,8 @@ class Standby:
         prctl(PR_SET_NAME, b"reconvene-spare")
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # For the keeper's sweep.
         get_ready()
+        if self._parent.workers:
+            pages.touch_like(self._parent.workers[0])
         try:
             with theirs:
                 request, descriptors = link.receive(theirs)
@@ -65,7 +68,7 @@ class Standby:
                 link.receive(line)
         except (EOFError, OSError):
             return False
-        self._parent.tell({"pid": self._pid})
+        self._parent.announce(self._pid, request)
         for descriptor in descriptors:
             os.close(descriptor)
         return True
