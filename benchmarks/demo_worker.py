@@ -1,12 +1,14 @@
 """The demo's training step, without end. Prints `step RANK PID WORLD_SIZE TIME` on rank 0.
 
 With --alternate, it commits only in every other block of steps, and prints each block's time.
+With --plain, it is an ordinary DDP job.
 """
 
 import os
 import sys
 import time
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -21,8 +23,7 @@ BLOCK = 4
 CONTEXT = 64
 
 
-@rc.elastic
-def train(state: rc.State, alternate: bool) -> None:
+def train(state: rc.State | SimpleNamespace, alternate: bool) -> None:
     ddp = DistributedDataParallel(state.model)
     began = time.monotonic()
     while True:
@@ -44,9 +45,14 @@ def train(state: rc.State, alternate: bool) -> None:
                 began = now
 
 
-rc.init()
+plain = "--plain" in sys.argv
+dist.init_process_group("gloo") if plain else rc.init()
 text = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)
 model = LanguageModel(CONTEXT)
 loader = rc.ElasticLoader(TensorDataset(text.unfold(0, CONTEXT + 1, CONTEXT)), 32)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
-train(rc.State(model=model, optimizer=optimizer, loader=loader, step=0), "--alternate" in sys.argv)
+values = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0}
+if plain:
+    train(SimpleNamespace(**values, commit=lambda: None), False)
+else:
+    rc.elastic(train)(rc.State(**values), "--alternate" in sys.argv)

@@ -16,11 +16,28 @@ HERE = Path(__file__).parent
 COMMAND = [*LAUNCHERS["reconvene"], "--nproc-per-node=4", "--max-restarts=1000", str(HERE / "demo_worker.py")]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parent / "examples")}
 WINDOW = 5.0
-BLOCK = 4
+WARM_UP_STEPS = 16
 WARM_UP_BLOCKS = 4
 
 
-def commit_cost(seconds: float) -> float:
+def cost_against_plain_ddp(seconds: float) -> float:
+    """In percent: the median over pairs of jobs, of which the first uses neither rc.init nor a State."""
+    pairs = [(step_time("--plain"), step_time()) for _ in range(max(3, int(seconds / WINDOW / 2)))]
+    plain, ours = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+    print(f"a step takes {plain:.1f} ms under plain DDP, {ours:.1f} ms with rc.init and a commit")
+    return 100 * (statistics.median(ours / plain for plain, ours in pairs) - 1)
+
+
+def step_time(*arguments: str) -> float:
+    with Training([*COMMAND, *arguments], ENVIRONMENT) as job:
+        job.start("A")
+        job.all_stepped(4, within=120)
+        time.sleep(WINDOW)
+        times = [step.time for step in job.steps() if step.rank == 0][WARM_UP_STEPS:]
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def cost_of_commits_alone(seconds: float) -> float:
     """In percent: the median of each block with commits over the one before it, which has none."""
     with Training([*COMMAND, "--alternate"], ENVIRONMENT) as job:
         job.start("A")
@@ -28,8 +45,6 @@ def commit_cost(seconds: float) -> float:
         time.sleep(seconds)
         blocks = [float(text) for text in re.findall(r"block \d (\S+)\n", job.jobs["A"].out)][WARM_UP_BLOCKS:]
     pairs = list(zip(blocks[::2], blocks[1::2], strict=False))
-    step = statistics.median(blocks[::2]) / BLOCK
-    print(f"a plain step takes {1000 * step:.1f} ms; {len(pairs)} pairs of blocks")
     return 100 * (statistics.median(committing / plain for plain, committing in pairs) - 1)
 
 
@@ -54,9 +69,10 @@ def kill_cost(seconds: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="for each of the two")
+    parser.add_argument("--seconds", type=float, default=120, help="for each of the three")
     seconds = parser.parse_args().seconds
-    met = verdict("  a commit at every step costs", commit_cost(seconds), 3, "%")
+    met = verdict("  a commit at every step costs", cost_against_plain_ddp(seconds), 3, "%")
+    print(f"  against the same job with no commits: {cost_of_commits_alone(seconds):.1f}%")
     sys.exit(not (verdict("  a kill every 5 s costs", kill_cost(seconds), 5, "%") and met))
 
 
