@@ -5,8 +5,7 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from reconvene.agent import failures
 from reconvene.agent.children import Keeper, ParentGone
@@ -18,12 +17,11 @@ from reconvene.agent.starter import Starter
 from reconvene.agent.stopping import Stopping
 from reconvene.agent.switchboard import Switchboard
 from reconvene.agent.worker import Process, Worker, call_roll
+from reconvene.control.links import Spawn
 from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Roll, Stage
 from reconvene.membership.wording import some
 from reconvene.processes.status import LINK_VARIABLE, Order, Place, Status
-
-Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class Crew:

@@ -60,7 +60,7 @@ class Environment:
     def of_worker(self, assignment: Assignment, local_rank: int, interface: str | None) -> dict[str, str]:
         position = assignment.local_ranks.index(local_rank)
         values: dict[str, object] = {
-            "RANK": assignment.first_rank + position,
+            "RANK": assignment.rank_of(local_rank),
             "LOCAL_RANK": 0 if self._virtual else local_rank,
             "GROUP_RANK": assignment.node_rank,
             "ROLE_RANK": assignment.first_role_rank + position,

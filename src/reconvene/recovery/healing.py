@@ -68,30 +68,18 @@ def choose_sources(offers: Sequence[Offer]) -> dict[str, Source]:
 def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
     """`is_current` if this rank has just captured its state, and so has nothing to roll back."""
     holdings.find_parts()
-    checkpoints = holdings.checkpoints
-    versions = {
-        name: [(s.generation, s.commit) for s in part.snapshots] for name, part in holdings.parts.items()
-    }
-    offers: list[Offer] = run.gather(
-        Offer(run.me, versions, checkpoints.schedule if checkpoints else None, secrets.token_hex(8))
-    )
+    offers: list[Offer] = run.gather(_offer(run, holdings))
     run.members = [offer.member for offer in offers]
     sources = choose_sources(offers)
     holdings.depth = 2 if len(sources) > 1 else 1
     restored = bool(sources[EVERYONE].donors)
     holdings.commits = sources[EVERYONE].commit if restored else holdings.commits
     lacking = [name for name, source in sources.items() if not source.donors]
-    if dist.get_rank() == 0 and len({source.commit for source in sources.values() if source.donors}) > 1:
-        listed = (
-            f"{name or 'the shared state'} at {source.commit}"
-            for name, source in sources.items()
-            if source.donors
-        )
-        say(f"the process sets have no commit in common; going on with {', '.join(listed)}")
+    _say_if_commits_differ(sources)
     declared = list(run.sets.definitions)
 
     resumed = False
-    if checkpoints:
+    if checkpoints := holdings.checkpoints:
         writes = {name for name, source in sources.items() if source.sharers[0] == dist.get_rank()}
         checkpoints.agree_on_schedule([offer.schedule for offer in offers if offer.schedule], writes)
     if lacking and not (holdings.sharded and is_current):
@@ -112,15 +100,29 @@ def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
     return Healed(restored or resumed, offers[0].token)
 
 
+def _offer(run: Runtime, holdings: Holdings) -> Offer:
+    versions = {
+        name: [(s.generation, s.commit) for s in part.snapshots] for name, part in holdings.parts.items()
+    }
+    schedule = holdings.checkpoints.schedule if holdings.checkpoints else None
+    return Offer(run.me, versions, schedule, secrets.token_hex(8))
+
+
+def _say_if_commits_differ(sources: dict[str, Source]) -> None:
+    held = {name or "the shared state": source.commit for name, source in sources.items() if source.donors}
+    if dist.get_rank() == 0 and len(set(held.values())) > 1:
+        listed = ", ".join(f"{name} at {commit}" for name, commit in held.items())
+        say(f"the process sets have no commit in common; going on with {listed}")
+
+
 def _make_up_for(
     lacking: list[str], sources: dict[str, Source], run: Runtime, holdings: Holdings, *, announce: bool
 ) -> bool:
     """A part that no one holds comes from the last checkpoint, or else from its first rank's script."""
     checkpoints = holdings.checkpoints
     checkpoint = checkpoints.find(run) if checkpoints else None
-    if checkpoint and EVERYONE in lacking:
-        holdings.commits = checkpoint.commit
     if EVERYONE in lacking:
+        holdings.commits = checkpoint.commit if checkpoint else holdings.commits
         holdings.note_sets()
     for name in lacking:
         source, part = sources[name], holdings.parts.get(name)

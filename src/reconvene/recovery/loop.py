@@ -57,8 +57,6 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
     parts = [holdings.main, *holdings.of_sets.values()]
     been_here = bool(holdings.parts)
     if been_here:
-        for part in parts:
-            del part.snapshots[1:]
         holdings.capture(depth=1)
     else:
         tensors = (

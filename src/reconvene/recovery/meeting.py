@@ -34,10 +34,7 @@ class Meeting:
         self._counted: int | None = None
         self._commit: int | None = None
         self._error: Exception | None = None
-        self._thread = threading.Thread(
-            target=self._arrange, args=[after], name="reconvene-meeting", daemon=True
-        )
-        self._thread.start()
+        threading.Thread(target=self._arrange, args=[after], name="reconvene-meeting", daemon=True).start()
 
     def is_at(self, commit: int, has_ended: Callable[[], bool]) -> bool:
         with self._changed:
@@ -50,9 +47,6 @@ class Meeting:
 
     def call_off(self) -> None:
         self._called_off.set()
-
-    def join(self) -> None:
-        self._thread.join()
 
     def _arrange(self, delay: float) -> None:
         try:

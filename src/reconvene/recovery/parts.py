@@ -78,7 +78,9 @@ class Part:
 
     def capture(self, generation: int, commit: int, depth: int) -> None:
         live = self.take_apart()
-        old = self.snapshots.pop(0).records if len(self.snapshots) >= depth else {}
+        old: dict[str, Record] = {}
+        while len(self.snapshots) >= depth:
+            old = self.snapshots.pop(0).records
         copies = {name: records.copy_of(record, old.get(name)) for name, record in live.items()}
         self.snapshots.append(Snapshot(generation, commit, copies))
 
