@@ -25,6 +25,7 @@ bench: $(VENV)/.dev $(VENV)/torchft
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.goodput
 	$(BIN)/python -m benchmarks.healing
+	$(BIN)/python -m benchmarks.plugin
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,15 @@
-"""Groups of training processes that form, survive and end cleanly."""
+"""Groups of training processes that form, survive and end cleanly.
+
+PYTEST_DONT_REWRITE: else pytest warns wherever this is imported before its plugins are.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reconvene.launching.api import launch
+    from reconvene.launching.errors import GroupError, GroupTimeout
+    from reconvene.launching.like_torch import LaunchConfig, elastic_launch, launch_agent
     from reconvene.recovery.api import (
         ElasticLoader,
         Member,
@@ -19,21 +25,34 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ElasticLoader",
+    "GroupError",
+    "GroupTimeout",
+    "LaunchConfig",
     "Member",
     "ProcessSet",
     "RecoveryError",
     "State",
     "elastic",
+    "elastic_launch",
     "generation",
     "init",
+    "launch",
+    "launch_agent",
     "slot",
 ]
+_HOMES = {
+    "launch": "launching.api",
+    **dict.fromkeys(["GroupError", "GroupTimeout"], "launching.errors"),
+    **dict.fromkeys(["LaunchConfig", "elastic_launch", "launch_agent"], "launching.like_torch"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which the agent must not import."""
+    """Recovery needs torch, which neither the agent nor a program that only launches should import."""
     if name in __all__:
-        globals()[name] = getattr(importlib.import_module("reconvene.recovery.api"), name)
+        globals()[name] = getattr(
+            importlib.import_module(f"reconvene.{_HOMES.get(name, 'recovery.api')}"), name
+        )
         return globals()[name]
     raise AttributeError(f"module 'reconvene' has no attribute {name!r}")
 

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Coroutine
 from typing import Any
 
-from reconvene.agent import failures, freezes
+from reconvene.agent import freezes
 from reconvene.agent.children import Keeper
 from reconvene.agent.config import Config
 from reconvene.agent.crew import Crew
@@ -16,11 +16,9 @@ from reconvene.agent.departure import Departure
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
-from reconvene.agent.signals import handle_signals
 from reconvene.agent.starter import Starter
 from reconvene.agent.store_process import StoreProcess
 from reconvene.agent.store_socket import StoreSocket
-from reconvene.agent.terminal import terminal_restored
 from reconvene.agent.watchdog import Watchdog
 from reconvene.agent.worker import Process
 from reconvene.control.session import Session
@@ -28,91 +26,63 @@ from reconvene.errors import LAUNCHER_FAILED, LauncherError
 from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Node, Outcome
 from reconvene.wire import addresses
-from reconvene.wire.connections import allow_many_connections
 from reconvene.wire.errors import Unreachable
 from reconvene.wire.resolver import Resolver
 
-# How long output may wait for a stuck console once the agent has been told to stop.
-LAST_FLUSH = 5.0
-
-
-def run(config: Config) -> int:
-    """The job's exit status. Raises UsageError before anything has started."""
-    with contextlib.ExitStack() as cleanup:
-        store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
-        log_folder = LogFolder(config)
-        cleanup.callback(log_folder.tidy)
-        cleanup.enter_context(terminal_restored())
-
-        async def main() -> int:
-            return await Agent(config, store_socket, log_folder).run()
-
-        return asyncio.run(main())
-
 
 class Agent:
-    def __init__(self, config: Config, store_socket: StoreSocket, log_folder: LogFolder) -> None:
+    """For one job. The output, the keeper and the starter are lent to it, and may outlast it."""
+
+    def __init__(
+        self,
+        config: Config,
+        environment: Environment,
+        output: Output,
+        keeper: Keeper,
+        starter: Starter,
+        store_socket: StoreSocket,
+        log_folder: LogFolder,
+    ) -> None:
         self._config = config
         self._store_socket = store_socket
-        self._log_folder = log_folder
         self._node = _describe_node(config)
-        self._output = Output()
-        self._environment = Environment(config, os.environ)
+        self._output = output
+        self._environment = environment
         self._session = Session(config.rendezvous, self._node, self._output.say)
-        self._keeper = Keeper(self._environment.job_wide)
-        allow_many_connections()  # After the keeper has started, so that workers keep the user's limit.
+        self._keeper = keeper
         self._keeper.on_lost = self._give_up
-        self._starter = Starter(config, self._environment, self._keeper, self._output)
+        self._starter = starter
         self._tasks = asyncio.TaskGroup()
-        self._crew = Crew(
-            config,
-            self._environment,
-            self._starter,
-            self._keeper,
-            log_folder,
-            self._output,
-            self._spawn,
-            self._session.report,
+        self.crew = Crew(
+            config, environment, starter, keeper, log_folder, output, self._spawn, self._session.report
         )
         self._work: set[asyncio.Task[None]] = set()
         self._store = StoreProcess(
-            store_socket, self._starter, self._output, lambda store: self._spawn(self._crew.watch(store))
+            store_socket, self._starter, self._output, lambda store: self._spawn(self.crew.watch(store))
         )
         self._preparing = asyncio.Lock()
         self._wanted: e.Prepare | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._departure = Departure(config, self._node, self._crew, self._session.report, self._output.say)
+        self.departure = Departure(config, self._node, self.crew, self._session.report, self._output.say)
 
-    async def run(self) -> int:
-        handle_signals(
-            self._config.signals,
-            stop=self._departure.stop,
-            hurry=self._crew.hurry,
-            forward=self._crew.forward,
-            checkpoint=self._departure.checkpoint,
-            checkpoint_signal=self._config.checkpoint_signal,
-        )
+    async def run(self) -> Outcome:
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
             self._output.say(remark)
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self._keeper.dismiss)
-            if os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
+            if self._environment.job_wide.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
                 watchdog = cleanup.enter_context(
                     contextlib.closing(Watchdog(self._keeper.pid, self._output.say))
                 )
                 self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = watchdog.path
-            cleanup.callback(self._crew.switchboard.close)
+            cleanup.callback(self.crew.switchboard.close)
             async with self._tasks:
                 self._tasks.create_task(self._session.run())
-                await self._crew.switchboard.open()
+                await self.crew.switchboard.open()
                 outcome = await self._follow_orders()
-        if outcome.status:
-            self._explain(outcome)
-        await self._flush_output()
-        return outcome.status
+        return outcome
 
     async def _follow_orders(self) -> Outcome:
-        crew = self._crew
+        crew = self.crew
         self._load()
         self._spawn(freezes.kill_frozen(self._recoverable_processes, self._config.rendezvous.terms.silence))
         while True:
@@ -145,7 +115,7 @@ class Agent:
 
     async def _prepare(self, order: e.Prepare) -> None:
         """One at a time and to its end, so that we lose track of no process half-way through its start."""
-        crew = self._crew
+        crew = self.crew
         if order.refill:
             await asyncio.sleep(order.delay)
         async with self._preparing:
@@ -165,27 +135,26 @@ class Agent:
 
     async def _start(self, assignment: Assignment) -> None:
         if not assignment.heals:
-            self._crew.halt(e.Keep.SURVIVORS)
-            await self._crew.settle(self._store.pids)
+            self.crew.halt(e.Keep.SURVIVORS)
+            await self.crew.settle(self._store.pids)
         self._store.use(assignment)
-        await self._crew.start(assignment, await self._interface(assignment))
+        await self.crew.start(assignment, await self._interface(assignment))
 
     async def _finish(self, outcome: Outcome) -> None:
         self._wanted = None
-        self._departure.job_has_ended()
+        self.departure.job_has_ended()
         if self._loading:
             self._loading.cancel()
         async with self._preparing:
-            self._crew.halt(e.Keep.NONE, outcome.status)
-            await self._crew.settle(self._store.pids)
+            self.crew.halt(e.Keep.NONE, outcome.status)
+            await self.crew.settle(self._store.pids)
         self._session.report(e.Stopped())
-        self._store.end()
-        self._starter.close()
+        await self._store.ended()
         for task in self._work:
             task.cancel()
 
     def _recoverable_processes(self) -> list[Process]:
-        workers: list[Process] = [worker for worker in self._crew.workers.values() if worker.status]
+        workers: list[Process] = [worker for worker in self.crew.workers.values() if worker.status]
         return [*workers, self._store.process] if workers and self._store.process else workers
 
     async def _interface(self, assignment: Assignment) -> str | None:
@@ -213,24 +182,6 @@ class Agent:
 
     def _give_up(self, error: Exception) -> None:
         self._session.report(e.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
-
-    def _explain(self, outcome: Outcome) -> None:
-        self._log_folder.tidy()
-        folder = self._log_folder.path
-        kept = folder if folder and os.path.isdir(folder) else None
-        self._output.say(failures.summary(self._config.command.target, outcome, kept))
-        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-            try:
-                failures.write_error_file(path, outcome, self._node.host)
-            except OSError as error:
-                self._output.say(f"cannot write to {path}: {error.strerror}")
-
-    async def _flush_output(self) -> None:
-        """No deadline unless we are told to stop: a pager may take as long as its reader likes."""
-        flushed = asyncio.create_task(self._output.flushed())
-        told = asyncio.create_task(self._departure.told_to_stop.wait())
-        await asyncio.wait([flushed, told], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([flushed], timeout=LAST_FLUSH)
 
 
 def _describe_node(config: Config) -> Node:

@@ -6,29 +6,16 @@ import contextlib
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import psutil
 
-import reconvene
 from reconvene.errors import LauncherError
-from reconvene.processes import link
+from reconvene.processes import link, python_calling
 
 ANSWER_DEADLINE = 60.0
 SEND_DEADLINE = 10.0
-
-
-def python_calling(module: str, call: str) -> list[str]:
-    """A command that runs our own code wherever the agent found it, and none from the working folder."""
-    root = os.path.dirname(reconvene.__path__[0])
-    return [
-        sys.executable,
-        "-P",
-        "-c",
-        f"import sys; sys.path.append({root!r}); import {module} as m; m.{call}",
-    ]
 
 
 @dataclass(frozen=True)
@@ -151,10 +138,10 @@ class Keeper(ParentLink):
         descriptors: Mapping[int, int],
         *,
         shielded: bool,
+        folder: str | None,
     ) -> Child:
-        return await self.fork(
-            {"argv": argv, "environment": dict(environment)}, descriptors, shielded=shielded
-        )
+        request = {"argv": argv, "environment": dict(environment), "folder": folder}
+        return await self.fork(request, descriptors, shielded=shielded)
 
     async def sweep(self, spare: Iterable[int]) -> list[int]:
         """End all descendants but these. Returns those that cannot be killed."""

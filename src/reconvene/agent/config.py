@@ -29,6 +29,10 @@ class Command:
     arguments: tuple[str, ...] = ()
     form: Form = Form.SCRIPT
     python: str = sys.executable
+    folder: str | None = None
+    """Where it runs, if not where the agent was started."""
+    import_path: tuple[str, ...] = ()
+    """Where libraries are preloaded from, if not where Python would look."""
 
     def start(self) -> list[str]:
         """The command line up to the script's own arguments."""

@@ -3,22 +3,38 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import socket
 import sys
 from collections.abc import Mapping
 
-from reconvene.agent.children import Child, Keeper, ParentGone, ParentLink, python_calling
+from reconvene.agent.children import Child, Keeper, ParentGone, ParentLink
 from reconvene.agent.config import STDERR, STDOUT, Config, Form
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import uses_terminal
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
-from reconvene.processes import link, warm
+from reconvene.processes import link, python_calling, warm
 from reconvene.processes.parent import HANDED_OVER
 
 _BOOT = os.path.join(warm.__path__[0], "boot")
 EXIT_HANDLERS_DEADLINE = 10.0
+# Variables that Python, the loader or libraries read as they start, where we cannot see it.
+_READ_UNSEEN = re.compile(
+    r"PYTHON|LD_|GLIBC_|MALLOC_|LC_|LANG$|TZ$|G?OMP_|KMP_|MKL|OPENBLAS_|DNNL_|ONEDNN_|ATEN_|C10_|GLOG_"
+    r"|TORCH_|PYTORCH_|TQDM_"
+)
+# These differ for each job. A library that reads one at import asks only whether it is set.
+_LABELS = {"TORCHELASTIC_RUN_ID", "PYTEST_CURRENT_TEST"}
+
+
+def _identity(config: Config) -> object:
+    return config.command.start(), config.command.arguments, config.preload
+
+
+def _can_be_warm(config: Config) -> bool:
+    return config.warm and config.command.form is not Form.PROGRAM and sys.platform == "linux"
 
 
 class Starter:
@@ -27,15 +43,26 @@ class Starter:
         self._environment = environment
         self._keeper = keeper
         self._output = output
-        self._warm = config.warm and config.command.form is not Form.PROGRAM and sys.platform == "linux"
+        self._warm = _can_be_warm(config)
         self._safe_steps: int | None = None
         self._incubator: ParentLink | None = None
         self._process: Child | None = None
         self._holds_torch = False
+        self._hatched_with: dict[str, str] = {}
+        self._read_at_import: set[str] = set()
 
     @property
     def own_pids(self) -> list[int]:
         return [self._process.pid] if self._process else []
+
+    def turn_to(self, config: Config, environment: Environment) -> None:
+        """Another job. It keeps the incubator if a new one would be no different."""
+        former, self._config, self._environment = self._config, config, environment
+        changed = self._changes().keys() - _LABELS
+        is_other = _identity(config) != _identity(former)
+        if is_other or changed & self._read_at_import or any(map(_READ_UNSEEN.match, changed)):
+            self.close()
+            self._warm, self._safe_steps = _can_be_warm(config), None
 
     async def load(self) -> None:
         """Have an incubator ready, with as many imports as are safe. Imports take as long as they take."""
@@ -52,7 +79,7 @@ class Starter:
                 self._warm = bool(self._safe_steps)
                 await self._discard()
             else:
-                self._holds_torch = answer["holds_torch"]
+                self._holds_torch, self._read_at_import = answer["holds_torch"], set(answer["read"])
                 if answer["remark"]:
                     self._output.say(f"warm start stops before {answer['remark']}")
 
@@ -61,19 +88,18 @@ class Starter:
     ) -> Child:
         command = self._config.command
         arguments = command.arguments_of(local_rank)
-        if child := await self._fork(
-            {"local_rank": local_rank, "environment": variables}, streams, shielded=False
-        ):
+        request = {"local_rank": local_rank, "environment": {**self._changes(), **variables}}
+        if child := await self._fork(request, streams, shielded=False):
             return child
         environment = {**self._environment.job_wide, **variables}
-        return await self._keeper.execute(command.start() + arguments, environment, streams, shielded=False)
+        return await self._execute(command.start() + arguments, environment, streams, shielded=False)
 
     async def start_store(self, listener: socket.socket, stderr: int) -> Child:
         descriptors = {HANDED_OVER: listener.fileno(), STDERR: stderr}
         if self._holds_torch and (child := await self._fork({}, descriptors, shielded=True)):
             return child
         argv = python_calling("reconvene.processes.store", "main()")
-        return await self._keeper.execute(argv, self._environment.job_wide, descriptors, shielded=True)
+        return await self._execute(argv, self._environment.job_wide, descriptors, shielded=True)
 
     def close(self) -> None:
         incubator, process = self._incubator, self._process
@@ -83,12 +109,23 @@ class Starter:
         if process:
             process.signal(signal.SIGKILL)
 
+    def _changes(self) -> dict[str, str | None]:
+        """Of the job's variables since the incubator was started. None for one that is gone."""
+        then, now = self._hatched_with, self._environment.job_wide
+        return {name: now.get(name) for name, _ in then.items() ^ now.items()}
+
     async def _discard(self) -> None:
         """Undo what its imports did, as far as their exit handlers and a sweep can."""
         if self._process:
             await asyncio.wait([self._process.exit_code], timeout=EXIT_HANDLERS_DEADLINE)
         self.close()
         await self._keeper.sweep([])
+
+    async def _execute(
+        self, argv: list[str], variables: Mapping[str, str], descriptors: Mapping[int, int], *, shielded: bool
+    ) -> Child:
+        folder = self._config.command.folder
+        return await self._keeper.execute(argv, variables, descriptors, shielded=shielded, folder=folder)
 
     async def _fork(
         self, request: link.Message, descriptors: Mapping[int, int], *, shielded: bool
@@ -101,7 +138,7 @@ class Starter:
 
     async def _hatch(self) -> link.Message:
         config, command = self._config, self._config.command
-        environment = dict(self._environment.job_wide)
+        environment, self._hatched_with = dict(self._environment.job_wide), dict(self._environment.job_wide)
         if "PYTHONPATH" in environment:
             environment["RECONVENE_USERS_PYTHONPATH"] = environment["PYTHONPATH"]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, environment.get("PYTHONPATH")]))
@@ -115,12 +152,13 @@ class Starter:
                     descriptors[which] = self._output.pipe_to(Stream())
                     handed_over.callback(os.close, descriptors[which])
             argv = [*command.start(), *command.arguments]
-            self._process = await self._keeper.execute(argv, environment, descriptors, shielded=True)
+            self._process = await self._execute(argv, environment, descriptors, shielded=True)
         brief = {
             "script": None if command.form is Form.MODULE else command.target,
             "module": command.target if command.form is Form.MODULE else None,
             "through_runpy": command.form is Form.RUN_PATH,
             "preload": config.preload,
+            "import_path": command.import_path,
             "limit": self._safe_steps,
             "per_worker": self._environment.per_worker,
         }

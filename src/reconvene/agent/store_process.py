@@ -1,11 +1,13 @@
 """The store of one generation after another, on the node that has rank 0."""
 
+import asyncio
 import os
 import signal
 from collections.abc import Callable
 
 from reconvene.agent.output import Output
 from reconvene.agent.starter import Starter
+from reconvene.agent.stopping import KILL_DEADLINE
 from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.streams import Stream
 from reconvene.agent.worker import Process
@@ -52,6 +54,12 @@ class StoreProcess:
     def end_if_used(self) -> None:
         if self._used:
             self.end()
+
+    async def ended(self) -> None:
+        process = self.process
+        self.end()
+        if process:
+            await asyncio.wait([process.child.exit_code], timeout=KILL_DEADLINE)
 
     def end(self) -> None:
         process, self.process, self._used = self.process, None, False

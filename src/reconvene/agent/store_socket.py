@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import re
 import socket
+import struct
 
 from reconvene.agent.config import Command, Config, Form
 from reconvene.errors import LauncherError, UsageError
@@ -48,7 +49,10 @@ class StoreSocket:
 
     def _bind(self, port: int) -> socket.socket:
         # Listening lets workers queue up before the store runs. Not listening lets rank 0 bind too.
-        return (addresses.listen if self.served else addresses.bind)(self._host, port)
+        bound = (addresses.listen if self.served else addresses.bind)(self._host, port)
+        # Its connections end with a reset, or each would hold a port for another minute.
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        return bound
 
     def _take_master_port(self, master: Endpoint, command: Command) -> None:
         text = _text_of(command)

@@ -33,10 +33,10 @@ def main(argv: list[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     match argv:
         case ["run", *rest]:
-            from reconvene.agent import agent
+            from reconvene.agent import single
             from reconvene.cli.run import configure
 
-            return agent.run(configure(rest, os.environ))
+            return single.run(configure(rest, os.environ))
         case ["serve", *rest]:
             from reconvene.cli.serve import serve
 

@@ -1,6 +1,21 @@
 """What runs in the agent's descendants: the keeper, the incubator and the store."""
 
+import os
+import sys
 from collections.abc import Iterable
+
+import reconvene
+
+
+def python_calling(module: str, call: str) -> list[str]:
+    """A command that runs our own code wherever the agent found it, and none from the working folder."""
+    root = os.path.dirname(reconvene.__path__[0])
+    return [
+        sys.executable,
+        "-P",
+        "-c",
+        f"import sys; sys.path.append({root!r}); import {module} as m; m.{call}",
+    ]
 
 
 def with_local_rank(arguments: Iterable[str], local_rank: int) -> list[str]:

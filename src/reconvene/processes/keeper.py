@@ -53,6 +53,8 @@ def execute(request: link.Message) -> NoReturn:
     try:
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
+        if request["folder"]:
+            os.chdir(request["folder"])
         os.execvpe(program, request["argv"], request["environment"])
     except OSError as error:
         print(f"reconvene: cannot run {program}: {error.strerror}", file=sys.stderr, flush=True)

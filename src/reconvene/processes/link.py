@@ -1,4 +1,4 @@
-"""Messages on a private socket between the agent and one of its descendants.
+"""Messages on a private socket between two of our processes on one machine.
 
 A message is a four-byte length, which carries any descriptors, and then a JSON object.
 """

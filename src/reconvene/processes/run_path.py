@@ -19,13 +19,15 @@ def main() -> None:
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except Exception as error:
-        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-            extra = {"py_callstack": traceback.format_exc(), "timestamp": str(int(time.time()))}
-            with open(path, "w") as file:
-                json.dump(
-                    {"message": {"message": f"{type(error).__name__}: {error}", "extraInfo": extra}}, file
-                )
+        record(f"{type(error).__name__}: {error}", traceback.format_exc())
         raise
+
+
+def record(summary: str, trace: str) -> None:
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        extra = {"py_callstack": trace, "timestamp": str(int(time.time()))}
+        with open(path, "w") as file:
+            json.dump({"message": {"message": summary, "extraInfo": extra}}, file)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ class Watch:
 
     def __init__(self, per_worker: Collection[str]) -> None:
         self.variables_read: set[str] = set()
+        """By name, and not in a scan of all."""
+        self._scan: list[str] = []
         self.cached_rank: list[str] = []
         """Modules that read a per-worker variable, and that we can repair."""
         self.allowed_users_module = ""
@@ -44,6 +46,7 @@ class Watch:
     def __enter__(self) -> "Watch":
         # Per-worker variables are absent here, so a scan of the whole environment never asks for one.
         self._patches.enter_context(observe(type(os.environ), "__getitem__", before=self._read))
+        self._patches.enter_context(observe(type(os.environ), "__iter__", before=self._begin_scan))
         self._patches.enter_context(observe(type(os.environ), "__setitem__", before=self._write))
         self._patches.enter_context(observe(tempfile, "mkdtemp", after=self._temporary_folders.append))
         sys.meta_path.insert(0, self)
@@ -68,8 +71,14 @@ class Watch:
                 raise Hazard(self._found[-1])
         return None
 
+    def _begin_scan(self, environ: Any) -> None:
+        self._scan = [environ.decodekey(key) for key in reversed(environ._data)]
+
     def _read(self, _environ: object, name: str) -> None:
-        self.variables_read.add(name)
+        if self._scan[-1:] == [name]:
+            self._scan.pop()
+        elif isinstance(name, str):
+            self.variables_read.add(name)
         if name in self._per_worker:
             reader = _caller()
             if reader in repairs.REPAIRS:

@@ -33,7 +33,8 @@ def main(loaded_by_python: set[str]) -> None:
         atexit._run_exitfuncs()
         os._exit(0)
     parent = Parent(agent)
-    parent.tell({"holds_torch": "torch.distributed" in sys.modules, "remark": remark})
+    holds_torch = "torch.distributed" in sys.modules
+    parent.tell({"holds_torch": holds_torch, "remark": remark, "read": sorted(watch.variables_read)})
     standby = Standby(parent)
     recovers = "reconvene.recovery" in sys.modules
     for request, descriptors in parent.requests(lambda: standby.wanted_in if recovers else None):
@@ -49,7 +50,8 @@ def main(loaded_by_python: set[str]) -> None:
         standby.close()
         if "local_rank" not in request:
             store.serve(HANDED_OVER)
-        os.environ.update(request["environment"])
+        for name, value in request["environment"].items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
         for arguments in (sys.argv, sys.orig_argv):
             arguments[:] = with_local_rank(arguments, request["local_rank"])
         repairs.repair(watch.cached_rank)
@@ -62,6 +64,7 @@ def main(loaded_by_python: set[str]) -> None:
 
 def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, str]:
     script, module = brief["script"], brief["module"]
+    sys.path[:] = brief["import_path"] or sys.path
     with stage.collector_paused(), stage.like_a_worker(), stage.script_folder_first(script):
         preload.refuse_shadowing(ours)
         plan = Plan(script=script, module=module)

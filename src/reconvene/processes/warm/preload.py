@@ -47,10 +47,11 @@ def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None,
     # there only later, perhaps after setting variables that it reads.
     compiler_is_next = limit is None and survey.trains and not survey.sets_unknown_variables
     if compiler_is_next and "torch" in sys.modules and "torch._dynamo" not in sys.modules:
-        watch.variables_read.clear()
+        read_before, watch.variables_read = watch.variables_read, set()
         _run(len(steps), Step(COMPILER), watch)
         if clash := watch.variables_read & survey.variables_set:
             raise Tainted(len(steps), f"`{COMPILER}`: it reads {min(clash)}, which the script sets")
+        watch.variables_read |= read_before
         if importlib.util.find_spec(FIRST_STEP):
             _run(len(steps), Step(f"import {FIRST_STEP}"), watch)
     late = [name for name in survey.libraries if name not in sys.modules]

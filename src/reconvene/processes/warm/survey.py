@@ -9,7 +9,7 @@ from reconvene.processes.warm.plan import Plan, Source, imported_names, lineage
 
 MAX_FILES = 300
 # Using any of these imports torch._dynamo.
-_TRAINING_NAMES = frozenset(
+TRAINING_NAMES = frozenset(
     {"optim", "DistributedDataParallel", "Trainer", "Accelerator", "fully_shard", "Fabric"}
 )
 _READS_ALL = ("dict", "list", "print", "sorted", "str")
@@ -58,11 +58,11 @@ class Survey:
                     self.sets_unknown_variables = True
                 case ast.Call():
                     self._read_call(node)
-                case ast.Attribute(attr=name) | ast.Name(id=name) if name in _TRAINING_NAMES:
+                case ast.Attribute(attr=name) | ast.Name(id=name) if name in TRAINING_NAMES:
                     self.trains = True
                 case ast.Attribute(attr="checkpoint_to"):
                     self.checkpoints = True
-        self.trains |= any(_TRAINING_NAMES.intersection(name.split(".")) for name in imported)
+        self.trains |= any(TRAINING_NAMES.intersection(name.split(".")) for name in imported)
         return imported
 
     def _read_call(self, call: ast.Call) -> None:

@@ -1,0 +1,155 @@
+"""A process that is the agent of one job after another, for the Python program that started it.
+
+Its keeper and its incubator stay, so a later job costs only its forks. The caller sends a job, and hears of
+each worker's start and exit, and then of the outcome. When the caller is gone, so is the job.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+
+from reconvene.agent.agent import Agent
+from reconvene.agent.children import Child, Keeper
+from reconvene.agent.config import Config, Form
+from reconvene.agent.environment import Environment
+from reconvene.agent.logs import LogFolder
+from reconvene.agent.output import Output
+from reconvene.agent.starter import Starter
+from reconvene.agent.store_socket import StoreSocket
+from reconvene.errors import UsageError
+from reconvene.processes import link
+from reconvene.processes.parent import HANDED_OVER, PR_SET_NAME, SHIELDED, prctl
+from reconvene.wire.connections import allow_many_connections
+
+# An incubator holds a few hundred megabytes, which a notebook should get back.
+IDLE_LIFE = 600.0
+FLUSH_DEADLINE = 60.0
+
+Configure = Callable[[Sequence[str], Mapping[str, str]], Config]
+
+
+def serve(descriptor: int, configure: Configure) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, SHIELDED)  # What a signal means is for the caller to say.
+    prctl(PR_SET_NAME, b"reconvene-agent")
+    os.set_inheritable(descriptor, False)
+
+    async def main() -> None:
+        with socket.socket(fileno=descriptor) as caller:
+            caller.setblocking(True)
+            await Resident(caller, configure).serve()
+
+    asyncio.run(main())
+
+
+class RelayingStarter(Starter):
+    """Tells the caller of each worker, and gives the two a line to each other."""
+
+    tell: Callable[[link.Message, Sequence[int]], None]
+    excuses = False
+    """The caller judges failures, so to the agent every worker succeeds."""
+
+    async def start_worker(
+        self, local_rank: int, variables: Mapping[str, str], streams: Mapping[int, int]
+    ) -> Child:
+        callers, workers = socket.socketpair()
+        with callers, workers:
+            line = {} if self._config.command.form is Form.PROGRAM else {HANDED_OVER: workers.fileno()}
+            real = await super().start_worker(local_rank, variables, {**streams, **line})
+            started = {"started": real.pid, "local_rank": local_rank, "variables": dict(variables)}
+            self.tell(started, [callers.fileno()])
+        child = Child(real.pid, asyncio.get_running_loop().create_future())
+
+        def relay(exit_code: asyncio.Future[int]) -> None:
+            self.tell({"exited": real.pid, "code": exit_code.result()}, [])
+            child.exit_code.set_result(0 if self.excuses else exit_code.result())
+
+        real.exit_code.add_done_callback(relay)
+        return child
+
+
+class Resident:
+    def __init__(self, caller: socket.socket, configure: Configure) -> None:
+        self._caller = caller
+        self._configure = configure
+        self._output = Output()
+        self._keeper = Keeper(os.environ)
+        allow_many_connections()  # After the keeper has started, so that workers keep the user's limit.
+        self._starter: RelayingStarter | None = None
+
+    async def serve(self) -> None:
+        try:
+            while not self._keeper.gone and (job := await self._next_job()):
+                try:
+                    answer = await self._run(job)
+                except UsageError as error:
+                    answer = {"refused": str(error)}
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._output.flushed(), FLUSH_DEADLINE)
+                self._tell(answer)
+        finally:
+            if self._starter:
+                self._starter.close()
+            self._keeper.dismiss()
+
+    async def _next_job(self) -> link.Message | None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._caller, readable.set)
+        try:
+            await asyncio.wait_for(readable.wait(), IDLE_LIFE)
+            message, _ = link.receive(self._caller)
+        except (EOFError, TimeoutError):
+            return None
+        finally:
+            loop.remove_reader(self._caller)
+        return message if "argv" in message else await self._next_job()  # An order that came too late.
+
+    async def _run(self, job: link.Message) -> link.Message:
+        os.chdir(job["folder"])
+        config, environment = self._read(job)
+        if self._starter:
+            self._starter.turn_to(config, environment)
+        starter = self._starter = self._starter or RelayingStarter(
+            config, environment, self._keeper, self._output
+        )
+        starter.tell, starter.excuses = self._tell, job["excuse"]
+        loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as cleanup:
+            store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
+            log_folder = LogFolder(config)
+            cleanup.callback(log_folder.tidy)
+            agent = Agent(config, environment, self._output, self._keeper, starter, store_socket, log_folder)
+            loop.add_reader(self._caller, self._obey, agent, starter)
+            cleanup.callback(loop.remove_reader, self._caller)
+            return {"ended": msgspec.to_builtins(await agent.run())}
+
+    def _read(self, job: link.Message) -> tuple[Config, Environment]:
+        variables: dict[str, str] = job["variables"]
+        # Defaults from PET_*, and one thread for each worker, are rules of the command line alone.
+        for_flags = {name: value for name, value in variables.items() if not name.startswith("PET_")}
+        config = self._configure(job["argv"], {"OMP_NUM_THREADS": "", **for_flags})
+        command = dataclasses.replace(config.command, folder=job["folder"], import_path=tuple(job["path"]))
+        config = dataclasses.replace(config, command=command)
+        environment = Environment(config, variables)
+        if "OMP_NUM_THREADS" not in variables:
+            environment.job_wide.pop("OMP_NUM_THREADS", None)
+        return config, environment
+
+    def _obey(self, agent: Agent, starter: RelayingStarter) -> None:
+        try:
+            order, _ = link.receive(self._caller)
+        except EOFError:
+            asyncio.get_running_loop().remove_reader(self._caller)
+            order = {"stop": signal.SIGTERM}
+        if "stop" in order:
+            agent.departure.stop(order["stop"])
+        starter.excuses |= "excuse" in order
+
+    def _tell(self, message: link.Message, descriptors: Sequence[int] = ()) -> None:
+        with contextlib.suppress(ConnectionError):  # We read of that next.
+            link.send(self._caller, message, descriptors)

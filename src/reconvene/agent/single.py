@@ -1,0 +1,77 @@
+"""A process that is the agent of one job, with its console and its signals."""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+from reconvene.agent import failures
+from reconvene.agent.agent import Agent
+from reconvene.agent.children import Keeper
+from reconvene.agent.config import Config
+from reconvene.agent.environment import Environment
+from reconvene.agent.logs import LogFolder
+from reconvene.agent.output import Output
+from reconvene.agent.signals import handle_signals
+from reconvene.agent.starter import Starter
+from reconvene.agent.store_socket import StoreSocket
+from reconvene.agent.terminal import terminal_restored
+from reconvene.membership.model import Outcome
+from reconvene.wire.connections import allow_many_connections
+
+# How long output may wait for a stuck console once the agent has been told to stop.
+LAST_FLUSH = 5.0
+
+
+def run(config: Config) -> int:
+    """The job's exit status. Raises UsageError before anything has started."""
+    with contextlib.ExitStack() as cleanup:
+        store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
+        log_folder = LogFolder(config)
+        cleanup.callback(log_folder.tidy)
+        cleanup.enter_context(terminal_restored())
+        return asyncio.run(_run(config, store_socket, log_folder))
+
+
+async def _run(config: Config, store_socket: StoreSocket, log_folder: LogFolder) -> int:
+    output, environment = Output(), Environment(config, os.environ)
+    keeper = Keeper(environment.job_wide)
+    allow_many_connections()  # After the keeper has started, so that workers keep the user's limit.
+    starter = Starter(config, environment, keeper, output)
+    try:
+        agent = Agent(config, environment, output, keeper, starter, store_socket, log_folder)
+        handle_signals(
+            config.signals,
+            stop=agent.departure.stop,
+            hurry=agent.crew.hurry,
+            forward=agent.crew.forward,
+            checkpoint=agent.departure.checkpoint,
+            checkpoint_signal=config.checkpoint_signal,
+        )
+        outcome = await agent.run()
+    finally:
+        starter.close()
+        keeper.dismiss()
+    if outcome.status:
+        _explain(config.command.target, outcome, log_folder, output)
+    await _flush(output, agent.departure.told_to_stop)
+    return outcome.status
+
+
+def _explain(name: str, outcome: Outcome, log_folder: LogFolder, output: Output) -> None:
+    log_folder.tidy()
+    kept = log_folder.path if log_folder.path and os.path.isdir(log_folder.path) else None
+    output.say(failures.summary(name, outcome, kept))
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        try:
+            failures.write_error_file(path, outcome, socket.gethostname())
+        except OSError as error:
+            output.say(f"cannot write to {path}: {error.strerror}")
+
+
+async def _flush(output: Output, told_to_stop: asyncio.Event) -> None:
+    """No deadline unless we are told to stop: a pager may take as long as its reader likes."""
+    flushed = asyncio.create_task(output.flushed())
+    told = asyncio.create_task(told_to_stop.wait())
+    await asyncio.wait([flushed, told], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([flushed], timeout=LAST_FLUSH)

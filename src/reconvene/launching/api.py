@@ -1,0 +1,33 @@
+"""`rc.launch`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from reconvene.launching import group
+from reconvene.launching.brief import Stage, Work
+from reconvene.launching.faults import Fault
+from reconvene.launching.options import Options
+from reconvene.launching.residents import Console
+
+T = TypeVar("T")
+
+
+def launch(
+    function: Callable[..., T],
+    /,
+    *arguments: Any,
+    nproc: int,
+    backend: str | None = None,
+    timeout: float | None = None,
+    max_restarts: int = 0,
+    env: Mapping[str, str] | None = None,
+    init: bool = True,
+    faults: Sequence[Fault] = (),
+) -> list[T]:
+    """Runs the function in `nproc` new processes that form torch's default group. Returns results by rank.
+
+    Raises the first real error, with a `GroupError` that has the rank and its traceback as the cause. With
+    `init=False` the function forms the group itself.
+    """
+    options = Options(nproc, backend, timeout, max_restarts, faults, env, init)
+    return group.run(Work(function, arguments), options, Stage(), Console(), options.variables())

@@ -1,0 +1,138 @@
+"""What a caller sends to each of its ranks, and what a rank that raises sends back."""
+
+import contextlib
+import inspect
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.abc import Loader
+from importlib.machinery import SourceFileLoader
+from typing import Any, BinaryIO
+
+from reconvene.launching import imports, measuring, parcels, preloads
+from reconvene.launching.faults import Fault
+from reconvene.launching.line import Line
+
+
+class Stage:
+    """The surroundings of the function in a rank. It is opened before any of the user's modules is."""
+
+    modules: Sequence[str] = ()
+    """Installed modules that `loader` is to load too."""
+
+    def open(self, line: Line) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def loader(self, name: str, file: str) -> Loader:
+        return SourceFileLoader(name, file)
+
+    def render(self, error: BaseException) -> Any:
+        return None
+
+    def is_minor(self, error: BaseException) -> bool:
+        """Any other rank's error matters more."""
+        return False
+
+
+@dataclass
+class Work:
+    function: Callable[..., Any]
+    arguments: Sequence[Any] = ()
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    def set_up(self, cleanup: contextlib.ExitStack) -> None:
+        """In a rank, once the group has formed."""
+
+    def to_send_back(self, result: object) -> object:
+        return result
+
+    def parts(self) -> Iterator[tuple[str, object]]:
+        """All that has to be pickled, the most specific first, each with the words for it."""
+        name = getattr(self.function, "__name__", "the function")
+        yield from ((f"argument {index + 1} of {name}", each) for index, each in enumerate(self.arguments))
+        yield from ((f"argument {key!r} of {name}", value) for key, value in self.keywords.items())
+        if inspect.isfunction(self.function) and flaw_of(self.function):
+            used = inspect.getclosurevars(self.function)
+            for variable, value in {**used.globals, **used.nonlocals}.items():
+                yield f"{variable!r}, which {name} uses,", value
+        yield name, self.function
+
+    def refuse_flaws(self) -> None:
+        for words, part in self.parts():
+            if flaw := flaw_of(part):
+                raise TypeError(f"{words} cannot reach the ranks: {flaw}{self.advice()}") from None
+
+    def advice(self) -> str:
+        return ""
+
+
+def flaw_of(value: object) -> str:
+    try:
+        parcels.round_trip(value)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+@dataclass(frozen=True)
+class Manner:
+    init: bool = False
+    backend: str | None = None
+    is_judged: bool = True
+    """By the agent, which reads what the rank prints, and may restart it."""
+
+
+@dataclass(frozen=True)
+class Brief:
+    manner: Manner
+    stage: Stage
+    folder: str
+    path: list[str]
+    argv: list[str]
+    modules: dict[str, imports.Place]
+    sources: dict[str, Any]
+    """Entries of `linecache` for code that is in no file, such as a notebook's."""
+    coverage: measuring.Settings | None
+
+
+@dataclass(frozen=True)
+class Raised:
+    time: float
+    summary: str
+    trace: str
+    is_lost_peer: bool
+    is_minor: bool
+    rendering: Any
+
+
+class Consignment:
+    """The brief and the work, packed once for all ranks and all tries."""
+
+    def __init__(self, work: Work, manner: Manner, stage: Stage, faults: Sequence[Fault] = ()) -> None:
+        if imports.in_progress:
+            raise RuntimeError(
+                "a rank is importing the module that launches it; launch from a function, "
+                'or under `if __name__ == "__main__":`'
+            )
+        contents = parcels.Contents()
+        try:
+            packed = parcels.pack((work, faults), contents=contents)
+        except Exception:
+            work.refuse_flaws()
+            raise
+        names = {code.co_filename for code in contents.code}
+        sources = {n: linecache.cache[n] for n in names if n in linecache.cache and not os.path.exists(n)}
+        coverage = measuring.settings()
+        path = [os.fspath(entry) for entry in sys.path]
+        brief = Brief(
+            manner, stage, os.getcwd(), path, sys.argv, imports.places(stage.modules), sources, coverage
+        )
+        self.files: list[BinaryIO] = [parcels.pack(brief, contents=contents), packed]
+        preloads.want(["coverage"] if coverage else [])
+        self.preload = preloads.choose(contents, forms_group=manner.init)
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()

@@ -1,0 +1,206 @@
+"""Runs a function on one group: the barriers, the deadlines, and further tries at forming it."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from reconvene.errors import LAUNCHER_FAILED
+from reconvene.launching import parcels, residents, stacks, verdict
+from reconvene.launching.brief import Consignment, Manner, Stage, Work
+from reconvene.launching.errors import GroupError
+from reconvene.launching.job import RANK_SCRIPT, Job, Rank
+from reconvene.launching.line import Phase
+from reconvene.launching.options import Options
+from reconvene.launching.residents import Console
+from reconvene.launching.striker import Striker
+
+FORMATION_TRIES = 3
+FORMATION_DEADLINE = 60.0
+# For imports and fixtures, where the function itself has a timeout.
+SET_UP_DEADLINE = 300.0
+# After a failure, for the other ranks to show what it does to them.
+AFTERMATH = 1.0
+DUMP_DEADLINE = 5.0
+GRACE = 3.0
+
+
+def run(
+    work: Work,
+    options: Options,
+    stage: Stage,
+    console: Console,
+    variables: Mapping[str, str],
+    flags: Sequence[str] = (),
+) -> list[Any]:
+    """The results by rank. `console.retried` hears of each formation that is tried again."""
+    __tracebackhide__ = True
+    if not callable(work.function):
+        raise TypeError(f"the first argument is the function to run, not {work.function!r}")
+    if options.init and not importlib.util.find_spec("torch"):
+        raise ModuleNotFoundError("a group needs torch, which is not installed", name="torch")
+    manner = Manner(options.init, options.backend, is_judged=options.max_restarts > 0)
+    argv = [
+        f"--nproc-per-node={options.nproc}",
+        f"--max-restarts={options.max_restarts}",
+        "--max-backoff=0",
+        f"--log-dir={os.devnull}",
+        *flags,
+        RANK_SCRIPT,
+    ]
+    tries = 0
+    with contextlib.closing(Consignment(work, manner, stage, options.faults)) as consignment:
+        while True:
+            tries += 1
+            with contextlib.ExitStack() as cleanup:
+                with residents.borrowed(console) as resident:
+                    job = cleanup.enter_context(contextlib.closing(Job(resident, console, consignment)))
+                    job.start(argv, variables, grace=GRACE, excuse=not manner.is_judged)
+                    group = Group(job, options)
+                    group.oversee()
+                if job.refusal:
+                    raise ValueError(job.refusal)
+                if not (error := group.error()):
+                    return [parcels.unpack(rank.result) if rank.result else None for rank in group.ranks]
+                if group.failed_in is Phase.LOADING:
+                    work.refuse_flaws()
+                if group.failed_in is not Phase.FORMING:
+                    raise verdict.as_raised(error, group.ranks)
+                if tries == FORMATION_TRIES:
+                    error.args = (f"the group did not form in {tries} tries. In the last, {error}",)
+                    raise error
+                headline = str(error).partition("\n")[0]
+                console.retried(f"the group did not form in try {tries} of {FORMATION_TRIES}: {headline}")
+
+
+class Group:
+    def __init__(self, job: Job, options: Options) -> None:
+        self.failed_in: Phase | None = None
+        self._job = job
+        self._options = options
+        self._striker = Striker(options.faults)
+        self._started = time.monotonic()
+        self._loaded: float | None = None
+        self._began: float | None = None
+        self._overdue = ""
+        self._is_troubled = False
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [rank for _, rank in sorted(self._job.ranks.items())]
+
+    def oversee(self) -> None:
+        job = self._job
+        while not (self._has_ended() or self._sees_trouble()):
+            self._open_barriers()
+            deadline, what = self._deadline()
+            if time.monotonic() >= deadline:
+                self._overdue = what
+                self._dump_stacks()
+                break
+            if self._began is not None:
+                deadline = min(
+                    deadline, self._began + self._striker.act(self.ranks, time.monotonic() - self._began)
+                )
+                self._open_barriers()
+            job.step(deadline - time.monotonic())
+        if self._is_troubled:
+            job.excuse()
+            self._await_exits(AFTERMATH)
+        if not self._has_ended():
+            job.stop()
+            self._striker.kill_frozen()
+        while not self._has_ended():  # The agent has its deadlines for this.
+            job.step(None)
+
+    def error(self) -> GroupError | None:
+        outcome = self._job.outcome
+        assert outcome
+        if self._overdue:
+            return verdict.of_timeout(self._overdue, self.ranks, self._striker.struck)
+        if outcome.status == LAUNCHER_FAILED:
+            self.failed_in = Phase.FORMING if self._began is None else None
+            return GroupError(outcome.reason)
+        if self._is_troubled or outcome.status or any(map(self._has_failed, self.ranks)):
+            error = verdict.of_failure(self.ranks, outcome, self._striker.struck, self._options.nproc)
+            if self._began is None and error.rank is not None:
+                cause = self._job.ranks[error.rank]
+                is_mistake = cause.raised and cause.raised.summary.startswith(
+                    ("ValueError", "AssertionError")
+                )
+                self.failed_in = None if is_mistake and cause.phase is Phase.FORMING else cause.phase
+            return error
+        if missed := self._striker.pending.values():
+            return GroupError(f"the function ended before {' and '.join(map(str, missed))}")
+        return None
+
+    def _has_ended(self) -> bool:
+        return bool(self._job.outcome or self._job.refusal)
+
+    def _has_failed(self, rank: Rank) -> bool:
+        if rank in self._striker.struck and not self._options.max_restarts:
+            return False
+        return bool(rank.raised or (not rank.is_alive and (rank.exit_code or not rank.result)))
+
+    def _sees_trouble(self) -> bool:
+        failed = list(filter(self._has_failed, self.ranks))
+        if self._options.max_restarts and self._began is not None:
+            # Failures are the agent's to judge, but it takes this one for a success.
+            failed = [rank for rank in failed if rank.exit_code == 0 and rank not in self._striker.struck]
+        self._is_troubled = bool(failed)
+        return self._is_troubled
+
+    def _open_barriers(self) -> None:
+        ranks, everyone = self.ranks, self._options.nproc
+        if self._loaded is None and sum(rank.phase >= Phase.FORMING for rank in ranks) == everyone:
+            self._loaded = time.monotonic()
+        if self._began is None and sum(rank.phase is Phase.READY for rank in ranks) == everyone:
+            self._began = time.monotonic()
+        for rank in ranks:
+            if rank.phase is Phase.READY and self._began is not None:
+                rank.let_pass(Phase.RUNNING, faults=self._striker.planned_for(rank))
+        if sum(map(self._is_through, ranks)) == everyone:
+            self._send_home()
+            if not any(rank.is_alive and not self._striker.is_frozen(rank) for rank in ranks):
+                self._striker.kill_frozen()
+
+    def _is_through(self, rank: Rank) -> bool:
+        if rank in self._striker.struck and not self._options.max_restarts:
+            return rank.phase >= Phase.RETURNED or not rank.is_alive or self._striker.is_frozen(rank)
+        return rank.phase is Phase.LEAVING or (rank.phase is Phase.RETURNED and rank.is_alive)
+
+    def _send_home(self) -> None:
+        for rank in self.ranks:
+            if rank.phase in (Phase.READY, Phase.RETURNED):
+                rank.let_pass(Phase.LEAVING)
+
+    def _deadline(self) -> tuple[float, str]:
+        timeout = self._options.timeout
+        if self._began is not None:
+            return self._began + (timeout or math.inf), f"timed out after {timeout or 0:g} s"
+        if self._loaded is not None and any(rank.phase is Phase.FORMING for rank in self.ranks):
+            return self._loaded + FORMATION_DEADLINE, f"forming took more than {FORMATION_DEADLINE:g} s"
+        limit = max(timeout, SET_UP_DEADLINE) if timeout else math.inf
+        return self._started + limit, f"imports and set-up took more than {limit:g} s"
+
+    def _dump_stacks(self) -> None:
+        """All are stopped first, so that each is seen as it was before any other ended."""
+        if self._loaded is not None and any(rank.phase is Phase.FORMING for rank in self.ranks):
+            self.failed_in = Phase.FORMING if self._began is None else None
+        self._job.excuse()
+        for signum in (signal.SIGSTOP, stacks.SIGNAL, signal.SIGCONT):
+            for rank in self.ranks:
+                rank.was_stopped |= rank.is_alive
+                rank.signal(signum)
+        self._await_exits(DUMP_DEADLINE)
+
+    def _await_exits(self, within: float) -> None:
+        give_up = time.monotonic() + within
+        while not self._has_ended() and (left := give_up - time.monotonic()) > 0:
+            if not self._overdue:
+                self._send_home()
+            self._job.step(left)

@@ -1,0 +1,80 @@
+"""Has a rank import the user's modules from the files that the caller has them from."""
+
+import functools
+import importlib.util
+import sys
+import types
+from collections.abc import Callable, Collection, Mapping
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple
+
+from reconvene.processes.warm import modules
+from reconvene.processes.warm.plan import lineage
+
+in_progress = False
+"""This process is a rank, and is importing what its function needs."""
+
+
+class Place(NamedTuple):
+    file: str | None
+    folders: list[str] | None
+    """Of a package."""
+
+
+def namespace_of(module: object) -> Mapping[str, Any]:
+    """Without waking a module that loads lazily."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def file_of(name: str) -> str | None:
+    spec = namespace_of(sys.modules.get(name)).get("__spec__")
+    return spec.origin if isinstance(spec, ModuleSpec) and spec.has_location and spec.name == name else None
+
+
+def is_users(name: str) -> bool:
+    file = file_of(name)
+    return file is not None and not _is_library(name, file)
+
+
+def places(also: Collection[str]) -> dict[str, Place]:
+    """Of the modules that the caller has imported. It may have used more than `sys.path` to find them."""
+    found = {}
+    for name in list(sys.modules):
+        if (is_users(name) or name in also) and str(file := file_of(name)).endswith(".py"):
+            found[name] = Place(file, _folders(name))
+            for parent in lineage(name.rpartition(".")[0]):
+                if not file_of(parent):
+                    found[parent] = Place(None, _folders(parent) or [])
+    return found
+
+
+class Finder:
+    def __init__(self, known: Mapping[str, Place], loader: Callable[[str, str], Loader]) -> None:
+        self._known = known
+        self._loader = loader
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in self._known:
+            return None
+        file, folders = self._known[name]
+        if file:
+            return importlib.util.spec_from_file_location(
+                name, file, loader=self._loader(name, file), submodule_search_locations=folders
+            )
+        spec = ModuleSpec(name, None)
+        spec.submodule_search_locations = folders
+        return spec
+
+
+def _folders(name: str) -> list[str] | None:
+    folders = namespace_of(sys.modules.get(name)).get("__path__")
+    return None if folders is None else list(folders)
+
+
+@functools.cache
+def _is_library(name: str, file: str) -> bool:
+    spec = ModuleSpec(name, None, origin=file)
+    spec.has_location = True
+    return modules.is_library(spec)

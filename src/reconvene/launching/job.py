@@ -1,0 +1,211 @@
+"""One job on a resident agent, as its caller sees it: the latest news of each rank, and the outcome."""
+
+import contextlib
+import functools
+import os
+import select
+import selectors
+import signal
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import msgspec
+import psutil
+
+from reconvene.errors import LAUNCHER_FAILED
+from reconvene.launching import line, parcels
+from reconvene.launching.brief import Consignment, Raised
+from reconvene.launching.line import Phase
+from reconvene.launching.residents import Console, Resident
+from reconvene.membership.model import Outcome
+from reconvene.processes import link
+
+RANK_SCRIPT = os.path.join(os.path.dirname(__file__), "boot", "reconvene_rank.py")
+# Selectors refuse a longer wait.
+LONGEST_WAIT = 86400.0
+
+
+@dataclass(eq=False)
+class Rank:
+    number: int
+    local_rank: int
+    pid: int
+    process: psutil.Process | None
+    line: socket.socket
+    error_file: str
+    stack_file: BinaryIO = field(default_factory=parcels.nameless_file)
+    phase: Phase = Phase.LOADING
+    result: BinaryIO | None = None
+    raised: Raised | None = None
+    exception: BinaryIO | None = None
+    exit_code: int | None = None
+    was_stopped: bool = False
+    """It was still there when the job was told to stop."""
+    calls_for: int | None = None
+    """The fault whose moment it has reached."""
+
+    @property
+    def is_alive(self) -> bool:
+        return self.exit_code is None
+
+    def signal(self, signum: int) -> None:
+        if self.process and self.is_alive:
+            with contextlib.suppress(psutil.Error):
+                self.process.send_signal(signum)
+
+    def answer(self, message: link.Message, files: Sequence[BinaryIO] = ()) -> None:
+        with contextlib.suppress(OSError):  # We hear of its exit next.
+            line.send(self.line, message, files)
+
+    def let_pass(self, phase: Phase, **orders: Any) -> None:
+        self.phase = phase
+        self.answer(orders)
+
+    def close(self) -> None:
+        self.line.close()
+        for file in filter(None, (self.stack_file, self.result, self.exception)):
+            file.close()
+
+
+class Job:
+    def __init__(self, resident: Resident, console: Console, consignment: Consignment | None) -> None:
+        self.ranks: dict[int, Rank] = {}
+        """By local rank: the latest process in each place."""
+        self.outcome: Outcome | None = None
+        self.refusal = ""
+        self.is_stopping = False
+        self._resident = resident
+        self._console = console
+        self._consignment = consignment
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(resident.socket, selectors.EVENT_READ, self._hear_agent)
+        for which, pipe in resident.pipes.items():
+            self._selector.register(pipe, selectors.EVENT_READ, functools.partial(self._pass_on, which))
+
+    def start(self, argv: Sequence[str], variables: Mapping[str, str], *, grace: float, excuse: bool) -> None:
+        """With `excuse`, the agent takes every exit for a success, and it is for us to stop the job."""
+        self._resident.grace = grace
+        flags = [f"--shutdown-timeout={grace}"]
+        if self._consignment:
+            flags.append(f"--preload={','.join(self._consignment.preload)}")
+        job = {"argv": [*flags, *argv], "variables": dict(variables), "excuse": excuse}
+        self._order({**job, "folder": os.getcwd(), "path": [os.path.abspath(entry) for entry in sys.path]})
+
+    def step(self, timeout: float | None) -> None:
+        """Waits for news, and takes at most one message from the agent."""
+        for key, _ in self._selector.select(timeout and min(max(timeout, 0), LONGEST_WAIT)):
+            if key.fd in self._selector.get_map():
+                key.data()
+
+    def excuse(self) -> None:
+        self._order({"excuse": True})
+
+    def stop(self, signum: int = signal.SIGTERM) -> None:
+        self.is_stopping = True
+        for rank in self.ranks.values():
+            rank.was_stopped |= rank.is_alive
+        self._order({"stop": signum})
+
+    def close(self) -> None:
+        self._selector.close()
+        for rank in self.ranks.values():
+            rank.close()
+
+    def _order(self, order: link.Message) -> None:
+        with contextlib.suppress(ConnectionError):  # We read of that next.
+            link.send(self._resident.socket, order)
+
+    def _pass_on(self, which: int) -> None:
+        if not self._resident.pass_on(which, self._console):
+            self._selector.unregister(self._resident.pipes[which])
+
+    def _hear_agent(self) -> None:
+        try:
+            message, descriptors = link.receive(self._resident.socket)
+        except EOFError:
+            message = {"ended": {"status": LAUNCHER_FAILED, "reason": "the agent's process has ended"}}
+        match message:
+            case {"started": pid, "local_rank": local_rank, "variables": variables}:
+                self._admit(pid, local_rank, variables, socket.socket(fileno=descriptors[0]))
+            case {"exited": pid, "code": code}:
+                for rank in (rank for rank in self.ranks.values() if rank.pid == pid):
+                    self._hang_up(rank)
+                    rank.exit_code = code
+            case {"refused": reason}:
+                self.refusal = reason
+            case {"ended": outcome}:
+                self.outcome = msgspec.convert(outcome, Outcome)
+                # An agent that was stopped during its imports has half an incubator.
+                self._resident.is_fit &= bool(self.ranks) and self.outcome.status != LAUNCHER_FAILED
+                for which in self._resident.pipes:
+                    self._resident.pass_on(which, self._console)
+
+    def _admit(self, pid: int, local_rank: int, variables: Mapping[str, str], end: socket.socket) -> None:
+        if former := self.ranks.get(local_rank):
+            self._hang_up(former)
+            former.close()
+        process = None
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+        end.setblocking(True)
+        rank = Rank(
+            int(variables["RANK"]), local_rank, pid, process, end, variables["TORCHELASTIC_ERROR_FILE"]
+        )
+        rank.was_stopped = self.is_stopping
+        self.ranks[local_rank] = rank
+        self._selector.register(end, selectors.EVENT_READ, functools.partial(self._hear, rank))
+
+    def _hang_up(self, rank: Rank) -> None:
+        """After its last words."""
+        while self._hear(rank):
+            pass
+        self._close_line(rank)
+
+    def _close_line(self, rank: Rank) -> None:
+        if rank.line.fileno() >= 0:
+            self._selector.unregister(rank.line)
+            rank.line.close()
+
+    def _hear(self, rank: Rank) -> bool:
+        if not _is_readable(rank.line):
+            return False
+        try:
+            message, files = line.receive(rank.line)
+        except EOFError:
+            self._close_line(rank)
+            return False
+        match message:
+            case {"hello": _} if self._consignment:
+                rank.answer({}, [*self._consignment.files, rank.stack_file])
+            case {"phase": Phase.RETURNED, "rank": number}:
+                rank.phase, rank.number, rank.result = Phase.RETURNED, number, files[0]
+            case {"phase": phase}:
+                rank.phase = Phase(phase)
+            case {"raised": _}:
+                with files[0] as report:
+                    rank.raised, rank.exception = parcels.unpack(report), files[1]
+            case {"strike": number}:
+                rank.calls_for = number
+            case {"ask": _}:
+                _serve(rank, files[0])
+        return True
+
+
+def _is_readable(end: socket.socket) -> bool:
+    if end.fileno() < 0:
+        return False
+    waiting = select.poll()
+    waiting.register(end, select.POLLIN)
+    return bool(waiting.poll(0))
+
+
+def _serve(rank: Rank, question: BinaryIO) -> None:
+    with contextlib.ExitStack() as cleanup:
+        answers = []
+        with contextlib.suppress(Exception), question:  # The rank goes on without an answer.
+            function, arguments = parcels.unpack(question)
+            answers.append(cleanup.enter_context(parcels.pack(function(*arguments))))
+        rank.answer({}, answers)

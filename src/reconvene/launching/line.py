@@ -1,0 +1,68 @@
+"""A rank's line to its caller. The rank speaks first, and a message may carry parcels."""
+
+import contextlib
+import enum
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, TypeVar
+
+from reconvene.launching import parcels
+from reconvene.processes import link
+
+T = TypeVar("T")
+
+
+class Phase(enum.IntEnum):
+    LOADING = enum.auto()
+    FORMING = enum.auto()
+    SETTING_UP = enum.auto()
+    READY = enum.auto()
+    """At the barrier before the function."""
+    RUNNING = enum.auto()
+    RETURNED = enum.auto()
+    """At the barrier after it."""
+    LEAVING = enum.auto()
+
+
+def send(line: socket.socket, message: link.Message, files: Sequence[BinaryIO] = ()) -> None:
+    link.send(line, message, [file.fileno() for file in files])
+
+
+def receive(line: socket.socket) -> tuple[link.Message, list[BinaryIO]]:
+    message, descriptors = link.receive(line)
+    return message, [open(descriptor, "r+b") for descriptor in descriptors]
+
+
+class Line:
+    """The rank's end. Its waits have no deadline: the caller keeps those."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=self._close_in_child)
+
+    def tell(self, message: link.Message, *files: BinaryIO) -> None:
+        with self._lock:
+            send(self._socket, message, files)
+
+    def call(self, message: link.Message, *files: BinaryIO) -> tuple[link.Message, list[BinaryIO]]:
+        with self._lock:
+            self.tell(message, *files)
+            return receive(self._socket)
+
+    def ask(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        """Has the caller run this. None if it cannot, as when an argument cannot be pickled."""
+        with contextlib.suppress(Exception), parcels.pack((function, arguments)) as question:
+            for answer in self.call({"ask": True}, question)[1]:
+                with answer:
+                    result: T = parcels.unpack(answer)
+                return result
+        return None
+
+    def _close_in_child(self) -> None:
+        self._lock = threading.RLock()
+        self._socket.close()

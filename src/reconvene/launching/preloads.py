@@ -1,0 +1,81 @@
+"""Which libraries the incubator imports: those that the function, or a user's module behind it, refers to."""
+
+import contextlib
+import functools
+import re
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+
+from reconvene.launching import imports
+from reconvene.launching.parcels import Contents
+from reconvene.processes.warm.survey import TRAINING_NAMES
+
+BASE = ("reconvene.launching.rank",)
+GROUP = ("torch", "torch.distributed", "reconvene.recovery.api")
+COMPILER = "torch._dynamo"
+_TRAINS = re.compile(rf"\b({'|'.join(sorted(TRAINING_NAMES))})\b")
+
+_lock = threading.Lock()
+_chosen: dict[str, None] = dict.fromkeys(BASE)
+_wanted: dict[str, None] = {}
+_surveyed: set[str] = set()
+
+
+def want(modules: Iterable[str]) -> None:
+    """Ahead of need, so that one incubator serves all that is to come."""
+    with _lock:
+        _survey(list(modules))
+
+
+def choose(contents: Contents, *, forms_group: bool) -> list[str]:
+    """The list changes only for a new package, since each change costs a new incubator."""
+    with _lock:
+        names = [*contents.modules, *(name for code in contents.code for name in _names_in(code))]
+        _survey([*(GROUP if forms_group else ()), *contents.modules], trains=_TRAINS.search(" ".join(names)))
+        if set(map(_weight_bearer, _wanted)) - set(map(_weight_bearer, _chosen)) - sys.stdlib_module_names:
+            _chosen.update(_wanted)
+        # Ours and torch come first, since an import that cannot be forked keeps out all that follow it.
+        return sorted(_chosen, key=lambda name: not name.startswith(("torch", "reconvene")))
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _weight_bearer(name: str) -> str:
+    return name if name == COMPILER else name.partition(".")[0]
+
+
+def _survey(pending: list[str], trains: object = False) -> None:
+    for name in pending:
+        if name in _surveyed or name == "__main__":
+            continue
+        if imports.is_users(name):
+            _surveyed.add(name)
+            pending += _referred_to_by(name)
+            trains = trains or _mentions_training(imports.file_of(name))
+        elif name in GROUP or (imports.file_of(name) and all(map(str.isidentifier, name.split(".")))):
+            _wanted[name] = None
+    if trains and any(name.partition(".")[0] == "torch" for name in _wanted):
+        _wanted[COMPILER] = None
+
+
+def _referred_to_by(name: str) -> Iterator[str]:
+    yield name.rpartition(".")[0]
+    for value in list(imports.namespace_of(sys.modules[name]).values()):
+        if issubclass(type(value), types.ModuleType):
+            yield str(imports.namespace_of(value).get("__name__"))
+        elif issubclass(type(value), type | types.FunctionType):
+            yield str(value.__module__)
+
+
+@functools.cache
+def _mentions_training(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        return path.endswith(".py") and bool(_TRAINS.search(file.read()))
+    return False

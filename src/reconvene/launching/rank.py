@@ -1,0 +1,186 @@
+"""The life of a rank: load, form the group, set up, a barrier, the function, a barrier, tear down."""
+
+import atexit
+import contextlib
+import faulthandler
+import inspect
+import linecache
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NoReturn
+
+from reconvene.launching import faults, imports, measuring, parcels, stacks
+from reconvene.launching.brief import Brief, Manner, Raised, Work
+from reconvene.launching.line import Line, Phase
+from reconvene.processes import run_path
+from reconvene.processes.parent import HANDED_OVER
+from reconvene.processes.status import LINK_VARIABLE
+
+MAX_TRACE = 256 * 1024
+
+
+def main() -> NoReturn:
+    line = Line(HANDED_OVER)
+    brief_file, work_file, stack_file = line.call({"hello": True})[1]
+    faulthandler.enable(stack_file)
+    faulthandler.register(stacks.SIGNAL, stack_file, chain=True)
+    with brief_file:
+        brief: Brief = parcels.unpack(brief_file, in_rank=True)
+    os.chdir(brief.folder)
+    sys.path[:], sys.argv[:] = brief.path, brief.argv
+    sys.meta_path.insert(0, imports.Finder(brief.modules, brief.stage.loader))
+    linecache.cache.update(brief.sources)
+    rank = Rank(line, brief)
+    with measuring.measured(brief.coverage, line), brief.stage.open(line):
+        rank.live(work_file)
+    rank.exit()
+
+
+class Rank:
+    def __init__(self, line: Line, brief: Brief) -> None:
+        self._line = line
+        self._brief = brief
+        self._status = 0
+        self._pid = os.getpid()
+
+    def live(self, work_file: BinaryIO) -> None:
+        try:
+            with contextlib.ExitStack() as cleanup:
+                try:
+                    self._work(work_file, cleanup)
+                except BaseException as error:  # Before the teardown, which may wait for a peer.
+                    self._report(error)
+        except BaseException as error:
+            self._report(error)
+
+    def exit(self) -> NoReturn:
+        """As Python would, but for taking torch's modules apart, which is slow."""
+        if not self._status:
+            threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        os._exit(self._status)
+
+    def _work(self, work_file: BinaryIO, cleanup: contextlib.ExitStack) -> None:
+        work, planned = _load(work_file)
+        self._line.tell({"phase": Phase.FORMING})
+        _form(self._brief.manner)
+        self._line.tell({"phase": Phase.SETTING_UP})
+        work.set_up(cleanup)
+        orders, _ = self._line.call({"phase": Phase.READY})
+        if "faults" not in orders:
+            return
+        armed = {number: planned[number] for number in orders["faults"]}
+        faults.arm(armed, lambda number: self._line.call({"strike": number}))
+        try:
+            result = work.function(*work.arguments, **work.keywords)
+            if inspect.iscoroutine(result):
+                import asyncio
+
+                result = asyncio.run(result)
+        finally:
+            if armed:
+                faults.disarm()
+        _ask_for_plain_restarts()
+        with _packed_result(work.to_send_back(result)) as parcel:
+            self._line.call({"phase": Phase.RETURNED, "rank": int(os.environ["RANK"])}, parcel)
+
+    def _report(self, error: BaseException) -> None:
+        if self._status:
+            return
+        moment, stage = time.monotonic(), self._brief.stage
+        exits_with = error.code if isinstance(error, SystemExit) else None
+        self._status = (isinstance(exits_with, int) and exits_with % 256) or 1
+        if os.getpid() != self._pid:  # The function has forked, and this is the child.
+            os._exit(0 if isinstance(error, SystemExit) and not exits_with else self._status)
+        sys.last_value = error  # What exit handlers take for an uncaught one.
+        error.__traceback__ = stacks.from_the_users_frame(error.__traceback__)
+        trace = "".join(traceback.format_exception(error))[-MAX_TRACE:]
+        summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
+        raised = Raised(
+            moment, summary, trace, _is_lost_peer(error), stage.is_minor(error), stage.render(error)
+        )
+        if self._brief.manner.is_judged:
+            os.write(2, trace.encode(errors="backslashreplace"))
+            run_path.record(summary, trace)
+        with parcels.pack(raised) as report, parcels.pack(_portable(error)) as exception:
+            self._line.tell({"raised": True}, report, exception)
+
+
+def _load(file: BinaryIO) -> tuple[Work, Sequence[faults.Fault]]:
+    imports.in_progress = True
+    with file:
+        work, planned = parcels.unpack(file, in_rank=True)
+    imports.in_progress = False
+    return work, planned
+
+
+def _form(manner: Manner) -> None:
+    """With `rc.init`, so that the function may call that too. It ends with an exchange among all ranks."""
+    if not manner.init:
+        return
+    import torch
+
+    from reconvene.recovery import runtime
+
+    if not manner.is_judged:
+        del os.environ[LINK_VARIABLE]  # No worker would be replaced, so none is to wait for that.
+    uses_gpus = manner.backend is None or "nccl" in manner.backend
+    if uses_gpus and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    runtime.init(manner.backend)
+    if not runtime.current().is_alone:
+        _ask_for_plain_restarts()
+
+
+def _ask_for_plain_restarts() -> None:
+    """Until it enters an elastic function, which this function may never do."""
+    if (runtime := sys.modules.get("reconvene.recovery.runtime")) and runtime.is_started():
+        runtime.current().tell(heals=False)
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    if "torch.distributed" not in sys.modules:
+        return False
+    from reconvene.recovery.errors import is_lost_connection
+
+    return is_lost_connection(error)
+
+
+def _packed_result(result: object) -> BinaryIO:
+    try:
+        return parcels.pack(result)
+    except Exception as error:
+        raise TypeError(f"the function's result cannot be sent to the caller: {error!r}") from None
+
+
+def _portable(error: BaseException) -> object:
+    """What the caller can make the same exception from, if anything."""
+    for candidate in (error, _Bare(error)):
+        with contextlib.suppress(Exception):
+            copy = parcels.round_trip(candidate, in_rank=True)
+            if type(copy) is type(error) and str(copy) == str(error):
+                return candidate
+    return None
+
+
+class _Bare:
+    """Goes around an `__init__` whose arguments are not the exception's `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), self._error.args), vars(self._error)
+
+
+def _rebuild(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error

@@ -1,0 +1,50 @@
+"""Ranks' stacks as `faulthandler` writes them, which needs no GIL, with their source lines put back."""
+
+import os
+import re
+import signal
+import textwrap
+import traceback
+import types
+from typing import BinaryIO
+
+# One that nothing else uses, and that ends the process afterwards.
+SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGVTALRM)
+MAX_DUMP = 1024 * 1024
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in ("launching", "testing"))
+_OUR_THREAD = os.path.join(_PACKAGE, "recovery", "agent_link.py")
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+def from_the_users_frame(entry: types.TracebackType | None) -> types.TracebackType | None:
+    while entry and entry.tb_frame.f_code.co_filename.startswith(_OURS):
+        entry = entry.tb_next
+    return entry
+
+
+def read(file: BinaryIO) -> str:
+    """The main thread first, each with its most recent call last."""
+    dump = os.pread(file.fileno(), MAX_DUMP, 0).decode(errors="replace")
+    threads = [_frames(text) for text in reversed(_THREAD.split(dump)[1:])]
+    text = "".join(traceback.format_list(threads[0])) if threads else ""
+    for frames in threads[1:]:
+        if frames and not any(frame.filename == _OUR_THREAD for frame in frames):
+            text += "  and in another thread:\n" + textwrap.indent(
+                "".join(traceback.format_list(frames)), "  "
+            )
+    return text.rstrip()
+
+
+def _frames(text: str) -> list[traceback.FrameSummary]:
+    frames = (
+        traceback.FrameSummary(_unescape(file), int(line), _unescape(name))
+        for file, line, name in reversed(_FRAME.findall(text))
+    )
+    return [frame for frame in frames if not frame.filename.startswith(_OURS)]
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})", lambda code: chr(int(code[1][1:], 16)), text)

@@ -1,0 +1,152 @@
+"""Which rank caused a group's failure, and the words for it."""
+
+import collections
+import contextlib
+import enum
+import re
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+
+from reconvene.launching import parcels, stacks
+from reconvene.launching.errors import GroupError, GroupTimeout
+from reconvene.launching.faults import Fault
+from reconvene.launching.job import Rank
+from reconvene.launching.line import Phase
+from reconvene.membership.model import Outcome, signal_name
+
+MAX_SUMMARY = 200
+_WHEN = {
+    Phase.LOADING: " while loading the function",
+    Phase.FORMING: " while forming the group",
+    Phase.SETTING_UP: " during set-up",
+    Phase.RETURNED: " after its function had returned",
+    Phase.LEAVING: " during teardown",
+}
+_WAITS = {Phase.READY: "waited for the others to set up", Phase.RETURNED: "had returned"}
+
+
+class Fate(enum.IntEnum):
+    """The lowest is the likeliest cause."""
+
+    DIED = enum.auto()
+    """It could not report, so its peers may have spoken first."""
+    RAISED = enum.auto()
+    SKIPPED = enum.auto()
+    ABORTED = enum.auto()
+    """Gloo aborts some processes that lose a peer."""
+    STRUCK = enum.auto()
+    LOST_PEER = enum.auto()
+    STOPPED = enum.auto()
+    FINE = enum.auto()
+
+
+def of_failure(
+    ranks: Sequence[Rank], outcome: Outcome, struck: Mapping[Rank, Fault], size: int
+) -> GroupError:
+    judged = next((rank for rank in ranks if outcome.cause and rank.pid == outcome.cause.pid), None)
+    if outcome.cause and (judged is None or outcome.cause.alive):
+        return GroupError(f"{outcome.reason}\n{outcome.cause.detail}".rstrip())
+    for rank in ranks:
+        rank.was_stopped |= judged not in (None, rank)
+    fates = {rank: _fate(rank, struck) for rank in ranks}
+    cause = judged or min(ranks, key=lambda rank: (fates[rank], rank.raised.time if rank.raised else 0))
+    headline = f"rank {cause.number} of {size} {_what(cause, fates[cause], struck)}"
+    if outcome.cause:
+        headline += outcome.reason.removeprefix(outcome.cause.headline)
+    detail = cause.raised.trace.rstrip() if cause.raised else stacks.read(cause.stack_file)
+    aftermath = _aftermath({rank: fate for rank, fate in fates.items() if rank is not cause}, struck)
+    error = GroupError("\n".join(filter(None, [headline, detail, aftermath and f"\n{aftermath}"])))
+    error.rank, error.exit_code, error.aftermath = cause.number, cause.exit_code, aftermath
+    error.rendering = cause.raised and cause.raised.rendering
+    return error
+
+
+def of_timeout(headline: str, ranks: Sequence[Rank], struck: Mapping[Rank, Fault]) -> GroupTimeout:
+    def whereabouts(rank: Rank) -> str:
+        if not rank.was_stopped:
+            return _what(rank, _fate(rank, struck), struck)
+        if rank.phase in _WAITS:
+            return _WAITS[rank.phase]
+        if stack := stacks.read(rank.stack_file):
+            return f"{'was frozen' if rank in struck else 'stood'} at\n{stack}"
+        return f"gave no stack{_WHEN.get(rank.phase, '')}"
+
+    return GroupTimeout("\n\n".join([headline, *_folded((rank, whereabouts(rank)) for rank in ranks)]))
+
+
+def as_raised(error: GroupError, ranks: Sequence[Rank]) -> BaseException:
+    """The rank's own exception where that can be had, with all that we know as its cause."""
+    for rank in ranks:
+        with contextlib.suppress(Exception):
+            own = parcels.unpack(rank.exception) if rank.number == error.rank and rank.exception else None
+            # These would end the caller.
+            if isinstance(own, BaseException) and not isinstance(own, SystemExit | KeyboardInterrupt):
+                own.__cause__ = error
+                return own
+    return error
+
+
+def _fate(rank: Rank, struck: Mapping[Rank, Fault]) -> Fate:
+    if rank in struck:
+        return Fate.STRUCK
+    if rank.raised:
+        if rank.was_stopped and rank.raised.summary.startswith("SystemExit"):
+            return Fate.STOPPED
+        return (
+            Fate.LOST_PEER
+            if rank.raised.is_lost_peer
+            else Fate.SKIPPED
+            if rank.raised.is_minor
+            else Fate.RAISED
+        )
+    if rank.phase is Phase.LEAVING and not rank.exit_code:
+        return Fate.FINE
+    if rank.was_stopped:
+        return Fate.STOPPED
+    return Fate.ABORTED if rank.exit_code == -signal.SIGABRT else Fate.DIED
+
+
+def _what(rank: Rank, fate: Fate, struck: Mapping[Rank, Fault]) -> str:
+    when, code = _WHEN.get(rank.phase, ""), rank.exit_code or 0
+    if fate is Fate.STRUCK:
+        return f"was struck by {struck[rank]}"
+    if fate is Fate.FINE:
+        return "had returned" if rank.result else "had not begun"
+    if fate is Fate.STOPPED:
+        return _WAITS.get(rank.phase, "had yet to end") + ", and was stopped"
+    if rank.raised:
+        summary = rank.raised.summary.partition("\n")[0]
+        return f"raised {summary[:MAX_SUMMARY]}{'...' * (len(summary) > MAX_SUMMARY)}{when and f',{when}'}"
+    if code < 0:
+        return f"was killed by {signal_name(-code)}{when}"
+    return f"exited with code {code}{when or ' before its function had returned'}"
+
+
+def _aftermath(fates: Mapping[Rank, Fate], struck: Mapping[Rank, Fault]) -> str:
+    def lines(chosen: Iterable[tuple[Rank, str]], title: str) -> list[str]:
+        folded = [f"  {line}" for line in _folded(chosen)]
+        return [title, *folded] if folded else []
+
+    words = {rank: _what(rank, fate, struck) for rank, fate in fates.items()}
+    lost = [rank for rank, fate in fates.items() if fate is Fate.LOST_PEER]
+    if lost:  # Their errors differ in little but a port.
+        words |= dict.fromkeys(lost, f"lost a peer, and {words[lost[0]]}")
+    follows = {rank for rank, fate in fates.items() if fate in (Fate.ABORTED, Fate.LOST_PEER, Fate.STOPPED)}
+    return "\n".join(
+        lines(((rank, words[rank]) for rank in fates if rank in follows), "As a consequence:")
+        + lines(((rank, words[rank]) for rank in fates if rank not in follows), "Meanwhile:")
+    )
+
+
+def _folded(told: Iterable[tuple[Rank, str]]) -> list[str]:
+    ranks_by_words = collections.defaultdict(list)
+    for rank, words in told:
+        ranks_by_words[words].append(str(rank.number))
+    return [
+        f"rank {numbers[0]} {words}" if len(numbers) == 1 else f"ranks {', '.join(numbers)} {_plural(words)}"
+        for words, numbers in ranks_by_words.items()
+    ]
+
+
+def _plural(words: str) -> str:
+    return re.sub(r"^was |(?<=, and )was (?=stopped$)", "were ", words)
