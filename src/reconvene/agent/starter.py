@@ -20,6 +20,7 @@ from reconvene.processes.parent import HANDED_OVER
 
 _BOOT = os.path.join(warm.__path__[0], "boot")
 EXIT_HANDLERS_DEADLINE = 10.0
+JOBS_BEFORE_SETTLING_IN = 4
 # Variables that Python, the loader or libraries read as they start, where we cannot see it.
 _READ_UNSEEN = re.compile(
     r"PYTHON|LD_|GLIBC_|MALLOC_|LC_|LANG$|TZ$|G?OMP_|KMP_|MKL|OPENBLAS_|DNNL_|ONEDNN_|ATEN_|C10_|GLOG_"
@@ -48,6 +49,8 @@ class Starter:
         self._incubator: ParentLink | None = None
         self._process: Child | None = None
         self._holds_torch = False
+        self._jobs = 0
+        """That this incubator has served."""
         self._hatched_with: dict[str, str] = {}
         self._read_at_import: set[str] = set()
 
@@ -58,6 +61,7 @@ class Starter:
     def turn_to(self, config: Config, environment: Environment) -> None:
         """Another job. It keeps the incubator if a new one would be no different."""
         former, self._config, self._environment = self._config, config, environment
+        self._jobs += 1
         changed = self._changes().keys() - _LABELS
         is_other = _identity(config) != _identity(former)
         if is_other or changed & self._read_at_import or any(map(_READ_UNSEEN.match, changed)):
@@ -66,6 +70,10 @@ class Starter:
 
     async def load(self) -> None:
         """Have an incubator ready, with as many imports as are safe. Imports take as long as they take."""
+        if self._jobs == JOBS_BEFORE_SETTLING_IN and self._incubator:
+            self._jobs += 1
+            with contextlib.suppress(ParentGone):
+                await self._incubator.ask({"settle_in": True})
         while self._warm and (self._incubator is None or self._incubator.gone):
             try:
                 answer = await self._hatch()
@@ -137,7 +145,7 @@ class Starter:
         return None
 
     async def _hatch(self) -> link.Message:
-        config, command = self._config, self._config.command
+        config, command, self._jobs = self._config, self._config.command, 0
         environment, self._hatched_with = dict(self._environment.job_wide), dict(self._environment.job_wide)
         if "PYTHONPATH" in environment:
             environment["RECONVENE_USERS_PYTHONPATH"] = environment["PYTHONPATH"]

@@ -38,11 +38,15 @@ def is_users(name: str) -> bool:
     return file is not None and not _is_library(name, file)
 
 
+def users_modules() -> list[str]:
+    return _users_among(tuple(sys.modules))
+
+
 def places(also: Collection[str]) -> dict[str, Place]:
     """Of the modules that the caller has imported. It may have used more than `sys.path` to find them."""
     found = {}
-    for name in list(sys.modules):
-        if (is_users(name) or name in also) and str(file := file_of(name)).endswith(".py"):
+    for name in (*users_modules(), *also):
+        if str(file := file_of(name)).endswith(".py"):
             found[name] = Place(file, _folders(name))
             for parent in lineage(name.rpartition(".")[0]):
                 if not file_of(parent):
@@ -71,6 +75,11 @@ class Finder:
 def _folders(name: str) -> list[str] | None:
     folders = namespace_of(sys.modules.get(name)).get("__path__")
     return None if folders is None else list(folders)
+
+
+@functools.lru_cache(maxsize=1)
+def _users_among(names: tuple[str, ...]) -> list[str]:
+    return list(filter(is_users, names))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NoReturn
 
@@ -58,9 +59,12 @@ class Rank:
             self._report(error)
 
     def exit(self) -> NoReturn:
-        """As Python would, but for taking torch's modules apart, which is slow."""
+        """As Python would, but for taking torch's modules and operators apart, which outlasts most tests."""
         if not self._status:
             threading._shutdown()  # type: ignore[attr-defined]
+        for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+            if getattr(info.func, "__module__", "") == "torch.library":
+                finalizer.detach()
         atexit._run_exitfuncs()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):

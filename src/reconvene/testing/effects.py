@@ -124,7 +124,14 @@ class Effects:
         self.calls.append(Call(module, name, arguments, keywords))
 
     def _monkeypatch(
-        self, is_item: bool, _patcher: object, /, target: Any = None, name: Any = None, *_value: Any, **others: Any
+        self,
+        is_item: bool,
+        _patcher: object,
+        /,
+        target: Any = None,
+        name: Any = None,
+        *_value: Any,
+        **others: Any,
     ) -> None:
         with contextlib.suppress(Exception):  # pytest reports what is wrong with the call.
             target = others.get("dic", target)

@@ -41,7 +41,7 @@ class PytestStage(Stage):
         config = item.config
         _shown.clear()
         self.modules = [module.__name__] if (module := getattr(item, "module", None)) else []
-        self._rewritten = {name for name in list(sys.modules) if _was_rewritten(name)}
+        self._rewritten = set(filter(_was_rewritten, (*imports.users_modules(), *self.modules)))
         self._filters: list[tuple[Any, ...]] = [
             (action, _pattern(message), category, _pattern(module), line)
             for action, message, category, module, line in warnings.filters

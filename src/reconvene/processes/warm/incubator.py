@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from reconvene.processes import link, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
-from reconvene.processes.warm import preload, repairs, stage
+from reconvene.processes.warm import pages, preload, repairs, stage
 from reconvene.processes.warm.hazards import Watch
 from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.randomness import Randomness
@@ -41,6 +41,10 @@ def main(loaded_by_python: set[str]) -> None:
         if not request:
             if not (request := standby.fork(randomness.reseed) or {}):
                 continue
+        elif "settle_in" in request:
+            pages.use_huge_pages()
+            parent.tell({})
+            continue
         elif "local_rank" in request and standby.hand_over(request, descriptors):
             continue
         elif parent.fork(request, descriptors):
