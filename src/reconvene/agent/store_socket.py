@@ -4,11 +4,11 @@ import contextlib
 import importlib.util
 import re
 import socket
-import struct
 
 from reconvene.agent.config import Command, Config, Form
 from reconvene.errors import LauncherError, UsageError
 from reconvene.membership.model import LOOPBACK, Store
+from reconvene.processes.store import NO_LINGER
 from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 
@@ -51,7 +51,7 @@ class StoreSocket:
         # Listening lets workers queue up before the store runs. Not listening lets rank 0 bind too.
         bound = (addresses.listen if self.served else addresses.bind)(self._host, port)
         # Its connections end with a reset, or each would hold a port for another minute.
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
         return bound
 
     def _take_master_port(self, master: Endpoint, command: Command) -> None:

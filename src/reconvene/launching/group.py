@@ -165,8 +165,7 @@ class Group:
                 rank.let_pass(Phase.RUNNING, faults=self._striker.planned_for(rank))
         if sum(map(self._is_through, ranks)) == everyone:
             self._send_home()
-            if not any(rank.is_alive and not self._striker.is_frozen(rank) for rank in ranks):
-                self._striker.kill_frozen()
+            self._striker.kill_frozen()
 
     def _is_through(self, rank: Rank) -> bool:
         if rank in self._striker.struck and not self._options.max_restarts:

@@ -65,6 +65,10 @@ class Rank:
         for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
             if getattr(info.func, "__module__", "") == "torch.library":
                 finalizer.detach()
+        if sys.platform == "linux" and "torch.distributed" in sys.modules:
+            from reconvene.recovery.wires import reset_gloo_on_close
+
+            reset_gloo_on_close()
         atexit._run_exitfuncs()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):

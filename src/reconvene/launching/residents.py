@@ -91,6 +91,7 @@ class Resident:
                 self.let_go()
 
     def let_go(self) -> None:
+        self._process.returncode = self._process.returncode or 0  # In a fork it is not ours to wait for.
         self.socket.close()
         for pipe in self.pipes.values():
             pipe.close()
@@ -112,7 +113,6 @@ class Resident:
 _lock = threading.Lock()
 _idle: list[Resident] = []
 _all: weakref.WeakSet[Resident] = weakref.WeakSet()
-_inherited: list[Resident] = []
 
 
 @contextlib.contextmanager
@@ -151,7 +151,6 @@ def _forget_in_child() -> None:
     """A fork of the caller must neither use its agents nor keep them alive."""
     global _lock
     _lock = threading.Lock()
-    _inherited.extend(_all)  # Collecting one would warn of a process that is not ours to wait for.
     _idle.clear()
     for resident in list(_all):
         resident.let_go()

@@ -1,5 +1,6 @@
 """Ranks' stacks as `faulthandler` writes them, which needs no GIL, with their source lines put back."""
 
+import itertools
 import os
 import re
 import signal
@@ -7,6 +8,8 @@ import textwrap
 import traceback
 import types
 from typing import BinaryIO
+
+from reconvene.launching import faults
 
 # One that nothing else uses, and that ends the process afterwards.
 SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGVTALRM)
@@ -43,7 +46,8 @@ def _frames(text: str) -> list[traceback.FrameSummary]:
         traceback.FrameSummary(_unescape(file), int(line), _unescape(name))
         for file, line, name in reversed(_FRAME.findall(text))
     )
-    return [frame for frame in frames if not frame.filename.startswith(_OURS)]
+    before_a_fault = itertools.takewhile(lambda frame: frame.filename != faults.__file__, frames)
+    return [frame for frame in before_a_fault if not frame.filename.startswith(_OURS)]
 
 
 def _unescape(text: str) -> str:

@@ -7,6 +7,7 @@ import importlib
 import os
 import signal
 import socket
+import struct
 import sys
 import threading
 from typing import Any, NoReturn
@@ -15,6 +16,8 @@ from reconvene.processes.parent import HANDED_OVER, PR_SET_NAME, prctl
 
 # Loopback, and in no one's hosts file.
 NAMELESS_ADDRESS = "127.254.254.254"
+# For SO_LINGER: close with a reset.
+NO_LINGER = struct.pack("ii", 1, 0)
 
 
 def serve(listener: int) -> NoReturn:

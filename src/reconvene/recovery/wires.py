@@ -27,6 +27,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from reconvene.processes.store import NO_LINGER
 from reconvene.recovery.errors import Interrupted
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ LONGEST_TRANSFER = 2.0
 HOLDS_NO_SENDER_UP = 16 * 1024
 # Of tcpi_last_data_recv, in milliseconds.
 _TCP_INFO = struct.Struct("52xI")
+_UNSENT_BYTES = 0x894B
 
 
 class Wires:
@@ -140,6 +142,15 @@ def watch_gloo(current: Callable[[], Wires | None]) -> None:
             return getattr(real, name)
 
     vars(c10d)["ProcessGroupGloo"] = Watched("ProcessGroupGloo", (), {})
+
+
+def reset_gloo_on_close() -> None:
+    """For a process that is about to exit. An orderly close would hold each port for another minute."""
+    for descriptor in _sockets():
+        with contextlib.suppress(OSError):
+            is_gloos = os.get_inheritable(descriptor) and _receive_timeout(descriptor) > 0
+            if is_gloos and not any(fcntl.ioctl(descriptor, _UNSENT_BYTES, bytes(4))):
+                _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER, len(NO_LINGER))
 
 
 def abort_nccl() -> None:
