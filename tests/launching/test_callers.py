@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import until
+from tests.support import until, without_waits
 
 PYTHON = (sys.executable,)
 
@@ -32,7 +32,7 @@ def test_a_script_needs_no_guard_and_no_torch_of_its_own(launch, write):
             sys.exit()
         assert os.wait()[1] == 0 and rc.launch(lambda: 2, nproc=2) == [2, 2]
         """), "word", launcher=(sys.executable, "-Werror", "-Xdev")).ends_with(0)  # fmt: skip
-    assert (job.out, job.err, job.processes()) == ("top\n", "", [])
+    assert (job.out, without_waits(job.err), job.processes()) == ("top\n", "", [])
 
 
 def test_a_caller_whose_openmp_threads_and_cuda_would_break_a_fork(launch, write):

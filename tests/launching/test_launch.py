@@ -16,13 +16,7 @@ import torch.distributed as dist
 import reconvene as rc
 from reconvene.launching import group, residents
 from reconvene.launching.rank import MAX_TRACE
-from tests.support import until
-
-
-def total(value):
-    tensor = torch.tensor(value)
-    dist.all_reduce(tensor)
-    return tensor.item()
+from tests.support import total, until, without_waits
 
 
 def on(rank, action):
@@ -123,7 +117,7 @@ def test_a_variable_that_libraries_read_at_import_takes_effect():
 def test_output_goes_to_the_callers_streams(capsys):
     rc.launch(lambda: (print(f"é{dist.get_rank()}"), os.write(2, b"low\n")), nproc=2)
     out, err = capsys.readouterr()
-    assert (sorted(out.split()), err) == (["é0", "é1"], "low\nlow\n")
+    assert (sorted(out.split()), without_waits(err)) == (["é0", "é1"], "low\nlow\n")
 
 
 def test_threads_may_launch_at_once():

@@ -14,6 +14,7 @@ from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 from torch.distributed.launcher import api as torchs
 
 import reconvene as rc
+from tests.support import without_waits
 
 
 def total(text):
@@ -70,7 +71,8 @@ def test_a_program_with_logs_and_without_the_rules_of_the_command_line(config, t
     options = config(logs_specs=logs, log_line_prefix_template="<${rank}>", role="r")
     script = 'echo "$ROLE_NAME $1 ${OMP_NUM_THREADS-unset}"'
     assert rc.elastic_launch(options, "sh")("-c", script, "sh", "${local_rank}") == {0: None, 1: None}
-    assert capsys.readouterr() == ("<1>r 1 unset\n", "")
+    out, err = capsys.readouterr()
+    assert (out, without_waits(err)) == ("<1>r 1 unset\n", "")
     assert [path.read_text() for path in tmp_path.glob("*/attempt_0/0/stdout.log")] == ["r 0 unset\n"]
 
 

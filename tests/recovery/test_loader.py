@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import reconvene as rc
+from tests.support import total
 
 
 @pytest.fixture
@@ -54,6 +55,14 @@ def test_global_batches_are_the_same_at_any_size_with_each_sample_once_per_epoch
 def test_unshuffled_and_without_the_last_batch(as_rank):
     assert global_batches(as_rank, [2], 5, 2, shuffle=False, drop_last=True) == [[0, 1], [2, 3]] * 2
     assert len(rc.ElasticLoader(range(5), 2)) == 3
+
+
+@pytest.mark.distributed(world_size=[1, 3])
+def test_real_ranks_weigh_their_shares_into_the_mean_of_the_global_batch(world_size):
+    loader, means = rc.ElasticLoader(torch.arange(9.0), 4, shuffle=False), []
+    for share in loader:
+        means.append(total(share.mean().item() * loader.weight) / world_size)
+    assert means == pytest.approx([1.5, 5.5, 8])
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}])

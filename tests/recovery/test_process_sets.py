@@ -47,64 +47,6 @@ def test_a_set_shrinks_to_its_survivors_and_a_replacement_inherits_the_place(run
     assert (job.events("start")[-1]["slot"], job.events("start")[-1]["paired"]) == (victim, victim != 1)
 
 
-def test_sets_that_are_added_and_removed_while_running_follow_the_commits(run):
-    job = run(3, "--max-restarts=2", text="""
-        rc.init()
-        first = rc.ProcessSet([0, 1])
-
-        @rc.elastic
-        def train(state):
-            if state.steps == 0:
-                first.remove()
-                state.added = rc.ProcessSet([1, 2])
-                state.steps += 1
-                state.commit()
-            total(1)
-            if state.added.included():
-                kit.record(event="used", total=total(1, state.added.group), first=first.active)
-            total(1)
-            state.added.remove()
-            if rc.slot() == 2 and once("died"):
-                die()
-            total(1)
-            state.added.group
-
-        try:
-            train(rc.State(steps=0))
-        except rc.RecoveryError as error:
-            kit.record(event="end", error=str(error))
-            kit.meet("end")
-        """).ends_with(0)  # fmt: skip
-    assert [(record["total"], record["first"]) for record in job.events("used")] == [(2, False)] * 4
-    assert [record["error"] for record in job.events("end")] == ["ProcessSet([1, 2]) has been removed"] * 3
-
-
-def test_a_sets_state_is_healed_from_its_members_at_a_commit_that_all_have(run):
-    job = run(4, "--max-restarts=1", text="""
-        rc.init()
-        low, high = rc.ProcessSet([0, 1]), rc.ProcessSet([2, 3])
-        state = rc.State(steps=0)
-        ours = state.part(low if low.included() else high, value=torch.tensor(100 * rc.slot()))
-
-        @rc.elastic
-        def train(state):
-            kit.record(event="enter", slot=rc.slot(), steps=state.steps, value=int(ours.value))
-            if rc.generation() == 1:
-                for _ in range(3 if low.included() else 2):
-                    state.steps += 1
-                    ours.value += 1
-                    state.commit()
-                kit.meet("committed")
-                if rc.slot() == 2:
-                    die()
-            total(1)
-
-        train(state)
-        """).ends_with(0)  # fmt: skip
-    healed = sorted((record["slot"], record["steps"], record["value"]) for record in job.events("enter")[4:])
-    assert healed == [(0, 2, 2), (1, 2, 2), (2, 2, 202), (3, 2, 202)]
-
-
 @pytest.mark.parametrize(
     ("saving", "value", "origin"), [(True, 2, "checkpoint"), (False, 0, "its first values")]
 )

@@ -1,4 +1,4 @@
-"""State in one process, with no launcher."""
+"""State in a world of one."""
 
 import collections
 import copy
@@ -10,18 +10,9 @@ import torch
 import torch.distributed as dist
 
 import reconvene as rc
-from reconvene.recovery import runtime
 from reconvene.recovery.healing import Offer, choose_sources
 
-
-@pytest.fixture(autouse=True)
-def world_of_one(monkeypatch):
-    monkeypatch.delenv("RANK", raising=False)
-    monkeypatch.setattr(runtime, "_runtime", None)
-    monkeypatch.setattr("sys.excepthook", lambda *_: None)
-    rc.init()
-    yield
-    dist.destroy_process_group()
+pytestmark = pytest.mark.distributed(world_size=1)
 
 
 def inside(state):

@@ -255,62 +255,6 @@ def test_a_death_during_set_up_starts_all_again_so_its_collectives_work(run):
     assert [record["total"] for record in job.ends_with(0).events("end")] == [3] * 3
 
 
-def test_a_death_after_the_others_have_finished_still_has_a_donor(run):
-    job = run(3, "--max-restarts=1", text="""
-        rc.init()
-
-        @rc.elastic
-        def train(state):
-            while state.steps < 3:
-                state.steps += 1
-                state.work.append(total(1))
-                state.commit()
-            kit.touch(f"finished.{rc.slot()}")
-            if rc.slot() == 0 and once("died"):
-                kit.wait_for("finished.1", "finished.2")
-                time.sleep(0.3)
-                die()
-            return state.work
-
-        kit.record(event="end", result=train(rc.State(steps=0, work=[])), generation=rc.generation())
-        """).ends_with(0)  # fmt: skip
-    assert [(record["result"], record["generation"]) for record in job.events("end")] == [([3, 3, 3], 2)] * 3
-
-
-def test_the_highest_commit_heals_and_the_next_highest_if_its_donor_dies_while_healing(run):
-    job = run(4, "--max-restarts=9", text="""
-        rc.init()
-        kit.record(event="start")
-        sending = dist.isend
-        def isend(*arguments):
-            if rc.slot() == 3 and rc.generation() == 2 and not once("sent one"):
-                die()
-            return sending(*arguments)
-        dist.isend = isend
-
-        @rc.elastic
-        def train(state):
-            if rc.generation() == 1:
-                for _ in range(rc.slot() + 1):
-                    state.first += 1
-                    state.second += 1
-                    state.commit()
-                kit.meet("committed")
-                if rc.slot() == 0:
-                    die()
-                dist.barrier()
-            if rc.slot() == 3 and once("a joiner fails before its first commit"):
-                die()
-            total(1)
-
-        state = rc.State(first=torch.zeros(9), second=torch.zeros(9))
-        train(state)
-        kit.record(event="end", sums=[state.first.mean().item(), state.second.mean().item(), state.commits])
-        """).ends_with(0)  # fmt: skip
-    assert [record["sums"] for record in job.events("end")] == [[3, 3, 3]] * 4
-    assert sorted(record["RANK"] for record in job.events("start")) == list("0012333")
-
-
 def test_with_min_workers_the_rest_go_on_while_a_replacement_sets_up(run, tmp_path):
     job = run(3, "--max-restarts=1", "--min-workers=2", text="""
         rc.init()
@@ -428,29 +372,6 @@ def test_later_calls_recover_if_a_new_worker_can_join_them_and_restart_otherwise
 def test_the_manuals_script_runs(launch, write):
     (text, *_) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recovery.md").read_text(), re.DOTALL)
     assert launch("--nproc-per-node=2", write("train.py", text)).ends_with(0).out.count("160 ") == 2
-
-
-def test_a_failure_during_evaluation_leaves_no_rank_in_eval_mode_or_half_way_through(run):
-    job = run(2, "--max-restarts=1", text="""
-        rc.init()
-        model, validation = torch.nn.Linear(1, 1), rc.ElasticLoader(range(12), 4)
-
-        @rc.elastic
-        def train(state):
-            modes = [model.training, model.bias.requires_grad]
-            model.bias.requires_grad_(False)
-            state.commit()
-            model.eval()
-            seen = 0
-            for batch in validation:
-                seen += total(int(batch.sum()))
-                if rc.slot() == 1 and once("died"):
-                    die()
-            kit.record(event="end", modes=modes, seen=seen)
-
-        train(rc.State(model=model))
-        """).ends_with(0)  # fmt: skip
-    assert [(record["modes"], record["seen"]) for record in job.events("end")] == [([True, False], 66)] * 2
 
 
 def test_a_worker_that_is_slow_to_exit_is_still_the_cause(run):

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -17,6 +18,21 @@ def until(condition, what, deadline=DEADLINE):
         assert time.monotonic() < give_up, f"timed out waiting for {what() if callable(what) else what}"
         time.sleep(0.02)
     return result
+
+
+def total(value=1, group=None):
+    """In a rank: the sum over the group."""
+    import torch
+    import torch.distributed as dist
+
+    tensor = torch.tensor(value)
+    dist.all_reduce(tensor, group=group)
+    return tensor.item()
+
+
+def without_waits(text):
+    """An agent says what it waits for if the machine is slow."""
+    return re.sub(r"reconvene: (still )?waiting .*\n", "", text)
 
 
 def unavailable(reason):

@@ -11,12 +11,7 @@ import torch.distributed as dist
 
 import reconvene as rc
 from reconvene.testing import delay, freeze, kill
-
-
-def total(value=1, group=None):
-    tensor = torch.tensor(value)
-    dist.all_reduce(tensor, group=group)
-    return tensor.item()
+from tests.support import total
 
 
 def sums_until_a_loss():
@@ -122,7 +117,7 @@ def test_a_rank_that_is_frozen_for_good_does_not_hold_the_group_up(distributed):
         moment()
         while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
             time.sleep(0.01)
-        with pytest.raises(RuntimeError, match="(?i)time"):
+        with pytest.raises(RuntimeError, match=r"(?i)time"):
             dist.all_reduce(torch.zeros(1), async_op=True).wait(timedelta(seconds=0.1))
         return pid
 

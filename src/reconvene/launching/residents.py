@@ -151,9 +151,9 @@ def _forget_in_child() -> None:
     """A fork of the caller must neither use its agents nor keep them alive."""
     global _lock
     _lock = threading.Lock()
-    _idle.clear()
     for resident in list(_all):
         resident.let_go()
+    _idle.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

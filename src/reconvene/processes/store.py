@@ -57,6 +57,7 @@ def stop_reverse_lookups() -> None:
             thread_resolver.restype = ctypes.POINTER(ctypes.c_int)
             thread_resolver()[1] = 0  # The `retry` field.
             listener = socket.create_server((NAMELESS_ADDRESS, 0))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
             # Without libuv, nothing of this store outlasts it.
             _store_class()(
                 *listener.getsockname(),
