@@ -72,10 +72,34 @@ def test_a_notebooks_cell_has_its_output_and_its_source_in_a_traceback(launch, w
     assert job.err.endswith("ZeroDivisionError: division by zero\n")
 
 
+def test_a_scripts_cached_functions_and_spawned_loader_workers(launch, write):
+    launch(write("s.py", """
+        import functools, torch
+        import reconvene as rc
+
+        @functools.cache
+        def factorial(number):
+            return number * factorial(number - 1) if number else 1
+
+        class Factorials(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return factorial(index)
+
+        def load():
+            loader = torch.utils.data.DataLoader(Factorials(), num_workers=1, multiprocessing_context="spawn")
+            return [*map(int, loader)]
+
+        if __name__ == "__main__":
+            assert rc.launch(load, nproc=1) == [[1, 1, 2, 6]]
+        """), launcher=PYTHON).ends_with(0)  # fmt: skip
+
+
 def test_a_module_that_launches_as_it_is_imported_is_told_so(launch, write):
     write("eager.py", "import reconvene as rc\ndef work(): pass\nrc.launch(work, nproc=1, init=False)")
     job = launch(write("s.py", "import eager"), launcher=PYTHON).ends_with(1)
-    assert "a rank is importing the module that launches it" in job.err
+    assert "a new process is importing the module that launches it" in job.err
 
 
 @pytest.mark.parametrize("presses", [1, 2])

@@ -79,6 +79,30 @@ def test_tensors_and_large_values_go_both_ways_and_views_still_share():
     assert (len(text), half.dtype, leaf.tolist()) == (200_000_000, torch.bfloat16, [3, 3])
 
 
+def test_gradients_go_both_ways():
+    def double(model):
+        model.bias.grad *= 2
+        return model
+
+    model = torch.nn.Linear(1, 1)
+    model(torch.ones(1)).backward()
+    assert rc.launch(double, model, nproc=1)[0].bias.grad == 2
+
+
+@pytest.mark.parametrize("init", [True, False])
+def test_groups_that_a_function_forms_in_a_row_do_not_find_each_others_addresses(init):
+    def function():
+        for _ in range(3):
+            if dist.is_initialized():
+                dist.barrier()
+                dist.destroy_process_group()
+            time.sleep(0.2 * int(os.environ["RANK"]))  # Not a wait: it lets the other rank look too early.
+            dist.init_process_group("gloo")
+        return total(1)
+
+    assert rc.launch(function, nproc=2, init=init) == [2, 2]
+
+
 def test_the_callers_own_classes_come_back_unchanged():
     @dataclass
     class Point:
@@ -159,16 +183,17 @@ def test_the_first_real_error_is_raised_with_its_traceback_and_its_consequences(
     assert "As a consequence:\n  ranks 0, 1, 3 lost a peer, and raised RuntimeError" in str(cause)
 
 
-def test_an_error_that_a_peer_makes_of_the_loss_is_not_the_cause(patient):
+@pytest.mark.parametrize("signum", [signal.SIGSEGV, signal.SIGABRT])
+def test_an_error_that_a_peer_makes_of_the_loss_is_not_the_cause(patient, signum):
     def function():
         if dist.get_rank() == 1:
-            os.kill(os.getpid(), signal.SIGSEGV)
+            os.kill(os.getpid(), signum)
         try:
             total(1)
         except RuntimeError:
             raise AssertionError("no sum") from None
 
-    with pytest.raises(rc.GroupError, match=r"(?s)^rank 1 of 2 was killed by SIGSEGV.*rank 0 raised Assert"):
+    with pytest.raises(rc.GroupError, match=rf"(?s)^rank 1 .* by {signum.name}.*rank 0 raised Assert"):
         rc.launch(function, nproc=2)
 
 
@@ -245,7 +270,7 @@ def test_a_timeout_shows_every_rank_even_one_that_holds_the_gil_or_is_frozen(tmp
         "rank 4 had returned",
     ]
     assert "ctypes.PyDLL(None).sleep(1000)" in parts[0] and "signal.SIGSTOP" in parts[1]
-    assert "dist.all_reduce(tensor)" in parts[2] and "in another thread" in parts[2]
+    assert "dist.all_reduce(tensor, group=group)" in parts[2] and "in another thread" in parts[2]
 
 
 class SlowToLoad:
@@ -269,6 +294,8 @@ class Unloadable:
         (lambda lock: rc.launch(lambda: lock, nproc=1), "^'lock', which <lambda> uses, cannot reach"),
         (lambda _: rc.launch(print, Unloadable(), nproc=1), "^argument 1 of print .*: ValueError"),
         (lambda _: rc.launch(threading.Lock, nproc=1), "result cannot be sent to the caller"),
+        (lambda _: rc.launch(Unloadable, nproc=1), "result of rank 0 cannot be opened"),
+        (lambda _: rc.launch(print, nproc=1, env={"MASTER_PORT": "1"}), "cannot set MASTER_PORT"),
         (lambda _: rc.launch(4, nproc=1), "the first argument is the function"),
         (lambda _: rc.launch(print, nproc=0), "1 or more, not 0"),
         (lambda _: rc.launch(print, nproc=5000), "from 1 to 4096"),

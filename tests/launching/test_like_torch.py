@@ -93,6 +93,10 @@ def test_restarts_and_then_torchs_own_error(config):
     assert failure.message["message"] == "KeyError: 'lost'"
 
 
+def test_an_exit_with_0_is_a_success(config):
+    assert rc.elastic_launch(config(workers=1), sys.exit)(0) == {0: None}
+
+
 def test_a_programs_failure(config):
     with pytest.raises(ChildFailedError, match=r"(?s)killed by SIGKILL.*last words") as caught:
         rc.elastic_launch(config(workers=1), "sh")("-c", "echo last words >&2; kill -9 $$")

@@ -32,7 +32,7 @@ def total(value=1, group=None):
 
 def without_waits(text):
     """An agent says what it waits for if the machine is slow."""
-    return re.sub(r"reconvene: (still )?waiting .*\n", "", text)
+    return re.sub(r"reconvene: waiting .*\n", "", text)
 
 
 def unavailable(reason):

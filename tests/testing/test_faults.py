@@ -77,6 +77,15 @@ def test_a_signal_that_the_rank_handles(distributed):
     assert distributed(2, faults=[kill(1, before=total, signal=signal.SIGTERM)]).run(function) == [[], [True]]
 
 
+def test_a_rank_that_outlives_its_signal_can_still_fail(distributed):
+    def function():
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        assert total() == 2
+
+    with pytest.raises(AssertionError, match="1 == 2"):
+        distributed(1, faults=[kill(0, before=total, signal=signal.SIGTERM)]).run(function)
+
+
 def test_a_kill_that_survivors_do_not_handle_is_the_cause(distributed):
     with pytest.raises(
         rc.GroupError, match=r"^rank 1 of 2 was struck by the kill of rank 1 before call 1 of total"
@@ -135,6 +144,12 @@ def test_a_held_rank_goes_on_afterwards(distributed, fault):
     assert result == 2 and held >= 0.5
 
 
+def test_deadlines_hold_in_a_test_that_fakes_the_time(distributed, monkeypatch):
+    with monkeypatch.context() as patcher, pytest.raises(rc.GroupTimeout):
+        patcher.setattr(time, "monotonic", lambda: 100.0)
+        distributed(1, timeout=0.2).run(time.sleep, 1000)
+
+
 def test_a_fault_that_never_strikes_fails_the_test(distributed):
     with pytest.raises(rc.GroupError, match="ended before the kill of rank 0 after call 2 of total"):
         distributed(1, faults=[kill(0, after=total, call=2)]).run(total)
@@ -147,6 +162,7 @@ def test_a_fault_that_never_strikes_fails_the_test(distributed):
         (lambda: kill(0, after=1.5), "for a time, use at="),
         (lambda: kill(0, call=2), "call= counts"),
         (lambda: kill(0, before=total, call=0), "counted from 1"),
+        (lambda: kill(0, before=os.fwalk), "choose a plain function"),
         (lambda: delay(0, -1), "number of seconds"),
         (lambda: rc.launch(total, nproc=2, faults=[kill(2)]), "the ranks are 0 to 1"),
         (lambda: rc.launch(total, nproc=2, faults=kill(0)), "takes a list"),

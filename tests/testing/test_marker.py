@@ -1,6 +1,7 @@
 """Tests that pass. They are the plugin's users."""
 
 import asyncio
+import functools
 import logging
 import os
 import random
@@ -168,6 +169,29 @@ def test_what_fixtures_patch_and_seed_reaches_the_ranks(seeded, again):
     assert (os.environ["FROM"], os.cpu_count(), answer()) == ("fixture", 99, "mocked")
     assert (SETTINGS.mode, SETTINGS.nested) == ("patched", {"depth": 2, "more": 3})
     assert os.getlogin.__name__ == "getlogin"
+
+
+@pytest.fixture
+def disguised(monkeypatch, caplog):
+    real = answer
+    monkeypatch.setattr(f"{__name__}.answer", functools.wraps(real)(lambda: f"{real()}, wrapped"))
+    caplog.set_level(logging.DEBUG, "lib")
+    with mock.patch("subprocess.Popen", None), mock.patch("builtins.open", None):
+        yield
+
+
+@pytest.mark.distributed(1)
+def test_a_patch_in_the_originals_name_and_one_that_would_break_the_launcher(disguised, caplog, mocker):
+    logging.getLogger("lib").debug("heard")
+    assert (answer(), open, caplog.messages) == ("real, wrapped", None, ["heard"])
+    mocker.patch(f"{__name__}.answer", return_value=5)
+    assert answer() == 5
+
+
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize("world_size", [3])
+def test_a_parameter_of_that_name_is_the_size(world_size):
+    assert dist.get_world_size() == world_size == 3
 
 
 @pytest.mark.distributed(2)

@@ -95,7 +95,15 @@ def test_skips_expected_failures_and_warnings(suite, run_pytest):
             pytest.skip("not on 1") if rank else barrier()
 
         def test_a_failure_beats_a_skip(rank):
-            pytest.skip("no") if rank else pytest.fail("bad")
+            pytest.skip("no") if rank else (time.sleep(2), pytest.fail("bad"))
+
+        def test_so_does_an_abort(rank):
+            pytest.skip("no") if rank else os.abort()
+
+        @pytest.mark.filterwarnings("error")
+        def test_a_thread_raises():
+            (thread := threading.Thread(target=lambda: 1 / 0)).start()
+            thread.join()
 
         def test_xfail_call():
             pytest.xfail("known")
@@ -124,6 +132,9 @@ def test_skips_expected_failures_and_warnings(suite, run_pytest):
             def test_unittest_fails(self):
                 self.assertEqual(os.environ["RANK"], "0")
 
+            def test_unittest_cleans_up(self):
+                self.addCleanup(self.fail)
+
             def test_unittest_skips(self):
                 self.skipTest("old")
         """)
@@ -131,6 +142,9 @@ def test_skips_expected_failures_and_warnings(suite, run_pytest):
     assert run.outcomes == {
         "test_one_rank_skips": "pytest.skip",
         "test_a_failure_beats_a_skip": "failure",
+        "test_so_does_an_abort": "failure",
+        "test_a_thread_raises": "failure",
+        "test_unittest_cleans_up": "failure",
         "test_xfail_call": "pytest.xfail",
         "test_xfail_mark[KeyError]": "pytest.xfail",
         "test_xfail_mark[ValueError]": "failure",
@@ -187,7 +201,7 @@ def test_what_cannot_reach_the_ranks_is_named(suite, run_pytest):
         def test_one_that_stays_behind_is_no_matter(): ...
 
         def test_unmarked(rank): ...
-        @pytest.mark.distributed
+        @pytest.mark.distributed(timeout=1)
         def test_bare(): ...
         @pytest.mark.distributed(wordl_size=2)
         def test_typo(): ...
@@ -242,13 +256,11 @@ def test_modules_of_one_name_in_several_folders_under_xdist(suite, write, run_py
             def folder():
                 return {folder!r}
             """)  # fmt: skip
-        for package in ("tests", f"tests/{folder}") if mode == "prepend" else ():
-            write(f"{package}/__init__.py", "")
         suite(f"""
             @pytest.mark.distributed([1, 2])
             def test_{folder}(folder, rank):
                 assert [folder, rank] == [{folder!r}, 0]
-            """, f"tests/{folder}/test_same.py")  # fmt: skip
+            """, f"tests/{folder}/test_{folder * (mode == 'prepend')}.py")  # fmt: skip
     run = run_pytest("-n2", f"--import-mode={mode}").ends_with(1)
     for folder in "ab":
         assert run.outcomes[f"test_{folder}[world_size=1]"] == "passed"

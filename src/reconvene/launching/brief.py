@@ -28,6 +28,9 @@ class Stage:
     def loader(self, name: str, file: str) -> Loader:
         return SourceFileLoader(name, file)
 
+    def check(self) -> None:
+        """After the function. It may raise."""
+
     def render(self, error: BaseException) -> Any:
         return None
 
@@ -45,7 +48,12 @@ class Work:
     def set_up(self, cleanup: contextlib.ExitStack) -> None:
         """In a rank, once the group has formed."""
 
-    def to_send_back(self, result: object) -> object:
+    def run(self) -> object:
+        result = self.function(*self.arguments, **self.keywords)
+        if inspect.iscoroutine(result):
+            import asyncio
+
+            return asyncio.run(result)
         return result
 
     def parts(self) -> Iterator[tuple[str, object]]:
@@ -91,6 +99,7 @@ class Brief:
     folder: str
     path: list[str]
     argv: list[str]
+    main_file: str | None
     modules: dict[str, imports.Place]
     sources: dict[str, Any]
     """Entries of `linecache` for code that is in no file, such as a notebook's."""
@@ -103,6 +112,8 @@ class Raised:
     summary: str
     trace: str
     is_lost_peer: bool
+    has_lost_peer: bool
+    """It is such an error, or was raised while one was handled."""
     is_minor: bool
     rendering: Any
 
@@ -111,9 +122,10 @@ class Consignment:
     """The brief and the work, packed once for all ranks and all tries."""
 
     def __init__(self, work: Work, manner: Manner, stage: Stage, faults: Sequence[Fault] = ()) -> None:
-        if imports.in_progress:
+        spawned = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
+        if imports.in_progress or getattr(spawned, "_inheriting", False):
             raise RuntimeError(
-                "a rank is importing the module that launches it; launch from a function, "
+                "a new process is importing the module that launches it; launch from a function, "
                 'or under `if __name__ == "__main__":`'
             )
         contents = parcels.Contents()
@@ -126,9 +138,9 @@ class Consignment:
         sources = {n: linecache.cache[n] for n in names if n in linecache.cache and not os.path.exists(n)}
         coverage = measuring.settings()
         path = [os.fspath(entry) for entry in sys.path]
-        brief = Brief(
-            manner, stage, os.getcwd(), path, sys.argv, imports.places(stage.modules), sources, coverage
-        )
+        main_file = getattr(sys.modules.get("__main__"), "__file__", None)
+        modules = imports.places(stage.modules)
+        brief = Brief(manner, stage, os.getcwd(), path, sys.argv, main_file, modules, sources, coverage)
         self.files: list[BinaryIO] = [parcels.pack(brief, contents=contents), packed]
         preloads.want(["coverage"] if coverage else [])
         self.preload = preloads.choose(contents, forms_group=manner.init)

@@ -42,6 +42,10 @@ class Moment:
     def watched(self) -> object:
         """What a profiler sees of the function, under any name and through any decorator."""
         function = inspect.unwrap(self.function)  # type: ignore[arg-type]
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TypeError(
+                f"{function.__qualname__} is entered at each step, so choose a plain function in it"
+            )
         if isinstance(function, types.FunctionType):
             return function.__code__
         if inspect.isbuiltin(function):

@@ -5,16 +5,15 @@ import importlib.util
 import math
 import os
 import signal
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reconvene.errors import LAUNCHER_FAILED
-from reconvene.launching import parcels, residents, stacks, verdict
+from reconvene.launching import residents, stacks, verdict
 from reconvene.launching.brief import Consignment, Manner, Stage, Work
 from reconvene.launching.errors import GroupError
 from reconvene.launching.job import RANK_SCRIPT, Job, Rank
-from reconvene.launching.line import Phase
+from reconvene.launching.line import Phase, now
 from reconvene.launching.options import Options
 from reconvene.launching.residents import Console
 from reconvene.launching.striker import Striker
@@ -36,6 +35,7 @@ def run(
     console: Console,
     variables: Mapping[str, str],
     flags: Sequence[str] = (),
+    while_packing: contextlib.AbstractContextManager[object] | None = None,
 ) -> list[Any]:
     """The results by rank. `console.retried` hears of each formation that is tried again."""
     __tracebackhide__ = True
@@ -53,7 +53,9 @@ def run(
         RANK_SCRIPT,
     ]
     tries = 0
-    with contextlib.closing(Consignment(work, manner, stage, options.faults)) as consignment:
+    with while_packing or contextlib.nullcontext():
+        consignment = Consignment(work, manner, stage, options.faults)
+    with contextlib.closing(consignment):
         while True:
             tries += 1
             with contextlib.ExitStack() as cleanup:
@@ -65,7 +67,7 @@ def run(
                 if job.refusal:
                     raise ValueError(job.refusal)
                 if not (error := group.error()):
-                    return [parcels.unpack(rank.result) if rank.result else None for rank in group.ranks]
+                    return [rank.open_result() for rank in group.ranks]
                 if group.failed_in is Phase.LOADING:
                     work.refuse_flaws()
                 if group.failed_in is not Phase.FORMING:
@@ -83,7 +85,7 @@ class Group:
         self._job = job
         self._options = options
         self._striker = Striker(options.faults)
-        self._started = time.monotonic()
+        self._started = now()
         self._loaded: float | None = None
         self._began: float | None = None
         self._overdue = ""
@@ -98,16 +100,14 @@ class Group:
         while not (self._has_ended() or self._sees_trouble()):
             self._open_barriers()
             deadline, what = self._deadline()
-            if time.monotonic() >= deadline:
+            if now() >= deadline:
                 self._overdue = what
                 self._dump_stacks()
                 break
             if self._began is not None:
-                deadline = min(
-                    deadline, self._began + self._striker.act(self.ranks, time.monotonic() - self._began)
-                )
+                deadline = min(deadline, self._began + self._striker.act(self.ranks, now() - self._began))
                 self._open_barriers()
-            job.step(deadline - time.monotonic())
+            job.step(deadline - now())
         if self._is_troubled:
             job.excuse()
             self._await_exits(AFTERMATH)
@@ -143,23 +143,35 @@ class Group:
 
     def _has_failed(self, rank: Rank) -> bool:
         if rank in self._striker.struck and not self._options.max_restarts:
-            return False
+            return verdict.fate_of(rank, self._striker.struck) is not verdict.Fate.STRUCK
         return bool(rank.raised or (not rank.is_alive and (rank.exit_code or not rank.result)))
 
+    def _has_bowed_out(self, rank: Rank) -> bool:
+        """After a skip the other ranks run on, since one of them may yet fail."""
+        if self._began is None or self._options.max_restarts or not rank.raised:
+            return False
+        return rank.has_skipped or (
+            rank.raised.has_lost_peer and any(each.has_skipped for each in self.ranks)
+        )
+
     def _sees_trouble(self) -> bool:
-        failed = list(filter(self._has_failed, self.ranks))
+        failed = [rank for rank in self.ranks if self._has_failed(rank) and not self._has_bowed_out(rank)]
         if self._options.max_restarts and self._began is not None:
-            # Failures are the agent's to judge, but it takes this one for a success.
-            failed = [rank for rank in failed if rank.exit_code == 0 and rank not in self._striker.struck]
+            # Failures are the agent's to judge, but it would take these for a success, or restart them.
+            failed = [
+                rank
+                for rank in failed
+                if (rank.exit_code == 0 and rank not in self._striker.struck) or rank.has_skipped
+            ]
         self._is_troubled = bool(failed)
         return self._is_troubled
 
     def _open_barriers(self) -> None:
         ranks, everyone = self.ranks, self._options.nproc
         if self._loaded is None and sum(rank.phase >= Phase.FORMING for rank in ranks) == everyone:
-            self._loaded = time.monotonic()
+            self._loaded = now()
         if self._began is None and sum(rank.phase is Phase.READY for rank in ranks) == everyone:
-            self._began = time.monotonic()
+            self._began = now()
         for rank in ranks:
             if rank.phase is Phase.READY and self._began is not None:
                 rank.let_pass(Phase.RUNNING, faults=self._striker.planned_for(rank))
@@ -168,6 +180,8 @@ class Group:
             self._striker.kill_frozen()
 
     def _is_through(self, rank: Rank) -> bool:
+        if self._has_bowed_out(rank):
+            return True
         if rank in self._striker.struck and not self._options.max_restarts:
             return rank.phase >= Phase.RETURNED or not rank.is_alive or self._striker.is_frozen(rank)
         return rank.phase is Phase.LEAVING or (rank.phase is Phase.RETURNED and rank.is_alive)
@@ -198,8 +212,8 @@ class Group:
         self._await_exits(DUMP_DEADLINE)
 
     def _await_exits(self, within: float) -> None:
-        give_up = time.monotonic() + within
-        while not self._has_ended() and (left := give_up - time.monotonic()) > 0:
+        give_up = now() + within
+        while not self._has_ended() and (left := give_up - now()) > 0:
             if not self._overdue:
                 self._send_home()
             self._job.step(left)

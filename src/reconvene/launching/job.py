@@ -51,6 +51,18 @@ class Rank:
     def is_alive(self) -> bool:
         return self.exit_code is None
 
+    @property
+    def has_skipped(self) -> bool:
+        return self.raised is not None and self.raised.is_minor
+
+    def open_result(self) -> Any:
+        try:
+            return self.result and parcels.unpack(self.result)
+        except Exception as error:
+            raise TypeError(
+                f"the result of rank {self.number} cannot be opened in the caller: {error!r}"
+            ) from error
+
     def signal(self, signum: int) -> None:
         if self.process and self.is_alive:
             with contextlib.suppress(psutil.Error):
@@ -77,6 +89,7 @@ class Job:
         self.outcome: Outcome | None = None
         self.refusal = ""
         self.is_stopping = False
+        self._ranks_move = False
         self._resident = resident
         self._console = console
         self._consignment = consignment
@@ -87,7 +100,7 @@ class Job:
 
     def start(self, argv: Sequence[str], variables: Mapping[str, str], *, grace: float, excuse: bool) -> None:
         """With `excuse`, the agent takes every exit for a success, and it is for us to stop the job."""
-        self._resident.grace = grace
+        self._resident.grace, self._ranks_move = grace, not excuse
         flags = [f"--shutdown-timeout={grace}"]
         if self._consignment:
             flags.append(f"--preload={','.join(self._consignment.preload)}")
@@ -181,7 +194,9 @@ class Job:
             case {"hello": _} if self._consignment:
                 rank.answer({}, [*self._consignment.files, rank.stack_file])
             case {"phase": Phase.RETURNED, "rank": number}:
-                rank.phase, rank.number, rank.result = Phase.RETURNED, number, files[0]
+                rank.phase, rank.result = Phase.RETURNED, files[0]
+                # A recovery may have changed it, and a test may have set it to anything.
+                rank.number = int(number) if self._ranks_move and str(number).isdigit() else rank.number
             case {"phase": phase}:
                 rank.phase = Phase(phase)
             case {"raised": _}:

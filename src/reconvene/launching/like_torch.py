@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reconvene.errors import NEVER_FORMED, NODE_LOST
-from reconvene.launching import parcels, residents
+from reconvene.launching import residents
 from reconvene.launching.brief import Consignment, Manner, Stage, Work
 from reconvene.launching.errors import GroupError
 from reconvene.launching.job import RANK_SCRIPT, Job
@@ -99,7 +99,7 @@ def launch_agent(
             name, command = os.path.basename(entrypoint), ["--no-python", "--", entrypoint, *map(str, args)]
         elif callable(entrypoint):
             name, command = getattr(entrypoint, "__name__", "the function"), [RANK_SCRIPT, _mark(entrypoint)]
-            consignment = Consignment(_WithMacros(entrypoint, args), Manner(), Stage())
+            consignment = Consignment(_LikeTorchs(entrypoint, args), Manner(), Stage())
             cleanup.callback(consignment.close)
         else:
             raise TypeError(f"the entry point is a function or a program's name, not {entrypoint!r}")
@@ -123,10 +123,18 @@ def launch_agent(
         if caught or job.outcome.status:
             raise _torchs_error(name, job, job.outcome, caught)
         done = (rank for rank in job.ranks.values() if rank.exit_code == 0)
-        return {rank.number: rank.result and parcels.unpack(rank.result) for rank in done}
+        return {rank.number: rank.open_result() for rank in done}
 
 
-class _WithMacros(Work):
+class _LikeTorchs(Work):
+    def run(self) -> object:
+        try:
+            return super().run()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+            return None
+
     def set_up(self, cleanup: contextlib.ExitStack) -> None:
         local_rank = int(os.environ["LOCAL_RANK"])
         self.arguments = [

@@ -2,9 +2,11 @@
 
 import contextlib
 import enum
+import functools
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, TypeVar
 
@@ -12,6 +14,9 @@ from reconvene.launching import parcels
 from reconvene.processes import link
 
 T = TypeVar("T")
+
+# One clock for the caller and its ranks, out of the reach of tests that fake the time.
+now = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)
 
 
 class Phase(enum.IntEnum):
@@ -32,7 +37,7 @@ def send(line: socket.socket, message: link.Message, files: Sequence[BinaryIO] =
 
 def receive(line: socket.socket) -> tuple[link.Message, list[BinaryIO]]:
     message, descriptors = link.receive(line)
-    return message, [open(descriptor, "r+b") for descriptor in descriptors]
+    return message, [parcels.open(descriptor, "r+b") for descriptor in descriptors]
 
 
 class Line:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from reconvene.launching.faults import Fault
 
+OURS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -34,6 +36,8 @@ class Options:
         for name, value in (self.env or {}).items():
             if not (isinstance(name, str) and isinstance(value, str)):
                 raise TypeError(f"env= takes strings, not {name!r}: {value!r}")
+            if name in OURS:
+                raise ValueError(f"env= cannot set {name}, which each rank gets from its group")
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env= cannot set {name!r} to {value!r}")
 

@@ -1,5 +1,6 @@
 """Values on their way between a caller and its ranks, each in a file that has no name."""
 
+import functools
 import io
 import marshal
 import os
@@ -14,7 +15,10 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 _ZIP = b"PK"
+# Tests like to replace the built-in.
+open = open
 _DEFINITIONS = (type, types.FunctionType)
+_CACHED = type(functools.cache(print))
 
 _sent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """In a caller: the classes and functions that it has sent by value, by their id."""
@@ -84,9 +88,7 @@ def _write(file: BinaryIO, value: object, contents: Contents | None) -> None:
                 raise _HasTensors
             if contents is None and id(item) in _received:
                 return _original, (_received[id(item)][0],)
-            # cloudpickle would drop the name of the code's file, which tracebacks and coverage need.
-            is_code = type(item) is types.CodeType
-            reduced = (marshal.loads, (marshal.dumps(item),)) if is_code else super().reducer_override(item)
+            reduced = _better_than_cloudpickle(item) or super().reducer_override(item)
             if contents is not None:
                 _note(item, contents)
                 if reduced is not NotImplemented and issubclass(type(item), _DEFINITIONS):
@@ -100,6 +102,26 @@ def _write(file: BinaryIO, value: object, contents: Contents | None) -> None:
         file.truncate()
         module = types.SimpleNamespace(__name__=__name__, Pickler=Pickler)
         sys.modules["torch"].save((value, definitions), file, module, pickle.HIGHEST_PROTOCOL)
+
+
+def _better_than_cloudpickle(item: Any) -> tuple[Any, ...] | None:
+    kind = type(item)
+    if kind is types.CodeType:  # It would drop the file's name, which tracebacks and coverage need.
+        return marshal.loads, (marshal.dumps(item),)
+    if kind is _CACHED and (item.__module__ == "__main__" or "<" in item.__qualname__):
+        return _cached, (item.__wrapped__, item.cache_parameters())
+    is_tensor = issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+    if is_tensor and item.is_leaf and item.grad is not None:
+        return *item.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:2], item.grad.detach(), None, None, _set_gradient
+    return None
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _set_gradient(tensor: Any, gradient: Any) -> None:
+    tensor.grad = gradient
 
 
 def _note(item: Any, contents: Contents) -> None:

@@ -1,22 +1,21 @@
 """The life of a rank: load, form the group, set up, a barrier, the function, a barrier, tear down."""
 
 import atexit
+import collections
 import contextlib
 import faulthandler
-import inspect
 import linecache
 import os
 import sys
 import threading
-import time
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NoReturn
 
 from reconvene.launching import faults, imports, measuring, parcels, stacks
 from reconvene.launching.brief import Brief, Manner, Raised, Work
-from reconvene.launching.line import Line, Phase
+from reconvene.launching.line import Line, Phase, now
 from reconvene.processes import run_path
 from reconvene.processes.parent import HANDED_OVER
 from reconvene.processes.status import LINK_VARIABLE
@@ -35,6 +34,8 @@ def main() -> NoReturn:
     sys.path[:], sys.argv[:] = brief.path, brief.argv
     sys.meta_path.insert(0, imports.Finder(brief.modules, brief.stage.loader))
     linecache.cache.update(brief.sources)
+    if brief.main_file:  # What the function spawns looks there for the script's classes.
+        sys.modules["__main__"].__file__ = brief.main_file
     rank = Rank(line, brief)
     with measuring.measured(brief.coverage, line), brief.stage.open(line):
         rank.live(work_file)
@@ -78,6 +79,7 @@ class Rank:
     def _work(self, work_file: BinaryIO, cleanup: contextlib.ExitStack) -> None:
         work, planned = _load(work_file)
         self._line.tell({"phase": Phase.FORMING})
+        _keep_formations_apart()
         _form(self._brief.manner)
         self._line.tell({"phase": Phase.SETTING_UP})
         work.set_up(cleanup)
@@ -87,22 +89,19 @@ class Rank:
         armed = {number: planned[number] for number in orders["faults"]}
         faults.arm(armed, lambda number: self._line.call({"strike": number}))
         try:
-            result = work.function(*work.arguments, **work.keywords)
-            if inspect.iscoroutine(result):
-                import asyncio
-
-                result = asyncio.run(result)
+            result = work.run()
         finally:
             if armed:
                 faults.disarm()
+        self._brief.stage.check()
         _ask_for_plain_restarts()
-        with _packed_result(work.to_send_back(result)) as parcel:
-            self._line.call({"phase": Phase.RETURNED, "rank": int(os.environ["RANK"])}, parcel)
+        with _packed_result(result) as parcel:
+            self._line.call({"phase": Phase.RETURNED, "rank": os.environ.get("RANK")}, parcel)
 
     def _report(self, error: BaseException) -> None:
         if self._status:
             return
-        moment, stage = time.monotonic(), self._brief.stage
+        moment, stage = now(), self._brief.stage
         exits_with = error.code if isinstance(error, SystemExit) else None
         self._status = (isinstance(exits_with, int) and exits_with % 256) or 1
         if os.getpid() != self._pid:  # The function has forked, and this is the child.
@@ -111,8 +110,9 @@ class Rank:
         error.__traceback__ = stacks.from_the_users_frame(error.__traceback__)
         trace = "".join(traceback.format_exception(error))[-MAX_TRACE:]
         summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
+        lost = [_is_lost_peer(each) for each in (error, error.__context__) if each is not None]
         raised = Raised(
-            moment, summary, trace, _is_lost_peer(error), stage.is_minor(error), stage.render(error)
+            moment, summary, trace, lost[0], any(lost), stage.is_minor(error), stage.render(error)
         )
         if self._brief.manner.is_judged:
             os.write(2, trace.encode(errors="backslashreplace"))
@@ -145,6 +145,23 @@ def _form(manner: Manner) -> None:
     runtime.init(manner.backend)
     if not runtime.current().is_alone:
         _ask_for_plain_restarts()
+
+
+def _keep_formations_apart() -> None:
+    """A function may destroy its group and form another. That would find the old addresses in the store."""
+    if not (c10d := sys.modules.get("torch.distributed.distributed_c10d")):
+        return
+    rendezvous = c10d.rendezvous
+    formations: collections.Counter[tuple[str, int]] = collections.Counter()
+
+    def with_a_prefix(url: str, *arguments: Any, **keywords: Any) -> Iterator[tuple[Any, int, int]]:
+        for store, rank, size in rendezvous(url, *arguments, **keywords):
+            formations[url, size] += 1
+            # Not the first, which a node without torch loaded this early must be able to join.
+            count = formations[url, size] - 1
+            yield c10d.PrefixStore(f"{size}/{count}", store) if count else store, rank, size
+
+    vars(c10d)["rendezvous"] = with_a_prefix
 
 
 def _ask_for_plain_restarts() -> None:

@@ -9,10 +9,10 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 
+from reconvene.launching.line import now
 from reconvene.processes import python_calling
 
 STDOUT, STDERR = 1, 2
@@ -99,11 +99,11 @@ class Resident:
 
     def _await_silence(self, console: Console, within: float) -> None:
         """The keeper holds the pipes too, and is the last to end."""
-        give_up, waiting = time.monotonic() + within, select.poll()
+        give_up, waiting = now() + within, select.poll()
         unfinished = {pipe.fileno(): which for which, pipe in self.pipes.items()}
         for descriptor in unfinished:
             waiting.register(descriptor, select.POLLIN)
-        while unfinished and (left := give_up - time.monotonic()) > 0:
+        while unfinished and (left := give_up - now()) > 0:
             for descriptor, _ in waiting.poll(1000 * left):
                 if not self.pass_on(unfinished[descriptor], console):
                     waiting.unregister(descriptor)

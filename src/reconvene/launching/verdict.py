@@ -31,9 +31,11 @@ class Fate(enum.IntEnum):
     DIED = enum.auto()
     """It could not report, so its peers may have spoken first."""
     RAISED = enum.auto()
-    SKIPPED = enum.auto()
     ABORTED = enum.auto()
     """Gloo aborts some processes that lose a peer."""
+    SKIPPED = enum.auto()
+    REACTED = enum.auto()
+    """It made an error of its own out of the loss of a peer."""
     STRUCK = enum.auto()
     LOST_PEER = enum.auto()
     STOPPED = enum.auto()
@@ -48,7 +50,7 @@ def of_failure(
         return GroupError(f"{outcome.reason}\n{outcome.cause.detail}".rstrip())
     for rank in ranks:
         rank.was_stopped |= judged not in (None, rank)
-    fates = {rank: _fate(rank, struck) for rank in ranks}
+    fates = {rank: fate_of(rank, struck) for rank in ranks}
     cause = judged or min(ranks, key=lambda rank: (fates[rank], rank.raised.time if rank.raised else 0))
     headline = f"rank {cause.number} of {size} {_what(cause, fates[cause], struck)}"
     if outcome.cause:
@@ -64,11 +66,12 @@ def of_failure(
 def of_timeout(headline: str, ranks: Sequence[Rank], struck: Mapping[Rank, Fault]) -> GroupTimeout:
     def whereabouts(rank: Rank) -> str:
         if not rank.was_stopped:
-            return _what(rank, _fate(rank, struck), struck)
+            return _what(rank, fate_of(rank, struck), struck)
         if rank.phase in _WAITS:
             return _WAITS[rank.phase]
         if stack := stacks.read(rank.stack_file):
-            return f"{'was frozen' if rank in struck else 'stood'} at\n{stack}"
+            state = "was frozen" if rank in struck else "stood"
+            return f"{'had returned, but ' * (rank.phase is Phase.LEAVING)}{state} at\n{stack}"
         return f"gave no stack{_WHEN.get(rank.phase, '')}"
 
     return GroupTimeout("\n\n".join([headline, *_folded((rank, whereabouts(rank)) for rank in ranks)]))
@@ -86,19 +89,17 @@ def as_raised(error: GroupError, ranks: Sequence[Rank]) -> BaseException:
     return error
 
 
-def _fate(rank: Rank, struck: Mapping[Rank, Fault]) -> Fate:
-    if rank in struck:
+def fate_of(rank: Rank, struck: Mapping[Rank, Fault]) -> Fate:
+    raised = rank.raised
+    heeds_a_signal = not raised or raised.summary.startswith(("SystemExit", "KeyboardInterrupt"))
+    if rank in struck and heeds_a_signal:
         return Fate.STRUCK
-    if rank.raised:
-        if rank.was_stopped and rank.raised.summary.startswith("SystemExit"):
+    if raised:
+        if rank.was_stopped and heeds_a_signal:
             return Fate.STOPPED
-        return (
-            Fate.LOST_PEER
-            if rank.raised.is_lost_peer
-            else Fate.SKIPPED
-            if rank.raised.is_minor
-            else Fate.RAISED
-        )
+        if raised.has_lost_peer and not raised.is_minor:
+            return Fate.LOST_PEER if raised.is_lost_peer else Fate.REACTED
+        return Fate.SKIPPED if raised.is_minor else Fate.RAISED
     if rank.phase is Phase.LEAVING and not rank.exit_code:
         return Fate.FINE
     if rank.was_stopped:
@@ -131,7 +132,7 @@ def _aftermath(fates: Mapping[Rank, Fate], struck: Mapping[Rank, Fault]) -> str:
     lost = [rank for rank, fate in fates.items() if fate is Fate.LOST_PEER]
     if lost:  # Their errors differ in little but a port.
         words |= dict.fromkeys(lost, f"lost a peer, and {words[lost[0]]}")
-    follows = {rank for rank, fate in fates.items() if fate in (Fate.ABORTED, Fate.LOST_PEER, Fate.STOPPED)}
+    follows = {rank for rank, fate in fates.items() if fate in (Fate.REACTED, Fate.LOST_PEER, Fate.STOPPED)}
     return "\n".join(
         lines(((rank, words[rank]) for rank in fates if rank in follows), "As a consequence:")
         + lines(((rank, words[rank]) for rank in fates if rank not in follows), "Meanwhile:")

@@ -38,6 +38,7 @@ class Body(Work):
 
         for each in self.deferred:
             value_of(each)
+        cleanup.callback(_clean_up, self.instance)
         self.keywords = {name: value_of(value) for name, value in self.keywords.items()}
 
     def parts(self) -> Iterator[tuple[str, object]]:
@@ -53,12 +54,12 @@ class Body(Work):
 
     def advice(self) -> str:
         return (
-            ". Give the ranks something that can be pickled, or have each make its own, "
-            "in a fixture with @reconvene.testing.on_each_rank"
+            ". Have each rank make its own, in a fixture with @reconvene.testing.on_each_rank, or keep it in "
+            "this process, by running the ranks with the `distributed` fixture in place of the marker"
         )
 
-    def to_send_back(self, result: object) -> None:
-        if result is not None:
+    def run(self) -> None:
+        if (result := super().run()) is not None:
             words = f"a test should return None, not {type(result).__name__}; did you mean to assert?"
             warnings.warn(pytest.PytestWarning(words), stacklevel=1)
 
@@ -73,7 +74,7 @@ def of_item(
     stand_ins = {
         id(value): Deferred(name, STAND_INS[name], (), {})
         for name, value in item.funcargs.items()
-        if name in STAND_INS and type(value).__module__.startswith("_pytest")
+        if name in STAND_INS and type(value).__module__.startswith(("_pytest", "pytest_mock"))
     }
 
     def for_ranks(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,6 +100,13 @@ def _without_its_runner(instance: object, test: str) -> object:
         vars(instance).pop(test, None)
         vars(instance).update(_outcome=None, _cleanups=[])
     return instance
+
+
+def _clean_up(instance: object) -> None:
+    """What the test has given to `addCleanup`. `doCleanups` would swallow its errors."""
+    with contextlib.ExitStack() as cleanup:
+        for function, arguments, keywords in getattr(instance, "_cleanups", ()):
+            cleanup.callback(function, *arguments, **keywords)
 
 
 def _make(deferred: Deferred, keywords: dict[str, Any], cleanup: contextlib.ExitStack) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -46,7 +47,9 @@ def on_each_rank(function: Callable[..., Any]) -> Callable[..., Any]:
             plain = SimpleNamespace(param=request.param) if hasattr(request, "param") else SimpleNamespace()
             keywords["request"] = plain if is_deferred else request
         if is_deferred:
-            yield Deferred(request.fixturename, function if "<" in key[1] else key, arguments, keywords)
+            # Several conftest files can share one module name, which leads only to the last of them.
+            has_a_name = "<" not in key[1] and vars(sys.modules.get(key[0], sys)) is function.__globals__
+            yield Deferred(request.fixturename, key if has_a_name else function, arguments, keywords)
         elif inspect.isgeneratorfunction(function):
             yield from function(*arguments, **keywords)
         else:

@@ -17,6 +17,7 @@ import pytest
 
 from reconvene.launching import imports
 from reconvene.processes.warm.patches import observe
+from reconvene.testing import stand_ins
 
 SETTINGS = {
     "random": ("seed",),
@@ -111,6 +112,13 @@ class Effects:
         for module, names in SETTINGS.items():
             for name in names if module.partition(".")[0] in sys.modules else ():
                 yield importlib.import_module(module), name, functools.partial(self._call, module, name)
+        yield (
+            pytest.LogCaptureFixture,
+            "set_level",
+            lambda _, *arguments, **keywords: self._call(
+                stand_ins.__name__, "set_log_level", *arguments, **keywords
+            ),
+        )
         for name in ("setattr", "delattr", "setitem", "delitem"):
             yield pytest.MonkeyPatch, name, functools.partial(self._monkeypatch, name.endswith("item"))
         yield (
@@ -152,6 +160,26 @@ class Effects:
             patch = Patch(target, name, is_item)
             patch.value = patch.read()
             self.patches.append(patch)
+
+
+@contextlib.contextmanager
+def lifted(effects: Iterable[Effects], *, of_python: bool) -> Iterator[None]:
+    """Takes back the patches of Python's own modules, or else all others.
+
+    The launcher needs the first. And pickle would send a function that has taken another's name by that name.
+    """
+    patches = [patch for each in effects for patch in each.patches if _is_pythons(patch.target) == of_python]
+    with contextlib.ExitStack() as again:
+        for patch in reversed(patches):
+            if not _is_same(now := patch.read(), patch.value):
+                again.callback(Patch(patch.target, patch.name, patch.is_item, now).apply)
+                patch.apply()
+        yield
+
+
+def _is_pythons(target: object) -> bool:
+    name = target.__name__ if isinstance(target, types.ModuleType) else getattr(target, "__module__", "")
+    return isinstance(target, type | types.ModuleType) and name.partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_same(one: object, other: object) -> bool:

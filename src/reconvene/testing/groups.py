@@ -33,7 +33,9 @@ class Group:
         __tracebackhide__ = True
         return self.do(Work(function, arguments, keywords))
 
-    def do(self, work: Work) -> list[Any]:
+    def do(
+        self, work: Work, while_packing: contextlib.AbstractContextManager[None] | None = None
+    ) -> list[Any]:
         __tracebackhide__ = True
         options = self._options
         if options.backend and "nccl" in options.backend:
@@ -41,7 +43,9 @@ class Group:
         # One thread at any size, so that one incubator serves all tests.
         variables = {"OMP_NUM_THREADS": "1", **options.variables()}
         with contextlib.closing(capture.Capture(self._item)) as console:
-            return group.run(work, options, PytestStage(self._item), console, variables, capture.FLAGS)
+            return group.run(
+                work, options, PytestStage(self._item), console, variables, capture.FLAGS, while_packing
+            )
 
 
 def _seconds(source: str, text: str) -> float | None:

@@ -19,13 +19,15 @@ def register(config: pytest.Config) -> None:
 
 
 def is_marked(node: Node) -> bool:
-    """A project may have a marker of this name already, which it uses with no size."""
+    """A project may use this name already, for a label of its own."""
     marks = list(node.iter_markers(NAME))
     if not marks or not isinstance(node, pytest.Function):
         return False
-    if any(mark.args or "world_size" in mark.kwargs for mark in marks):
+    sizes = (mark.args[0] if mark.args else mark.kwargs.get("world_size") for mark in marks)
+    if any(isinstance(size, int | list | tuple | range) for size in sizes):
         return True
-    return sum(bool(re.match(rf"{NAME}\b", line)) for line in node.config.getini("markers")) < 2
+    is_declared = sum(bool(re.match(rf"{NAME}\b", line)) for line in node.config.getini("markers")) > 1
+    return not is_declared and any(mark.args or mark.kwargs for mark in marks)
 
 
 def options(node: Node) -> dict[str, Any]:
@@ -37,10 +39,11 @@ def options(node: Node) -> dict[str, Any]:
         found = {**dict(zip(KEYWORDS, mark.args, strict=False)), **mark.kwargs, **found}
     if unknown := found.keys() - set(KEYWORDS):
         _refuse(f"it takes no {min(unknown)}, only {', '.join(KEYWORDS)}")
+    parameters = getattr(getattr(node, "callspec", None), "params", {})
+    for name in (name for name in (_SIZE, "world_size") if name in parameters):
+        found["world_size"] = parameters[name]
     if "world_size" not in found:
         _refuse("it needs a world_size")
-    if isinstance(node, pytest.Function) and _SIZE in getattr(getattr(node, "callspec", None), "params", ()):
-        found["world_size"] = node.callspec.params[_SIZE]
     return found
 
 

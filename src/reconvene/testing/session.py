@@ -11,7 +11,7 @@ import pytest
 from reconvene.launching import imports, preloads, residents
 from reconvene.launching.errors import GroupError
 from reconvene.testing import body, each_rank, marker, reports
-from reconvene.testing.effects import Effects
+from reconvene.testing.effects import Effects, lifted
 from reconvene.testing.groups import Group
 
 
@@ -63,7 +63,16 @@ class Session:
             __tracebackhide__ = True
             self._run(item, test, arguments)
 
-        item.obj = on_every_rank
+        @functools.wraps(test)
+        async def awaited(**arguments: Any) -> None:
+            __tracebackhide__ = True
+            on_every_rank(**arguments)
+
+        # pytest-asyncio's kind of item insists on a coroutine.
+        wants_coroutine = (
+            inspect.iscoroutinefunction(test) and type(item).runtest is not pytest.Function.runtest
+        )
+        item.obj = awaited if wants_coroutine else on_every_rank
         try:
             return (yield)
         finally:
@@ -83,14 +92,14 @@ class Session:
 
     def _run(self, item: pytest.Function, test: Callable[..., Any], arguments: dict[str, Any]) -> None:
         __tracebackhide__ = True
-        effects = [
-            (fixture.argname, effect)
-            for fixture, recorded in self._effects.items()
-            if fixture.argname in item.fixturenames
-            for effect in recorded.in_force()
-        ]
+        recorded = {
+            key.argname: each for key, each in self._effects.items() if key.argname in item.fixturenames
+        }
+        effects = [(name, effect) for name, each in recorded.items() for effect in each.in_force()]
         try:
-            Group(item, **marker.options(item)).do(body.of_item(item, test, arguments, effects))
+            with lifted(recorded.values(), of_python=True):
+                work = body.of_item(item, test, arguments, effects)
+                Group(item, **marker.options(item)).do(work, lifted(recorded.values(), of_python=False))
         except (TypeError, ValueError) as error:
             if isinstance(error.__cause__, GroupError):
                 raise

@@ -8,6 +8,8 @@ import logging
 import marshal
 import pathlib
 import sys
+import threading
+import traceback
 import types
 import unittest
 import warnings
@@ -59,6 +61,9 @@ class PytestStage(Stage):
         util._reprcompare = functools.partial(line.ask, _explain_comparison)
         for name, kind in _OUTCOMES.items():
             copyreg.pickle(kind, functools.partial(_reduce_outcome, name))  # They pass for built-in classes.
+        self._unheard: list[Warning] = []
+        threading.excepthook = functools.partial(self._note, pytest.PytestUnhandledThreadExceptionWarning)
+        sys.unraisablehook = functools.partial(self._note, pytest.PytestUnraisableExceptionWarning)
         logging.getLogger().setLevel(self._log_level)
         if self._log_level < logging.WARNING and logging.lastResort:
             logging.lastResort.setLevel(self._log_level)
@@ -80,21 +85,30 @@ class PytestStage(Stage):
             else super().loader(name, file)
         )
 
+    def check(self) -> None:
+        while self._unheard:
+            warnings.warn(self._unheard.pop(0), stacklevel=1)
+
     def render(self, error: BaseException) -> Any:
         if self.is_minor(error) or not error.__traceback__:
             return None
-        style = "short" if self._style == "short" and not self._is_full else "long"
+        style: Any = "long" if self._style == "auto" or self._is_full else self._style
         with contextlib.suppress(Exception):  # The plain traceback will do.
             return pytest.ExceptionInfo.from_exception(error).getrepr(
                 funcargs=True,
                 abspath=pathlib.Path.cwd() != self._root,
                 showlocals=self._shows_locals,
-                style=style if getattr(error, "pytrace", True) else "value",  # type: ignore[arg-type]
+                style=style if getattr(error, "pytrace", True) else "value",
                 tbfilter=False if self._is_full else self._entries_to_show,
             )
 
     def is_minor(self, error: BaseException) -> bool:
         return isinstance(error, (_OUTCOMES["skip"], _OUTCOMES["xfail"], unittest.SkipTest))
+
+    def _note(self, category: type[Warning], event: Any) -> None:
+        if event.exc_type is not SystemExit:
+            trace = "".join(traceback.format_exception(event.exc_type, event.exc_value, event.exc_traceback))
+            self._unheard.append(category(f"an exception that nothing could catch:\n{trace}"))
 
     def _entries_to_show(self, info: pytest.ExceptionInfo[BaseException]) -> Traceback:
         entries = info.traceback.filter(info).filter(lambda entry: "__unittest" not in entry.frame.f_globals)

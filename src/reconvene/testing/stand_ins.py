@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -41,8 +42,20 @@ def _capture(kind: str) -> Iterator[pytest.CaptureFixture[Any]]:
         yield made
 
 
+def _mocker() -> Iterator[Any]:
+    """pytest-mock's."""
+    mocker = importlib.import_module("pytest_mock").MockerFixture(SimpleNamespace(getini=lambda _: False))
+    yield mocker
+    mocker.stopall()
+
+
+def set_log_level(level: int | str, logger: str | None = None) -> None:
+    logging.getLogger(logger).setLevel(level)
+
+
 STAND_INS: dict[str, Callable[[], Iterator[Any]]] = {
     "monkeypatch": _monkeypatch,
+    "mocker": _mocker,
     "recwarn": _recwarn,
     "caplog": _caplog,
     "capsys": functools.partial(_capture, "SysCapture"),
