@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from tests.support.cluster import Cluster
 from tests.support.fleet import Fleet
 from tests.support.jobs import Launcher
 from tests.support.network import Network
@@ -48,6 +49,12 @@ def port():
 @pytest.fixture
 def network(tmp_path):
     with contextlib.closing(Network(tmp_path / "network")) as made:
+        yield made
+
+
+@pytest.fixture
+def cluster(network, tmp_path):
+    with contextlib.closing(Cluster(network, tmp_path / "ssh")) as made:
         yield made
 
 

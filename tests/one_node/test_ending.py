@@ -210,7 +210,7 @@ def test_a_schedulers_signal_to_every_process_leaves_time_to_save(launch, write)
 def test_a_signal_during_imports_ends_the_job(launch, write):
     write("site-packages/slow.py", "import signal\nopen('importing', 'w').close()\nsignal.pause()")
     job = launch(write("w.py", "import slow"), env={"PYTHONPATH": "site-packages"})
-    job.wait_for("waiting for .* to load libraries")
+    job.wait_for("waiting for libraries to load")
     job.signal(signal.SIGTERM)
     assert job.ends_with(143).processes() == []
 

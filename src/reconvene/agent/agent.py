@@ -48,13 +48,13 @@ class Agent:
         self._node = _describe_node(config)
         self._output = output
         self._environment = environment
-        self._session = Session(config.rendezvous, self._node, self._output.say)
+        self.session = Session(config.rendezvous, self._node, self._output.say)
         self._keeper = keeper
         self._keeper.on_lost = self._give_up
         self._starter = starter
         self._tasks = asyncio.TaskGroup()
         self.crew = Crew(
-            config, environment, starter, keeper, log_folder, output, self._spawn, self._session.report
+            config, environment, starter, keeper, log_folder, output, self._spawn, self.session.report
         )
         self._work: set[asyncio.Task[None]] = set()
         self._store = StoreProcess(
@@ -63,7 +63,7 @@ class Agent:
         self._preparing = asyncio.Lock()
         self._wanted: e.Prepare | None = None
         self._loading: asyncio.Task[None] | None = None
-        self.departure = Departure(config, self._node, self.crew, self._session.report, self._output.say)
+        self.departure = Departure(config, self._node, self.crew, self.session.report, self._output.say)
 
     async def run(self) -> Outcome:
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
@@ -76,7 +76,7 @@ class Agent:
                 self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = watchdog.path
             cleanup.callback(self.crew.switchboard.close)
             async with self._tasks:
-                self._tasks.create_task(self._session.run())
+                self._tasks.create_task(self.session.run())
                 await self.crew.switchboard.open()
                 outcome = await self._follow_orders()
         return outcome
@@ -86,7 +86,7 @@ class Agent:
         self._load()
         self._spawn(freezes.kill_frozen(self._recoverable_processes, self._config.rendezvous.terms.silence))
         while True:
-            match order := await self._session.orders.get():
+            match order := await self.session.orders.get():
                 case e.Halt(keep):
                     self._wanted = None
                     crew.halt(keep)
@@ -107,7 +107,7 @@ class Agent:
     def _load(self) -> asyncio.Task[None]:
         async def load() -> None:
             await self._starter.load()
-            self._session.report(e.Loaded())
+            self.session.report(e.Loaded())
 
         if self._loading is None or self._loading.done():
             self._loading = self._spawn(load())
@@ -131,7 +131,7 @@ class Agent:
             if order.refill:
                 await crew.refill(order.refill, await self._interface(order.refill))
             store = await self._store.prepare(order.restarts, wanted=order.hosts_store)
-            self._session.report(e.Prepared(order.ticket, store))
+            self.session.report(e.Prepared(order.ticket, store))
 
     async def _start(self, assignment: Assignment) -> None:
         if not assignment.heals:
@@ -148,7 +148,7 @@ class Agent:
         async with self._preparing:
             self.crew.halt(e.Keep.NONE, outcome.status)
             await self.crew.settle(self._store.pids)
-        self._session.report(e.Stopped())
+        self.session.report(e.Stopped())
         await self._store.ended()
         for task in self._work:
             task.cancel()
@@ -181,7 +181,7 @@ class Agent:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self._session.report(e.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
+        self.session.report(e.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
 
 
 def _describe_node(config: Config) -> Node:
@@ -197,4 +197,5 @@ def _describe_node(config: Config) -> Node:
         command=rendezvous.credentials.sign(b"command", *map(os.fsencode, words)).hex()[:16],
         rank=rendezvous.node_rank,
         address=rendezvous.local_address,
+        order=config.host_order,
     )

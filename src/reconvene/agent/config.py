@@ -84,6 +84,11 @@ class Config:
     signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS
     checkpoint_signal: signal.Signals | None = None
     virtual_local_rank: bool = False
+    host_order: int = 0
+    first_local_rank: int = 0
+    """Above 0 for an agent that adds workers to a host which has one already."""
+    horovod_host: str | None = None
+    """Under `horovodrun`: this host's name as it was listed."""
     remarks: tuple[str, ...] = ()
     """Said once, at the start."""
 

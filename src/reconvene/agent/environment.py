@@ -25,6 +25,13 @@ _PER_WORKER = (
     "TORCHELASTIC_ERROR_FILE",
     LINK_VARIABLE,
 )
+_HOROVODS = tuple(
+    f"HOROVOD_{name}"
+    for name in (
+        *("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"),
+        *("GLOO_RENDEZVOUS_ADDR", "GLOO_RENDEZVOUS_PORT"),
+    )
+)
 # Without the `=`, NCCL takes the name as a prefix.
 _INTERFACE_FORMATS = {"GLOO_SOCKET_IFNAME": "{}", "TP_SOCKET_IFNAME": "{}", "NCCL_SOCKET_IFNAME": "={}"}
 
@@ -32,6 +39,8 @@ _INTERFACE_FORMATS = {"GLOO_SOCKET_IFNAME": "{}", "TP_SOCKET_IFNAME": "{}", "NCC
 class Environment:
     def __init__(self, config: Config, inherited: Mapping[str, str]) -> None:
         self._virtual = config.virtual_local_rank
+        self._first_local_rank = config.first_local_rank
+        self._is_horovod = config.horovod_host is not None
         self._devices = inherited.get("CUDA_VISIBLE_DEVICES")
         chosen = {name for name in _INTERFACE_FORMATS if inherited.get(name)} | _chosen_in_nccl_files(
             inherited
@@ -40,6 +49,7 @@ class Environment:
         self.per_worker = [
             *_PER_WORKER,
             *self._interfaces,
+            *(_HOROVODS if self._is_horovod else ()),
             *(["CUDA_VISIBLE_DEVICES"] if self._virtual else []),
         ]
         """The names whose values depend on the worker or the generation."""
@@ -51,17 +61,17 @@ class Environment:
                 for name, value in inherited.items()
                 if name not in (TOKEN_VARIABLE, *self.per_worker)
             },
-            "LOCAL_WORLD_SIZE": str(config.workers),
+            "LOCAL_WORLD_SIZE": str(config.first_local_rank + config.workers),
             "ROLE_NAME": config.role,
             "TORCHELASTIC_RUN_ID": config.rendezvous.terms.job_id,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
         }
 
     def of_worker(self, assignment: Assignment, local_rank: int, interface: str | None) -> dict[str, str]:
-        position = assignment.local_ranks.index(local_rank)
+        position, on_host = assignment.local_ranks.index(local_rank), self._first_local_rank + local_rank
         values: dict[str, object] = {
             "RANK": assignment.rank_of(local_rank),
-            "LOCAL_RANK": 0 if self._virtual else local_rank,
+            "LOCAL_RANK": 0 if self._virtual else on_host,
             "GROUP_RANK": assignment.node_rank,
             "ROLE_RANK": assignment.first_role_rank + position,
             "WORLD_SIZE": assignment.world_size,
@@ -77,8 +87,19 @@ class Environment:
             values |= {name: form.format(interface) for name, form in self._interfaces.items()}
         if self._virtual:
             values["CUDA_VISIBLE_DEVICES"] = (
-                self._devices.split(",")[local_rank].strip() if self._devices else local_rank
+                self._devices.split(",")[on_host].strip() if self._devices else on_host
             )
+        if self._is_horovod:
+            local = (on_host, self._first_local_rank + len(assignment.local_ranks))
+            store = (assignment.store_address, assignment.store.port)
+            place = (
+                values["RANK"],
+                assignment.world_size,
+                *local,
+                *assignment.peers_across[local_rank],
+                *store,
+            )
+            values |= zip(_HOROVODS, place, strict=True)
         return {name: str(value) for name, value in values.items()}
 
 

@@ -23,7 +23,7 @@ FLUSH_DEADLINE = 1.0
 
 _PEER_LOSS = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|remote process exit"
-    r"|ncclRemoteError|gloo::IoException|gloo/transport|Connection was likely closed"
+    r"|ncclRemoteError|gloo::IoException|gloo/transport|Connection was likely closed|workers have changed"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 

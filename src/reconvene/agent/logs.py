@@ -101,7 +101,10 @@ class AttemptLogs:
         teed, redirected = logs.tee.include(local_rank, which), logs.redirects.include(local_rank, which)
         shown = (teed or not redirected) and (logs.console_ranks is None or local_rank in logs.console_ranks)
         prefix = string.Template(logs.prefix_template).safe_substitute(
-            role_name=self._config.role, local_rank=local_rank, rank=self._assignment.rank_of(local_rank)
+            role_name=self._config.role,
+            local_rank=local_rank,
+            rank=self._assignment.rank_of(local_rank),
+            stream=_NAMES[which],
         )
         return Stream(
             file=self._open(f"{local_rank}/{_NAMES[which]}.log") if teed or redirected else None,

@@ -129,7 +129,10 @@ class Output:
     def _write(self, text: str) -> None:
         # Workers and other hosts supply parts of this, and must not steer the terminal.
         printable = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-        self.console[STDERR].write_lines(self, f"reconvene: {printable}\n".encode(errors="backslashreplace"))
+        self._write_line(f"reconvene: {printable}")
+
+    def _write_line(self, line: str) -> None:
+        self.console[STDERR].write_lines(self, f"{line}\n".encode(errors="backslashreplace"))
 
     def _complain(self, sink: Sink, error: OSError) -> None:
         self.say(f"cannot write to {sink.name}: {error.strerror}; the job goes on without it")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+from collections.abc import Callable
 
 from reconvene.agent import failures
 from reconvene.agent.agent import Agent
@@ -23,18 +24,24 @@ from reconvene.wire.connections import allow_many_connections
 LAST_FLUSH = 5.0
 
 
-def run(config: Config) -> int:
+def run(config: Config, output: Output | None = None, on_start: Callable[[Agent], None] | None = None) -> int:
     """The job's exit status. Raises UsageError before anything has started."""
     with contextlib.ExitStack() as cleanup:
         store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
         log_folder = LogFolder(config)
         cleanup.callback(log_folder.tidy)
         cleanup.enter_context(terminal_restored())
-        return asyncio.run(_run(config, store_socket, log_folder))
+        return asyncio.run(_run(config, store_socket, log_folder, output or Output(), on_start))
 
 
-async def _run(config: Config, store_socket: StoreSocket, log_folder: LogFolder) -> int:
-    output, environment = Output(), Environment(config, os.environ)
+async def _run(
+    config: Config,
+    store_socket: StoreSocket,
+    log_folder: LogFolder,
+    output: Output,
+    on_start: Callable[[Agent], None] | None,
+) -> int:
+    environment = Environment(config, os.environ)
     keeper = Keeper(environment.job_wide)
     allow_many_connections()  # After the keeper has started, so that workers keep the user's limit.
     starter = Starter(config, environment, keeper, output)
@@ -48,6 +55,8 @@ async def _run(config: Config, store_socket: StoreSocket, log_folder: LogFolder)
             checkpoint=agent.departure.checkpoint,
             checkpoint_signal=config.checkpoint_signal,
         )
+        if on_start:
+            on_start(agent)
         outcome = await agent.run()
     finally:
         starter.close()

@@ -65,6 +65,18 @@ FLAGS = (
         values.one_signal,
         ours=True,
     ),
+    Flag("hosts", "start an agent on each, over ssh", "HOST[:SLOTS],...", str, short="H", ours=True),
+    Flag("hostfile", "the same, from a file", "FILE", str, ours=True),
+    Flag(
+        "host-discovery-script",
+        "the same, from a command that is run every second",
+        "COMMAND",
+        str,
+        ours=True,
+    ),
+    Flag("ssh-port", "ssh's -p", "PORT", parse_port, ours=True),
+    Flag("ssh-identity-file", "ssh's -i", "FILE", str, ours=True),
+    Flag("start-timeout", "for ssh to start an agent", "SECONDS", values.positive_number, "30", ours=True),
     Flag("no-warm", "start each worker as a new interpreter", ours=True),
     Flag(
         "preload",

@@ -39,7 +39,7 @@ def rendezvous(
     conf: dict[str, str] = options.rdzv_conf
     low, high = options.nnodes
     static = options.rdzv_backend == "static" and not options.standalone
-    timings, secrets = _timings(conf, static), credentials(options, variables)
+    times, secrets = timings(conf, static), credentials(options, variables)
     terms = functools.partial(
         Terms,
         max_restarts=options.max_restarts,
@@ -59,12 +59,12 @@ def rendezvous(
     if options.standalone and low > 1:
         raise UsageError(f"--standalone means one node, but --nnodes asks for at least {low}")
     if options.standalone or implicitly_alone:
-        return Rendezvous(terms(str(uuid.uuid4()), 1, 1), timings=timings), None
+        return Rendezvous(terms(str(uuid.uuid4()), 1, 1), timings=times), None
 
     job_id = options.rdzv_id or DEFAULT_JOB_ID
     endpoint = _static_endpoint(options) if static else _dynamic_endpoint(options, alone=high == 1)
     if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
-        return Rendezvous(terms(job_id, 1, 1), timings=timings), endpoint if static else None
+        return Rendezvous(terms(job_id, 1, 1), timings=times), endpoint if static else None
     if endpoint.port == 0:
         raise UsageError(f"the other nodes cannot find the endpoint {endpoint}; give it a port")
     if static and low < high:
@@ -81,7 +81,7 @@ def rendezvous(
         node_rank=options.node_rank if static else None,
         local_address=None if is_loopback(endpoint.host) else options.local_addr,
         hosts_endpoint=_key(conf, "is_host", values.boolean),
-        timings=timings,
+        timings=times,
         credentials=secrets,
     ), None
 
@@ -115,7 +115,7 @@ def _key(conf: Mapping[str, str], key: str, parse: Callable[[str], T]) -> T | No
     return checked(parse, f"--rdzv-conf {key}", conf[key]) if key in conf else None
 
 
-def _timings(conf: Mapping[str, str], static: bool) -> Timings:
+def timings(conf: Mapping[str, str], static: bool) -> Timings:
     default = Timings()
     join, timeout = (_key(conf, key, values.positive_number) for key in ("join_timeout", "timeout"))
     return Timings(

@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from reconvene.agent import single
 from reconvene.agent.config import STDERR, STDOUT, Config, Form, Logs
 from reconvene.cli import grammar, values
 from reconvene.cli.command import command
@@ -20,12 +22,22 @@ from reconvene.membership.model import Timings
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
-def configure(argv: Sequence[str], variables: Mapping[str, str]) -> Config:
+def run(argv: Sequence[str]) -> int:
+    options, _ = grammar.parse(FLAGS, argv, os.environ)
+    if any(each is not None for each in (options.hosts, options.hostfile, options.host_discovery_script)):
+        from reconvene.cli.over_ssh import run_on_hosts
+
+        return run_on_hosts(argv)
+    return single.run(configure(argv, os.environ))
+
+
+def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: object) -> Config:
     options, words = grammar.parse(FLAGS, argv, variables)
+    vars(options).update(overrides)
     remarks = _without_effect(options)
     to_run = command(words, options, variables)
     meeting, master = rendezvous(options, variables, remarks)
-    grace = _shutdown_timeout(options, variables)
+    grace = shutdown_timeout(options, variables)
     meeting = dataclasses.replace(meeting, timings=replace(meeting.timings, grace=grace))
     workers = grammar.checked(worker_count, "--nproc-per-node", options.nproc_per_node)
     if meeting.terms.max_nodes == 1 and options.min_workers > workers:
@@ -51,7 +63,7 @@ def configure(argv: Sequence[str], variables: Mapping[str, str]) -> Config:
         master=master,
         warm=warm,
         preload=tuple(options.preload or ()),
-        signals=_signals(options.signals_to_handle, remarks),
+        signals=signals_to_handle(options.signals_to_handle, remarks),
         checkpoint_signal=options.checkpoint_signal,
         virtual_local_rank=bool(options.virtual_local_rank),
         remarks=tuple(remarks),
@@ -69,14 +81,14 @@ def _logs(options: argparse.Namespace, variables: Mapping[str, str]) -> Logs:
     )
 
 
-def _signals(text: str, remarks: list[str]) -> tuple[signal.Signals, ...]:
+def signals_to_handle(text: str, remarks: list[str]) -> tuple[signal.Signals, ...]:
     found = {name.strip(): values.signal_named(name) for name in text.split(",") if name.strip()}
     if bad := [name for name, signum in found.items() if signum is None]:
         remarks.append(f"--signals-to-handle: cannot handle {', '.join(bad)}")
     return tuple(signum for signum in found.values() if signum)
 
 
-def _shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) -> float:
+def shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) -> float:
     if options.shutdown_timeout is not None:
         return float(options.shutdown_timeout)
     text = variables.get(SHUTDOWN_VARIABLE)

@@ -13,6 +13,7 @@ from reconvene.control.config import Rendezvous
 from reconvene.control.endpoint import EndpointClient
 from reconvene.control.links import Links
 from reconvene.membership import events as e
+from reconvene.membership.decree import Decree
 from reconvene.membership.knocker import Listing
 from reconvene.membership.model import LOOPBACK, Node
 from reconvene.membership.peer import Peer
@@ -47,6 +48,11 @@ class Session:
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
         self._due = asyncio.Event()
+
+    @property
+    def decree(self) -> Decree | None:
+        """The latest that this node knows of."""
+        return self._peer.context.ledger.decree
 
     def report(self, report: e.Report) -> None:
         self._step(report)

@@ -221,15 +221,17 @@ class Coordinator:
                 return self.obstacle, False
             if len(present) >= ledger.terms.max_nodes:
                 return "", True
-            short = len(present) < ledger.terms.min_nodes
-            text = waiting.headcount(context, self.seats)
+            short = not ledger.terms.is_met_by([seat.node for seat in present.values()], founding=True)
+            text = (
+                waiting.headcount(context, self.seats) if short or not ledger.terms.founding_workers else ""
+            )
             return f"{text}; {self.hint}" if short and self.hint else text, not short
         if not self.in_office:
             silence = waiting.silence_of(self.missing) if self.missing else "the job's other nodes"
             return f"{silence}: too few are here to go on safely", False
         if self.missing:
             return waiting.silence_of(self.missing), True
-        if len(ledger.voters) < ledger.terms.min_nodes and not ledger.decree.store:
+        if not (ledger.decree.store or ledger.terms.is_met_by([e.node for e in ledger.voters.values()])):
             return waiting.headcount(context, self.seats), True
         if ledger.decree.store:
             return "", True

@@ -69,6 +69,10 @@ class Decree(Value, frozen=True):
     """Nodes whose workers had succeeded are gone from the roster."""
     outcome: Outcome | None = None
     restarts: int = 0
+    lineup: int = 0
+    """A digest of the last generation's nodes and restart count."""
+    resets: int = 0
+    """How often that has changed."""
     quick_failures: int = 0
     resume: float = 0.0
     strikes: tuple[Strikes, ...] = ()

@@ -9,7 +9,8 @@ from reconvene.membership.seats import Seats
 def found(context: Context, seats: Seats) -> Decree | None:
     terms, present = context.ledger.terms, list(seats.present.values())
     # Nodes that were cut off from a run cannot tell whether it finished, so they start none on their own.
-    if len(present) < terms.min_nodes or all(seat.join.veteran for seat in present):
+    enough = terms.is_met_by([seat.node for seat in present], founding=True)
+    if not enough or all(seat.join.veteran for seat in present):
         return None
     last_call = seats.last_arrival + admission.last_call(len(present), terms, context.timings)
     if not context.clock.reached(min(last_call, context.timings.join)):

@@ -15,6 +15,8 @@ SETTLE = 3.0
 # How long a killed worker waits for its agent to follow, as when a host is shut down.
 SETTLE_KILLED = 0.1
 SETTLE_KILLED_IF_FINAL = 1.0
+# Quick failures with no commit between them, after which a job with no other limit gives up.
+MAX_FRUITLESS = 5
 
 
 def failed_among(review: Review, seats: Iterable[Seat]) -> list[Seat]:
@@ -41,6 +43,8 @@ def after_failure(review: Review, failed: list[Seat], *, all_exited: bool = Fals
         return review.regroup(cause.headline, penalties.strike(decree, [cause.host], review.ledger.age))
     rolls = [seat.state.roll for seat in review.staying.values()]
     in_process = any(roll.holds_state for roll in rolls)
+    if terms.needs_survivor and (not in_process or decree.quick_failures >= MAX_FRUITLESS):
+        final = True
     if not final:
         progressed = any(roll.progressed for roll in rolls)
         charged = penalties.charge(decree, cause, review.ledger.age, in_process, progressed)
@@ -58,8 +62,8 @@ def _was_on_trial(review: Review, host: str) -> bool:
     """It was our choice to try a benched host again, so that costs the job nothing if it can do without."""
     age = review.ledger.age
     unfit = {host, *penalties.cooling(review.decree, age)}
-    others = sum(seat.node.host not in unfit for seat in review.staying.values())
-    return penalties.has_sat_out(review.decree, host, age) and others >= review.terms.min_nodes
+    others = (seat for seat in review.staying.values() if seat.node.host not in unfit)
+    return penalties.has_sat_out(review.decree, host, age) and review.suffice(others)
 
 
 def _settle(review: Review, cause: Failure, all_exited: bool, final: bool) -> float:

@@ -2,6 +2,7 @@
 
 import enum
 import signal
+from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -33,6 +34,18 @@ class Terms(Value, frozen=True):
     """Seconds without a word after which a node may be left out."""
     min_workers: int = 0
     """With this many ready, a recovery does not wait for the rest. 0 waits for all."""
+    least_workers: int = 0
+    """The nodes must have this many together, however many nodes that takes."""
+    founding_workers: int = 0
+    """The same, for the job to start at all."""
+    max_resets: int | None = None
+    """How often the job may go on after a failure, or with other nodes."""
+    needs_survivor: bool = False
+    """The job fails where it would otherwise start all workers again."""
+
+    def is_met_by(self, nodes: Collection["Node"], *, founding: bool = False) -> bool:
+        needed = max(self.least_workers, self.founding_workers * founding)
+        return len(nodes) >= self.min_nodes and (not needed or sum(node.workers for node in nodes) >= needed)
 
     @property
     def nnodes(self) -> str:
@@ -49,6 +62,10 @@ class Timings(Value, frozen=True):
     close: float = 5.0
     grace: float = 30.0
     """What stopping workers may take."""
+    arrival: float = 0.0
+    """Added to `join` before a run is founded."""
+    loading: float = 0.0
+    """Added to `join` for libraries to load."""
 
 
 class Node(Value, frozen=True, array_like=True, gc=False):
@@ -67,6 +84,8 @@ class Node(Value, frozen=True, array_like=True, gc=False):
     """`--local-addr`, which overrides what the route shows."""
     port: int = 0
     """Where it listens for other agents."""
+    order: int = 0
+    """Its place in the user's list of hosts."""
 
     @property
     def name(self) -> str:
@@ -111,6 +130,8 @@ class Assignment(Value, frozen=True):
     """By local rank."""
     heals: bool
     """Its workers run already, and meet in the elastic function."""
+    peers_across: tuple[tuple[int, int], ...] = ()
+    """By local rank: how many earlier nodes have a worker of that local rank, and how many nodes in all."""
 
     def rank_of(self, local_rank: int) -> int:
         return self.first_rank + self.local_ranks.index(local_rank)

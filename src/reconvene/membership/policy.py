@@ -1,5 +1,7 @@
 """What the next decree should be, if any. Nothing here matters for safety."""
 
+import zlib
+
 from msgspec.structs import replace
 
 from reconvene.membership import incidents, ranks, recovery
@@ -64,7 +66,7 @@ def _laggards(review: Review, members: list[Seat]) -> str:
 def _could_return(review: Review) -> bool:
     """Leaving silent nodes out only helps if the job can go on without them."""
     only_silent = all(entry.node.id in review.silent for entry in review.gone)
-    return only_silent and len(review.staying) < review.terms.min_nodes
+    return only_silent and not review.suffice(review.staying.values())
 
 
 def _ride_out(review: Review) -> Decree | None:
@@ -80,14 +82,14 @@ def _while_paused(review: Review) -> Decree | None:
         return incidents.after_failure(review, failed)
     if review.gone or {seat.node.id for seat in members} != review.ledger.voters.keys():
         return review.regroup(review.losses() or review.joiners(members) or _laggards(review, members))
-    short = len(members) < terms.min_nodes
+    short = not review.suffice(members)
     if review.goodbyes and (short or not decree.recovering or not review.last_goodbye()):
         return review.regroup("")
     if short:
         return review.give_up(review.since, headcount(context, review.seats))
     if slow := unprepared(context, review.seats):
         stopping_takes = context.timings.grace if decree.generation else 0.0
-        return review.give_up(review.since + stopping_takes, slow)
+        return review.give_up(review.since + stopping_takes + context.timings.loading, slow)
     if decree.recovering != any(seat.state.roll.holds_state for seat in members):
         return review.regroup(
             "no worker is left to heal from, so all start again" if decree.recovering else ""
@@ -104,6 +106,10 @@ def _while_paused(review: Review) -> Decree | None:
     age = review.ledger.age
     if not context.clock.reached(context.clock.awake + decree.resume - age):
         return None
+    lineup = zlib.crc32(repr((decree.restarts, sorted(review.ledger.voters))).encode())
+    resets = decree.resets + bool(decree.generation and lineup != decree.lineup)
+    if terms.max_resets is not None and resets > terms.max_resets:
+        return review.end(Outcome(1, f"{decree.reason}, which exceeds --reset-limit={terms.max_resets}"))
     roster = review.ledger.roster
     keeps_roster = decree.recovering or not roster.entries[0].slots
     return replace(
@@ -113,6 +119,8 @@ def _while_paused(review: Review) -> Decree | None:
         store=members[0].state.store,
         shares=shares,
         started=age,
+        lineup=lineup,
+        resets=resets,
         gaps=(),
         leavers=(),
         reason="",

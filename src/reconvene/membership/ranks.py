@@ -15,7 +15,7 @@ NO_STORE = Store(0, served=True)
 
 
 def founding_order(node: Node) -> tuple[int, str, int]:
-    return (node.rank or 0, node.host, node.pid)
+    return (node.rank or node.order, node.host, node.pid)
 
 
 def enrol(members: Sequence[Join], coordinator: str, before: Roster) -> Roster:
@@ -64,6 +64,7 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
     for entry, local_ranks in zip(entries, parts, strict=True):
         role_sizes[entry.node.role] += len(local_ranks)
     ranks_given: Counter[str] = Counter()
+    columns, columns_given = Counter(itertools.chain(*parts)), Counter[int]()
     assignments = {}
     for entry, local_ranks in zip(entries, parts, strict=True):
         node = entry.node
@@ -83,7 +84,9 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
             local_ranks=local_ranks,
             slots=slots[node.id],
             heals=decree.recovering,
+            peers_across=tuple((columns_given[each], columns[each]) for each in range(node.workers)),
         )
+        columns_given.update(local_ranks)
         ranks_given[node.role] += len(local_ranks)
     return assignments
 

@@ -17,7 +17,7 @@ def shares(review: Review, members: list[Seat]) -> dict[str, tuple[int, ...]] | 
     else:
         # Only a node that has just joined is not waited for.
         optional = all(review.decree.is_idle(s.node) and not s.state.roll.holds_state for s in partial)
-        enough = optional and len(members) - len(partial) >= review.terms.min_nodes
+        enough = optional and review.suffice(seat for seat in members if seat not in partial)
     return {seat.node.id: offers[seat.node.id] for seat in partial} if enough else None
 
 

@@ -1,6 +1,6 @@
 """One look at a run in which every voter is present, dead or silent, and the pause that may come of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -35,6 +35,9 @@ class Review:
         self.goodbyes = {id: seat.state.goodbye for id, seat in self.staying.items() if seat.state.goodbye}
         """Of nodes that would go once the state is safe."""
 
+    def suffice(self, seats: Iterable[Seat]) -> bool:
+        return self.terms.is_met_by([seat.node for seat in seats])
+
     def members(self) -> list[Seat]:
         return list(
             filter(None, selection.places(self.decree, self.ledger, self._without_laggards(self.staying)))
@@ -44,7 +47,7 @@ class Review:
         """Nodes whose imports hang are left out, if the job can start without them. They join when loaded."""
         loaded = {id: seat for id, seat in willing.items() if seat.state.loaded}
         patience = min(LOADING_PATIENCE, self.context.timings.join)
-        can_do = self.terms.min_nodes <= len(loaded) < len(willing) and not self.decree.store
+        can_do = self.suffice(loaded.values()) and len(loaded) < len(willing) and not self.decree.store
         return loaded if can_do and self.context.clock.reached(self.since + patience) else willing
 
     def joiners(self, members: list[Seat]) -> str:
@@ -63,7 +66,7 @@ class Review:
     def last_goodbye(self) -> Outcome | None:
         """How the job ends, if it cannot or must not go on without those who want to go."""
         final = [goodbye for goodbye in self.goodbyes.values() if goodbye.ends_job]
-        if len(self.staying) - len(self.goodbyes) < self.terms.min_nodes:
+        if not self.suffice(seat for id, seat in self.staying.items() if id not in self.goodbyes):
             final += self.goodbyes.values()
         return final[0].outcome if final else None
 
@@ -90,12 +93,14 @@ class Review:
         places = selection.places(decree, ledger, self._without_laggards(willing))
         members = list(filter(None, places))
         recovering = any(seat.state.roll.holds_state for seat in members)
-        short = len(members) < self.terms.min_nodes
+        short = not self.suffice(members)
         if last_goodbye and (short or not recovering):
             return self.end(last_goodbye)
         leaving = (seat.state.leaving for id, seat in self.seats.present.items() if id in ledger.voters)
         if short and (outcome := next(filter(None, leaving), None)):
             return self.end(outcome)
+        if self.terms.needs_survivor and self.decree.recovering and not recovering:
+            return self.end(Outcome(1, "; ".join(filter(None, [self.decree.reason, "no worker is left"]))))
 
         benched = {entry.node.host for entry in ledger.roster.entries} - {seat.node.host for seat in members}
         cooling = penalties.cooling(decree, ledger.age)

@@ -19,6 +19,9 @@ def places(decree: Decree, ledger: Ledger, willing: Mapping[str, Seat]) -> list[
     spares = sorted((s for id, s in fit.items() if id not in ledger.voters), key=lambda s: not s.state.loaded)
     # One that still loads would keep all waiting, so it is only taken if it is needed.
     wanted = max(sum(seat.state.loaded for seat in spares), terms.min_nodes - survivors)
+    nodes = [seat.node for seat in (*filter(None, taken), *spares)]
+    while wanted < len(spares) and not terms.is_met_by(nodes[: survivors + wanted]):
+        wanted += 1
     newcomers = iter(spares[: min(wanted, terms.max_nodes - survivors)])
     filled = [*(seat or next(newcomers, None) for seat in taken), *newcomers]
     if ledger.roster.entries[0].node.rank is None:
@@ -31,7 +34,8 @@ def _fit(decree: Decree, age: float, willing: Mapping[str, Seat]) -> dict[str, S
     cooling = penalties.cooling(decree, age)
     fit = {id: seat for id, seat in willing.items() if seat.node.host not in cooling}
     for strikes in sorted(cooling.values(), key=lambda strikes: strikes.count):
-        if len(fit) < decree.terms.min_nodes or _holds_state(willing) > _holds_state(fit):
+        is_short = not decree.terms.is_met_by([seat.node for seat in fit.values()])
+        if is_short or _holds_state(willing) > _holds_state(fit):
             fit |= {id: seat for id, seat in willing.items() if seat.node.host == strikes.host}
     return fit
 

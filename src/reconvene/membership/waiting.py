@@ -18,6 +18,9 @@ SLOW_PREPARATION = 10.0
 def headcount(context: Context, seats: Seats) -> str:
     nodes, terms = [seat.node for seat in seats.present.values()], context.ledger.terms
     text = f"more nodes: {len(nodes)} of {terms.nnodes} nodes here ({some([node.host for node in nodes])})"
+    if needed := terms.least_workers if context.ledger.decree else terms.founding_workers:
+        slots = sum(node.workers for node in nodes)
+        text = f"more hosts: {slots} of {needed} slots here ({some([node.host for node in nodes])})"
     if context.node.rank is not None:
         missing = sorted(set(range(terms.max_nodes)) - {node.rank or 0 for node in nodes})
         text += f", missing --node-rank {some(missing)}" if missing else ""
@@ -32,6 +35,8 @@ def unprepared(context: Context, seats: Seats) -> str:
         for seat in members
         if not (seat.state.prepared and ledger.decree and seat.state.pause == ledger.decree.pause)
     ]
+    if slow and ledger.terms.max_nodes == 1:
+        return "libraries to load, or old workers to stop"
     return f"{some(slow)} to load libraries or stop old workers" if slow else ""
 
 
@@ -83,9 +88,8 @@ class Wait:
     def tick(self) -> str | None:
         """The reason to give up, if it is time to."""
         context = self._context
-        if self._adrift_since is not None and context.clock.reached(
-            self._adrift_since + context.timings.join
-        ):
+        patience = context.timings.join + (0.0 if context.ledger.decree else context.timings.arrival)
+        if self._adrift_since is not None and context.clock.reached(self._adrift_since + patience):
             return gave_up(context, self._what)
         pause = REMINDER if self._what == self._said else QUIET
         if self._what and context.clock.awake >= max(self._since + QUIET, self._said_at + pause):

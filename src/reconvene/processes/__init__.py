@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 import reconvene
 
+# A folder whose files have come from the launching machine, and whose new files go back there.
+MAILBOX_VARIABLE = "RECONVENE_MAILBOX"
+
 
 def python_calling(module: str, call: str) -> list[str]:
     """A command that runs our own code wherever the agent found it, and none from the working folder."""

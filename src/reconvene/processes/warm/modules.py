@@ -5,7 +5,10 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
+import reconvene
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = reconvene.__path__[0] + os.sep
 
 
 def locate(name: str) -> ModuleSpec | None:
@@ -25,7 +28,7 @@ def locate(name: str) -> ModuleSpec | None:
 
 def is_library(spec: ModuleSpec) -> bool:
     """Editable installs and plain folders on PYTHONPATH count as the user's own."""
-    if spec.name.partition(".")[0] == "reconvene":
+    if spec.name.partition(".")[0] == "reconvene" or str(spec.origin).startswith(_OURS):
         return True
     places = [spec.origin] if spec.has_location and spec.origin else spec.submodule_search_locations or []
     return all(

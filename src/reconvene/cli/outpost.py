@@ -1,0 +1,60 @@
+"""The entry of an agent that a conductor starts: from its mission to its configuration."""
+
+import dataclasses
+import os
+import sys
+
+from msgspec.structs import replace
+
+from reconvene.agent.config import TOKEN_VARIABLE, Config
+from reconvene.cli import grammar
+from reconvene.cli.flags import FLAGS
+from reconvene.cli.run import configure
+from reconvene.clusters import outpost
+from reconvene.clusters.mission import Mission
+from reconvene.wire.addresses import Endpoint
+
+HOROVODS_PREFIX = "[${rank}]<${stream}>:"
+
+
+def main() -> None:
+    sys.exit(outpost.serve(_configure))
+
+
+def _configure(mission: Mission) -> Config:
+    variables = {**os.environ, TOKEN_VARIABLE: mission.token}
+    if mission.horovod:
+        variables = {name: value for name, value in variables.items() if not name.startswith("PET_")}
+    config = configure(mission.argv, variables, **_overrides(mission, variables))
+    meeting = dataclasses.replace(
+        config.rendezvous,
+        terms=replace(config.rendezvous.terms, **mission.terms),
+        timings=replace(config.rendezvous.timings, **mission.timings),
+    )
+    config = dataclasses.replace(
+        config, rendezvous=meeting, host_order=mission.order, first_local_rank=mission.first_local_rank
+    )
+    if not mission.horovod:
+        return config
+    logs = dataclasses.replace(config.logs, prefix_template=HOROVODS_PREFIX)
+    return dataclasses.replace(config, logs=logs, horovod_host=mission.host)
+
+
+def _overrides(mission: Mission, variables: dict[str, str]) -> dict[str, object]:
+    """Of the user's flags."""
+    # All agents start at once, and one that is late joins all the same.
+    conf = {"last_call_timeout": "0", **grammar.parse(FLAGS, mission.argv, variables)[0].rdzv_conf}
+    overrides: dict[str, object] = {
+        "nnodes": tuple(mission.nnodes),
+        "rdzv_backend": "c10d",
+        "rdzv_id": mission.job_id,
+        "rdzv_conf": conf,
+        "token_file": None,
+        "local_addr": None,
+    }
+    if mission.slots:
+        overrides["nproc_per_node"] = str(mission.slots)
+    if mission.port:
+        overrides["rdzv_endpoint"] = str(Endpoint(outpost.address_of_conductor(mission), mission.port))
+        conf["is_host"] = "0"
+    return overrides

@@ -1,0 +1,106 @@
+"""`reconvene run` with a list of hosts, and what it shares with `horovodrun`."""
+
+import argparse
+import dataclasses
+import os
+import secrets
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from reconvene.agent.config import TOKEN_VARIABLE
+from reconvene.cli import grammar, values
+from reconvene.cli.credentials import credentials
+from reconvene.cli.flags import FLAGS
+from reconvene.cli.rendezvous import timings
+from reconvene.cli.run import shutdown_timeout, signals_to_handle
+from reconvene.clusters import hosts
+from reconvene.clusters.conductor import Plan, conduct
+from reconvene.clusters.console import Console
+from reconvene.clusters.mission import Mission
+from reconvene.clusters.placement import Limits
+from reconvene.errors import UsageError
+from reconvene.membership.model import DEFAULT_JOB_ID
+
+
+def run_on_hosts(argv: Sequence[str]) -> int:
+    flags = [dataclasses.replace(flag, default=None) if flag.name == "nnodes" else flag for flag in FLAGS]
+    options, words = grammar.parse(flags, argv, os.environ)
+    if not words:
+        raise UsageError("no script given; usage: reconvene run [flags] SCRIPT [arguments]")
+    if options.standalone or options.node_rank:
+        raise UsageError("a list of hosts cannot go with --standalone or --node-rank")
+    listed = listed_hosts(options)
+    everyone = (1, values.MAX_NODES) if options.host_discovery_script else (len(listed), len(listed))
+    low, high = options.nnodes or everyone
+    if listed and len(listed) < low:
+        raise UsageError(f"--nnodes asks for at least {low} hosts, but {len(listed)} are listed")
+    token = credentials(options, os.environ).token
+    plan = Plan(
+        mission=mission(
+            argv,
+            os.environ,
+            (low, high),
+            job_id="" if options.rdzv_id == DEFAULT_JOB_ID else options.rdzv_id,
+            token=os.fsdecode(token),
+            conductor=options.local_addr or "",
+        ),
+        listed=dict(list(listed.items())[:1]) if high == 1 else listed,
+        discovery=options.host_discovery_script,
+        default_slots=None,
+        limits=Limits(least_nodes=low),
+        is_elastic=bool(options.host_discovery_script) or low < len(listed),
+        needs_directory=high > 1 and not options.rdzv_endpoint,
+        ssh=ssh_command(options),
+        start_timeout=options.start_timeout,
+        join_timeout=timings(options.rdzv_conf, static=False).join,
+        grace=shutdown_timeout(options, os.environ),
+        signals=signals_to_handle(options.signals_to_handle, []),
+        checkpoint_signal=options.checkpoint_signal,
+    )
+    if plan.discovery and high == 1:
+        raise UsageError("--host-discovery-script needs room for more than one host in --nnodes")
+    return conduct(plan, Console()).status
+
+
+def listed_hosts(options: argparse.Namespace) -> hosts.Hosts:
+    given = [
+        each for each in (options.hosts, options.hostfile, options.host_discovery_script) if each is not None
+    ]
+    if len(given) > 1:
+        raise UsageError("give only one of -H, --hostfile and --host-discovery-script")
+    if options.host_discovery_script is not None and not options.host_discovery_script.strip():
+        raise UsageError("--host-discovery-script is empty")
+    if options.hosts is not None:
+        return hosts.of_flag(options.hosts)
+    return {} if options.hostfile is None else hosts.of_file(options.hostfile)
+
+
+def ssh_command(options: argparse.Namespace) -> list[str]:
+    """No prompt could be answered for many hosts at once. The rest is left to the user's configuration."""
+    command = ["ssh", "-T", "-o", "BatchMode=yes"]
+    if options.ssh_port:
+        command += ["-p", str(options.ssh_port)]
+    if identity := options.ssh_identity_file:
+        if not os.access(os.path.expanduser(identity), os.R_OK):
+            raise UsageError(f"cannot read --ssh-identity-file {identity}")
+        command += ["-i", identity]
+    return command
+
+
+def mission(
+    argv: Sequence[str],
+    variables: Mapping[str, str],
+    nnodes: tuple[int, int],
+    *,
+    job_id: str = "",
+    token: str = "",
+    **rest: Any,
+) -> Mission:
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the working folder no longer exists") from None
+    variables = {name: value for name, value in variables.items() if name != TOKEN_VARIABLE}
+    token, job_id = token or secrets.token_hex(32), job_id or str(uuid.uuid4())
+    return Mission(list(argv), variables, folder, token, job_id, nnodes, **rest)

@@ -1,0 +1,39 @@
+"""Runs the user's script that lists the hosts."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+
+from reconvene.clusters import hosts
+from reconvene.errors import UsageError
+
+INTERVAL = 1.0
+DEADLINE = 20.0
+
+
+async def discover(command: str) -> hosts.Hosts:
+    """Raises UsageError if it fails, hangs, or prints a line that cannot be read."""
+    # Files, since what the script leaves running would keep a pipe open.
+    with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as complaints:
+        process = await asyncio.create_subprocess_shell(
+            command, stdin=subprocess.DEVNULL, stdout=printed, stderr=complaints, start_new_session=True
+        )
+        try:
+            await asyncio.wait_for(process.wait(), DEADLINE)
+        except TimeoutError:
+            raise UsageError(f"the discovery script did not end within {DEADLINE:g} s") from None
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+        if process.returncode:
+            last = os.pread(complaints.fileno(), hosts.MAX_TEXT, 0).decode(errors="replace").splitlines()[-1:]
+            raise UsageError(
+                ": ".join([f"the discovery script exited with {process.returncode}", *last])[:500]
+            )
+        data = os.pread(printed.fileno(), hosts.MAX_TEXT + 1, 0)
+    return hosts.of_lines(data, "the discovery script's output", add_up=False)

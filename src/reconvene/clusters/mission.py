@@ -1,0 +1,54 @@
+"""What passes between a conductor and an outpost.
+
+The outpost reads lines of JSON on its standard input: its mission, then signals and heartbeats. It writes its
+own news among the workers' standard error, as lines of JSON behind a mark that only the two of them know.
+"""
+
+import enum
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+HEARTBEAT = 5.0
+# A conductor whose machine has lost power closes no connection.
+SILENCE = 120.0
+
+
+class Progress(enum.IntEnum):
+    DIALLING = 0
+    STARTED = 1
+    JOINED = 2
+    HOLDS_STATE = 3
+
+
+@dataclass(frozen=True)
+class Mission:
+    argv: list[str]
+    """Of `reconvene run`."""
+    variables: dict[str, str]
+    folder: str
+    token: str
+    job_id: str
+    nnodes: tuple[int, int]
+    terms: dict[str, Any] = field(default_factory=dict)
+    timings: dict[str, float] = field(default_factory=dict)
+    """Of these two, the fields that no flag sets."""
+    horovod: bool = False
+    interfaces: list[str] = field(default_factory=list)
+    """The first that the host has is used."""
+    mailbox: dict[str, str] | None = None
+    """Files for the workers, in base 64. Those that they add are sent back."""
+    port: int = 0
+    """Of the conductor's directory. 0 if the user gave an endpoint, or the job has one node."""
+    conductor: str = ""
+    """Its address, if the ssh connection is not to tell."""
+    conductors_name: str = ""
+    host: str = ""
+    slots: int | None = None
+    first_local_rank: int = 0
+    order: int = 0
+    mark: str = ""
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    return f"{json.dumps(message)}\n".encode()

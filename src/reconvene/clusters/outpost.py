@@ -1,0 +1,139 @@
+"""The agent of one host, tied to its conductor: when that is gone, so is everything here."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import select
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import psutil
+
+from reconvene.agent import single
+from reconvene.agent.agent import Agent
+from reconvene.agent.config import Config
+from reconvene.agent.output import Output
+from reconvene.clusters.mission import SILENCE, Mission, Progress
+from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError
+from reconvene.membership.model import HEARTBEAT
+from reconvene.processes import MAILBOX_VARIABLE
+from reconvene.wire.addresses import is_loopback
+
+PIECE = 1024 * 1024
+
+
+class RelayedOutput(Output):
+    """The conductor says each thing once, where every agent would say it."""
+
+    def __init__(self, mark: str) -> None:
+        super().__init__()
+        self._mark = mark
+
+    def tell(self, **news: Any) -> None:
+        self._later(lambda: self._write_line(self._mark + json.dumps(news)))
+
+    def _write(self, text: str) -> None:
+        self._write_line(self._mark + json.dumps({"say": text}))
+
+
+def serve(configure: Callable[[Mission], Config]) -> int:
+    orders = _messages(os.dup(0))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    mission = Mission(**next(orders))
+    output = RelayedOutput(mission.mark)
+    output.tell(progress=Progress.STARTED)
+    agents: list[Agent] = []
+
+    def on_start(agent: Agent) -> None:
+        agents.append(agent)
+        threading.Thread(target=_obey, args=[orders], name="reconvene-lifeline", daemon=True).start()
+        _report_progress(agent, output, Progress.STARTED)
+
+    try:
+        _move_in(mission)
+        with _mailbox(mission, output):
+            status = single.run(configure(mission), output, on_start)
+    except (UsageError, LauncherError, OSError) as error:
+        output.say(f"{mission.host}: {error}")
+        status = USAGE if isinstance(error, UsageError) else LAUNCHER_FAILED
+    decree = agents[0].session.decree if agents else None
+    output.tell(ended=status, with_the_job=bool(decree and decree.outcome))
+    asyncio.run(output.flushed())  # For as long as the conductor takes to read. It ends us if need be.
+    return status
+
+
+def address_of_conductor(mission: Mission) -> str:
+    """Where the ssh connection came from, unless that was a tunnel's end."""
+    seen = os.environ.get("SSH_CONNECTION", "").partition(" ")[0]
+    return mission.conductor or (mission.conductors_name if not seen or is_loopback(seen) else seen)
+
+
+def _move_in(mission: Mission) -> None:
+    os.environ.update(mission.variables)
+    try:
+        os.chdir(mission.folder)
+    except OSError as error:
+        raise UsageError(
+            f"cannot enter {mission.folder}: {error.strerror}; every host needs that folder"
+        ) from None
+    if mission.horovod:
+        os.environ["HOROVOD_HOSTNAME"] = mission.host
+    if mission.interfaces:
+        if not (present := [name for name in mission.interfaces if name in psutil.net_if_addrs()]):
+            raise UsageError(f"it has no interface {' or '.join(mission.interfaces)}")
+        os.environ.update(dict.fromkeys(["HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME"], present[0]))
+        os.environ["NCCL_SOCKET_IFNAME"] = ",".join(mission.interfaces)
+
+
+def _messages(lifeline: int) -> Iterator[dict[str, Any]]:
+    """When they end we kill ourselves, and the keeper kills the rest."""
+    pieces: list[bytes] = []
+    with contextlib.suppress(OSError):
+        while select.select([lifeline], [], [], SILENCE)[0] and (data := os.read(lifeline, PIECE)):
+            pieces.append(data)
+            if b"\n" in data:
+                *lines, unfinished = b"".join(pieces).split(b"\n")
+                pieces = [unfinished]
+                yield from map(json.loads, lines)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _obey(orders: Iterator[dict[str, Any]]) -> None:
+    for order in orders:
+        if "signal" in order:
+            os.kill(os.getpid(), order["signal"])
+
+
+def _report_progress(agent: Agent, output: RelayedOutput, told: Progress) -> None:
+    now = Progress.JOINED if agent.session.decree else Progress.STARTED
+    if (now := Progress.HOLDS_STATE if agent.crew.roll.holds_state else now) != told:
+        output.tell(progress=now)
+    asyncio.get_running_loop().call_later(HEARTBEAT, _report_progress, agent, output, now)
+
+
+@contextlib.contextmanager
+def _mailbox(mission: Mission, output: RelayedOutput) -> Iterator[None]:
+    if mission.mailbox is None:
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="reconvene_") as folder:
+        os.environ[MAILBOX_VARIABLE] = folder
+        for name, content in mission.mailbox.items():
+            Path(folder, name).write_bytes(base64.b64decode(content))
+        yield
+        for path in Path(folder).iterdir():
+            if path.name not in mission.mailbox:
+                with path.open("rb") as file:
+                    _send_back(path.name, file, output)
+
+
+def _send_back(name: str, file: BinaryIO, output: RelayedOutput) -> None:
+    while piece := file.read(PIECE):
+        output.tell(file=name, at=file.tell() - len(piece), piece=base64.b64encode(piece).decode())
