@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.dev $(VENV)/torchft
+bench: $(VENV)/.dev $(VENV)/torchft $(VENV)/horovod
 	$(BIN)/python -m benchmarks.launch
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.restart
@@ -26,6 +26,7 @@ bench: $(VENV)/.dev $(VENV)/torchft
 	$(BIN)/python -m benchmarks.goodput
 	$(BIN)/python -m benchmarks.healing
 	$(BIN)/python -m benchmarks.plugin
+	$(BIN)/python -m benchmarks.horovod
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -35,6 +36,20 @@ $(VENV)/torchft: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@.draft --no-deps torchft==0.2.0
 	$(BIN)/python -m pip install --quiet --target $@.draft 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
 	mv $@.draft $@
+
+# The real one, as a peer. It needs cmake and a C++ compiler, and asks for a standard that torch has left.
+$(VENV)/horovod: | $(VENV)/.dev
+	rm -rf $@.build $@.draft
+	$(BIN)/python -m pip install --quiet --target $@.build wheel cffi packaging pyyaml 'setuptools<80'
+	PYTHONPATH=$(abspath $@.build) $(BIN)/python -m pip download --quiet --no-deps --no-build-isolation \
+		--dest $@.build horovod==0.28.1
+	tar -xzf $@.build/horovod-0.28.1.tar.gz -C $@.build
+	cd $@.build/horovod-0.28.1 && sed -i 's/CXX_STANDARD 14/CXX_STANDARD 17/' CMakeLists.txt horovod/torch/CMakeLists.txt
+	PYTHONPATH=$(abspath $@.build) HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
+		HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 MAKEFLAGS=-j2 \
+		$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --target $@.draft $@.build/horovod-0.28.1
+	mv $@.draft $@
+	rm -rf $@.build
 
 $(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[torch]'

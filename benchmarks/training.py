@@ -43,7 +43,7 @@ class Training(contextlib.ExitStack):
 
     def steps(self) -> list[Step]:
         text = "".join(job.out for job in self.jobs.values())
-        lines = re.findall(r"^step (\d+) (\d+) (\d+) (\S+) ?(\d*)\n", text, re.M)
+        lines = re.findall(r"(?:^|>:)step (\d+) (\d+) (\d+) (\S+) ?(\d*)\n", text, re.M)
         return [
             Step(int(rank), int(pid), int(size), float(at), int(g or 0)) for rank, pid, size, at, g in lines
         ]

@@ -9,13 +9,15 @@ from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, 
 
 HELP = """\
 usage: reconvene run [flags] SCRIPT [arguments]
+       reconvene horovodrun [flags] COMMAND
        reconvene serve [--host ADDRESS] [--port PORT]
 
 commands:
-  run    start a training job; takes torchrun's flags (see reconvene run --help)
-  serve  be a stable rendezvous endpoint for jobs whose nodes all come and go
+  run         start a training job; takes torchrun's flags (see reconvene run --help)
+  horovodrun  start a Horovod job; takes horovodrun's flags
+  serve       be a stable rendezvous endpoint for jobs whose nodes all come and go
 
-  --version    print the version
+  --version   print the version
 """
 
 
@@ -33,10 +35,13 @@ def main(argv: list[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     match argv:
         case ["run", *rest]:
-            from reconvene.agent import single
-            from reconvene.cli.run import configure
+            from reconvene.cli.run import run
 
-            return single.run(configure(rest, os.environ))
+            return run(rest)
+        case ["horovodrun", *rest]:
+            from reconvene.cli.horovodrun import horovodrun
+
+            return horovodrun(rest)
         case ["serve", *rest]:
             from reconvene.cli.serve import serve
 

@@ -18,7 +18,11 @@ from reconvene.recovery.errors import RecoveryError
 T = TypeVar("T")
 
 LOOK_EVERY = 0.5
-_COLLECTIVES = ("torch/distributed/distributed_c10d.py", "torch/nn/parallel/distributed.py")
+_COLLECTIVES = (
+    "torch/distributed/distributed_c10d.py",
+    "torch/nn/parallel/distributed.py",
+    "horovod/core/lanes.py",
+)
 
 
 @dataclasses.dataclass

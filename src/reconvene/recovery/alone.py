@@ -16,9 +16,9 @@ _OPERATIONS = """
 """.split()  # noqa: SIM905
 
 
-def refuse(operation: str) -> NoReturn:
+def refuse(operation: str, decorator: str = "@rc.elastic") -> NoReturn:
     raise RecoveryError(
-        f"{operation} was called before the @rc.elastic function, in a worker that was started to join a "
+        f"{operation} was called before the {decorator} function, in a worker that was started to join a "
         "running job. Its peers are past this point. Move collectives, new groups and "
         "DistributedDataParallel into that function"
     )

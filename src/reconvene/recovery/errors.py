@@ -24,7 +24,7 @@ def is_lost_connection(error: BaseException) -> bool:
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and not any(cause is each for each in seen):
-        if isinstance(cause, dist.DistNetworkError) or (
+        if isinstance(cause, dist.DistNetworkError | Interrupted) or (
             isinstance(cause, RuntimeError) and _TRANSPORT.search(str(cause))
         ):
             return True

@@ -86,7 +86,7 @@ def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
         resumed = _make_up_for(lacking, sources, run, holdings, announce=restored)
     for name, part in () if holdings.sharded else holdings.parts.items():
         made_here = name in lacking and dist.get_rank() in sources[name].donors
-        _share(
+        share(
             part,
             sources[name],
             run,
@@ -141,7 +141,7 @@ def _make_up_for(
     return checkpoint is not None
 
 
-def _share(part: Part, source: Source, run: Runtime, commit: int, *, up_to_date: bool) -> None:
+def share(part: Part, source: Source, run: Runtime, commit: int, *, up_to_date: bool) -> None:
     """Each round doubles the ranks that have it. A rank keeps its snapshot until it has all of the new."""
     rank, donors = dist.get_rank(), list(source.donors)
     needy = [each for each in source.sharers if each not in source.donors]

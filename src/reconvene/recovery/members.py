@@ -1,6 +1,7 @@
 """Who is in a generation."""
 
 import itertools
+import os
 import socket
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,12 +16,17 @@ class Member(NamedTuple):
     local_rank: int
 
 
+def this_host() -> str:
+    """Under horovodrun, two names of one machine are two hosts."""
+    return os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
+
+
 def assumed(world_size: int, neighbours: Mapping[int, int]) -> list[Member]:
     """For a worker that has met no one yet, and knows only the slot of each rank on its own node."""
     local_ranks = {rank: index for index, rank in enumerate(sorted(neighbours))}
     vacant = (slot for slot in itertools.count() if slot not in neighbours.values())
     return [
-        Member(rank, neighbours[rank], socket.gethostname(), local_ranks[rank])
+        Member(rank, neighbours[rank], this_host(), local_ranks[rank])
         if rank in neighbours
         else Member(rank, next(vacant), "", rank % len(neighbours))
         for rank in range(world_size)

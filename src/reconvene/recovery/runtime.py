@@ -6,7 +6,6 @@ import datetime
 import gc
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -62,7 +61,7 @@ class Runtime:
     @property
     def me(self) -> Member:
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        return Member(dist.get_rank(), self.slot, socket.gethostname(), local_rank)
+        return Member(dist.get_rank(), self.slot, members.this_host(), local_rank)
 
     @property
     def has_ended(self) -> bool:
@@ -102,10 +101,9 @@ class Runtime:
         try:
             yield
         except BaseException as error:
-            lost = is_lost_connection(error)
-            if not (self.agent and (lost or isinstance(error, Interrupted))):
+            if not (self.agent and is_lost_connection(error)):
                 raise
-            if lost and not self.has_ended:
+            if not (self.has_ended or isinstance(error, Interrupted)):
                 self.agent.tell(broken="".join(traceback.format_exception(error)[-4:]).rstrip())
             self._cut()
             self.orders = None
@@ -225,7 +223,7 @@ class Runtime:
         """Gloo's threads can abort a process that exits with its group alive."""
         failed = hasattr(sys, "last_value")
         if os.getpid() == self._pid and dist.is_initialized() and (self.agent or not failed):
-            if failed and not is_lost_connection(sys.last_value or Interrupted()):
+            if failed and not is_lost_connection(sys.last_value or Exception()):
                 self.tell(raised=True)
             if failed or self.has_ended:
                 self._cut()

@@ -44,6 +44,9 @@ HOLDS_NO_SENDER_UP = 16 * 1024
 _TCP_INFO = struct.Struct("52xI")
 _UNSENT_BYTES = 0x894B
 
+UNLISTED_GROUPS: list[dist.ProcessGroup] = []
+"""With NCCL, and made without torch's knowledge."""
+
 
 class Wires:
     """The connections of one generation."""
@@ -156,7 +159,7 @@ def reset_gloo_on_close() -> None:
 def abort_nccl() -> None:
     """All communicators in one NCCL group, as aborting them one by one can deadlock."""
     backends = []
-    for group in list(c10d._world.pg_names):
+    for group in [*c10d._world.pg_names, *UNLISTED_GROUPS]:
         with contextlib.suppress(RuntimeError):
             backend: Any = group._get_backend(torch.device("cuda"))
             if dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL):

@@ -1,0 +1,18 @@
+"""Horovod's PyTorch interface, on torch.distributed. Under `reconvene horovodrun` its name is `horovod`."""
+
+import importlib
+import os
+from typing import Any
+
+# The release whose interface this is. Libraries compare it.
+__version__ = "0.28.1"
+
+SHIM = os.path.join(os.path.dirname(__file__), "shim")
+CALL_RUNNER = os.path.join(SHIM, "reconvene_horovod_call.py")
+
+
+def __getattr__(name: str) -> Any:
+    """`run`, and all of `horovod.torch`, which the launcher must not import."""
+    if name.startswith("_") or name in ("torch", "common", "core", "runner"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{'runner' if name == 'run' else 'torch'}"), name)

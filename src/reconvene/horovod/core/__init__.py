@@ -1,0 +1,1 @@
+"""Named operations among the ranks of a process set: matching them, and carrying them out."""

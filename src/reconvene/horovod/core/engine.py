@@ -1,0 +1,237 @@
+"""One process set's operations on this rank, in a thread of their own.
+
+The members work in rounds. In each they exchange the requests that are new, and then carry out those that all
+have made. A rank takes part only while it waits for something, since nothing can complete without it. So an
+idle job exchanges nothing.
+"""
+
+import collections
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reconvene.horovod.common.exceptions import HorovodInternalError
+from reconvene.horovod.core import collectives, lanes, timeline
+from reconvene.horovod.core.negotiation import Key, Kind, Match, Negotiation, Request
+from reconvene.recovery import exchange
+from reconvene.recovery.errors import Interrupted, say
+from reconvene.recovery.runtime import Runtime
+
+MAX_FUSED = 64 * 1024 * 1024
+STALL = 60.0
+# Between rounds in which every rank waits and none has news. News of our own ends it.
+FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
+JOIN_DEADLINE = 3.0
+
+
+@dataclass(eq=False)
+class Operation:
+    request: Request
+    tensors: Sequence[Tensor] = ()
+    in_place: bool = False
+    on_match: Callable[[dist.ProcessGroup], None] | None = None
+    """For gradients, which their owner reduces on a lane of their own."""
+    key: Key = field(init=False)
+    match: Match | None = None
+    results: list[Tensor] | None = None
+    error: str = ""
+    submitted: float = field(default_factory=time.time)
+    ready: torch.Event | None = None
+
+
+class Engine:
+    def __init__(self, name: str, ranks: Sequence[int], all_lanes: lanes.Lanes, run: Runtime) -> None:
+        self.ranks = ranks
+        self.rounds = 0
+        self._name = name
+        self._lanes = all_lanes
+        self._run = run
+        self._changed = run.changed
+        self._has_news = threading.Event()
+        self._negotiation = Negotiation(ranks)
+        self._news: list[Operation] = []
+        self._pending: dict[Key, Operation] = {}
+        self._serials: collections.Counter[tuple[Kind, str]] = collections.Counter()
+        self._gradient_lanes: dict[str, dist.ProcessGroup] = {}
+        self._standing_in: list[dist.Work] = []
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._work, name="reconvene-horovod", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pending)
+
+    def submit(self, operation: Operation) -> Operation:
+        kind, name = operation.request[:2]
+        if any(tensor.is_cuda for tensor in operation.tensors):
+            operation.ready = torch.cuda.current_stream(operation.tensors[0].device).record_event()
+        with self._changed:
+            self._check()
+            operation.key = Key(kind, name, self._serials[kind, name])
+            if operation.key in self._pending:
+                raise ValueError(f"{operation.key} is still in flight; give this one another name")
+            if kind is Kind.GRADIENTS or not (name or kind is Kind.JOIN):
+                self._serials[kind, name] += 1
+            self._pending[operation.key] = operation
+            self._news.append(operation)
+            self._has_news.set()
+        return operation
+
+    def is_done(self, operation: Operation) -> bool:
+        return bool(operation.results is not None or operation.error or self._failure or self._run.has_ended)
+
+    def wait(self, operation: Operation) -> list[Tensor]:
+        """With no deadline, as a peer's own code takes as long as it takes. A lost peer ends the wait."""
+        for minutes in itertools.count(1):
+            with self._changed:
+                if self._changed.wait_for(lambda: self.is_done(operation), STALL):
+                    break
+            missing = self._negotiation.missing(operation.key)
+            whom = f"rank {', '.join(map(str, missing))}" if missing else "the other ranks"
+            waited = f"rank {dist.get_rank()} has waited {minutes * STALL:g} s"
+            say(f"{waited} for {whom} to ask for {operation.key}")
+        if operation.error:
+            raise HorovodInternalError(operation.error)
+        if operation.results is None:
+            self._check()
+        assert operation.results is not None
+        return operation.results
+
+    def stop(self) -> None:
+        self._fail(HorovodInternalError("Horovod has been shut down, or this process set removed"))
+
+    def join(self) -> bool:
+        """False if it is stuck in an operation that Gloo has lost."""
+        self._thread.join(JOIN_DEADLINE)
+        return not self._thread.is_alive()
+
+    def _check(self) -> None:
+        if self._run.has_ended:
+            raise HorovodInternalError("the job's workers have changed") from Interrupted()
+        if self._failure:
+            raise HorovodInternalError(str(self._failure)) from self._failure
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._failure = self._failure or error.with_traceback(None)
+            self._has_news.set()
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        try:
+            self._has_news.wait()
+            if not self._failure:
+                with torch.no_grad():
+                    self._take_rounds(self._lanes.open(self._name, self.ranks))
+        except BaseException as error:
+            self._fail(error)
+        self._gradient_lanes.clear()
+
+    def _take_rounds(self, lane: dist.ProcessGroup) -> None:
+        pause = 0.0
+        while True:
+            self._has_news.wait(pause if self._pending else None)
+            with self._changed:
+                if self._failure:
+                    return
+                news, self._news = self._news, []
+                self._has_news.clear()
+            items = exchange.gather([self._negotiation.item_for(o.request, o.key.serial) for o in news], lane)
+            self.rounds += 1
+            for batch in _fused(self._negotiation.take_round(items)):
+                self._carry_out(batch, lane)
+            pause = 0.0 if any(items) else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
+
+    def _carry_out(self, batch: list[Match], lane: dist.ProcessGroup) -> None:
+        began = time.time()
+        ours = [self._pending[match.key] if lane.rank() in match.requests else None for match in batch]
+        given = [
+            _inputs(operation) if operation else [*map(collectives.zeros_like, match.request.forms)]
+            for match, operation in zip(batch, ours, strict=True)
+            if not match.error
+        ]
+        results = self._results(batch[0], ours[0], [*itertools.chain(*given)], lane) if given else []
+        shares = _share_out(results, batch, ours)
+        for device in {result.device for result in results if result.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        with self._changed:
+            for match, operation, share in zip(batch, ours, shares, strict=True):
+                if operation:
+                    del self._pending[match.key]
+                    operation.match, operation.error, operation.results = match, match.error, share
+                    timeline.note(match.key, operation.submitted, began)
+            self._changed.notify_all()
+
+    def _results(
+        self, match: Match, operation: Operation | None, tensors: list[Tensor], lane: dist.ProcessGroup
+    ) -> list[Tensor]:
+        with torch.cuda.device_of(tensors[0]) if tensors else contextlib.nullcontext():
+            match match.key.kind:
+                case Kind.ALLREDUCE:
+                    return collectives.allreduce(lane, match.request, tensors)
+                case Kind.BROADCAST:
+                    return collectives.broadcast(lane, self.ranks.index(match.request.root), tensors)
+                case Kind.ALLGATHER | Kind.ALLTOALL | Kind.REDUCESCATTER:
+                    found: list[Tensor] = getattr(collectives, match.key.kind)(lane, match, tensors)
+                    return found
+                case Kind.GRADIENTS:
+                    self._open_gradients(match, operation, tensors)
+                case Kind.JOIN:
+                    self._serials.clear()  # Those that joined early have counted fewer calls.
+                    while self._standing_in:
+                        lanes.wait(self._standing_in.pop())
+        return []
+
+    def _open_gradients(self, match: Match, operation: Operation | None, zeros: list[Tensor]) -> None:
+        if (name := match.key.name) not in self._gradient_lanes:
+            self._gradient_lanes[name] = self._lanes.open(f"{self._name}/{name}", self.ranks)
+        lane = self._gradient_lanes[name]
+        if operation and operation.on_match:
+            operation.on_match(lane)
+        # Without waiting, since the others may need us for a named operation in the middle of their step.
+        self._standing_in = [work for work in self._standing_in if not work.is_completed()]
+        self._standing_in += [collectives.start_reduction(lane, each, match.request.op) for each in zeros]
+
+
+def _inputs(operation: Operation) -> Sequence[Tensor]:
+    if operation.ready:
+        operation.ready.synchronize()
+    return operation.tensors
+
+
+def _share_out(results: list[Tensor], batch: list[Match], ours: list[Operation | None]) -> list[list[Tensor]]:
+    rest = iter(results)
+    counts = [len(match.request.forms) for match in batch] if len(batch) > 1 else [len(results)]
+    shares = [list(itertools.islice(rest, count)) for count in counts]
+    for operation, share in zip(ours, shares, strict=True):
+        if operation and operation.in_place and share:
+            for tensor, result in zip(operation.tensors, share, strict=True):
+                tensor.data.copy_(result)
+            share[:] = operation.tensors
+    return shares
+
+
+def _fused(matches: list[Match]) -> list[list[Match]]:
+    """Neighbouring reductions of one sort become one."""
+    batches: list[list[Match]] = []
+    last, room = None, 0
+    for match in matches:
+        request = match.request
+        sort = (request.op, request.scales) if request.kind is Kind.ALLREDUCE and not match.error else None
+        size = sum(
+            torch.Size(form.shape).numel() * getattr(torch, form.dtype).itemsize for form in request.forms
+        )
+        if sort is None or sort != last or size > room:
+            batches.append([])
+            last, room = sort, MAX_FUSED
+        batches[-1].append(match)
+        room -= size
+    return batches

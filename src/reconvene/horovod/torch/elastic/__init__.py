@@ -1,0 +1,7 @@
+"""`horovod.torch.elastic`."""
+
+from reconvene.horovod.common.elastic import run
+from reconvene.horovod.torch.elastic.sampler import ElasticSampler
+from reconvene.horovod.torch.elastic.state import TorchState
+
+__all__ = ["ElasticSampler", "TorchState", "run"]

@@ -1,0 +1,57 @@
+import math
+import random
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from reconvene.horovod.torch import basics
+
+
+class ElasticSampler(Sampler[int]):
+    """Shares out what is left of an epoch, anew whenever the workers change."""
+
+    def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
+        self.processed_num = 0
+        self.reset()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.load_state_dict({"epoch": epoch, "processed_num": 0})
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        self.processed_num += batch_size * self.num_replicas
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+
+    def reset(self) -> None:
+        self.rank, self.num_replicas = basics.rank(), basics.size()
+        order = list(range(len(self.dataset)))
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
+        self.remaining_indices = rest = order[self.processed_num :]
+        self.num_samples = math.ceil(len(rest) / self.num_replicas)
+        self.total_size = self.num_samples * self.num_replicas
+        self.indices = [
+            rest[place % len(rest)] for place in range(self.rank, self.total_size, self.num_replicas)
+        ]
+
+    def __iter__(self) -> Iterator[int]:
+        self._follow_the_workers()
+        return iter(self.indices)
+
+    def __len__(self) -> int:
+        self._follow_the_workers()
+        return self.num_samples
+
+    def _follow_the_workers(self) -> None:
+        if (self.rank, self.num_replicas) != (basics.rank(), basics.size()):
+            self.reset()

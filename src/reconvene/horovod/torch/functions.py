@@ -1,0 +1,94 @@
+"""Broadcasting and gathering parameters, optimizers and objects."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
+from reconvene.horovod.core import world
+from reconvene.horovod.torch import movements
+
+
+def broadcast_parameters(params: Mapping[str, Any] | Sequence[Any], root_rank: int) -> None:
+    """In place. A new worker on its way to the elastic function skips it, and gets the state there."""
+    if isinstance(params, Mapping):
+        named = sorted(params.items())
+    elif isinstance(params, list | tuple):
+        named = [each if isinstance(each, tuple) else (None, each) for each in params]
+    else:
+        raise ValueError(f"expected a state_dict or a list of parameters, not a {type(params).__name__}")
+    if world.current().run.is_alone:
+        return
+    tensors = [tensor.data for _, tensor in named if isinstance(tensor, Tensor)]
+    dense = [tensor.contiguous() for tensor in tensors]
+    movements.start_broadcast(dense, root_rank, None, global_process_set, in_place=True).wait()
+    for tensor, copy in zip(tensors, dense, strict=True):
+        if copy is not tensor:
+            tensor.copy_(copy)
+
+
+def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, model: Any = None) -> None:
+    """Its state and its hyperparameters. If the root has no state yet, all first take a step of zeros."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("the state of LBFGS cannot be broadcast")
+    if world.current().run.is_alone:
+        return
+    if not broadcast_object(bool(optimizer.state), root_rank):
+        _step_of_zeros(optimizer, model)
+    is_root = world.current().rank == movements.real_root(root_rank, global_process_set)
+    state = broadcast_object(_on_the_cpu(optimizer.state_dict()) if is_root else None, root_rank)
+    if not is_root:
+        optimizer.load_state_dict(state)
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Any:
+    is_root = world.current().rank == movements.real_root(root_rank, process_set)
+    data = _as_tensor(obj) if is_root else None
+    length = movements.broadcast(
+        torch.tensor([0 if data is None else len(data)], device="cpu"), root_rank, name, process_set
+    )
+    data = torch.empty(int(length), dtype=torch.uint8, device="cpu") if data is None else data
+    movements.broadcast_(data, root_rank, name, process_set)
+    return obj if is_root else _as_object(data)
+
+
+def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
+    data = _as_tensor(obj)
+    lengths, everything = movements.grouped_allgather([torch.tensor([len(data)], device="cpu"), data], name)
+    return [_as_object(piece) for piece in everything.split(lengths.tolist())]
+
+
+def _as_tensor(value: object) -> Tensor:
+    return torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
+
+
+def _as_object(data: Tensor) -> Any:
+    buffer = bytearray(len(data))
+    torch.frombuffer(buffer, dtype=torch.uint8).copy_(data)
+    return cloudpickle.loads(buffer)
+
+
+def _on_the_cpu(value: Any) -> Any:
+    """Else every rank would open the root's GPU."""
+    if isinstance(value, dict):
+        return {key: _on_the_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _step_of_zeros(optimizer: torch.optim.Optimizer, model: Any) -> None:
+    modules = model.modules() if model is not None else ()
+    sparse = {module.weight for module in modules if getattr(module, "sparse", False) is True}
+    parameters = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        zeros = torch.zeros_like(parameter)
+        is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+        parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
+    getattr(optimizer, "step_locally", optimizer.step)()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient

@@ -1,0 +1,65 @@
+"""Where Horovod keeps its operations, and scripts import them from."""
+
+from reconvene.horovod.common.exceptions import HorovodInternalError
+from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
+from reconvene.horovod.common.util import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    mpi_built,
+    nccl_built,
+    rocm_built,
+)
+from reconvene.horovod.core.negotiation import Op
+from reconvene.horovod.torch.basics import (
+    add_process_set,
+    cross_rank,
+    cross_size,
+    gloo_enabled,
+    init,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    mpi_enabled,
+    mpi_threads_supported,
+    rank,
+    remove_process_set,
+    shutdown,
+    size,
+    start_timeline,
+    stop_timeline,
+)
+from reconvene.horovod.torch.handles import poll, synchronize
+from reconvene.horovod.torch.movements import (
+    allgather,
+    allgather_async,
+    alltoall,
+    alltoall_async,
+    barrier,
+    broadcast,
+    broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    join,
+)
+from reconvene.horovod.torch.reductions import (
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+    sparse_allreduce_async,
+)
+
+Average, Sum, Adasum, Min, Max, Product = Op

@@ -1,0 +1,227 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import reconvene.horovod.torch as hvd
+from reconvene.horovod.core import world
+from reconvene.horovod.torch import buckets
+from reconvene.recovery import exchange
+from tests.support import until
+
+pytestmark = [pytest.mark.distributed(2), pytest.mark.usefixtures("started")]
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).double()
+
+
+def batch(step):
+    return torch.randn(8, 3, generator=torch.Generator().manual_seed(step), dtype=torch.float64)
+
+
+def distribute(model, kind=torch.optim.SGD, **options):
+    return hvd.DistributedOptimizer(kind(model.parameters(), lr=0.1), model.named_parameters(), **options)
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+
+class Doubling(hvd.Compression.none):
+    compress = staticmethod(lambda tensor: (2 * tensor.flatten(), tensor.shape))
+    decompress = staticmethod(lambda tensor, shape: tensor.view(shape) / 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "error"),
+    [
+        (torch.optim.SGD, {}, 1e-12),
+        (torch.optim.AdamW, {"groups": 3}, 1e-12),
+        (torch.optim.Adagrad, {"gradient_predivide_factor": 4.0}, 1e-12),
+        (torch.optim.SGD, {"backward_passes_per_step": 2}, 1e-12),
+        (torch.optim.SGD, {"compression": Doubling}, 1e-12),
+        (torch.optim.SGD, {"compression": hvd.Compression.fp16}, 1e-3),
+    ],
+)
+def test_training_matches_one_process(rank, kind, options, error):
+    model, alone = network(), network()
+    optimizer, plain = distribute(model, kind, **options), kind(alone.parameters(), lr=0.1)
+    schedules = [torch.optim.lr_scheduler.StepLR(each, 1, 0.9) for each in (optimizer, plain)]
+    assert isinstance(optimizer, kind) and type(optimizer).__name__ == kind.__name__
+    passes = options.get("backward_passes_per_step", 1)
+    for step in range(4):
+        optimizer.zero_grad(), plain.zero_grad()
+        for share in batch(step)[rank::2].chunk(passes):
+            (model(share).square().mean() / passes).backward()
+        alone(batch(step)).square().mean().backward()
+        optimizer.step(), plain.step()
+        [schedule.step() for schedule in schedules]
+    assert flat(model) == pytest.approx(flat(alone), abs=error)
+
+
+def test_a_steady_step_costs_one_small_exchange_and_overlaps_with_backward(monkeypatch):
+    monkeypatch.setattr(buckets, "FIRST_BUCKET", 1)
+    model, sent = network(), []
+    optimizer, gather = distribute(model), exchange.gather
+    monkeypatch.setattr(exchange, "gather", lambda items, lane: sent.append(items) or gather(items, lane))
+
+    def await_the_first_bucket(_):
+        until(
+            lambda: any(work.is_completed() for work in optimizer._reducer._step._works), "the first bucket"
+        )
+
+    for step in range(5):
+        hidden = model[:2](batch(step))
+        if step:
+            hidden.register_hook(await_the_first_bucket)
+        model[2](hidden).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+    assert sent[1:] == [[(0, step)] for step in range(1, 5)]
+    assert [len(bucket.parameters) for bucket in optimizer._reducer._layout.buckets] == [1, 3]
+
+
+def test_missing_gradients_are_zeros_and_sparse_ones_stay_sparse(rank):
+    for as_dense in (False, True):
+        model = nn.ModuleDict(
+            {"table": nn.Embedding(2, 1, sparse=True), "extra": nn.Linear(1, 1, bias=False)}
+        )
+        optimizer = distribute(model, sparse_as_dense=as_dense, op=hvd.Sum, groups=[[model.extra.weight]])
+        for step in range(3):
+            optimizer.zero_grad()
+            if step < 2 or rank:
+                (
+                    model.table(torch.tensor([rank])).mul(1).sum() + (model.extra.weight.sum() if rank else 0)
+                ).backward()
+            optimizer.step()
+            assert model.table.weight.grad.is_sparse != as_dense and model.extra.weight.grad == 1
+            assert model.table.weight.grad.to_dense().tolist() == [[step < 2], [1]]
+
+
+def test_clipping_between_synchronize_and_step(rank):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = distribute(model, op=hvd.Sum)
+    model.weight.sum().backward()
+    with pytest.raises(AssertionError, match="before step"):
+        optimizer.zero_grad()
+    optimizer.synchronize()
+    with optimizer.skip_synchronize():
+        assert optimizer.step(lambda: 7) == 7
+    assert model.weight.grad == 2
+    optimizer.synchronize()
+    with pytest.warns(UserWarning, match="again"):
+        optimizer.step()
+    model.weight.sum().backward()
+    with pytest.raises(AssertionError, match="more than backward_passes_per_step"):
+        model.weight.sum().backward()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.zero_grad()
+    optimizer.set_backward_passes_per_step(2)
+    model.weight.sum().backward(), model.weight.sum().backward()
+    optimizer.step()
+    assert model.weight.grad == 4
+
+
+def test_two_optimizers_whose_steps_interleave_and_a_group_that_is_added(rank):
+    models, late = [nn.Linear(1, 1, bias=False) for _ in range(2)], nn.Parameter(torch.zeros(1))
+    optimizers = [distribute(model) for model in models]
+    for step in range(3):
+        if step == 2:
+            optimizers[0].add_param_group({"params": [late]})
+        [optimizer.zero_grad() for optimizer in optimizers]
+        ((models[0].weight + 3 * models[1].weight + late * (step == 2)).sum() * 2 * rank).backward()
+        [optimizer.step() for optimizer in optimizers[::-1]]
+        assert [model.weight.grad for model in models] == [1, 3]
+    assert late.grad == 1
+
+
+def test_uneven_data_with_join(rank):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer, seen = distribute(model), []
+    for _ in range(2 + 2 * rank):
+        optimizer.zero_grad()
+        model.weight.sum().backward()
+        optimizer.step()
+        seen.append(model.weight.grad.item())
+    assert hvd.join() == 1 and seen == [1, 1, 0.5, 0.5][: 2 + 2 * rank]
+
+
+@pytest.mark.distributed(3)
+def test_only_the_members_of_its_set_reduce(rank):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = distribute(model, process_set=hvd.add_process_set([0, 2]))
+    (model.weight.sum() * rank**2).backward()
+    optimizer.step()
+    assert model.weight.grad == [2, 1, 2][rank]
+
+
+def test_adasum_combines_the_steps(rank):
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = distribute(model, op=hvd.Adasum)
+    model.weight[0, rank].backward()
+    optimizer.step()
+    assert model.weight.tolist() == [pytest.approx([-0.1, -0.1])]
+    with pytest.raises(AssertionError):
+        optimizer.skip_synchronize()
+
+
+@pytest.mark.distributed(1)
+def test_mistakes_are_named():
+    model = network()
+    plain, named = torch.optim.Adam(model.parameters()), list(model.named_parameters())
+    for options, words in [
+        ({"named_parameters": model.parameters()}, "pairs"),
+        ({"named_parameters": named * 2}, "repeat"),
+        ({"named_parameters": named[1:]}, "lacks 1"),
+        ({"backward_passes_per_step": 0}, "1 or more"),
+        ({"gradient_predivide_factor": 2, "op": hvd.Sum}, "Average only"),
+        ({"groups": -1}, "groups takes"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            hvd.DistributedOptimizer(plain, **options)
+    with pytest.raises(ValueError, match="LBFGS"):
+        hvd.broadcast_optimizer_state(torch.optim.LBFGS(model.parameters()), 0)
+    model(batch(0)).sum().backward(), plain.step()
+    with pytest.warns(DeprecationWarning):
+        assert not hvd.DistributedOptimizer(plain, num_groups=2).state
+    assert not world.current()._engines
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_an_optimizers_state_and_hyperparameters_are_broadcast(rank, resumed):
+    model = network()
+    optimizer = hvd.DistributedOptimizer(torch.optim.AdamW(model.parameters(), lr=0.1 + rank))
+    if resumed and rank == 0:
+        plain = torch.optim.AdamW(copy.deepcopy(model).parameters(), lr=0.1)
+        sum(each.sum() for each in plain.param_groups[0]["params"]).backward(), plain.step(), plain.step()
+        optimizer.load_state_dict(plain.state_dict())
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    assert optimizer.param_groups[0]["lr"] == 0.1
+    assert [state["step"] for state in optimizer.state.values()] == [1 + resumed] * 4
+    assert not resumed or flat(model) == flat(network())
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (7, 3, 2, 2)])
+def test_sync_batch_norm_matches_one_process_with_uneven_batches(rank, shape):
+    torch.manual_seed(0)
+    whole, weights = (torch.randn(shape) * 3 + 100).requires_grad_(), torch.randn(shape)
+    ours = slice(0, 2) if rank else slice(2, None)
+    share = whole[ours].detach().requires_grad_()
+    synced, plain = hvd.SyncBatchNorm(3), (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(3)
+    output, expected = synced(share), plain(whole)
+    (output * weights[ours]).sum().backward(), (expected * weights).sum().backward()
+    for got, wanted in [
+        (output, expected[ours]),
+        (share.grad, whole.grad[ours]),
+        (hvd.allreduce(synced.weight.grad, op=hvd.Sum), plain.weight.grad),
+        (synced.running_mean, plain.running_mean),
+        (synced.running_var, plain.running_var),
+    ]:
+        torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+    if rank:
+        torch.testing.assert_close(synced.eval()(share), plain.eval()(share), atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="at least 2 dimensions"):
+        synced(torch.ones(3))
