@@ -83,7 +83,8 @@ class Tap(Sink):
                 if line.endswith(b"\n"):
                     news, self._news = self._news.removeprefix(self._mark), b""
                     self._show(shown)
-                    self._hear(json.loads(news))
+                    with contextlib.suppress(ValueError):  # ssh's own last words have cut it short.
+                        self._hear(json.loads(news))
             else:
                 self.last_line = line.strip() or self.last_line
                 shown.append(self._console.decorate(line, self))
@@ -100,8 +101,11 @@ def taps(console: Console, mark: str, hear: Callable[[News], None]) -> dict[int,
     return {which: Tap(console, which, mark.encode(), hear) for which in (STDOUT, STDERR)}
 
 
-def deliver(news: News, mailbox: str) -> None:
+def deliver(news: News, mailbox: str, output: Output) -> None:
     path = Path(mailbox, os.path.basename(news["file"]))
-    with path.open("r+b" if news["at"] else "wb") as file:
-        file.seek(news["at"])
-        file.write(base64.b64decode(news["piece"]))
+    try:
+        with path.open("r+b" if news["at"] else "wb") as file:
+            file.seek(news["at"])
+            file.write(base64.b64decode(news["piece"]))
+    except OSError as error:
+        output.say(f"cannot write to {path}: {error.strerror}")

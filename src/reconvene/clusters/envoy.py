@@ -60,7 +60,7 @@ class Envoy:
             if "say" in news:
                 self._console.say_once(news["say"], self)
             elif "file" in news and mailbox:
-                console.deliver(news, mailbox)
+                console.deliver(news, mailbox, output)
             else:
                 loop.call_soon_threadsafe(self._note, news)
 
