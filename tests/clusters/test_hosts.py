@@ -84,10 +84,19 @@ def post(host, slots, first=0, progress=Progress.HOLDS_STATE):
         ({"a": 4, "b": 4, "c": 4}, [], 6, [("a", 4, 0), ("b", 2, 0)]),
         ({"a": 4}, [post("a", 1)], None, [("a", 3, 1)]),
         ({"a": 4}, [post("a", 2, first=2)], None, [("a", 2, 0)]),
-        ({"a": 1}, [post("a", 2)], None, []),
+        ({"a": 1}, [post("a", 2)], None, [("a", 1, 0)]),
+        ({"a": 1, "b": 1}, [post("a", 2), post("b", 1)], None, []),
         ({"b": 2}, [post("a", 2)], 2, [("b", 2, 0)]),
     ],
-    ids=["all", "up to the most", "more slots", "a gap", "fewer, once the old agent has gone", "an heir"],
+    ids=[
+        "all",
+        "up to the most",
+        "more slots",
+        "a gap",
+        "fewer, beside the only agent",
+        "fewer, once the old agent has gone",
+        "an heir",
+    ],
 )
 def test_which_agents_are_started(listed, posts, most, expected):
     assert placement.openings(listed, posts, placement.Limits(most_slots=most), ["resting"]) == expected

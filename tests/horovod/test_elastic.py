@@ -132,6 +132,9 @@ def test_what_a_torch_state_saves_restores_and_synchronises(rank, started):
     saved = other.weight.item()
     torch.nn.init.zeros_(other.weight), state.restore()
     assert state.model is other and other.weight == saved
+    state.seen = loss = other(torch.ones(1))
+    state.commit(), state.restore()
+    assert state.seen is loss
     plain = ObjectState(hvd.broadcast_object, hvd.rank, value=rank)
     plain.sync()
     assert plain.value == 0

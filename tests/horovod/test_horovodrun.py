@@ -69,6 +69,13 @@ def test_timestamps_files_and_flags_without_effect(horovodrun, tmp_path):
     assert (tmp_path / "out/rank.10/stderr").read_text().endswith("[10]<stderr>:tail\n")
 
 
+def test_the_command_is_run_as_given(horovodrun, write):
+    script = write("s.py", "import os, sys\nprint(os.environ['WORD'], sys.argv[1])")
+    for command in ([PYTHON, script], ["sh", "-c", 'echo $WORD "$0"']):
+        job = horovodrun("-np", 1, "WORD=a=b", *command, "${local_rank}").ends_with(0)
+        assert job.out == "[0]<stdout>:a=b ${local_rank}\n"
+
+
 def test_one_failure_stops_all_and_the_status_is_1(horovodrun):
     script = "test $HOROVOD_RANK = 1 && exit 2; exec sleep 1000"
     assert "rank 1" in horovodrun("-np", 2, "sh", "-c", script).ends_with(1).err
@@ -117,9 +124,18 @@ def test_bad_input_gets_one_line(line, complaint, capsys):
     assert complaint in capsys.readouterr().err
 
 
-def test_the_manuals_script_runs(horovodrun, write):
+def test_the_manuals_script_runs(horovodrun, write, tmp_path):
     (text,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "from-horovod.md").read_text(), re.DOTALL)
-    assert horovodrun("-np", 2, PYTHON, write("train.py", text)).ends_with(0).out.count(":0.50\n") == 2
+    job = horovodrun("-np", 2, "--timeline-filename=trace", PYTHON, write("train.py", text)).ends_with(0)
+    assert job.out.count(":0.50\n") == 2
+    assert [event["name"] for event in json.loads((tmp_path / "trace").read_text())].count("GRADIENTS") == 100
+
+
+def test_timeouts_come_from_flags_and_else_from_variables(monkeypatch):
+    monkeypatch.setenv("HOROVOD_START_TIMEOUT", "7")
+    monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "8")
+    options = horovod_flags.parse(["--elastic-timeout=9", "true"])
+    assert (options.start_timeout, options.elastic_timeout) == (7, 9)
 
 
 def test_version_build_and_the_manual(capsys):
@@ -198,6 +214,22 @@ def test_one_host_grows_and_shrinks_by_slots_and_waits_at_its_minimum(horovodrun
     assert [record["whole"] for record in records(job.ends_with(0), "end")] == [True] * 2
 
 
+@pytest.mark.parametrize(("listed", "size"), [("localhost:1", 1), ("127.0.0.1:2", 2)])
+def test_the_only_agent_hands_over_to_its_heir_and_no_step_has_too_many(
+    horovodrun, network, tmp_path, listed, size
+):
+    list_hosts(tmp_path, "localhost:2")
+    flags = ("-np", 2, "--min-np", 1, "--max-np", 2, "--host-discovery-script", "cat hosts")
+    job = horovodrun(*flags, "COMMITS=", *EPOCH, on=network.host("A"))
+    first = {entry["pid"] for entry in settle(job, 2)}
+    list_hosts(tmp_path, listed)
+    until(lambda: not first & {entry["pid"] for entry in records(job, "enter")[-2:][-size:]}, job.__str__)
+    settle(job, size)
+    (tmp_path / "done").touch()
+    assert [record["whole"] for record in records(job.ends_with(0), "end")] == [True] * size
+    assert max(record["size"] for record in records(job, "step")) == 2
+
+
 def test_an_elastic_job_grows_and_shrinks_across_ssh_hosts_and_loses_no_sample(horovodrun, cluster, tmp_path):
     cluster.add("abc")
     list_hosts(tmp_path, "a\nb:1")
@@ -274,7 +306,7 @@ def test_horovod_run_on_other_hosts(cluster, launch, write):
 
         results = horovod.run(work, (3_000_000,), {"fail": False}, num_proc=3, hosts="a:2,localhost:1")
         assert [(len(each), each[-1]) for each in results] == [(3_000_000, 3 + rank) for rank in range(3)]
-        assert len(horovod.run(work, (1,), {"fail": False}, np=2, min_np=1)) == 1
+        assert len(horovod.run(work, (1,), {"fail": False}, np=2, min_num_proc=1)) == 1
         with pytest.raises(RuntimeError):
             horovod.run(work, (1,), {"fail": True})
         for options in ({"hosts": "a:1", "hostfile": "x"}, {"use_gloo": True, "use_mpi": True}):

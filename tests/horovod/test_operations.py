@@ -1,6 +1,7 @@
 import json
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -130,6 +131,7 @@ def test_sparse_allreduce(rank):
 def test_gradients(rank):
     ones = torch.ones(2)
     assert gradient(hvd.allreduce, ones) == [2, 2]
+    assert gradient(lambda x: hvd.allreduce(x).div_(2), ones) == [1, 1]
     assert gradient(lambda x: hvd.allreduce(x, op=hvd.Sum, prescale_factor=0.5), ones) == [3, 3]
     assert gradient(lambda x: sum(hvd.grouped_allreduce([x, 2 * x])), ones) == [6, 6]
     assert (
@@ -231,11 +233,19 @@ def test_a_long_wait_says_what_it_is_for(rank, monkeypatch, tmp_path):
     waiter.join()
 
 
+def test_the_last_to_join_is_named_with_no_operation_in_between(rank, tmp_path):
+    (tmp_path / str(rank)).touch()
+    if rank == 0:
+        until(lambda: len(os.listdir(tmp_path)) == 3, "the others to be about to join")
+        time.sleep(2)  # Not a wait: it is the lateness that is to be seen.
+    assert hvd.join() == 0
+
+
 def test_a_peer_that_shuts_down_fails_what_waits_for_it_and_all_can_start_again(rank):
-    hvd.barrier()
+    pair = hvd.add_process_set([0, 2])
     if rank:
         with pytest.raises(hvd.HorovodInternalError):
-            hvd.allreduce(tensor(1))
+            hvd.allreduce(tensor(1), process_set=pair if rank == 2 else hvd.global_process_set)
     hvd.shutdown()
     hvd.shutdown()
     assert not hvd.is_initialized()

@@ -21,7 +21,8 @@ def train(state):
     for number, index in enumerate(sampler):
         state.seen += hvd.allgather(torch.tensor([index])).tolist()
         sampler.record_batch(number, 1)
-        state.commit()
+        kit.record(event="step", size=hvd.size())
+        state.commit() if os.environ.get("COMMITS", "1") else state.check_host_updates()
         if hvd.broadcast_object(os.path.exists("done")):
             break
         time.sleep(0.05)

@@ -33,6 +33,8 @@ class Command:
     """Where it runs, if not where the agent was started."""
     import_path: tuple[str, ...] = ()
     """Where libraries are preloaded from, if not where Python would look."""
+    is_literal: bool = False
+    """`${local_rank}` in its arguments is left as it is."""
 
     def start(self) -> list[str]:
         """The command line up to the script's own arguments."""
@@ -46,7 +48,9 @@ class Command:
         return [self.python, "-u", self.target]
 
     def arguments_of(self, local_rank: int) -> list[str]:
-        return processes.with_local_rank(self.arguments, local_rank)
+        return (
+            list(self.arguments) if self.is_literal else processes.with_local_rank(self.arguments, local_rank)
+        )
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Departure:
             self._say(f"the workers did not stop and save within {grace:g} s; see --shutdown-timeout")
             self._leave(signum)
 
-        grace = self._config.shutdown_timeout
+        grace = self._config.shutdown_timeout + self._config.rendezvous.timings.parting
         if not (self._grace or self.told_to_stop.is_set()):
             self._say(
                 f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"

@@ -96,7 +96,8 @@ class Starter:
     ) -> Child:
         command = self._config.command
         arguments = command.arguments_of(local_rank)
-        request = {"local_rank": local_rank, "environment": {**self._changes(), **variables}}
+        changes = {**self._changes(), **variables}
+        request = {"local_rank": local_rank, "environment": changes, "literal": command.is_literal}
         if child := await self._fork(request, streams, shielded=False):
             return child
         environment = {**self._environment.job_wide, **variables}

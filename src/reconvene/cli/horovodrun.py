@@ -3,7 +3,9 @@
 import argparse
 import base64
 import importlib.metadata
+import itertools
 import os
+import re
 import shutil
 import signal
 import sys
@@ -18,12 +20,14 @@ from reconvene.clusters.conductor import Plan, conduct
 from reconvene.clusters.console import Console
 from reconvene.clusters.placement import Limits
 from reconvene.errors import UsageError
-from reconvene.membership.model import Timings
+from reconvene.membership.model import UNLIMITED_RESTARTS
 from reconvene.processes import MAILBOX_VARIABLE
 from reconvene.processes.parent import PR_SET_PDEATHSIG, prctl
 
 GRACE = 5.0
-UNLIMITED = 10**9
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
+# For a host that is no longer listed, or for libraries to load.
+PATIENCE = 600.0
 
 
 def horovodrun(argv: Sequence[str]) -> int:
@@ -49,7 +53,9 @@ def for_a_caller() -> None:
 
 
 def _plan(options: argparse.Namespace) -> Plan:
-    if options.num_proc is None or not options.command:
+    assigned = list(itertools.takewhile(_ASSIGNMENT.match, options.command))
+    command = options.command[len(assigned) :]
+    if options.num_proc is None or not command:
         raise UsageError("usage: reconvene horovodrun -np N [flags] COMMAND")
     discovery = options.host_discovery_script
     listed = over_ssh.listed_hosts(options) or ({} if discovery else {"localhost": options.num_proc})
@@ -60,18 +66,18 @@ def _plan(options: argparse.Namespace) -> Plan:
     flags += ["--tee=3", f"--log-dir={os.devnull}"]
     terms: dict[str, object] = {}
     if is_elastic:
-        flags += [f"--max-restarts={UNLIMITED}", f"--min-workers={limits.least_slots}"]
+        flags += [f"--max-restarts={UNLIMITED_RESTARTS}", f"--min-workers={limits.least_slots}"]
         terms = {"least_workers": limits.least_slots, "founding_workers": limits.first_slots}
         terms |= {"max_resets": options.reset_limit, "needs_survivor": True}
     mailbox = os.environ.get(MAILBOX_VARIABLE) if horovod.CALL_RUNNER in options.command else None
     return Plan(
         mission=over_ssh.mission(
-            [*flags, *_as_a_script(options.command)],
-            _variables(options, is_elastic),
+            [*flags, *_as_a_script(command)],
+            _variables(options, is_elastic, dict(word.split("=", 1) for word in assigned)),
             (1 if is_elastic else count, count),
             terms=terms,
             # --elastic-timeout is for slots that are missing, and not for hosts that are slow to start.
-            timings={"arrival": options.start_timeout, "loading": Timings().join},
+            timings={"arrival": options.start_timeout, "loading": PATIENCE, "parting": PATIENCE},
             horovod=True,
             interfaces=[
                 name for text in options.network_interfaces or () for name in text.split(",") if name
@@ -113,20 +119,22 @@ def _cool_down(given: Sequence[float] | None) -> tuple[float, float]:
     return low, high
 
 
-def _variables(options: argparse.Namespace, is_elastic: bool) -> dict[str, str]:
+def _variables(options: argparse.Namespace, is_elastic: bool, assigned: dict[str, str]) -> dict[str, str]:
+    given = {**os.environ, **assigned}
     optional = {
         "HOROVOD_ELASTIC": is_elastic and 1,
         "HOROVOD_GLOO_TIMEOUT_SECONDS": options.gloo_timeout_seconds,
+        horovod.MOST_WORKERS_VARIABLE: options.max_np,
         "HOROVOD_LOG_LEVEL": options.log_level,
         "HOROVOD_TIMELINE": options.timeline_filename,
     }
     return {
-        **os.environ,
+        **given,
         **{name: str(value) for name, value in optional.items() if value},
         "HOROVOD_CONTROLLER": "gloo",
         "HOROVOD_CPU_OPERATIONS": "gloo",
         "PYTHONUNBUFFERED": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [horovod.SHIM, os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [horovod.SHIM, given.get("PYTHONPATH")])),
     }
 
 

@@ -37,7 +37,8 @@ def _configure(mission: Mission) -> Config:
     if not mission.horovod:
         return config
     logs = dataclasses.replace(config.logs, prefix_template=HOROVODS_PREFIX)
-    return dataclasses.replace(config, logs=logs, horovod_host=mission.host)
+    command = dataclasses.replace(config.command, is_literal=True)
+    return dataclasses.replace(config, command=command, logs=logs, horovod_host=mission.host)
 
 
 def _overrides(mission: Mission, variables: dict[str, str]) -> dict[str, object]:

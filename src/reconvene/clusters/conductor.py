@@ -167,7 +167,8 @@ class Conductor:
             if can_go:
                 post.is_retiring = True
                 post.signal(signal.SIGTERM)
-            elif post not in self._kept:
+                self._say(f"{post.host} is listed with fewer slots or none, so workers leave there")
+            elif post not in self._kept and not plan.limits.are_met_by(listed.values()):
                 self._kept.add(post)
                 self._say(
                     f"{post.host} is listed with fewer slots or none, but stays until the job can spare it"

@@ -58,7 +58,8 @@ class Envoy:
         def hear(news: console.News) -> None:
             """In the output's thread, so in order with the workers' lines."""
             if "say" in news:
-                self._console.say_once(news["say"], self)
+                if not self.is_retiring:  # The rest of the job tells of that.
+                    self._console.say_once(news["say"], self)
             elif "file" in news and mailbox:
                 console.deliver(news, mailbox, output)
             else:

@@ -61,7 +61,7 @@ def serve(configure: Callable[[Mission], Config]) -> int:
         with _mailbox(mission, output):
             status = single.run(configure(mission), output, on_start)
     except (UsageError, LauncherError, OSError) as error:
-        output.say(f"{mission.host}: {error}")
+        output.say(f"{mission.host}: {str(error).removeprefix('--no-python: ')}")
         status = USAGE if isinstance(error, UsageError) else LAUNCHER_FAILED
     decree = agents[0].session.decree if agents else None
     output.tell(ended=status, with_the_job=bool(decree and decree.outcome))

@@ -37,11 +37,14 @@ class Limits:
 def openings(listed: Hosts, posts: Sequence[Post], limits: Limits, resting: Collection[str]) -> list[Opening]:
     """A host whose slots have grown gets one more agent, so that no worker is disturbed."""
     unwanted = list(_unwanted(listed, posts))
+    # One that the job cannot spare yet has its heirs started beside it, if they will be enough.
+    has_heirs = limits.are_met_by(listed.values())
+    replaced = [post for post, can_go in to_retire(listed, posts, limits) if has_heirs and not can_go]
     room = limits.most_slots
-    room = None if room is None else room - _slots(post for post in posts if post not in unwanted)
+    room = None if room is None else room - _slots(post for post in posts if post not in replaced)
     found = []
     for host, slots in listed.items():
-        there = [post for post in posts if post.host == host]
+        there = [post for post in posts if post.host == host and post not in replaced]
         if host in resting or any(post in unwanted for post in there) or (there and slots is None):
             continue
         if slots is None:

@@ -14,6 +14,7 @@ STORE_RANK = -1
 EXCUSED = -1
 HEARTBEAT = 0.5
 DEFAULT_SILENCE = 3.0
+UNLIMITED_RESTARTS = 10**9
 LOOPBACK = "127.0.0.1"
 
 
@@ -66,6 +67,8 @@ class Timings(Value, frozen=True):
     """Added to `join` before a run is founded."""
     loading: float = 0.0
     """Added to `join` for libraries to load."""
+    parting: float = 0.0
+    """Added to `grace` for workers to reach a commit before their node leaves."""
 
 
 class Node(Value, frozen=True, array_like=True, gc=False):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from reconvene.membership.decree import Decree, Strikes
-from reconvene.membership.model import Failure
+from reconvene.membership.model import UNLIMITED_RESTARTS, Failure
 
 # We cannot see an unmodified script's progress. A generation that lasts this long is taken to have made some.
 PROGRESS = 5.0
@@ -23,7 +23,9 @@ def charge(decree: Decree, cause: Failure, age: float, in_process: bool, progres
     quick = 0 if progressed or age - decree.started >= PROGRESS else decree.quick_failures + 1
     backoff = _doubling(quick - QUICK_FAILURES_WITHOUT_BACKOFF, FIRST_BACKOFF, decree.terms.max_backoff)
     remedy = "recovery" if in_process else "restart"
-    reason = f"{cause.headline}; {remedy} {decree.restarts + 1} of {decree.terms.max_restarts}"
+    reason = f"{cause.headline}; {remedy} {decree.restarts + 1}"
+    if decree.terms.max_restarts < UNLIMITED_RESTARTS:
+        reason += f" of {decree.terms.max_restarts}"
     if backoff:
         reason += f" in {backoff:g} s, as {quick} starts in a row failed within {PROGRESS:g} s"
     return replace(

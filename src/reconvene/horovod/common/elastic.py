@@ -1,10 +1,14 @@
 """Horovod's elastic loop on our recovery: restore, reset, synchronise, and enter the function again."""
 
+import contextlib
 import copy
 import functools
+import os
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from reconvene.horovod import MOST_WORKERS_VARIABLE
 from reconvene.horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 from reconvene.horovod.core import world
 from reconvene.processes.status import Phase
@@ -13,6 +17,8 @@ from reconvene.recovery.errors import Interrupted
 from reconvene.recovery.state import State as Ledger
 
 R = TypeVar("R")
+
+HANDOVER_PAUSE = 0.02
 
 
 class State:
@@ -97,7 +103,11 @@ class ObjectState(State):
         return ()
 
     def _copies(self, values: dict[str, Any]) -> dict[str, Any]:
-        return copy.deepcopy(values, {id(each): each for each in self._not_to_copy()})
+        copies = dict(values)
+        for name, value in values.items():
+            with contextlib.suppress(Exception):  # Such as a loss with its graph. It is kept as it is.
+                copies[name] = copy.deepcopy(value, {id(each): each for each in self._not_to_copy()})
+        return copies
 
 
 def run(func: Callable[..., R]) -> Callable[..., R]:
@@ -124,6 +134,9 @@ def _stint(state: State, function: Callable[[], R], _ledger: Ledger) -> R:
     while True:
         try:
             _synchronise(state, is_new=is_new, is_reset=is_reset)
+            while _is_handing_over():
+                state.check_host_updates()
+                time.sleep(HANDOVER_PAUSE)
             return function()
         except HostsUpdatedInterrupt:
             state._keep()
@@ -134,6 +147,14 @@ def _stint(state: State, function: Callable[[], R], _ledger: Ledger) -> R:
             raise
 
 
+def _is_handing_over() -> bool:
+    """Workers that are about to leave have stayed to heal their heirs, so there are too many to train."""
+    members = world.current().members
+    places = {(member.host, member.local_rank) for member in members}
+    most = int(os.environ.get(MOST_WORKERS_VARIABLE, len(members)))
+    return "HOROVOD_ELASTIC" in os.environ and len(members) > min(most, len(places))
+
+
 def _synchronise(state: State, *, is_new: bool, is_reset: bool) -> None:
     here = world.current()
     offers = here.run.gather((state._version, state._sets))
@@ -142,6 +163,7 @@ def _synchronise(state: State, *, is_new: bool, is_reset: bool) -> None:
     if (is_new or is_reset) and version >= 0:
         here.sets = dict(sets)
         here.declared.clear()
+    here.connect()
     if is_reset:
         state.restore()
         state.on_reset()

@@ -56,8 +56,8 @@ def allreduce(lane: dist.ProcessGroup, request: Request, tensors: Sequence[Tenso
             wait_limited(start_reduction(lane, flat, request.op))
         scale(flat, request.scales[1], lane.size() if request.op is Op.Average else 1)
         for (index, tensor), piece in zip(chosen.items(), flat.split(sizes), strict=True):
-            # A result that is kept must not keep the others' memory.
-            results[index] = (piece.clone() if len(chosen) > 1 else piece).view(tensor.shape)
+            # No view: autograd forbids changing one, and it would keep the others' memory.
+            results[index] = (piece.clone() if len(chosen) > 1 else flat).resize_(tensor.shape)
     return [results[index] for index in range(len(tensors))]
 
 

@@ -41,6 +41,8 @@ class Request(NamedTuple):
     op: Op = Op.Sum
     scales: tuple[float, float] = (1.0, 1.0)
     root: int = 0
+    twin: int = 0
+    """Which of the optimizers that have these parameter names."""
     splits: tuple[int, ...] = ()
     """The one field in which ranks may always differ."""
 
@@ -62,8 +64,10 @@ class Key(NamedTuple):
 class Match(NamedTuple):
     key: Key
     requests: dict[int, Request]
-    """By rank in the set, in the order of their arrival. A rank that has joined has none."""
+    """By rank in the set. A rank that has joined has none."""
     error: str
+    latest: frozenset[int]
+    """The ranks that had news in the round that completed it."""
 
     @property
     def request(self) -> Request:
@@ -97,19 +101,19 @@ class Negotiation:
                 self._waiting.setdefault(Key(request.kind, request.name, serial), {})[rank] = request
         if len(self._known) > MAX_CACHED:
             self._numbers, self._known = {}, []
-        return list(self._matches())
+        return list(self._matches(frozenset(rank for rank, items in enumerate(items_by_rank) if items)))
 
     def missing(self, key: Key) -> list[int]:
         """The global ranks that have yet to ask for it, as far as the last round showed."""
         asked = self._waiting.get(key)
         return [rank for index, rank in enumerate(self._ranks) if asked and index not in asked]
 
-    def _matches(self) -> Iterator[Match]:
+    def _matches(self, latest: frozenset[int]) -> Iterator[Match]:
         joined = set(self._waiting.get(_JOIN, ()))
         for key, requests in sorted(self._waiting.items(), key=lambda entry: entry[0] == _JOIN):
             if len(joined | requests.keys()) == len(self._ranks):
                 del self._waiting[key]
-                yield Match(key, requests, self._flaw(key, requests))
+                yield Match(key, requests, self._flaw(key, requests), latest)
 
     def _flaw(self, key: Key, requests: dict[int, Request]) -> str:
         if len(requests) < len(self._ranks) and key.kind not in _GO_ON_WITHOUT_JOINED:
@@ -134,3 +138,4 @@ def _aspects(request: Request) -> Iterator[tuple[str, object]]:
     yield "reductions", request.op.name
     yield "scale factors", request.scales
     yield "root ranks", request.root
+    yield "optimizers with the same parameter names", request.twin

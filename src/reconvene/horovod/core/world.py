@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from reconvene.horovod.core import timeline
-from reconvene.horovod.core.engine import Engine
+from reconvene.horovod.core.engine import Engine, Operation
 from reconvene.horovod.core.lanes import Lanes
+from reconvene.horovod.core.negotiation import Kind, Request
 from reconvene.recovery import alone, runtime, set_table
 from reconvene.recovery.members import Member
 
@@ -99,6 +100,14 @@ class World:
                 self._engines[slots] = Engine(name, self.in_torch(ranks), self._lanes, self.run)
         return self._engines[slots]
 
+    def connect(self) -> None:
+        """While all ranks are known to be here. Later, one that has exited would be waited for in vain."""
+        if not self.run.is_alone:
+            ours = (each for each in (None, *self.sets.values()) if self.rank in self.ranks_of(each))
+            for slots in [each for each in ours if each not in self._engines]:
+                engine = self.engine(slots, "init")
+                engine.wait(engine.submit(Operation(Request(Kind.BARRIER, "connect"))))
+
     def close(self) -> None:
         """No step needs a peer."""
         engines, self._engines = list(self._engines.values()), {}
@@ -145,6 +154,7 @@ def start(subset: Slots, *, is_dynamic: bool) -> World:
     atexit.register(stop)  # After the runtime's, so that it runs before it.
     if (path := os.environ.get("HOROVOD_TIMELINE")) and path != "DYNAMIC" and _world.rank == 0:
         timeline.start(path)
+    _world.connect()
     return _world
 
 

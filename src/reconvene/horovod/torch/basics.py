@@ -123,6 +123,7 @@ def _register(process_sets: list[ProcessSet], *, are_slots: bool) -> None:
     for process_set, slots in zip(process_sets, wanted, strict=True):
         process_set.slots = slots
         here.add(slots)
+    here.connect()
 
 
 def _agree(action: str, sets: Sequence[tuple[int, ...]]) -> None:

@@ -70,7 +70,9 @@ class Layout:
 
 
 class Step:
-    def __init__(self, layout: Layout, engine: Engine, op: Op, scales: tuple[float, float]) -> None:
+    def __init__(
+        self, layout: Layout, engine: Engine, op: Op, scales: tuple[float, float], twin: int
+    ) -> None:
         self.engine = engine
         self._layout = layout
         self._op = op
@@ -78,7 +80,7 @@ class Step:
         self._missing = [len(bucket.parameters) for bucket in layout.buckets]
         self._lane: dist.ProcessGroup | None = None
         self._works: list[dist.Work] = []
-        request = Request(Kind.GRADIENTS, layout.name, layout.forms, op, scales)
+        request = Request(Kind.GRADIENTS, layout.name, layout.forms, op, scales, twin=twin)
         with _lock:
             self._queue = _queues.setdefault(engine, {}).setdefault(layout.name, collections.deque())
             self._operation = engine.submit(Operation(request, on_match=self._matched))

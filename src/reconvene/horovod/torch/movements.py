@@ -1,6 +1,7 @@
 """The operations that only move data or wait: allgather, broadcast, alltoall, barrier and join."""
 
 import operator
+import time
 from collections.abc import Sequence
 
 import torch
@@ -140,10 +141,12 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 def join(device: int = -1) -> int:
     """Stands in with zeros in the others' allreduces until all have joined. Returns the last that did."""
-    pending = handles.start(Kind.JOIN, [], None, global_process_set)
+    began, pending = time.monotonic(), handles.start(Kind.JOIN, [], None, global_process_set)
     pending.wait()
     assert pending.operation.match
-    return list(pending.operation.match.requests)[-1]
+    # All are let go together, so the last has waited the shortest. That needs no common clock.
+    waits = allgather(torch.tensor(time.monotonic() - began, device="cpu"), "join").tolist()
+    return min(sorted(pending.operation.match.latest), key=waits.__getitem__)
 
 
 def _mean(tensors: list[Tensor], where: ProcessSet) -> list[Tensor]:

@@ -65,6 +65,14 @@ class _Distributed(torch.optim.Optimizer):
             raise ValueError(f"backward_passes_per_step={passes}: expected 1 or more")
         self.backward_passes_per_step = passes
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Into the same groups, which a scheduler may still steer through the optimizer that was wrapped."""
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(groups, self.param_groups, strict=True):
+            group.update(loaded)
+        self.param_groups = groups
+
     def step_locally(self, closure: Callable[[], Any] | None = None) -> Any:
         """Without torch's wrapper of the base class's step, which would run the step's hooks again."""
         step = super().step.__func__  # type: ignore[attr-defined]

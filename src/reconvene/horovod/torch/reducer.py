@@ -1,5 +1,6 @@
 """Watches a model's gradients, and has each reduced once its last backward pass is over."""
 
+import collections
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,16 @@ from reconvene.horovod.core.negotiation import Kind, Op
 from reconvene.horovod.torch import reductions
 from reconvene.horovod.torch.buckets import Layout, Step
 from reconvene.horovod.torch.compression import Compression
+
+_made: collections.Counter[object] = collections.Counter()
+
+
+def _count_twins(names: object) -> int:
+    """Within an elastic function the count starts anew in each generation, as a new worker's does."""
+    run = world.current().run if world.is_started() else None
+    key = (run.generation if run and run.in_function else 0, hash(names))
+    _made[key] += 1
+    return _made[key] - 1
 
 
 class Reducer:
@@ -37,6 +48,7 @@ class Reducer:
         self._sparse: set[Tensor] = set()
         self._layout: Layout | None = None
         """Made in the first step, which shows what is sparse."""
+        self._twin: int | None = None
         self._generation = 0
         self._passes: dict[Tensor, int] = {}
         self._started: dict[Tensor, Callable[[], Tensor] | None] = {}
@@ -47,6 +59,8 @@ class Reducer:
         return self._is_current() and any(count >= self.passes_per_step for count in self._passes.values())
 
     def watch(self, names: Mapping[Tensor, str]) -> None:
+        if self._twin is None:
+            self._twin = _count_twins((self._where.slots, *names.values()))
         on_gradient = weakref.WeakMethod(self._on_gradient)
 
         def hook(parameter: Tensor) -> None:
@@ -132,7 +146,7 @@ class Reducer:
         if parameter in self._layout.bucket_of:
             if self._step is None:
                 engine = world.current().engine(self._where.slots, "DistributedOptimizer")
-                self._step = Step(self._layout, engine, self._op, self._scales)
+                self._step = Step(self._layout, engine, self._op, self._scales, self._twin or 0)
             self._started[parameter] = None
             self._step.add(parameter)
         else:

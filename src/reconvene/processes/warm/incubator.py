@@ -56,7 +56,7 @@ def main(loaded_by_python: set[str]) -> None:
             store.serve(HANDED_OVER)
         for name, value in request["environment"].items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-        for arguments in (sys.argv, sys.orig_argv):
+        for arguments in () if request["literal"] else (sys.argv, sys.orig_argv):
             arguments[:] = with_local_rank(arguments, request["local_rank"])
         repairs.repair(watch.cached_rank)
         for descriptor, text in output.items():
