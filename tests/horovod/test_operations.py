@@ -35,7 +35,7 @@ def test_reductions_of_every_type_and_kind(rank):
         ]:
             result = hvd.allreduce(ours, op=op)
             assert (result.tolist(), result.dtype) == ([first, second], dtype)
-    assert hvd.allreduce(tensor(rank * rank)) == 1
+    assert hvd.allreduce(tensor([rank * rank, -rank * rank])).tolist() == [1, -1]
     assert hvd.allreduce(tensor([2.0]), op=hvd.Sum, prescale_factor=0.25, postscale_factor=10) == 15
     assert hvd.allreduce(torch.empty(0, 2)).shape == (0, 2)
     with pytest.warns(DeprecationWarning):

@@ -29,7 +29,7 @@ def start_reduction(lane: dist.ProcessGroup, flat: Tensor, op: Op) -> dist.Work:
 
 
 def scale(tensor: Tensor, factor: float, divisor: int = 1) -> None:
-    """In place. Integers are rounded down."""
+    """In place. Integers are rounded toward zero."""
     if tensor.is_floating_point():
         if factor != divisor:
             tensor.mul_(factor / divisor)
@@ -37,7 +37,7 @@ def scale(tensor: Tensor, factor: float, divisor: int = 1) -> None:
     if factor != 1:
         tensor.copy_(tensor.double() * factor)
     if divisor != 1:
-        tensor.div_(divisor, rounding_mode="floor")
+        tensor.div_(divisor, rounding_mode="trunc")
 
 
 def allreduce(lane: dist.ProcessGroup, request: Request, tensors: Sequence[Tensor]) -> list[Tensor]:
