@@ -60,6 +60,7 @@ def test_prefixes_variables_and_ranks_host_by_host(horovodrun):
 def test_timestamps_files_and_flags_without_effect(horovodrun, tmp_path):
     idle = [f"--{name}=1" for name in horovod_flags.IDLE_WITH_A_VALUE]
     idle += ["--no-autotune", "--gloo", "--verbose", "--log-level", "info", "--cycle-time", "5"]
+    idle += ["--config-file=tuning.yaml"]
     flags = ("-np", 11, "-prefix-timestamp", "--output-file", "out", *idle)
     job = horovodrun(*flags, "--", "sh", "-c", "echo $HOROVOD_RANK; printf tail >&2").ends_with(0)
     assert (

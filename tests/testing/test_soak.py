@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from reconvene.launching.residents import dismiss_idle
+from tests.support import until
 
 WARM_UP = 10
 
@@ -38,7 +39,12 @@ def cpu_load():
 
 
 def footprint(agent):
-    lasting = [agent, *(each for each in agent.children(recursive=True) if each.name() != "reconvene-spare")]
+    def only_ours():
+        found = [agent, *agent.children(recursive=True)]
+        lasting = [each for each in found if each.name() != "reconvene-spare"]
+        return len(lasting) == 3 and lasting
+
+    lasting = until(only_ours, "no more than the agent, the keeper and the incubator to be left")
     return [(each.pid, each.num_fds(), each.num_threads(), each.memory_info().rss / 1e6) for each in lasting]
 
 
@@ -54,10 +60,9 @@ def test_groups_in_a_row_under_load_neither_fail_nor_leak(distributed, request):
         assert psutil.Process().num_fds() <= descriptors
     print(before, after)
     assert request.node.user_properties == [], "a formation was tried again"
-    assert len(after) == 3, "more than the agent, the keeper and the incubator is left"
     for (pid, files, threads, megabytes), now in zip(before, after, strict=True):
-        # The incubator has one more socket while it holds a fork ready.
-        assert now[0] == pid and now[1] <= files + 1 and now[2] == threads and now[3] < megabytes + 20
+        # The incubator has up to two more sockets while it makes a fork ready.
+        assert now[0] == pid and now[1] <= files + 2 and now[2] == threads and now[3] < megabytes + 20
 
 
 def test_suites_side_by_side_with_few_ephemeral_ports(suite, run_pytest, network, request):
