@@ -77,9 +77,13 @@ def test_the_command_is_run_as_given(horovodrun, write):
         assert job.out == "[0]<stdout>:a=b ${local_rank}\n"
 
 
-def test_one_failure_stops_all_and_the_status_is_1(horovodrun):
-    script = "test $HOROVOD_RANK = 1 && exit 2; exec sleep 1000"
-    assert "rank 1" in horovodrun("-np", 2, "sh", "-c", script).ends_with(1).err
+def test_one_failure_stops_all_and_the_status_is_1(horovodrun, cluster, write):
+    cluster.add("a", port=2222)
+    write("hosts", "a slots=2")
+    script = 'trap "" TERM; touch $HOROVOD_RANK; until [ -e 0 ]; do sleep 0.1; done; [ $RANK = 1 ] && exit 2'
+    flags = ("-np", 2, "-hostfile", "hosts", "-p", 2222, "-i", cluster.folder / "id")
+    job = horovodrun(*flags, "sh", "-c", f"{script}; sleep 1000", on=cluster.desk).ends_with(1)
+    assert "FAILED: rank 1" in job.err and "killing rank 0: SIGTERM was 5 s ago" in job.err
 
 
 @pytest.mark.parametrize("python", [[PYTHON], [PYTHON, "-O"]], ids=["warm", "any command"])

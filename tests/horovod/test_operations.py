@@ -8,7 +8,7 @@ import torch
 from torch import tensor
 
 import reconvene.horovod.torch as hvd
-from reconvene.horovod.core import engine, world
+from reconvene.horovod.core import collectives, engine, world
 from tests.support import until
 
 pytestmark = [pytest.mark.distributed(3), pytest.mark.usefixtures("started")]
@@ -231,6 +231,15 @@ def test_a_long_wait_says_what_it_is_for(rank, monkeypatch, tmp_path):
     until(lambda: len(os.listdir(tmp_path)) == 3, "all to have said so")
     hvd.allreduce(tensor(1), name="b" if rank else "a")
     waiter.join()
+
+
+@pytest.mark.distributed(2, env={"HOROVOD_GLOO_TIMEOUT_SECONDS": "5"})
+def test_an_operation_that_a_rank_has_asked_for_but_does_not_carry_out_times_out(rank, monkeypatch, tmp_path):
+    if rank:
+        monkeypatch.setattr(collectives, "allreduce", lambda *_: until((tmp_path / "over").exists, "it") / 0)
+    with pytest.raises(hvd.HorovodInternalError, match="division" if rank else "(?i)timed? ?out"):
+        hvd.allreduce(tensor(1))
+    (tmp_path / "over").touch()
 
 
 def test_the_last_to_join_is_named_with_no_operation_in_between(rank, tmp_path):

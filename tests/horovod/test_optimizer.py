@@ -221,6 +221,13 @@ def test_an_optimizers_state_and_hyperparameters_are_broadcast(rank, resumed):
     assert not resumed or flat(model) == flat(network())
 
 
+def test_the_first_state_of_a_sparse_optimizer_is_broadcast_too(rank):
+    model = nn.Embedding(3, 2, sparse=True)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SparseAdam(model.parameters(), lr=1.0 + rank))
+    hvd.broadcast_optimizer_state(optimizer, 1, model=model)
+    assert optimizer.param_groups[0]["lr"] == 2 and model.weight in optimizer.state
+
+
 @pytest.mark.parametrize("shape", [(7, 3), (7, 3, 2, 2)])
 def test_sync_batch_norm_matches_one_process_with_uneven_batches(rank, shape):
     torch.manual_seed(0)

@@ -121,7 +121,7 @@ class Engine:
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:
-            self._failure = self._failure or error.with_traceback(None)
+            self._failure = self._failure or error
             self._has_news.set()
             self._changed.notify_all()
 
@@ -133,6 +133,8 @@ class Engine:
                     self._take_rounds(self._lanes.open(self._name, self.ranks))
         except BaseException as error:
             self._fail(error)
+            # Only now: its frames hold the lane, whose end waits for any operation that is left.
+            error.__traceback__ = None
         self._gradient_lanes.clear()
 
     def _take_rounds(self, lane: dist.ProcessGroup) -> None:
