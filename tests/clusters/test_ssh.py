@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support import SCRIPTS, until
+from tests.support import SCRIPTS, need, until
 
 AWKWARD = ["it's", 'a "b"', "$HOME `id` \\", "", "two\nlines", "*", "é;&|", "--hosts"]
 WAITING = "import kit\nkit.record()\nkit.wait_for('never')"
@@ -82,6 +82,20 @@ def test_an_unreachable_host_is_named(cluster, launch, write, fault, words):
         cluster.desk.run(f"ip neigh add {cluster.hosts['b'].address} lladdr 02:00:00:00:00:01 dev eth0")
     job = launch("-H", "a,b", "--start-timeout=20", write("s.py", WAITING), on=cluster.desk)
     job.ends_with(200).wait_for(words)
+
+
+@pytest.mark.parametrize("meeting_place", ["the launcher", "a host"])
+def test_hosts_that_have_no_route_back_to_where_ssh_came_from(cluster, launch, meeting_place):
+    need("nft")
+    cluster.add("ab")
+    cluster.desk.run("ip addr add 10.77.0.99/24 dev eth0")
+    rule = f"ip daddr {cluster.desk.address} tcp flags syn / syn,ack drop;"
+    cluster.desk.run(
+        f"echo 'table ip t {{ chain c {{ type filter hook input priority 0; {rule} }}; }}' | nft -f -"
+    )
+    at_a_host = f"--rdzv-endpoint={cluster.hosts['a'].address}"
+    flag = at_a_host if meeting_place == "a host" else "--local-addr=10.77.0.99"
+    assert len(launch("-H", "a,b", flag, SCRIPTS / "show.py", on=cluster.desk).ends_with(0).records()) == 2
 
 
 def test_a_mistake_that_shows_on_the_hosts_names_one(cluster, launch):
