@@ -49,7 +49,6 @@ class Operation:
 class Engine:
     def __init__(self, name: str, ranks: Sequence[int], all_lanes: lanes.Lanes, run: Runtime) -> None:
         self.ranks = ranks
-        self.rounds = 0
         self._name = name
         self._lanes = all_lanes
         self._run = run
@@ -147,7 +146,6 @@ class Engine:
                 news, self._news = self._news, []
                 self._has_news.clear()
             items = exchange.gather([self._negotiation.item_for(o.request, o.key.serial) for o in news], lane)
-            self.rounds += 1
             for batch in _fused(self._negotiation.take_round(items)):
                 self._carry_out(batch, lane)
             pause = 0.0 if any(items) else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)

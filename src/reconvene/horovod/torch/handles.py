@@ -1,6 +1,7 @@
 """Operations in flight: their arguments checked, and their results to be had by number."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from reconvene.horovod.core.negotiation import Kind, Op, Request
 _REDUCIBLE = (torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOVABLE = (*_REDUCIBLE, torch.uint8, torch.int8, torch.int16)
 _NEED_ROWS = (Kind.ALLGATHER, Kind.ALLTOALL, Kind.REDUCESCATTER)
+# The result of an operation on one tensor.
+ONLY = operator.itemgetter(0)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The operations that only move data or wait: allgather, broadcast, alltoall, barrier and join."""
 
-import operator
 import time
 from collections.abc import Sequence
 
@@ -14,7 +13,6 @@ from reconvene.horovod.torch import handles
 from reconvene.horovod.torch.differentiable import differentiable
 
 Splits = Sequence[int] | Tensor | None
-_ONLY = operator.itemgetter(0)
 
 
 def allgather(
@@ -46,7 +44,7 @@ def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     pending = _allgather([tensor], name, process_set)
-    pending.shape_result = _ONLY
+    pending.shape_result = handles.ONLY
     return handles.register(pending)
 
 
@@ -164,7 +162,7 @@ def _broadcast(
     tensor: Tensor, root: int, name: str | None, where: ProcessSet, *, in_place: bool
 ) -> handles.Pending:
     pending = start_broadcast(handles.checked(Kind.BROADCAST, [tensor]), root, name, where, in_place=in_place)
-    pending.shape_result = _ONLY
+    pending.shape_result = handles.ONLY
     return pending
 
 

@@ -1,6 +1,5 @@
 """allreduce and reducescatter, in all their forms."""
 
-import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,6 @@ from reconvene.horovod.torch.compression import Compression
 from reconvene.horovod.torch.differentiable import differentiable
 
 Scales = tuple[float, float]
-_ONLY = operator.itemgetter(0)
 
 
 def allreduce(
@@ -66,7 +64,7 @@ def _allreduce_form(*, grouped: bool, in_place: bool, waits: bool) -> Callable[.
     ) -> Any:
         scales = (prescale_factor, postscale_factor)
         pending = start(Kind.ALLREDUCE, tensors, name, _chosen(average, op), scales, process_set, in_place)
-        pending.shape_result = list if grouped else _ONLY
+        pending.shape_result = list if grouped else handles.ONLY
         return pending.wait() if waits else handles.register(pending)
 
     def single_form(tensor: Tensor, *arguments: Any, **keywords: Any) -> Any:
@@ -159,7 +157,7 @@ def reducescatter_async(
     pending = start(
         Kind.REDUCESCATTER, [tensor], name, Op(op), (prescale_factor, postscale_factor), process_set
     )
-    pending.shape_result = _ONLY
+    pending.shape_result = handles.ONLY
     return handles.register(pending)
 
 
