@@ -135,6 +135,8 @@ class Agent:
                 world.network.dial(self, link, address, port)
             case e.Ask(claim):
                 world.endpoint.ask(self, claim)
+            case e.Petition(swap):
+                world.endpoint.petition(self, swap)
             case e.Withdraw():
                 world.endpoint.hang_up(self)
             case e.Say(text):
@@ -151,5 +153,7 @@ class Agent:
             if item is not TICK and not isinstance(getattr(item, "message", None), m.Pulse | m.Alive):
                 socket = self.sockets.get(getattr(item, "link", None))
                 other = f" [{socket.other.owner}]" if socket and socket.other else ""
-                text = re.sub(r"""terms=Terms\(.*?silence=[\d.]+\), |roster=b(['"]).*?\1, """, "", repr(item))
+                text = re.sub(
+                    r"""terms=Terms\(.*?irreplaceable=\w+\), |roster=b(['"]).*?\1, """, "", repr(item)
+                )
                 self._timeline.note(self.name, f"{arrow}{other} {text}")

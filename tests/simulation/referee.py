@@ -38,7 +38,8 @@ class Referee:
         assert agent.rank in (None, agent.workers.assignment.node_rank)
 
     def finished(self, agent, outcome):
-        world, decree = self._world, agent.ledger.decree
+        world = self._world
+        decree = agent.ledger.decree or self.latest.get(agent.peer.context.former_run)
         assert agent.outcome is None, "a second outcome"
         if outcome.status == 0:
             group = world.groups[decree.run, decree.generation]
@@ -48,6 +49,8 @@ class Referee:
             assert decree.outcome == outcome
             assert world.bugs, f"the job failed for no bug: {outcome.reason}"
             assert world.bugs > decree.restarts or outcome.status in world.terms.fatal_exit_codes
+        elif "before this node came" in outcome.reason or "went on without this node" in outcome.reason:
+            assert any(each.outcome for each in self.latest.values()), "late for a job that has not ended"
         elif outcome.status in (NEVER_FORMED, NODE_LOST):
             assert "has replaced" in outcome.reason or world.now > 0.9 * world.timings.join, (
                 f"gave up early: {outcome.reason}"

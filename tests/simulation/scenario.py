@@ -13,7 +13,7 @@ RECOVERY = 20.0
 CALM = 3.5
 
 
-def play(seed, trace=None):
+def play(seed, trace=None, *, arbitrated=False):
     """Raises AssertionError if an invariant breaks."""
     dice = random.Random(f"job {seed}")
     size = dice.choice([2, 3, 3, 4, 4, 5, 5, 6, 7])
@@ -28,6 +28,7 @@ def play(seed, trace=None):
         frozenset([FATAL]),
         2.0,
         min_workers=dice.choice([0, 0, 1, 3]),
+        arbitrated=arbitrated,
     )
     world = World(
         terms, Timings(JOIN_TIMEOUT, last_call=0.0), seed=seed, serve=dice.random() < 0.3, trace=trace
@@ -56,7 +57,7 @@ def play(seed, trace=None):
         world.run(1)
     rebirth = dice.random() < 0.6
     _suffer(world, Faults(world, rebirth=rebirth), dice)
-    if settled and not rebirth:
+    if settled and not rebirth and not arbitrated:
         assert len(world.referee.latest) == 1, "a second run, although no node was reborn"
     if not _has_ended(world):
         _recover(world, static)
@@ -64,10 +65,10 @@ def play(seed, trace=None):
     return world
 
 
-def attempt(seed):
+def attempt(seed, *, arbitrated=False):
     """One line on what went wrong, or None."""
     try:
-        play(seed)
+        play(seed, arbitrated=arbitrated)
     except Exception as error:
         return f"seed {seed}: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     return None
@@ -89,6 +90,8 @@ def _suffer(world, faults, dice):
 def _recover(world, static):
     """First with the nodes that are left, if they are enough. Then with replacements, which all must find."""
     patience = RECOVERY + _longest_cool_down(world)
+    if world.terms.arbitrated and not world.endpoint.served:
+        world.endpoint.restart()
     world.until(
         lambda: _has_ended(world) or world.training or not _could_go_on(world), patience, "a generation"
     )
@@ -142,7 +145,9 @@ def _endpoint_stays(world):
 
 
 def _could_go_on(world):
-    """More than half of some run's latest roster lives, and that is enough."""
+    """More than half of some run's latest roster lives, and that is enough. An arbiter needs no half."""
+    if world.terms.arbitrated:
+        return len(world.living) >= world.terms.min_nodes
     for decree in world.referee.latest.values():
         living = {agent.id for agent in world.living if agent.ledger.run == decree.run}
         voters = {entry.node.id for entry in decree.unpack_roster().entries}
@@ -153,7 +158,8 @@ def _could_go_on(world):
 
 def _is_stranded(world):
     """Every node has lost its run and cannot know how that ended. Only a new node starts another."""
-    return all(agent.peer.veteran and not agent.ledger.run for agent in world.living)
+    has_lost_it = (agent.peer.veteran and not agent.ledger.run for agent in world.living)
+    return not world.terms.arbitrated and all(has_lost_it)
 
 
 def _is_whole(world):

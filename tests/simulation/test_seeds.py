@@ -15,6 +15,17 @@ def test_the_invariants_hold(request, batch):
     assert list(filter(None, map(attempt, seeds))) == []
 
 
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_the_invariants_hold_with_an_arbiter(request, batch):
+    seeds = range(batch, request.config.getoption("--seeds"), BATCHES)
+    assert list(filter(None, (attempt(seed, arbitrated=True) for seed in seeds))) == []
+
+
+def test_two_groups_that_are_each_too_small_find_each_other_although_the_record_lags():
+    play(11174, arbitrated=True)
+
+
 @pytest.mark.parametrize("seed", [76, 5528, 38457])
 def test_a_node_that_learns_of_a_recovery_second_hand_refills_its_slots(seed):
     play(seed)
@@ -56,3 +67,11 @@ def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, na
             play(seed)
     print("found at seed", seed)
     play(seed)
+
+
+def test_a_planted_bug_in_deciding_without_the_arbiter_is_found(monkeypatch):
+    def has_a_majority(round, voters):
+        return 2 * len(round.votes) > len(voters)
+
+    monkeypatch.setattr(consensus.Round, "is_unanimous", has_a_majority)
+    assert any("the run has forked" in (attempt(seed, arbitrated=True) or "") for seed in range(20_000))

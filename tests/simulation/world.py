@@ -4,6 +4,7 @@ import random
 
 from reconvene.membership.model import Timings
 from tests.simulation.agent import Agent
+from tests.simulation.arbiter import Arbiter
 from tests.simulation.endpoint import Endpoint
 from tests.simulation.network import Network
 from tests.simulation.referee import Referee
@@ -14,7 +15,7 @@ LOOK_EVERY = 0.25
 
 
 class World:
-    """The endpoint is host A. With `serve`, it is a host of its own."""
+    """The endpoint is host A. With `serve`, or as an arbiter, it is a host of its own."""
 
     def __init__(self, terms, timings=None, *, seed=0, serve=False, trace=None):
         self.terms = terms
@@ -22,7 +23,10 @@ class World:
         self.random = random.Random(seed)
         self.timeline = Timeline(trace)
         self.network = Network(self.timeline, self.random)
-        self.endpoint = Endpoint(self, self.network.host("serve" if serve else "A"), standalone=serve)
+        if terms.arbitrated:
+            self.endpoint = Arbiter(self, self.network.host("etcd"))
+        else:
+            self.endpoint = Endpoint(self, self.network.host("serve" if serve else "A"), standalone=serve)
         self.referee = Referee(self)
         self.agents = []
         self.groups = {}

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from reconvene.agent.config import TOKEN_VARIABLE, Config
+from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Config
 from reconvene.membership.model import Assignment
 from reconvene.processes.status import LINK_VARIABLE
 
@@ -59,7 +59,7 @@ class Environment:
             **{
                 name: value
                 for name, value in inherited.items()
-                if name not in (TOKEN_VARIABLE, *self.per_worker)
+                if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE, *self.per_worker)
             },
             "LOCAL_WORLD_SIZE": str(config.first_local_rank + config.workers),
             "ROLE_NAME": config.role,

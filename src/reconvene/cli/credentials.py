@@ -2,39 +2,40 @@
 
 import argparse
 import codecs
+import contextlib
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from reconvene.agent.config import TOKEN_VARIABLE
 from reconvene.errors import UsageError
 from reconvene.wire.handshake import Credentials, Tls, load_tls
 
-MAX_TOKEN = 4096
+MAX_SECRET = 4096
 
 
 def credentials(options: argparse.Namespace, variables: Mapping[str, str]) -> Credentials:
     if options.token_file:
-        token = _read_token(options.token_file)
+        token = read_secret("--token-file", options.token_file)
     else:
         token = os.fsencode(variables.get(TOKEN_VARIABLE, "")).strip()
     return Credentials(token, _tls(options.tls_cert, options.tls_key, options.tls_ca))
 
 
-def _read_token(path: str) -> bytes:
-    """The same token however an editor saved it."""
+def read_secret(source: str, path: str) -> bytes:
+    """The same secret however an editor saved it."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_TOKEN + 1)
+            data = file.read(MAX_SECRET + 1)
     except OSError as error:
-        raise UsageError(f"cannot read --token-file {path}: {error.strerror}") from None
-    if len(data) > MAX_TOKEN:
-        raise UsageError(f"--token-file {path} is longer than {MAX_TOKEN} bytes")
+        raise UsageError(f"cannot read {source} {path}: {error.strerror}") from None
+    if len(data) > MAX_SECRET:
+        raise UsageError(f"{source} {path} is longer than {MAX_SECRET} bytes")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", errors="replace").encode()
-    if token := data.removeprefix(codecs.BOM_UTF8).strip():
-        return token
-    raise UsageError(f"--token-file {path} is empty")
+    if secret := data.removeprefix(codecs.BOM_UTF8).strip():
+        return secret
+    raise UsageError(f"{source} {path} is empty")
 
 
 def _tls(certificate: str | None, key: str | None, authority: str | None) -> Tls | None:
@@ -42,12 +43,18 @@ def _tls(certificate: str | None, key: str | None, authority: str | None) -> Tls
         return None
     if not (certificate and authority):
         raise UsageError("TLS needs both --tls-cert and --tls-ca")
-    files = {"--tls-cert": certificate, "--tls-key": key, "--tls-ca": authority}
+    with tls_files({"--tls-cert": certificate, "--tls-key": key, "--tls-ca": authority}):
+        return load_tls(certificate, key, authority)
+
+
+@contextlib.contextmanager
+def tls_files(files: Mapping[str, str | None]) -> Iterator[None]:
+    """Around the loading of these, which are given by the flags that name them."""
     for flag, path in files.items():
         if path and (os.path.isdir(path) or not os.access(path, os.R_OK)):
             raise UsageError(f"cannot read {flag} {path}")
     try:
-        return load_tls(certificate, key, authority)
+        yield
     except ssl.SSLError as error:
         named = ", ".join(f"{flag} {path}" for flag, path in files.items() if path)
         why = getattr(error, "reason", None) or error.args[-1]

@@ -9,8 +9,8 @@ NO_EFFECT = "accepted, but has no effect"
 FLAGS = (
     Flag("nnodes", "number of nodes, or a range", "N|MIN:MAX", values.node_range, "1"),
     Flag("nproc-per-node", "workers here: a number, cpu, gpu, xpu, auto or a backend's name", "N", str, "1"),
-    Flag("rdzv-backend", "static (ranks by --node-rank) or c10d", "NAME", str, "static"),
-    Flag("rdzv-endpoint", "where the nodes meet", "HOST[:PORT]", str, ""),
+    Flag("rdzv-backend", "static (ranks by --node-rank), c10d or etcd", "NAME", str, "static"),
+    Flag("rdzv-endpoint", "where the nodes meet, or etcd's members", "HOST[:PORT]", str, ""),
     Flag("rdzv-id", "the job's id", "ID", values.name, "none"),
     Flag("rdzv-conf", "timeouts and other rendezvous settings", "KEY=VALUE,...", values.pairs, ""),
     # Kubeflow says "true" by setting this variable to nothing.

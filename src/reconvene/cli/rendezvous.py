@@ -1,4 +1,4 @@
-"""The rendezvous flags, in their static, c10d and standalone forms."""
+"""The rendezvous flags, in their static, c10d, etcd and standalone forms."""
 
 import argparse
 import functools
@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from reconvene.cli import values
+from reconvene.cli import etcd, values
 from reconvene.cli.credentials import credentials
 from reconvene.cli.grammar import checked
 from reconvene.control.config import Rendezvous
 from reconvene.errors import UsageError
 from reconvene.membership.model import DEFAULT_JOB_ID, DEFAULT_SILENCE, HEARTBEAT, Terms, Timings
 from reconvene.wire.addresses import Endpoint, is_loopback, parse_endpoint
+from reconvene.wire.handshake import Credentials
 
 T = TypeVar("T")
 
@@ -48,7 +49,8 @@ def rendezvous(
         min_workers=options.min_workers,
         silence=_silence(conf),
     )
-    if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS]:
+    on_etcd = options.rdzv_backend in etcd.BACKENDS
+    if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS + etcd.KEYS * on_etcd]:
         remarks.append(f"--rdzv-conf: ignoring {', '.join(unknown)}")
     if options.node_rank and not static:
         remarks.append("--node-rank is ignored: only --rdzv-backend=static takes it")
@@ -62,6 +64,15 @@ def rendezvous(
         return Rendezvous(terms(str(uuid.uuid4()), 1, 1), timings=times), None
 
     job_id = options.rdzv_id or DEFAULT_JOB_ID
+    if on_etcd and high > 1:
+        remarks += _about_secrets(secrets)
+        return Rendezvous(
+            terms=terms(job_id, low, high, arbitrated=True),
+            etcd=etcd.etcd(options.rdzv_endpoint, conf, variables),
+            local_address=options.local_addr,
+            timings=times,
+            credentials=secrets,
+        ), None
     endpoint = _static_endpoint(options) if static else _dynamic_endpoint(options, alone=high == 1)
     if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
         return Rendezvous(terms(job_id, 1, 1), timings=times), endpoint if static else None
@@ -71,10 +82,7 @@ def rendezvous(
         remarks.append(
             f"the static form waits for all {high} nodes; --rdzv-backend=c10d can start with {low}"
         )
-    if not (secrets.token or secrets.tls):
-        remarks.append(
-            "no token: anyone who reaches this job can join it; set RECONVENE_TOKEN or --token-file"
-        )
+    remarks += _about_secrets(secrets)
     return Rendezvous(
         terms=terms(job_id, high if static else low, high),
         endpoint=endpoint,
@@ -86,6 +94,11 @@ def rendezvous(
     ), None
 
 
+def _about_secrets(secrets: Credentials) -> list[str]:
+    warning = "no token: anyone who reaches this job can join it; set RECONVENE_TOKEN or --token-file"
+    return [] if secrets.token or secrets.tls else [warning]
+
+
 def _static_endpoint(options: argparse.Namespace) -> Endpoint:
     if options.rdzv_endpoint:
         return _endpoint(options.rdzv_endpoint, None)
@@ -94,17 +107,14 @@ def _static_endpoint(options: argparse.Namespace) -> Endpoint:
 
 def _dynamic_endpoint(options: argparse.Namespace, *, alone: bool) -> Endpoint | None:
     backend = options.rdzv_backend
-    if backend not in ("c10d", "etcd", "etcd-v2"):
-        raise UsageError(f"--rdzv-backend={backend!r}: expected static or c10d")
+    if backend not in ("c10d", *etcd.BACKENDS):
+        raise UsageError(f"--rdzv-backend={backend!r}: expected static, c10d, etcd or etcd-v2")
     in_a_file = _key(options.rdzv_conf, "store_type", values.one_of("tcp", "file")) == "file"
     if backend == "c10d" and not in_a_file:
         return _endpoint(options.rdzv_endpoint, C10D_PORT)
     if alone:
         return None
-    what = "--rdzv-conf store_type=file" if in_a_file else f"--rdzv-backend={backend}"
-    raise UsageError(
-        f"{what} is not supported; use --rdzv-backend=c10d with one node's address as the endpoint"
-    )
+    raise UsageError("--rdzv-conf store_type=file is not supported; give one node's address as the endpoint")
 
 
 def _endpoint(text: str, default_port: int | None) -> Endpoint:

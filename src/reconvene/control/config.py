@@ -1,3 +1,4 @@
+import ssl
 from dataclasses import dataclass, field
 
 from reconvene.membership.model import Terms, Timings
@@ -6,12 +7,25 @@ from reconvene.wire.handshake import Credentials
 
 
 @dataclass(frozen=True)
+class Etcd:
+    members: tuple[Endpoint, ...]
+    tls: ssl.SSLContext | None = None
+    prefix: str = "/reconvene"
+    user: str = ""
+    password: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.members))
+
+
+@dataclass(frozen=True)
 class Rendezvous:
     """How this node finds the others."""
 
     terms: Terms
     endpoint: Endpoint | None = None
-    """None in a one-node job, which touches no endpoint."""
+    etcd: Etcd | None = None
+    """In the endpoint's place. A one-node job has neither."""
     node_rank: int | None = None
     local_address: str | None = None
     hosts_endpoint: bool | None = None
@@ -22,6 +36,8 @@ class Rendezvous:
     @property
     def confined(self) -> bool:
         """The user asked for a job within this machine."""
+        if self.etcd:
+            return not self.local_address and all(is_loopback(member.host) for member in self.etcd.members)
         return self.endpoint is None or is_loopback(self.endpoint.host)
 
     @property

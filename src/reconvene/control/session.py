@@ -3,9 +3,10 @@
 import asyncio
 import functools
 import math
+import socket
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from reconvene.control.config import Rendezvous
 from reconvene.control.endpoint import EndpointClient
 from reconvene.control.links import Links
 from reconvene.membership import events as e
+from reconvene.membership.arbiter import Swap
 from reconvene.membership.decree import Decree
 from reconvene.membership.knocker import Listing
 from reconvene.membership.model import LOOPBACK, Node
@@ -21,6 +23,9 @@ from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 from reconvene.wire.channel import Channel
 from reconvene.wire.connections import serve
+
+if TYPE_CHECKING:
+    from reconvene.control.etcd import EtcdArbiter
 
 MAX_WARNINGS = 20
 
@@ -38,12 +43,19 @@ class Session:
         self._tasks: set[asyncio.Task[None]] = set()
         self._links = Links(config.job_key, config.credentials, self._spawn, self._step)
         self._endpoint: EndpointClient | None = None
-        listing = None
+        self._arbiter: EtcdArbiter | None = None
+        self._listener: socket.socket | None = None
         if config.endpoint:
             self._endpoint = EndpointClient(config.endpoint, config.hosts_endpoint, self._spawn, self._warn)
+        elif config.etcd:
+            from reconvene.control import etcd  # Its library is optional, and slow to load.
+
+            self._arbiter = etcd.EtcdArbiter(config)
+        listing = None
+        if place := config.endpoint or config.etcd:
             self._listener = addresses.listen(LOOPBACK if config.confined else None, 0)
             node = replace(node, port=self._listener.getsockname()[1])
-            listing = Listing(str(config.endpoint), config.job_key, config.confined)
+            listing = Listing(str(place), config.job_key, config.confined)
         self._peer = Peer(node, config.terms, config.timings, listing, _now())
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
@@ -60,8 +72,9 @@ class Session:
     async def run(self) -> None:
         """Until this node has its outcome, and the others no longer need it."""
         async with self._group:
+            if self._listener:
+                self._spawn(self._serve(self._listener))
             if self._endpoint:
-                self._spawn(self._serve())
                 self._spawn(self._endpoint.serve_when_free())
             while not self._peer.done:
                 self._alarm_at = math.inf
@@ -73,17 +86,23 @@ class Session:
             await self._links.hang_up()
             for task in self._tasks:
                 task.cancel()
-        if self._endpoint:
+        if self._listener:
             self._listener.close()
+        if self._arbiter:
+            await self._arbiter.close()
 
-    async def _serve(self) -> None:
+    async def _petition(self, swap: Swap) -> None:
+        assert self._arbiter
+        self._step(e.Ruled(await self._arbiter.swap(swap)))
+
+    async def _serve(self, listener: socket.socket) -> None:
         async def attend(channel: Channel) -> None:
             if not self._peer.done:
                 await self._links.attend(channel, self._peer.context.ledger.terms.silence)
 
         config = self._config
         await serve(
-            self._listener,
+            listener,
             config.job_key,
             config.credentials,
             attend,
@@ -114,6 +133,8 @@ class Session:
             case e.Ask(claim):
                 assert endpoint
                 endpoint.ask(claim, lambda answer: self._step(e.Answered(answer)))
+            case e.Petition(swap):
+                self._spawn(self._petition(swap))
             case e.Withdraw():
                 assert endpoint
                 endpoint.withdraw()

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from reconvene.errors import NODE_LOST
+from reconvene.membership.decree import Roster
 from reconvene.membership.directory import WARM_UP
 from reconvene.membership.model import DEFAULT_JOB_ID, Node, Outcome, Terms, Timings
 
@@ -42,6 +43,14 @@ def another_job(ours: Node, terms: Terms, commands: Collection[str], theirs: Nod
     )
 
 
+def is_rerun(present: Collection[Node], terms: Terms, finished: Roster) -> bool:
+    """Whether those who come after a success mean to run the job again, and are not just late for it."""
+    if len(present) >= terms.max_nodes or all(node.command not in finished.commands for node in present):
+        return True
+    saw_the_end = {entry.node.host for entry in finished.entries}
+    return len(present) >= len(finished.entries) and any(node.host in saw_the_end for node in present)
+
+
 def superseded(veteran: Node, newcomer: Node) -> Outcome:
     reason = f"{veteran.name} was cut off from its job, and {newcomer.name} has come with another"
     return Outcome(NODE_LOST, reason)
@@ -58,4 +67,11 @@ def loopback_clash(confined_host: str, outsider: str) -> str:
     return (
         f"{confined_host} was given a loopback endpoint, which keeps its job on that machine, and {outsider} "
         f"came from another; give every node an address of {confined_host} that all can reach"
+    )
+
+
+def etcd_on_loopback(confined_host: str, outsider: str) -> str:
+    return (
+        f"{confined_host} reaches etcd by loopback, so {outsider} cannot learn its address; give "
+        f"{confined_host} an address of etcd that is on the nodes' network, or --local-addr"
     )

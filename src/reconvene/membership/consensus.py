@@ -14,6 +14,14 @@ dead, after they had gone on without it. A lease is the promise, kept by the wai
 nothing is decided without its holder before a certain time. A coordinator grants one for as long
 as a quorum vouches for it. A node vouches by answering a pulse, and tells its next coordinator how
 long ago that was, and any two quorums share a node. Clocks need only run at about the same rate.
+
+With an arbiter, neither case counts. The coordinator, itself a voter, first votes for its proposal. Then:
+
+3. The arbiter records it, which it does only over a lower number. So one proposal gets there.
+4. Or, while the arbiter is away, every voter has promised with no earlier vote to report, and voted.
+
+These two cannot differ. Whoever gets a proposal recorded has voted for it, so its ballot is not lower
+than that of case 4. If it is higher, its proposer had cast the vote of case 4, and inherited that.
 """
 
 import math
@@ -102,8 +110,9 @@ class Ledger:
         return 2 * count > len(entries) or (2 * count == len(entries) and entries[0].node.id in nodes)
 
     def is_decisive(self, votes: Collection[str], silent: Collection[str]) -> bool:
+        """With an arbiter, only enough to put the proposal to it."""
         absent = (node for node in self.voters if node not in votes and node not in self.dead)
-        if self.is_quorum(votes):
+        if self.terms.arbitrated or self.is_quorum(votes):
             return all(node in silent for node in absent)
         return next(absent, None) is None and self._clock.now < self.lease
 
@@ -125,6 +134,9 @@ class Round:
     promises: dict[str, Proposal | None] = field(default_factory=dict)
     proposal: Proposal | None = None
     votes: set[str] = field(default_factory=set)
+
+    def is_unanimous(self, voters: Collection[str]) -> bool:
+        return not self.inherited() and all(id in self.promises and id in self.votes for id in voters)
 
     def inherited(self) -> Decree | None:
         """What may have been decided already, and so must be proposed again."""

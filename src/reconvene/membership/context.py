@@ -26,11 +26,17 @@ class Context:
         """Where the last coordinator that this node followed was."""
         self.spares = 0
         """How many that coordinator had."""
+        self.former_run = ""
         self.former_commands: tuple[str, ...] = ()
         self.effects: list[e.Effect] = []
         self.to_self: deque[AnyMessage] = deque()
         self._links = itertools.count(OWN_LINK + 1)
+        self._foundings = itertools.count(1)
         self._lives = (f"{node.id}.{life}" for life in itertools.count(1))
+
+    def name_a_run(self) -> str:
+        """Never the same twice, as an arbiter may have recorded a founding that we never heard of again."""
+        return f"{self.node.id}/{next(self._foundings)}"
 
     def send(self, link: int, message: AnyMessage) -> None:
         if link == OWN_LINK:
@@ -53,5 +59,6 @@ class Context:
     def forget_run(self) -> None:
         """A node that forgets its votes must never cast one under its old name."""
         self.node = msgspec.structs.replace(self.node, id=next(self._lives))
+        self.former_run = self.ledger.run
         self.former_commands = (self.node.command, *self.ledger.roster.commands)
         self.ledger = Ledger(self.clock, self.own_terms)

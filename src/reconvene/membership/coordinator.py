@@ -30,10 +30,17 @@ class Coordinator:
         self.probes = Probes(context, self.seats)
         self.may_found = False
         self.too_early = False
-        """The directory is new, and a run that exists may not have made itself known yet."""
+        """A run that exists may not have made itself known yet, or these nodes may be late for one."""
         self.obstacle = "the job's coordinator"
         """What keeps it from founding or joining a run."""
         self.hint = ""
+        self.is_unfinished = False
+        """The arbiter has a run on record that never ended."""
+        self.has_mandate = False
+        """It holds the arbiter's office."""
+        self.motion: Decree | None = None
+        """Decided as soon as the arbiter has recorded it."""
+        self.arbiter_trouble = ""
         self.in_office = False
         self.out_of_office_since = self._clock.awake
         self.missing: list[Entry] = []
@@ -78,6 +85,8 @@ class Coordinator:
         ledger, present = self._ledger, self.seats.present
         self.missing = [e for id, e in ledger.voters.items() if id not in present and id not in ledger.dead]
         in_office = bool(ledger.run) and self.can_be_followed and ledger.is_decisive(present, ledger.voters)
+        if ledger.terms.arbitrated and not self.has_mandate:
+            in_office = in_office and all(id in present for id in ledger.voters)
         if in_office or self.in_office:
             self.out_of_office_since = self._clock.awake
         if in_office != self.in_office:
@@ -87,13 +96,21 @@ class Coordinator:
             if in_office and ledger.roster.entries[0].node.id != self._context.node.id:
                 self._context.say("this node coordinates the job now")
         self._greet([seat for seat in present.values() if not seat.greeted])
-        if not ledger.run:
-            may_found = self.may_found and not self.too_early
-            return founding.found(self._context, self.seats) if may_found else None
-        if not in_office:
-            return None
-        self.probes.tick()
-        return self._deliberate()
+        decree = None
+        if in_office:
+            self.probes.tick()
+            decree = self._deliberate()
+        elif not ledger.run and self.may_found and not self.too_early:
+            decree = founding.found(self._context, self.seats, is_unfinished=self.is_unfinished)
+        if not ledger.terms.arbitrated:
+            return decree
+        self.motion = decree
+        can_do_without = self._round is not None and self._round.is_unanimous(ledger.voters)
+        return decree if self.arbiter_trouble and can_do_without else None
+
+    def has_proposed(self, decree: Decree) -> bool:
+        proposal = self._round.proposal if self._round else None
+        return decree == (proposal.decree if proposal else self.motion)
 
     def announce(self, *, news: bool) -> None:
         """Pass on the ledger's new decree. It is news unless we proposed it ourselves."""
@@ -101,7 +118,7 @@ class Coordinator:
         inherited = self._round is not None and self._round.inherited() is not None
         if news or inherited:
             self.seats.vouched_elsewhere = self._clock.awake
-        self._round, self._highest, self._had_outage = None, 0, False
+        self._round, self.motion, self._highest, self._had_outage = None, None, 0, False
         self._since, self._next_pulse = self._clock.awake, NEVER
         for id, seat in self.seats.present.items():
             seat.undecided = False
@@ -213,8 +230,12 @@ class Coordinator:
     def _waiting_for(self) -> tuple[str, bool]:
         """And whether the wait is in a viable group."""
         context, ledger, present = self._context, self._ledger, self.seats.present
+        if self.arbiter_trouble and (self.motion or not self.in_office):
+            return self.arbiter_trouble + (
+                "; without it, every member must be here" if ledger.run else ""
+            ), False
         if not ledger.decree:
-            if present and all(seat.join.veteran for seat in present.values()):
+            if present and all(seat.join.veteran for seat in present.values()) and not self.is_unfinished:
                 cut_off = "the job that this node was cut off from, or a new node to start it again with"
                 return cut_off if self.may_found else f"{cut_off}; {self.obstacle}", False
             if not self.may_found:
@@ -225,7 +246,9 @@ class Coordinator:
             text = (
                 waiting.headcount(context, self.seats) if short or not ledger.terms.founding_workers else ""
             )
-            return f"{text}; {self.hint}" if short and self.hint else text, not short
+            return f"{text}; {self.hint}" if self.hint and (short or self.too_early) else text, not short
+        if not self.in_office and ledger.terms.arbitrated:
+            return self.obstacle, False
         if not self.in_office:
             silence = waiting.silence_of(self.missing) if self.missing else "the job's other nodes"
             return f"{silence}: too few are here to go on safely", False

@@ -6,6 +6,7 @@ those that it accepts from -1 down.
 
 import enum
 
+from reconvene.membership import arbiter
 from reconvene.membership.directory import Answer, Claim
 from reconvene.membership.messages import AnyMessage
 from reconvene.membership.model import Assignment, Failure, Goodbye, Outcome, Roll, Route, Stage, Store, Value
@@ -45,6 +46,10 @@ class Answered(Value, frozen=True):
     answer: Answer
 
 
+class Ruled(Value, frozen=True):
+    answer: arbiter.Answer
+
+
 class Loaded(Value, frozen=True):
     """The node's libraries are imported, so admitting it will not keep the others waiting."""
 
@@ -81,7 +86,7 @@ class Stopped(Value, frozen=True):
 
 
 Report = Loaded | Prepared | WorkerFailed | WorkersExited | RollCalled | Retire | Leave | Stopped
-Event = Tick | Connected | Received | Closed | Answered | Report
+Event = Tick | Connected | Received | Closed | Answered | Ruled | Report
 
 
 class Dial(Value, frozen=True):
@@ -103,6 +108,12 @@ class Ask(Value, frozen=True):
     """Put this to the directory. Exactly one `Answered` follows."""
 
     claim: Claim
+
+
+class Petition(Value, frozen=True):
+    """Put this to the arbiter. Exactly one `Ruled` follows."""
+
+    swap: arbiter.Swap
 
 
 class Withdraw(Value, frozen=True):
@@ -156,4 +167,4 @@ class Finish(Value, frozen=True):
 
 
 Order = Halt | Prepare | Start | Advance | Release | Finish
-Effect = Dial | Send | Close | Ask | Withdraw | Say | Order
+Effect = Dial | Send | Close | Ask | Petition | Withdraw | Say | Order

@@ -10,6 +10,7 @@ from reconvene.membership.consensus import NEVER
 from reconvene.membership.context import Context
 from reconvene.membership.coordinator import Coordinator
 from reconvene.membership.model import Value
+from reconvene.membership.search import Search
 
 RETRY = 0.2
 # In a takeover every node coordinates for a moment. They should not all come knocking.
@@ -33,7 +34,7 @@ class Knocker:
         self._stale = False
         self._connected = False
 
-    def tick(self, coordinator: Coordinator) -> None:
+    def tick(self, coordinator: Coordinator, search: Search) -> None:
         context, listing = self._context, self._listing
         ledger, node = context.ledger, context.node
         settled = ledger.run or (coordinator.may_found and not coordinator.too_early)

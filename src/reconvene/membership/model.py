@@ -43,6 +43,10 @@ class Terms(Value, frozen=True):
     """How often the job may go on after a failure, or with other nodes."""
     needs_survivor: bool = False
     """The job fails where it would otherwise start all workers again."""
+    arbitrated: bool = False
+    """Decrees are recorded at an arbiter, which takes the place of a majority."""
+    irreplaceable: bool = False
+    """No node will come in the place of one that has ended."""
 
     def is_met_by(self, nodes: Collection["Node"], *, founding: bool = False) -> bool:
         needed = max(self.least_workers, self.founding_workers * founding)
@@ -135,6 +139,9 @@ class Assignment(Value, frozen=True):
     """Its workers run already, and meet in the elastic function."""
     peers_across: tuple[tuple[int, int], ...] = ()
     """By local rank: how many earlier nodes have a worker of that local rank, and how many nodes in all."""
+    host_rank: int = 0
+    host_count: int = 1
+    """As `node_rank` and `node_count`, with all nodes on one host taken as one."""
 
     def rank_of(self, local_rank: int) -> int:
         return self.first_rank + self.local_ranks.index(local_rank)

@@ -7,9 +7,10 @@ coordinator, and follows as soon as it meets one that takes `precedence`.
 from dataclasses import dataclass
 
 from reconvene.errors import NEVER_FORMED, NODE_LOST, USAGE
-from reconvene.membership import directory, precedence
+from reconvene.membership import arbiter, directory, precedence
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
+from reconvene.membership.advocate import Advocate, Late, Superseded
 from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.coordinator import Coordinator
 from reconvene.membership.decree import Decree
@@ -52,7 +53,7 @@ class Peer:
         self.done = False
         """It has nothing more to say to anyone."""
         self.role: Leading | Following
-        self._knocker = Knocker(context, listing) if listing else None
+        self._knocker = listing and (Advocate if terms.arbitrated else Knocker)(context, listing)
         self._wait = Wait(context)
         self._leave_by: float | None = None
         self._lead()
@@ -94,6 +95,8 @@ class Peer:
                 self._closed(event)
             case e.Answered(answer):
                 self._answered(answer)
+            case e.Ruled(answer):
+                self._ruled(answer)
             case _:
                 self._report(event)
 
@@ -187,13 +190,18 @@ class Peer:
             self._end(conflict, for_all=conflict.status == USAGE)
         elif decree := coordinator.review():
             self._learn(decree, self.context.ledger.age, news=False)
-        elif self.context.ledger.run and not coordinator.missing and self._adrift(coordinator):
+        elif self._is_stranded(coordinator):
             self._give_up_run("the job's other nodes have ended, and may have gone on without this one first")
         else:
             coordinator.pulse()
             search.tick()
             if self._knocker:
-                self._knocker.tick(coordinator)
+                self._knocker.tick(coordinator, search)
+
+    def _is_stranded(self, coordinator: Coordinator) -> bool:
+        ledger = self.context.ledger
+        is_alone = bool(ledger.run) and not coordinator.missing
+        return is_alone and not ledger.terms.arbitrated and self._adrift(coordinator)
 
     def _adrift(self, coordinator: Coordinator) -> bool:
         """Out of office for longer than a takeover explains."""
@@ -358,10 +366,25 @@ class Peer:
                 self.role.search.call(hello.follows[0] or call.address, hello.follows[1])
 
     def _answered(self, answer: directory.Answer) -> None:
-        assert self._knocker
+        assert isinstance(self._knocker, Knocker)
         leading = self.role if isinstance(self.role, Leading) else None
         clash = self._knocker.answered(answer, leading.coordinator if leading else None)
         if clash:
             self._end(Outcome(USAGE, clash), for_all=True)
         elif leading and isinstance(answer, directory.Elsewhere) and answer.address:
             leading.search.call(answer.address, answer.port)
+
+    def _ruled(self, answer: arbiter.Answer) -> None:
+        assert isinstance(self._knocker, Advocate)
+        if not isinstance(role := self.role, Leading):
+            self._knocker.note(answer)
+            return
+        match self._knocker.answered(answer, role.coordinator, role.search):
+            case arbiter.Record(decree, age):
+                self._learn(decree, age, news=not role.coordinator.has_proposed(decree))
+            case Superseded(reason):
+                self._give_up_run(reason)
+            case Late(outcome):
+                self._end(outcome)
+            case Outcome() as outcome:
+                self._end(outcome, for_all=True)

@@ -20,7 +20,9 @@ def should_follow(context: Context, in_office: bool, hello: Hello) -> bool:
 
 
 def should_yield(context: Context, in_office: bool, hello: Hello) -> bool:
-    """To another run, if it is of the same job and outranks ours."""
+    """To another run, if it is of the same job and outranks ours. An arbiter's record says that better."""
+    if context.ledger.terms.arbitrated:
+        return False
     if not hello.decree or not hello.standing.outranks(context.ledger.standing(in_office)):
         return False
     terms, roster = hello.decree.terms, hello.decree.unpack_roster()

@@ -65,6 +65,7 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
         role_sizes[entry.node.role] += len(local_ranks)
     ranks_given: Counter[str] = Counter()
     columns, columns_given = Counter(itertools.chain(*parts)), Counter[int]()
+    hosts = {host: rank for rank, host in enumerate(dict.fromkeys(entry.node.host for entry in entries))}
     assignments = {}
     for entry, local_ranks in zip(entries, parts, strict=True):
         node = entry.node
@@ -85,6 +86,8 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
             slots=slots[node.id],
             heals=decree.recovering,
             peers_across=tuple((columns_given[each], columns[each]) for each in range(node.workers)),
+            host_rank=hosts[node.host],
+            host_count=len(hosts),
         )
         columns_given.update(local_ranks)
         ranks_given[node.role] += len(local_ranks)

@@ -99,6 +99,8 @@ class Review:
         leaving = (seat.state.leaving for id, seat in self.seats.present.items() if id in ledger.voters)
         if short and (outcome := next(filter(None, leaving), None)):
             return self.end(outcome)
+        if short and self.terms.irreplaceable and not any(e.node.id in self.silent for e in self.gone):
+            return self.end(Outcome(NODE_LOST, f"{reason}, and the job cannot go on with fewer nodes"))
         if self.terms.needs_survivor and self.decree.recovering and not recovering:
             return self.end(Outcome(1, "; ".join(filter(None, [self.decree.reason, "no worker is left"]))))
 

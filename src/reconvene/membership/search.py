@@ -39,6 +39,8 @@ class Search:
         self._coordinator = coordinator
         self._skip = skip
         self.calls: dict[int, Call] = {}
+        self.has_no_senior = False
+        """No node that is earlier in the succession has answered."""
         self._heirs: deque[Entry] | None = None
         self._heir_call: int | None = None
         self._next_heir_at = not_before
@@ -54,7 +56,9 @@ class Search:
         for link in [link for link, c in self.calls.items() if c.deadline and clock.reached(c.deadline)]:
             self._context.close(link)
             self.end(link)
-        if self._coordinator.missing and (self._coordinator.in_office or self._tried_heirs()):
+        coordinator = self._coordinator
+        self.has_no_senior = not coordinator.missing or coordinator.in_office or self._tried_heirs()
+        if self.has_no_senior:
             self._call_missing()
 
     def call(self, address: str, port: int, wanted: str | None = None) -> int | None:

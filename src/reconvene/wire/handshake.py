@@ -52,11 +52,13 @@ class Proof(Struct, frozen=True, tag=True):
     mac: bytes
 
 
+def refuse_passphrase() -> str:
+    """Or OpenSSL would ask for it on the terminal."""
+    raise ssl.SSLError("the key needs a passphrase")
+
+
 def load_tls(certificate: str, key: str | None, authority: str) -> Tls:
     """Both ends show a certificate from the authority. Names go unchecked, as nodes dial addresses."""
-
-    def refuse_passphrase() -> str:
-        raise ssl.SSLError("the key needs a passphrase")
 
     def context(protocol: ssl._SSLMethod) -> ssl.SSLContext:
         made = ssl.SSLContext(protocol)
