@@ -27,13 +27,13 @@ def etcd(stopped_etcd):
 
 def test_a_job_trains_and_survives_its_coordinator_which_then_rejoins(etcd, fleet):
     fleet.form("ABC", "2:3", "--rdzv-backend=etcd-v2", busy=True)
-    assert [key.rpartition("/")[2] for key in etcd.keys()] == ["coordinator", "decree"]
+    assert [key.rpartition("/")[2] for key in etcd.stored()] == ["coordinator", "decree"]
     fleet.kill("A")
     fleet.settles_as("BC")
     fleet.start("A")
     fleet.settles_as("BCA")
     fleet.finish()
-    until(lambda: len(etcd.keys()) == 1, "the coordinator's lease to lapse")
+    until(lambda: len(etcd.stored()) == 1, "the coordinator's lease to lapse")
 
 
 @pytest.mark.parametrize("loss", ["killed", "cut"])
@@ -96,7 +96,7 @@ def test_a_newcomer_joins_a_job_that_is_cut_off_from_etcd_and_founds_no_other(et
     fleet.start("A")
     fleet.settles_as("A")
     fleet.hosts["A"].run("; ".join(f"ip route add blackhole {e.address}" for e in etcd.hosts.values()))
-    until(lambda: len(etcd.keys()) == 1, "the coordinator's lease to lapse")
+    until(lambda: len(etcd.stored()) == 1, "the coordinator's lease to lapse")
     fleet.start("B")
     fleet.settles_as("AB")
     assert fleet.starts("B") == [2]
@@ -180,6 +180,6 @@ def test_tls_a_user_and_a_password(stopped_etcd, fleet, write):
 def test_a_value_that_the_job_did_not_write_is_not_believed(etcd, fleet):
     fleet.form("AB", "2", ON_ETCD)
     fleet.finish()
-    (key,) = [key for key in etcd.keys() if key.endswith("decree")]
+    (key,) = [key for key in etcd.stored() if key.endswith("decree")]
     etcd.control("put", key, "x" * 100)
     assert f"the key {key} was not written by this job" in fleet.start("A").ends_with(2).err

@@ -73,7 +73,7 @@ class Etcd:
         ]
         return next(name for name, host in self.hosts.items() if f"//{host.address}:" in url)
 
-    def keys(self):
+    def stored(self):
         return self.control("get", "--prefix", "--keys-only", "/").split()
 
     def control(self, *words):

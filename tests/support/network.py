@@ -65,6 +65,10 @@ class Host(Namespace):
         with open(self._folder / "hosts", "a") as hosts:
             hosts.write(f"{address} {name}\n")
 
+    def forget(self, name):
+        lines = (self._folder / "hosts").read_text().splitlines(keepends=True)
+        (self._folder / "hosts").write_text("".join(line for line in lines if name not in line.split()))
+
     def drop_lookups(self):
         """Lookups outside the hosts file take 150 s, where otherwise they are refused at once."""
         (self._folder / "resolv.conf").write_text("nameserver 127.0.0.53\noptions timeout:30 attempts:5\n")

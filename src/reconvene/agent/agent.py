@@ -5,7 +5,7 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from reconvene.agent import freezes
@@ -28,6 +28,8 @@ from reconvene.membership.model import Assignment, Node, Outcome
 from reconvene.wire import addresses
 from reconvene.wire.errors import Unreachable
 from reconvene.wire.resolver import Resolver
+
+Companion = Callable[["Agent"], Coroutine[Any, Any, None]]
 
 
 class Agent:
@@ -65,7 +67,7 @@ class Agent:
         self._loading: asyncio.Task[None] | None = None
         self.departure = Departure(config, self._node, self.crew, self.session.report, self._output.say)
 
-    async def run(self) -> Outcome:
+    async def run(self, companions: Sequence[Companion] = ()) -> Outcome:
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
             self._output.say(remark)
         with contextlib.ExitStack() as cleanup:
@@ -77,6 +79,8 @@ class Agent:
             cleanup.callback(self.crew.switchboard.close)
             async with self._tasks:
                 self._tasks.create_task(self.session.run())
+                for companion in companions:
+                    self._spawn(companion(self))
                 await self.crew.switchboard.open()
                 outcome = await self._follow_orders()
         return outcome

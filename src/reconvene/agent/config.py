@@ -92,6 +92,8 @@ class Config:
     host_order: int = 0
     first_local_rank: int = 0
     """Above 0 for an agent that adds workers to a host which has one already."""
+    workers_on_host: int | None = None
+    """Where a scheduler has started several agents on each host, whose workers are to see one node."""
     horovod_host: str | None = None
     """Under `horovodrun`: this host's name as it was listed."""
     remarks: tuple[str, ...] = ()

@@ -40,6 +40,8 @@ class Environment:
     def __init__(self, config: Config, inherited: Mapping[str, str]) -> None:
         self._virtual = config.virtual_local_rank
         self._first_local_rank = config.first_local_rank
+        self._shares_host = config.workers_on_host is not None
+        on_host = config.workers_on_host or config.first_local_rank + config.workers
         self._is_horovod = config.horovod_host is not None
         self._devices = inherited.get("CUDA_VISIBLE_DEVICES")
         chosen = {name for name in _INTERFACE_FORMATS if inherited.get(name)} | _chosen_in_nccl_files(
@@ -55,13 +57,13 @@ class Environment:
         """The names whose values depend on the worker or the generation."""
         self.job_wide = {
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-            **({"OMP_NUM_THREADS": "1"} if config.workers > 1 else {}),
+            **({"OMP_NUM_THREADS": "1"} if (config.workers_on_host or config.workers) > 1 else {}),
             **{
                 name: value
                 for name, value in inherited.items()
                 if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE, *self.per_worker)
             },
-            "LOCAL_WORLD_SIZE": str(config.first_local_rank + config.workers),
+            "LOCAL_WORLD_SIZE": str(on_host),
             "ROLE_NAME": config.role,
             "TORCHELASTIC_RUN_ID": config.rendezvous.terms.job_id,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
@@ -72,10 +74,10 @@ class Environment:
         values: dict[str, object] = {
             "RANK": assignment.rank_of(local_rank),
             "LOCAL_RANK": 0 if self._virtual else on_host,
-            "GROUP_RANK": assignment.node_rank,
+            "GROUP_RANK": assignment.host_rank if self._shares_host else assignment.node_rank,
             "ROLE_RANK": assignment.first_role_rank + position,
             "WORLD_SIZE": assignment.world_size,
-            "GROUP_WORLD_SIZE": assignment.node_count,
+            "GROUP_WORLD_SIZE": assignment.host_count if self._shares_host else assignment.node_count,
             "ROLE_WORLD_SIZE": assignment.role_size,
             "MASTER_ADDR": assignment.store_address,
             "MASTER_PORT": assignment.store.port,

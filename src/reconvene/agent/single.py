@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from reconvene.agent import failures
-from reconvene.agent.agent import Agent
+from reconvene.agent.agent import Agent, Companion
 from reconvene.agent.children import Keeper
 from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
@@ -24,14 +25,23 @@ from reconvene.wire.connections import allow_many_connections
 LAST_FLUSH = 5.0
 
 
-def run(config: Config, output: Output | None = None, on_start: Callable[[Agent], None] | None = None) -> int:
+@dataclass(frozen=True)
+class Hooks:
+    on_start: Callable[[Agent], None] = lambda _: None
+    companions: Sequence[Companion] = ()
+    """They run for as long as the agent does."""
+    on_failure: Callable[[Agent, str], None] = lambda *_: None
+    """Given the summary, once it is on the console."""
+
+
+def run(config: Config, hooks: Hooks, output: Output | None = None) -> int:
     """The job's exit status. Raises UsageError before anything has started."""
     with contextlib.ExitStack() as cleanup:
         store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
         log_folder = LogFolder(config)
         cleanup.callback(log_folder.tidy)
         cleanup.enter_context(terminal_restored())
-        return asyncio.run(_run(config, store_socket, log_folder, output or Output(), on_start))
+        return asyncio.run(_run(config, store_socket, log_folder, output or Output(), hooks))
 
 
 async def _run(
@@ -39,7 +49,7 @@ async def _run(
     store_socket: StoreSocket,
     log_folder: LogFolder,
     output: Output,
-    on_start: Callable[[Agent], None] | None,
+    hooks: Hooks,
 ) -> int:
     environment = Environment(config, os.environ)
     keeper = Keeper(environment.job_wide)
@@ -55,27 +65,28 @@ async def _run(
             checkpoint=agent.departure.checkpoint,
             checkpoint_signal=config.checkpoint_signal,
         )
-        if on_start:
-            on_start(agent)
-        outcome = await agent.run()
+        hooks.on_start(agent)
+        outcome = await agent.run(hooks.companions)
     finally:
         starter.close()
         keeper.dismiss()
-    if outcome.status:
-        _explain(config.command.target, outcome, log_folder, output)
+    summary = _explain(config.command.target, outcome, log_folder, output) if outcome.status else None
     await _flush(output, agent.departure.told_to_stop)
+    if summary is not None:
+        hooks.on_failure(agent, summary)
     return outcome.status
 
 
-def _explain(name: str, outcome: Outcome, log_folder: LogFolder, output: Output) -> None:
+def _explain(name: str, outcome: Outcome, log_folder: LogFolder, output: Output) -> str:
     log_folder.tidy()
     kept = log_folder.path if log_folder.path and os.path.isdir(log_folder.path) else None
-    output.say(failures.summary(name, outcome, kept))
+    output.say(summary := failures.summary(name, outcome, kept))
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         try:
             failures.write_error_file(path, outcome, socket.gethostname())
         except OSError as error:
             output.say(f"cannot write to {path}: {error.strerror}")
+    return summary
 
 
 async def _flush(output: Output, told_to_stop: asyncio.Event) -> None:

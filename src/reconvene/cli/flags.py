@@ -65,6 +65,8 @@ FLAGS = (
         values.one_signal,
         ours=True,
     ),
+    Flag("requeue", "under Slurm, requeue the job after that save", ours=True),
+    Flag("health-port", "answer liveness probes over HTTP", "PORT", values.fixed_port, ours=True),
     Flag("hosts", "start an agent on each, over ssh", "HOST[:SLOTS],...", str, short="H", ours=True),
     Flag("hostfile", "the same, from a file", "FILE", str, ours=True),
     Flag(

@@ -33,6 +33,22 @@ class Flag:
         return self.name.replace("-", "_")
 
 
+@dataclass(frozen=True)
+class Blurb:
+    """What --help says besides the flags."""
+
+    command: str
+    description: str
+    epilog: str
+
+
+RUN = Blurb(
+    "run",
+    "Start a training job, as torchrun does.",
+    "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
+)
+
+
 def checked(parse: Callable[[str], T], source: str, text: str) -> T:
     try:
         return parse(text)
@@ -46,32 +62,34 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(
-    flags: Sequence[Flag], argv: Sequence[str], variables: Mapping[str, str]
+    flags: Sequence[Flag], argv: Sequence[str], variables: Mapping[str, str], *, defaults: bool = True
 ) -> tuple[argparse.Namespace, list[str]]:
-    """Each flag's value, and the script with its arguments, which argparse never sees."""
-    ours, command = _split(flags, list(argv))
-    given = _parser(flags).parse_args(ours)
+    """Each flag's value, and the script with its arguments. Without `defaults`, an open flag is None."""
+    typed, command = read(flags, argv, RUN)
     options = argparse.Namespace()
     for flag in flags:
-        source, text = f"--{flag.name}", getattr(given, flag.key)
+        source, text = f"--{flag.name}", getattr(typed, flag.key)
         variable = f"PET_{flag.key.upper()}"
         if text is None and flag.from_variable and variable in variables:
             source, text = variable, variables[variable].strip() and variables[variable]
             text = text or flag.empty_means
         elif text is not None and flag.many:
             text = ",".join(text)
-        text = flag.default if text is None or (flag.may_be_empty and not text) else text
+        if text is None or (flag.may_be_empty and not text):
+            text = flag.default if defaults else None
         setattr(options, flag.key, None if text is None else checked(flag.parse, source, text))
     return options, command
 
 
-def _parser(flags: Sequence[Flag]) -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="reconvene run",
-        usage="%(prog)s [flags] SCRIPT [arguments]",
-        description="Start a training job, as torchrun does.",
-        epilog="Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
-    )
+def read(flags: Sequence[Flag], argv: Sequence[str], blurb: Blurb) -> tuple[argparse.Namespace, list[str]]:
+    """Each flag's text as typed, and the script with its arguments, which argparse never sees."""
+    ours, command = _split(flags, list(argv))
+    return _parser(flags, blurb).parse_args(ours), command
+
+
+def _parser(flags: Sequence[Flag], blurb: Blurb) -> argparse.ArgumentParser:
+    usage = "%(prog)s [flags] SCRIPT [arguments]"
+    parser = Parser(f"reconvene {blurb.command}", usage, blurb.description, blurb.epilog)
     for flag in flags:
         names = [f"-{flag.short}"] * bool(flag.short) + [f"--{flag.name}"]
         text = f"{flag.help} (default: {flag.default})" if flag.default else flag.help

@@ -10,11 +10,13 @@ from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, 
 HELP = """\
 usage: reconvene run [flags] SCRIPT [arguments]
        reconvene horovodrun [flags] COMMAND
+       reconvene manifest --image IMAGE [flags] SCRIPT [arguments]
        reconvene serve [--host ADDRESS] [--port PORT]
 
 commands:
   run         start a training job; takes torchrun's flags (see reconvene run --help)
   horovodrun  start a Horovod job; takes horovodrun's flags
+  manifest    write the YAML that runs such a job on Kubernetes
   serve       be a stable rendezvous endpoint for jobs whose nodes all come and go
 
   --version   print the version
@@ -23,13 +25,33 @@ commands:
 
 def main(argv: list[str] | None = None) -> int:
     _fill_standard_descriptors()
+    if os.getpid() == 1 and (status := _be_init()) is not None:
+        return status
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except (UsageError, LauncherError, OSError) as error:
-        print(f"reconvene: {error}", file=sys.stderr)
+        _complain(str(error))
         return USAGE if isinstance(error, UsageError) else LAUNCHER_FAILED
     except KeyboardInterrupt:
         return signal_status(signal.SIGINT)
+
+
+def _be_init() -> int | None:
+    """None in the child that is to carry out the command."""
+    from reconvene.processes.init import fork_command
+
+    exit_code = fork_command()
+    if exit_code is None or exit_code >= 0:
+        return exit_code
+    _complain(f"the launcher was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})")
+    return signal_status(-exit_code)
+
+
+def _complain(text: str) -> None:
+    from reconvene.clusters.kubernetes import leave_termination_message
+
+    print(f"reconvene: {text}", file=sys.stderr)
+    leave_termination_message(text)
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -42,6 +64,10 @@ def _dispatch(argv: list[str]) -> int:
             from reconvene.cli.horovodrun import horovodrun
 
             return horovodrun(rest)
+        case ["manifest", *rest]:
+            from reconvene.cli.manifest import manifest
+
+            sys.stdout.write(manifest(rest))
         case ["serve", *rest]:
             from reconvene.cli.serve import serve
 

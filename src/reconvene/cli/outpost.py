@@ -7,7 +7,7 @@ import sys
 from msgspec.structs import replace
 
 from reconvene.agent.config import TOKEN_VARIABLE, Config
-from reconvene.cli import grammar
+from reconvene.cli import etcd, grammar
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.run import configure
 from reconvene.clusters import outpost
@@ -44,10 +44,11 @@ def _configure(mission: Mission) -> Config:
 def _overrides(mission: Mission, variables: dict[str, str]) -> dict[str, object]:
     """Of the user's flags."""
     # All agents start at once, and one that is late joins all the same.
-    conf = {"last_call_timeout": "0", **grammar.parse(FLAGS, mission.argv, variables)[0].rdzv_conf}
+    options, _ = grammar.parse(FLAGS, mission.argv, variables)
+    conf = {"last_call_timeout": "0", **options.rdzv_conf}
     overrides: dict[str, object] = {
         "nnodes": tuple(mission.nnodes),
-        "rdzv_backend": "c10d",
+        "rdzv_backend": options.rdzv_backend if options.rdzv_backend in etcd.BACKENDS else "c10d",
         "rdzv_id": mission.job_id,
         "rdzv_conf": conf,
         "token_file": None,

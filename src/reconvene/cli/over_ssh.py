@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reconvene.agent.config import TOKEN_VARIABLE
-from reconvene.cli import grammar, values
+from reconvene.cli import etcd, grammar, values
 from reconvene.cli.credentials import credentials
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.rendezvous import timings
@@ -30,6 +30,10 @@ def run_on_hosts(argv: Sequence[str]) -> int:
         raise UsageError("no script given; usage: reconvene run [flags] SCRIPT [arguments]")
     if options.standalone or options.node_rank:
         raise UsageError("a list of hosts cannot go with --standalone or --node-rank")
+    if options.requeue or options.health_port:
+        raise UsageError("a list of hosts cannot go with --requeue or --health-port")
+    if options.rdzv_backend in etcd.BACKENDS and not options.rdzv_endpoint:
+        raise UsageError(f"--rdzv-backend={options.rdzv_backend} needs --rdzv-endpoint")
     listed = listed_hosts(options)
     everyone = (1, values.MAX_NODES) if options.host_discovery_script else (len(listed), len(listed))
     low, high = options.nnodes or everyone

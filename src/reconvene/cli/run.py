@@ -1,6 +1,7 @@
 """`reconvene run`: from words and variables to the agent's configuration."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import signal
@@ -15,6 +16,8 @@ from reconvene.cli import grammar, values
 from reconvene.cli.command import command
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.rendezvous import rendezvous
+from reconvene.cli.scheduled import surroundings
+from reconvene.cli.scheduler_hooks import scheduler_hooks
 from reconvene.cli.worker_count import worker_count
 from reconvene.errors import UsageError
 from reconvene.membership.model import Timings
@@ -23,12 +26,15 @@ SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def run(argv: Sequence[str]) -> int:
-    options, _ = grammar.parse(FLAGS, argv, os.environ)
-    if any(each is not None for each in (options.hosts, options.hostfile, options.host_discovery_script)):
+    given, _ = grammar.parse(FLAGS, argv, os.environ, defaults=False)
+    if any(each is not None for each in (given.hosts, given.hostfile, given.host_discovery_script)):
         from reconvene.cli.over_ssh import run_on_hosts
 
         return run_on_hosts(argv)
-    return single.run(configure(argv, os.environ))
+    around = surroundings(given, os.environ)
+    config = around.adapt(configure(argv, {**os.environ, **around.variables(given)}))
+    with contextlib.ExitStack() as cleanup:
+        return single.run(config, scheduler_hooks(given, around, config, cleanup))
 
 
 def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: object) -> Config:

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 
 from reconvene.agent.config import Streams
+from reconvene.wire.addresses import parse_port
 
 MAX_NODES = 4096
 MAX_NAME = 512
@@ -49,6 +50,12 @@ def name(text: str) -> str:
     if len(text) > MAX_NAME or not text.isprintable():
         raise ValueError(f"expected at most {MAX_NAME} printable characters")
     return text
+
+
+def fixed_port(text: str) -> int:
+    if not (port := parse_port(text)):
+        raise ValueError("expected a port from 1 to 65535")
+    return port
 
 
 def module_names(text: str) -> list[str]:

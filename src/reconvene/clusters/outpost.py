@@ -59,7 +59,7 @@ def serve(configure: Callable[[Mission], Config]) -> int:
     try:
         _move_in(mission)
         with _mailbox(mission, output):
-            status = single.run(configure(mission), output, on_start)
+            status = single.run(configure(mission), single.Hooks(on_start), output)
     except (UsageError, LauncherError, OSError) as error:
         output.say(f"{mission.host}: {str(error).removeprefix('--no-python: ')}")
         status = USAGE if isinstance(error, UsageError) else LAUNCHER_FAILED

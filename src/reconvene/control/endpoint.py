@@ -1,7 +1,9 @@
 """The rendezvous endpoint as one agent sees it: a directory to ask, and maybe to serve."""
 
 import asyncio
+import contextlib
 import errno
+import time
 from collections.abc import Callable
 
 from reconvene.control import store_relay
@@ -13,12 +15,13 @@ from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 from reconvene.wire.channel import Channel
 from reconvene.wire.connections import dial, serve
-from reconvene.wire.errors import WireError
+from reconvene.wire.errors import Unreachable, WireError
 from reconvene.wire.handshake import DEADLINE, Credentials
 from reconvene.wire.resolver import Resolver
 
 # Short, so that a running job finds a reborn directory before that lets a second run be founded.
 KNOCK_DEADLINE = 1.0
+RESOLVE_AGAIN = 3.0
 
 
 class EndpointClient:
@@ -34,7 +37,9 @@ class EndpointClient:
         self._should_host = bool(hosts)
         self._spawn = spawn
         self._say = say
-        self._resolver = Resolver("localhost" if addresses.is_own_name(endpoint.host) else endpoint.host)
+        is_here = hosts or addresses.is_own_name(endpoint.host)
+        self._resolver = Resolver("localhost" if is_here else endpoint.host)
+        self._resolved_at = 0.0
         self._channel: Channel | None = None
         self._withdrawals = 0
         self._service: DirectoryService | None = None
@@ -49,6 +54,7 @@ class EndpointClient:
         async def exchange() -> None:
             answer: directory.Answer
             try:
+                await self._hang_up_if_moved()
                 if self._channel is None or self._channel.closed:
                     self._channel = await self._dial()
                 if self._withdrawals != withdrawals:
@@ -90,6 +96,16 @@ class EndpointClient:
             serve(listener, SERVICE, Credentials(), service.attend, handle_foreign=self._relay)
         )
         task.add_done_callback(lambda _: listener.close())  # It may be cancelled before it began.
+
+    async def _hang_up_if_moved(self) -> None:
+        """The name's old address may have gone to another host, whose directory answers just as well."""
+        channel = self._channel
+        if channel and time.monotonic() > self._resolved_at + RESOLVE_AGAIN:
+            self._resolved_at = time.monotonic()
+            with contextlib.suppress(Unreachable):
+                now_at = map(addresses.parse_ip, await self._resolver.resolve())
+                if addresses.parse_ip(channel.far) not in now_at and not addresses.is_local(channel.far):
+                    channel.close()
 
     async def _dial(self) -> Channel:
         self._serve_if_free()

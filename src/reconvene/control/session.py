@@ -18,7 +18,7 @@ from reconvene.membership.arbiter import Swap
 from reconvene.membership.decree import Decree
 from reconvene.membership.knocker import Listing
 from reconvene.membership.model import LOOPBACK, Node
-from reconvene.membership.peer import Peer
+from reconvene.membership.peer import Leading, Peer
 from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 from reconvene.wire.channel import Channel
@@ -65,6 +65,19 @@ class Session:
     def decree(self) -> Decree | None:
         """The latest that this node knows of."""
         return self._peer.context.ledger.decree
+
+    @property
+    def lacks_nodes(self) -> bool:
+        """This node coordinates a run that has too few to go on."""
+        role, terms = self._peer.role, self._peer.context.ledger.terms
+        if not (isinstance(role, Leading) and role.coordinator.in_office):
+            return False
+        return not terms.is_met_by([seat.node for seat in role.coordinator.seats.present.values()])
+
+    @property
+    def coordinates(self) -> bool:
+        """Now, or when the job ended."""
+        return isinstance(self._peer.role, Leading) and self._peer.role.coordinator.in_office
 
     def report(self, report: e.Report) -> None:
         self._step(report)

@@ -73,6 +73,12 @@ class RollCalled(Value, frozen=True):
     roll: Roll
 
 
+class Withdrawn(Value, frozen=True):
+    """So many of the job's nodes in all have been taken away by its scheduler."""
+
+    count: int
+
+
 class Retire(Value, frozen=True):
     goodbye: Goodbye
 
@@ -85,7 +91,7 @@ class Stopped(Value, frozen=True):
     """After `Finish`: no worker is left."""
 
 
-Report = Loaded | Prepared | WorkerFailed | WorkersExited | RollCalled | Retire | Leave | Stopped
+Report = Loaded | Prepared | WorkerFailed | WorkersExited | RollCalled | Withdrawn | Retire | Leave | Stopped
 Event = Tick | Connected | Received | Closed | Answered | Ruled | Report
 
 

@@ -44,6 +44,8 @@ class Member:
                 self.state = replace(state, exited=True)
             case e.RollCalled(roll):
                 self.state = replace(state, roll=roll)
+            case e.Withdrawn(withdrawn) if withdrawn > state.withdrawn:
+                self.state = replace(state, withdrawn=withdrawn)
             case e.Stopped():
                 self.stopped = True
             case e.Retire(goodbye) if not self.finished:

@@ -45,6 +45,7 @@ class State(Message, frozen=True):
     failed_ranks: tuple[int, ...] = ()
     exited: bool = False
     roll: Roll = Roll()
+    withdrawn: int = 0
     goodbye: Goodbye | None = None
     leaving: Outcome | None = None
     """Why, and how the job ends if it cannot do without this node."""

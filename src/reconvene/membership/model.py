@@ -47,10 +47,13 @@ class Terms(Value, frozen=True):
     """Decrees are recorded at an arbiter, which takes the place of a majority."""
     irreplaceable: bool = False
     """No node will come in the place of one that has ended."""
+    withdrawn: int = 0
+    """Nodes that the scheduler has taken away while it lets the job run. They lower the minimum."""
 
     def is_met_by(self, nodes: Collection["Node"], *, founding: bool = False) -> bool:
         needed = max(self.least_workers, self.founding_workers * founding)
-        return len(nodes) >= self.min_nodes and (not needed or sum(node.workers for node in nodes) >= needed)
+        has_workers = not needed or sum(node.workers for node in nodes) >= needed
+        return len(nodes) >= max(self.min_nodes - self.withdrawn, 1) and has_workers
 
     @property
     def nnodes(self) -> str:

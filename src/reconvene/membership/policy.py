@@ -12,6 +12,9 @@ from reconvene.membership.seats import Seat
 from reconvene.membership.waiting import headcount, silence_of, unprepared
 from reconvene.membership.wording import some
 
+# How long a scheduler gets to notice a node's end, where no other can come in its place.
+LAST_WORD = 20.0
+
 
 def successor(review: Review, refused_alive: Node | None) -> Decree | None:
     decree: Decree | None
@@ -21,6 +24,11 @@ def successor(review: Review, refused_alive: Node | None) -> Decree | None:
             "open the firewall between the nodes, or the job may not survive the loss of its coordinator"
         )
         decree = replace(review.decree, trusts_refusals=False, reason=reason)
+    elif (
+        withdrawn := max(s.state.withdrawn for s in review.seats.present.values())
+    ) > review.terms.withdrawn:
+        reason = "the scheduler has taken a node from the job, and lets the rest run"
+        decree = replace(review.decree, terms=replace(review.terms, withdrawn=withdrawn), reason=reason)
     else:
         decree = _while_running(review) if review.decree.store else _while_paused(review)
     return decree and replace(decree, number=review.decree.number + 1)
@@ -85,6 +93,10 @@ def _while_paused(review: Review) -> Decree | None:
     short = not review.suffice(members)
     if review.goodbyes and (short or not decree.recovering or not review.last_goodbye()):
         return review.regroup("")
+    if short and terms.irreplaceable:
+        return review.give_up(
+            review.since, f"the scheduler to let the job shrink: {decree.reason}", LAST_WORD
+        )
     if short:
         return review.give_up(review.since, headcount(context, review.seats))
     if slow := unprepared(context, review.seats):

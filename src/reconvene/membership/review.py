@@ -1,5 +1,6 @@
 """One look at a run in which every voter is present, dead or silent, and the pause that may come of it."""
 
+import math
 from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
@@ -73,11 +74,12 @@ class Review:
     def end(self, outcome: Outcome) -> Decree:
         return replace(self.decree, outcome=outcome)
 
-    def give_up(self, since: float, waiting_for: str) -> Decree | None:
-        if not self.context.clock.reached(since + self.context.timings.join):
+    def give_up(self, since: float, waiting_for: str, at_most: float = math.inf) -> Decree | None:
+        patience = min(self.context.timings.join, at_most)
+        if not self.context.clock.reached(since + patience):
             return None
         status = NODE_LOST if self.decree.generation else NEVER_FORMED
-        return self.end(Outcome(status, gave_up(self.context, waiting_for)))
+        return self.end(Outcome(status, gave_up(patience, waiting_for)))
 
     def regroup(self, reason: str, charged: Decree | None = None) -> Decree:
         """A pause, or the end if that is what a goodbye leads to."""
@@ -99,8 +101,6 @@ class Review:
         leaving = (seat.state.leaving for id, seat in self.seats.present.items() if id in ledger.voters)
         if short and (outcome := next(filter(None, leaving), None)):
             return self.end(outcome)
-        if short and self.terms.irreplaceable and not any(e.node.id in self.silent for e in self.gone):
-            return self.end(Outcome(NODE_LOST, f"{reason}, and the job cannot go on with fewer nodes"))
         if self.terms.needs_survivor and self.decree.recovering and not recovering:
             return self.end(Outcome(1, "; ".join(filter(None, [self.decree.reason, "no worker is left"]))))
 

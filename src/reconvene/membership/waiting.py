@@ -62,8 +62,8 @@ def silence_of(entries: Sequence[Entry]) -> str:
     return f"word from {some(entries, lambda entry: entry.node.name)}, gone silent"
 
 
-def gave_up(context: Context, waiting_for: str) -> str:
-    return f"gave up after {context.timings.join:g} s waiting for {waiting_for}"
+def gave_up(seconds: float, waiting_for: str) -> str:
+    return f"gave up after {seconds:g} s waiting for {waiting_for}"
 
 
 class Wait:
@@ -90,7 +90,7 @@ class Wait:
         context = self._context
         patience = context.timings.join + (0.0 if context.ledger.decree else context.timings.arrival)
         if self._adrift_since is not None and context.clock.reached(self._adrift_since + patience):
-            return gave_up(context, self._what)
+            return gave_up(context.timings.join, self._what)
         pause = REMINDER if self._what == self._said else QUIET
         if self._what and context.clock.awake >= max(self._since + QUIET, self._said_at + pause):
             self._said, self._said_at = self._what, context.clock.awake

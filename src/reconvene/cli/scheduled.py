@@ -1,0 +1,120 @@
+"""Defaults for the flags from whatever started this agent: srun, mpirun or Kubernetes.
+
+They take the form of PET_* variables, and only for flags that the user has left open.
+"""
+
+import argparse
+import dataclasses
+import socket
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from reconvene.agent.config import Config
+from reconvene.clusters import kubernetes, mpi, slurm
+from reconvene.clusters.task import Task
+from reconvene.errors import UsageError
+from reconvene.wire.addresses import Endpoint
+
+# Below the system's own ports, and torchrun's. Jobs that get the same one share its directory.
+PORTS = range(20000, 29000)
+
+Defaults = dict[str, object]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    defaults: Defaults = field(default_factory=dict)
+    step: slurm.Step | None = None
+    task: Task | None = None
+    """Only if the job's nodes are this task and its fellows."""
+    is_findable: bool = False
+    """The user has named the job and its place, so nodes may come that are no tasks of ours."""
+    pod: kubernetes.Pod | None = None
+
+    def adapt(self, config: Config) -> Config:
+        """What no flag can say."""
+        meeting, task = config.rendezvous, self.task
+        if self.pod and meeting.endpoint and meeting.hosts_endpoint is None:
+            is_host = self.pod.is_named(meeting.endpoint.host) or None
+            return dataclasses.replace(
+                config, rendezvous=dataclasses.replace(meeting, hosts_endpoint=is_host)
+            )
+        if task is None:
+            return config
+        if not task.has_own_devices:
+            first, in_all = task.local_number * config.workers, task.local_count * config.workers
+            config = dataclasses.replace(config, first_local_rank=first, workers_on_host=in_all)
+        is_whole = meeting.terms.min_nodes == meeting.terms.max_nodes == task.count
+        is_closed = is_whole and not self.is_findable
+        return dataclasses.replace(
+            config,
+            rendezvous=dataclasses.replace(meeting, terms=replace(meeting.terms, irreplaceable=is_closed)),
+            host_order=task.number,
+            # The output of all tasks goes to one place.
+            remarks=() if task.number else config.remarks + _about_spares(task, meeting.terms.max_nodes),
+        )
+
+    def variables(self, given: argparse.Namespace) -> dict[str, str]:
+        open_ones = {key: value for key, value in self.defaults.items() if getattr(given, key) is None}
+        return {f"PET_{key.upper()}": str(value) for key, value in open_ones.items() if value is not None}
+
+
+def surroundings(given: argparse.Namespace, variables: Mapping[str, str]) -> Surroundings:
+    """`given` has None for each flag that neither the command line nor a variable sets."""
+    if "TORCHELASTIC_RUN_ID" in variables:  # A worker has started us, and the variables are its job's.
+        return Surroundings()
+    task = mpi.task(variables)
+    step = None if task else slurm.step(variables)
+    if task := (step.task if step else task):
+        defaults: Defaults = {"nproc_per_node": task.workers, "checkpoint_signal": step and "USR1"}
+        if not _is_job_of(task, given):
+            return Surroundings(defaults, step)
+        defaults |= _among_tasks(task, given, may_shrink=step is not None)
+        is_findable = bool(given.rdzv_id and (given.rdzv_endpoint or given.master_addr))
+        return Surroundings(defaults, step, task, is_findable)
+    if pod := kubernetes.pod(variables, socket.gethostname()):
+        return Surroundings(_among_pods(pod, given), pod=pod)
+    return Surroundings()
+
+
+def _is_job_of(task: Task, given: argparse.Namespace) -> bool:
+    """Not if each task is a job, or if the user puts one together from several steps."""
+    most = given.nnodes[1] if given.nnodes else task.count
+    is_placed = given.rdzv_endpoint or given.master_addr
+    return task.count > 1 and most > 1 and not given.standalone and (most == task.count or not is_placed)
+
+
+def _among_tasks(task: Task, given: argparse.Namespace, *, may_shrink: bool) -> Defaults:
+    is_range = given.nnodes and given.nnodes[0] < given.nnodes[1]
+    is_dynamic = given.node_rank is None and (may_shrink or is_range)
+    backend = given.rdzv_backend or ("c10d" if is_dynamic else "static")
+    defaults: Defaults = {"nnodes": task.count, "rdzv_id": task.job_id, "rdzv_backend": backend}
+    if backend == "static":
+        defaults["node_rank"] = task.number
+    if backend in ("static", "c10d") and not given.rdzv_endpoint:
+        if not (host := given.master_addr or task.first_host):
+            raise UsageError(
+                "mpirun does not say where the ranks can meet; give --master-addr=ONE_OF_THE_HOSTS"
+            )
+        port = given.master_port or PORTS[zlib.crc32((task.job_id or "").encode()) % len(PORTS)]
+        defaults["rdzv_endpoint"] = Endpoint(host, port)
+    return defaults
+
+
+def _about_spares(task: Task, places: int) -> tuple[str, ...]:
+    return (f"--nnodes counts tasks, so {task.count - places} of them are spares",) * (task.count > places)
+
+
+def _among_pods(pod: kubernetes.Pod, given: argparse.Namespace) -> Defaults:
+    if not given.nnodes or given.nnodes[1] == 1 or given.standalone:
+        return {}
+    defaults: Defaults = {"rdzv_id": pod.job}
+    if given.rdzv_backend in (None, "static"):
+        defaults["node_rank"] = pod.index
+        # Without a Master, the operator says nothing but how many pods there are.
+        if pod.first_pod and not (given.master_addr or given.rdzv_endpoint):
+            defaults |= {"master_addr": pod.first_pod, "master_port": kubernetes.PYTORCHJOB_PORT}
+    return defaults

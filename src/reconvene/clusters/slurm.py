@@ -1,0 +1,130 @@
+"""What a Slurm step's variables say, and the two things that we ask of Slurm itself."""
+
+import asyncio
+import contextlib
+import subprocess
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from reconvene.agent.agent import Agent
+from reconvene.clusters.node_list import expand_counts, expand_nodes
+from reconvene.clusters.task import Task, number_in
+from reconvene.errors import UsageError
+from reconvene.membership import events as e
+from reconvene.membership.model import HEARTBEAT
+
+T = TypeVar("T")
+
+# From here up, a step is the batch script's or an interactive shell's.
+SPECIAL_STEPS = 0xFFFFFFF0
+COMMAND_DEADLINE = 20.0
+LONGEST_PAUSE = 10.0
+
+
+@dataclass(frozen=True)
+class Step:
+    job: str
+    tasks_by_node: Mapping[str, int]
+    task: Task
+
+
+def step(variables: Mapping[str, str]) -> Step | None:
+    """None unless srun started this very command, and not a shell in which it was typed."""
+    if not variables.get("SLURM_STEP_NODELIST") or "SLURM_PTY_PORT" in variables:
+        return None
+    number = number_in(variables, "SLURM_STEP_ID" if "SLURM_STEP_ID" in variables else "SLURM_STEPID")
+    if number >= SPECIAL_STEPS:
+        return None
+    job = str(number_in(variables, "SLURM_JOB_ID"))
+    nodes = _expanded(variables, "SLURM_STEP_NODELIST", expand_nodes)
+    counts = _expanded(variables, "SLURM_STEP_TASKS_PER_NODE", expand_counts)
+    if len(counts) != len(nodes):
+        raise UsageError(
+            f"SLURM_STEP_TASKS_PER_NODE is for {len(counts)} nodes, but the step has {len(nodes)}"
+        )
+    here = counts[number_in(variables, "SLURM_NODEID", len(nodes))]
+    binding = variables.get("SLURM_GPU_BIND") or variables.get("SLURM_GPUS_PER_TASK", "")
+    is_bound = bool(binding) and not binding.endswith("none")
+    task = Task(
+        number=number_in(variables, "SLURM_PROCID", sum(counts)),
+        count=sum(counts),
+        local_number=number_in(variables, "SLURM_LOCALID", here),
+        local_count=here,
+        first_host=nodes[0],
+        job_id=f"slurm-{job}.{number}",
+        workers=max(_gpus(variables), 1) if is_bound or here == 1 else 1,
+        has_own_devices=is_bound,
+    )
+    return Step(job, dict(zip(nodes, counts, strict=True)), task)
+
+
+def first_node(variables: Mapping[str, str]) -> str | None:
+    """Of the allocation, if we are in one."""
+    name = "SLURM_JOB_NODELIST"
+    return _expanded(variables, name, expand_nodes)[0] if variables.get(name) else None
+
+
+async def report_lost_nodes(step: Step, agent: Agent) -> None:
+    """No variable shows --no-kill. But a job that still runs after Slurm took a node from it has that."""
+    pause = HEARTBEAT
+    while True:
+        await asyncio.sleep(pause)
+        if not agent.session.lacks_nodes:
+            pause = HEARTBEAT
+            continue
+        pause = min(2 * pause, LONGEST_PAUSE)
+        if (left := await _nodes_left(step.job)) is not None:
+            lost = sum(count for node, count in step.tasks_by_node.items() if node not in left)
+            agent.session.report(e.Withdrawn(lost))
+
+
+def requeue(job: str) -> str:
+    """What to tell the user."""
+    command = ["scontrol", "requeue", job]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=COMMAND_DEADLINE
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"cannot requeue job {job}: {error}"
+    return f"cannot requeue job {job}: {done.stderr.strip()}" if done.returncode else f"requeued job {job}"
+
+
+async def _nodes_left(job: str) -> set[str] | None:
+    """None if Slurm does not say, or the job is being ended."""
+    with contextlib.suppress(OSError, ValueError):
+        squeue = await asyncio.create_subprocess_exec(
+            *("squeue", "--noheader", f"--jobs={job}", "--format=%A %T %N"),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        try:
+            async with asyncio.timeout(COMMAND_DEADLINE):
+                output, _ = await squeue.communicate()
+        finally:
+            if squeue.returncode is None:
+                squeue.kill()
+                await squeue.wait()
+        # An array's id also lists its other elements.
+        for words in map(str.split, output.decode().splitlines()):
+            if words[:2] == [job, "RUNNING"] and len(words) == 3:
+                return set(expand_nodes(words[2]))
+    return None
+
+
+def _gpus(variables: Mapping[str, str]) -> int:
+    if not variables.get("SLURM_GPUS_ON_NODE"):
+        return 0
+    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if name in variables:
+            return len(list(filter(None, variables[name].split(","))))
+    return number_in(variables, "SLURM_GPUS_ON_NODE")
+
+
+def _expanded(variables: Mapping[str, str], name: str, expand: Callable[[str], T]) -> T:
+    try:
+        return expand(variables.get(name, ""))
+    except ValueError as error:
+        raise UsageError(f"{name}={variables.get(name, '')[:200]!r}: {error}") from None

@@ -1,0 +1,131 @@
+"""`reconvene manifest`. A real API server checks its output in tests/kubernetes."""
+
+import re
+import shlex
+import sys
+
+import pytest
+import yaml
+
+from reconvene.cli.manifest import manifest
+from reconvene.cli.run import configure
+from reconvene.errors import UsageError
+from tests.support import ROOT, kubeflow
+
+AWKWARD = [
+    "--",
+    "y",
+    "no",
+    "1e3",
+    "0o7",
+    "null",
+    "",
+    "a: b\n---\n#",
+    "*x",
+    "é😀\x85\u2028\x1b",
+    "$(HOME)",
+    "$$",
+    "$$(A)",
+    "$x$",
+]
+
+
+def objects(line, *more):
+    return {each["kind"]: each for each in yaml.safe_load_all(manifest(["--image=i", *line.split(), *more]))}
+
+
+def container(made):
+    if "TrainJob" in made:
+        return made["TrainJob"]["spec"]["trainer"]
+    spec = (
+        made["Job"]["spec"] if "Job" in made else made["PyTorchJob"]["spec"]["pytorchReplicaSpecs"]["Worker"]
+    )
+    return spec["template"]["spec"]["containers"][0]
+
+
+def as_the_kubelet_passes_it(text):
+    return re.sub(r"\$\$|\$\(\w+\)", lambda match: "$" if match[0] == "$$" else "EXPANDED", text)
+
+
+@pytest.mark.parametrize(
+    ("kind", "nnodes", "variables"),
+    [
+        ("job", "2:4", {}),
+        ("job", "4", {}),
+        ("pytorchjob", "2:4", kubeflow.pytorch_job("t", 4, elastic=2)["t-worker-1"]),
+        ("trainjob", "4", kubeflow.train_job("t", 4)["t-node-0-1"]),
+    ],
+)
+def test_a_pod_runs_what_was_asked_for_with_its_arguments_as_typed(kind, nnodes, variables):
+    made = objects(
+        f"--kind={kind} --nnodes={nnodes} --gpus=8 --max_rest 3 --no-python echo --image", *AWKWARD
+    )
+    main = container(made)
+    assert main["command"] == ["reconvene", "run"]
+    config = configure(list(map(as_the_kubelet_passes_it, main["args"])), variables)
+    terms = config.rendezvous.terms
+    assert (terms.nnodes, terms.max_restarts, config.workers) == (nnodes, 3, 8)
+    assert list(config.command.arguments) == ["--image", *AWKWARD]
+
+
+@pytest.mark.parametrize("kind", ["job", "pytorchjob", "trainjob"])
+def test_the_token_is_new_and_only_in_the_secret(kind):
+    made, again = (objects(f"--kind={kind} --namespace=lab Train_LM.py") for _ in range(2))
+    secret = made.pop("Secret")
+    token = secret["stringData"]["token"]
+    assert secret["metadata"] == {"name": "train-lm-token", "namespace": "lab"}
+    assert len(token) == 64 and token not in str(made) + str(again)
+    assert container(made)["env"][-1]["valueFrom"] == {
+        "secretKeyRef": {"name": "train-lm-token", "key": "token"}
+    }
+    own = objects(f"--kind={kind} --token-secret=mine t.py")
+    assert "Secret" not in own and container(own)["env"][-1]["valueFrom"]["secretKeyRef"]["name"] == "mine"
+
+
+def test_a_pod_gets_more_grace_than_its_workers():
+    assert (
+        objects("--shutdown-timeout=100 t.py")["Job"]["spec"]["template"]["spec"][
+            "terminationGracePeriodSeconds"
+        ]
+        == 115
+    )
+
+
+@pytest.mark.parametrize("kind", ["job", "pytorchjob"])
+def test_etcd_is_passed_on(kind):
+    made = objects(f"--kind={kind} --nnodes=1:4 --rdzv-backend=etcd --rdzv-endpoint=a,b --no-python true")
+    config = configure(container(made)["args"], kubeflow.pytorch_job("t", 4, elastic=1)["t-worker-0"])
+    assert str(config.rendezvous.etcd) == "a:2379,b:2379"
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "usage: reconvene manifest"),
+        ("--name=My_Job t.py", "small letters"),
+        (f"--name={'a' * 46} t.py", "up to 45"),
+        ("--memory=32GB t.py", "such as 4, 500m or 32Gi"),
+        ("--volume=data t.py", "CLAIM:/FOLDER"),
+        ("--env=A t.py", "NAME=VALUE"),
+        ("--env=RECONVENE_TOKEN=x t.py", "--token-secret"),
+        ("--nproc-per-node=0 t.py", "from 1 to"),
+        ("--max-restarts=x t.py", "whole number"),
+        ("--node-rank=1 t.py", "no place in a manifest"),
+        ("--kind=trainjob --nnodes=1:2 t.py", "fixed size"),
+        ("--rdzv-backend=etcd t.py", "needs --rdzv-endpoint"),
+        ("--rdzv-conf=password=x t.py", "password_file"),
+        ("t.py \udcff", "not UTF-8"),
+    ],
+)
+def test_bad_input_is_refused_by_name(line, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        objects(line)
+
+
+def test_the_manuals_commands_write_manifests(launch):
+    text = (ROOT / "docs/kubernetes.md").read_text().replace("\\\n", "")
+    lines = re.findall(r"^reconvene (manifest .*?)(?: [>|].*)?$", text, re.MULTILINE)
+    assert lines
+    for line in lines:
+        job = launch(*shlex.split(line), launcher=(sys.executable, "-m", "reconvene")).ends_with(0)
+        assert "Secret" in [each["kind"] for each in yaml.safe_load_all(job.out)]

@@ -1,0 +1,175 @@
+"""What schedulers' variables come to, for the cases that the real ones here cannot show."""
+
+import random
+
+import pytest
+
+from reconvene.cli import grammar
+from reconvene.cli.flags import FLAGS
+from reconvene.cli.run import configure
+from reconvene.cli.scheduled import surroundings
+from reconvene.clusters.node_list import expand_counts, expand_nodes
+from reconvene.errors import UsageError
+
+STEP = {
+    "SLURM_JOB_ID": "77",
+    "SLURM_STEP_ID": "2",
+    "SLURM_STEP_NODELIST": "gpu[07-08]",
+    "SLURM_STEP_TASKS_PER_NODE": "1(x2)",
+    "SLURM_NODEID": "1",
+    "SLURM_PROCID": "1",
+    "SLURM_LOCALID": "0",
+}
+FOUR_TASKS = {"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_PROCID": "6", "SLURM_LOCALID": "2"}
+
+
+def config(flags="", **variables):
+    argv, variables = [*flags.split(), "--no-python", "true"], STEP | variables
+    given, _ = grammar.parse(FLAGS, argv, variables, defaults=False)
+    around = surroundings(given, variables)
+    return around.adapt(configure(argv, variables | around.variables(given)))
+
+
+@pytest.mark.parametrize(
+    ("variables", "workers", "first_local_rank"),
+    [
+        ({}, 1, 0),
+        ({"CUDA_VISIBLE_DEVICES": "0,1"}, 1, 0),
+        ({"SLURM_GPUS_ON_NODE": "8"}, 8, 0),
+        ({"SLURM_GPUS_ON_NODE": "8", "CUDA_VISIBLE_DEVICES": "4,5"}, 2, 0),
+        ({"SLURM_GPUS_ON_NODE": "4", "CUDA_VISIBLE_DEVICES": "0,1,2,3", **FOUR_TASKS}, 1, 2),
+        (
+            {
+                "SLURM_GPUS_ON_NODE": "8",
+                "SLURM_GPUS_PER_TASK": "2",
+                "CUDA_VISIBLE_DEVICES": "0,1",
+                **FOUR_TASKS,
+            },
+            2,
+            0,
+        ),
+        (
+            {
+                "SLURM_GPUS_ON_NODE": "4",
+                "SLURM_GPU_BIND": "single:1",
+                "CUDA_VISIBLE_DEVICES": "2",
+                **FOUR_TASKS,
+            },
+            1,
+            0,
+        ),
+        (
+            {"SLURM_GPUS_ON_NODE": "4", "SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none", **FOUR_TASKS},
+            1,
+            2,
+        ),
+        ({"SLURM_GPUS_ON_NODE": "8", "PET_NPROC_PER_NODE": "3"}, 3, 0),
+    ],
+)
+def test_each_gpu_gets_one_worker_whose_local_rank_finds_it(variables, workers, first_local_rank):
+    made = config(**variables)
+    assert (made.workers, made.first_local_rank) == (workers, first_local_rank)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_STEP_NODELIST": ""},
+        {"SLURM_STEP_ID": "4294967290"},
+        {"SLURM_PTY_PORT": "1"},
+        {"TORCHELASTIC_RUN_ID": "a"},
+    ],
+    ids=["batch script", "salloc's shell", "srun --pty", "inside a worker"],
+)
+def test_a_command_that_srun_did_not_start_is_a_job_of_its_own(variables):
+    assert config(**variables).rendezvous.terms.max_nodes == 1
+
+
+def test_a_job_that_spans_steps_keeps_the_id_and_the_ranks_that_it_would_have_anywhere():
+    meeting = config("--nnodes=6 --master-addr=head").rendezvous
+    assert (meeting.terms.job_id, meeting.node_rank, str(meeting.endpoint)) == ("none", 0, "head:29500")
+
+
+def test_etcd_takes_the_steps_size_and_id():
+    meeting = config("--rdzv-backend=etcd --rdzv-endpoint=a,b:1").rendezvous
+    assert (meeting.terms.job_id, meeting.terms.nnodes, str(meeting.etcd)) == (
+        "slurm-77.2",
+        "2",
+        "a:2379,b:1",
+    )
+
+
+def test_mpirun_inside_an_allocation_meets_on_its_first_node_and_ignores_its_daemons_step():
+    ranks = {
+        f"MV2_COMM_WORLD_{name}": text
+        for name, text in zip(("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"), "5814", strict=True)
+    }
+    made = config(SLURM_JOB_NODELIST="gpu[06-07]", **ranks)
+    meeting = made.rendezvous
+    assert (meeting.endpoint.host, meeting.node_rank, meeting.terms.nnodes) == ("gpu06", 5, "8")
+    assert (made.first_local_rank, made.workers_on_host) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("SLURM_STEP_NODELIST", "gpu[7-"),
+        ("SLURM_STEP_TASKS_PER_NODE", "1(x3)"),
+        ("SLURM_PROCID", "2"),
+        ("SLURM_JOB_ID", "--all"),
+    ],
+)
+def test_a_variable_that_makes_no_sense_is_named(name, text):
+    with pytest.raises(UsageError, match=name):
+        config(**{name: text})
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("n[08-10,15],gpu3", "n08 n09 n10 n15 gpu3"),
+        ("r[0-1]b[1-2]", "r0b1 r0b2 r1b1 r1b2"),
+        ("n[9-11].ib,a-[001]", "n9.ib n10.ib n11.ib a-001"),
+    ],
+)
+def test_node_lists(text, names):
+    assert expand_nodes(text) == names.split()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "a,",
+        "a b",
+        "n[]",
+        "n[2-1]",
+        "n[a]",
+        "n[[1]]",
+        "n]",
+        "n[0-99999999999]",
+        "[0-9]" * 40,
+        "n[1]" * 500,
+    ],
+)
+def test_bad_node_lists(text):
+    with pytest.raises(ValueError, match="expected"):
+        expand_nodes(text)
+
+
+def test_task_counts():
+    assert expand_counts("2(x3),1") == [2, 2, 2, 1]
+
+
+@pytest.mark.parametrize("expand", [expand_nodes, expand_counts])
+def test_random_text_is_expanded_or_refused(expand):
+    dice, expanded = random.Random(0), 0
+    for _ in range(20_000):
+        text = "".join(
+            dice.choices(["n", "[", "]", "-", ",", "0", "19", "(x", ")", " "], k=dice.randint(1, 9))
+        )
+        try:
+            expanded += bool(expand(text))
+        except ValueError as error:
+            assert str(error).startswith("expected")
+    assert expanded > 100
