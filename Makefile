@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-kubernetes lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses=3 $(ARGS)
+
+test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
+	.ci/install containerd=containerd runc=runc busybox=busybox-static iptables=iptables etcd=etcd-server \
+		/usr/lib/cni/bridge=containernetworking-plugins ip=iproute2 openssl=openssl
+	PATH="$(abspath $(VENV)/kubernetes/bin):$$PATH" $(BIN)/python -m pytest tests/kubernetes $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,6 +35,10 @@ bench: $(VENV)/.dev $(VENV)/torchft $(VENV)/horovod
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/kubernetes: | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 coredns
 
 # Its own requirements would bring another torch.
 $(VENV)/torchft: | $(BIN)/python
