@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/ucx/.ready
 	$(BIN)/python -m pytest --numprocesses=3 $(ARGS)
 
 test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.dev $(VENV)/torchft $(VENV)/horovod
+bench: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/torchft $(VENV)/horovod
 	$(BIN)/python -m benchmarks.launch
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.restart
@@ -32,6 +32,7 @@ bench: $(VENV)/.dev $(VENV)/torchft $(VENV)/horovod
 	$(BIN)/python -m benchmarks.healing
 	$(BIN)/python -m benchmarks.plugin
 	$(BIN)/python -m benchmarks.horovod
+	$(BIN)/python -m benchmarks.dask_close
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -39,6 +40,12 @@ $(BIN)/python:
 $(VENV)/kubernetes: | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \
 		kubernetes-server=1.34.3 kubernetes-client=1.34.3 coredns
+
+# Apart, because it brings another release of Dask.
+$(VENV)/ucx/.ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . distributed-ucxx-cu12==0.52.0
+	touch $@
 
 # Its own requirements would bring another torch.
 $(VENV)/torchft: | $(BIN)/python

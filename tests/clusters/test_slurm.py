@@ -165,3 +165,10 @@ def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm,
     assert [record["steps"] for record in events("enter")] == [0, 0, last, last]
     write("done", "")
     until(lambda: "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", "1"), "the job's end")
+
+
+def test_a_dask_cluster_of_the_steps_tasks(submit, write):
+    write("done", "")
+    job = submit("srun", "-N3", *RECONVENE, SCRIPTS / "dask_job.py").ends_with(0)
+    assert "crossed 2" in job.out and "ERROR" not in job.err
+    assert [name[:3] for name in job.records()[-1]["workers"]] == ["n09", "n10"]

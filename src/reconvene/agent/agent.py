@@ -104,6 +104,8 @@ class Agent:
                     crew.advance(stage)
                 case e.Release():
                     crew.release()
+                case e.Post(notice):
+                    crew.post(notice)
                 case e.Finish(outcome):
                     await self._finish(outcome)
                     return outcome

@@ -84,6 +84,7 @@ class Config:
     logs: Logs = field(default_factory=Logs)
     master: Endpoint | None = None
     """Where the user of a static one-node job expects the store."""
+    needs_store: bool = True
     warm: bool = True
     preload: tuple[str, ...] = ()
     signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS

@@ -21,7 +21,7 @@ from reconvene.control.links import Spawn
 from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Roll, Stage
 from reconvene.membership.wording import some
-from reconvene.processes.status import LINK_VARIABLE, Order, Place, Status
+from reconvene.processes.status import LINK_VARIABLE, Duty, Order, Place, Status
 
 
 class Crew:
@@ -51,6 +51,8 @@ class Crew:
         self.ticket = 0
         self.stop_signal: int = signal.SIGTERM
         self._generation: int | None = None
+        self._notice = ""
+        self._concluded = False
         self._unreported = 0
         self._refill: tuple[Assignment, str | None] | None = None
         self._stopping: dict[asyncio.Task[None], tuple[Stopping, Sequence[Worker]]] = {}
@@ -59,6 +61,7 @@ class Crew:
     def halt(self, keep: e.Keep, exit_status: int | None = None) -> None:
         """With a status, workers that wait for orders exit with it, so their own clean-up runs."""
         self._generation = self._refill = None
+        self._note_conclusion()
         leaving = [worker for worker in self.workers.values() if not worker.is_kept(keep)]
         for worker in leaving:
             worker.dismissed = True
@@ -113,6 +116,11 @@ class Crew:
     def release(self) -> None:
         self._tell_working(Order.RELEASE)
 
+    def post(self, notice: str) -> None:
+        self._notice = notice
+        for worker in self.workers.values():
+            worker.line.send(Order.NOTICE, notice)
+
     def forward(self, signum: int) -> None:
         """Not to their groups, where it would kill DataLoader workers or run their copy of the handler."""
         for worker in self.workers.values():
@@ -130,7 +138,9 @@ class Crew:
             return
         worker = process if isinstance(process, Worker) else None
         working = worker is not None and worker.generation == generation
-        if exit_code or not working:
+        self._note_conclusion()
+        is_failure = exit_code or not working or (worker and worker.duty is Duty.SERVANT)
+        if is_failure and not self._concluded:
             interrupted = worker is not None and worker.is_placed and not working
             failure = await failures.describe(process, exit_code, self._output, interrupted=interrupted)
             process.reported = True
@@ -154,6 +164,8 @@ class Crew:
                 self._send_alone(worker, assignment, interface)
             else:
                 self._place(worker, assignment, interface)
+            if self._notice:
+                worker.line.send(Order.NOTICE, self._notice)
             worker.line.listen(functools.partial(self._hear, worker))
             self._spawn(self.watch(worker))
 
@@ -190,7 +202,11 @@ class Crew:
             str(assignment.rank_of(each)): assignment.slots[each] for each in assignment.local_ranks
         }
         generation = assignment.generation + (order is Order.ALONE)
-        worker.line.send(order, Place(generation, assignment.slots[worker.local_rank], variables, neighbours))
+        slot, meeting = assignment.slots[worker.local_rank], self._config.rendezvous
+        address = meeting.local_address or assignment.address
+        worker.line.send(
+            order, Place(generation, slot, variables, neighbours, address, meeting.workers_secret)
+        )
 
     def _let_through_gate(self, worker: Worker) -> None:
         """One that never got past `rc.init`, while others did."""
@@ -212,8 +228,11 @@ class Crew:
             if worker.generation == self._generation:
                 worker.line.send(order)
 
+    def _note_conclusion(self) -> None:
+        self._concluded |= any(worker.has_concluded for worker in self.workers.values())
+
     def _call_roll(self) -> None:
-        roll = call_roll(self.workers.values(), self._generation)
+        roll = call_roll(self.workers.values(), self._generation, concluded=self._concluded)
         if roll != self.roll:
             self.roll = roll
             self._report(e.RollCalled(roll))

@@ -50,7 +50,7 @@ class Departure:
             self.told_to_stop.set()
 
     def _commits_state(self) -> bool:
-        return any(worker.is_in_function for worker in self._crew.workers.values())
+        return self._crew.roll.declared and any(w.is_in_function for w in self._crew.workers.values())
 
     def _retire(self, signum: int) -> None:
         def out_of_time() -> None:

@@ -36,6 +36,7 @@ async def describe(process: Process, exit_code: int, output: Output, *, interrup
     if isinstance(process, Worker) and process.status and process.status.raised:
         maybe_consequence = False
     excused = interrupted and (maybe_consequence or bool(process.killed_for) or exit_code == 0)
+    expendable = isinstance(process, Worker) and process.is_expendable
     return Failure(
         rank=process.rank,
         local_rank=process.local_rank,
@@ -45,8 +46,9 @@ async def describe(process: Process, exit_code: int, output: Output, *, interrup
         detail=recorded or printed or "",
         error_file=process.error_file.encode(errors="replace").decode() if recorded else "",
         maybe_consequence=maybe_consequence,
-        attempt=EXCUSED if excused else process.attempt,
+        attempt=EXCUSED if excused or expendable else process.attempt,
         killed_for=process.killed_for,
+        expendable=expendable,
     )
 
 

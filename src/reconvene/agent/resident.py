@@ -134,7 +134,9 @@ class Resident:
         for_flags = {name: value for name, value in variables.items() if not name.startswith("PET_")}
         config = self._configure(job["argv"], {"OMP_NUM_THREADS": "", **for_flags})
         command = dataclasses.replace(config.command, folder=job["folder"], import_path=tuple(job["path"]))
-        config = dataclasses.replace(config, command=command)
+        terms = msgspec.structs.replace(config.rendezvous.terms, **job["terms"])
+        meeting = dataclasses.replace(config.rendezvous, terms=terms)
+        config = dataclasses.replace(config, command=command, rendezvous=meeting, **job["settings"])
         environment = Environment(config, variables)
         if "OMP_NUM_THREADS" not in variables:
             environment.job_wide.pop("OMP_NUM_THREADS", None)

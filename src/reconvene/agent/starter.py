@@ -24,7 +24,7 @@ JOBS_BEFORE_SETTLING_IN = 4
 # Variables that Python, the loader or libraries read as they start, where we cannot see it.
 _READ_UNSEEN = re.compile(
     r"PYTHON|LD_|GLIBC_|MALLOC_|LC_|LANG$|TZ$|G?OMP_|KMP_|MKL|OPENBLAS_|DNNL_|ONEDNN_|ATEN_|C10_|GLOG_"
-    r"|TORCH_|PYTORCH_|TQDM_"
+    r"|TORCH_|PYTORCH_|TQDM_|DASK_|UCXX?_|RAPIDS_"
 )
 # These differ for each job. A library that reads one at import asks only whether it is set.
 _LABELS = {"TORCHELASTIC_RUN_ID", "PYTEST_CURRENT_TEST"}

@@ -18,7 +18,7 @@ MAX_SCRIPT = 4 * 1024 * 1024
 class StoreSocket:
     def __init__(self, config: Config) -> None:
         self.remark = ""
-        self.served = importlib.util.find_spec("torch") is not None
+        self.served = config.needs_store and importlib.util.find_spec("torch") is not None
         self._host = LOOPBACK if config.rendezvous.confined else None
         self._socket: socket.socket | None = None
         self._fixed = False

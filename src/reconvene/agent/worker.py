@@ -9,7 +9,7 @@ from reconvene.agent.streams import Stream
 from reconvene.agent.switchboard import Line
 from reconvene.membership.events import Keep
 from reconvene.membership.model import Roll, Stage
-from reconvene.processes.status import Phase, Status
+from reconvene.processes.status import Duty, Phase, Status
 
 _STAGES = {
     Phase.INSIDE: Stage.INSIDE,
@@ -51,6 +51,18 @@ class Worker(Process):
     status: Status | None = None
 
     @property
+    def duty(self) -> Duty | None:
+        return self.status.duty if self.status else None
+
+    @property
+    def is_expendable(self) -> bool:
+        return self.status is not None and self.duty is Duty.SERVANT and self.status.progressed
+
+    @property
+    def has_concluded(self) -> bool:
+        return self.duty is Duty.LEADER and not self.alive and self.child.exit_code.result() == 0
+
+    @property
     def is_placed(self) -> bool:
         """It has not given up its last generation."""
         return self.generation > (self.status.left if self.status else 0)
@@ -58,7 +70,8 @@ class Worker(Process):
     @property
     def is_parked(self) -> bool:
         """It waits for orders, so one to exit is heard."""
-        return self.status is not None and self.status.phase in (Phase.WAITING, Phase.STOPPED, Phase.SAVED)
+        waits = self.status is not None and self.status.phase in (Phase.WAITING, Phase.STOPPED, Phase.SAVED)
+        return waits or self.duty is Duty.SERVANT
 
     @property
     def at_gate(self) -> bool:
@@ -75,24 +88,26 @@ class Worker(Process):
     def is_kept(self, keep: Keep) -> bool:
         if keep is Keep.NONE or not self.alive:
             return False
-        if self.alone and not self.generation:
+        if self.duty is Duty.SERVANT or (self.alone and not self.generation):
             return keep is Keep.ALL and (self.status is None or self.status.heals)
         return self.status is not None and self.status.heals
 
 
-def call_roll(workers: Collection[Worker], generation: int | None) -> Roll:
+def call_roll(workers: Collection[Worker], generation: int | None, *, concluded: bool) -> Roll:
     """`generation` is the one that runs, if any."""
     living = [worker for worker in workers if worker.alive and not worker.dismissed]
     working = [worker for worker in workers if worker.generation == generation]
     current = [w.status for w in working if w.status and w.status.generation == generation and w.alive]
     all_current = bool(current) and len(current) == len(working)
     return Roll(
-        declared=any(worker.status for worker in living),
-        holds_state=any(worker.is_healable and worker.generation for worker in living),
+        declared=any(worker.duty is Duty.PEER for worker in living),
+        holds_state=any(w.is_healable and w.generation and w.duty is not Duty.SERVANT for w in living),
         ready=tuple(sorted(w.local_rank for w in living if w.is_healable and not w.is_placed)),
         awaited=() if generation else tuple(sorted(w.rank for w in living if w.is_placed)),
         stage=min(_STAGES.get(s.phase, Stage.OUTSIDE) for s in current) if all_current else Stage.OUTSIDE,
         finishes=min(status.finishes for status in current) if all_current else 0,
         failing=any(worker.status.raised for worker in workers if worker.status and not worker.reported),
         progressed=any(status.progressed for status in current),
+        notice=next((w.status.notice for w in living if w.status and w.status.notice), ""),
+        concluded=concluded,
     )

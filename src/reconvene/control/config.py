@@ -1,3 +1,5 @@
+import functools
+import secrets
 import ssl
 from dataclasses import dataclass, field
 
@@ -39,6 +41,14 @@ class Rendezvous:
         if self.etcd:
             return not self.local_address and all(is_loopback(member.host) for member in self.etcd.members)
         return self.endpoint is None or is_loopback(self.endpoint.host)
+
+    @functools.cached_property
+    def workers_secret(self) -> str:
+        """One that all nodes have without sending it, and that does not give the token away."""
+        if not (self.endpoint or self.etcd):
+            return secrets.token_hex(32)
+        has_token = bool(self.credentials.token)
+        return self.credentials.sign(b"workers", self.terms.job_id.encode()).hex() * has_token
 
     @property
     def job_key(self) -> bytes:

@@ -121,7 +121,15 @@ class Raised:
 class Consignment:
     """The brief and the work, packed once for all ranks and all tries."""
 
-    def __init__(self, work: Work, manner: Manner, stage: Stage, faults: Sequence[Fault] = ()) -> None:
+    def __init__(
+        self,
+        work: Work,
+        manner: Manner,
+        stage: Stage,
+        faults: Sequence[Fault] = (),
+        preload: Sequence[str] | None = None,
+    ) -> None:
+        """Without `preload`, that is chosen for this work and all earlier work together."""
         spawned = getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
         if imports.in_progress or getattr(spawned, "_inheriting", False):
             raise RuntimeError(
@@ -143,7 +151,7 @@ class Consignment:
         brief = Brief(manner, stage, os.getcwd(), path, sys.argv, main_file, modules, sources, coverage)
         self.files: list[BinaryIO] = [parcels.pack(brief, contents=contents), packed]
         preloads.want(["coverage"] if coverage else [])
-        self.preload = preloads.choose(contents, forms_group=manner.init)
+        self.preload = preload or preloads.choose(contents, forms_group=manner.init)
 
     def close(self) -> None:
         for file in self.files:

@@ -98,13 +98,26 @@ class Job:
         for which, pipe in resident.pipes.items():
             self._selector.register(pipe, selectors.EVENT_READ, functools.partial(self._pass_on, which))
 
-    def start(self, argv: Sequence[str], variables: Mapping[str, str], *, grace: float, excuse: bool) -> None:
-        """With `excuse`, the agent takes every exit for a success, and it is for us to stop the job."""
+    def start(
+        self,
+        argv: Sequence[str],
+        variables: Mapping[str, str],
+        *,
+        grace: float,
+        excuse: bool,
+        terms: Mapping[str, object] | None = None,
+        **settings: object,
+    ) -> None:
+        """With `excuse`, the agent takes every exit for a success, and it is for us to stop the job.
+
+        `terms` and `settings` are fields of `Terms` and `Config` that no flag sets.
+        """
         self._resident.grace, self._ranks_move = grace, not excuse
         flags = [f"--shutdown-timeout={grace}"]
         if self._consignment:
             flags.append(f"--preload={','.join(self._consignment.preload)}")
         job = {"argv": [*flags, *argv], "variables": dict(variables), "excuse": excuse}
+        job |= {"terms": dict(terms or {}), "settings": settings}
         self._order({**job, "folder": os.getcwd(), "path": [os.path.abspath(entry) for entry in sys.path]})
 
     def step(self, timeout: float | None) -> None:

@@ -73,6 +73,19 @@ def unpack(file: BinaryIO, *, in_rank: bool = False) -> Any:
     return value
 
 
+def as_bytes(file: BinaryIO) -> bytes:
+    """For a parcel that leaves this machine."""
+    with _own_reader(file) as reader:
+        return reader.read()
+
+
+def unpack_bytes(data: bytes, *, in_rank: bool = False) -> Any:
+    with nameless_file() as file:
+        file.write(data)
+        file.flush()
+        return unpack(file, in_rank=in_rank)
+
+
 def round_trip(value: object, *, in_rank: bool = False) -> Any:
     with pack(value, contents=None if in_rank else Contents()) as file:
         return unpack(file)

@@ -5,7 +5,7 @@ import contextlib
 import enum
 import re
 import signal
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from reconvene.launching import parcels, stacks
 from reconvene.launching.errors import GroupError, GroupTimeout
@@ -78,14 +78,18 @@ def of_timeout(headline: str, ranks: Sequence[Rank], struck: Mapping[Rank, Fault
 
 
 def as_raised(error: GroupError, ranks: Sequence[Rank]) -> BaseException:
+    parcel = next((rank.exception for rank in ranks if rank.number == error.rank and rank.exception), None)
+    return own_or(error, lambda: parcel and parcels.unpack(parcel))
+
+
+def own_or(error: GroupError, open_own: Callable[[], object]) -> BaseException:
     """The rank's own exception where that can be had, with all that we know as its cause."""
-    for rank in ranks:
-        with contextlib.suppress(Exception):
-            own = parcels.unpack(rank.exception) if rank.number == error.rank and rank.exception else None
-            # These would end the caller.
-            if isinstance(own, BaseException) and not isinstance(own, SystemExit | KeyboardInterrupt):
-                own.__cause__ = error
-                return own
+    with contextlib.suppress(Exception):
+        own = open_own()
+        # These would end the caller.
+        if isinstance(own, BaseException) and not isinstance(own, SystemExit | KeyboardInterrupt):
+            own.__cause__ = error
+            return own
     return error
 
 

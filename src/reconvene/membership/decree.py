@@ -87,6 +87,8 @@ class Decree(Value, frozen=True):
     """STOPPED or SAVED, if the workers are to get there."""
     released: tuple[int, int] = (0, 0)
     """The last generation in which an elastic function was allowed to return, and how often."""
+    notice: str = ""
+    """From the worker that leads the others, if one does."""
 
     def is_idle(self, node: Node) -> bool:
         return self.shares.get(node.id) == ()

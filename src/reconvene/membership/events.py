@@ -168,9 +168,15 @@ class Release(Value, frozen=True):
     """Every worker has finished the elastic function, so it may return."""
 
 
+class Post(Value, frozen=True):
+    """For all workers, also those that start later."""
+
+    notice: str
+
+
 class Finish(Value, frozen=True):
     outcome: Outcome
 
 
-Order = Halt | Prepare | Start | Advance | Release | Finish
+Order = Halt | Prepare | Start | Advance | Release | Post | Finish
 Effect = Dial | Send | Close | Ask | Petition | Withdraw | Say | Order

@@ -34,7 +34,8 @@ def after_failure(review: Review, failed: list[Seat], *, all_exited: bool = Fals
     if review.gone and not (fatal and not cause.maybe_consequence and cause.exit_code > 0):
         return review.regroup(review.losses())
     if cause.attempt < decree.restarts and not fatal:
-        return review.regroup(f"{cause.headline}, in the same incident")
+        sequel = "and is replaced" if cause.expendable else "in the same incident"
+        return review.regroup(f"{cause.headline}, {sequel}")
     if not review.context.clock.reached(failed[0].failure_seen + _settle(review, cause, all_exited, final)):
         return None
     if cause.maybe_consequence and review.had_outage:

@@ -23,7 +23,7 @@ class Member:
         """Its agent has been told to prepare or start, and not to halt since."""
         self._running = False
         self._ticket = 0
-        self._said = ""
+        self._said = self._notice = ""
         self._stage = Stage.OUTSIDE
         self._released = (0, 0)
 
@@ -61,6 +61,7 @@ class Member:
         if decree.reason and decree.reason != self._said and not (self.finished or decree.outcome):
             self._context.say(decree.reason)
         self._said = decree.reason
+        self._post(decree.notice)
         if self._running and decree.released[0] == self.state.generation and decree.released > self._released:
             self._released = decree.released
             effects.append(e.Release())
@@ -101,6 +102,7 @@ class Member:
         self._context.say(reason)
         self._running = False
         self._halt(e.Keep.NONE)
+        self._post("")
         self._released = (0, 0)
         self.state = m.State(loaded=self.state.loaded)
 
@@ -120,6 +122,11 @@ class Member:
             self._context.say(f"going on with {count(assignment.world_size, 'worker')}")
         self._context.effects.append(e.Start(assignment))
         self._advance(decree)
+
+    def _post(self, notice: str) -> None:
+        if notice != self._notice:
+            self._notice = notice
+            self._context.effects.append(e.Post(notice))
 
     def _advance(self, decree: Decree) -> None:
         if decree.stage > self._stage:

@@ -43,6 +43,8 @@ class Terms(Value, frozen=True):
     """How often the job may go on after a failure, or with other nodes."""
     needs_survivor: bool = False
     """The job fails where it would otherwise start all workers again."""
+    charges_losses: bool = False
+    """Starting all workers again for a lost node counts as a restart."""
     arbitrated: bool = False
     """Decrees are recorded at an arbiter, which takes the place of a majority."""
     irreplaceable: bool = False
@@ -178,6 +180,10 @@ class Roll(Value, frozen=True):
     progressed: bool = False
     failing: bool = False
     """One has raised an error of its own, and has yet to exit."""
+    notice: str = ""
+    """What a worker that leads the others wants them to know."""
+    concluded: bool = False
+    """Such a worker has succeeded."""
 
 
 class Failure(Value, frozen=True):
@@ -200,6 +206,8 @@ class Failure(Value, frozen=True):
     """Only its connections broke."""
     killed_for: str = ""
     """Why its agent killed it."""
+    expendable: bool = False
+    """It only served another worker."""
 
     @property
     def precedence(self) -> tuple[int, bool]:

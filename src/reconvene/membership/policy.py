@@ -18,20 +18,30 @@ LAST_WORD = 20.0
 
 def successor(review: Review, refused_alive: Node | None) -> Decree | None:
     decree: Decree | None
-    if refused_alive and review.decree.trusts_refusals:
+    states = [seat.state for seat in review.seats.present.values()]
+    if any(state.roll.concluded for state in states):
+        decree = review.end(Outcome(0))
+    elif refused_alive and review.decree.trusts_refusals:
         reason = (
             f"port {refused_alive.port} of {refused_alive.name} refuses calls although that node is alive; "
             "open the firewall between the nodes, or the job may not survive the loss of its coordinator"
         )
         decree = replace(review.decree, trusts_refusals=False, reason=reason)
-    elif (
-        withdrawn := max(s.state.withdrawn for s in review.seats.present.values())
-    ) > review.terms.withdrawn:
+    elif (withdrawn := max(state.withdrawn for state in states)) > review.terms.withdrawn:
         reason = "the scheduler has taken a node from the job, and lets the rest run"
         decree = replace(review.decree, terms=replace(review.terms, withdrawn=withdrawn), reason=reason)
+    elif (notice := _notice(review)) != review.decree.notice:
+        decree = replace(review.decree, notice=notice)
     else:
         decree = _while_running(review) if review.decree.store else _while_paused(review)
     return decree and replace(decree, number=review.decree.number + 1)
+
+
+def _notice(review: Review) -> str:
+    """Only node 0's counts. A leader that was cut off may come back to find another in its place."""
+    first = next((id for id, entry in review.ledger.voters.items() if entry.node_rank == 0), "")
+    seat = review.seats.present.get(first)
+    return seat.state.roll.notice if seat else ""
 
 
 def _while_running(review: Review) -> Decree | None:

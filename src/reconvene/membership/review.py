@@ -101,6 +101,11 @@ class Review:
         leaving = (seat.state.leaving for id, seat in self.seats.present.items() if id in ledger.voters)
         if short and (outcome := next(filter(None, leaving), None)):
             return self.end(outcome)
+        has_run = self.decree.store or self.decree.recovering
+        if self.terms.charges_losses and self.gone and has_run and not recovering:
+            if decree.restarts >= self.terms.max_restarts:
+                return self.end(Outcome(NODE_LOST, f"{reason}, and no restart is left"))
+            decree = replace(decree, restarts=decree.restarts + 1)
         if self.terms.needs_survivor and self.decree.recovering and not recovering:
             return self.end(Outcome(1, "; ".join(filter(None, [self.decree.reason, "no worker is left"]))))
 

@@ -1,4 +1,4 @@
-"""What passes between an agent and a worker that has called `rc.init`.
+"""What passes between an agent and a worker that has called `rc.init` or `reconvene.dask.connect`.
 
 The worker connects to the socket that LINK_VARIABLE names, proves which worker it is, and then sends its
 whole `Status` whenever that changes. The agent sends orders, each an object with one of `Order`'s keys.
@@ -22,8 +22,20 @@ class Phase(enum.StrEnum):
     SAVED = enum.auto()
 
 
+class Duty(enum.StrEnum):
+    PEER = enum.auto()
+    """One of a group of equals."""
+    LEADER = enum.auto()
+    """It alone holds state, and its success is the job's."""
+    SERVANT = enum.auto()
+    """It works for the leader, and once it has `progressed` is replaced at no cost."""
+
+
 @dataclass(frozen=True)
 class Status:
+    duty: Duty = Duty.PEER
+    notice: str = ""
+    """The leader's, for all servants."""
     phase: Phase = Phase.GATE
     generation: int = 0
     """The last that it has taken its place in."""
@@ -48,6 +60,10 @@ class Place:
     variables: dict[str, str]
     neighbours: dict[str, int]
     """The slot of each rank on this node."""
+    address: str
+    """This node's, for the job's other nodes."""
+    secret: str
+    """The same for all of the job's workers. Empty on several nodes without a token."""
 
 
 class Order(enum.StrEnum):
@@ -63,5 +79,7 @@ class Order(enum.StrEnum):
     STOP = enum.auto()
     SAVE = enum.auto()
     RELEASE = enum.auto()
+    NOTICE = enum.auto()
+    """With the leader's."""
     EXIT = enum.auto()
     """With the status."""

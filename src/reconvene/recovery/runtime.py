@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from reconvene.processes.agent_link import AgentLink, Orders
 from reconvene.processes.status import LINK_VARIABLE, Order, Phase
 from reconvene.recovery import alone, exchange, members
-from reconvene.recovery.agent_link import AgentLink, Orders
 from reconvene.recovery.errors import Interrupted, RecoveryError, is_lost_connection
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import SetTable
@@ -118,7 +118,10 @@ class Runtime:
 
     def _start_under_agent(self, variable: str) -> None:
         os.environ.update(_VARIABLES)
-        self.agent = agent = AgentLink(variable, self.changed)
+        try:
+            self.agent = agent = AgentLink(variable, self.changed)
+        except ConnectionError as error:
+            raise RecoveryError(f"rc.init() {error}") from None
         agent.on_order = self._obey
         os.register_at_fork(after_in_child=self._in_child)
         if agent.checkpoint_signal and threading.current_thread() is threading.main_thread():

@@ -1,8 +1,9 @@
 """What every pytest run loads. The rest is imported only by a run that has a distributed test."""
 
+import contextlib
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -10,6 +11,8 @@ from reconvene.testing import marker
 from reconvene.testing.each_rank import on_each_rank
 
 if TYPE_CHECKING:
+    from distributed import Client
+
     from reconvene.testing.groups import Group
     from reconvene.testing.session import Session
 
@@ -67,6 +70,19 @@ def world_size(request: pytest.FixtureRequest) -> int:
 def rank(world_size: int) -> int:
     """In a distributed test, the rank that runs it."""
     return int(os.environ["RANK"])
+
+
+@pytest.fixture
+def dask_cluster() -> Iterator[Callable[..., "Client"]]:
+    """`dask_cluster(workers=2, ...)` is a client of a new cluster, which ends with the test."""
+    from reconvene.dask import cluster
+
+    with contextlib.ExitStack() as clusters:
+
+        def start(*arguments: Any, **options: Any) -> "Client":
+            return clusters.enter_context(cluster(*arguments, **options))
+
+        yield start
 
 
 def _session(session: pytest.Session) -> "Session":

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 from reconvene.processes import link
 from reconvene.processes.status import Order, Place, Status
-from reconvene.recovery.errors import RecoveryError
 
 T = TypeVar("T")
 
@@ -38,15 +37,16 @@ class Orders:
 
 
 class AgentLink:
-    def __init__(self, variable: str, changed: threading.Condition) -> None:
+    def __init__(self, variable: str, changed: threading.Condition, **status: Any) -> None:
         address, _, key = variable.partition("/")
         self._changed = changed
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         self._sending = threading.Lock()
-        self._exit_status: int | None = None
+        self.exit_status: int | None = None
+        self.notice = ""
         self._trainer = threading.get_ident()
-        self.status = Status()
+        self.status = Status(**status)
         self.latest: Orders | None = None
         self.current: Orders | None = None
         """Of the generation that this worker is in."""
@@ -58,8 +58,8 @@ class AgentLink:
             self.checkpoint_signal: int = link.receive(self._socket)[0][Order.HELLO]
         except (OSError, EOFError):
             self._socket.close()
-            raise RecoveryError(
-                "rc.init() cannot reach this worker's agent; call it in one process of each worker, "
+            raise ConnectionError(
+                "cannot reach this worker's agent; call it in one process of each worker, "
                 "in the agent's network namespace"
             ) from None
         self.tell()
@@ -74,8 +74,8 @@ class AgentLink:
         """With no deadline: the agent keeps those, says what the wait is for, and ends us if need be."""
         with self._changed:
             while not (result := condition()):
-                if self._exit_status is not None:
-                    raise SystemExit(self._exit_status)
+                if self.exit_status is not None:
+                    raise SystemExit(self.exit_status)
                 self._changed.wait()
         return result
 
@@ -109,7 +109,9 @@ class AgentLink:
         order, orders = Order(name), self.latest
         with self._changed:
             if order is Order.EXIT:
-                self._exit_status = value
+                self.exit_status = value
+            elif order is Order.NOTICE:
+                self.notice = value
             elif order in (Order.FOUND, Order.ALONE, Order.HEAL):
                 self.latest = Orders(order, Place(**value))
             elif orders:

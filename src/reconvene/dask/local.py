@@ -1,0 +1,142 @@
+"""`reconvene.dask.cluster`: a job on a resident agent, whose rank 0 is only the scheduler."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import dask
+from distributed import Client, Security
+
+from reconvene.dask import client, servant
+from reconvene.dask.leader import leading
+from reconvene.dask.post import post
+from reconvene.dask.settings import CLOSE_DEADLINE, DEFAULT_TIMEOUT, Settings, quietly
+from reconvene.launching import residents, verdict
+from reconvene.launching.brief import Consignment, Manner, Stage, Work
+from reconvene.launching.errors import GroupError
+from reconvene.launching.job import RANK_SCRIPT, Job
+from reconvene.launching.line import Phase, now
+from reconvene.launching.options import Options
+from reconvene.launching.preloads import BASE
+from reconvene.launching.residents import Console
+
+LOOK_EVERY = 0.02
+# Set by the caller's default client, which is not the cluster's.
+_OF_A_CLIENT = ("scheduler", "get", "shuffle")
+
+
+@contextlib.contextmanager
+def cluster(
+    workers: int = 2,
+    protocol: str = "tcp",
+    env: Mapping[str, str] | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    security: Security | None = None,
+    scheduler_options: Mapping[str, Any] | None = None,
+    worker_options: Mapping[str, Any] | None = None,
+) -> Iterator[Client]:
+    """A scheduler and workers in processes of their own on this machine. `env` is for those alone."""
+    __tracebackhide__ = True
+    if type(workers) is not int or workers < 1:
+        raise ValueError(f"workers={workers!r}: expected a whole number, 1 or more")
+    settings = Settings(protocol, timeout, security, scheduler_options or {}, worker_options or {})
+    options = Options(workers + 1, env=env)
+    with (
+        _running(_Part(settings, env or {}), options) as (address, credentials),
+        quietly(),
+        client.event_loop() as loop,
+        client.connected(address, credentials, loop) as connected,
+    ):
+        yield connected
+
+
+class _Part(Work):
+    """Of each rank."""
+
+    def __init__(self, settings: Settings, env: Mapping[str, str]) -> None:
+        inherited = {key: value for key, value in dask.config.config.items() if key not in _OF_A_CLIENT}
+        super().__init__(_take_part, (settings, inherited, dict(env)))
+
+    def set_up(self, cleanup: contextlib.ExitStack) -> None:
+        self.keywords = {"cleanup": cleanup}
+
+
+def _take_part(
+    settings: Settings, config: dict[str, Any], env: dict[str, str], cleanup: contextlib.ExitStack
+) -> tuple[str, Security]:
+    """Rank 0 returns, and keeps its scheduler until the caller lets it leave."""
+    dask.config.update(dask.config.config, config)
+    with warnings.catch_warnings(action="ignore"):  # Dask has said those as it was imported.
+        dask.config.update(dask.config.config, dask.config.collect_env(env))
+    here = post()
+    credentials = settings.credentials(here.place.secret)
+    if not here.leads:
+        servant.exit_now(servant.serve(here, settings, credentials))
+    cleanup.enter_context(quietly())
+    loop = cleanup.enter_context(client.event_loop())
+    return cleanup.enter_context(leading(here, settings, credentials, loop)), credentials
+
+
+@contextlib.contextmanager
+def _running(part: _Part, options: Options) -> Iterator[tuple[str, Security]]:
+    __tracebackhide__ = True
+    console, done = Console(), threading.Event()
+    consignment = Consignment(part, Manner(), Stage(), preload=(*BASE, __name__))
+    argv = [f"--nproc-per-node={options.nproc}", f"--log-dir={os.devnull}", RANK_SCRIPT]
+    with (
+        contextlib.closing(consignment),
+        residents.borrowed(console) as resident,
+        contextlib.closing(Job(resident, console, consignment)) as job,
+    ):
+        job.start(argv, options.variables(), grace=CLOSE_DEADLINE, excuse=False, needs_store=False)
+        # Rank 0 keeps the deadline for the workers, and imports take as long as they take.
+        while not (0 in job.ranks and job.ranks[0].result):
+            _raise_if_failed(job, options)
+            _step(job)
+        attendant = threading.Thread(target=_attend, args=[job, done], name="reconvene-cluster", daemon=True)
+        found = job.ranks[0].open_result()
+        attendant.start()
+        try:
+            yield found
+        finally:
+            done.set()
+            attendant.join()  # It has the deadline.
+        _raise_if_failed(job, options)
+
+
+def _attend(job: Job, done: threading.Event) -> None:
+    """Passes output on and lets replacements in, and then sees the job to its end."""
+    while not (done.is_set() or job.outcome):
+        _step(job)
+    job.ranks[0].let_pass(Phase.LEAVING)
+    give_up = now() + 3 * CLOSE_DEADLINE
+    while not job.outcome:  # After a stop, the agent has its deadlines.
+        if now() > give_up and not job.is_stopping:
+            job.stop()
+        _step(job)
+
+
+def _step(job: Job) -> None:
+    job.step(LOOK_EVERY)
+    for rank in job.ranks.values():
+        if rank.phase is Phase.READY:
+            rank.let_pass(Phase.RUNNING, faults=[])
+
+
+def _raise_if_failed(job: Job, options: Options) -> None:
+    __tracebackhide__ = True
+    if job.refusal:
+        raise ValueError(job.refusal)
+    if not (outcome := job.outcome) or not outcome.status:
+        return
+    if not outcome.cause:
+        raise GroupError(f"the Dask cluster did not end by itself: {outcome.reason}")
+    ranks = list(job.ranks.values())
+    error = verdict.of_failure(ranks, outcome, {}, options.nproc)
+    who = "a Dask worker" if error.rank else "the Dask scheduler"
+    error.args = (f"{who} failed: {error}",)
+    raise verdict.as_raised(error, ranks)

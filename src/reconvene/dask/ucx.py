@@ -1,0 +1,36 @@
+"""UCX on a host with no GPU."""
+
+import ctypes
+import functools
+import importlib
+import logging
+
+import dask
+
+_POOL_SIZES = ("distributed-ucxx.rmm.pool-size", "distributed.rmm.pool-size")
+
+logger = logging.getLogger("distributed.comm")
+
+
+def prepare_for(address: str) -> None:
+    """In the event loop, before anything listens there or calls it."""
+    if address.startswith("ucx://"):
+        _do_without_a_pool()
+
+
+@functools.cache
+def _do_without_a_pool() -> None:
+    """A job has one environment, and a pool size in it must not fail the ranks that have no GPU."""
+    if any(dask.config.get(key, None) for key in _POOL_SIZES) and not _has_gpu():
+        logger.warning("reconvene: there is no GPU here, so this process gets no RMM pool")
+        backend = importlib.import_module("distributed_ucxx.ucxx")
+        with dask.config.set(dict.fromkeys(_POOL_SIZES)):
+            backend.init_once()
+
+
+def _has_gpu() -> bool:
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0

@@ -1,0 +1,58 @@
+"""The ends of clusters, on TCP and on real UCX. `--cycles N` plays more of the race."""
+
+import pytest
+
+from tests.support import SCRIPTS, until
+from tests.support.ucx import WITHOUT_GPU, python_for
+
+AT_ONCE = 3
+# One on UCX takes several times as long.
+UCX_SHARE = 0.4
+
+POOL_SIZE = """
+    import os, sys, dask, reconvene.dask
+    KEY = "distributed.rmm.pool-size"
+    if "RANK" in os.environ:
+        made = reconvene.dask.connect(sys.argv[1])
+    else:
+        made = reconvene.dask.cluster(1, sys.argv[1], env={"DASK_RMM__POOL_SIZE": "1000.00 MB"})
+    with made as client:
+        assert client.scheduler.address.startswith(sys.argv[1])
+        print([client.run_on_scheduler(dask.config.get, KEY), *client.run(dask.config.get, KEY).values()])
+        print("here:", dask.config.get(KEY, None), os.environ.get("DASK_RMM__POOL_SIZE"))
+    print(client.status)
+"""
+
+
+def assert_nothing_is_left(job, host):
+    assert not job.processes()
+    assert host.run("ss -Htan exclude time-wait") == ""
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "ucx"])
+@pytest.mark.parametrize("form", ["cluster", "connect"])
+def test_a_pool_size_from_the_environment_reaches_scheduler_and_worker_and_all_close(
+    network, launch, write, form, protocol
+):
+    words, env, here = [write("job.py", POOL_SIZE), protocol], WITHOUT_GPU, "None None"
+    if form == "connect":
+        words = ["-m", "reconvene", "run", "--nproc-per-node=2", *words]
+        env, here = {**env, "DASK_RMM__POOL_SIZE": "1000.00 MB"}, "1000.00 MB 1000.00 MB"
+    job = launch(*words, launcher=[python_for(protocol)], on=(host := network.host("A")), env=env)
+    assert job.ends_with(0).out == f"['1000.00 MB', '1000.00 MB']\nhere: {here}\nclosed\n"
+    assert "ERROR" not in job.err and "Traceback" not in job.err
+    assert_nothing_is_left(job, host)
+
+
+@pytest.mark.timeout(0)  # Each cycle has its deadlines, and their number is the caller's choice.
+@pytest.mark.parametrize("protocol", ["tcp", "ucx"])
+def test_the_schedulers_close_races_the_clients(request, network, launch, protocol):
+    total = request.config.getoption("--cycles") * (UCX_SHARE if protocol == "ucx" else 1)
+    cycles, host = -(-round(total) // AT_ONCE), network.host("A")
+    command = (python_for(protocol), SCRIPTS / "dask_race.py", "ours", protocol)
+    jobs = [launch(cycles, seed, launcher=command, on=host, env=WITHOUT_GPU) for seed in range(AT_ONCE)]
+    for job in jobs:
+        until(lambda job=job: not job.running, job.__str__, deadline=180 + 30 * cycles)
+        assert (job.ends_with(0).out, job.err) == ("", "END OF CYCLE\n" * cycles)
+    for job in jobs:
+        assert_nothing_is_left(job, host)

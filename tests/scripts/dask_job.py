@@ -1,0 +1,23 @@
+"""Says which workers it has whenever they change, until the file `done` exists. Then work crosses them."""
+
+import os
+import socket
+import sys
+import time
+
+import kit
+
+import reconvene.dask
+
+with reconvene.dask.connect(*sys.argv[1:]) as client:
+    told = None
+    while told is None or not os.path.exists("done"):
+        workers = client.scheduler_info(-1)["workers"]
+        if workers and (names := sorted(worker["name"] for worker in workers.values())) != told:
+            told = names
+            kit.record(
+                host=socket.gethostname(), workers=names, addresses=[client.scheduler.address, *workers]
+            )
+        time.sleep(0.02)
+    parts = [client.submit(os.getpid, workers=[address], pure=False) for address in workers]
+    print("crossed", len(client.submit(set, parts).result()))
