@@ -82,6 +82,24 @@ def test_the_token_is_new_and_only_in_the_secret(kind):
     assert "Secret" not in own and container(own)["env"][-1]["valueFrom"]["secretKeyRef"]["name"] == "mine"
 
 
+def test_a_secret_is_mounted_as_files():
+    made = objects("--secret=etcd-login:/etcd t.py")
+    assert {"name": "secret-0", "mountPath": "/etcd", "readOnly": True} in container(made)["volumeMounts"]
+    volumes = made["Job"]["spec"]["template"]["spec"]["volumes"]
+    assert {"name": "secret-0", "secret": {"secretName": "etcd-login"}} in volumes
+
+
+def test_no_exit_is_retried_without_limit():
+    spec = objects("--nnodes=4 --retries=2 t.py")["Job"]["spec"]
+    assert spec["backoffLimit"] == 8
+    assert [rule["action"] for rule in spec["podFailurePolicy"]["rules"] if "onExitCodes" in rule] == [
+        "FailJob"
+    ]
+    spec = objects("--kind=pytorchjob --nnodes=4 --retries=2 t.py")["PyTorchJob"]["spec"]
+    assert spec["runPolicy"] == {"backoffLimit": 8}
+    assert spec["pytorchReplicaSpecs"]["Worker"]["restartPolicy"] == "OnFailure"
+
+
 def test_a_pod_gets_more_grace_than_its_workers():
     assert (
         objects("--shutdown-timeout=100 t.py")["Job"]["spec"]["template"]["spec"][
@@ -114,6 +132,15 @@ def test_etcd_is_passed_on(kind):
         ("--kind=trainjob --nnodes=1:2 t.py", "fixed size"),
         ("--rdzv-backend=etcd t.py", "needs --rdzv-endpoint"),
         ("--rdzv-conf=password=x t.py", "password_file"),
+        ("--env=RECONVENE_ETCD_PASSWORD=x t.py", "--secret"),
+        ("--rdzv-conf=join_timeout=abc t.py", "join_timeout"),
+        ("--nproc-per-node=eight t.py", "from 1 to"),
+        ("--rdzv-backend=etcd --rdzv-endpoint=a:b t.py", "--rdzv-endpoint"),
+        ("--rdzv-backend=c10d --rdzv-endpoint=a:b t.py", "--rdzv-endpoint"),
+        ("--rdzv-backend=etcd --rdzv-endpoint=a --rdzv-conf=user=u t.py", "go together"),
+        ("--health-port=29400 t.py", "on which pods meet"),
+        ("--volume=a:/dev/shm/ t.py", "another mount"),
+        ("--volume=a:/x --secret=b:/x t.py", "another mount"),
         ("t.py \udcff", "not UTF-8"),
     ],
 )

@@ -76,10 +76,8 @@ def test_each_gpu_gets_one_worker_whose_local_rank_finds_it(variables, workers, 
     [
         {"SLURM_STEP_NODELIST": ""},
         {"SLURM_STEP_ID": "4294967290"},
-        {"SLURM_PTY_PORT": "1"},
-        {"TORCHELASTIC_RUN_ID": "a"},
     ],
-    ids=["batch script", "salloc's shell", "srun --pty", "inside a worker"],
+    ids=["batch script", "salloc's shell"],
 )
 def test_a_command_that_srun_did_not_start_is_a_job_of_its_own(variables):
     assert config(**variables).rendezvous.terms.max_nodes == 1
@@ -88,6 +86,21 @@ def test_a_command_that_srun_did_not_start_is_a_job_of_its_own(variables):
 def test_a_job_that_spans_steps_keeps_the_id_and_the_ranks_that_it_would_have_anywhere():
     meeting = config("--nnodes=6 --master-addr=head").rendezvous
     assert (meeting.terms.job_id, meeting.node_rank, str(meeting.endpoint)) == ("none", 0, "head:29500")
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "complaint"),
+    [("--nnodes=2", FOUR_TASKS, "counts tasks, of which there are 8"), ("--nnodes=4", {}, "only 2 tasks")],
+)
+def test_a_size_that_the_step_cannot_have_is_refused(flags, variables, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        config(flags, **variables)
+
+
+def test_under_mpirun_an_endpoint_needs_no_port():
+    ranks = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}
+    made = config("--rdzv-endpoint=a", **ranks)
+    assert (str(made.rendezvous.endpoint), made.host_order) == ("a:29400", 1)
 
 
 def test_etcd_takes_the_steps_size_and_id():

@@ -78,6 +78,19 @@ def test_an_outage_stops_no_worker_and_the_job_can_restart_and_end_in_it(etcd, f
     fleet.tell("fail.B", 7)
     fleet.settles_as("ABC", restarts=1, after=store)
     fleet.finish()
+    assert sum("etcd has no record of this job's end" in job.err for job in fleet.agents.values()) == 1
+
+
+def test_a_success_is_recorded_although_the_member_in_use_falls_silent_at_the_end(etcd, fleet):
+    fleet.form("AB", "1:2", ON_ETCD)
+    for name in "AB":
+        silence = f"nft add rule inet t o ip daddr {etcd.hosts['e1'].address} drop"
+        fleet.hosts[name].run(
+            "nft 'add table inet t; add chain inet t o {type filter hook output priority 0;}'"
+        )
+        fleet.hosts[name].run(silence)
+    fleet.finish()
+    assert "had succeeded before this node came" in fleet.start("C", SOON).ends_with(200).err
 
 
 def test_a_node_lost_in_an_outage_is_left_out_once_etcd_is_back(etcd, fleet):
@@ -168,6 +181,10 @@ def test_tls_a_user_and_a_password(stopped_etcd, fleet, write):
         (f"{known},user=trainer", password, "user 'trainer' may not read and write under /reconvene/"),
     ]:
         assert complaint in fleet.start("A", f"--rdzv-conf={conf}", env=env).ends_with(2).err
+    etcd.kill("e3")
+    wrong = fleet.start("A", f"--rdzv-conf={right}", env={"RECONVENE_ETCD_PASSWORD": "wrong"})
+    assert "invalid user ID or password" in wrong.ends_with(2).err
+    etcd.start("e3")
     script = write("job.py", "import os, kit; kit.record(sees='RECONVENE_ETCD_PASSWORD' in os.environ)")
     fleet.start("A", f"--rdzv-conf={right}", env=password, command=[script]).wait_for("1 of 2 nodes here")
     etcd.control("user", "add", "other:other")  # Which voids all tokens.

@@ -95,6 +95,35 @@ def test_a_step_on_some_of_the_allocations_nodes_and_a_command_outside_any_step(
     assert places == [("n08", 1), ("n09", 2), ("n10", 2)]
 
 
+def test_in_an_interactive_shell_a_command_is_a_job_of_its_own_and_srun_starts_a_step(submit, write):
+    write("job.py", "import os\nprint(os.environ['WORLD_SIZE'], file=open('sizes', 'a'))")
+    typed = "[ $SLURM_PROCID = 1 ] || { reconvene run job.py; srun --overlap -N2 reconvene run job.py; }"
+    in_a_terminal = "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"
+    submit("python", "-c", in_a_terminal, "srun", "-N2", "--pty", "sh", "-c", typed).ends_with(0)
+    assert submit("cat", "sizes").ends_with(0).out.split() == ["1", "2", "2"]
+
+
+def test_in_a_worker_a_command_is_a_job_of_its_own_and_sbatch_starts_another(submit, write):
+    write("job.py", "import os\nprint(os.environ['WORLD_SIZE'], file=open('sizes', 'a'))")
+    write("next.sh", "#!/bin/sh\nsrun reconvene run job.py\n")
+    inside = "[ $RANK = 1 ] || { reconvene run job.py; sbatch --wait -N2 next.sh; }"
+    submit("srun", "-N2", *RECONVENE, "--no-python", "sh", "-c", inside).ends_with(0)
+    assert submit("cat", "sizes").ends_with(0).out.split() == ["1", "2", "2"]
+
+
+@pytest.mark.parametrize(("script", "why"), [("regression.py", "checkpoint_to"), ("outside.py", "not in an")])
+def test_a_job_that_saved_nothing_is_not_requeued_and_says_so(slurm, submit, write, script, why):
+    write("regression.py", (SCRIPTS / "regression.py").read_text())
+    write(
+        "outside.py",
+        "import time, kit, reconvene as rc\nrc.init()\nkit.record(event='step')\ntime.sleep(999)",
+    )
+    job = submit("srun", "-N2", *RECONVENE, "--requeue", script, env={"VERBOSE": "1", "PAUSE": "0.05"})
+    job.wait_for('"event": "step"', 2)
+    slurm.run("scancel", "--signal=USR1", "1")
+    assert re.search(f"job 1 is not requeued, as nothing was saved: .*{why}", job.ends_with(138).err)
+
+
 def test_a_failure_is_the_status_of_srun(submit, write):
     script = write("job.py", "import sys, time, kit\nsys.exit(7) if kit.rank() == 2 else time.sleep(999)")
     job = submit("srun", "-N3", *RECONVENE, script).ends_with(7)

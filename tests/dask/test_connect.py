@@ -74,6 +74,24 @@ def test_dead_workers_are_replaced_at_no_cost_while_rank_0_carries_on(launch, wr
     assert "was killed by SIGKILL, and is replaced" in job.err
 
 
+def test_a_worker_that_dies_as_soon_as_the_scheduler_lists_it_costs_nothing(launch, write):
+    script = write("job.py", """
+        import os, distributed, reconvene.dask
+
+        class KillTheFirst(distributed.SchedulerPlugin):
+            has_killed = False
+
+            def add_worker(self, scheduler, worker):
+                if not self.has_killed:
+                    self.has_killed = True
+                    os.kill(int(scheduler.workers[worker].name.rpartition("-")[2]), 9)
+
+        with reconvene.dask.connect(scheduler_options={"plugins": [KillTheFirst()]}) as client:
+            print(client.submit(abs, -1).result())
+        """)  # fmt: skip
+    assert launch("--nproc-per-node=2", script).ends_with(0).out == "1\n"
+
+
 def test_the_schedulers_death_is_the_jobs(launch):
     job = launch("--nproc-per-node=3", JOB)
     job.wait_for("RANK")

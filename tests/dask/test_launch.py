@@ -24,6 +24,7 @@ ON_A_LOCAL_CLUSTER = """
 
     if __name__ == "__main__":
         options = {"n_workers": 2, "processes": sys.argv[1] == "nannies", "dashboard_address": "127.0.0.1:0"}
+        options["protocol"] = "tcp"
         with distributed.LocalCluster(**options, host="127.0.0.1") as cluster, cluster.get_client() as client:
             print(reconvene.dask.launch(client, load, nproc=3))
 """

@@ -65,6 +65,7 @@ class Agent:
         self._preparing = asyncio.Lock()
         self._wanted: e.Prepare | None = None
         self._loading: asyncio.Task[None] | None = None
+        self.outcome: Outcome | None = None
         self.departure = Departure(config, self._node, self.crew, self.session.report, self._output.say)
 
     async def run(self, companions: Sequence[Companion] = ()) -> Outcome:
@@ -147,7 +148,7 @@ class Agent:
         await self.crew.start(assignment, await self._interface(assignment))
 
     async def _finish(self, outcome: Outcome) -> None:
-        self._wanted = None
+        self._wanted, self.outcome = None, outcome
         self.departure.job_has_ended()
         if self._loading:
             self._loading.cancel()

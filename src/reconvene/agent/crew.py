@@ -49,6 +49,7 @@ class Crew:
         """By local rank, until they are dismissed."""
         self.roll = Roll()
         self.ticket = 0
+        self.has_checkpoint = False
         self.stop_signal: int = signal.SIGTERM
         self._generation: int | None = None
         self._notice = ""
@@ -215,6 +216,7 @@ class Crew:
 
     def _hear(self, worker: Worker, status: Status) -> None:
         earlier, worker.status = worker.status, status
+        self.has_checkpoint |= status.has_checkpoint
         if worker.dismissed:
             return
         is_news = status.broken and not (earlier and earlier.broken)

@@ -25,15 +25,10 @@ KEYS = ("protocol", "etcd_prefix", "user", "password", "password_file", *_AUTHOR
 def etcd(endpoints: str, conf: Mapping[str, str], variables: Mapping[str, str]) -> Etcd:
     if not find_spec("httpx"):
         raise UsageError("etcd needs httpx: pip install httpx, or install reconvene with its etcd extra")
-    members, schemes = checked(_members, "--rdzv-endpoint", endpoints)
-    if "protocol" in conf:
-        schemes.add(checked(values.one_of("http", "https"), "--rdzv-conf protocol", conf["protocol"]))
-    has_files = any(key in conf for key in (*_AUTHORITY, *_CERTIFICATE, *_KEY))
-    if "http" in schemes and (has_files or "https" in schemes):
-        raise UsageError("etcd is asked for both with and without TLS; use https for all of its members")
+    members, uses_tls = members_and_tls(endpoints, conf)
     config = Etcd(
         members=members,
-        tls=_tls(conf) if has_files or "https" in schemes else None,
+        tls=_tls(conf) if uses_tls else None,
         prefix=conf.get("etcd_prefix", Etcd.prefix).rstrip("/"),
     )
     if "password_file" in conf:
@@ -45,6 +40,16 @@ def etcd(endpoints: str, conf: Mapping[str, str], variables: Mapping[str, str]) 
     if password and "user" not in conf:
         raise UsageError("etcd's password needs a user: give --rdzv-conf user=NAME")
     return dataclasses.replace(config, user=conf.get("user", ""), password=password)
+
+
+def members_and_tls(endpoints: str, conf: Mapping[str, str]) -> tuple[tuple[Endpoint, ...], bool]:
+    members, schemes = checked(_members, "--rdzv-endpoint", endpoints)
+    if "protocol" in conf:
+        schemes.add(checked(values.one_of("http", "https"), "--rdzv-conf protocol", conf["protocol"]))
+    uses_tls = "https" in schemes or any(key in conf for key in (*_AUTHORITY, *_CERTIFICATE, *_KEY))
+    if "http" in schemes and uses_tls:
+        raise UsageError("etcd is asked for both with and without TLS; use https for all of its members")
+    return members, uses_tls
 
 
 def _members(text: str) -> tuple[tuple[Endpoint, ...], set[str]]:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from reconvene.agent.config import TOKEN_VARIABLE
-from reconvene.cli import etcd, grammar, values
+from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
+from reconvene.cli import etcd, grammar, rendezvous, values
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.grammar import Flag, checked
 from reconvene.cli.run import shutdown_timeout
 from reconvene.cli.worker_count import MAX_WORKERS
-from reconvene.clusters import manifests
+from reconvene.clusters import kubernetes, manifests
 from reconvene.errors import UsageError
 
 # Leaves room for the longest suffix, a TrainJob's, within the 63 characters of a host's name.
@@ -44,7 +44,10 @@ _quantity = _matching(
 )
 _variable = _matching(r"(?s)[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
 _volume = _matching(rf"{_OBJECT_NAME}:/[^:]+", "CLAIM:/FOLDER")
-_workers = _matching(r"[1-9][0-9]{0,3}|[a-z]\w*", f"a number from 1 to {MAX_WORKERS}, cpu, gpu, xpu or auto")
+_secret = _matching(rf"{_OBJECT_NAME}:/[^:]+", "SECRET:/FOLDER")
+_workers = _matching(
+    r"[1-9][0-9]{0,3}|cpu|gpu|xpu|auto", f"a number from 1 to {MAX_WORKERS}, cpu, gpu, xpu or auto"
+)
 
 OWN_FLAGS = tuple(
     replace(flag, ours=True)
@@ -62,6 +65,8 @@ OWN_FLAGS = tuple(
         Flag("memory", "for each pod", "QUANTITY", _quantity),
         Flag("env", "a variable for each pod; repeatable", "NAME=VALUE", _variable, many=True),
         Flag("volume", "a PersistentVolumeClaim to mount; repeatable", "CLAIM:FOLDER", _volume, many=True),
+        Flag("secret", "a Secret to mount as files; repeatable", "SECRET:FOLDER", _secret, many=True),
+        Flag("retries", "how often each pod may be made again", "N", values.whole_number, "6"),
         Flag("token-secret", "a Secret that exists, with the key `token`", "NAME", _object_name),
         Flag("runtime", "a TrainJob's", "NAME", _object_name, "torch-distributed"),
     )
@@ -72,6 +77,7 @@ REFUSED = (
     *("hosts", "hostfile", "host-discovery-script", "ssh-port", "ssh-identity-file", "start-timeout"),
 )
 TAKEN_OVER = ("nnodes", "nproc-per-node", "health-port")
+_IN_THE_OPEN = "would stand in every pod's description; mount a file with --secret, and give password_file="
 BLURB = grammar.Blurb(
     "manifest",
     "Write the YAML that runs a job on Kubernetes, for `kubectl apply -f -`.",
@@ -95,6 +101,11 @@ def manifest(argv: Sequence[str]) -> str:
     variables = dict(each.split("=", 1) for each in own.env)
     if TOKEN_VARIABLE in variables:
         raise UsageError(f"--env cannot set {TOKEN_VARIABLE}; name your own Secret with --token-secret")
+    if ETCD_PASSWORD_VARIABLE in variables:
+        raise UsageError(f"--env {ETCD_PASSWORD_VARIABLE}= {_IN_THE_OPEN}")
+    if options.health_port in (manifests.ENDPOINT_PORT, kubernetes.PYTORCHJOB_PORT, rendezvous.STATIC_PORT):
+        raise UsageError(f"--health-port={options.health_port} is a port on which pods meet")
+    claims, mounted_secrets = _mounts(own.volume, own.secret)
     passed = [word for name, each in words.items() if name not in TAKEN_OVER for word in each]
     resources = {"cpu": own.cpus, "memory": own.memory, "nvidia.com/gpu": own.gpus}
     name = own.name or _name_for(command[0], is_module=bool(options.module))
@@ -112,7 +123,9 @@ def manifest(argv: Sequence[str]) -> str:
         workers=checked(_workers, "--nproc-per-node", typed.nproc_per_node or str(own.gpus or 1)),
         variables=variables,
         resources={key: str(amount) for key, amount in resources.items() if amount},
-        claims={folder: claim for claim, folder in (each.split(":") for each in own.volume)},
+        claims=claims,
+        mounted_secrets=mounted_secrets,
+        retries=int(own.retries),
         secret=own.token_secret or f"{name}-token",
         token=None if own.token_secret else secrets.token_hex(32),
         grace=math.ceil(shutdown_timeout(options, variables)) + GRACE_MARGIN,
@@ -143,7 +156,26 @@ def _check_rendezvous(kind: str, options: argparse.Namespace, *, is_chosen: bool
     if backend == "static" and (options.rdzv_endpoint or (is_chosen and low < high)):
         raise UsageError("a range of nodes, or an endpoint of your own, needs --rdzv-backend=c10d or etcd")
     if "password" in options.rdzv_conf:
-        raise UsageError("--rdzv-conf password= would stand in every pod's description; use password_file=")
+        raise UsageError(f"--rdzv-conf password= {_IN_THE_OPEN}")
+    rendezvous.check_conf(options.rdzv_conf)
+    if backend in etcd.BACKENDS:
+        etcd.members_and_tls(options.rdzv_endpoint, options.rdzv_conf)
+        if ("user" in options.rdzv_conf) != ("password_file" in options.rdzv_conf):
+            raise UsageError("--rdzv-conf user= and password_file= go together; mount the file with --secret")
+    elif options.rdzv_endpoint:
+        rendezvous.parsed_endpoint(options.rdzv_endpoint, rendezvous.C10D_PORT)
+
+
+def _mounts(*kinds: Sequence[str]) -> list[dict[str, str]]:
+    """Of each kind, the names by their folders."""
+    taken, mounts = {PurePosixPath(manifests.SHARED_MEMORY)}, [dict[str, str]() for _ in kinds]
+    for texts, names in zip(kinds, mounts, strict=True):
+        for name, folder in (text.split(":") for text in texts):
+            if PurePosixPath(folder) in taken:
+                raise UsageError(f"cannot mount {name} on {folder}, which has another mount")
+            taken.add(PurePosixPath(folder))
+            names[folder] = name
+    return mounts
 
 
 def _name_for(script: str, *, is_module: bool) -> str:

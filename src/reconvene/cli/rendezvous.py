@@ -94,6 +94,14 @@ def rendezvous(
     ), None
 
 
+def check_conf(conf: Mapping[str, str]) -> None:
+    """For a job that is to run elsewhere."""
+    timings(conf, static=False)
+    _silence(conf)
+    _key(conf, "is_host", values.boolean)
+    _key(conf, "store_type", values.one_of("tcp"))
+
+
 def _about_secrets(secrets: Credentials) -> list[str]:
     warning = "no token: anyone who reaches this job can join it; set RECONVENE_TOKEN or --token-file"
     return [] if secrets.token or secrets.tls else [warning]
@@ -101,7 +109,7 @@ def _about_secrets(secrets: Credentials) -> list[str]:
 
 def _static_endpoint(options: argparse.Namespace) -> Endpoint:
     if options.rdzv_endpoint:
-        return _endpoint(options.rdzv_endpoint, None)
+        return parsed_endpoint(options.rdzv_endpoint, None)
     return Endpoint(options.master_addr, STATIC_PORT if options.master_port is None else options.master_port)
 
 
@@ -111,13 +119,13 @@ def _dynamic_endpoint(options: argparse.Namespace, *, alone: bool) -> Endpoint |
         raise UsageError(f"--rdzv-backend={backend!r}: expected static, c10d, etcd or etcd-v2")
     in_a_file = _key(options.rdzv_conf, "store_type", values.one_of("tcp", "file")) == "file"
     if backend == "c10d" and not in_a_file:
-        return _endpoint(options.rdzv_endpoint, C10D_PORT)
+        return parsed_endpoint(options.rdzv_endpoint, C10D_PORT)
     if alone:
         return None
     raise UsageError("--rdzv-conf store_type=file is not supported; give one node's address as the endpoint")
 
 
-def _endpoint(text: str, default_port: int | None) -> Endpoint:
+def parsed_endpoint(text: str, default_port: int | None) -> Endpoint:
     return checked(functools.partial(parse_endpoint, default_port=default_port), "--rdzv-endpoint", text)
 
 

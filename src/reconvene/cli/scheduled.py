@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from reconvene.agent.config import Config
 from reconvene.clusters import kubernetes, mpi, slurm
-from reconvene.clusters.task import Task
+from reconvene.clusters.task import RUN_ID, Task, is_taken
 from reconvene.errors import UsageError
 from reconvene.wire.addresses import Endpoint
 
@@ -64,7 +64,7 @@ class Surroundings:
 
 def surroundings(given: argparse.Namespace, variables: Mapping[str, str]) -> Surroundings:
     """`given` has None for each flag that neither the command line nor a variable sets."""
-    if "TORCHELASTIC_RUN_ID" in variables:  # A worker has started us, and the variables are its job's.
+    if is_taken(variables):
         return Surroundings()
     task = mpi.task(variables)
     step = None if task else slurm.step(variables)
@@ -72,10 +72,11 @@ def surroundings(given: argparse.Namespace, variables: Mapping[str, str]) -> Sur
         defaults: Defaults = {"nproc_per_node": task.workers, "checkpoint_signal": step and "USR1"}
         if not _is_job_of(task, given):
             return Surroundings(defaults, step)
+        _check_size(task, given)
         defaults |= _among_tasks(task, given, may_shrink=step is not None)
         is_findable = bool(given.rdzv_id and (given.rdzv_endpoint or given.master_addr))
         return Surroundings(defaults, step, task, is_findable)
-    if pod := kubernetes.pod(variables, socket.gethostname()):
+    if RUN_ID not in variables and (pod := kubernetes.pod(variables, socket.gethostname())):
         return Surroundings(_among_pods(pod, given), pod=pod)
     return Surroundings()
 
@@ -87,9 +88,23 @@ def _is_job_of(task: Task, given: argparse.Namespace) -> bool:
     return task.count > 1 and most > 1 and not given.standalone and (most == task.count or not is_placed)
 
 
+def _check_size(task: Task, given: argparse.Namespace) -> None:
+    least, most = given.nnodes or (task.count, task.count)
+    if least > task.count:
+        raise UsageError(
+            f"--nnodes asks for {least}, but only {task.count} tasks were started; "
+            "for others to join them, give --rdzv-endpoint and --rdzv-id"
+        )
+    if most < task.count and task.shares_hosts:
+        raise UsageError(
+            f"--nnodes counts tasks, of which there are {task.count}, several on one host; "
+            "leave it out, or start one task per node"
+        )
+
+
 def _among_tasks(task: Task, given: argparse.Namespace, *, may_shrink: bool) -> Defaults:
     is_range = given.nnodes and given.nnodes[0] < given.nnodes[1]
-    is_dynamic = given.node_rank is None and (may_shrink or is_range)
+    is_dynamic = given.node_rank is None and (may_shrink or is_range or given.rdzv_endpoint)
     backend = given.rdzv_backend or ("c10d" if is_dynamic else "static")
     defaults: Defaults = {"nnodes": task.count, "rdzv_id": task.job_id, "rdzv_backend": backend}
     if backend == "static":

@@ -32,8 +32,8 @@ def scheduler_hooks(
 
     def on_failure(agent: Agent, summary: str) -> None:
         kubernetes.leave_termination_message(summary)
-        if step and given.requeue and _has_saved_and_leads(agent, config):
-            print(f"reconvene: {slurm.requeue(step.job)}", file=sys.stderr)
+        if step and given.requeue and (news := _requeue(step, agent, config)):
+            print(f"reconvene: {news}", file=sys.stderr)
 
     return Hooks(companions=companions, on_failure=on_failure)
 
@@ -43,9 +43,17 @@ def _health_port(given: argparse.Namespace) -> int | None:
     return given.health_port or (grammar.checked(values.fixed_port, HEALTH_VARIABLE, text) if text else None)
 
 
-def _has_saved_and_leads(agent: Agent, config: Config) -> bool:
-    """A job that saves nothing would be requeued without end."""
+def _requeue(step: slurm.Step, agent: Agent, config: Config) -> str | None:
+    """What to tell the user. A job that saves nothing would be requeued without end."""
     decree, signum = agent.session.decree, config.checkpoint_signal
-    if not (decree and decree.outcome and signum and agent.session.coordinates):
-        return False
-    return decree.stage is Stage.SAVED and decree.outcome.status == signal_status(signum)
+    if not (signum and agent.outcome and agent.outcome.status == signal_status(signum)):
+        return None
+    if decree and decree.outcome and decree.stage is Stage.SAVED:
+        if not agent.session.coordinates:
+            return None
+        if agent.crew.has_checkpoint:
+            return slurm.requeue(step.job)
+        why = "the script does not call `checkpoint_to`"
+    else:
+        why = "the workers were not in an elastic function, or did not stop in time"
+    return f"job {step.job} is not requeued, as nothing was saved: {why}"

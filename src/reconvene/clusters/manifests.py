@@ -15,9 +15,8 @@ Object = dict[str, Any]
 ENDPOINT_PORT = 29400
 HEALTH_PORT = 29401
 TOKEN_KEY = "token"
+SHARED_MEMORY = "/dev/shm"
 SIGKILL_STATUS, SIGTERM_STATUS = 137, 143
-# How often each pod may be lost to a failure before the job fails.
-RETRIES = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,10 @@ class Job:
     variables: Mapping[str, str]
     resources: Mapping[str, str]
     claims: Mapping[str, str]
-    """By the folder that each is mounted on."""
+    mounted_secrets: Mapping[str, str]
+    """Both by the folder that each is mounted on."""
+    retries: int
+    """How often each pod may be made again, on average, before the job fails."""
     secret: str
     token: str | None
     """None if the Secret exists already."""
@@ -55,16 +57,15 @@ def indexed_job(job: Job) -> list[Object]:
         flags += [f"--rdzv-endpoint={job.name}-0.{job.name}:{ENDPOINT_PORT}"]
         flags += ["--rdzv-backend=c10d"] * job.is_dynamic
     flags += [f"--rdzv-id={job.name}"]
-    retried = [SIGKILL_STATUS, NEVER_FORMED, NODE_LOST, LAUNCHER_FAILED]
+    retried = [SIGKILL_STATUS, SIGTERM_STATUS, NEVER_FORMED, NODE_LOST, LAUNCHER_FAILED]
     spec = {
         "completionMode": "Indexed",
         "completions": job.max_nodes,
         "parallelism": job.max_nodes,
-        "backoffLimit": RETRIES * job.max_nodes,
+        "backoffLimit": job.retries * job.max_nodes,
         "podFailurePolicy": {
             "rules": [
                 {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
-                {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [SIGTERM_STATUS]}},
                 {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": retried}},
             ]
         },
@@ -87,12 +88,13 @@ def pytorch_job(job: Job) -> list[Object]:
     policy = {"rdzvBackend": "c10d", "minReplicas": job.min_nodes, "maxReplicas": job.max_nodes}
     workers = {
         "replicas": job.max_nodes,
-        "restartPolicy": "ExitCode",
+        # The operator counts no restart under `ExitCode`, so a native crash would repeat without end.
+        "restartPolicy": "OnFailure",
         "template": {"spec": _pod(job, "pytorch")},
     }
     spec = {
         "elasticPolicy": policy if job.is_dynamic else None,
-        "runPolicy": {"backoffLimit": RETRIES * job.max_nodes},
+        "runPolicy": {"backoffLimit": job.retries * job.max_nodes},
         "pytorchReplicaSpecs": {"Worker": workers},
     }
     return [_object(job, "kubeflow.org/v1", "PyTorchJob", spec=spec)]
@@ -137,10 +139,15 @@ def _pod(job: Job, container: str, flags: Sequence[str] = ()) -> Object:
     flags = (*flags, f"--nproc-per-node={job.workers}", f"--health-port={job.health_port}")
     token = {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": job.secret, "key": TOKEN_KEY}}}
     volume_of = {claim: f"volume-{number}" for number, claim in enumerate(dict.fromkeys(job.claims.values()))}
-    mounts = [{"name": volume_of[claim], "mountPath": folder} for folder, claim in job.claims.items()]
-    volumes = [
+    mounts: list[Object] = [
+        {"name": volume_of[claim], "mountPath": folder} for folder, claim in job.claims.items()
+    ]
+    volumes: list[Object] = [
         {"name": name, "persistentVolumeClaim": {"claimName": claim}} for claim, name in volume_of.items()
     ]
+    for number, (folder, secret) in enumerate(job.mounted_secrets.items()):
+        mounts.append({"name": f"secret-{number}", "mountPath": folder, "readOnly": True})
+        volumes.append({"name": f"secret-{number}", "secret": {"secretName": secret}})
     probe = {"httpGet": {"path": "/", "port": job.health_port}, "timeoutSeconds": 5}
     main = {
         "name": container,
@@ -151,7 +158,7 @@ def _pod(job: Job, container: str, flags: Sequence[str] = ()) -> Object:
         "env": [*({"name": name, "value": _literal(text)} for name, text in job.variables.items()), token],
         "resources": {"limits": dict(job.resources)} if job.resources else None,
         # DataLoader workers and NCCL need more than the 64 MB that a container gets.
-        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}, *mounts],
+        "volumeMounts": [{"name": "shm", "mountPath": SHARED_MEMORY}, *mounts],
         # Counting devices imports torch, which may take minutes on a cold node.
         "livenessProbe": {**probe, "periodSeconds": 30, "failureThreshold": 12},
         "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -25,6 +25,7 @@ def task(variables: Mapping[str, str]) -> Task | None:
                 count=count,
                 local_number=number_in(variables, local_rank, here),
                 local_count=here,
+                shares_hosts=here > 1,
                 first_host=LOOPBACK if here == count else elsewhere,
                 job_id=name and f"mpi-{name}",
             )

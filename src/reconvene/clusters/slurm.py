@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Step:
 
 def step(variables: Mapping[str, str]) -> Step | None:
     """None unless srun started this very command, and not a shell in which it was typed."""
-    if not variables.get("SLURM_STEP_NODELIST") or "SLURM_PTY_PORT" in variables:
+    if not variables.get("SLURM_STEP_NODELIST") or _is_typed(variables):
         return None
     number = number_in(variables, "SLURM_STEP_ID" if "SLURM_STEP_ID" in variables else "SLURM_STEPID")
     if number >= SPECIAL_STEPS:
@@ -51,6 +52,7 @@ def step(variables: Mapping[str, str]) -> Step | None:
         count=sum(counts),
         local_number=number_in(variables, "SLURM_LOCALID", here),
         local_count=here,
+        shares_hosts=max(counts) > 1,
         first_host=nodes[0],
         job_id=f"slurm-{job}.{number}",
         workers=max(_gpus(variables), 1) if is_bound or here == 1 else 1,
@@ -89,6 +91,17 @@ def requeue(job: str) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"cannot requeue job {job}: {error}"
     return f"cannot requeue job {job}: {done.stderr.strip()}" if done.returncode else f"requeued job {job}"
+
+
+def _is_typed(variables: Mapping[str, str]) -> bool:
+    """In a shell from `srun --pty`. Later steps inherit that shell's variable, but not its terminal."""
+    if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 async def _nodes_left(job: str) -> set[str] | None:

@@ -4,6 +4,7 @@ PREFIX/JOB/coordinator    lapses after the job's `silence`
 PREFIX/JOB/decree         lapses `RECORD_LIFE` after the last coordinator
 """
 
+import asyncio
 import base64
 import contextlib
 import hmac
@@ -19,6 +20,7 @@ from reconvene.control.config import Rendezvous
 from reconvene.control.etcd_gateway import Gateway, Json
 from reconvene.membership import arbiter
 from reconvene.membership.arbiter import Books, Office, Record
+from reconvene.membership.knocker import RETRY
 from reconvene.wire.addresses import parse_ip
 from reconvene.wire.errors import Rejected, Unreachable, WireError
 from reconvene.wire.handshake import VERSION
@@ -29,6 +31,8 @@ T = TypeVar("T", Office, Record)
 RECORD_LIFE = 7200
 RECORD_RENEWAL = 60.0
 MAC_SIZE = 32
+# Long enough for two silent members to be passed over, or for a new leader.
+OUTCOME_DEADLINE = 6.0
 
 
 class EtcdArbiter:
@@ -43,15 +47,30 @@ class EtcdArbiter:
         self._office_lease = self._record_lease = ""
         self._record_renewed = -math.inf
         self._resolvers: dict[str, Resolver] = {}
+        self._books = Books()
 
     async def swap(self, swap: arbiter.Swap) -> arbiter.Answer:
         """Whatever goes wrong is an answer too."""
         try:
-            return await self._swap(swap)
+            self._books = await self._swap(swap)
+            return self._books
         except WireError as error:
             return arbiter.Unavailable(str(error), denied=isinstance(error, Rejected))
         except (KeyError, TypeError, ValueError, zlib.error):
             return arbiter.Unavailable("its answer cannot be read")
+
+    async def record_outcome(self, last: Record) -> str | None:
+        """The members may have decided it without etcd. Returns what kept it from being recorded."""
+        trouble = "no answer"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(OUTCOME_DEADLINE):
+                while self._books.lacks(last):
+                    answer = await self.swap(arbiter.Swap(self._books, record=last, renews=True))
+                    if isinstance(answer, arbiter.Unavailable):
+                        trouble = answer.reason
+                        await asyncio.sleep(RETRY)
+                return None
+        return trouble
 
     async def close(self) -> None:
         await self._gateway.close()

@@ -45,7 +45,7 @@ class Gateway:
     async def call(self, path: str, body: Json) -> Json:
         """Each member is tried once, so a call may be carried out twice.
 
-        Raises Rejected if every member turns our credentials down, and else Unreachable.
+        Raises Rejected if none serves us and one turns our credentials down, and else Unreachable.
         """
         errors: list[tuple[Endpoint, WireError]] = []
         for member in list(self._members):
@@ -55,8 +55,7 @@ class Gateway:
                 errors.append((member, error))
                 await self.close()
                 self._members.append(self._members.pop(0))
-        denials = [error for _, error in errors if isinstance(error, Rejected)]
-        if len(denials) == len(errors):
+        if denials := [error for _, error in errors if isinstance(error, Rejected)]:
             raise denials[0]
         reasons = sorted({str(error) for _, error in errors})
         raise Unreachable("; ".join(reasons))

@@ -14,7 +14,7 @@ from reconvene.control.config import Rendezvous
 from reconvene.control.endpoint import EndpointClient
 from reconvene.control.links import Links
 from reconvene.membership import events as e
-from reconvene.membership.arbiter import Swap
+from reconvene.membership.arbiter import Record, Swap
 from reconvene.membership.decree import Decree
 from reconvene.membership.knocker import Listing
 from reconvene.membership.model import LOOPBACK, Node
@@ -102,7 +102,16 @@ class Session:
         if self._listener:
             self._listener.close()
         if self._arbiter:
+            await self._record_outcome(self._arbiter)
             await self._arbiter.close()
+
+    async def _record_outcome(self, arbiter: "EtcdArbiter") -> None:
+        if (decree := self.decree) and decree.outcome and self.coordinates:
+            record = Record(decree, self._peer.context.ledger.age)
+            if trouble := await arbiter.record_outcome(record):
+                self._say(
+                    f"etcd has no record of this job's end ({trouble}), so a latecomer may run it again"
+                )
 
     async def _petition(self, swap: Swap) -> None:
         assert self._arbiter

@@ -29,12 +29,18 @@ SCHEDULERS_HEAD_START = 1.0
 class Worker(distributed.Worker):
     """Dask logs an error if a worker closes in the middle of a heartbeat."""
 
+    on_registering: Callable[[], None] = staticmethod(lambda: None)
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self.dismissed: asyncio.Future[None] = asyncio.Future()
         self._beats: set[asyncio.Task[Any] | None] = set()
         self._is_leaving = False
         super().__init__(*arguments, **options)
         self.stream_handlers[DISMISS] = lambda: self.dismissed.set_result(None)
+
+    async def _register_with_scheduler(self) -> None:
+        self.on_registering()
+        await super()._register_with_scheduler()
 
     async def heartbeat(self) -> None:
         if not self._is_leaving:
@@ -108,6 +114,8 @@ class _Servant:
         host = self._post.place.address
         ucx.prepare_for(scheduler := notice.split()[1])
         worker = Worker(scheduler, security=self._security, **self._options(host))
+        # Not once it has started: the scheduler lists it before that, and from then on its death is free.
+        worker.on_registering = lambda: self._link.tell(progressed=True)
         starting = asyncio.ensure_future(worker)
         starting.add_done_callback(lambda _: self._news.set())
         await self._until(lambda: starting.done() or self._link.notice != notice)
@@ -117,8 +125,8 @@ class _Servant:
             await worker.leave()
             self._served = ""
             return True
+        self._link.tell(progressed=not starting.exception())
         starting.result()
-        self._link.tell(progressed=True)
         finished, dismissed = ends = [asyncio.ensure_future(worker.finished()), worker.dismissed]
         for end in ends:
             end.add_done_callback(lambda _: self._news.set())

@@ -33,6 +33,11 @@ class Books(Value, frozen=True):
     revisions: tuple[int, int] = (-1, -1)
     """Of those two. The default matches nothing."""
 
+    def lacks(self, record: Record) -> bool:
+        """Not if another run has taken its place."""
+        ours, theirs = record.decree, self.record.decree if self.record else None
+        return theirs is None or (theirs.run == ours.run and theirs.number < ours.number)
+
 
 class Swap(Value, frozen=True):
     """If the books are still as seen, write what is given. The answer is the books as they are then."""

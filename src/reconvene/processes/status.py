@@ -45,6 +45,8 @@ class Status:
     """False in an elastic function whose state a new worker could not be given."""
     progressed: bool = False
     finishes: int = 0
+    has_checkpoint: bool = False
+    """Of the commit at which it has stopped."""
     freeing: bool = False
     """It is in a cut collective or a teardown, which should take no time."""
     raised: bool = False

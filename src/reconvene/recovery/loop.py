@@ -197,6 +197,6 @@ class Stint:
             self._checkpoints.wait(insist=True)
         for callback in self._holdings.stop_callbacks:
             callback()
-        agent.tell(phase=Phase.SAVED)
+        agent.tell(phase=Phase.SAVED, has_checkpoint=bool(self._checkpoints or self._holdings.stop_callbacks))
         agent.wait_for(lambda: orders.ended)
         raise Interrupted
