@@ -185,12 +185,12 @@ def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm,
     # Slurm sends --signal when the limit draws near, which it looks for twice a minute.
     slurm.run("scontrol", "update", "job=1", "TimeLimit=5")
     until(lambda: "Restarts=1" in slurm.run("scontrol", "show", "job", "1"), lambda: log.read_text()[-3000:])
-    until(lambda: "PENDING" in slurm.run("squeue", "-ho", "%T"), "the job to be pending")
+    slurm.run("scontrol", "update", "job=1", "TimeLimit=60")
+    until(lambda: len(events("enter")) == 4, lambda: slurm.run("scontrol", "show", "job", "1"))
     (saved,) = (tmp_path / "checkpoints").glob("commit-*")
-    last = max(record["step"] for record in events("step"))
-    assert int(saved.name.removeprefix("commit-")) == last
-    slurm.run("scontrol", "update", "job=1", "TimeLimit=60", "StartTime=now")
-    until(lambda: len(events("enter")) == 4, lambda: log.read_text()[-3000:])
+    last = int(saved.name.removeprefix("commit-"))
+    before_the_signal = log.read_text().partition("requeued job 1")[0]
+    assert last == max(map(int, re.findall(r'"step": (\d+)', before_the_signal)))
     assert [record["steps"] for record in events("enter")] == [0, 0, last, last]
     write("done", "")
     until(lambda: "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", "1"), "the job's end")

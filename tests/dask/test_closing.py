@@ -56,3 +56,21 @@ def test_the_schedulers_close_races_the_clients(request, network, launch, protoc
         assert (job.ends_with(0).out, job.err) == ("", "END OF CYCLE\n" * cycles)
     for job in jobs:
         assert_nothing_is_left(job, host)
+
+
+def test_a_slow_start_of_ucx_does_not_count_against_the_first_connection(network, launch, write):
+    script = write("job.py", """
+        import time, reconvene.dask
+        from distributed_ucxx import ucxx as backend
+
+        def slowly(real=backend.init_once):
+            backend.init_once = real
+            real()
+            time.sleep(7)  # Dask gives up its first attempt after 6 s, and UCX logs the half-made connection.
+
+        backend.init_once = slowly
+        with reconvene.dask.cluster(1, "ucx") as client:
+            print(client.submit(abs, -1).result())
+        """)  # fmt: skip
+    job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
+    assert (job.out, job.err) == ("1\n", "")

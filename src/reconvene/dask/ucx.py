@@ -1,4 +1,4 @@
-"""UCX on a host with no GPU."""
+"""Starting UCX, also on a host with no GPU."""
 
 import ctypes
 import functools
@@ -15,17 +15,17 @@ logger = logging.getLogger("distributed.comm")
 def prepare_for(address: str) -> None:
     """In the event loop, before anything listens there or calls it."""
     if address.startswith("ucx://"):
-        _do_without_a_pool()
+        _start()
 
 
 @functools.cache
-def _do_without_a_pool() -> None:
-    """A job has one environment, and a pool size in it must not fail the ranks that have no GPU."""
-    if any(dask.config.get(key, None) for key in _POOL_SIZES) and not _has_gpu():
+def _start() -> None:
+    """It can take seconds, which Dask would count against its first connection, and then drop that."""
+    # A job has one environment, and a pool size in it must not fail the ranks that have no GPU.
+    if drops_pool := any(dask.config.get(key, None) for key in _POOL_SIZES) and not _has_gpu():
         logger.warning("reconvene: there is no GPU here, so this process gets no RMM pool")
-        backend = importlib.import_module("distributed_ucxx.ucxx")
-        with dask.config.set(dict.fromkeys(_POOL_SIZES)):
-            backend.init_once()
+    with dask.config.set(dict.fromkeys(_POOL_SIZES if drops_pool else ())):
+        importlib.import_module("distributed_ucxx.ucxx").init_once()
 
 
 def _has_gpu() -> bool:
