@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from reconvene.launching.api import launch
     from reconvene.launching.errors import GroupError, GroupTimeout
     from reconvene.launching.like_torch import LaunchConfig, elastic_launch, launch_agent
+    from reconvene.processes.progress import heartbeat
     from reconvene.recovery.api import (
         ElasticLoader,
         Member,
@@ -35,12 +36,14 @@ __all__ = [
     "elastic",
     "elastic_launch",
     "generation",
+    "heartbeat",
     "init",
     "launch",
     "launch_agent",
     "slot",
 ]
 _HOMES = {
+    "heartbeat": "processes.progress",
     "launch": "launching.api",
     **dict.fromkeys(["GroupError", "GroupTimeout"], "launching.errors"),
     **dict.fromkeys(["LaunchConfig", "elastic_launch", "launch_agent"], "launching.like_torch"),

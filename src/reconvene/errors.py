@@ -5,6 +5,7 @@ USAGE = 2
 NEVER_FORMED = 200
 NODE_LOST = 201
 LAUNCHER_FAILED = 202
+HUNG = 203
 
 
 def signal_status(signum: int) -> int:

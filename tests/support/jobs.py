@@ -101,6 +101,7 @@ class Launcher:
         ambient = ("PET_", "TORCHELASTIC_", "RECONVENE_", "OMP_NUM_THREADS", "GLOO_", "NCCL_", "PYTEST_")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(ambient)}
         self.env |= {"TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(SCRIPTS)}
+        self.env["XDG_STATE_HOME"] = str(folder / ".state")
 
     def __call__(self, *words, env=None, on=None, launcher=RECONVENE, prefix=(), **popen):
         argv = [*(on.prefix if on else ()), *prefix, *launcher, *map(str, words)]

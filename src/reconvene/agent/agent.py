@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from reconvene.agent import freezes
+from reconvene.agent import freezes, hangs, stacks
 from reconvene.agent.children import Keeper
 from reconvene.agent.config import Config
 from reconvene.agent.crew import Crew
@@ -24,7 +24,8 @@ from reconvene.agent.worker import Process
 from reconvene.control.session import Session
 from reconvene.errors import LAUNCHER_FAILED, LauncherError
 from reconvene.membership import events as e
-from reconvene.membership.model import Assignment, Node, Outcome
+from reconvene.membership.model import HEARTBEAT, Assignment, Node, Outcome
+from reconvene.membership.profiles import PROFILE_WINDOW
 from reconvene.wire import addresses
 from reconvene.wire.errors import Unreachable
 from reconvene.wire.resolver import Resolver
@@ -50,7 +51,8 @@ class Agent:
         self._node = _describe_node(config)
         self._output = output
         self._environment = environment
-        self.session = Session(config.rendezvous, self._node, self._output.say)
+        self.on_say: Callable[[str], None] = lambda _: None
+        self.session = Session(config.rendezvous, self._node, self._say)
         self._keeper = keeper
         self._keeper.on_lost = self._give_up
         self._starter = starter
@@ -90,6 +92,9 @@ class Agent:
         crew = self.crew
         self._load()
         self._spawn(freezes.kill_frozen(self._recoverable_processes, self._config.rendezvous.terms.silence))
+        self._spawn(self._keep_watch())
+        if self._config.hang_timeout:
+            self._spawn(hangs.watch(crew, self._config.hang_timeout, self.session.report))
         while True:
             match order := await self.session.orders.get():
                 case e.Halt(keep):
@@ -107,9 +112,29 @@ class Agent:
                     crew.release()
                 case e.Post(notice):
                     crew.post(notice)
+                case e.Inspect(inquiry):
+                    self._spawn(self._inspect(inquiry))
                 case e.Finish(outcome):
                     await self._finish(outcome)
                     return outcome
+
+    def _say(self, text: str) -> None:
+        self._output.say(text)
+        self.on_say(text)
+
+    async def _inspect(self, inquiry: str) -> None:
+        self.session.report(e.Inspected(inquiry, await stacks.sight(list(self.crew.workers.values()))))
+
+    async def _keep_watch(self) -> None:
+        crew = self.crew
+        while True:
+            for _ in range(round(PROFILE_WINDOW / HEARTBEAT)):
+                await asyncio.sleep(HEARTBEAT)
+                crew.memory_kills.look()
+            if crew.generation:
+                working = (worker for worker in crew.workers.values() if worker.generation == crew.generation)
+                profiles = {worker.rank: profile for worker in working if (profile := worker.slate.profile)}
+                self.session.report(e.Profiled(crew.generation, profiles))
 
     def _load(self) -> asyncio.Task[None]:
         async def load() -> None:

@@ -79,7 +79,8 @@ class ParentLink:
     async def fork(self, request: link.Message, descriptors: Mapping[int, int], *, shielded: bool) -> Child:
         """`descriptors` maps the child's numbers to ours. A shielded child ignores all but SIGKILL."""
         answer = await self.ask(
-            {**request, "targets": list(descriptors), "shielded": shielded}, descriptors.values()
+            {**request, "targets": list(descriptors), "shielded": shielded, "agent": os.getpid()},
+            descriptors.values(),
         )
         if "error" in answer:
             raise LauncherError(f"cannot start a process: {answer['error']}")

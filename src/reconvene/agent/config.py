@@ -89,6 +89,8 @@ class Config:
     preload: tuple[str, ...] = ()
     signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS
     checkpoint_signal: signal.Signals | None = None
+    hang_timeout: float | None = None
+    dashboard: Endpoint | None = None
     virtual_local_rank: bool = False
     host_order: int = 0
     first_local_rank: int = 0

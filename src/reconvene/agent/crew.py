@@ -8,11 +8,13 @@ import signal
 from collections.abc import Callable, Sequence
 
 from reconvene.agent import failures
+from reconvene.agent.cgroups import MemoryKills
 from reconvene.agent.children import Keeper, ParentGone
 from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import AttemptLogs, LogFolder
 from reconvene.agent.output import Output
+from reconvene.agent.slates import Slate
 from reconvene.agent.starter import Starter
 from reconvene.agent.stopping import Stopping
 from reconvene.agent.switchboard import Switchboard
@@ -21,6 +23,7 @@ from reconvene.control.links import Spawn
 from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Roll, Stage
 from reconvene.membership.wording import some
+from reconvene.processes.slate import SLATE_VARIABLE
 from reconvene.processes.status import LINK_VARIABLE, Duty, Order, Place, Status
 
 
@@ -51,7 +54,9 @@ class Crew:
         self.ticket = 0
         self.has_checkpoint = False
         self.stop_signal: int = signal.SIGTERM
-        self._generation: int | None = None
+        self.generation: int | None = None
+        """The one that runs, if any."""
+        self.memory_kills = MemoryKills()
         self._notice = ""
         self._concluded = False
         self._unreported = 0
@@ -61,7 +66,7 @@ class Crew:
 
     def halt(self, keep: e.Keep, exit_status: int | None = None) -> None:
         """With a status, workers that wait for orders exit with it, so their own clean-up runs."""
-        self._generation = self._refill = None
+        self.generation = self._refill = None
         self._note_conclusion()
         leaving = [worker for worker in self.workers.values() if not worker.is_kept(keep)]
         for worker in leaving:
@@ -102,7 +107,7 @@ class Crew:
             self._let_through_gate(worker)
 
     async def start(self, assignment: Assignment, interface: str | None) -> None:
-        self._generation, self._refill = assignment.generation, None
+        self.generation, self._refill = assignment.generation, None
         self._unreported = len(assignment.local_ranks)
         if not assignment.heals:
             await self._fill(assignment, interface)
@@ -134,7 +139,7 @@ class Crew:
     async def watch(self, process: Process) -> None:
         """Report how it ends, however long it runs."""
         exit_code = await process.child.wait()
-        ticket, generation = self.ticket, self._generation
+        ticket, generation = self.ticket, self.generation
         if process.dismissed:
             return
         worker = process if isinstance(process, Worker) else None
@@ -143,12 +148,15 @@ class Crew:
         is_failure = exit_code or not working or (worker and worker.duty is Duty.SERVANT)
         if is_failure and not self._concluded:
             interrupted = worker is not None and worker.is_placed and not working
-            failure = await failures.describe(process, exit_code, self._output, interrupted=interrupted)
+            memory = self.memory_kills.evidence()
+            failure = await failures.describe(
+                process, exit_code, self._output, memory, interrupted=interrupted
+            )
             process.reported = True
             self._call_roll()
             self._report(e.WorkerFailed(ticket, failure))
         self._call_roll()
-        if working and generation and generation == self._generation:
+        if working and generation and generation == self.generation:
             self._unreported -= 1
             if not self._unreported:
                 self._report(e.WorkersExited(generation))
@@ -174,17 +182,32 @@ class Crew:
         self, local_rank: int, assignment: Assignment, interface: str | None, logs: AttemptLogs
     ) -> Worker:
         own = logs.of_worker(local_rank)
-        line = self.switchboard.add()
+        line, slate = self.switchboard.add(), Slate()
         line.send(Order.HELLO, self._config.checkpoint_signal or 0)
         variables = self._environment.of_worker(assignment, local_rank, interface)
         variables |= {"TORCHELASTIC_ERROR_FILE": own.error_file, LINK_VARIABLE: line.variable}
+        variables[SLATE_VARIABLE] = slate.variable
         try:
             child = await self._starter.start_worker(local_rank, variables, own.descriptors)
+        except BaseException:
+            slate.close()
+            raise
         finally:
             for descriptor in own.descriptors.values():
                 os.close(descriptor)
         rank, attempt = assignment.rank_of(local_rank), assignment.restarts
-        return Worker(rank, local_rank, attempt, child, own.stderr, own.error_file, line=line, logs=logs)
+        return Worker(
+            rank,
+            local_rank,
+            attempt,
+            child,
+            own.stderr,
+            own.error_file,
+            line=line,
+            logs=logs,
+            slate=slate,
+            stdout=own.stdout,
+        )
 
     def _place(self, worker: Worker, assignment: Assignment, interface: str | None) -> None:
         worker.generation, worker.attempt = assignment.generation, assignment.restarts
@@ -220,21 +243,21 @@ class Crew:
         if worker.dismissed:
             return
         is_news = status.broken and not (earlier and earlier.broken)
-        if is_news and status.generation == worker.generation == self._generation:
+        if is_news and status.generation == worker.generation == self.generation:
             self._report(e.WorkerFailed(self.ticket, failures.of_connection(worker, status.broken)))
         self._let_through_gate(worker)
         self._call_roll()
 
     def _tell_working(self, order: Order) -> None:
         for worker in self.workers.values():
-            if worker.generation == self._generation:
+            if worker.generation == self.generation:
                 worker.line.send(order)
 
     def _note_conclusion(self) -> None:
         self._concluded |= any(worker.has_concluded for worker in self.workers.values())
 
     def _call_roll(self) -> None:
-        roll = call_roll(self.workers.values(), self._generation, concluded=self._concluded)
+        roll = call_roll(self.workers.values(), self.generation, concluded=self._concluded)
         if roll != self.roll:
             self.roll = roll
             self._report(e.RollCalled(roll))
@@ -246,6 +269,7 @@ class Crew:
             self._stopping = {task: each for task, each in self._stopping.items() if each[0] is not stopping}
         for worker in workers:
             self.switchboard.remove(worker.line)
+            worker.slate.close()
         if self.workers:
             self._close_unused_logs()
 

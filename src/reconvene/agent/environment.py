@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Config
 from reconvene.membership.model import Assignment
+from reconvene.processes.slate import SLATE_VARIABLE
 from reconvene.processes.status import LINK_VARIABLE
 
 _PER_WORKER = (
@@ -24,6 +25,7 @@ _PER_WORKER = (
     "TORCHELASTIC_USE_AGENT_STORE",
     "TORCHELASTIC_ERROR_FILE",
     LINK_VARIABLE,
+    SLATE_VARIABLE,
 )
 _HOROVODS = tuple(
     f"HOROVOD_{name}"

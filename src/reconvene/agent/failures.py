@@ -1,4 +1,4 @@
-"""What is known of a worker's failure, and how the job's end is told."""
+"""What is known of a worker's failure."""
 
 import asyncio
 import contextlib
@@ -6,44 +6,90 @@ import json
 import re
 import signal
 import socket
-import textwrap
 import time
 from typing import Any
 
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
 from reconvene.agent.worker import Process, Worker
-from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, Outcome
-from reconvene.membership.wording import some
+from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, Kind, Outcome
+from reconvene.membership.wording import TRACEBACK, gist_of
 
 MAX_ERROR_FILE = 1024 * 1024
 MAX_DETAIL = 16 * 1024
+MAX_TRACE_LINES = 40
+MAX_LINE = 1000
 LAST_LINES = 12
+LAST_LINES_OF_OUTPUT = 4
 FLUSH_DEADLINE = 1.0
 
 _PEER_LOSS = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|remote process exit"
+    r"Connection closed by (remote )?peer|DistNetworkError|remote process exit"
     r"|ncclRemoteError|gloo::IoException|gloo/transport|Connection was likely closed|workers have changed"
 )
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# These may as well be about a server that is no peer.
+_BROKEN_CONNECTION = re.compile(r"Connection reset by (remote )?peer|Broken pipe")
+_TIMEOUT = re.compile(
+    r"Timed out waiting \d+ms for (send|recv)|Watchdog caught collective operation timeout"
+    r"|DistStoreError: (wait timeout|Timed out)|failed to pass monitoredBarrier"
+)
+# A shell's status for a child that was killed, and what a DataLoader or a pool says of one.
+_KILLED_STATUS, _KILLED_CHILD = (
+    137,
+    re.compile(r"killed by signal: Killed|exited unexpectedly|BrokenProcessPool"),
+)
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+_NOISE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^\[rank\d+\]: ", re.MULTILINE)
+_CHAINED = ("During handling of the above", "The above exception was the direct")
 
 
-async def describe(process: Process, exit_code: int, output: Output, *, interrupted: bool) -> Failure:
-    """An interrupted worker that dies of it belongs to the incident that ended its generation."""
-    printed = await last_lines(output, process.stderr) if process.stderr else None
+async def describe(
+    process: Process, exit_code: int, output: Output, memory: str | None, *, interrupted: bool
+) -> Failure:
+    """An interrupted worker that dies of it belongs to the incident that ended its generation.
+
+    `memory` is None unless the kernel has just killed a process here for lack of it.
+    """
+    worker = process if isinstance(process, Worker) else None
+    has_ended, noted, crash = (
+        (worker.slate.has_ended, worker.slate.trace, worker.slate.crash) if worker else (False, "", "")
+    )
+    stdout, stderr = await _tails(output, worker.stdout if worker else None, process.stderr)
+    before, printed = _split_at_traceback(stderr)
     recorded = recorded_error(process.error_file)
-    maybe_consequence = process.rank == STORE_RANK or may_follow_from_a_peer(exit_code, recorded or printed)
-    if isinstance(process, Worker) and process.status and process.status.raised:
-        maybe_consequence = False
+    may_have_raised = exit_code in (1, -signal.SIGABRT)
+    trace = recorded or noted or (printed if may_have_raised and not has_ended else "")
+    words = trace or "\n".join(stderr[-LAST_LINES:])
+    kind, gist = Kind.RAISED if trace else Kind.EXIT, gist_of(trace) if trace else ""
+    was_killed = exit_code in (-signal.SIGKILL, _KILLED_STATUS) or _KILLED_CHILD.search(trace)
+    if process.killed_for:
+        kind = Kind.EXIT
+    elif memory is not None and was_killed:
+        kind, gist = Kind.OUT_OF_MEMORY, memory
+    elif may_have_raised and is_symptom(trace or "\n".join(stderr if exit_code < 0 else [words])):
+        kind = Kind.TIMEOUT if _TIMEOUT.search(trace or "\n".join(stderr)) else Kind.PEER_LOSS
+    elif -exit_code in _CRASHES and not trace:
+        kind = Kind.ABORT_AT_EXIT if has_ended else Kind.CRASH
+    is_its_own = worker is not None and worker.has_raised
+    if is_its_own and kind in (Kind.PEER_LOSS, Kind.TIMEOUT):
+        kind = Kind.RAISED if trace else Kind.EXIT
+    # On a terminal, there may have been words that we cannot read.
+    is_unclear = not (trace or process.stderr) or bool(_BROKEN_CONNECTION.search(words))
+    is_unclear &= may_have_raised and not is_its_own
+    maybe_consequence = process.rank == STORE_RANK or kind in (Kind.PEER_LOSS, Kind.TIMEOUT) or is_unclear
     excused = interrupted and (maybe_consequence or bool(process.killed_for) or exit_code == 0)
-    expendable = isinstance(process, Worker) and process.is_expendable
+    expendable = worker is not None and worker.is_expendable
+    last_lines = [*stdout[-LAST_LINES_OF_OUTPUT:], *(before[-LAST_LINES_OF_OUTPUT:] if trace else ())]
     return Failure(
         rank=process.rank,
         local_rank=process.local_rank,
         host=socket.gethostname(),
         pid=process.child.pid,
         exit_code=exit_code,
-        detail=recorded or printed or "",
+        detail=shortened(trace or f"{words}\n{crash * (-exit_code in _CRASHES)}".strip()),
+        output=shortened("\n".join(last_lines)),
+        kind=kind,
+        gist=gist,
         error_file=process.error_file.encode(errors="replace").decode() if recorded else "",
         maybe_consequence=maybe_consequence,
         attempt=EXCUSED if excused or expendable else process.attempt,
@@ -59,19 +105,44 @@ def of_connection(worker: Process, error: str) -> Failure:
         host=socket.gethostname(),
         pid=worker.child.pid,
         exit_code=1,
-        detail=error[-MAX_DETAIL:],
+        detail=shortened(error),
+        kind=Kind.TIMEOUT if _TIMEOUT.search(error) else Kind.PEER_LOSS,
         maybe_consequence=True,
         attempt=worker.attempt,
         alive=True,
     )
 
 
-async def last_lines(output: Output, stream: Stream) -> str:
+def is_symptom(words: str) -> bool:
+    """A collective that misses a peer raises or aborts with these."""
+    return bool(_PEER_LOSS.search(words) or _TIMEOUT.search(words))
+
+
+def shortened(text: str) -> str:
+    """A traceback has the most to say at its two ends."""
+    lines = [line if len(line) <= MAX_LINE else f"...{line[-MAX_LINE:]}" for line in text.splitlines()]
+    if (excess := len(lines) - MAX_TRACE_LINES) > 1:
+        start = MAX_TRACE_LINES // 4
+        lines[start : start + excess] = [f"  ... {excess} more lines"]
+    return "\n".join(lines)[-MAX_DETAIL:]
+
+
+async def _tails(output: Output, *streams: Stream | None) -> list[list[str]]:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(FLUSH_DEADLINE):
-            await output.flushed(stream)
-    text = _COLOUR.sub("", stream.tail.decode(errors="replace"))
-    return "\n".join([line for line in text.splitlines() if line.strip()][-LAST_LINES:])
+            await output.flushed(*filter(None, streams)) if any(streams) else None
+    texts = (_NOISE.sub("", each.tail.decode(errors="replace")) if each else "" for each in streams)
+    return [[line for line in text.splitlines() if line.strip()] for text in texts]
+
+
+def _split_at_traceback(lines: list[str]) -> tuple[list[str], str]:
+    """At the last one, with those that it is chained to."""
+    starts = [
+        index
+        for index, line in enumerate(lines)
+        if line.startswith(TRACEBACK) and not (index and lines[index - 1].startswith(_CHAINED))
+    ]
+    return (lines[: starts[-1]], "\n".join(lines[starts[-1] :])) if starts else ([], "")
 
 
 def recorded_error(path: str) -> str:
@@ -84,26 +155,6 @@ def recorded_error(path: str) -> str:
         case _:
             return ""
     return text[-MAX_DETAIL:].encode(errors="replace").decode().rstrip()
-
-
-def may_follow_from_a_peer(exit_code: int, detail: str | None) -> bool:
-    """A collective that loses a peer raises or aborts. With no output to read, we cannot rule that out."""
-    return exit_code in (1, -signal.SIGABRT) and (detail is None or bool(_PEER_LOSS.search(detail)))
-
-
-def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
-    if not outcome.cause:
-        return outcome.reason
-    lines = [f"{name} FAILED: {outcome.reason}"]
-    if outcome.cause.detail:
-        lines.append(textwrap.indent(outcome.cause.detail, "  | ", lambda _: True))
-    if outcome.cause.error_file:
-        lines.append(f"  error file on {outcome.cause.host}: {outcome.cause.error_file}")
-    if outcome.consequences:
-        lines.append(f"  also failed: rank {some(outcome.consequences)}")
-    if log_folder:
-        lines.append(f"  this node's logs: {log_folder}")
-    return "\n".join(lines)
 
 
 def write_error_file(path: str, outcome: Outcome, host: str) -> None:

@@ -31,7 +31,7 @@ async def kill_frozen(processes: Callable[[], Iterable[Process]], silence: float
 
 def _is_stopped(process: Process) -> bool:
     """By a signal. A debugger's stop is another state."""
-    caller = process.line.caller if isinstance(process, Worker) else None
+    pid = process.pid if isinstance(process, Worker) else process.child.pid
     with contextlib.suppress(psutil.Error):
-        return process.alive and psutil.Process(caller or process.child.pid).status() == psutil.STATUS_STOPPED
+        return process.alive and psutil.Process(pid).status() == psutil.STATUS_STOPPED
     return False

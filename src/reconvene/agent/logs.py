@@ -56,6 +56,7 @@ def uses_terminal(config: Config, local_rank: int, which: int) -> bool:
 @dataclass(frozen=True)
 class WorkerLogs:
     descriptors: dict[int, int]
+    stdout: Stream | None
     stderr: Stream | None
     error_file: str
 
@@ -91,7 +92,7 @@ class AttemptLogs:
             descriptors = {STDOUT: shared, STDERR: os.dup(shared)}
         else:
             descriptors = {which: self._pipe(stream) for which, stream in streams.items()}
-        return WorkerLogs(descriptors, streams.get(STDERR), self._error_file(local_rank))
+        return WorkerLogs(descriptors, streams.get(STDOUT), streams.get(STDERR), self._error_file(local_rank))
 
     def close(self) -> None:
         self._output.retire(self._streams, self._files)

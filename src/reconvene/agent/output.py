@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import os
 import queue
-import re
 import selectors
 import threading
 import time
@@ -16,11 +15,11 @@ from collections.abc import Callable
 
 from reconvene.agent.config import STDERR, STDOUT
 from reconvene.agent.streams import Sink, Stream
+from reconvene.membership.wording import printable
 
 CHUNK = 1024 * 1024
 # Bounds the flush of a pipe that a stray process keeps filling. One read empties a full pipe.
 MAX_FLUSH_READS = 4
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Output:
@@ -127,9 +126,7 @@ class Output:
             stream.end()
 
     def _write(self, text: str) -> None:
-        # Workers and other hosts supply parts of this, and must not steer the terminal.
-        printable = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-        self._write_line(f"reconvene: {printable}")
+        self._write_line(f"reconvene: {printable(text)}")
 
     def _write_line(self, line: str) -> None:
         self.console[STDERR].write_lines(self, f"{line}\n".encode(errors="backslashreplace"))

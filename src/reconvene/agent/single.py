@@ -7,11 +7,12 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from reconvene.agent import failures
+from reconvene.agent import failures, reception
 from reconvene.agent.agent import Agent, Companion
 from reconvene.agent.children import Keeper
 from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
+from reconvene.agent.journal import Journal
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.signals import handle_signals
@@ -19,6 +20,7 @@ from reconvene.agent.starter import Starter
 from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.terminal import terminal_restored
 from reconvene.membership.model import Outcome
+from reconvene.report import root_cause
 from reconvene.wire.connections import allow_many_connections
 
 # How long output may wait for a stuck console once the agent has been told to stop.
@@ -38,10 +40,12 @@ def run(config: Config, hooks: Hooks, output: Output | None = None) -> int:
     """The job's exit status. Raises UsageError before anything has started."""
     with contextlib.ExitStack() as cleanup:
         store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
+        place = None if config.host_order else config.dashboard  # Of agents started together, only the first.
+        dashboard = cleanup.enter_context(reception.listen(place)) if place else None
         log_folder = LogFolder(config)
         cleanup.callback(log_folder.tidy)
         cleanup.enter_context(terminal_restored())
-        return asyncio.run(_run(config, store_socket, log_folder, output or Output(), hooks))
+        return asyncio.run(_run(config, store_socket, log_folder, output or Output(), hooks, dashboard))
 
 
 async def _run(
@@ -50,6 +54,7 @@ async def _run(
     log_folder: LogFolder,
     output: Output,
     hooks: Hooks,
+    dashboard: socket.socket | None,
 ) -> int:
     environment = Environment(config, os.environ)
     keeper = Keeper(environment.job_wide)
@@ -66,11 +71,14 @@ async def _run(
             checkpoint_signal=config.checkpoint_signal,
         )
         hooks.on_start(agent)
-        outcome = await agent.run(hooks.companions)
+        journal = Journal(config, agent, log_folder, output.say)
+        desk = reception.Reception(config, agent, journal, dashboard, output.say)
+        outcome = await agent.run([*hooks.companions, journal.keep, desk.serve])
     finally:
         starter.close()
         keeper.dismiss()
     summary = _explain(config.command.target, outcome, log_folder, output) if outcome.status else None
+    await journal.close(outcome)
     await _flush(output, agent.departure.told_to_stop)
     if summary is not None:
         hooks.on_failure(agent, summary)
@@ -80,7 +88,7 @@ async def _run(
 def _explain(name: str, outcome: Outcome, log_folder: LogFolder, output: Output) -> str:
     log_folder.tidy()
     kept = log_folder.path if log_folder.path and os.path.isdir(log_folder.path) else None
-    output.say(summary := failures.summary(name, outcome, kept))
+    output.say(summary := root_cause.summary(name, outcome, kept))
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         try:
             failures.write_error_file(path, outcome, socket.gethostname())

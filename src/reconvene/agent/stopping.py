@@ -33,6 +33,7 @@ class Stopping:
         for worker in self._left:
             if worker not in but:
                 worker.child.signal_group(signum)
+                worker.child.signal_group(signal.SIGCONT)  # A stopped process would sit out the grace.
 
     async def wait(self, signum: int, grace: float) -> None:
         name = signal_name(signum)

@@ -6,7 +6,6 @@ import json
 import os
 import secrets
 import socket
-import struct
 import sys
 from collections.abc import Callable
 
@@ -14,10 +13,10 @@ import msgspec
 
 from reconvene.processes import link
 from reconvene.processes.status import Order, Status
+from reconvene.wire.addresses import process_behind
 
 HELLO_DEADLINE = 10.0
 MAX_MESSAGE = 256 * 1024
-_CREDENTIALS = struct.Struct("iII")
 
 
 class Line:
@@ -88,12 +87,9 @@ class Switchboard:
         line.close()
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        credentials = writer.get_extra_info("socket").getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-        )
         ended = (EOFError, OSError, ValueError, msgspec.ValidationError, asyncio.CancelledError)
         with contextlib.closing(writer), contextlib.suppress(*ended):
-            pid, user, _ = _CREDENTIALS.unpack(credentials)
+            pid, user = process_behind(writer.get_extra_info("socket"))
             if os.geteuid() not in (0, user):
                 return
             async with asyncio.timeout(HELLO_DEADLINE):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from reconvene.agent.children import Child
 from reconvene.agent.logs import AttemptLogs
+from reconvene.agent.slates import Slate
 from reconvene.agent.streams import Stream
 from reconvene.agent.switchboard import Line
 from reconvene.membership.events import Keep
@@ -44,11 +45,23 @@ class Process:
 class Worker(Process):
     line: Line
     logs: AttemptLogs
+    slate: Slate
+    stdout: Stream | None
     generation: int = 0
     """The last that it was given a place in."""
     alone: bool = False
     """It was told to go to the elastic function on its own."""
     status: Status | None = None
+
+    @property
+    def pid(self) -> int:
+        """Of the script, as far as it has told us."""
+        return self.line.caller or self.child.pid
+
+    @property
+    def has_raised(self) -> bool:
+        """An error of its own, by its own account."""
+        return self.status is not None and self.status.raised
 
     @property
     def duty(self) -> Duty | None:
@@ -106,7 +119,7 @@ def call_roll(workers: Collection[Worker], generation: int | None, *, concluded:
         awaited=() if generation else tuple(sorted(w.rank for w in living if w.is_placed)),
         stage=min(_STAGES.get(s.phase, Stage.OUTSIDE) for s in current) if all_current else Stage.OUTSIDE,
         finishes=min(status.finishes for status in current) if all_current else 0,
-        failing=any(worker.status.raised for worker in workers if worker.status and not worker.reported),
+        failing=any(worker.has_raised for worker in workers if not worker.reported),
         progressed=any(status.progressed for status in current),
         notice=next((w.status.notice for w in living if w.status and w.status.notice), ""),
         concluded=concluded,

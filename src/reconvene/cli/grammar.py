@@ -40,6 +40,7 @@ class Blurb:
     command: str
     description: str
     epilog: str
+    operands: str = "SCRIPT [arguments]"
 
 
 RUN = Blurb(
@@ -62,10 +63,15 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(
-    flags: Sequence[Flag], argv: Sequence[str], variables: Mapping[str, str], *, defaults: bool = True
+    flags: Sequence[Flag],
+    argv: Sequence[str],
+    variables: Mapping[str, str],
+    *,
+    defaults: bool = True,
+    blurb: Blurb = RUN,
 ) -> tuple[argparse.Namespace, list[str]]:
     """Each flag's value, and the script with its arguments. Without `defaults`, an open flag is None."""
-    typed, command = read(flags, argv, RUN)
+    typed, command = read(flags, argv, blurb)
     options = argparse.Namespace()
     for flag in flags:
         source, text = f"--{flag.name}", getattr(typed, flag.key)
@@ -87,8 +93,14 @@ def read(flags: Sequence[Flag], argv: Sequence[str], blurb: Blurb) -> tuple[argp
     return _parser(flags, blurb).parse_args(ours), command
 
 
+def words_for(flag: Flag, typed: str | list[str] | None) -> list[str]:
+    """Back from what `read` gives."""
+    texts = [] if typed is None else [typed] if isinstance(typed, str) else typed
+    return [f"--{flag.name}={text}" if flag.metavar else f"--{flag.name}" for text in texts]
+
+
 def _parser(flags: Sequence[Flag], blurb: Blurb) -> argparse.ArgumentParser:
-    usage = "%(prog)s [flags] SCRIPT [arguments]"
+    usage = f"%(prog)s [flags] {blurb.operands}"
     parser = Parser(f"reconvene {blurb.command}", usage, blurb.description, blurb.epilog)
     for flag in flags:
         names = [f"-{flag.short}"] * bool(flag.short) + [f"--{flag.name}"]

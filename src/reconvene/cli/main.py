@@ -10,13 +10,19 @@ from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, 
 HELP = """\
 usage: reconvene run [flags] SCRIPT [arguments]
        reconvene horovodrun [flags] COMMAND
+       reconvene status [--watch] [--json] [--stacks] [JOB]
+       reconvene doctor [the flags of run] [SCRIPT]
+       reconvene report [--output FILE] [EVENT_LOG]
        reconvene manifest --image IMAGE [flags] SCRIPT [arguments]
        reconvene serve [--host ADDRESS] [--port PORT]
 
 commands:
   run         start a training job; takes torchrun's flags (see reconvene run --help)
   horovodrun  start a Horovod job; takes horovodrun's flags
-  manifest    write the YAML that runs such a job on Kubernetes
+  status      show this user's jobs on this machine, or any job by its endpoint
+  doctor      check that a job with these flags could run, on every node and link
+  report      write a job's timeline as one HTML page
+  manifest    write the YAML that runs a job on Kubernetes
   serve       be a stable rendezvous endpoint for jobs whose nodes all come and go
 
   --version   print the version
@@ -64,6 +70,18 @@ def _dispatch(argv: list[str]) -> int:
             from reconvene.cli.horovodrun import horovodrun
 
             return horovodrun(rest)
+        case ["status", *rest]:
+            from reconvene.cli.status import status
+
+            return status(rest)
+        case ["doctor", *rest]:
+            from reconvene.cli.doctor import doctor
+
+            return doctor(rest)
+        case ["report", *rest]:
+            from reconvene.cli.report import report
+
+            report(rest)
         case ["manifest", *rest]:
             from reconvene.cli.manifest import manifest
 

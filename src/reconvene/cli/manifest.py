@@ -91,7 +91,7 @@ def manifest(argv: Sequence[str]) -> str:
             raise UsageError(f"{word[:200]!a} is not UTF-8, which is all that a manifest can hold")
     typed, command = grammar.read((*OWN_FLAGS, *FLAGS), argv, BLURB)
     own = argparse.Namespace(**{flag.key: _value(flag, getattr(typed, flag.key)) for flag in OWN_FLAGS})
-    words = {flag.name: _words(flag, getattr(typed, flag.key)) for flag in FLAGS}
+    words = {flag.name: grammar.words_for(flag, getattr(typed, flag.key)) for flag in FLAGS}
     options, _ = grammar.parse(FLAGS, [word for each in words.values() for word in each], {})
     if not (command and own.image):
         raise UsageError("usage: reconvene manifest --image IMAGE [flags] SCRIPT [arguments]")
@@ -139,11 +139,6 @@ def _value(flag: Flag, typed: str | list[str] | None) -> object:
     if flag.many:
         return [checked(flag.parse, f"--{flag.name}", text) for text in typed or ()]
     return flag.default if typed is None else checked(flag.parse, f"--{flag.name}", str(typed))
-
-
-def _words(flag: Flag, typed: str | list[str] | None) -> list[str]:
-    texts = [] if typed is None else [typed] if isinstance(typed, str) else typed
-    return [f"--{flag.name}={text}" if flag.metavar else f"--{flag.name}" for text in texts]
 
 
 def _check_rendezvous(kind: str, options: argparse.Namespace, *, is_chosen: bool) -> None:

@@ -24,6 +24,10 @@ from reconvene.membership.model import DEFAULT_JOB_ID
 
 
 def run_on_hosts(argv: Sequence[str]) -> int:
+    return conduct(plan(argv), Console()).status
+
+
+def plan(argv: Sequence[str]) -> Plan:
     flags = [dataclasses.replace(flag, default=None) if flag.name == "nnodes" else flag for flag in FLAGS]
     options, words = grammar.parse(flags, argv, os.environ)
     if not words:
@@ -40,7 +44,9 @@ def run_on_hosts(argv: Sequence[str]) -> int:
     if listed and len(listed) < low:
         raise UsageError(f"--nnodes asks for at least {low} hosts, but {len(listed)} are listed")
     token = credentials(options, os.environ).token
-    plan = Plan(
+    if options.host_discovery_script and high == 1:
+        raise UsageError("--host-discovery-script needs room for more than one host in --nnodes")
+    return Plan(
         mission=mission(
             argv,
             os.environ,
@@ -62,9 +68,6 @@ def run_on_hosts(argv: Sequence[str]) -> int:
         signals=signals_to_handle(options.signals_to_handle, []),
         checkpoint_signal=options.checkpoint_signal,
     )
-    if plan.discovery and high == 1:
-        raise UsageError("--host-discovery-script needs room for more than one host in --nnodes")
-    return conduct(plan, Console()).status
 
 
 def listed_hosts(options: argparse.Namespace) -> hosts.Hosts:

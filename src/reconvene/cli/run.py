@@ -20,7 +20,8 @@ from reconvene.cli.scheduled import surroundings
 from reconvene.cli.scheduler_hooks import scheduler_hooks
 from reconvene.cli.worker_count import worker_count
 from reconvene.errors import UsageError
-from reconvene.membership.model import Timings
+from reconvene.membership.model import LOOPBACK, Timings
+from reconvene.wire.addresses import Endpoint
 
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
@@ -71,6 +72,8 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
         preload=tuple(options.preload or ()),
         signals=signals_to_handle(options.signals_to_handle, remarks),
         checkpoint_signal=options.checkpoint_signal,
+        hang_timeout=options.hang_timeout,
+        dashboard=options.dashboard_address or (Endpoint(LOOPBACK, 0) if options.dashboard else None),
         virtual_local_rank=bool(options.virtual_local_rank),
         remarks=tuple(remarks),
     )

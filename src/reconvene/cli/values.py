@@ -6,7 +6,8 @@ import signal
 from collections.abc import Callable
 
 from reconvene.agent.config import Streams
-from reconvene.wire.addresses import parse_port
+from reconvene.membership.model import LOOPBACK
+from reconvene.wire.addresses import Endpoint, parse_endpoint, parse_port
 
 MAX_NODES = 4096
 MAX_NAME = 512
@@ -56,6 +57,11 @@ def fixed_port(text: str) -> int:
     if not (port := parse_port(text)):
         raise ValueError("expected a port from 1 to 65535")
     return port
+
+
+def place_to_listen(text: str) -> Endpoint:
+    """A port alone means loopback, and a host alone any port."""
+    return Endpoint(LOOPBACK, parse_port(text)) if text.strip().isdigit() else parse_endpoint(text, 0)
 
 
 def module_names(text: str) -> list[str]:

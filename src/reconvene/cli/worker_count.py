@@ -5,9 +5,9 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
+from reconvene.agent import cgroups
 from reconvene.cli import values
 
 MAX_WORKERS = 4096
@@ -41,23 +41,8 @@ def worker_count(text: str) -> int:
 def usable_cpus(proc: Path = Path("/proc/self")) -> int:
     """The smaller of the affinity mask and the tightest CPU quota, rounded up."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = filter(None, map(_quota, _control_groups(proc)))
+    quotas = filter(None, map(_quota, cgroups.folders("cpu", proc)))
     return min([allowed, *map(math.ceil, quotas)])
-
-
-def _control_groups(proc: Path) -> Iterator[Path]:
-    """The folders of our CPU control group and its ancestors, in version 1 or 2."""
-    try:
-        memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
-        mounts = [line.split() for line in (proc / "mountinfo").read_text(errors="replace").splitlines()]
-    except OSError:
-        return
-    for _, controllers, group in memberships:
-        for _, _, _, root, mount_point, *_, kind, _, options in mounts:
-            version_1 = kind == "cgroup" and "cpu" in set(controllers.split(",")) & set(options.split(","))
-            if version_1 or (kind == "cgroup2" and not controllers):
-                inside = Path(group).relative_to(root) if Path(group).is_relative_to(root) else Path()
-                yield from (mount_point / part for part in (inside, *inside.parents))
 
 
 def _quota(folder: Path) -> float | None:

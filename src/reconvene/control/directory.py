@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from reconvene.membership.directory import EXPIRY, Claim, Directory
+from reconvene.membership.directory import EXPIRY, Claim, Directory, Lookup
 from reconvene.membership.model import Route
 from reconvene.wire.channel import Channel
 
@@ -21,7 +21,10 @@ class DirectoryService:
         try:
             while True:
                 async with asyncio.timeout(EXPIRY):
-                    claim: Claim = await channel.receive(Claim, MAX_CLAIM_FRAME)
+                    claim: Claim | Lookup = await channel.receive(Claim | Lookup, MAX_CLAIM_FRAME)
+                if isinstance(claim, Lookup):
+                    channel.send(self.directory.find(time.monotonic(), claim.job, address))
+                    return
                 if job not in (None, claim.job):
                     return
                 job = claim.job

@@ -61,7 +61,7 @@ class EndpointClient:
                     self.withdraw()
                     answer = directory.NotYet("we hung up")
                 else:
-                    answer = await _exchange(self._channel, claim, deadline)
+                    answer = await exchange_with(self._channel, claim, deadline)
             except (WireError, TimeoutError) as error:
                 self.withdraw()
                 why = str(error) or f"no answer within {deadline:g} s"
@@ -130,7 +130,9 @@ class EndpointClient:
             channel.abort()
 
 
-async def _exchange(channel: Channel, claim: directory.Claim, deadline: float) -> directory.Answer:
+async def exchange_with(
+    channel: Channel, claim: directory.Claim | directory.Lookup, deadline: float
+) -> directory.Answer:
     channel.send(claim)
     async with asyncio.timeout(deadline):
         answer: directory.Answer = await channel.receive(directory.Answer)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from reconvene.control.queries import Answerer, Query
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.model import Route
@@ -16,6 +17,7 @@ from reconvene.wire.handshake import DEADLINE, Credentials
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
+_EXPECTED = m.AnyMessage | Query
 _ENDINGS: dict[type[Exception], e.Ending] = {Refused: e.Ending.REFUSED, Rejected: e.Ending.REJECTED}
 
 
@@ -29,6 +31,7 @@ class Links:
         self._credentials = credentials
         self._spawn = spawn
         self._deliver = deliver
+        self.answer: Answerer | None = None
         self._accepted = itertools.count(-1, -1)
         self._dialling: dict[int, asyncio.Task[None]] = {}
         self._open: dict[int, Channel] = {}
@@ -80,10 +83,14 @@ class Links:
                 self._deliver(e.Connected(link, Route(channel.near, channel.far)))
             async with asyncio.timeout(join_within) as deadline:
                 while link in self._open:
-                    message: m.AnyMessage = await channel.receive(m.AnyMessage)
-                    if isinstance(message, m.Join):
+                    message: m.AnyMessage | Query = await channel.receive(_EXPECTED)
+                    if isinstance(message, m.Join | Query):
                         deadline.reschedule(None)
-                    self._deliver(e.Received(link, message))
+                    if not isinstance(message, Query):
+                        self._deliver(e.Received(link, message))
+                    else:
+                        await self.answer(channel, message) if self.answer else None
+                        channel.close()
         except (ChannelClosed, TimeoutError) as ending:
             if self._open.pop(link, None):
                 self._deliver(e.Closed(link, str(ending) or "it never joined"))

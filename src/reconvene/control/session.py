@@ -13,12 +13,14 @@ from msgspec.structs import replace
 from reconvene.control.config import Rendezvous
 from reconvene.control.endpoint import EndpointClient
 from reconvene.control.links import Links
+from reconvene.control.queries import Answerer
 from reconvene.membership import events as e
 from reconvene.membership.arbiter import Record, Swap
 from reconvene.membership.decree import Decree
 from reconvene.membership.knocker import Listing
 from reconvene.membership.model import LOOPBACK, Node
 from reconvene.membership.peer import Leading, Peer
+from reconvene.membership.sightings import Sighting
 from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 from reconvene.wire.channel import Channel
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from reconvene.control.etcd import EtcdArbiter
 
 MAX_WARNINGS = 20
+LOOK_EVERY = 0.05
 
 # A lease must run out while the machine is suspended, too.
 _now = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
@@ -38,6 +41,7 @@ class Session:
         self.orders: asyncio.Queue[e.Order] = asyncio.Queue()
         self._config = config
         self._say = say
+        self.on_decree: Callable[[Decree], None] = lambda _: None
         self._warned: set[str] = set()
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -78,6 +82,41 @@ class Session:
     def coordinates(self) -> bool:
         """Now, or when the job ended."""
         return isinstance(self._peer.role, Leading) and self._peer.role.coordinator.in_office
+
+    @property
+    def coordinator(self) -> Endpoint | None:
+        """Of a node that follows one."""
+        role = self._peer.role
+        return None if isinstance(role, Leading) else Endpoint(role.call.address, role.call.port)
+
+    @property
+    def onlookers(self) -> list[Node]:
+        """Nodes that are not on the roster, as far as a coordinator knows them."""
+        role, voters = self._peer.role, self._peer.context.ledger.voters
+        seats = role.coordinator.seats.present.items() if isinstance(role, Leading) else ()
+        return [seat.node for id, seat in seats if id not in voters and not seat.state.leaving]
+
+    @property
+    def waiting_for(self) -> str:
+        return self._peer.wait.what
+
+    @property
+    def straggler(self) -> str:
+        return self._peer.member.straggler
+
+    def answer_with(self, answer: Answerer) -> None:
+        self._links.answer = answer
+
+    async def sightings(self) -> list[Sighting] | None:
+        """Of all nodes' workers. None unless this node coordinates. The inquiry has the deadline."""
+        self._step(e.Tick())
+        now = self._peer.context.clock.awake
+        while isinstance(role := self._peer.role, Leading) and not self._peer.done:
+            if (found := role.coordinator.inquiry.after(now)) is not None:
+                return found
+            self._step(e.Tick())
+            await asyncio.sleep(LOOK_EVERY)
+        return None
 
     def report(self, report: e.Report) -> None:
         self._step(report)
@@ -133,8 +172,11 @@ class Session:
         )
 
     def _step(self, event: e.Event) -> None:
+        earlier = self.decree
         for effect in self._peer.step(_now(), event):
             self._apply(effect)
+        if (decree := self.decree) and decree is not earlier:
+            self.on_decree(decree)
         if self._peer.done:
             self._due.set()
         elif self._peer.wake_at < self._alarm_at:

@@ -12,10 +12,12 @@ from reconvene.membership import messages as m
 from reconvene.membership.consensus import NEVER, Round
 from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.decree import Ballot, Decree, Entry, Proposal
+from reconvene.membership.inquiry import Inquiry
 from reconvene.membership.model import HEARTBEAT
 from reconvene.membership.probes import Probes
 from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat, Seats
+from reconvene.membership.stragglers import Stragglers
 
 # A review looks at every node, so a larger job has them less often.
 REVIEW_DELAY_PER_NODE = 1e-5
@@ -28,6 +30,8 @@ class Coordinator:
         self._ledger = context.ledger
         self.seats = Seats(context)
         self.probes = Probes(context, self.seats)
+        self.inquiry = Inquiry(context, self.seats)
+        self._stragglers = Stragglers(context, self.seats)
         self.may_found = False
         self.too_early = False
         """A run that exists may not have made itself known yet, or these nodes may be late for one."""
@@ -131,6 +135,7 @@ class Coordinator:
             return
         self._next_pulse = self._clock.awake + HEARTBEAT
         self._clock.wake_in(HEARTBEAT)
+        self._stragglers.tick()
         self._pulse(list(self.seats.present.values()))
         if self._round is None:
             self.seats.forget_gone()
@@ -140,6 +145,8 @@ class Coordinator:
             case m.State():
                 if not seat.state.failure or seat.state.pause != message.pause:
                     seat.failure_seen = self._clock.awake
+                if not seat.state.stalled:
+                    seat.stall_seen = self._clock.awake
                 seat.state = message
             case m.Promise(number, ballot, accepted) if round := self._round_for(number, ballot):
                 round.promises[seat.node.id] = accepted
@@ -161,7 +168,7 @@ class Coordinator:
         if len(silent) < len(self.missing) or (round and not ledger.is_decisive(round.promises, silent)):
             return None
         # Asked again after the promises, by which time a node that died with its workers is known as lost.
-        review = Review(self._context, self.seats, silent, self._since, self._had_outage)
+        review = Review(self._context, self.seats, self.inquiry, silent, self._since, self._had_outage)
         decree = (round and round.inherited()) or policy.successor(review, self.probes.refused_alive())
         if round and decree:
             round.proposal = Proposal(round.ballot, decree)
@@ -225,7 +232,9 @@ class Coordinator:
             lease = (now if seat.link == OWN_LINK else seat.stamp) + remaining
             is_spare = self.in_office and seat.node.id not in ledger.voters
             waiting_for = self._spare_waits_for(seat) if is_spare else members
-            self._context.send(seat.link, m.Pulse(now, lease, waiting_for, viable, spares))
+            self._context.send(
+                seat.link, m.Pulse(now, lease, waiting_for, viable, spares, self._stragglers.remark)
+            )
 
     def _waiting_for(self) -> tuple[str, bool]:
         """And whether the wait is in a viable group."""

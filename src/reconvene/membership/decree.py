@@ -14,7 +14,7 @@ import zlib
 import msgspec
 from msgspec.structs import replace
 
-from reconvene.membership.model import Node, Outcome, Stage, Store, Terms, Value
+from reconvene.membership.model import Failure, Node, Outcome, Stage, Store, Terms, Value
 
 MAX_ROSTER = 16 * 1024 * 1024
 
@@ -60,6 +60,8 @@ class Decree(Value, frozen=True):
     pause: int
     """The number of the latest pause."""
     reason: str = ""
+    cause: Failure | None = None
+    """During a pause, the failure that has led to it."""
     gaps: tuple[int, ...] = ()
     """During a pause, the node ranks that have fallen vacant since the last generation."""
     generation: int = 0

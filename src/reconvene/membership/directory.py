@@ -31,6 +31,12 @@ class Claim(Message, frozen=True):
     standing: Standing
 
 
+class Lookup(Message, frozen=True):
+    """From someone who is no node, and claims nothing."""
+
+    job: bytes
+
+
 class Yours(Message, frozen=True):
     others_forming: int
     outsider: Claim | None
@@ -93,14 +99,20 @@ class Directory:
         forming = sum(not other.claim.standing.run for other in self._holders.values())
         return Yours(forming - 1, holder.outsider if holder else None, now < self._warm_at)
 
+    def find(self, now: float, job: bytes, address: str | None) -> Answer:
+        holder = self._holders.get(job)
+        if holder is None or now - holder.at > EXPIRY:
+            return NotYet("it knows no such job")
+        return self._refer(holder, None, address)
+
     def withdraw(self, job: bytes, asker: object) -> None:
         if job in self._holders and self._holders[job].asker is asker:
             del self._holders[job]
 
-    def _refer(self, holder: _Holder, claim: Claim, address: str | None) -> Answer:
+    def _refer(self, holder: _Holder, claim: Claim | None, address: str | None) -> Answer:
         if not holder.claim.confined:
             return Elsewhere(holder.address, holder.claim.port)
         if address is None:
             return Elsewhere(LOOPBACK, holder.claim.port)
-        holder.outsider = claim
+        holder.outsider = claim or holder.outsider
         return Confined(holder.claim.host)

@@ -10,6 +10,8 @@ from reconvene.membership import arbiter
 from reconvene.membership.directory import Answer, Claim
 from reconvene.membership.messages import AnyMessage
 from reconvene.membership.model import Assignment, Failure, Goodbye, Outcome, Roll, Route, Stage, Store, Value
+from reconvene.membership.profiles import Profile
+from reconvene.membership.sightings import Sighting
 
 
 class Tick(Value, frozen=True):
@@ -73,6 +75,22 @@ class RollCalled(Value, frozen=True):
     roll: Roll
 
 
+class Stalled(Value, frozen=True):
+    generation: int
+    seconds: float
+    """0 once a worker makes progress again."""
+
+
+class Inspected(Value, frozen=True):
+    inquiry: str
+    sightings: tuple[Sighting, ...]
+
+
+class Profiled(Value, frozen=True):
+    generation: int
+    profiles: dict[int, Profile]
+
+
 class Withdrawn(Value, frozen=True):
     """So many of the job's nodes in all have been taken away by its scheduler."""
 
@@ -91,7 +109,19 @@ class Stopped(Value, frozen=True):
     """After `Finish`: no worker is left."""
 
 
-Report = Loaded | Prepared | WorkerFailed | WorkersExited | RollCalled | Withdrawn | Retire | Leave | Stopped
+Observation = Stalled | Inspected | Profiled
+Report = (
+    Loaded
+    | Prepared
+    | WorkerFailed
+    | WorkersExited
+    | RollCalled
+    | Withdrawn
+    | Retire
+    | Leave
+    | Stopped
+    | Observation
+)
 Event = Tick | Connected | Received | Closed | Answered | Ruled | Report
 
 
@@ -174,9 +204,15 @@ class Post(Value, frozen=True):
     notice: str
 
 
+class Inspect(Value, frozen=True):
+    """Answer `Inspected`."""
+
+    inquiry: str
+
+
 class Finish(Value, frozen=True):
     outcome: Outcome
 
 
-Order = Halt | Prepare | Start | Advance | Release | Post | Finish
+Order = Halt | Prepare | Start | Advance | Release | Post | Inspect | Finish
 Effect = Dial | Send | Close | Ask | Petition | Withdraw | Say | Order

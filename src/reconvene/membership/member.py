@@ -1,15 +1,28 @@
 """One node's workers: the orders that decrees mean for them, and their state for the coordinator."""
 
+import textwrap
+
 from msgspec.structs import replace
 
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
 from reconvene.membership.decree import Decree
-from reconvene.membership.model import Assignment, Outcome, Stage
+from reconvene.membership.model import Assignment, Failure, Kind, Outcome, Stage
 from reconvene.membership.wording import count
 
 MAX_FAILED_RANKS = 64
+MAX_COINCIDENT = 4
+
+
+def _stacks(cause: Failure | None) -> str:
+    """No worker has printed these."""
+    if not cause or cause.kind not in (Kind.HANG, Kind.ABSENT):
+        return ""
+    return (
+        f"\n{textwrap.indent(cause.detail, '  | ')}".rstrip()
+        + f"\n{textwrap.indent(cause.others, '  ')}".rstrip()
+    )
 
 
 class Member:
@@ -19,6 +32,7 @@ class Member:
         self.has_run = False
         self.finished = False
         self.stopped = False
+        self.straggler = ""
         self._active = False
         """Its agent has been told to prepare or start, and not to halt since."""
         self._running = False
@@ -37,9 +51,19 @@ class Member:
             case e.WorkerFailed(self._ticket, failure) if self._active:
                 is_cause = not state.failure or failure.precedence < state.failure.precedence
                 ranks = (*state.failed_ranks, failure.rank)[:MAX_FAILED_RANKS]
+                is_own = not failure.maybe_consequence and len(state.coincident) < MAX_COINCIDENT
                 self.state = replace(
-                    state, failure=failure if is_cause else state.failure, failed_ranks=ranks
+                    state,
+                    failure=failure if is_cause else state.failure,
+                    failed_ranks=ranks,
+                    coincident=state.coincident | ({failure.rank: failure.how} if is_own else {}),
                 )
+            case e.Stalled(state.generation, seconds) if seconds != state.stalled:
+                self.state = replace(state, stalled=seconds)
+            case e.Inspected(inquiry, sightings):
+                self.state = replace(state, inquiry=inquiry, sightings=sightings)
+            case e.Profiled(state.generation, profiles) if profiles != state.profiles:
+                self.state = replace(state, profiles=profiles)
             case e.WorkersExited(state.generation) if self._running:
                 self.state = replace(state, exited=True)
             case e.RollCalled(roll):
@@ -59,7 +83,7 @@ class Member:
     def obey(self, decree: Decree) -> None:
         effects = self._context.effects
         if decree.reason and decree.reason != self._said and not (self.finished or decree.outcome):
-            self._context.say(decree.reason)
+            self._context.say(decree.reason + _stacks(decree.cause))
         self._said = decree.reason
         self._post(decree.notice)
         if self._running and decree.released[0] == self.state.generation and decree.released > self._released:
@@ -80,7 +104,8 @@ class Member:
             return  # A node that coordinates only itself works out no assignments.
         elif decree.store is None and state.pause != decree.pause:
             self._active, self._ticket = True, self._ticket + 1
-            self.state = replace(state, pause=decree.pause, prepared=False, failure=None, failed_ranks=())
+            state = replace(state, failure=None, failed_ranks=(), coincident={}, sightings=())
+            self.state = replace(state, pause=decree.pause, prepared=False)
             delay = max(0.0, decree.resume - commit.age)
             self._context.effects.append(
                 e.Prepare(self._ticket, decree.restarts, commit.node_rank == 0, assignment, delay)
@@ -91,6 +116,11 @@ class Member:
     @property
     def is_gone(self) -> bool:
         return self.finished and (self.stopped or not self.has_run)
+
+    def hear_of(self, straggler: str) -> None:
+        if straggler and straggler != self.straggler:
+            self._context.say(straggler)
+        self.straggler = straggler
 
     def let_go(self) -> None:
         """The job does not need this node's workers, so a goodbye need not wait."""
@@ -114,7 +144,9 @@ class Member:
     def _start(self, decree: Decree, assignment: Assignment) -> None:
         self._running = self.has_run = True
         self._stage = Stage.OUTSIDE
-        self.state = replace(self.state, loaded=True, generation=assignment.generation, exited=False)
+        self.state = replace(
+            self.state, loaded=True, generation=assignment.generation, exited=False, stalled=0.0, profiles={}
+        )
         if assignment.generation > 1 and decree.terms.max_nodes > 1:
             size = f"{count(assignment.world_size, 'worker')} on {count(assignment.node_count, 'node')}"
             self._context.say(f"going on with {size}; this is node {assignment.node_rank}")

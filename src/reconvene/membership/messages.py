@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from reconvene.membership.decree import Ballot, Decree, Proposal, Standing
 from reconvene.membership.model import Assignment, Failure, Goodbye, Node, Outcome, Roll, Route, Store, Terms
+from reconvene.membership.profiles import Profile
+from reconvene.membership.sightings import Sighting
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -43,7 +45,16 @@ class State(Message, frozen=True):
     generation: int = 0
     failure: Failure | None = None
     failed_ranks: tuple[int, ...] = ()
+    coincident: dict[int, str] = {}
+    """As in Outcome."""
     exited: bool = False
+    stalled: float = 0.0
+    """Its --hang-timeout, while none of its workers has made progress within that."""
+    inquiry: str = ""
+    """The one that `sightings` answer."""
+    sightings: tuple[Sighting, ...] = ()
+    profiles: dict[int, Profile] = {}
+    """By rank."""
     roll: Roll = Roll()
     withdrawn: int = 0
     goodbye: Goodbye | None = None
@@ -96,6 +107,11 @@ class Pulse(Message, frozen=True):
     viable: bool
     """The coordinator can decide, so it keeps the deadlines."""
     spares: int
+    straggler: str = ""
+
+
+class Inquire(Message, frozen=True):
+    name: str
 
 
 class Canvass(Message, frozen=True):
@@ -130,5 +146,5 @@ class Disband(Message, frozen=True):
 
 
 ToCoordinator = Join | State | Alive | Promise | Vote
-ToMember = Pulse | Canvass | Propose | Commit | Dismiss | Disband
+ToMember = Pulse | Inquire | Canvass | Propose | Commit | Dismiss | Disband
 AnyMessage = Hello | News | ToCoordinator | ToMember

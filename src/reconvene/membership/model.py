@@ -6,10 +6,12 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from reconvene.errors import LAUNCHER_FAILED, signal_status
+from reconvene.errors import HUNG, LAUNCHER_FAILED, signal_status
 
 DEFAULT_JOB_ID = "none"
 STORE_RANK = -1
+# Of a hang in which no rank stands out.
+NO_RANK = -2
 # The attempt of a failure that costs nothing.
 EXCUSED = -1
 HEARTBEAT = 0.5
@@ -186,6 +188,22 @@ class Roll(Value, frozen=True):
     """Such a worker has succeeded."""
 
 
+class Kind(enum.StrEnum):
+    EXIT = enum.auto()
+    """With a code or by a signal, and nothing more is known."""
+    RAISED = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    CRASH = enum.auto()
+    ABORT_AT_EXIT = enum.auto()
+    PEER_LOSS = enum.auto()
+    TIMEOUT = enum.auto()
+    """It gave up waiting for a peer."""
+    LEFT_EARLY = enum.auto()
+    ABSENT = enum.auto()
+    """It lives, but a peer gave up waiting for it."""
+    HANG = enum.auto()
+
+
 class Failure(Value, frozen=True):
     """A worker that ended badly, or with STORE_RANK the store."""
 
@@ -196,7 +214,7 @@ class Failure(Value, frozen=True):
     exit_code: int
     """Negative for a signal."""
     detail: str = ""
-    """The recorded traceback, else the last lines of its standard error."""
+    """Its traceback or stack, else the last lines of its standard error."""
     error_file: str = ""
     maybe_consequence: bool = False
     """It may have failed only because a peer went away."""
@@ -208,31 +226,55 @@ class Failure(Value, frozen=True):
     """Why its agent killed it."""
     expendable: bool = False
     """It only served another worker."""
+    kind: Kind = Kind.EXIT
+    gist: str = ""
+    """What the headline says besides the kind."""
+    output: str = ""
+    """Its last lines before `detail`."""
+    others: str = ""
+    """Where the other ranks stood, if they were asked."""
 
     @property
-    def precedence(self) -> tuple[int, bool]:
-        """The lowest is the likeliest cause."""
-        return -self.attempt, self.maybe_consequence
+    def precedence(self) -> tuple[int, bool, bool]:
+        """The lowest is the likeliest cause. A rank that times out hangs up on its other peers."""
+        return -self.attempt, self.maybe_consequence, self.maybe_consequence and self.kind is not Kind.TIMEOUT
 
     @property
     def status(self) -> int:
         if self.rank == STORE_RANK:
             return LAUNCHER_FAILED
+        if self.kind is Kind.HANG:
+            return HUNG
         return signal_status(-self.exit_code) if self.exit_code < 0 else self.exit_code or 1
 
     @property
     def headline(self) -> str:
-        if self.alive:
-            how = "lost its connection to a peer"
-        elif self.killed_for:
-            how = f"was killed for being {self.killed_for}"
-        elif self.exit_code < 0:
-            how = f"was killed by {signal_name(-self.exit_code)}"
-        else:
-            how = f"exited with code {self.exit_code}"
+        if self.rank == NO_RANK:
+            return f"the job made {self.gist}, and no rank stands out"
         if self.rank == STORE_RANK:
-            return f"the workers' store (on {self.host}, pid {self.pid}) {how}"
-        return f"rank {self.rank} (local rank {self.local_rank} on {self.host}, pid {self.pid}) {how}"
+            return f"the workers' store (on {self.host}, pid {self.pid}) {self.how}"
+        return f"rank {self.rank} (local rank {self.local_rank} on {self.host}, pid {self.pid}) {self.how}"
+
+    @property
+    def how(self) -> str:
+        code = self.exit_code
+        ended = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        match self.kind:
+            case Kind.RAISED:
+                return f"raised {self.gist}"
+            case Kind.OUT_OF_MEMORY:
+                return f"ran out of memory, and {ended}" + f"; {self.gist}" * bool(self.gist)
+            case Kind.CRASH:
+                return f"crashed in native code, and {ended}"
+            case Kind.ABORT_AT_EXIT:
+                return f"{ended} while Python exited, after its script had ended"
+            case Kind.PEER_LOSS:
+                return "lost its connection to a peer"
+            case Kind.TIMEOUT:
+                return "timed out waiting for a peer"
+            case Kind.LEFT_EARLY | Kind.ABSENT | Kind.HANG:
+                return self.gist
+        return f"was killed for being {self.killed_for}" if self.killed_for else ended
 
 
 class Outcome(Value, frozen=True):
@@ -241,6 +283,9 @@ class Outcome(Value, frozen=True):
     cause: Failure | None = None
     consequences: tuple[int, ...] = ()
     """The other ranks that had failed when the outcome was decided."""
+    coincident: dict[int, str] = {}
+    """How some of those failed, whose failure does not follow from a peer's."""
+    world_size: int = 0
 
 
 class Goodbye(Value, frozen=True):

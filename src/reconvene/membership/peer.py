@@ -54,7 +54,7 @@ class Peer:
         """It has nothing more to say to anyone."""
         self.role: Leading | Following
         self._knocker = listing and (Advocate if terms.arbitrated else Knocker)(context, listing)
-        self._wait = Wait(context)
+        self.wait = Wait(context)
         self._leave_by: float | None = None
         self._lead()
 
@@ -175,7 +175,7 @@ class Peer:
         clock.wake_at = clock.now + HEARTBEAT
         if self._leave_by is not None and clock.reached(self._leave_by):
             self._end()
-        elif reason := self._wait.tick():
+        elif reason := self.wait.tick():
             self._end(
                 Outcome(NODE_LOST if self.veteran or self.member.has_run else NEVER_FORMED, reason),
                 for_all=True,
@@ -226,15 +226,18 @@ class Peer:
     def _hear_coordinator(self, link: int, message: m.AnyMessage) -> None:
         context, ledger = self.context, self.context.ledger
         match message:
-            case m.Pulse(stamp, lease, waiting_for, viable, spares):
+            case m.Pulse(stamp, lease, waiting_for, viable, spares, straggler):
                 ledger.lease = max(ledger.lease, lease)
                 self.veteran |= viable and bool(ledger.run)
-                self._wait.update(
+                self.wait.update(
                     "" if self.member.finished else waiting_for, viable=viable or self.member.finished
                 )
+                self.member.hear_of(straggler)
                 if link != OWN_LINK:
                     ledger.vouched, context.spares = context.clock.awake, spares
                     context.send(link, m.Alive(stamp, context.clock.now))
+            case m.Inquire(name):
+                context.effects.append(e.Inspect(name))
             case m.Canvass(number, ballot) if number == ledger.number + 1:
                 context.send(link, ledger.promise(ballot))
             case m.Propose(proposal) if ledger.decree and proposal.decree.number == ledger.number + 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from reconvene.membership.decree import Decree, Strikes
-from reconvene.membership.model import UNLIMITED_RESTARTS, Failure
+from reconvene.membership.model import NO_RANK, UNLIMITED_RESTARTS, Failure
 
 # We cannot see an unmodified script's progress. A generation that lasts this long is taken to have made some.
 PROGRESS = 5.0
@@ -45,6 +45,8 @@ def credit(decree: Decree, age: float) -> Decree:
 
 def blame(decree: Decree, cause: Failure, age: float) -> Decree:
     """A failure that follows its rank from a benched host to another is no host's fault."""
+    if cause.rank == NO_RANK:
+        return decree
     symptom = (cause.rank, cause.exit_code)
     wronged = [s for s in cooling(decree, age).values() if s.symptom == symptom and s.host != cause.host]
     if wronged:

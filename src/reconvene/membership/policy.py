@@ -62,6 +62,9 @@ def _while_running(review: Review) -> Decree | None:
         return replace(decree, roster=roster, winding_down=True, reason="")
     if review.gone:
         return _ride_out(review) if _could_return(review) else review.regroup(review.losses())
+    at_work = [seat for seat in working if seat.node.id in busy]
+    if all_started and all(seat.state.stalled for seat in at_work):
+        return incidents.after_hang(review, at_work)
     if winding_down or not all_started:
         return None
     has_room = len(voters) < min(review.terms.max_nodes, len(review.staying))
@@ -108,7 +111,8 @@ def _while_paused(review: Review) -> Decree | None:
             review.since, f"the scheduler to let the job shrink: {decree.reason}", LAST_WORD
         )
     if short:
-        return review.give_up(review.since, headcount(context, review.seats))
+        why = f"; {decree.reason}" * bool(decree.reason)
+        return review.give_up(review.since, headcount(context, review.seats) + why)
     if slow := unprepared(context, review.seats):
         stopping_takes = context.timings.grace if decree.generation else 0.0
         return review.give_up(review.since + stopping_takes + context.timings.loading, slow)
@@ -146,4 +150,5 @@ def _while_paused(review: Review) -> Decree | None:
         gaps=(),
         leavers=(),
         reason="",
+        cause=None,
     )

@@ -9,6 +9,7 @@ from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership import penalties, ranks, selection
 from reconvene.membership.context import Context
 from reconvene.membership.decree import Decree, Entry
+from reconvene.membership.inquiry import Inquiry
 from reconvene.membership.model import Outcome, Stage
 from reconvene.membership.seats import Seat, Seats
 from reconvene.membership.waiting import gave_up
@@ -19,7 +20,13 @@ LOADING_PATIENCE = 60.0
 
 class Review:
     def __init__(
-        self, context: Context, seats: Seats, silent: Collection[str], since: float, had_outage: bool
+        self,
+        context: Context,
+        seats: Seats,
+        inquiry: Inquiry,
+        silent: Collection[str],
+        since: float,
+        had_outage: bool,
     ) -> None:
         assert context.ledger.decree
         self.context = context
@@ -27,6 +34,7 @@ class Review:
         self.decree = context.ledger.decree
         self.terms = self.decree.terms
         self.seats = seats
+        self.inquiry = inquiry
         self.silent = silent
         self.since = since
         """When the coordinator learned the decree."""

@@ -27,6 +27,7 @@ class Seat:
     """The last decree that it is known to hold."""
     echoed: float = NEVER
     failure_seen: float = NEVER
+    stall_seen: float = NEVER
     greeted: bool = False
     probed: bool = False
 
@@ -91,7 +92,7 @@ class Seats:
                 self._turn_contenders_away(holder, context.clock.now)
         else:
             seat = Seat(link, join, node, join.state, now, join.stamp, join.undecided, join.number)
-            seat.failure_seen = now
+            seat.failure_seen = seat.stall_seen = now
             self.by_link[link] = self.present[node.id] = self.known[node.id] = seat
             self.last_arrival = now
             self.vouched_elsewhere = max(self.vouched_elsewhere, now - join.vouched_ago)

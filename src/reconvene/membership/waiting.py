@@ -69,7 +69,7 @@ def gave_up(seconds: float, waiting_for: str) -> str:
 class Wait:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._what = ""
+        self.what = ""
         self._since = 0.0
         self._adrift_since: float | None = 0.0
         self._said, self._said_at = "", NEVER
@@ -77,9 +77,9 @@ class Wait:
     def update(self, what: str, *, viable: bool) -> None:
         """In a viable group the coordinator keeps the deadlines, and a spare waits while the job lasts."""
         now = self._context.clock.awake
-        if not self._what or viable != (self._adrift_since is None):
+        if not self.what or viable != (self._adrift_since is None):
             self._since = now
-        self._what = what
+        self.what = what
         if viable:
             self._adrift_since = None
         elif self._adrift_since is None:
@@ -90,9 +90,9 @@ class Wait:
         context = self._context
         patience = context.timings.join + (0.0 if context.ledger.decree else context.timings.arrival)
         if self._adrift_since is not None and context.clock.reached(self._adrift_since + patience):
-            return gave_up(context.timings.join, self._what)
-        pause = REMINDER if self._what == self._said else QUIET
-        if self._what and context.clock.awake >= max(self._since + QUIET, self._said_at + pause):
-            self._said, self._said_at = self._what, context.clock.awake
-            context.say(f"waiting for {self._what}")
+            return gave_up(context.timings.join, self.what)
+        pause = REMINDER if self.what == self._said else QUIET
+        if self.what and context.clock.awake >= max(self._since + QUIET, self._said_at + pause):
+            self._said, self._said_at = self.what, context.clock.awake
+            context.say(f"waiting for {self.what}")
         return None

@@ -1,9 +1,14 @@
 """Phrases that status lines and errors share."""
 
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 LISTED = 6
+MAX_GIST = 200
+TRACEBACK = "Traceback (most recent call last):"
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 T = TypeVar("T")
 
@@ -16,3 +21,27 @@ def some(items: Sequence[T], name: Callable[[T], str] = str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """Of sorted ranks, as in `ranks 0-5, 7`."""
+    runs = [
+        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])
+    ]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    rest = sum(map(len, runs[LISTED:]))
+    return f"rank{'s' * (len(ranks) != 1)} {', '.join(spans[:LISTED])}" + f" and {rest} more" * bool(rest)
+
+
+def gist_of(traceback: str) -> str:
+    """The first line of the last exception's message."""
+    last = traceback.rpartition("\n" + TRACEBACK)[2]
+    line = next(
+        (line for line in last.splitlines()[1:] if line[:1].strip()), last.rpartition("\n")[2].strip()
+    )
+    return line if len(line) <= MAX_GIST else f"{line[:MAX_GIST]}..."
+
+
+def printable(text: str) -> str:
+    """Workers and other hosts supply parts of what we print, and must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1].replace("\\r", "\\x0d"), text)

@@ -12,16 +12,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from reconvene.processes import link
+from reconvene.processes.places import COLLECTIVES
 from reconvene.processes.status import Order, Place, Status
 
 T = TypeVar("T")
 
 LOOK_EVERY = 0.5
-_COLLECTIVES = (
-    "torch/distributed/distributed_c10d.py",
-    "torch/nn/parallel/distributed.py",
-    "horovod/core/lanes.py",
-)
 
 
 @dataclasses.dataclass
@@ -125,5 +121,5 @@ class AgentLink:
 
     def _collective_in_progress(self) -> tuple[int, int] | None:
         frame = sys._current_frames().get(self._trainer)
-        inside = frame and frame.f_code.co_filename.replace(os.sep, "/").endswith(_COLLECTIVES)
+        inside = frame and frame.f_code.co_filename.replace(os.sep, "/").endswith(COLLECTIVES)
         return (id(frame), frame.f_lasti) if frame and inside else None

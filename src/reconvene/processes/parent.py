@@ -19,6 +19,7 @@ HANDED_OVER = 3
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PTRACER = 0x59616D61
 
 
 def prctl(option: int, argument: int | bytes) -> None:
@@ -97,4 +98,5 @@ class Parent:
             os.dup2(descriptor, target)
             os.close(descriptor)
         if not request["shielded"]:
+            prctl(PR_SET_PTRACER, request["agent"])  # Or Yama would keep the agent's py-spy from our stack.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED)

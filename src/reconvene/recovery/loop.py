@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from reconvene.processes import progress
 from reconvene.processes.status import Phase
 from reconvene.recovery import healing, records, runtime
 from reconvene.recovery.errors import Interrupted, RecoveryError
@@ -143,6 +144,7 @@ class Stint:
         with run.changed:
             holdings.commits += 1
         holdings.capture()
+        progress.beat(is_first=not self._progressed)
         if not self._progressed:
             self._progressed = True
             run.tell(progressed=True)

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from reconvene.processes import slate
 from reconvene.processes.agent_link import AgentLink, Orders
 from reconvene.processes.status import LINK_VARIABLE, Order, Phase
 from reconvene.recovery import alone, exchange, members
@@ -118,6 +119,8 @@ class Runtime:
 
     def _start_under_agent(self, variable: str) -> None:
         os.environ.update(_VARIABLES)
+        if own := slate.own():
+            own.equip()
         try:
             self.agent = agent = AgentLink(variable, self.changed)
         except ConnectionError as error:

@@ -4,12 +4,14 @@ import errno
 import ipaddress
 import re
 import socket
+import struct
 
 import psutil
 from msgspec import Struct
 
 _HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P<port>[^:]*))?")
+_CREDENTIALS = struct.Struct("iII")
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -87,6 +89,14 @@ def interface_of(host: str) -> str | None:
 def is_local(host: str) -> bool:
     address = parse_ip(host)
     return address is not None and (address.is_unspecified or interface_of(host) is not None)
+
+
+def process_behind(connection: socket.socket) -> tuple[int, int]:
+    """The pid and the user at the other end of a Unix socket."""
+    pid, user, _ = _CREDENTIALS.unpack(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    )
+    return pid, user
 
 
 def bind(host: str | None, port: int) -> socket.socket:

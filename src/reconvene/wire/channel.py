@@ -162,8 +162,8 @@ class Channel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.near = plain(transport.get_extra_info("sockname")[0])
-        self.far = plain((transport.get_extra_info("peername") or ["?"])[0])
+        ends = map(transport.get_extra_info, ("sockname", "peername"))
+        self.near, self.far = (plain(end[0]) if isinstance(end, tuple) else "?" for end in ends)
         if self._on_connect:
             self._on_connect(self)
 

@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from reconvene.processes import link, store, with_local_rank
+from reconvene.processes import link, slate, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
 from reconvene.processes.warm import pages, preload, repairs, stage
 from reconvene.processes.warm.hazards import Watch
@@ -58,6 +58,8 @@ def main(loaded_by_python: set[str]) -> None:
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
         for arguments in () if request["literal"] else (sys.argv, sys.orig_argv):
             arguments[:] = with_local_rank(arguments, request["local_rank"])
+        if own := slate.own():
+            own.equip()
         repairs.repair(watch.cached_rank)
         for descriptor, text in output.items():
             with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:

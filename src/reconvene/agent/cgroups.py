@@ -1,0 +1,63 @@
+"""What this process's control groups say, in version 1 or 2."""
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+# How many looks back a kill for memory still explains a death.
+RECENT_LOOKS = 6
+
+
+def folders(controller: str, proc: Path = Path("/proc/self")) -> Iterator[Path]:
+    """Of our group and its ancestors."""
+    try:
+        memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
+        mounts = [line.split() for line in (proc / "mountinfo").read_text(errors="replace").splitlines()]
+    except OSError:
+        return
+    for _, controllers, group in memberships:
+        for _, _, _, root, mount_point, *_, kind, _, options in mounts:
+            version_1 = kind == "cgroup" and controller in set(controllers.split(",")) & set(
+                options.split(",")
+            )
+            if version_1 or (kind == "cgroup2" and not controllers):
+                inside = Path(group).relative_to(root) if Path(group).is_relative_to(root) else Path()
+                yield from (mount_point / part for part in (inside, *inside.parents))
+
+
+class MemoryKills:
+    """The kernel counts them for each group, and does not say whom it killed."""
+
+    def __init__(self, proc: Path = Path("/proc/self")) -> None:
+        self._folders = list(folders("memory", proc))
+        counters = (
+            folder / name for folder in self._folders for name in ("memory.events", "memory.oom_control")
+        )
+        self._counter = next((path for path in counters if _number(path, "oom_kill ") is not None), None)
+        self._seen = collections.deque([self._count()], RECENT_LOOKS)
+
+    def look(self) -> None:
+        self._seen.append(self._count())
+
+    def evidence(self) -> str | None:
+        """None unless there has just been one. Else the limit, if there is any."""
+        if self._count() <= self._seen[0]:
+            return None
+        files = (
+            folder / name for folder in self._folders for name in ("memory.max", "memory.limit_in_bytes")
+        )
+        # Version 1 writes no limit as a huge one.
+        limits = [limit for limit in map(_number, files) if limit and limit < 2**62]
+        return f"its control group may use {min(limits) / 2**20:,.0f} MiB" if limits else ""
+
+    def _count(self) -> int:
+        return (self._counter and _number(self._counter, "oom_kill ")) or 0
+
+
+def _number(path: Path, key: str = "") -> int | None:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"^{key}(\d+)$", path.read_text(), re.MULTILINE):
+            return int(found[1])
+    return None

@@ -1,0 +1,87 @@
+"""`--hang-timeout`: whether this node's workers still make progress. The coordinator judges the job."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from reconvene.agent import stacks
+from reconvene.agent.crew import Crew
+from reconvene.agent.worker import Worker
+from reconvene.membership import events as e
+
+LOOKS = 20
+SHORTEST_PAUSE = 0.25
+# For a worker that waited in the hung generation to come free.
+RECOVERY_GRACE = 2.0
+
+
+@dataclass
+class _Signs:
+    counter: object = None
+    place: object = None
+    idle: float = 0.0
+
+
+async def watch(crew: Crew, timeout: float, report: Callable[[e.Report], None]) -> None:
+    """It counts looks and not seconds, so a pause of the whole machine blames no one."""
+    pause, paused_for = max(timeout / LOOKS, SHORTEST_PAUSE), 0.0
+    known: dict[tuple[Worker, int], _Signs] = {}
+    while True:
+        await asyncio.sleep(pause)
+        generation = crew.generation
+        living = [(worker, worker.generation) for worker in crew.workers.values() if worker.alive]
+        known = {key: known.get(key) or _Signs() for key in living}
+        signs = {worker: each for (worker, _), each in known.items()}
+        await _look(signs, pause)
+        paused_for = 0.0 if generation else paused_for + pause
+        if generation:
+            idle = [each.idle for worker, each in signs.items() if worker.generation == generation]
+            report(e.Stalled(generation, timeout if idle and min(idle) >= timeout else 0.0))
+        elif not crew.generation:
+            for worker, each in signs.items():
+                if worker.is_parked or worker.at_gate or worker.dismissed:
+                    each.idle = 0.0
+                elif each.idle >= timeout and paused_for > RECOVERY_GRACE:
+                    worker.killed_for = f"without progress for {timeout:g} s"
+                    worker.child.signal_group(signal.SIGKILL)
+
+
+async def _look(signs: dict[Worker, _Signs], elapsed: float) -> None:
+    """A worker that has never beaten makes progress while it reads or writes, or its stack moves."""
+    quiet = []
+    for worker, each in signs.items():
+        beats = worker.slate.pulse.beats
+        counter = beats or _sum_over(worker, _bytes_moved)
+        each.idle += elapsed
+        if counter != each.counter:
+            each.counter, each.place, each.idle = counter, None, 0.0
+        elif not beats:
+            quiet.append(worker)
+    for worker, glimpse in (await stacks.glimpse(quiet)).items():
+        place, each = glimpse.exact or _sum_over(worker, _cpu_time), signs[worker]
+        if each.place not in (None, place):
+            each.idle = 0.0
+        each.place = place
+
+
+def _sum_over(worker: Worker, measure: Callable[[psutil.Process], float]) -> float:
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(worker.child.pid)
+        for each in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error, AttributeError):  # Only Linux counts bytes.
+                total += measure(each)
+    return total
+
+
+def _bytes_moved(process: psutil.Process) -> float:
+    counters = process.io_counters()
+    return counters.read_chars + counters.write_chars
+
+
+def _cpu_time(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])

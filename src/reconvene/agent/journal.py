@@ -1,0 +1,153 @@
+"""Turns what an agent learns into its job's event log."""
+
+import asyncio
+import os
+import re
+import socket
+import time
+from collections.abc import Callable
+
+from reconvene.agent.agent import Agent
+from reconvene.agent.config import Config
+from reconvene.agent.logs import LogFolder
+from reconvene.membership.decree import Decree
+from reconvene.membership.model import HEARTBEAT, Failure, Kind, Outcome
+from reconvene.report import advice, events, story
+from reconvene.report.event_log import EventLog
+
+ALIVE_EVERY = 30.0
+CLOSE_DEADLINE = 2.0
+# In a larger job, only a coordinator writes to the user's home, which all nodes may share.
+MAX_NODES_THAT_ALL_WRITE = 16
+
+
+class Journal:
+    def __init__(self, config: Config, agent: Agent, folder: LogFolder, say: Callable[[str], None]) -> None:
+        self._config = config
+        self._agent = agent
+        self._folder = folder
+        self._began = time.monotonic()
+        job, script = _unicode(config.rendezvous.terms.job_id), _unicode(config.command.target)
+        header = events.Log(0.0, events.VERSION, job, script, socket.gethostname(), os.getpid(), time.time())
+        self._log = EventLog(header, say)
+        self._decree: Decree | None = None
+        self._started: float | None = None
+        """When the generation that runs began."""
+        self._last_beat: float | None = None
+        agent.session.on_decree = self._learn
+        agent.on_say = self._note
+
+    @property
+    def story(self) -> story.Story:
+        return story.tell(self._log.header, self._log.events, self._at())
+
+    async def keep(self, _: Agent) -> None:
+        alive_at = time.monotonic()
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            self._open_if_ours()
+            self._take_pulse()
+            if time.monotonic() > alive_at + ALIVE_EVERY:
+                alive_at = time.monotonic()
+                self._log.add(events.Alive(self._at()))
+
+    async def close(self, outcome: Outcome) -> None:
+        self._end(outcome)
+        await asyncio.to_thread(self._log.close, CLOSE_DEADLINE)
+
+    def _learn(self, decree: Decree) -> None:
+        earlier, self._decree = self._decree, decree
+        self._open_if_ours()
+        if earlier and earlier.run != decree.run:
+            earlier = None
+        if decree.outcome:
+            self._end(decree.outcome)
+        elif not decree.store and decree.generation and not (earlier and earlier.pause == decree.pause):
+            is_new = not (earlier and earlier.cause == decree.cause)
+            cause = decree.cause if is_new else None
+            reason = decree.reason or "the members have changed"
+            self._log.add(events.Pause(self._at(), reason, _cause(cause), self._stop(cause)))
+        elif decree.store and not (earlier and earlier.store and earlier.generation == decree.generation):
+            self._started, self._last_beat = time.monotonic(), None
+            nodes = members(decree)
+            self._log.add(
+                events.Generation(self._at(), decree.generation, decree.restarts, decree.recovering, nodes)
+            )
+
+    def _note(self, text: str) -> None:
+        if text == self._agent.session.straggler:
+            self._log.add(events.Straggler(self._at(), text))
+        else:
+            self._log.add(events.Note(self._at(), _unicode(text)))
+
+    def _end(self, outcome: Outcome) -> None:
+        self._open_if_ours()
+        if not any(isinstance(event, events.End) for event in self._log.events):
+            idle = self._stop(outcome.cause) * bool(outcome.cause)
+            reason = _unicode(outcome.reason)
+            self._log.add(events.End(self._at(), outcome.status, reason, _cause(outcome.cause), idle))
+
+    def _stop(self, cause: Failure | None) -> float:
+        """For how long the generation that ends had made no progress."""
+        self._take_pulse()
+        last_beat, self._started, self._last_beat = self._last_beat, None, None
+        if last_beat is not None:
+            return round(time.monotonic() - last_beat, 3)
+        return (self._config.hang_timeout or 0.0) if cause and cause.kind is Kind.HANG else 0.0
+
+    def _take_pulse(self) -> None:
+        started, now = self._started, time.monotonic()
+        if started is None:
+            return
+        pulses = (worker.slate.pulse for worker in self._agent.crew.workers.values())
+        if beats := [at for pulse in pulses for at in (pulse.first, pulse.last) if started < at <= now]:
+            if self._last_beat is None:
+                self._log.add(events.Working(self._at(min(beats))))
+            self._last_beat = max(*beats, self._last_beat or 0.0)
+
+    def _open_if_ours(self) -> None:
+        config, header = self._config, self._log.header
+        if self._log.path or not self._folder.path:
+            return
+        is_small = config.rendezvous.terms.max_nodes <= MAX_NODES_THAT_ALL_WRITE
+        if config.logs.folder or is_small or self._agent.session.coordinates:
+            when = time.strftime("%Y%m%d-%H%M%S", time.localtime(header.began))
+            name = re.sub(
+                r"[^\w.-]", "_", f"{when}-{header.job[:64]}-{header.host}-{header.pid}", flags=re.ASCII
+            )
+            self._log.keep_in(config.logs.folder and self._folder.path, f"{name}.jsonl")
+
+    def _at(self, moment: float | None = None) -> float:
+        return round((moment or time.monotonic()) - self._began, 3)
+
+
+def members(decree: Decree) -> tuple[events.Member, ...]:
+    found, first_rank = [], 0
+    for node in (entry.node for entry in decree.unpack_roster().by_rank()):
+        workers = len(decree.shares.get(node.id, range(node.workers)))
+        found.append(events.Member(node.host, node.pid, first_rank, workers))
+        first_rank += workers
+    return tuple(found)
+
+
+def _cause(failure: Failure | None) -> events.Cause | None:
+    if failure is None:
+        return None
+    rank, detail = (
+        failure.rank if failure.rank >= 0 else None,
+        f"{failure.output}\n{failure.detail}".strip("\n"),
+    )
+    return events.Cause(
+        failure.kind,
+        rank,
+        failure.host,
+        failure.exit_code,
+        detail,
+        failure.others,
+        advice.for_failure(failure),
+    )
+
+
+def _unicode(text: str) -> str:
+    """A command line can hold any bytes."""
+    return text.encode(errors="backslashreplace").decode()

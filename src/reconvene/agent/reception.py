@@ -1,0 +1,162 @@
+"""Answers those who ask about the job: `reconvene status`, a browser and Prometheus."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+import sys
+from collections.abc import Callable
+from http import HTTPStatus
+
+import msgspec
+from msgspec.structs import replace
+
+from reconvene.agent import journal, stacks
+from reconvene.agent.agent import Agent
+from reconvene.agent.config import Config
+from reconvene.control import queries
+from reconvene.control.queries import Query
+from reconvene.errors import UsageError
+from reconvene.membership import sightings
+from reconvene.report.snapshot import LastFailure, Onlooker, Snapshot, metrics
+from reconvene.wire import addresses, http
+from reconvene.wire.addresses import Endpoint
+from reconvene.wire.channel import Channel
+from reconvene.wire.connections import dial
+from reconvene.wire.errors import WireError
+
+MAX_GROUPS = 64
+
+
+def listen(place: Endpoint) -> socket.socket:
+    try:
+        return addresses.listen(place.host, place.port)
+    except OSError as error:
+        raise UsageError(f"cannot serve the dashboard on {place}: {error.strerror}") from None
+
+
+class Reception:
+    def __init__(
+        self,
+        config: Config,
+        agent: Agent,
+        journal: journal.Journal,
+        dashboard: socket.socket | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self._config = config
+        self._agent = agent
+        self._journal = journal
+        self._dashboard = dashboard
+        self._say = say
+        agent.session.answer_with(self._answer)
+
+    async def serve(self, _: Agent) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            if self._dashboard:
+                host, port = self._dashboard.getsockname()[:2]
+                is_everywhere = host in ("0.0.0.0", "::")
+                where = Endpoint(socket.gethostname() if is_everywhere else host, port)
+                self._say(f"dashboard on {socket.gethostname()}: http://{where}/")
+                tasks.create_task(http.serve(self._dashboard, self._respond))
+            if sys.platform == "linux":
+                await self._serve_locally(tasks)
+
+    async def _serve_locally(self, tasks: asyncio.TaskGroup) -> None:
+        loop = asyncio.get_running_loop()
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(queries.local_name(secrets.token_hex(8)))
+            listener.listen()
+            listener.setblocking(False)
+            while True:
+                try:
+                    caller, _ = await loop.sock_accept(listener)
+                except OSError:  # No descriptor is free, which must not end the job.
+                    await asyncio.sleep(queries.ANSWER_DEADLINE)
+                    continue
+                tasks.create_task(self._attend(caller)) if queries.is_own_user(caller) else caller.close()
+
+    async def _attend(self, caller: socket.socket) -> None:
+        _, channel = await asyncio.get_running_loop().create_unix_connection(Channel, sock=caller)
+        with contextlib.closing(channel), contextlib.suppress(WireError, TimeoutError):
+            query: Query = await asyncio.wait_for(channel.receive(Query), queries.ANSWER_DEADLINE)
+            channel.send(await self._from_the_coordinator(query) or await self._snapshot(query))
+
+    async def _answer(self, channel: Channel, query: Query) -> None:
+        with contextlib.suppress(WireError):
+            channel.send(await self._snapshot(query))
+
+    async def _from_the_coordinator(self, query: Query) -> Snapshot | None:
+        """It alone knows the spares, and can ask all nodes for stacks."""
+        meeting = self._config.rendezvous
+        with contextlib.suppress(WireError):
+            if place := self._agent.session.coordinator:
+                channel = await dial([place.host], place.port, meeting.job_key, meeting.credentials)
+                return await queries.ask(channel, query, Snapshot, query.deadline)
+        return None
+
+    async def _snapshot(self, query: Query) -> Snapshot:
+        if not query.stacks:
+            return self._at_a_glance()
+        groups = await self._agent.session.sightings()
+        if groups is None:
+            groups = list(await stacks.sight(list(self._agent.crew.workers.values())))
+        odd = sightings.odd_one_out(groups)
+        shown = (*groups[: MAX_GROUPS - 1], *groups[MAX_GROUPS - 1 :][-1:])
+        return replace(self._at_a_glance(), stacks=shown, odd_ranks=odd.ranks if odd else ())
+
+    def _at_a_glance(self) -> Snapshot:
+        session, story = self._agent.session, self._journal.story
+        decree, header = session.decree, story.header
+        terms = decree.terms if decree else self._config.rendezvous.terms
+        state = (
+            "forming"
+            if not (decree and decree.generation)
+            else "recovering"
+            if decree.recovering
+            else "paused"
+        )
+        failures = (each for each in reversed(story.incidents) if each.cause or "lost " in each.reasons[0])
+        last = next(failures, None)
+        return Snapshot(
+            job=header.job,
+            script=header.script,
+            host=header.host,
+            pid=header.pid,
+            state="ending" if story.end else "running" if decree and decree.store else state,
+            seconds=story.now,
+            nnodes=terms.nnodes,
+            generation=decree.generation if decree else 0,
+            restarts=decree.restarts if decree else 0,
+            max_restarts=terms.max_restarts,
+            members=journal.members(decree) if decree else (),
+            spares=tuple(Onlooker(node.host, node.pid) for node in session.onlookers),
+            waiting_for=session.waiting_for,
+            straggler=session.straggler,
+            last_failure=LastFailure(last.reasons[0], round(story.now - last.at, 3)) if last else None,
+            seconds_lost=round(story.lost, 3),
+            goodput=story.goodput,
+        )
+
+    def _respond(self, request: http.Request) -> http.Response:
+        from reconvene.report.page import page  # Slow to load, and seldom needed.
+
+        if not self._is_meant_for_us(request.host):
+            return http.Response(b"call it localhost\n", "text/plain", HTTPStatus.MISDIRECTED_REQUEST)
+        match request.path:
+            case "/":
+                return http.Response(page(self._journal.story), "text/html; charset=utf-8")
+            case "/story.json":
+                return http.Response(msgspec.json.encode(self._journal.story))
+            case "/metrics":
+                return http.Response(metrics(self._at_a_glance()), "text/plain; version=0.0.4; charset=utf-8")
+        return http.Response(b"try / or /metrics\n", "text/plain", HTTPStatus.NOT_FOUND)
+
+    def _is_meant_for_us(self, host: str) -> bool:
+        """A web site can point a name of its own at loopback, and then read what a browser gets there."""
+        assert self._dashboard
+        if not addresses.is_loopback(self._dashboard.getsockname()[0]):
+            return True
+        with contextlib.suppress(ValueError):
+            return addresses.is_loopback(addresses.parse_endpoint(host, 0).host)
+        return False

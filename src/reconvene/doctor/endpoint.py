@@ -1,0 +1,48 @@
+"""The endpoint's name and port, as this node sees them before any job has formed."""
+
+import socket
+
+from reconvene.control.config import Rendezvous
+from reconvene.control.directory import SERVICE
+from reconvene.doctor.findings import Finding, Grade
+from reconvene.wire import addresses
+from reconvene.wire.connections import connect
+from reconvene.wire.errors import Refused, WireError
+from reconvene.wire.handshake import Credentials, shake_hands
+from reconvene.wire.resolver import Resolver
+
+
+async def check(meeting: Rendezvous) -> list[Finding]:
+    if not (endpoint := meeting.endpoint):
+        return []
+    here = socket.gethostname()
+    is_ours = bool(meeting.hosts_endpoint) or addresses.is_own_name(endpoint.host)
+    try:
+        hosts = await Resolver("localhost" if is_ours else endpoint.host).resolve()
+    except WireError as error:
+        mend = f"give an address, or add {endpoint.host} to DNS or to /etc/hosts on {here}"
+        return [Finding("names", Grade.ERROR, f"{here} cannot look up {endpoint.host}: {error}", mend)]
+    if not is_ours and all(map(addresses.is_loopback, hosts)):
+        text = f"on {here}, {endpoint.host} means loopback, so other machines cannot be part of this job"
+        name = Finding("names", Grade.WARNING, text, "give a name or an address that every node can reach")
+    else:
+        name = Finding(
+            "names", Grade.OK, f"on {here}, {endpoint.host} is {'itself' if is_ours else ', '.join(hosts)}"
+        )
+    return [name, await _port(hosts, endpoint, here)]
+
+
+async def _port(hosts: list[str], endpoint: addresses.Endpoint, here: str) -> Finding:
+    try:
+        channel = await connect(hosts, endpoint.port)
+    except Refused:
+        return Finding("ports", Grade.OK, f"{endpoint} can be reached from {here}, and is free")
+    except WireError as error:
+        mend = f"check that {endpoint.host} is up, and open TCP port {endpoint.port} to {here}"
+        return Finding("ports", Grade.ERROR, f"{here} cannot reach {endpoint}: {error}", mend)
+    try:
+        await shake_hands(channel, SERVICE, Credentials(), calling=True)
+    except WireError as error:
+        return Finding("ports", Grade.ERROR, f"{endpoint}: {error}", "give the endpoint another port")
+    channel.abort()
+    return Finding("ports", Grade.OK, f"{endpoint} can be reached from {here}, and is served")

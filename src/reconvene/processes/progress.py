@@ -1,0 +1,60 @@
+"""`rc.heartbeat`, and the thread that notes where a worker that beats spends its time."""
+
+import json
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from types import FrameType
+
+from reconvene.membership.profiles import IN_A_COLLECTIVE, PROFILE_WINDOW
+from reconvene.processes import places, slate
+
+MEAN_PAUSE = 0.05
+MAX_PLACES = 8
+
+_trainer = 0
+
+
+def heartbeat() -> None:
+    """Tell the launcher that the job has made progress. Without a launcher it does nothing."""
+    beat()
+
+
+def beat(*, is_first: bool = False) -> None:
+    global _trainer
+    if own := slate.own():
+        own.beat(is_first=is_first)
+        is_sampled, _trainer = bool(_trainer), threading.get_ident()
+        if not is_sampled:
+            threading.Thread(target=_sample, args=[own], name="reconvene-profile", daemon=True).start()
+
+
+def _sample(own: slate.Slate) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
+    dice = random.Random()  # A steady beat could fall in step with the training's.
+    while True:
+        seen, until = Counter[str](), time.monotonic() + PROFILE_WINDOW
+        while (before := time.monotonic()) < until:
+            time.sleep(dice.uniform(0, 2 * MEAN_PAUSE))
+            # By time and not by count, as code that holds the GIL delays us.
+            seen[_place(sys._current_frames().get(_trainer))] += round(1000 * (time.monotonic() - before))
+        profile = {place: 100 * ms // max(seen.total(), 1) for place, ms in seen.most_common(MAX_PLACES)}
+        own.write(
+            slate.PROFILE_AT, json.dumps(profile).encode().ljust(slate.MAX_PROFILE)[: slate.MAX_PROFILE]
+        )
+
+
+def _place(frame: FrameType | None) -> str:
+    """The innermost line of the user's own."""
+    stack = []
+    while frame:
+        stack.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    if not stack or places.waits_for_peers([file for file, _, _ in stack]):
+        return IN_A_COLLECTIVE
+    file, line, name = next((each for each in stack if not places.is_library(each[0])), stack[0])
+    return f"{os.path.basename(file)}:{line} in {name}"[:100].encode(errors="replace").decode()

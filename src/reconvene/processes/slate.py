@@ -1,0 +1,79 @@
+"""A file in memory on which a worker leaves signs of life and its last words, for its agent to read.
+
+The worker's side takes no thread and no lock, and uses only the standard library. Each part has its own
+place in the file, and one writer.
+"""
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import os
+import struct
+import sys
+import time
+
+SLATE_VARIABLE = "RECONVENE_SLATE"
+
+# How many beats there were, and the monotonic times of a generation's first and of the latest.
+PULSE = struct.Struct("Qdd")
+ENDED_AT, PROFILE_AT, TRACE_AT, CRASH_AT = 32, 64, 4096, 32 * 1024
+MAX_PROFILE, MAX_TRACE = TRACE_AT - PROFILE_AT, 16 * 1024
+
+
+class Slate:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._identity = os.fstat(descriptor)
+        self._pid = os.getpid()
+        self._beats = 0
+        self._first = 0.0
+        self._is_equipped = False
+
+    def beat(self, *, is_first: bool = False) -> None:
+        now, self._beats = time.monotonic(), self._beats + 1
+        self._first = now if is_first or not self._first else self._first
+        self.write(0, PULSE.pack(self._beats, self._first, now))
+
+    def equip(self) -> None:
+        """To keep what the script dies of, which a terminal would swallow."""
+        if self._is_equipped:
+            return
+        self._is_equipped = True
+        if not faulthandler.is_enabled():
+            os.lseek(self._descriptor, CRASH_AT, os.SEEK_SET)
+            faulthandler.enable(self._descriptor, all_threads=False)
+        # The first runs before Python waits for threads, and before the script's exit handlers.
+        register = getattr(sys.modules.get("threading"), "_register_atexit", atexit.register)
+        with contextlib.suppress(RuntimeError):  # Python is on its way out already.
+            register(self._note_the_end)
+
+    def write(self, offset: int, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # The script may have closed it, and even reused its number.
+            if os.path.samestat(os.fstat(self._descriptor), self._identity):
+                os.pwrite(self._descriptor, data, offset)
+
+    def _note_the_end(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if error := getattr(sys, "last_value", None):
+            with contextlib.suppress(Exception):
+                import traceback
+
+                text = "".join(traceback.format_exception(error))
+                self.write(TRACE_AT, text.encode(errors="backslashreplace")[-MAX_TRACE:])
+        self.write(ENDED_AT, b"\1")
+
+
+def own() -> Slate | None:
+    """None without an agent, or where its files cannot be opened."""
+    return _opened(os.environ.get(SLATE_VARIABLE, ""))
+
+
+@functools.cache
+def _opened(variable: str) -> Slate | None:
+    path, _, name = variable.partition(" ")
+    with contextlib.suppress(OSError):
+        if name and name in os.readlink(path):  # In another namespace, that is some other process's file.
+            return Slate(os.open(path, os.O_WRONLY))
+    return None

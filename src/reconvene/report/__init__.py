@@ -1,0 +1,1 @@
+"""What happened to a job, in words, as a log and as a page."""

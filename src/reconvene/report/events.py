@@ -1,0 +1,83 @@
+"""The lines of an event log. Users keep these, so a change of meaning needs a new VERSION.
+
+`at` is seconds since the log began, on its writer's monotonic clock.
+"""
+
+from msgspec import Struct
+
+VERSION = 1
+
+
+class Event(Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
+    at: float
+
+
+class Log(Event, frozen=True):
+    """The first line."""
+
+    version: int
+    job: str
+    script: str
+    host: str
+    pid: int
+    began: float
+    """Seconds since 1970."""
+    dropped: int = 0
+    """Older events that made room."""
+
+
+class Member(Struct, frozen=True):
+    host: str
+    pid: int
+    first_rank: int
+    workers: int
+
+
+class Generation(Event, frozen=True):
+    number: int
+    restarts: int
+    is_recovery: bool
+    nodes: tuple[Member, ...]
+
+
+class Working(Event, frozen=True):
+    """The generation's first commit or heartbeat on this node."""
+
+
+class Cause(Struct, frozen=True, omit_defaults=True):
+    kind: str
+    rank: int | None
+    host: str
+    exit_code: int
+    detail: str = ""
+    others: str = ""
+    advice: str = ""
+
+
+class Pause(Event, frozen=True):
+    reason: str
+    cause: Cause | None = None
+    idle: float = 0.0
+    """For how long before this the job had made no progress."""
+
+
+class Note(Event, frozen=True):
+    text: str
+
+
+class Straggler(Event, frozen=True):
+    text: str
+
+
+class Alive(Event, frozen=True):
+    """So that the log of an agent that was killed shows how long it ran."""
+
+
+class End(Event, frozen=True):
+    status: int
+    reason: str
+    cause: Cause | None = None
+    idle: float = 0.0
+
+
+AnyEvent = Log | Generation | Working | Pause | Note | Straggler | Alive | End
