@@ -12,7 +12,8 @@ import psutil
 
 from tests.support import DEADLINE, SCRIPTS, until
 
-RECONVENE = (sys.executable, "-m", "reconvene", "run")
+COMMAND = (sys.executable, "-m", "reconvene")
+RECONVENE = (*COMMAND, "run")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 MARK = "TEST_JOB_MARK"
 

@@ -53,10 +53,9 @@ class Slate:
 
     @property
     def crash(self) -> str:
-        """What `faulthandler` wrote, without its list of modules."""
-        return re.sub(
-            r"\n+", "\n", self._text(slate.CRASH_AT, MAX_CRASH).partition("\nExtension modules")[0]
-        ).strip()
+        """What `faulthandler` wrote, if that has a frame, without its list of modules."""
+        dump = self._text(slate.CRASH_AT, MAX_CRASH).partition("\nExtension modules")[0]
+        return re.sub(r"\n+", "\n", dump).strip() if '  File "' in dump else ""
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import statistics
 import struct
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ AT_ONCE = 64
 MAX_LISTED = 8
 # The first is more than any packet. The second goes only to the next node, and is timed.
 SMALL, LARGE = 128 * 1024, 16 * 1024 * 1024
-# A link is slow if the median one is this many times as fast, and it is below what any gigabit link carries.
+# A link is slow if a usual one is this many times as fast, and it is below what any gigabit link carries.
 SLOW, SLOW_AT_MOST = 10, 50e6
 _SIZE = struct.Struct("!I")
 _STALLED = "it connects, but large packets are lost"
@@ -111,7 +110,7 @@ def judge(nodes: Sequence[Node], calls: Sequence[Calls]) -> Iterator[Finding]:
     if len(broken) > MAX_LISTED:
         yield Finding("links", Grade.ERROR, f"{count(len(broken) - MAX_LISTED, 'more link')} failed")
     if speeds := [each.speed for each in calls if each.speed]:
-        usual = statistics.median_high(speeds)
+        usual = sorted(speeds)[3 * len(speeds) // 4]  # Not the median: one slow node slows two links.
         slow = [
             f"{nodes[index].host} to {nodes[(index + 1) % len(nodes)].host} at most {rate(each.speed)}"
             for index, each in enumerate(calls)

@@ -20,6 +20,11 @@ MAX_KEPT = 100
 NAME = "events.jsonl"
 
 _decode = msgspec.json.Decoder(AnyEvent).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _Versioned(msgspec.Struct):
+    version: int
 
 
 def shelf() -> Path:
@@ -125,17 +130,24 @@ def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
         data = data.decode("utf-16", errors="replace").encode()
     lines = [line for line in data.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
     header, *events = [_event(line) for line in lines] or [None]
+    if lines and (version := _version(lines[0])) > VERSION:
+        raise UsageError(f"{path} has format {version}, and this reconvene reads up to {VERSION}")
     if not isinstance(header, Log):
         raise UsageError(f"{path} is not an event log: its first line is no header")
-    if header.version > VERSION:
-        raise UsageError(f"{path} has format {header.version}, and this reconvene reads up to {VERSION}")
     return header, [event for event in events if event], events.count(None)
+
+
+def _version(line: bytes) -> int:
+    """A later format's header may be like ours in nothing else."""
+    with contextlib.suppress(*_UNREADABLE):
+        return msgspec.json.decode(line, type=_Versioned).version
+    return 0
 
 
 def _event(line: bytes) -> AnyEvent | None:
     try:
         event: AnyEvent = _decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except _UNREADABLE:
         return None
     return event
 

@@ -215,17 +215,19 @@ function drawSpans(pen, time, colour) {
 function drawIncidents(pen, time, colour) {
   const shown = story.incidents.filter((each) => each.until >= time.from && each.since <= time.to);
   const spanOf = (incident) => layout.spans.findLast((span) => span.start <= incident.since);
+  // A short loss should be seen, but many of them must not look like a long one.
+  const least = Math.min(2, time.width / (20 * shown.length));
   pen.fillStyle = colour("lost");
   for (const incident of shown) {
     const next = layout.spans.find((span) => span.start >= incident.at), left = time.x(incident.since);
-    const right = Math.max(time.x(Math.min(incident.until, next?.start ?? Infinity)), left + 2);
+    const right = Math.max(time.x(Math.min(incident.until, next?.start ?? Infinity)), left + least);
     fillLanes(pen, spanOf(incident), left, right);
   }
   Object.assign(pen, { fillStyle: colour("fail"), strokeStyle: colour("paper"), lineWidth: 1.5 });
   for (const incident of shown.filter((each) => layout.hosts.has(each.cause?.host))) {
     const { host, rank } = incident.cause, index = spanOf(incident).hosts.get(host)?.indexOf(rank) ?? 0;
     pen.beginPath();
-    pen.arc(time.x(incident.at), layout.hosts.get(host).y + (Math.max(index, 0) + 0.5) * layout.lane - 0.5, 5.5, 0, 2 * Math.PI);
+    pen.arc(time.x(incident.at), layout.hosts.get(host).y + (Math.max(index, 0) + 0.5) * layout.lane - 0.5, shown.length > 40 ? 3.5 : 5.5, 0, 2 * Math.PI);
     pen.fill();
     pen.stroke();
   }

@@ -1,0 +1,27 @@
+"""Headless Chromium on a namespace host, so that it can reach nothing else."""
+
+import contextlib
+import shlex
+import shutil
+
+from playwright.sync_api import sync_playwright
+
+from tests.support import DEADLINE, need
+
+
+@contextlib.contextmanager
+def page_on(host, folder, **options):
+    """The page's errors and complaints end up in `page.errors`."""
+    need("chromium")
+    program = folder / "chromium"
+    program.write_text(f'#!/bin/sh\nexec {shlex.join([*host.prefix, shutil.which("chromium")])} "$@"\n')
+    program.chmod(0o755)
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program)
+        page = browser.new_page(**{"viewport": {"width": 1200, "height": 900}, **options})
+        page.set_default_timeout(1000 * DEADLINE)
+        page.errors = []
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+        page.on("console", lambda message: page.errors.append(message.text))
+        yield page
+        browser.close()
