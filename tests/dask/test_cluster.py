@@ -176,3 +176,17 @@ def test_a_missing_protocol_says_what_to_install(monkeypatch, module, protocol, 
 def test_without_dask_the_import_says_what_to_install(launch):
     script = "import sys; sys.modules['distributed'] = None; import reconvene.dask"
     assert "pip install distributed" in launch("-c", script, launcher=[sys.executable]).ends_with(1).err
+
+
+def test_the_fixture_leaves_dask_as_it_was_although_clients_close_out_of_order(launch, write):
+    write("test_it.py", """
+        import dask
+
+        def test_two(dask_cluster):
+            first, _ = dask_cluster(1), dask_cluster(1)
+            first.close()
+
+        def test_after():
+            assert dask.delayed(abs)(-1).compute() == 1
+        """)  # fmt: skip
+    launch("-m", "pytest", "test_it.py", launcher=[sys.executable]).ends_with(0)

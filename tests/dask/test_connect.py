@@ -51,8 +51,8 @@ def test_an_error_in_the_body_is_the_jobs_failure(launch, write, restarts):
         """)  # fmt: skip
     job = launch("--nproc-per-node=3", f"--max-restarts={restarts}", script).ends_with(1)
     assert job.out == "body 1\n" * (restarts + 1)
-    assert "FAILED: rank 0" in job.err and job.err.endswith("KeyError: 'the cause'\n")
-    assert "ERROR" not in job.err and "also failed" not in job.err
+    assert "FAILED: rank 0" in job.err and "  | KeyError: 'the cause'\n" in job.err
+    assert "ERROR" not in job.err and "lost a peer" not in job.err
 
 
 def test_dead_workers_are_replaced_at_no_cost_while_rank_0_carries_on(launch, write):
@@ -120,6 +120,22 @@ def test_a_rank_that_never_connects_is_named(launch, write, absent, complaint):
             pass
         """)  # fmt: skip
     assert complaint in launch("--nproc-per-node=3", script).ends_with(1).err
+
+
+def test_a_later_cluster_cannot_have_other_workers(launch, write):
+    script = write("job.py", """
+        import reconvene.dask
+        for threads in (1, 1, 3):
+            with reconvene.dask.connect(worker_options={"nthreads": threads}) as client:
+                print(*client.nthreads().values())
+        """)  # fmt: skip
+    job = launch("--nproc-per-node=2", script).ends_with(1)
+    assert job.out == "1\n1\n" and "a later one cannot change" in job.err
+
+
+def test_rank_0_says_that_it_waits_for_workers(launch, write):
+    script = write("job.py", "import kit, reconvene.dask\nkit.rank() or reconvene.dask.connect().__enter__()")
+    launch("--nproc-per-node=2", script).wait_for("waiting for Dask workers: 0 of 1")
 
 
 def test_it_says_what_it_needs(launch):

@@ -180,3 +180,9 @@ def test_the_manuals_examples_run(launch, write):
     python = [sys.executable]
     assert launch(write("s.py", f"{local}\n{group}"), launcher=python).ends_with(0).out == "6\n[4, 4, 4, 4]\n"
     launch("-m", "pytest", "-Werror", write("test_it.py", test), launcher=python).ends_with(0)
+
+
+def test_a_closed_client_is_named(dask_cluster):
+    (client := dask_cluster(1)).close()
+    with pytest.raises(rc.GroupError, match="client is closed"):
+        reconvene.dask.launch(client, total, nproc=1)

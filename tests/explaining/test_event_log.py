@@ -57,7 +57,10 @@ def test_each_node_has_the_whole_story_also_after_its_coordinator_is_killed(flee
     assert told["A"].end is None
     for name in "BC":
         assert [[node.host for node in span.nodes] for span in told[name].spans] == [list("ABC"), list("BC")]
-        assert told[name].incidents[0].reasons[0].startswith("lost A") and told[name].end.status == 0
+        assert (
+            told[name].incidents[0].cause == events.Cause("node_lost", None, "A", 0)
+            and told[name].end.status == 0
+        )
 
 
 def test_the_time_that_a_hang_took_counts_as_lost(launch, write, tmp_path):

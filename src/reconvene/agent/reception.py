@@ -116,7 +116,7 @@ class Reception:
             if decree.recovering
             else "paused"
         )
-        failures = (each for each in reversed(story.incidents) if each.cause or "lost " in each.reasons[0])
+        failures = (each for each in reversed(story.incidents) if each.cause)
         last = next(failures, None)
         return Snapshot(
             job=header.job,

@@ -14,6 +14,8 @@ from reconvene.dask.post import post
 from reconvene.dask.settings import DEFAULT_TIMEOUT, Settings, quietly
 from reconvene.errors import signal_status
 
+_of_the_first_call: dict[str, object] = {}
+
 
 @contextlib.contextmanager
 def connect(
@@ -34,6 +36,12 @@ def connect(
     credentials = settings.credentials(here.place.secret)
     if not here.leads:
         raise SystemExit(servant.serve(here, settings, credentials))
+    for_workers = (protocol, repr(security), settings.worker_options)
+    if _of_the_first_call.setdefault("workers", for_workers) != for_workers:
+        raise ValueError(
+            "the workers are still in their first connect(), so a later one cannot change "
+            "protocol, security or worker_options"
+        )
     if here.world_size < 2:
         raise RuntimeError("rank 0 is the scheduler, so a job of one has no worker; raise --nproc-per-node")
     with (

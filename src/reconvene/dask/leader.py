@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 
 from distributed import Security
@@ -14,8 +15,10 @@ from reconvene.dask import ucx
 from reconvene.dask.post import Post
 from reconvene.dask.scheduler import LOOK_EVERY, Scheduler
 from reconvene.dask.settings import Settings
+from reconvene.membership.waiting import REMINDER
 from reconvene.wire.addresses import Endpoint
 
+WORTH_SAYING = 10.0
 # A later cluster of the same script may get the same port.
 _numbers = itertools.count(1)
 
@@ -72,12 +75,18 @@ class _Leader:
     async def await_workers(self) -> None:
         scheduler, timeout = self._scheduler, self._settings.timeout
         assert scheduler
-        give_up = scheduler.loop.time() + timeout
+        give_up, say_at = scheduler.loop.time() + timeout, scheduler.loop.time() + WORTH_SAYING
         while (here := len(scheduler.running)) < (wanted := self._post.world_size - 1):
             if scheduler.loop.time() > give_up:
                 raise TimeoutError(
                     f"only {here} of {wanted} Dask workers came within {timeout:g} s; every rank must call "
                     f"connect(), and be able to reach {scheduler.listeners[-1].contact_address}"
+                )
+            if scheduler.loop.time() > say_at:
+                say_at += REMINDER
+                os.write(
+                    2,
+                    f"reconvene: waiting for Dask workers: {here} of {wanted} have called connect()\n".encode(),
                 )
             await asyncio.sleep(LOOK_EVERY)
 

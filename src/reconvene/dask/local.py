@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,8 @@ from reconvene.launching.preloads import BASE
 from reconvene.launching.residents import Console
 
 LOOK_EVERY = 0.02
+# Rank 0 serves after its function has returned, so this would mislead.
+_AS_A_FUNCTION = re.compile(" during teardown| (after|before) its function had returned")
 # Set by the caller's default client, which is not the cluster's.
 _OF_A_CLIENT = ("scheduler", "get", "shuffle")
 
@@ -138,5 +141,5 @@ def _raise_if_failed(job: Job, options: Options) -> None:
     ranks = list(job.ranks.values())
     error = verdict.of_failure(ranks, outcome, {}, options.nproc)
     who = "a Dask worker" if error.rank else "the Dask scheduler"
-    error.args = (f"{who} failed: {error}",)
+    error.args = (f"{who} failed: {_AS_A_FUNCTION.sub('', str(error))}",)
     raise verdict.as_raised(error, ranks)

@@ -15,6 +15,7 @@ from distributed import Security
 from distributed.comm.addressing import get_address_host
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
+from distributed.system import MEMORY_LIMIT
 
 from reconvene.dask import ucx
 from reconvene.dask.post import Post
@@ -143,6 +144,7 @@ class _Servant:
         return {
             "name": f"{socket.gethostname()}-{os.getpid()}",
             "nthreads": max(dask.system.CPU_COUNT // neighbours, 1),
+            "memory_limit": MEMORY_LIMIT // neighbours,
             "dashboard_address": str(Endpoint(host, 0)),
             "death_timeout": self._settings.timeout,
             **self._settings.worker_options,

@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from distributed import Client
@@ -68,9 +68,19 @@ def launch(
         group.close()
 
 
+def _workers_of(client: Client) -> Collection[str]:
+    try:
+        workers: Collection[str] = client.nthreads()
+    except (AttributeError, OSError, RuntimeError):
+        if client.status == "running" and client.scheduler:
+            raise
+        raise GroupError("the Dask client is closed, or has lost its scheduler") from None
+    return workers
+
+
 def _choose(client: Client, wanted: Sequence[str] | None, nproc: int) -> list[str]:
     """In the order of their addresses, so that neighbours in rank share a host."""
-    present = client.nthreads()
+    present = _workers_of(client)
     if isinstance(wanted, str):
         raise TypeError("workers= takes a list of addresses")
     if unknown := [address for address in wanted or () if address not in present]:
@@ -144,7 +154,7 @@ class _Group:
         return all(news.outcome for news in latest) or any(news.exception for news in latest)
 
     def _call_roll(self) -> None:
-        present = self._client.nthreads()
+        present = _workers_of(self._client)
         for address in [
             each for each, news in self._latest.items() if each not in present and not news.outcome
         ]:
@@ -155,13 +165,13 @@ class _Group:
         __tracebackhide__ = True
         latest = self._latest.values()
         outcomes = [news.outcome for news in latest if news.outcome]
-        lost = f"; Dask lost {', '.join(self._lost)}" if self._lost else ""
+        lost = f"Dask lost {', '.join(self._lost)}; " if self._lost else ""
         if not outcomes:
-            raise GroupError(f"no node of the group is left{lost}")
+            raise GroupError(f"{lost}no node of the group is left")
         if any(outcome.status == 0 for outcome in outcomes):
             results = {rank: data for news in latest for rank, data in news.results.items()}
             if missing := set(range(max(results, default=0) + 1)) - results.keys():
-                raise GroupError(f"the result of rank {min(missing)} never came{lost}")
+                raise GroupError(f"{lost}the result of rank {min(missing)} never came")
             return [parcels.unpack_bytes(results[rank]) for rank in sorted(results)]
         outcome = min(outcomes, key=lambda outcome: outcome.cause is None)
         raise _error_of(outcome, next(filter(None, (news.exception for news in latest)), None), lost)
@@ -194,7 +204,13 @@ class _Group:
 def _error_of(outcome: Outcome, exception: bytes | None, lost: str) -> BaseException:
     if outcome.status == USAGE and not outcome.cause:
         return ValueError(outcome.reason)
-    error = GroupError(f"{outcome.reason}{lost}\n{outcome.cause.detail if outcome.cause else ''}".rstrip())
+    # That is how an agent is told that its Dask worker has gone.
+    reason = (
+        outcome.reason.replace("stopped by SIGTERM to", "that stopped its agent on")
+        if lost
+        else outcome.reason
+    )
+    error = GroupError(f"{lost}{reason}\n{outcome.cause.detail if outcome.cause else ''}".rstrip())
     if outcome.cause:
         error.rank, error.exit_code = outcome.cause.rank, outcome.cause.exit_code
     return verdict.own_or(error, lambda: exception and parcels.unpack_bytes(exception))

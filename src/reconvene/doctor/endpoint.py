@@ -29,6 +29,8 @@ async def check(meeting: Rendezvous) -> list[Finding]:
         name = Finding(
             "names", Grade.OK, f"on {here}, {endpoint.host} is {'itself' if is_ours else ', '.join(hosts)}"
         )
+    if name.grade is Grade.OK and addresses.parse_ip(endpoint.host):
+        name = Finding("names", Grade.OK, "the endpoint is an address, so no name is looked up")
     return [name, await _port(hosts, endpoint, here)]
 
 

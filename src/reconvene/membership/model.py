@@ -10,7 +10,7 @@ from reconvene.errors import HUNG, LAUNCHER_FAILED, signal_status
 
 DEFAULT_JOB_ID = "none"
 STORE_RANK = -1
-# Of a hang in which no rank stands out.
+# Of a node's loss, or of a hang in which no rank stands out.
 NO_RANK = -2
 # The attempt of a failure that costs nothing.
 EXCUSED = -1
@@ -202,6 +202,7 @@ class Kind(enum.StrEnum):
     ABSENT = enum.auto()
     """It lives, but a peer gave up waiting for it."""
     HANG = enum.auto()
+    NODE_LOST = enum.auto()
 
 
 class Failure(Value, frozen=True):

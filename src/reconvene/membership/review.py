@@ -10,7 +10,7 @@ from reconvene.membership import penalties, ranks, selection
 from reconvene.membership.context import Context
 from reconvene.membership.decree import Decree, Entry
 from reconvene.membership.inquiry import Inquiry
-from reconvene.membership.model import Outcome, Stage
+from reconvene.membership.model import NO_RANK, Failure, Kind, Outcome, Stage
 from reconvene.membership.seats import Seat, Seats
 from reconvene.membership.waiting import gave_up
 from reconvene.membership.wording import some
@@ -72,6 +72,12 @@ class Review:
 
         return some(self.gone, describe)
 
+    def _lost_node(self) -> Failure | None:
+        lost = (entry.node for entry in self.gone if entry.node.id not in self.seats.present)
+        return next(
+            (Failure(NO_RANK, NO_RANK, node.host, node.pid, 0, kind=Kind.NODE_LOST) for node in lost), None
+        )
+
     def last_goodbye(self) -> Outcome | None:
         """How the job ends, if it cannot or must not go on without those who want to go."""
         final = [goodbye for goodbye in self.goodbyes.values() if goodbye.ends_job]
@@ -132,6 +138,7 @@ class Review:
             decree,
             roster=roster.pack(),
             pause=decree.number + 1,
+            cause=decree.cause or self._lost_node(),
             gaps=tuple(rank for rank, seat in enumerate(places) if seat is None),
             reason="; ".join(filter(None, notes)),
             leavers=tuple(

@@ -85,7 +85,8 @@ def _described(thread: Json) -> Json:
         frames[::-1], lambda frame: places.is_library(frame["filename"])
     ):
         run = list(group)
-        lines += [_line(frame, is_library) for frame in (run[-1:] if is_library else run)]
+        is_on_top = run[-1] is frames[0]
+        lines += [_line(frame, is_library) for frame in (run[-1:] * is_on_top if is_library else run)]
     return {
         "stack": "\n".join(lines[-MAX_FRAMES:]),
         "exact": [(frame["filename"], frame["line"]) for frame in frames],

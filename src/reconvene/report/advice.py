@@ -51,7 +51,7 @@ def for_outcome(outcome: Outcome) -> str:
 def for_failure(cause: Failure) -> str:
     if cause.rank == STORE_RANK or cause.killed_for:
         return ""
-    if cause.rank == NO_RANK:
+    if cause.rank == NO_RANK and cause.kind is Kind.HANG:
         return f"{_BY_KIND[Kind.HANG]}; else {_BY_KIND[Kind.TIMEOUT]}"
     advice = _BY_KIND.get(cause.kind, "")
     if cause.kind in (Kind.RAISED, Kind.EXIT):

@@ -225,7 +225,8 @@ function drawIncidents(pen, time, colour) {
   }
   Object.assign(pen, { fillStyle: colour("fail"), strokeStyle: colour("paper"), lineWidth: 1.5 });
   for (const incident of shown.filter((each) => layout.hosts.has(each.cause?.host))) {
-    const { host, rank } = incident.cause, index = spanOf(incident).hosts.get(host)?.indexOf(rank) ?? 0;
+    const { host, rank } = incident.cause, ranks = spanOf(incident).hosts.get(host) ?? [rank];
+    const index = rank === null ? (ranks.length - 1) / 2 : ranks.indexOf(rank);
     pen.beginPath();
     pen.arc(time.x(incident.at), layout.hosts.get(host).y + (Math.max(index, 0) + 0.5) * layout.lane - 0.5, shown.length > 40 ? 3.5 : 5.5, 0, 2 * Math.PI);
     pen.fill();

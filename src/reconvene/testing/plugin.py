@@ -75,9 +75,11 @@ def rank(world_size: int) -> int:
 @pytest.fixture
 def dask_cluster() -> Iterator[Callable[..., "Client"]]:
     """`dask_cluster(workers=2, ...)` is a client of a new cluster, which ends with the test."""
-    from reconvene.dask import cluster
+    from reconvene.dask import cluster  # isort: skip  It says what to install.
+    import dask
 
-    with contextlib.ExitStack() as clusters:
+    # Clients that close out of order leave Dask's default scheduler pointing at one of them.
+    with dask.config.set(scheduler=dask.config.get("scheduler", None)), contextlib.ExitStack() as clusters:
 
         def start(*arguments: Any, **options: Any) -> "Client":
             return clusters.enter_context(cluster(*arguments, **options))
