@@ -16,10 +16,12 @@ from tests.support.jobs import COMMAND
 MARKUP = "</script><img src=x onerror=\"document.title='owned'\"><!-- {policy}"
 FETCH = """
 import sys, urllib.request as u
-print(u.build_opener(u.ProxyHandler({})).open(u.Request(sys.argv[1], headers=dict([sys.argv[2:]]))).read().decode())
+request = u.Request(sys.argv[1], headers=dict([sys.argv[2:]]))
+print(u.build_opener(u.ProxyHandler({})).open(request).read().decode())
 """
 COLOURS = """() => {
-    const { data } = timeline.getContext("2d").getImageData(0, 0, timeline.width, timeline.height), counts = {};
+    const { data } = timeline.getContext("2d").getImageData(0, 0, timeline.width, timeline.height);
+    const counts = {};
     for (let at = 0; at < data.length; at += 4) {
         const colour = "#" + [0, 1, 2].map((part) => data[at + part].toString(16).padStart(2, "0")).join("");
         counts[colour] = (counts[colour] ?? 0) + 1;

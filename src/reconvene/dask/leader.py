@@ -86,7 +86,7 @@ class _Leader:
                 say_at += REMINDER
                 os.write(
                     2,
-                    f"reconvene: waiting for Dask workers: {here} of {wanted} have called connect()\n".encode(),
+                    f"reconvene: waiting for Dask workers: {here} of {wanted} are here\n".encode(),
                 )
             await asyncio.sleep(LOOK_EVERY)
 
