@@ -34,6 +34,11 @@ CASES = {
     "with a slow exit": Case(
         "2=raises_and_exits_slowly", 1, "raised ValueError: bad batch", "0-1 lost a peer"
     ),
+    "with a slow `finally`": Case("1=raises_and_cleans_up_slowly", 1, "raised ValueError: bad batch"),
+    "with a barrier in `finally`": Case(
+        "1=raises_into_a_barrier", 203, "raised ValueError: bad batch", "", HANG
+    ),
+    "in a DataLoader": Case("2=has_a_bad_sample", 1, "raised KeyError: 'image'"),
     "about a server": Case("1=raises_about_a_server", 1, r"raised ConnectionResetError"),
     "a missing module": Case("1=lacks_a_module", 1, "raised ModuleNotFoundError", "try: check that B has"),
     "an exit code": Case("1=exits", 7, "exited with code 7", r"\| giving up"),
@@ -54,9 +59,11 @@ CASES = {
     "the GIL": Case("1=holds_the_gil", 203, "holds the GIL", "in holds_the_gil", HANG),
     "a freeze": Case("2=freezes", 203, "is frozen, and the job made no progress for 4 s", "in freezes", HANG),
     "frozen, with a timeout": Case("2=freezes", 1, "is frozen, and rank . on . gave up", env=IMPATIENT),
-    "an exception and no exit": Case("1=raises_with_a_thread_left", 203, "raised an", "bad batch", HANG),
+    "an exception and no exit": Case(
+        "1=raises_with_a_thread_left", 203, "raised ValueError", "bad batch", HANG
+    ),
     "two sleep": Case(
-        "1=sleeps 2=sleeps", 203, r"is the odd one out \(likewise rank 2\)", "rank 0 on A", HANG
+        "1=sleeps 2=sleeps", 203, r"does not come to a collective \(likewise rank 2\)", "rank 0 on A", HANG
     ),
     "an exception and an early exit": Case("2=raises 1=exits_early", 1, "raised ValueError"),
     "a crash and a sleep": Case("1=crashes 0=sleeps", 139, "crashed in native code"),

@@ -33,7 +33,7 @@ def test_a_job_leaves_a_log_that_report_finds(launch, write, tmp_path, flags):
     kinds = [line["event"] for line in lines if line["event"] != "note"]
     assert kinds == ["log", "generation", "pause", "generation", "end"] and lines[0]["version"] == 1
     assert bool(list(tmp_path.glob("logs/mine_*/events.jsonl"))) == bool(flags)
-    for words in [(), ("mine",), (path,), *[("logs",)] * bool(flags)]:
+    for words in [(), ("mine",), ("job.py",), (path,), *[("logs",)] * bool(flags)]:
         launch("report", *words, launcher=COMMAND).ends_with(0)
         (incident,) = story_in(tmp_path / "report.html")["incidents"]
         assert (incident["cause"]["rank"], incident["cause"]["detail"][-8:]) == (0, "bad luck")
@@ -114,7 +114,7 @@ def test_a_log_stays_within_its_bound_and_keeps_the_latest(tmp_path, monkeypatch
     ("content", "words", "complaint"),
     [
         ("", (), "no job has left an event log"),
-        ("", ("absent",), "'absent' is no file"),
+        ("", ("absent",), "'absent' is no event log"),
         ("", (".",), "no event log in ."),
         ("", ("log",), "is not an event log"),
         ("[" * 100_000, ("log",), "is not an event log"),

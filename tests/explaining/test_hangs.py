@@ -54,12 +54,17 @@ def test_once_a_worker_has_beaten_its_output_is_no_progress(launch, write):
 
 @pytest.mark.parametrize(
     "work",
-    ["rc.heartbeat() if kit.rank() else None", "print(1)", "time.sleep(0.3)\n    time.sleep(0.3)"],
-    ids=["one rank beats", "it writes", "its stack moves"],
+    [
+        "rc.heartbeat() if kit.rank() else None",
+        "print(1)",
+        "time.sleep(0.3)\n    time.sleep(0.3)",
+        "hashlib.pbkdf2_hmac('md5', b'', b'', 10**7)",
+    ],
+    ids=["one rank beats", "it writes", "its stack moves", "it computes"],
 )
 def test_a_job_that_works_for_longer_than_the_timeout_is_left_alone(launch, write, work):
     loop = f"end = time.monotonic() + 7\nwhile time.monotonic() < end:\n    time.sleep(0.05)\n    {work}\n"
-    script = write("job.py", f"import time, kit, reconvene as rc\n{loop}")
+    script = write("job.py", f"import hashlib, time, kit, reconvene as rc\n{loop}")
     launch("--nproc-per-node=2", "--hang-timeout=3", script).ends_with(0)
 
 

@@ -70,7 +70,7 @@ def test_the_cause_is_blamed_although_its_peers_die_first(launch, write):
             os._exit(1)
         """,
     )
-    assert "also failed: rank 0" in launch("--nproc-per-node=2", script).ends_with(7).err
+    assert "rank 0 lost a peer" in launch("--nproc-per-node=2", script).ends_with(7).err
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,11 @@ def test_each_restart_gets_a_fresh_store(launch, write, tmp_path, port, flag):
     ).ends_with(0)
     assert [(r["restarts"], r["visits"]) for r in job.by_rank()] == [(0, 1), (1, 1), (2, 1)] * 2
     assert "was killed by SIGKILL; restart 2 of 2" in job.err
-    assert sorted(path.name for path in tmp_path.glob("logs/*/*")) == ["attempt_0", "attempt_1", "attempt_2"]
+    assert sorted(path.name for path in tmp_path.glob("logs/*/*_?")) == [
+        "attempt_0",
+        "attempt_1",
+        "attempt_2",
+    ]
 
 
 def test_restarts_run_out_and_leak_nothing(launch, write):

@@ -14,11 +14,12 @@ OURS_ALONE = {
     "TP_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "=lo",
     "RECONVENE_LINK": "*",
+    "RECONVENE_SLATE": "*",
 }
 
 
 def variables(job, differing=()):
-    ignored = {"pid", MARK, "TORCHELASTIC_ERROR_FILE", "RECONVENE_LINK", *differing}
+    ignored = {"pid", MARK, "TORCHELASTIC_ERROR_FILE", "RECONVENE_LINK", "RECONVENE_SLATE", *differing}
     return [
         {name: "*" if name in ignored else value for name, value in r.items()}
         for r in job.ends_with(0).by_rank()
@@ -67,6 +68,7 @@ def test_logs_have_the_same_layout_and_content(launch, write, tmp_path):
         files = {
             str(p.relative_to(run)): p.is_file() and sorted(p.read_text().splitlines())
             for p in run.rglob("*")
+            if p.name != "events.jsonl"
         }
         return files, sorted(job.out.splitlines()), sorted(re.findall(r".*err \d.*", job.err))
 

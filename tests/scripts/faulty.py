@@ -33,6 +33,25 @@ def raises_with_a_thread_left():
     raises()
 
 
+def raises_and_cleans_up_slowly():
+    try:
+        raises()
+    finally:
+        dist.destroy_process_group()
+        time.sleep(999)
+
+
+def raises_into_a_barrier():
+    try:
+        raises()
+    finally:
+        dist.barrier()
+
+
+def has_a_bad_sample():
+    list(torch.utils.data.DataLoader([{}], num_workers=1, collate_fn=lambda batch: batch[0]["image"]))
+
+
 def raises_about_a_server():
     raise ConnectionResetError(104, "Connection reset by peer")
 

@@ -17,12 +17,15 @@ LOOKS = 20
 SHORTEST_PAUSE = 0.25
 # For a worker that waited in the hung generation to come free.
 RECOVERY_GRACE = 2.0
+# Of one core. Threads that only poll use less.
+COMPUTING = 0.1
 
 
 @dataclass
 class _Signs:
     counter: object = None
     place: object = None
+    cpu_time: float = 0.0
     idle: float = 0.0
 
 
@@ -51,7 +54,7 @@ async def watch(crew: Crew, timeout: float, report: Callable[[e.Report], None]) 
 
 
 async def _look(signs: dict[Worker, _Signs], elapsed: float) -> None:
-    """A worker that has never beaten makes progress while it reads or writes, or its stack moves."""
+    """One that has never beaten makes progress while it reads, writes or computes, or its stack moves."""
     quiet = []
     for worker, each in signs.items():
         beats = worker.slate.pulse.beats
@@ -62,10 +65,14 @@ async def _look(signs: dict[Worker, _Signs], elapsed: float) -> None:
         elif not beats:
             quiet.append(worker)
     for worker, glimpse in (await stacks.glimpse(quiet)).items():
-        place, each = glimpse.exact or _sum_over(worker, _cpu_time), signs[worker]
-        if each.place not in (None, place):
+        each, cpu_time = signs[worker], _sum_over(worker, _cpu_time)
+        # Waiting for a GPU spins, and so does an endless loop in Python.
+        is_computing = cpu_time - each.cpu_time > COMPUTING * elapsed and not (
+            glimpse.is_waiting or glimpse.holds_gil
+        )
+        if each.place is not None and (is_computing or each.place != glimpse.exact):
             each.idle = 0.0
-        each.place = place
+        each.place, each.cpu_time = glimpse.exact, cpu_time
 
 
 def _sum_over(worker: Worker, measure: Callable[[psutil.Process], float]) -> float:

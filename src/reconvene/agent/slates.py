@@ -52,6 +52,11 @@ class Slate:
         return self._text(slate.TRACE_AT, slate.MAX_TRACE)
 
     @property
+    def pending(self) -> str:
+        """The exception that it was handling when it hung up on its peers, or began to wait for them."""
+        return self._text(slate.PENDING_AT, slate.MAX_TRACE)
+
+    @property
     def crash(self) -> str:
         """What `faulthandler` wrote, if that has a frame, without its list of modules."""
         dump = self._text(slate.CRASH_AT, MAX_CRASH).partition("\nExtension modules")[0]

@@ -35,7 +35,7 @@ async def glimpse(workers: Sequence[Worker]) -> dict[Worker, Glimpse]:
     if not workers:
         return found
     command = [*python_calling("reconvene.processes.spy", "main()"), *(str(each.pid) for each in workers)]
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
         spy = await asyncio.create_subprocess_exec(
             *command,
             stdin=subprocess.DEVNULL,
@@ -78,7 +78,7 @@ async def sight(workers: Collection[Worker]) -> tuple[Sighting, ...]:
 def _doing(worker: Worker, look: Glimpse) -> tuple[Doing, str]:
     if not worker.alive:
         return Doing.EXITED, ""
-    if trace := worker.slate.trace:
+    if (trace := worker.slate.trace or worker.slate.pending) and not failures.is_symptom(trace):
         return Doing.RAISED, failures.shortened(trace)
     if look.is_stopped:
         return Doing.FROZEN, look.stack

@@ -40,26 +40,27 @@ def _find(wanted: str | None) -> Path:
         if not (found := [each for each in found if each.is_file()]):
             raise UsageError(f"there is no event log in {path}")
         return max(found, key=lambda each: each.stat().st_mtime)
-    if wanted and path.exists():
+    if wanted and path.exists() and path.suffix != ".py":
         return path
     for each in reversed(event_log.shelved()):
-        if each.exists() and (not wanted or _job_of(each) == wanted):
+        if each.exists() and (not wanted or wanted in _names_of(each)):
             return each
-    what = f"{wanted!r} is no file, and no job with that id has" if wanted else "no job has"
+    what = f"{wanted!r} is no event log, and no job with that id or script has" if wanted else "no job has"
     raise UsageError(f"{what} left an event log in {event_log.shelf()}; give a log, or a job's --log-dir")
 
 
-def _job_of(path: Path) -> str | None:
+def _names_of(path: Path) -> tuple[str, ...]:
     try:
-        return event_log.read(path)[0].job
+        header = event_log.read(path)[0]
     except UsageError:
-        return None
+        return ()
+    return header.job, header.script, Path(header.script).name
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="reconvene report", description="Write a job's timeline as one HTML page.")
     parser.add_argument(
-        "log", nargs="?", help="an event log, a --log-dir or a job's id (default: your latest job)"
+        "log", nargs="?", help="an event log, a --log-dir or a job's id or script (default: your latest job)"
     )
     parser.add_argument("-o", "--output", default="report.html", help="- for stdout (default: %(default)s)")
     return parser

@@ -18,9 +18,7 @@ def of_hang(groups: Sequence[Sighting], seconds: float, attempt: int) -> Failure
         odd = groups[0]
     if odd is None:
         return replace(hang, others=sightings.describe(groups))
-    how = {Doing.RAISED: "raised an exception", Doing.FROZEN: "is frozen", Doing.EXITED: "has exited"}
-    what = how.get(odd.doing, "holds the GIL" if odd.holds_gil else "is the odd one out" * (len(groups) > 1))
-    gist = f"{what or 'is stuck'}{_likewise(odd)}, and the job made {stall}"
+    gist = f"{_hangs_how(odd, groups)}{_likewise(odd)}, and the job made {stall}"
     return replace(_moved(hang, odd, groups), gist=gist)
 
 
@@ -46,6 +44,23 @@ def behind(symptom: Failure, groups: Sequence[Sighting]) -> Failure:
         f"  {line}\n" for line in symptom.detail.splitlines()
     )
     return replace(cause, kind=kind, gist=gist, others=(waited + cause.others).rstrip())
+
+
+def _hangs_how(odd: Sighting, groups: Sequence[Sighting]) -> str:
+    match odd.doing:
+        case Doing.RAISED:
+            return f"raised {gist_of(odd.stack)}"
+        case Doing.FROZEN:
+            return "is frozen"
+        case Doing.EXITED:
+            return "has exited before a collective"
+    if odd.holds_gil:
+        return "holds the GIL"
+    if len(groups) == 1:
+        return "is stuck"
+    if odd.doing is Doing.WAITING:
+        return "waits in another collective than the rest"
+    return "is the odd one out" if odd is groups[0] else "does not come to a collective"
 
 
 def _moved(failure: Failure, odd: Sighting, groups: Sequence[Sighting]) -> Failure:

@@ -34,8 +34,8 @@ def rank_list(ranks: Sequence[int]) -> str:
 
 
 def gist_of(traceback: str) -> str:
-    """The first line of the last exception's message."""
-    last = traceback.rpartition("\n" + TRACEBACK)[2]
+    """The first line of the last exception's message, or of the one that a DataLoader passes on."""
+    last = traceback.rpartition(TRACEBACK)[2]
     line = next(
         (line for line in last.splitlines()[1:] if line[:1].strip()), last.rpartition("\n")[2].strip()
     )

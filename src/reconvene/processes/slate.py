@@ -17,7 +17,7 @@ SLATE_VARIABLE = "RECONVENE_SLATE"
 
 # How many beats there were, and the monotonic times of a generation's first and of the latest.
 PULSE = struct.Struct("Qdd")
-ENDED_AT, PROFILE_AT, TRACE_AT, CRASH_AT = 32, 64, 4096, 32 * 1024
+ENDED_AT, PROFILE_AT, TRACE_AT, PENDING_AT, CRASH_AT = 32, 64, 4096, 20 * 1024, 36 * 1024
 MAX_PROFILE, MAX_TRACE = TRACE_AT - PROFILE_AT, 16 * 1024
 
 
@@ -48,6 +48,13 @@ class Slate:
         with contextlib.suppress(RuntimeError):  # Python is on its way out already.
             register(self._note_the_end)
 
+    def note(self, offset: int, error: BaseException | None) -> None:
+        with contextlib.suppress(Exception):
+            import traceback
+
+            text = "" if error is None else "".join(traceback.format_exception(error))
+            self.write(offset, text.encode(errors="backslashreplace")[-MAX_TRACE:].ljust(MAX_TRACE, b"\0"))
+
     def write(self, offset: int, data: bytes) -> None:
         with contextlib.suppress(OSError):  # The script may have closed it, and even reused its number.
             if os.path.samestat(os.fstat(self._descriptor), self._identity):
@@ -57,11 +64,7 @@ class Slate:
         if os.getpid() != self._pid:
             return
         if error := getattr(sys, "last_value", None):
-            with contextlib.suppress(Exception):
-                import traceback
-
-                text = "".join(traceback.format_exception(error))
-                self.write(TRACE_AT, text.encode(errors="backslashreplace")[-MAX_TRACE:])
+            self.note(TRACE_AT, error)
         self.write(ENDED_AT, b"\1")
 
 

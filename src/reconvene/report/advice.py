@@ -54,6 +54,10 @@ def for_failure(cause: Failure) -> str:
     if cause.rank == NO_RANK and cause.kind is Kind.HANG:
         return f"{_BY_KIND[Kind.HANG]}; else {_BY_KIND[Kind.TIMEOUT]}"
     advice = _BY_KIND.get(cause.kind, "")
+    if cause.kind is Kind.HANG and cause.gist.startswith(("raised", "is frozen")):
+        return ""
+    if cause.kind is Kind.HANG and "collective" in cause.gist:
+        return _BY_KIND[Kind.LEFT_EARLY]
     if cause.kind in (Kind.RAISED, Kind.EXIT):
         words = cause.gist or cause.detail.rpartition("\n")[2]
         advice = next((text for pattern, text in _BY_WORDS.items() if re.search(pattern, words)), "")

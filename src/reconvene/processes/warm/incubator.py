@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from reconvene.processes import link, slate, store, with_local_rank
+from reconvene.processes import link, pending, slate, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
 from reconvene.processes.warm import pages, preload, repairs, stage
 from reconvene.processes.warm.hazards import Watch
@@ -60,6 +60,7 @@ def main(loaded_by_python: set[str]) -> None:
             arguments[:] = with_local_rank(arguments, request["local_rank"])
         if own := slate.own():
             own.equip()
+            pending.watch(own)
         repairs.repair(watch.cached_rank)
         for descriptor, text in output.items():
             with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
