@@ -95,7 +95,7 @@ def test_the_last_error_says_what_the_wait_was_for(network, c10d, endpoint, obst
     network.cut(c)
     a.run("ip neigh add 10.77.0.3 lladdr 02:00:00:00:00:03 dev eth0")
     job = c10d(endpoint, 4, "--rdzv-conf=join_timeout=4", on=a).ends_with(200)
-    *waiting, last = job.err.splitlines()
+    *waiting, last, _ = job.err.splitlines()
     assert re.match(f"reconvene: waiting for {obstacle}", waiting[-1])
     assert re.match(f"reconvene: gave up after 4 s waiting for {obstacle}", last)
 

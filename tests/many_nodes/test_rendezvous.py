@@ -140,7 +140,7 @@ def test_every_node_ends_with_the_failed_workers_code_after_job_wide_restarts(c1
     )
     for job in [c10d(endpoint, 3, "--max-restarts=2", script=script) for _ in range(3)]:
         assert [record["restarts"] for record in job.ends_with(7).records()] == [0, 1, 2]
-        assert re.search(r"FAILED: rank 2 .* after 2 restarts\n  \| last words", job.err)
+        assert re.search(r"FAILED: rank 2 .* after 2 restarts\n  \| .*\n  \| last words", job.err)
 
 
 def test_a_node_that_is_done_waits_past_every_timeout_for_the_others(c10d, endpoint, write):

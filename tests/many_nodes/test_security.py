@@ -20,7 +20,7 @@ def test_only_the_token_admits_and_it_shows_nowhere(c10d, endpoint, write, tmp_p
     jobs[0].wait_for("1 of 2 nodes")
     for token in ("wrong", ""):
         stranger = c10d(endpoint, 2, "--rdzv-conf=join_timeout=4", env={"RECONVENE_TOKEN": token})
-        assert "its --rdzv-id or token differs" in stranger.ends_with(200).err.splitlines()[-1]
+        assert "its --rdzv-id or token differs" in stranger.ends_with(200).err.rpartition("reconvene: ")[2]
     jobs.append(c10d(endpoint, 2, f"--token-file={write('token', TOKEN + chr(10))}", env={"HOLD": "go"}))
     for job in jobs:
         job.wait_for("RANK")

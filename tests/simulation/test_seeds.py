@@ -70,8 +70,8 @@ def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, na
 
 
 def test_a_planted_bug_in_deciding_without_the_arbiter_is_found(monkeypatch):
-    def has_a_majority(round, voters):
-        return 2 * len(round.votes) > len(voters)
+    def are_a_majority(ledger, nodes):
+        return 2 * sum(id in nodes for id in ledger.voters) > len(ledger.voters)
 
-    monkeypatch.setattr(consensus.Round, "is_unanimous", has_a_majority)
+    monkeypatch.setattr(consensus.Ledger, "is_everyone", are_a_majority)
     assert any("the run has forked" in (attempt(seed, arbitrated=True) or "") for seed in range(20_000))

@@ -104,6 +104,9 @@ class Ledger:
             self.promised, self.accepted = proposal.ballot, proposal
         return m.Vote(self.number + 1, self.promised)
 
+    def is_everyone(self, nodes: Collection[str]) -> bool:
+        return all(id in nodes for id in self.voters)
+
     def is_quorum(self, nodes: Collection[str]) -> bool:
         entries = self.roster.entries
         count = sum(node in self.voters for node in nodes)
@@ -135,8 +138,8 @@ class Round:
     proposal: Proposal | None = None
     votes: set[str] = field(default_factory=set)
 
-    def is_unanimous(self, voters: Collection[str]) -> bool:
-        return not self.inherited() and all(id in self.promises and id in self.votes for id in voters)
+    def is_unanimous(self, ledger: "Ledger") -> bool:
+        return not self.inherited() and ledger.is_everyone(self.promises.keys() & self.votes)
 
     def inherited(self) -> Decree | None:
         """What may have been decided already, and so must be proposed again."""

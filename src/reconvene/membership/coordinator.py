@@ -90,7 +90,7 @@ class Coordinator:
         self.missing = [e for id, e in ledger.voters.items() if id not in present and id not in ledger.dead]
         in_office = bool(ledger.run) and self.can_be_followed and ledger.is_decisive(present, ledger.voters)
         if ledger.terms.arbitrated and not self.has_mandate:
-            in_office = in_office and all(id in present for id in ledger.voters)
+            in_office = in_office and ledger.is_everyone(present)
         if in_office or self.in_office:
             self.out_of_office_since = self._clock.awake
         if in_office != self.in_office:
@@ -109,7 +109,7 @@ class Coordinator:
         if not ledger.terms.arbitrated:
             return decree
         self.motion = decree
-        can_do_without = self._round is not None and self._round.is_unanimous(ledger.voters)
+        can_do_without = self._round is not None and self._round.is_unanimous(ledger)
         return decree if self.arbiter_trouble and can_do_without else None
 
     def has_proposed(self, decree: Decree) -> bool:

@@ -37,15 +37,19 @@ _BY_SIGNAL = {
     signal.SIGILL: "a library was built for a newer CPU than {host} has",
 }
 _BY_STATUS = {
-    NEVER_FORMED: "`reconvene doctor` with these flags, on each node",
-    NODE_LOST: "look at that node's own output; with --nnodes=MIN:MAX the rest go on without it",
+    NEVER_FORMED: ("^gave up", "look at the other nodes' output, or check them all with `reconvene doctor`"),
+    NODE_LOST: (
+        "^gave up.*(gone silent$|; lost )",
+        "look at that node; with a lower MIN in --nnodes the rest go on",
+    ),
 }
 
 
 def for_outcome(outcome: Outcome) -> str:
     if outcome.cause:
         return for_failure(outcome.cause)
-    return _BY_STATUS.get(outcome.status, "") if outcome.reason.startswith("gave up") else ""
+    pattern, advice = _BY_STATUS.get(outcome.status, ("", ""))
+    return advice if re.search(pattern, outcome.reason) else ""
 
 
 def for_failure(cause: Failure) -> str:
