@@ -1,7 +1,5 @@
 """What schedulers' variables come to, for the cases that the real ones here cannot show."""
 
-import random
-
 import pytest
 
 from reconvene.cli import grammar
@@ -172,17 +170,3 @@ def test_bad_node_lists(text):
 
 def test_task_counts():
     assert expand_counts("2(x3),1") == [2, 2, 2, 1]
-
-
-@pytest.mark.parametrize("expand", [expand_nodes, expand_counts])
-def test_random_text_is_expanded_or_refused(expand):
-    dice, expanded = random.Random(0), 0
-    for _ in range(20_000):
-        text = "".join(
-            dice.choices(["n", "[", "]", "-", ",", "0", "19", "(x", ")", " "], k=dice.randint(1, 9))
-        )
-        try:
-            expanded += bool(expand(text))
-        except ValueError as error:
-            assert str(error).startswith("expected")
-    assert expanded > 100

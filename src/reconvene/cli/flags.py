@@ -49,6 +49,9 @@ FLAGS = (
     Flag("shutdown-timeout", "grace before SIGKILL (default: 30)", "SECONDS", values.seconds),
     Flag("virtual-local-rank", "LOCAL_RANK=0 for all, each with one visible GPU"),
     Flag("fatal-exit-codes", "statuses that end the job at once", "N,N-M", values.exit_codes, "", ours=True),
+    Flag(
+        "world-sizes", "the only numbers of workers that the job may have", "N,N,...", values.sizes, ours=True
+    ),
     Flag("max-backoff", "the longest pause in a crash loop", "SECONDS", values.seconds, "30", ours=True),
     Flag(
         "min-workers",

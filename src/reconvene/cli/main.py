@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 from reconvene import __version__
 from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, signal_status
@@ -24,6 +25,7 @@ commands:
   report      write a job's timeline as one HTML page
   manifest    write the YAML that runs a job on Kubernetes
   serve       be a stable rendezvous endpoint for jobs whose nodes all come and go
+  completion  print the script that completes these in bash and zsh
 
   --version   print the version
 """
@@ -90,6 +92,8 @@ def _dispatch(argv: list[str]) -> int:
             from reconvene.cli.serve import serve
 
             serve(rest)
+        case ["completion"]:
+            print((Path(__file__).with_name("completion.sh")).read_text(), end="")
         case ["--version"]:
             print(f"reconvene {__version__}")
         case ["-h" | "--help" | "help", *_]:

@@ -20,7 +20,7 @@ from reconvene.cli.scheduled import surroundings
 from reconvene.cli.scheduler_hooks import scheduler_hooks
 from reconvene.cli.worker_count import worker_count
 from reconvene.errors import UsageError
-from reconvene.membership.model import LOOPBACK, Timings
+from reconvene.membership.model import LOOPBACK, Terms, Timings
 from reconvene.wire.addresses import Endpoint
 
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -49,6 +49,8 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
     workers = grammar.checked(worker_count, "--nproc-per-node", options.nproc_per_node)
     if meeting.terms.max_nodes == 1 and options.min_workers > workers:
         raise UsageError(f"--min-workers={options.min_workers} is more than the job's {workers}")
+    if options.world_sizes:
+        meeting = dataclasses.replace(meeting, terms=_with_sizes(meeting.terms, options.world_sizes, workers))
     if options.virtual_local_rank:
         _check_devices(variables.get("CUDA_VISIBLE_DEVICES"), workers)
     if options.local_ranks_filter and min(options.local_ranks_filter) >= workers:
@@ -77,6 +79,17 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
         virtual_local_rank=bool(options.virtual_local_rank),
         remarks=tuple(remarks),
     )
+
+
+def _with_sizes(terms: Terms, sizes: frozenset[int], workers: int) -> Terms:
+    if terms.min_workers:
+        raise UsageError("--world-sizes cannot go with --min-workers, which lets a job run at any size")
+    counts = frozenset(count for count in range(1, terms.max_nodes + 1) if count * workers in sizes)
+    if not (in_range := [count for count in counts if count >= terms.min_nodes]):
+        raise UsageError(
+            f"--world-sizes has none that --nnodes={terms.nnodes} can make with {workers} workers on each"
+        )
+    return replace(terms, min_nodes=min(in_range), max_nodes=max(in_range), node_counts=counts)
 
 
 def _logs(options: argparse.Namespace, variables: Mapping[str, str]) -> Logs:

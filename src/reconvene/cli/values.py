@@ -117,6 +117,13 @@ def exit_codes(text: str) -> frozenset[int]:
     return frozenset(codes)
 
 
+def sizes(text: str) -> frozenset[int]:
+    items = [item.strip() for item in text.split(",")]
+    if not all(re.fullmatch(r"[1-9][0-9]{0,7}", item) for item in items):
+        raise ValueError("expected numbers of workers, like 8,16,32")
+    return frozenset(map(int, items))
+
+
 def substrings(text: str) -> tuple[str, ...]:
     """Commas separate, and a doubled one is a comma."""
     return tuple(item.replace(",,", ",") for item in re.findall(r"(?:[^,]|,,)+", text))

@@ -25,6 +25,8 @@ def disagreement(ours: Node, our_terms: Terms, theirs: Node, their_terms: Terms)
     if (ours.rank is None) != (theirs.rank is None):
         static, dynamic = (theirs, ours) if ours.rank is None else (ours, theirs)
         return f"nodes disagree on --rdzv-backend: {static.name} has static, {dynamic.name} has c10d"
+    if our_terms.node_counts != their_terms.node_counts:
+        return f"{ours.name} and {theirs.name} differ in --world-sizes or in --nproc-per-node"
     if our_terms.nnodes != their_terms.nnodes:
         return (
             f"nodes disagree on --nnodes: {ours.name} has {our_terms.nnodes}, "

@@ -53,11 +53,16 @@ class Terms(Value, frozen=True):
     """No node will come in the place of one that has ended."""
     withdrawn: int = 0
     """Nodes that the scheduler has taken away while it lets the job run. They lower the minimum."""
+    node_counts: frozenset[int] = frozenset()
+    """The only ones that the job may have, if it has --world-sizes."""
 
     def is_met_by(self, nodes: Collection["Node"], *, founding: bool = False) -> bool:
         needed = max(self.least_workers, self.founding_workers * founding)
         has_workers = not needed or sum(node.workers for node in nodes) >= needed
-        return len(nodes) >= max(self.min_nodes - self.withdrawn, 1) and has_workers
+        return (
+            len(nodes) >= max(self.min_nodes - self.withdrawn, min(self.node_counts, default=1))
+            and has_workers
+        )
 
     @property
     def nnodes(self) -> str:

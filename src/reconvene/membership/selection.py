@@ -24,9 +24,20 @@ def places(decree: Decree, ledger: Ledger, willing: Mapping[str, Seat]) -> list[
         wanted += 1
     newcomers = iter(spares[: min(wanted, terms.max_nodes - survivors)])
     filled = [*(seat or next(newcomers, None) for seat in taken), *newcomers]
+    if terms.node_counts:
+        filled = _cut_to_size(filled, ledger)
     if ledger.roster.entries[0].node.rank is None:
         return filled
     return [*sorted(filter(None, filled), key=lambda seat: seat.node.rank or 0)]
+
+
+def _cut_to_size(places: list[Seat | None], ledger: Ledger) -> list[Seat | None]:
+    """Newcomers give way first, then those with no state to heal from, then the highest ranks."""
+    seats = list(filter(None, places))
+    size = max((count for count in ledger.terms.node_counts if count <= len(seats)), default=len(seats))
+    seats.sort(key=lambda seat: (seat.node.id not in ledger.voters, not seat.state.roll.holds_state))
+    kept = {seat.node.id for seat in seats[:size]}
+    return [seat if seat and seat.node.id in kept else None for seat in places]
 
 
 def _fit(decree: Decree, age: float, willing: Mapping[str, Seat]) -> dict[str, Seat]:

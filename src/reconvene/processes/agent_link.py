@@ -81,6 +81,13 @@ class AgentLink:
         self._trainer = threading.get_ident()
         return self.current
 
+    def outlive_checkpoint_signal(self) -> None:
+        """A scheduler may send it to every process. It is the agent's to act on."""
+        if self.checkpoint_signal and threading.current_thread() is threading.main_thread():
+            signal.signal(
+                self.checkpoint_signal, signal.getsignal(self.checkpoint_signal) or (lambda *_: None)
+            )
+
     def close_in_child(self) -> None:
         self._socket.close()
 

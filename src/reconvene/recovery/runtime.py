@@ -5,7 +5,6 @@ import contextlib
 import datetime
 import gc
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -127,11 +126,7 @@ class Runtime:
             raise RecoveryError(f"rc.init() {error}") from None
         agent.on_order = self._obey
         os.register_at_fork(after_in_child=self._in_child)
-        if agent.checkpoint_signal and threading.current_thread() is threading.main_thread():
-            # A scheduler may send it to every process. It is the agent's to act on.
-            signal.signal(
-                agent.checkpoint_signal, signal.getsignal(agent.checkpoint_signal) or (lambda *_: None)
-            )
+        agent.outlive_checkpoint_signal()
         watch_gloo(lambda: self._wires)
         while (orders := agent.next_orders()).kind is Order.FOUND:
             with self.surviving():

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import itertools
 import os
 import queue
 import threading
@@ -16,6 +17,7 @@ from reconvene.report.events import VERSION, Alive, AnyEvent, Log
 
 MAX_SIZE = 8 * 1024 * 1024
 MAX_READ = 8 * MAX_SIZE
+PIECE = 1024 * 1024
 MAX_KEPT = 100
 NAME = "events.jsonl"
 
@@ -121,7 +123,7 @@ def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
     """And the number of lines that could not be read."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_READ + 1)
+            data = b"".join(itertools.islice(iter(lambda: file.read(PIECE), b""), MAX_READ // PIECE + 1))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_READ:

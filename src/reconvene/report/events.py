@@ -3,13 +3,19 @@
 `at` is seconds since the log began, on its writer's monotonic clock.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 VERSION = 1
 
+# A log that says more is damaged, and would keep the page busy for ever.
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Workers = Annotated[int, Meta(ge=0, le=4096)]
+
 
 class Event(Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
-    at: float
+    at: Seconds
 
 
 class Log(Event, frozen=True):
@@ -20,7 +26,7 @@ class Log(Event, frozen=True):
     script: str
     host: str
     pid: int
-    began: float
+    began: Seconds
     """Seconds since 1970."""
     dropped: int = 0
     """Older events that made room."""
@@ -30,7 +36,7 @@ class Member(Struct, frozen=True):
     host: str
     pid: int
     first_rank: int
-    workers: int
+    workers: Workers
 
 
 class Generation(Event, frozen=True):
@@ -57,7 +63,7 @@ class Cause(Struct, frozen=True, omit_defaults=True):
 class Pause(Event, frozen=True):
     reason: str
     cause: Cause | None = None
-    idle: float = 0.0
+    idle: Seconds = 0.0
     """For how long before this the job had made no progress."""
 
 
@@ -77,7 +83,7 @@ class End(Event, frozen=True):
     status: int
     reason: str
     cause: Cause | None = None
-    idle: float = 0.0
+    idle: Seconds = 0.0
 
 
 AnyEvent = Log | Generation | Working | Pause | Note | Straggler | Alive | End

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reconvene.report import events
 from reconvene.report.events import AnyEvent, Cause, End, Log, Member
@@ -53,6 +54,8 @@ def tell(header: Log, log: Iterable[AnyEvent], now: float | None = None) -> Stor
     open_incident: Incident | None = None
     for event in log:
         story.now = max(story.now, event.at)
+        if not isinstance(event, events.Working):  # Only that is written after its time.
+            event = replace(event, at=story.now)
         match event:
             case events.Generation(at, number, restarts, is_recovery, nodes):
                 _stop(running, at, 0.0)
@@ -72,11 +75,11 @@ def tell(header: Log, log: Iterable[AnyEvent], now: float | None = None) -> Stor
             case events.Pause(_, reason, cause) if open_incident:
                 open_incident.reasons.append(reason)
                 open_incident.cause = open_incident.cause or cause
-            case End(at, _, reason, cause, idle):
+            case End(at, _, reason, cause, idle) as end:
                 _stop(running, at, idle)
                 if running and cause:
                     story.incidents.append(Incident(at, running.idle, at, [reason], cause, running.number))
-                story.end, running = event, None
+                story.end, running = end, None
             case events.Note() | events.Straggler():
                 story.notes.append(event)
     story.now = max(story.now, now or 0.0)

@@ -10,6 +10,7 @@ import psutil
 from msgspec import Struct
 
 _HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
+_ZONE = re.compile(r"[\w.-]{1,15}", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P<port>[^:]*))?")
 _CREDENTIALS = struct.Struct("iII")
 
@@ -25,9 +26,12 @@ class Endpoint(Struct, frozen=True):
 
 
 def parse_ip(host: str) -> IP | None:
+    plain, has_zone, zone = host.partition("%")
     try:
-        address = ipaddress.ip_address(host.partition("%")[0])
+        address = ipaddress.ip_address(plain)
     except ValueError:
+        return None
+    if has_zone and not (address.version == 6 and _ZONE.fullmatch(zone)):
         return None
     return getattr(address, "ipv4_mapped", None) or address
 

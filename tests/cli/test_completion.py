@@ -1,0 +1,22 @@
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("reconvene st", ["status"]),
+        ("reconvene run --rdzv-e", ["--rdzv-endpoint"]),
+        ("reconvene status --st", ["--stacks"]),
+        ("reconvene run tr", []),
+    ],
+)
+def test_bash_completes_commands_and_flags_and_leaves_files_to_the_shell(launch, typed, offered):
+    words = f"COMP_WORDS=({shlex.join(typed.split())}); COMP_CWORD={typed.count(' ')}"
+    script = f'eval "$(reconvene completion)"; {words}; _reconvene; echo "${{COMPREPLY[@]}}"'
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    assert launch("-c", script, launcher=["bash"], env={"PATH": path}).ends_with(0).out.split() == offered

@@ -1,0 +1,123 @@
+"""Each framework's example resumes from its own checkpoint."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from reconvene.frameworks.files import is_whole
+from tests.support import ROOT, unavailable
+
+EXAMPLES = ROOT / "examples"
+FOREVER = "--steps=100000000"
+# Has rank 1 kill itself in its first life, just before this optimizer step. Workers run it unawares.
+SABOTEUR = """
+    import os, runpy, sys
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    steps = iter(range(1, 10**9))
+    def strike(*_):
+        is_doomed = os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        if next(steps) == int(os.environ["KILL_AT"]) and is_doomed:
+            os.kill(os.getpid(), 9)
+    register_optimizer_step_pre_hook(strike)
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.fixture
+def killed_once(launch, write):
+    def run(example, at, *arguments):
+        flags = ("--nproc-per-node=2", "--max-restarts=1", "--preload=torch._dynamo")
+        job = launch(
+            *flags, write("saboteur.py", SABOTEUR), EXAMPLES / example, *arguments, env={"KILL_AT": str(at)}
+        )
+        job.ends_with(0)
+        assert ("was killed by SIGKILL; restart 1 of 1" in job.err) == bool(at), str(job)
+        return re.findall(r"^(?:starting|ended) .*", job.out, re.MULTILINE)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    fetch = (
+        "import huggingface_hub as h; print(h.snapshot_download('distilbert/distilgpt2', allow_patterns=%r))"
+    )
+    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+    done = subprocess.run([sys.executable, "-c", fetch % files], capture_output=True, text=True, timeout=300)
+    if done.returncode:
+        unavailable(f"distilgpt2 cannot be downloaded: {done.stderr[-300:]}")
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("example", ["accelerate_loop.py", "fsdp2.py"])
+def test_an_unmodified_loop_ends_with_the_weights_of_an_undisturbed_run(killed_once, tmp_path, example):
+    _, undisturbed = killed_once(example, 0, "--steps=200")
+    shutil.rmtree(tmp_path / "checkpoints")
+    assert killed_once(example, 150, "--steps=200") == [
+        "starting at step 0",
+        "starting at step 100",
+        undisturbed,
+    ]
+
+
+def test_lightning_resumes(killed_once):
+    starts = [f"starting at step {step} with 2 workers" for step in (0, 100)]
+    assert killed_once("lightning_trainer.py", 150, "--steps=200") == [*starts, "ended at step 200"]
+
+
+def test_lightning_saves_before_a_node_joins_and_before_it_is_preempted(fleet, tmp_path):
+    command = (EXAMPLES / "lightning_trainer.py", FOREVER)
+    fleet.configure("1:2", "--rdzv-conf=last_call_timeout=0")
+    first = fleet.start("A", command=command)
+    first.wait_for("starting at step 0 with 1 workers")
+    fleet.start("B", command=command)
+    (step,) = first.wait_for(r"starting at step (\d+) with 2 workers")
+    assert int(step) > 0 and [path.name for path in tmp_path.glob("checkpoints/stopped*")] == [
+        f"stopped-step={step}.ckpt"
+    ]
+    fleet.agents["B"].signal(signal.SIGTERM)
+    later = first.wait_for(r"starting at step ([1-9]\d*) with 1 workers")[0]
+    assert int(later) > int(step) and [path.name for path in tmp_path.glob("checkpoints/stopped*")] == [
+        f"stopped-step={later}.ckpt"
+    ]
+    assert "killing" not in fleet.agents["B"].ends_with(143).err
+
+
+def test_trainer_fine_tunes_distilgpt2_through_a_kill_a_torn_save_and_preemption(
+    killed_once, launch, tmp_path, distilgpt2
+):
+    said = killed_once("hf_trainer.py", 3, f"--model={distilgpt2}", "--steps=4", "--save-steps=2")
+    assert said == ["starting from None", "starting from checkpoints/checkpoint-2", "ended at step 4"]
+
+    os.truncate(tmp_path / "checkpoints/checkpoint-4/optimizer.pt", 1_000_000)
+    (tmp_path / "checkpoints/checkpoint-6").mkdir()
+    words = (EXAMPLES / "hf_trainer.py", f"--model={distilgpt2}", FOREVER, "--save-steps=1000")
+    job = launch("--nproc-per-node=2", "--checkpoint-signal=USR1", "--shutdown-timeout=150", *words)
+    job.wait_for("starting from checkpoints/checkpoint-2")
+    job.wait_for("'loss'")
+    job.signal(signal.SIGUSR1)
+    steps = 2 + job.ends_with(138).out.count("'loss'")
+    state = json.loads((tmp_path / f"checkpoints/checkpoint-{steps}/trainer_state.json").read_text())
+    assert state["global_step"] == steps
+    shutil.rmtree(tmp_path / "checkpoints")  # Two gigabytes.
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "last.ckpt", "state.json"])
+def test_a_file_is_whole_only_at_its_full_length(tmp_path, name):
+    from safetensors.torch import save_file
+
+    path, tensors = tmp_path / name, {"weight": torch.ones(20)}
+    savers = {".safetensors": save_file, ".json": lambda _, path: path.write_text('{"step": 12}')}
+    savers.get(path.suffix, torch.save)(tensors, path)
+    assert is_whole(path)
+    for size in reversed(range(path.stat().st_size)):
+        os.truncate(path, size)
+        assert not is_whole(path), size
