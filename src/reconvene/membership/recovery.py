@@ -12,7 +12,9 @@ def shares(review: Review, members: list[Seat]) -> dict[str, tuple[int, ...]] | 
     """For the generation that ends a pause. None while too few workers are ready."""
     offers = {seat.node.id: _offer(review, seat) for seat in members}
     partial = [seat for seat in members if len(offers[seat.node.id]) < seat.node.workers]
-    if least := review.terms.min_workers:
+    if review.terms.node_counts:
+        enough = not partial
+    elif least := review.terms.min_workers:
         enough = not partial or sum(map(len, offers.values())) >= least
     else:
         # Only a node that has just joined is not waited for.
