@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-kubernetes lint bench
+.PHONY: demo test test-kubernetes soak lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
@@ -15,6 +15,9 @@ test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
 	.ci/install containerd=containerd runc=runc busybox=busybox-static iptables=iptables etcd=etcd-server \
 		/usr/lib/cni/bridge=containernetworking-plugins ip=iproute2 openssl=openssl
 	PATH="$(abspath $(VENV)/kubernetes/bin):$$PATH" $(BIN)/python -m pytest tests/kubernetes $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m pytest --capture=no tests/recovery/test_soak.py --minutes=30 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
