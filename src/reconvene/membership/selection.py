@@ -32,10 +32,10 @@ def places(decree: Decree, ledger: Ledger, willing: Mapping[str, Seat]) -> list[
 
 
 def _cut_to_size(places: list[Seat | None], ledger: Ledger) -> list[Seat | None]:
-    """Newcomers give way first, then those with no state to heal from, then the highest ranks."""
+    """Newcomers give way first, then those with the oldest state or none, then the highest ranks."""
     seats = list(filter(None, places))
     size = max((count for count in ledger.terms.node_counts if count <= len(seats)), default=len(seats))
-    seats.sort(key=lambda seat: (seat.node.id not in ledger.voters, not seat.state.roll.holds_state))
+    seats.sort(key=lambda seat: (seat.node.id not in ledger.voters, -_freshness(seat)))
     kept = {seat.node.id for seat in seats[:size]}
     return [seat if seat and seat.node.id in kept else None for seat in places]
 
@@ -46,10 +46,11 @@ def _fit(decree: Decree, age: float, willing: Mapping[str, Seat]) -> dict[str, S
     fit = {id: seat for id, seat in willing.items() if seat.node.host not in cooling}
     for strikes in sorted(cooling.values(), key=lambda strikes: strikes.count):
         is_short = not decree.terms.is_met_by([seat.node for seat in fit.values()])
-        if is_short or _holds_state(willing) > _holds_state(fit):
+        if is_short or max(map(_freshness, willing.values())) > max(map(_freshness, fit.values())):
             fit |= {id: seat for id, seat in willing.items() if seat.node.host == strikes.host}
     return fit
 
 
-def _holds_state(seats: Mapping[str, Seat]) -> bool:
-    return any(seat.state.roll.holds_state for seat in seats.values())
+def _freshness(seat: Seat) -> int:
+    """Of its state. A node that was left out still holds that of its last generation."""
+    return seat.state.generation if seat.state.roll.holds_state else 0

@@ -1,0 +1,22 @@
+"""Choices of members that random scenarios seldom reach."""
+
+from reconvene.membership import messages as m
+from reconvene.membership import selection
+from reconvene.membership.clock import Clock
+from reconvene.membership.consensus import Ledger
+from reconvene.membership.decree import Decree, Entry, Roster, Strikes
+from reconvene.membership.model import Node, Roll, Terms
+from reconvene.membership.seats import Seat
+
+
+def test_the_only_node_with_the_latest_state_is_not_benched_for_one_with_an_older():
+    def seat(host, generation, holds_state):
+        state = m.State(loaded=True, generation=generation, roll=Roll(holds_state=holds_state))
+        return Seat(0, None, Node(host, host, 1, 1), state, 0, 0, False, 1)
+
+    seats = {"A": seat("A", 9, False), "B": seat("B", 7, True), "C": seat("C", 9, True)}
+    roster = Roster(tuple(Entry(seats[host].node, host, rank) for rank, host in enumerate("AC")))
+    terms, strikes = Terms("job", 2, 3), (Strikes("C", 2, 0, 100),)
+    ledger = Ledger(Clock(0), terms)
+    ledger.learn(decree := Decree("run", 1, terms, roster.pack(), 1, generation=9, strikes=strikes), 1)
+    assert seats["C"] in selection.places(decree, ledger, seats)
