@@ -170,7 +170,7 @@ def test_as_pid_1_it_tells_of_the_agents_death(network, launch, tmp_path):
 
 
 def test_a_long_termination_message_keeps_its_cause_and_its_last_line(launch, write, tmp_path):
-    script = write("job.py", "raise ValueError('é' * 9000 + ' the end')")
+    script = write("job.py", "raise ValueError(('é' * 900 + chr(10)) * 9 + 'é the end')")
     launch("--run-path", script, env={"RECONVENE_TERMINATION_LOG": "message"}).ends_with(1)
     data = (tmp_path / "message").read_bytes()
     assert 4000 < len(data) <= 4096

@@ -74,3 +74,21 @@ def test_a_slow_start_of_ucx_does_not_count_against_the_first_connection(network
         """)  # fmt: skip
     job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
     assert (job.out, job.err) == ("1\n", "")
+
+
+def test_a_call_to_a_busy_scheduler_is_not_dropped_half_made(network, launch, write):
+    script = write("job.py", """
+        import os, threading, time, distributed.comm, kit, reconvene.dask
+
+        def be_busy():
+            kit.touch("busy")
+            time.sleep(8)  # Longer than UCX and Dask give a first attempt.
+
+        with reconvene.dask.cluster(1, "ucx") as client:
+            (busy := threading.Thread(target=client.run_on_scheduler, args=[be_busy])).start()
+            kit.wait_for("busy")
+            client.sync(client.sync(distributed.comm.connect, client.scheduler.address).close)
+            busy.join()
+        """)  # fmt: skip
+    job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
+    assert "ERROR" not in job.err

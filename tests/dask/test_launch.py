@@ -152,10 +152,12 @@ def test_a_timeout_leaves_no_rank(client, tmp_path):
         (tmp_path / str(os.getpid())).touch()
         time.sleep(999)
 
-    with pytest.raises(rc.GroupTimeout, match="after 3 s"):
-        reconvene.dask.launch(client, stall, nproc=2, timeout=3)
-    ranks = [int(path.name) for path in tmp_path.iterdir()]
-    assert len(ranks) == 2 and not any(map(psutil.pid_exists, ranks))
+    timeout, ranks = 1, []
+    while len(ranks) < 2:  # The time counts from the call, so at first it runs out while they start.
+        with pytest.raises(rc.GroupTimeout, match=f"after {timeout} s"):
+            reconvene.dask.launch(client, stall, nproc=2, timeout=timeout)
+        timeout, ranks = 2 * timeout, [int(path.name) for path in tmp_path.iterdir()]
+        assert not any(map(psutil.pid_exists, ranks))
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ CASES = {
         "1=skips", 203, "is the odd one out", "finished.0.*ranks 0, 2: waiting", HANG
     ),
     "skipped, with a timeout": Case("1=skips", 1, "did not come", "finished.0.*Timed out", env=IMPATIENT),
-    "another collective": Case("2=takes_another_collective", 203, "is the odd one out", "dist.recv", HANG),
+    "another collective": Case("2=takes_another_collective", 203, "waits in another", "dist.recv", HANG),
     "a sleep": Case("2=sleeps", 203, "is the odd one out", r"time.sleep\(999\).*ranks 0-1: waiting", HANG),
     "a sleep, cold": Case("0=sleeps", 203, "is the odd one out", "in sleeps", (*HANG, "--no-warm")),
     "the GIL": Case("1=holds_the_gil", 203, "holds the GIL", "in holds_the_gil", HANG),

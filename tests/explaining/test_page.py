@@ -50,7 +50,7 @@ def large_story(hosts=125, workers=8, failures=150):
         at, rank = 600.0 * number, dice.randrange(40 * workers)
         log += [events.Generation(at - 595, number, number - 1, True, nodes), events.Working(at - 590)]
         cause = events.Cause("raised", rank, f"gpu{rank // workers}", 1, f"trace {number}")
-        log += [events.Pause(at, f"failure {number} of rank {rank}", cause, 20.0)] * (number <= failures)
+        log += [events.Pause(at, f"failure {number} of rank {rank}", cause, 130.0)] * (number <= failures)
     header = events.Log(0.0, 1, "large", "train.py", "gpu0", 1, 0.0)
     return story.tell(header, [*log, events.End(at, 0, "")])
 

@@ -8,7 +8,10 @@ import pytest
 
 INTROSPECT = """
     "The docstring."
-    import lib, gc, os, signal, sys, threading, traceback, kit
+    import lib, faulthandler, gc, os, signal, sys, threading, traceback, kit
+    # The two differences that the manual names.
+    faulthandler.disable()
+    is_slate = lambda fd: os.environ["RECONVENE_SLATE"].split()[1] in os.path.realpath(f"/proc/self/fd/{fd}")
     main = sys.modules["__main__"]
     with open("/proc/self/status") as status:
         signals = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt", "Name"))]
@@ -22,7 +25,7 @@ INTROSPECT = """
         stack=[frame.name for frame in traceback.extract_stack()],
         signals=signals,
         wakeup=signal.set_wakeup_fd(-1),
-        descriptors=sorted(os.listdir("/proc/self/fd")),
+        descriptors=sum(not is_slate(fd) for fd in os.listdir("/proc/self/fd")),
         own_session=os.getsid(0) == os.getpid(),
         streams=[(s.encoding, s.errors, s.write_through, s.seekable()) for s in (sys.stdout, sys.stderr)],
         main_thread=[threading.main_thread().native_id == os.getpid(), threading.active_count()],

@@ -40,6 +40,7 @@ _KILLED_STATUS, _KILLED_CHILD = (
 )
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 _NOISE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^\[rank\d+\]: ", re.MULTILINE)
+_SYNTAX_ERROR = re.compile(r'  File ".*", line \d+')
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 
 
@@ -142,6 +143,7 @@ def _split_at_traceback(lines: list[str]) -> tuple[list[str], str]:
         for index, line in enumerate(lines)
         if line.startswith(TRACEBACK) and not (index and lines[index - 1].startswith(_CHAINED))
     ]
+    starts = starts or [index for index, line in enumerate(lines) if _SYNTAX_ERROR.fullmatch(line)]
     return (lines[: starts[-1]], "\n".join(lines[starts[-1] :])) if starts else ([], "")
 
 

@@ -63,7 +63,8 @@ class Slate:
     def _note_the_end(self) -> None:
         if os.getpid() != self._pid:
             return
-        if error := getattr(sys, "last_value", None):
+        # Running more code would make Python forget to end an interrupted script by SIGINT.
+        if isinstance(error := getattr(sys, "last_value", None), Exception):
             self.note(TRACE_AT, error)
         self.write(ENDED_AT, b"\1")
 
