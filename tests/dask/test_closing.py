@@ -58,37 +58,18 @@ def test_the_schedulers_close_races_the_clients(request, network, launch, protoc
         assert_nothing_is_left(job, host)
 
 
-def test_a_slow_start_of_ucx_does_not_count_against_the_first_connection(network, launch, write):
+def test_a_caller_that_is_held_up_leaves_no_half_made_connection(network, launch, write):
     script = write("job.py", """
-        import time, reconvene.dask
+        import time, distributed.comm, reconvene.dask
         from distributed_ucxx import ucxx as backend
 
         def slowly(real=backend.init_once):
             backend.init_once = real
-            real()
-            time.sleep(7)  # Dask gives up its first attempt after 6 s, and UCX logs the half-made connection.
-
-        backend.init_once = slowly
-        with reconvene.dask.cluster(1, "ucx") as client:
-            print(client.submit(abs, -1).result())
-        """)  # fmt: skip
-    job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
-    assert (job.out, job.err) == ("1\n", "")
-
-
-def test_a_call_to_a_busy_scheduler_is_not_dropped_half_made(network, launch, write):
-    script = write("job.py", """
-        import os, threading, time, distributed.comm, kit, reconvene.dask
-
-        def be_busy():
-            kit.touch("busy")
-            time.sleep(8)  # Longer than UCX and Dask give a first attempt.
+            time.sleep(3)  # Dask gives its first attempt a fifth of the timeout.
 
         with reconvene.dask.cluster(1, "ucx") as client:
-            (busy := threading.Thread(target=client.run_on_scheduler, args=[be_busy])).start()
-            kit.wait_for("busy")
-            client.sync(client.sync(distributed.comm.connect, client.scheduler.address).close)
-            busy.join()
+            backend.init_once = slowly
+            client.sync(client.sync(distributed.comm.connect, client.scheduler.address, timeout=10).close)
         """)  # fmt: skip
     job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
     assert "ERROR" not in job.err

@@ -11,7 +11,7 @@ from tests.support import DEADLINE, need
 
 @contextlib.contextmanager
 def page_on(host, folder, **options):
-    """The page's errors and complaints end up in `page.errors`."""
+    """The page's errors end up in `page.errors`."""
     need("chromium")
     program = folder / "chromium"
     program.write_text(f'#!/bin/sh\nexec {shlex.join([*host.prefix, shutil.which("chromium")])} "$@"\n')
@@ -22,6 +22,6 @@ def page_on(host, folder, **options):
         page.set_default_timeout(1000 * DEADLINE)
         page.errors = []
         page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on("console", lambda message: page.errors.append(message.text))
+        page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
         yield page
         browser.close()

@@ -1,11 +1,14 @@
 """Starting UCX, also on a host with no GPU."""
 
+import asyncio
 import ctypes
 import functools
 import importlib
 import logging
+from typing import Any
 
 import dask
+from dask.utils import parse_timedelta
 
 _POOL_SIZES = ("distributed-ucxx.rmm.pool-size", "distributed.rmm.pool-size")
 
@@ -26,6 +29,19 @@ def _start() -> None:
         logger.warning("reconvene: there is no GPU here, so this process gets no RMM pool")
     with dask.config.set(dict.fromkeys(_POOL_SIZES if drops_pool else ())):
         importlib.import_module("distributed_ucxx.ucxx").init_once()
+    _finish_handshakes(importlib.import_module("ucxx"))
+
+
+def _finish_handshakes(ucxx: Any) -> None:
+    """On a busy machine UCX and Dask each drop a call after some 5 s, and the listener logs an error."""
+    call = ucxx.create_endpoint
+    patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+
+    def call_to_the_end(*arguments: Any, **options: Any) -> asyncio.Future[Any]:
+        return asyncio.shield(call(*arguments, **{"connect_timeout": patience, **options}))
+
+    ucxx.create_endpoint = call_to_the_end
+    ucxx.create_listener = functools.partial(ucxx.create_listener, connect_timeout=patience)
 
 
 def _has_gpu() -> bool:
