@@ -58,18 +58,38 @@ def test_the_schedulers_close_races_the_clients(request, network, launch, protoc
         assert_nothing_is_left(job, host)
 
 
-def test_a_caller_that_is_held_up_leaves_no_half_made_connection(network, launch, write):
+def test_a_slow_start_of_ucx_does_not_count_against_the_first_connection(network, launch, write):
     script = write("job.py", """
-        import time, distributed.comm, reconvene.dask
+        import time, reconvene.dask
         from distributed_ucxx import ucxx as backend
 
         def slowly(real=backend.init_once):
             backend.init_once = real
-            time.sleep(3)  # Dask gives its first attempt a fifth of the timeout.
+            real()
+            time.sleep(7)  # Dask gives up its first attempt after 6 s, and UCX logs the half-made connection.
+
+        backend.init_once = slowly
+        with reconvene.dask.cluster(1, "ucx") as client:
+            print(client.submit(abs, -1).result())
+        """)  # fmt: skip
+    job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
+    assert (job.out, job.err) == ("1\n", "")
+
+
+def test_a_caller_that_is_held_up_leaves_no_half_made_connection(network, launch, write):
+    script = write("job.py", """
+        import asyncio, distributed.comm, reconvene.dask
+        from ucxx._lib_async import application_context as context
+
+        async def slowly(real=context.exchange_peer_info, **options):
+            context.exchange_peer_info = real
+            await asyncio.sleep(3)  # Dask gives its first attempt a fifth of the timeout.
+            return await real(**options)
 
         with reconvene.dask.cluster(1, "ucx") as client:
-            backend.init_once = slowly
+            context.exchange_peer_info = slowly
             client.sync(client.sync(distributed.comm.connect, client.scheduler.address, timeout=10).close)
+            client.sync(asyncio.sleep, 4)  # For the first attempt to end, either way.
         """)  # fmt: skip
     job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
     assert "ERROR" not in job.err
