@@ -79,4 +79,4 @@ def test_a_failure_ends_the_job_and_is_the_pods_termination_message(kubernetes, 
     assert wait_for_condition(kubernetes, pods, name, "Failed")["reason"] == "PodFailurePolicy"
     ending = pods.ending(f"{name}-0")
     assert ending["exitCode"] == status and message in ending["message"]
-    assert "noise" not in ending["message"] and not ending["message"].startswith("reconvene:")
+    assert "reconvene:" not in ending["message"], "it is the log, to which Kubernetes falls back"
