@@ -59,7 +59,8 @@ class Soak:
         members = until(
             lambda: (found := self.members()) and self.step >= wanted and found, self.fleet.__repr__
         )
-        for job in self.fleet.agents.values():
+        # Not of an agent that is still starting.
+        for job in (self.fleet.agents[member["host"]] for member in members):
             self.descriptors[job.pid].append(psutil.Process(job.pid).num_fds())
         return members
 
