@@ -124,7 +124,7 @@ class Journal:
 def members(decree: Decree) -> tuple[events.Member, ...]:
     found, first_rank = [], 0
     for node in (entry.node for entry in decree.unpack_roster().by_rank()):
-        workers = len(decree.shares.get(node.id, range(node.workers)))
+        workers = decree.workers_of(node)
         found.append(events.Member(node.host, node.pid, first_rank, workers))
         first_rank += workers
     return tuple(found)
@@ -133,16 +133,12 @@ def members(decree: Decree) -> tuple[events.Member, ...]:
 def _cause(failure: Failure | None) -> events.Cause | None:
     if failure is None:
         return None
-    rank, detail = (
-        failure.rank if failure.rank >= 0 else None,
-        f"{failure.output}\n{failure.detail}".strip("\n"),
-    )
     return events.Cause(
         failure.kind,
-        rank,
+        failure.rank if failure.rank >= 0 else None,
         failure.host,
         failure.exit_code,
-        detail,
+        failure.last_words,
         failure.others,
         advice.for_failure(failure),
     )

@@ -102,7 +102,7 @@ class Reception:
         if groups is None:
             groups = list(await stacks.sight(list(self._agent.crew.workers.values())))
         odd = sightings.odd_one_out(groups)
-        shown = (*groups[: MAX_GROUPS - 1], *groups[MAX_GROUPS - 1 :][-1:])
+        shown = sightings.at_most(MAX_GROUPS, groups)
         return replace(self._at_a_glance(), stacks=shown, odd_ranks=odd.ranks if odd else ())
 
     def _at_a_glance(self) -> Snapshot:

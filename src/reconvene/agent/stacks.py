@@ -71,8 +71,7 @@ async def sight(workers: Collection[Worker]) -> tuple[Sighting, ...]:
             holds_gil = look.holds_gil and doing is Doing.BUSY
             where = (socket.gethostname(), worker.local_rank, worker.child.pid)
             seen.append(Sighting((worker.rank,), doing, stack, *where, holds_gil))
-    groups = sightings.fold(seen)
-    return (*groups[: sightings.MAX_PER_NODE - 1], *groups[sightings.MAX_PER_NODE - 1 :][-1:])
+    return sightings.at_most(sightings.MAX_PER_NODE, sightings.fold(seen))
 
 
 def _doing(worker: Worker, look: Glimpse) -> tuple[Doing, str]:

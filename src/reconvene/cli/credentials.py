@@ -1,7 +1,6 @@
 """The token and the TLS files."""
 
 import argparse
-import codecs
 import contextlib
 import os
 import ssl
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from reconvene.agent.config import TOKEN_VARIABLE
 from reconvene.errors import UsageError
 from reconvene.wire.handshake import Credentials, Tls, load_tls
+from reconvene.wire.text import as_utf8
 
 MAX_SECRET = 4096
 
@@ -31,9 +31,7 @@ def read_secret(source: str, path: str) -> bytes:
         raise UsageError(f"cannot read {source} {path}: {error.strerror}") from None
     if len(data) > MAX_SECRET:
         raise UsageError(f"{source} {path} is longer than {MAX_SECRET} bytes")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    if secret := data.removeprefix(codecs.BOM_UTF8).strip():
+    if secret := as_utf8(data).strip():
         return secret
     raise UsageError(f"{source} {path} is empty")
 

@@ -18,7 +18,7 @@ from reconvene.agent import single
 from reconvene.agent.config import Config
 from reconvene.cli import grammar, over_ssh
 from reconvene.cli.flags import FLAGS
-from reconvene.cli.run import configure
+from reconvene.cli.run import configure, lists_hosts
 from reconvene.cli.scheduled import surroundings
 from reconvene.clusters import conductor
 from reconvene.clusters.console import Console
@@ -60,7 +60,7 @@ def doctor(argv: Sequence[str]) -> int:
     command = ["--module", "reconvene.doctor.worker", script, "own-gpu" * bool(options.virtual_local_rank)]
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory(prefix="reconvene_") as mailbox:
-        if any(each is not None for each in (options.hosts, options.hostfile, options.host_discovery_script)):
+        if lists_hosts(options):
             found, status, speaks = list[Finding](), _over_ssh([*words, *command], mailbox), True
         else:
             found, status, speaks = _on_this_node([*words, *command], mailbox)

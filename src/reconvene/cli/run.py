@@ -28,7 +28,7 @@ SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 def run(argv: Sequence[str]) -> int:
     given, _ = grammar.parse(FLAGS, argv, os.environ, defaults=False)
-    if any(each is not None for each in (given.hosts, given.hostfile, given.host_discovery_script)):
+    if lists_hosts(given):
         from reconvene.cli.over_ssh import run_on_hosts
 
         return run_on_hosts(argv)
@@ -36,6 +36,10 @@ def run(argv: Sequence[str]) -> int:
     config = around.adapt(configure(argv, {**os.environ, **around.variables(given)}))
     with contextlib.ExitStack() as cleanup:
         return single.run(config, scheduler_hooks(given, around, config, cleanup))
+
+
+def lists_hosts(given: argparse.Namespace) -> bool:
+    return any(each is not None for each in (given.hosts, given.hostfile, given.host_discovery_script))
 
 
 def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: object) -> Config:

@@ -95,6 +95,10 @@ class Decree(Value, frozen=True):
     def is_idle(self, node: Node) -> bool:
         return self.shares.get(node.id) == ()
 
+    def workers_of(self, node: Node) -> int:
+        """Those that take part."""
+        return len(self.shares.get(node.id, range(node.workers)))
+
     def unpack_roster(self) -> Roster:
         return _ROSTER.decode(zlib.decompressobj().decompress(self.roster, MAX_ROSTER))
 

@@ -88,7 +88,7 @@ def _charge(review: Review, cause: Failure, failed: list[Seat], fatal: bool) -> 
         note = "; with --max-restarts the job would have recovered"
     others = {rank for seat in failed for rank in seat.state.failed_ranks} - {cause.rank, STORE_RANK}
     own = [(rank, how) for seat in failed for rank, how in seat.state.coincident.items() if rank in others]
-    size = sum(len(decree.shares.get(id, range(e.node.workers))) for id, e in review.ledger.voters.items())
+    size = sum(decree.workers_of(entry.node) for entry in review.ledger.voters.values())
     return review.end(
         Outcome(cause.status, cause.headline + note, cause, tuple(sorted(others)), dict(own[:LISTED]), size)
     )

@@ -262,6 +262,10 @@ class Failure(Value, frozen=True):
         return f"rank {self.rank} (local rank {self.local_rank} on {self.host}, pid {self.pid}) {self.how}"
 
     @property
+    def last_words(self) -> str:
+        return f"{self.output}\n{self.detail}".strip("\n")
+
+    @property
     def how(self) -> str:
         code = self.exit_code
         ended = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"

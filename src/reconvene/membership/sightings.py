@@ -74,9 +74,13 @@ def odd_one_out(groups: Sequence[Sighting]) -> Sighting | None:
     return first if len(first.ranks) < len(second.ranks) or first.doing is not second.doing else None
 
 
+def at_most(limit: int, groups: Sequence[Sighting]) -> tuple[Sighting, ...]:
+    """Of folded groups, the smallest and always the largest."""
+    return tuple(groups) if len(groups) <= limit else (*groups[: limit - 1], groups[-1])
+
+
 def describe(groups: Sequence[Sighting], odd: Sighting | None = None) -> str:
-    """The largest group is always among those shown."""
-    shown = groups if len(groups) <= MAX_SHOWN else [*groups[: MAX_SHOWN - 1], groups[-1]]
+    shown = at_most(MAX_SHOWN, groups)
     parts = [_describe(each, each is odd) for each in shown]
     if hidden := sum(len(each.ranks) for each in groups) - sum(len(each.ranks) for each in shown):
         parts.append(f"{count(hidden, 'more rank')} at other places")

@@ -1,6 +1,5 @@
 """Event logs as files: where they are, how they stay small, and reading one that a crash has cut."""
 
-import codecs
 import contextlib
 import itertools
 import os
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 
 from reconvene.errors import UsageError
 from reconvene.report.events import VERSION, Alive, AnyEvent, Log
+from reconvene.wire.text import as_utf8
 
 MAX_SIZE = 8 * 1024 * 1024
 MAX_READ = 8 * MAX_SIZE
@@ -128,9 +128,7 @@ def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_READ:
         raise UsageError(f"{path} is over {MAX_READ // 2**20} MiB, which no event log is")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    lines = [line for line in data.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
+    lines = [line for line in as_utf8(data).splitlines() if line.strip()]
     header, *events = [_event(line) for line in lines] or [None]
     if lines and (version := _version(lines[0])) > VERSION:
         raise UsageError(f"{path} has format {version}, and this reconvene reads up to {VERSION}")

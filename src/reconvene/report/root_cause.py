@@ -11,7 +11,7 @@ def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
     cause, remedy = outcome.cause, advice.for_outcome(outcome)
     lines = [f"{name} FAILED: {outcome.reason}" if cause else outcome.reason]
     if cause:
-        lines.append(textwrap.indent(f"{cause.output}\n{cause.detail}".strip("\n"), "  | ", lambda _: True))
+        lines.append(textwrap.indent(cause.last_words, "  | ", lambda _: True))
         lines.append(textwrap.indent(cause.others, "  "))
         lines += [f"  meanwhile: rank {rank} {how}" for rank, how in outcome.coincident.items()]
         lines.append(_consequences(outcome))
