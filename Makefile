@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# Or each of the tests' many processes would compile our source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-kubernetes soak lint bench
 

@@ -5,6 +5,7 @@ The file `fail.HOST` makes that host's first worker exit with the code in it, on
 """
 
 import contextlib
+import importlib
 import os
 import socket
 import sys
@@ -17,8 +18,6 @@ host = socket.gethostname()
 
 
 def total(value):
-    import torch
-
     tensor = torch.tensor(int(value))
     torch.distributed.all_reduce(tensor)
     return int(tensor)
@@ -33,8 +32,7 @@ def fail_if_told():
 
 
 if busy := os.environ.get("BUSY"):
-    import torch.distributed
-
+    torch = importlib.import_module("torch")  # Unseen, so that idle jobs' stores do not import it.
     torch.distributed.init_process_group("gloo")
     assert total(1) == int(os.environ["WORLD_SIZE"])
 kit.record(

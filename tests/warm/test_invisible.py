@@ -86,6 +86,49 @@ def test_exit_handlers_threads_and_unflushed_files(both_ways, write, library, tm
     assert (tmp_path / "unflushed").read_text() == "xx"
 
 
+LEFT_FOR_THE_END = {
+    "a file on a library's class": "lib.Cache.file = open('left', 'a'); lib.Cache.file.write('x')",
+    "a finalizer on a library's class": "lib.Cache.it = lib.Marker()",
+    "a generator's finally": "lib.Cache.it = lib.marking(); next(lib.Cache.it)",
+    "a finalizer that an exit handler makes": "lib.at_exit.append(lib.Marker)",
+    "a weak reference to a global": "it = lib.Cache(); lib.keep(weakref.ref(it, lib.mark))",
+    "a weak reference to a library's global": "lib.it = lib.Cache(); lib.keep(weakref.ref(lib.it, lib.mark))",
+}
+
+
+@pytest.mark.parametrize("statement", LEFT_FOR_THE_END.values(), ids=LEFT_FOR_THE_END)
+def test_what_is_left_for_pythons_end_is_finalized(launch, write, library, tmp_path, statement):
+    library(
+        "lib",
+        """
+        import atexit, ctypes, functools, os
+        def mark(*_, write=functools.partial(os.write, 1, b"x")): write()
+        def keep(thing): ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+        def marking():
+            try: yield
+            finally: mark()
+        class Cache: pass
+        class Marker: __del__ = mark
+        at_exit = []
+        atexit.register(lambda: setattr(Cache, "made", [make() for make in at_exit]))
+        """,
+    )
+    script = write("w.py", f"import lib, weakref\ndef main(): pass\n{statement}")
+    (left := tmp_path / "left").touch()
+    job = launch(script, env={"PYTHONPATH": f"{tmp_path}/site-packages"}).ends_with(0)
+    assert (job.out + left.read_text(), job.err) == ("x", "")
+
+
+def test_a_worker_with_nothing_to_finalize_ends_without_collecting_what_was_preloaded(launch, write):
+    script = """
+        import atexit, gc, torch
+        torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+        atexit._run_exitfuncs()
+        print(gc.get_freeze_count())
+    """
+    assert int(launch(write("w.py", script)).ends_with(0).out) > 100_000
+
+
 def test_stdin_is_inherited(launch, write):
     job = launch(write("w.py", "import json\nprint(input().upper())"), stdin=subprocess.PIPE)
     job.process.communicate(b"typed\n")

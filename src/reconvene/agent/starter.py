@@ -49,6 +49,7 @@ class Starter:
         self._incubator: ParentLink | None = None
         self._process: Child | None = None
         self._holds_torch = False
+        self._may_use_torch = True
         self._jobs = 0
         """That this incubator has served."""
         self._hatched_with: dict[str, str] = {}
@@ -88,6 +89,7 @@ class Starter:
                 await self._discard()
             else:
                 self._holds_torch, self._read_at_import = answer["holds_torch"], set(answer["read"])
+                self._may_use_torch = answer["may_use_torch"]
                 if answer["remark"]:
                     self._output.say(f"warm start stops before {answer['remark']}")
 
@@ -107,7 +109,8 @@ class Starter:
         descriptors = {HANDED_OVER: listener.fileno(), STDERR: stderr}
         if self._holds_torch and (child := await self._fork({}, descriptors, shielded=True)):
             return child
-        argv = python_calling("reconvene.processes.store", "main()")
+        on_demand = self._incubator is not None and not self._may_use_torch
+        argv = python_calling("reconvene.processes.store", f"main({on_demand=})")
         return await self._execute(argv, self._environment.job_wide, descriptors, shielded=True)
 
     def close(self) -> None:

@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NoReturn
 
@@ -19,6 +18,7 @@ from reconvene.launching.line import Line, Phase, now
 from reconvene.processes import run_path
 from reconvene.processes.parent import HANDED_OVER
 from reconvene.processes.status import LINK_VARIABLE
+from reconvene.processes.warm import heap
 
 MAX_TRACE = 256 * 1024
 
@@ -63,9 +63,7 @@ class Rank:
         """As Python would, but for taking torch's modules and operators apart, which outlasts most tests."""
         if not self._status:
             threading._shutdown()  # type: ignore[attr-defined]
-        for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
-            if getattr(info.func, "__module__", "") == "torch.library":
-                finalizer.detach()
+        heap.leave_operators_registered()
         if sys.platform == "linux" and "torch.distributed" in sys.modules:
             from reconvene.recovery.wires import reset_gloo_on_close
 

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import datetime
+import gc
 import importlib
 import os
+import select
 import signal
 import socket
 import struct
@@ -82,8 +84,11 @@ def _store_class() -> Any:
     return importlib.import_module("torch.distributed").TCPStore
 
 
-def main() -> NoReturn:
-    """For a job whose incubator holds no torch."""
+def main(*, on_demand: bool) -> NoReturn:
+    """For a job whose incubator holds no torch. On demand, that is imported for the first caller."""
+    gc.disable()
+    if on_demand:
+        select.select([HANDED_OVER], [], [])  # No deadline: there may never be one.
     _store_class()
     stop_reverse_lookups()
     serve(HANDED_OVER)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from reconvene.processes import link, pending, slate, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
-from reconvene.processes.warm import pages, preload, repairs, stage
+from reconvene.processes.warm import heap, pages, preload, repairs, stage
 from reconvene.processes.warm.hazards import Watch
 from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.randomness import Randomness
@@ -27,14 +27,13 @@ def main(loaded_by_python: set[str]) -> None:
     brief, _ = link.receive(agent)
     try:
         with _held_output() as output:
-            watch, randomness, remark = _load(brief, set(sys.modules) - loaded_by_python)
+            watch, randomness, findings = _load(brief, set(sys.modules) - loaded_by_python)
     except preload.Tainted as taint:
         link.send(agent, {"tainted": str(taint), "safe_steps": taint.safe_steps})
         atexit._run_exitfuncs()
         os._exit(0)
     parent = Parent(agent)
-    holds_torch = "torch.distributed" in sys.modules
-    parent.tell({"holds_torch": holds_torch, "remark": remark, "read": sorted(watch.variables_read)})
+    parent.tell(findings)
     standby = Standby(parent)
     recovers = "reconvene.recovery" in sys.modules
     for request, descriptors in parent.requests(lambda: standby.wanted_in if recovers else None):
@@ -69,10 +68,10 @@ def main(loaded_by_python: set[str]) -> None:
     os.kill(os.getpid(), signal.SIGKILL)  # Libraries' exit handlers belong to the workers.
 
 
-def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, str]:
+def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, link.Message]:
     script, module = brief["script"], brief["module"]
     sys.path[:] = brief["import_path"] or sys.path
-    with stage.collector_paused(), stage.like_a_worker(), stage.script_folder_first(script):
+    with heap.frozen_afterwards(), stage.like_a_worker(), stage.script_folder_first(script):
         preload.refuse_shadowing(ours)
         plan = Plan(script=script, module=module)
         survey = Survey(plan)
@@ -83,10 +82,16 @@ def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, str]:
             Watch(brief["per_worker"]) as watch,
         ):
             remark = preload.preload(plan, survey, brief["preload"], brief["limit"], watch)
-        if "torch.distributed" in sys.modules:
+        if holds_torch := "torch.distributed" in sys.modules:
             store.stop_reverse_lookups()
         randomness.take_stock()
-    return watch, randomness, remark
+    findings = {
+        "holds_torch": holds_torch,
+        "may_use_torch": bool(survey.libraries or brief["preload"] or not plan.main),
+        "remark": remark,
+        "read": sorted(watch.variables_read),
+    }
+    return watch, randomness, findings
 
 
 @contextlib.contextmanager

@@ -1,8 +1,6 @@
 """Makes the incubator look to libraries as a worker would, for as long as they are imported."""
 
-import atexit
 import contextlib
-import gc
 import os
 import signal
 import sys
@@ -62,16 +60,3 @@ def like_a_worker() -> Iterator[None]:
         os.environ.pop(FORK_SAFE_CUDA_CHECK, None)
     prctl(PR_SET_CHILD_SUBREAPER, 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Imports make little garbage, and searching for it takes a tenth of their time."""
-    thresholds = gc.get_threshold()
-    paused = (0, *thresholds[1:])
-    gc.set_threshold(*paused)
-    yield
-    if gc.get_threshold() == paused:
-        gc.set_threshold(*thresholds)
-    gc.freeze()  # Else each worker's first collection copies every page.
-    atexit.register(gc.unfreeze)
