@@ -28,16 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/torchft $(VENV)/horovod
-	$(BIN)/python -m benchmarks.launch
-	$(BIN)/python -m benchmarks.footprint
-	$(BIN)/python -m benchmarks.restart
-	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.recovery
-	$(BIN)/python -m benchmarks.goodput
-	$(BIN)/python -m benchmarks.healing
-	$(BIN)/python -m benchmarks.plugin
-	$(BIN)/python -m benchmarks.horovod
-	$(BIN)/python -m benchmarks.dask_close
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

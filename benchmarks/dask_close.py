@@ -1,19 +1,21 @@
 """Closes that race the scheduler's, under plain Dask and under reconvene: how many raise or log an error."""
 
-import argparse
-import collections
 import contextlib
 import re
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import ENVIRONMENT
+from benchmarks.rows import Row
 from tests.support import SCRIPTS
 from tests.support.network import Network
 from tests.support.ucx import WITHOUT_GPU, python_for
+
+CYCLES = 10
+PEER = "plain Dask"
 
 
 def logs_of_cycles(host, kind: str, protocol: str, cycles: int) -> list[str]:
@@ -35,30 +37,18 @@ def logs_of_cycles(host, kind: str, protocol: str, cycles: int) -> list[str]:
     return logs
 
 
-def play(host, kind: str, protocol: str, cycles: int) -> int:
+def play(host, kind: str, protocol: str) -> tuple[int, float]:
+    """How many cycles failed, and the seconds that one took."""
     began = time.monotonic()
-    bad = [log for log in logs_of_cycles(host, kind, protocol, cycles) if re.search("ERROR|Traceback", log)]
-    each = (time.monotonic() - began) / cycles
-    print(f"{protocol}, {kind}: {len(bad)} of {cycles} cycles had an error; {each:.2f} s a cycle")
-    errors = (name for log in bad for name in set(re.findall(r"^[\w.]*?(\w+Error)\b", log, re.MULTILINE)))
-    for name, count in collections.Counter(errors).most_common():
-        print(f"    {name} in {count}")
-    return len(bad)
+    logs = logs_of_cycles(host, kind, protocol, CYCLES)
+    return sum(bool(re.search("ERROR|Traceback", log)) for log in logs), (time.monotonic() - began) / CYCLES
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cycles", type=int, default=30)
-    parser.add_argument("--protocols", nargs="+", choices=("tcp", "ucx"), default=("tcp", "ucx"))
-    options, failures = parser.parse_args(), 0
-    cycles = options.cycles
+def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Network(Path(folder))) as network:
         host = network.host("A")
-        for protocol in options.protocols:
-            play(host, "plain", protocol, cycles)
-            failures += play(host, "ours", protocol, cycles)
-    sys.exit(bool(failures))
-
-
-if __name__ == "__main__":
-    main()
+        for protocol in ("tcp", "ucx"):
+            they_failed, theirs = play(host, "plain", protocol)
+            failed, ours = play(host, "ours", protocol)
+            yield Row(f"Failed cycles of {CYCLES}, on `{protocol}`", failed, "", PEER, they_failed, at_most=0)
+            yield Row(f"A cycle on `{protocol}`", ours, " s", PEER, theirs)

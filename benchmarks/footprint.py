@@ -5,10 +5,12 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 import psutil
 
-from benchmarks import ENVIRONMENT, LAUNCHERS, WORKER, verdict
+from benchmarks import ENVIRONMENT, LAUNCHERS, WORKER
+from benchmarks.rows import Row
 
 WATCH = 20.0
 MEGABYTE = 1e6
@@ -42,16 +44,10 @@ def measure(launcher: list[str], nodes: int) -> tuple[float, float, float]:
         )
 
 
-def main() -> None:
-    met = True
-    for nodes in (1, 2):
+def rows() -> Iterator[Row]:
+    for nodes, job in ((1, "one node"), (2, "two nodes")):
         their_memory, their_cpu, _ = measure(LAUNCHERS["torchrun"], nodes)
         memory, cpu, keeper = measure(LAUNCHERS["reconvene"], nodes)
-        print(f"{nodes} node(s): torchrun {their_memory:.0f} MB, {their_cpu:.1f}% of a core")
-        print(f"  memory ratio {memory / their_memory:.2f}; the keeper holds {keeper:.0f} MB")
-        met &= verdict("  agent memory", memory, 50, " MB") & verdict("  agent idle CPU", cpu, 1, "%")
-    sys.exit(not met)
-
-
-if __name__ == "__main__":
-    main()
+        yield Row(f"The agent's memory, {job}", memory, " MB", "torchrun", their_memory, at_most=50)
+        yield Row(f"Its idle CPU, {job}", cpu, "%", "torchrun", their_cpu, at_most=1)
+    yield Row("The keeper's memory", keeper, " MB")

@@ -1,31 +1,24 @@
 """What commits, and a kill every 5 s, cost the demo model. Each is measured in turns with its absence."""
 
-import argparse
 import re
 import statistics
-import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from benchmarks import LAUNCHERS, verdict
+from benchmarks import LAUNCHERS
+from benchmarks.rows import Row
 from benchmarks.training import Training, kill
 
 HERE = Path(__file__).parent
 COMMAND = [*LAUNCHERS["reconvene"], "--nproc-per-node=4", "--max-restarts=1000", str(HERE / "demo_worker.py")]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parent / "examples")}
 WINDOW = 5.0
+ROUNDS = 5
 WARM_UP_STEPS = 16
 WARM_UP_BLOCKS = 4
-
-
-def cost_against_plain_ddp(seconds: float) -> float:
-    """In percent: the median over pairs of jobs, of which the first uses neither rc.init nor a State."""
-    pairs = [(step_time("--plain"), step_time()) for _ in range(max(3, int(seconds / WINDOW / 2)))]
-    plain, ours = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
-    print(f"a step takes {plain:.1f} ms under plain DDP, {ours:.1f} ms with rc.init and a commit")
-    return 100 * (statistics.median(ours / plain for plain, ours in pairs) - 1)
 
 
 def step_time(*arguments: str) -> float:
@@ -63,18 +56,12 @@ def kill_cost(seconds: float) -> float:
     struck, calm = (
         sum(0 <= at - began < WINDOW for began in windows[kind] for at in times) for kind in (True, False)
     )
-    print(f"{struck} steps in {len(windows[True])} windows with a kill, {calm} in as many without")
     return 100 * (1 - struck / calm)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="for each of the three")
-    seconds = parser.parse_args().seconds
-    met = verdict("  a commit at every step costs", cost_against_plain_ddp(seconds), 3, "%")
-    print(f"  against the same job with no commits: {cost_of_commits_alone(seconds):.1f}%")
-    sys.exit(not (verdict("  a kill every 5 s costs", kill_cost(seconds), 5, "%") and met))
-
-
-if __name__ == "__main__":
-    main()
+def rows() -> Iterator[Row]:
+    turns = [(1000 * step_time("--plain"), 1000 * step_time()) for _ in range(ROUNDS)]
+    plain, ours = map(statistics.median, zip(*turns, strict=True))
+    yield Row("A step with `rc.init` and a commit", ours, " ms", "plain DDP", plain, ratio_at_most=1.03)
+    yield Row("What commits add to that job's own steps", cost_of_commits_alone(20), "%")
+    yield Row("Steps lost to a kill every 5 s", kill_cost(80), "%", at_most=5)

@@ -4,12 +4,14 @@ import re
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import ENVIRONMENT, LAUNCHERS, verdict
+from benchmarks import ENVIRONMENT, LAUNCHERS
+from benchmarks.rows import Row
 
 WORKER = str(Path(__file__).with_name("healing_worker.py"))
-SIZES = (125, 250, 500, 1000)
+SMALL, LARGE = 125, 1000
 ROUNDS = 3
 LINEAR = 1.5
 
@@ -24,23 +26,15 @@ def heal(megabytes: int) -> tuple[float, float, float]:
     return float(healed[1]), float(healed[2]), float(donor[2])
 
 
-def main() -> None:
-    costs = {}
-    for size in SIZES:
-        rounds = [heal(size) for _ in range(ROUNDS)]
-        costs[size] = seconds, healed, donor = [statistics.median(each) for each in zip(*rounds, strict=True)]
-        print(
-            f"{size} MB: {seconds:.2f} s; peak {healed:.0f} MB in the new worker, {donor:.0f} MB in the donor"
+def median_of(megabytes: int) -> list[float]:
+    return [statistics.median(each) for each in zip(*(heal(megabytes) for _ in range(ROUNDS)), strict=True)]
+
+
+def rows() -> Iterator[Row]:
+    measures = {"Time": " s", "The new worker's peak memory": " MB", "The donor's": " MB"}
+    times = LARGE // SMALL
+    for (name, unit), small, large in zip(measures.items(), median_of(SMALL), median_of(LARGE), strict=True):
+        peer = f"{times} times that for {SMALL} MB"
+        yield Row(
+            f"{name}, for {LARGE:,} MB of state", large, unit, peer, times * small, ratio_at_most=LINEAR
         )
-    print(f"cost per MB at {SIZES[-1]} MB, over that at {SIZES[0]} MB")
-    pairs = zip(
-        ("time", "new worker's memory", "donor's memory"), costs[SIZES[0]], costs[SIZES[-1]], strict=True
-    )
-    met = [
-        verdict(f"  {name}", large / SIZES[-1] / (small / SIZES[0]), LINEAR) for name, small, large in pairs
-    ]
-    sys.exit(not all(met))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,14 +1,15 @@
 """One Horovod script under reconvene and under real Horovod: a training step, and a recovery."""
 
-import argparse
 import statistics
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from benchmarks import BIN, verdict
+from benchmarks import BIN
+from benchmarks.rows import Row
 from benchmarks.training import Training, kill
 
 HERE = Path(__file__).parent
@@ -22,7 +23,8 @@ LAUNCHERS = {
 }
 # Real Horovod bans the whole host of a dead worker, so each has a name of its own.
 THREE_HOSTS = "localhost:1,127.0.0.1:1,A:1"
-WINDOW = 8.0
+WINDOW = 6.0
+ROUNDS = 3
 WARM_UP_STEPS = 16
 PATIENCE = 90.0
 
@@ -61,21 +63,13 @@ def recovery_time(name: str) -> float:
     return float("inf")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds, met = range(parser.parse_args().rounds), True
+def in_turns(measure: Callable[..., float], *arguments: int) -> Iterator[tuple[float, ...]]:
+    return zip(*([measure(name, *arguments) for name in LAUNCHERS] for _ in range(ROUNDS)), strict=True)
+
+
+def rows() -> Iterator[Row]:
     for size in (2, 4):
-        pairs = [[step_time(name, size) for name in LAUNCHERS] for _ in rounds]
-        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        print(f"a step on {size} workers: reconvene {1000 * ours:.1f} ms, Horovod {1000 * theirs:.1f} ms")
-        met &= verdict("  ratio", ours / theirs, 1)
-    for name in LAUNCHERS:
-        print(
-            f"{name}, a kill to the second step after it:", *(f"{recovery_time(name):.2f} s" for _ in rounds)
-        )
-    sys.exit(not met)
-
-
-if __name__ == "__main__":
-    main()
+        ours, theirs = (1000 * statistics.median(times) for times in in_turns(step_time, size))
+        yield Row(f"A step on {size} workers", ours, " ms", "Horovod", theirs, ratio_at_most=1)
+    ours, theirs = map(statistics.median, in_turns(recovery_time))
+    yield Row("One of 3 workers is killed, to the second step after", ours, " s", "Horovod", theirs)

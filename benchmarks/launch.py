@@ -1,15 +1,17 @@
 """From starting the launcher until every rank has finished its first DDP step."""
 
-import argparse
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 
-from benchmarks import ENVIRONMENT, LAUNCHERS, WORKER, verdict
+from benchmarks import ENVIRONMENT, LAUNCHERS, WORKER
+from benchmarks.rows import Row
 
-TARGET = 0.25
+WORKERS = 8
+ROUNDS = 5
 
 
 def time_to_first_step(launcher: list[str], workers: int) -> float:
@@ -25,25 +27,13 @@ def time_to_first_step(launcher: list[str], workers: int) -> float:
     return max(steps) - began
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+def rows() -> Iterator[Row]:
     # Whoever ran first would otherwise pay for reading torch from the disk.
     subprocess.run([sys.executable, "-c", "import torch._dynamo"], check=True)
-
-    times: dict[str, list[float]] = {name: [] for name in LAUNCHERS}
-    for _ in range(arguments.rounds):
-        for name, launcher in LAUNCHERS.items():
-            times[name].append(time_to_first_step(launcher, arguments.workers))
-    for name, seconds in times.items():
-        print(
-            f"{name}: median {statistics.median(seconds):.2f} s of {', '.join(f'{s:.2f}' for s in seconds)}"
-        )
-    ratio = statistics.median(times["reconvene"]) / statistics.median(times["torchrun"])
-    sys.exit(not verdict(f"launch of {arguments.workers} workers, ratio", ratio, TARGET))
-
-
-if __name__ == "__main__":
-    main()
+    turns = [
+        [time_to_first_step(launcher, WORKERS) for launcher in LAUNCHERS.values()] for _ in range(ROUNDS)
+    ]
+    theirs, ours = map(statistics.median, zip(*turns, strict=True))
+    yield Row(
+        f"To the first DDP step of {WORKERS} workers", ours, " s", "torchrun", theirs, ratio_at_most=0.18
+    )

@@ -1,34 +1,35 @@
 """A four-rank test under the plugin, against the same test on a `torch.multiprocessing.spawn` fixture."""
 
-import argparse
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from benchmarks import ENVIRONMENT, verdict
+from benchmarks import ENVIRONMENT
+from benchmarks.rows import Row
 
-TARGET = 0.03
+# Each has one test of theirs, and ten of ours.
+ROUNDS = 5
+PEER = "`mp.spawn`"
 SUITE = Path(__file__).with_name("plugin_suite.py")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="each has one test of theirs, and ten of ours")
-    variables = {**ENVIRONMENT, "ROUNDS": str(parser.parse_args().rounds)}
+def rows() -> Iterator[Row]:
     with tempfile.NamedTemporaryFile() as report:
         command = [sys.executable, "-m", "pytest", "-q", f"--junit-xml={report.name}", SUITE]
-        subprocess.run(command, env=variables, check=True, timeout=3600)
+        done = subprocess.run(
+            command, env={**ENVIRONMENT, "ROUNDS": str(ROUNDS)}, capture_output=True, text=True, timeout=3600
+        )
+        if done.returncode:
+            sys.exit(done.stdout)
         cases = list(ElementTree.parse(report).iter("testcase"))
-    medians = {}
-    for name in ("spawn", "plugin"):
-        first, *rest = (float(case.get("time")) for case in cases if name in case.get("name"))
-        medians[name] = statistics.median(rest)
-        print(f"{name}: the first test {first:.2f} s, then a median of {medians[name]:.3f} s of {len(rest)}")
-    sys.exit(not verdict("a four-rank test, ratio", medians["plugin"] / medians["spawn"], TARGET))
-
-
-if __name__ == "__main__":
-    main()
+    theirs, ours = (
+        [float(case.get("time")) for case in cases if name in case.get("name")]
+        for name in ("spawn", "plugin")
+    )
+    yield Row("The first four-rank test", ours[0], " s", PEER, theirs[0])
+    ours_later, theirs_later = (statistics.median(times[1:]) for times in (ours, theirs))
+    yield Row("Each later one", ours_later, " s", PEER, theirs_later, ratio_at_most=0.03)

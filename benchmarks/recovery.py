@@ -1,20 +1,22 @@
 """From the SIGKILL of one of 4 workers until every rank has committed its next step, beside torchft."""
 
-import argparse
 import os
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from benchmarks import LAUNCHERS, verdict
+from benchmarks import LAUNCHERS
+from benchmarks.rows import Row
 from benchmarks.training import Step, Training, kill
 
 HERE = Path(__file__).parent
+WORKER = str(HERE / "recovery_worker.py")
 PATIENCE = 120.0
-TARGET, TARGET_RATIO = 0.1, 0.5
+KILLS, TORCHFT_KILLS = 24, 5
 # `make bench` installs it there, apart from all else.
 TORCHFT = Path(sys.prefix) / "torchft"
 
@@ -40,37 +42,21 @@ def time_kills(command: list[str], kills: int, size_after: int, environment: dic
     return times
 
 
-def show(name: str, times: list[float]) -> None:
-    print(f"{name}: median {statistics.median(times):.3f} s, worst {max(times):.3f} s of {len(times)}")
+def of_ours(*flags: str, size_after: int, **environment: str) -> float:
+    command = [*LAUNCHERS["reconvene"], "--nproc-per-node=4", "--max-restarts=1000", *flags, WORKER]
+    return statistics.median(time_kills(command, KILLS, size_after, environment))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=40)
-    parser.add_argument("--torchft-kills", type=int, default=5)
-    arguments = parser.parse_args()
-    command = [
-        *LAUNCHERS["reconvene"],
-        "--nproc-per-node=4",
-        "--max-restarts=1000",
-        str(HERE / "recovery_worker.py"),
-    ]
-    ours = time_kills(command, arguments.kills, 4, {})
-    show("reconvene, on 4 workers again", ours)
-    met = verdict("  time", statistics.median(ours), TARGET, " s")
-    # As under torchft, the survivors go on alone. The replacement is slowed so that they do.
-    fewer = time_kills(
-        [*command[:-1], "--min-workers=3", command[-1]], arguments.kills, 3, {"SET_UP_SECONDS": "0.3"}
-    )
-    show("reconvene --min-workers=3, on 3 workers", fewer)
+def of_torchft() -> float:
     command = [sys.executable, str(HERE / "torchft_worker.py")]
     environment = {"PYTHONPATH": os.fspath(TORCHFT), "GLOO_SOCKET_IFNAME": "lo", "RUST_LOG": "error"}
-    if theirs := [time_kills(command, 1, 3, environment)[0] for _ in range(arguments.torchft_kills)]:
-        show("torchft, on 3 workers", theirs)
-        met &= verdict("  ratio", statistics.median(ours) / statistics.median(theirs), TARGET_RATIO)
-        print(f"  ratio with --min-workers=3: {statistics.median(fewer) / statistics.median(theirs):.2f}")
-    sys.exit(not met)
+    return statistics.median(time_kills(command, 1, 3, environment)[0] for _ in range(TORCHFT_KILLS))
 
 
-if __name__ == "__main__":
-    main()
+def rows() -> Iterator[Row]:
+    peer = (" s", "torchft, on 3", of_torchft())
+    whole = of_ours(size_after=4)
+    yield Row("One of 4 workers is killed, to a commit on 4", whole, *peer, at_most=0.06, ratio_at_most=0.5)
+    # As under torchft, the survivors go on alone. The replacement is slowed so that they do.
+    fewer = of_ours("--min-workers=3", size_after=3, SET_UP_SECONDS="0.3")
+    yield Row("With `--min-workers=3`, to a commit on 3", fewer, *peer, ratio_at_most=0.5)

@@ -1,20 +1,21 @@
 """From a fault until every rank of an unmodified script has made its next step."""
 
-import argparse
 import math
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from benchmarks import LAUNCHERS, verdict
+from benchmarks import LAUNCHERS
+from benchmarks.rows import Row
 from benchmarks.training import Training, kill
 
 WORKER = str(Path(__file__).with_name("stepping_worker.py"))
 PATIENCE = 60.0
+WORKER_ROUNDS, NODE_ROUNDS = 5, 3
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 ONE_NODE = ["--standalone", "--nproc-per-node=4"]
 ELASTIC = ["--nnodes=2:3", "--rdzv-backend=c10d", "--rdzv-endpoint=A"]
@@ -47,15 +48,13 @@ def join(job: Training) -> None:
 
 
 # The blow, the hosts and the workers before it, the workers after it, and the target in seconds.
-CASES = {
-    "worker killed": (kill_worker, "A", 4, 4, None),
-    "node killed": (kill_member, "ABC", 3, 2, 1.0),
-    "coordinator killed": (kill_coordinator, "ABC", 3, 2, 1.0),
-    "node cut": (cut_member, "ABC", 3, 2, 4.0),
-    "coordinator cut": (cut_coordinator, "ABC", 3, 2, 4.0),
-    "node joins": (join, "AB", 2, 3, 1.0),
+NODE_CASES = {
+    "A node is killed": (kill_member, "ABC", 3, 2, 1.0),
+    "The coordinator's and endpoint's node is killed": (kill_coordinator, "ABC", 3, 2, 1.0),
+    "A node is cut off silently": (cut_member, "ABC", 3, 2, 4.0),
+    "The coordinator's and endpoint's node is cut off": (cut_coordinator, "ABC", 3, 2, 4.0),
+    "A node joins": (join, "AB", 2, 3, 1.0),
 }
-WORKER_TARGET = 0.05
 
 
 def measure(launcher: str, blow: Callable, hosts: str, before: int, after: int) -> float:
@@ -75,33 +74,12 @@ def measure(launcher: str, blow: Callable, hosts: str, before: int, after: int) 
         return resumed - began if resumed else math.inf
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--case", choices=CASES, action="append")
-    parser.add_argument("--launcher", choices=LAUNCHERS, action="append")
-    arguments = parser.parse_args()
-    met = True
-    for case in arguments.case or CASES:
-        *setting, limit = CASES[case]
-        times: dict[str, list[float]] = {name: [] for name in arguments.launcher or LAUNCHERS}
-        for _ in range(arguments.rounds):
-            for launcher, seconds in times.items():
-                seconds.append(measure(launcher, *setting))
-        print(case)
-        for launcher, seconds in times.items():
-            listed = ", ".join(f"{s:.3f}" if s < math.inf else f"none in {PATIENCE:g} s" for s in seconds)
-            print(f"  {launcher}: median {statistics.median(seconds):.3f} s of {listed}")
-        ours, theirs = (statistics.median(times.get(name, [math.nan])) for name in ("reconvene", "torchrun"))
-        if limit:
-            print(f"  ratio {ours / theirs:.3f}")
-        met &= (
-            verdict("  time", ours, limit, " s")
-            if limit
-            else verdict("  ratio", ours / theirs, WORKER_TARGET)
-        )
-    sys.exit(not met)
-
-
-if __name__ == "__main__":
-    main()
+def rows() -> Iterator[Row]:
+    turns = [
+        [measure(launcher, kill_worker, "A", 4, 4) for launcher in LAUNCHERS] for _ in range(WORKER_ROUNDS)
+    ]
+    theirs, ours = map(statistics.median, zip(*turns, strict=True))
+    yield Row("One of 4 workers is killed", ours, " s", "torchrun", theirs, ratio_at_most=0.02)
+    for case, (*setting, limit) in NODE_CASES.items():
+        ours = statistics.median(measure("reconvene", *setting) for _ in range(NODE_ROUNDS))
+        yield Row(case, ours, " s", "torchrun", measure("torchrun", *setting), at_most=limit)

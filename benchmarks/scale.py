@@ -1,25 +1,25 @@
 """Agents without workers form a job over real sockets, and then lose a tenth of their number."""
 
-import argparse
 import contextlib
 import json
+import math
 import os
 import select
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks import verdict
+from benchmarks.rows import Row
 
-SIZES = (64, 128, 256, 512, 1024)
+SMALL, LARGE = 64, 1024
 PATIENCE = 120.0
 # Longer than the silence that evicts.
 WATCH = 7.0
 HEAD_START = 2.0
 LINEAR = 2.0
-TAKEOVER = "the coordinator among them"
 
 
 class Phase(NamedTuple):
@@ -98,42 +98,31 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         return formed, shrunk
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES)
-    parser.add_argument("--without-torch", action="store_true")
-    arguments = parser.parse_args()
-    ours, torch_manages = {}, not arguments.without_torch
-    for size in arguments.sizes:
+def of_torch(size: int) -> list[float]:
+    try:
+        return [phase.seconds for phase in measure("torch", size, lose_coordinator=False)]
+    except TimeoutError:
+        return [math.inf, math.inf]
+
+
+def rows() -> Iterator[Row]:
+    phases = {}
+    for size in (SMALL, LARGE):
         formed, shrunk = measure("reconvene", size, lose_coordinator=False)
         _, taken_over = measure("reconvene", size, lose_coordinator=True)
-        ours[size] = {"form": formed, "lose a tenth": shrunk, TAKEOVER: taken_over}
-        phases = (
-            f"{name} {each.seconds:.2f} s, {each.messages} messages" for name, each in ours[size].items()
-        )
-        print(f"{size} agents\n  reconvene: {'; '.join(phases)}", flush=True)
-        try:
-            if torch_manages:
-                formed, shrunk = measure("torch", size, lose_coordinator=False)
-                print(
-                    f"  torch: form {formed.seconds:.2f} s; lose a tenth {shrunk.seconds:.2f} s", flush=True
-                )
-        except TimeoutError:
-            torch_manages = False
-            print(f"  torch: failed, or not done in {PATIENCE:g} s", flush=True)
-
-    smallest, largest, met = min(ours), max(ours), True
-    print(f"cost per agent among {largest}, over that among {smallest}")
-    for name, large in ours[largest].items():
-        for what, small_cost, large_cost in zip(Phase._fields, ours[smallest][name], large, strict=True):
-            ratio = large_cost / largest / (small_cost / smallest)
-            if (name, what) == (TAKEOVER, "seconds"):
-                # Each agent reads the whole roster then. Here they do so one after another.
-                print(f"  {name}, {what}: {ratio:.3g}")
-            else:
-                met &= verdict(f"  {name}, {what}", ratio, LINEAR)
-    sys.exit(not met)
-
-
-if __name__ == "__main__":
-    main()
+        phases[size] = (formed, shrunk, taken_over)
+        they_formed, they_shrank = of_torch(size) if size == SMALL else (math.nan, math.nan)
+        peer = "torch" * (size == SMALL)
+        yield Row(f"{size:,} agents form", formed.seconds, " s", peer, they_formed)
+        yield Row(f"{size:,} agents lose a tenth", shrunk.seconds, " s", peer, they_shrank)
+        yield Row(f"{size:,} agents lose a tenth with the coordinator", taken_over.seconds, " s")
+    pairs, itself = list(zip(phases[SMALL], phases[LARGE], strict=True)), f"among {SMALL}"
+    # A takeover's time is left out: each agent reads the whole roster then, here one after another.
+    small, large = max(pairs[:2], key=lambda pair: pair[1].seconds / pair[0].seconds)
+    costs = (1000 * large.seconds / LARGE, " ms", itself, 1000 * small.seconds / SMALL)
+    yield Row(
+        f"Time per agent among {LARGE:,}, in the phase where it grows most", *costs, ratio_at_most=LINEAR
+    )
+    small, large = max(pairs, key=lambda pair: pair[1].messages / pair[0].messages)
+    costs = (large.messages / LARGE, "", itself, small.messages / SMALL)
+    yield Row("Messages per agent, likewise", *costs, ratio_at_most=LINEAR)
