@@ -37,8 +37,7 @@ windows = [{"input_ids": each, "labels": each} for each in torch.tensor(tokens).
 model = AutoModelForCausalLM.from_pretrained(options.model)
 trainer = Trainer(model, arguments, train_dataset=windows, callbacks=[ReconveneCallback()])
 
-checkpoint = last_checkpoint(arguments.output_dir)
-trainer.accelerator.print(f"starting from {checkpoint}")
-trainer.train(resume_from_checkpoint=checkpoint)
+trainer.accelerator.print(f"starting from {last_checkpoint(arguments.output_dir)}")
+trainer.train(resume_from_checkpoint=last_checkpoint(arguments.output_dir))
 trainer.accelerator.print(f"ended at step {trainer.state.global_step}")
 trainer.accelerator.end_training()

@@ -47,5 +47,6 @@ trainer = lightning.Trainer(
     enable_progress_bar=False,
 )
 loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), GLOBAL_BATCH // trainer.world_size)
-trainer.fit(Regression(), loader, ckpt_path=last_checkpoint("checkpoints"))
+model = Regression()
+trainer.fit(model, loader, ckpt_path=last_checkpoint("checkpoints"))
 trainer.print(f"ended at step {trainer.global_step}")

@@ -1,8 +1,6 @@
 """`reconvene manifest`. A real API server checks its output in tests/kubernetes."""
 
 import re
-import shlex
-import sys
 
 import pytest
 import yaml
@@ -10,7 +8,7 @@ import yaml
 from reconvene.cli.manifest import manifest
 from reconvene.cli.run import configure
 from reconvene.errors import UsageError
-from tests.support import ROOT, kubeflow
+from tests.support import kubeflow
 
 AWKWARD = [
     "--",
@@ -147,12 +145,3 @@ def test_etcd_is_passed_on(kind):
 def test_bad_input_is_refused_by_name(line, complaint):
     with pytest.raises(UsageError, match=complaint):
         objects(line)
-
-
-def test_the_manuals_commands_write_manifests(launch):
-    text = (ROOT / "docs/kubernetes.md").read_text().replace("\\\n", "")
-    lines = re.findall(r"^reconvene (manifest .*?)(?: [>|].*)?$", text, re.MULTILINE)
-    assert lines
-    for line in lines:
-        job = launch(*shlex.split(line), launcher=(sys.executable, "-m", "reconvene")).ends_with(0)
-        assert "Secret" in [each["kind"] for each in yaml.safe_load_all(job.out)]

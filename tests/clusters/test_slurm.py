@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, SCRIPTS, until
+from tests.support import SCRIPTS, until
 from tests.support.jobs import RECONVENE
+from tests.support.manual import blocks
 from tests.support.slurm import NODES, Slurm
 
 PLACE = """
@@ -170,7 +171,7 @@ def test_a_job_does_not_shrink_or_wait_for_long_when_only_an_agent_is_killed(sub
 
 
 def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm, submit, write, tmp_path):
-    (text,) = re.findall(r"```sh\n(#!/bin/.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)
+    (text,) = blocks("docs/slurm.md", "sh")
     write("job.sh", re.sub(r"#SBATCH --gpus.*\n", "", text))
     write("train.py", (SCRIPTS / "regression.py").read_text())
     log = tmp_path / "slurm-1.out"

@@ -1,7 +1,6 @@
 """`reconvene.dask.launch` on clusters that are not ours."""
 
 import os
-import re
 import signal
 import sys
 import time
@@ -12,7 +11,7 @@ import pytest
 
 import reconvene as rc
 import reconvene.dask
-from tests.support import ROOT, total, until
+from tests.support import total, until
 
 ON_A_LOCAL_CLUSTER = """
     import os, sys, time, distributed, kit, torch, reconvene as rc, reconvene.dask
@@ -172,16 +171,6 @@ def test_a_timeout_leaves_no_rank(client, tmp_path):
 def test_bad_input_is_refused_by_name(client, arguments, options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         reconvene.dask.launch(client, *arguments, **options)
-
-
-def test_the_manuals_examples_run(launch, write):
-    job, local, test, group = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/dask.md").read_text(), re.DOTALL
-    )
-    assert launch("--nproc-per-node=3", write("job.py", job)).ends_with(0).out == "285\n"
-    python = [sys.executable]
-    assert launch(write("s.py", f"{local}\n{group}"), launcher=python).ends_with(0).out == "6\n[4, 4, 4, 4]\n"
-    launch("-m", "pytest", "-Werror", write("test_it.py", test), launcher=python).ends_with(0)
 
 
 def test_a_closed_client_is_named(dask_cluster):

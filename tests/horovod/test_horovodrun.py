@@ -9,6 +9,7 @@ import pytest
 from reconvene.cli import horovod_flags
 from reconvene.cli.main import main
 from tests.support import ROOT, SCRIPTS, until
+from tests.support.manual import blocks
 
 PYTHON = sys.executable
 EPOCH = (PYTHON, SCRIPTS / "hvd_epoch.py")
@@ -130,7 +131,7 @@ def test_bad_input_gets_one_line(line, complaint, capsys):
 
 
 def test_the_manuals_script_runs(horovodrun, write, tmp_path):
-    (text,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "from-horovod.md").read_text(), re.DOTALL)
+    (text,) = blocks("docs/from-horovod.md", "python")
     job = horovodrun("-np", 2, "--timeline-filename=trace", PYTHON, write("train.py", text)).ends_with(0)
     assert job.out.count(":0.50\n") == 2
     assert [event["name"] for event in json.loads((tmp_path / "trace").read_text())].count("GRADIENTS") == 100

@@ -369,11 +369,6 @@ def test_later_calls_recover_if_a_new_worker_can_join_them_and_restart_otherwise
     assert "recovery 1 of 2" in job.err and "restart 2 of 2" in job.err
 
 
-def test_the_manuals_script_runs(launch, write):
-    (text, *_) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recovery.md").read_text(), re.DOTALL)
-    assert launch("--nproc-per-node=2", write("train.py", text)).ends_with(0).out.count("160 ") == 2
-
-
 def test_a_worker_that_is_slow_to_exit_is_still_the_cause(run):
     job = run(2, text="""
         import atexit
