@@ -17,7 +17,7 @@ from reconvene.clusters.node_list import expand_counts, expand_nodes
 from reconvene.errors import UsageError
 from reconvene.membership import messages as m
 from reconvene.membership.decree import Decree, Entry, Roster, Standing
-from reconvene.membership.model import Failure, Node, Outcome, Route, Terms
+from reconvene.membership.model import MAX_WORKERS, Failure, Node, Outcome, Route, Terms
 from reconvene.report import event_log, story
 from reconvene.report.page import page
 from reconvene.wire import addresses, handshake
@@ -151,7 +151,7 @@ def test_hostfiles(mutants):
     def read(data):
         for name, slots in hosts.of_lines(data, "file", add_up=True).items():
             assert not name.startswith("-") and name.isprintable() and " " not in name, name
-            assert slots is None or 0 < slots <= hosts.MAX_SLOTS
+            assert slots is None or 0 < slots <= MAX_WORKERS
 
     sample = b"a slots=2 max-slots=4 # note\r\nme@b.example:8\n[::1]:2\nfe80::1%eth0\n"
     survive(mutants(sample, sample.decode().encode("utf-16")), read, UsageError)

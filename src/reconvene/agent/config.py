@@ -11,7 +11,6 @@ from reconvene import processes
 from reconvene.control.config import Rendezvous
 from reconvene.wire.addresses import Endpoint
 
-STDOUT, STDERR = 1, 2
 TOKEN_VARIABLE = "RECONVENE_TOKEN"
 ETCD_PASSWORD_VARIABLE = "RECONVENE_ETCD_PASSWORD"
 DEFAULT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

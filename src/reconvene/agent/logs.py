@@ -7,11 +7,12 @@ import string
 import tempfile
 from dataclasses import dataclass
 
-from reconvene.agent.config import STDERR, STDOUT, Config
+from reconvene.agent.config import Config
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Filter, Sink, Stream
 from reconvene.errors import UsageError
 from reconvene.membership.model import Assignment
+from reconvene.processes.console import STDERR, STDOUT
 
 _NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 

@@ -13,9 +13,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from reconvene.agent.config import STDERR, STDOUT
 from reconvene.agent.streams import Sink, Stream
 from reconvene.membership.wording import printable
+from reconvene.processes.console import STDERR, STDOUT
 
 CHUNK = 1024 * 1024
 # Bounds the flush of a pipe that a stray process keeps filling. One read empties a full pipe.

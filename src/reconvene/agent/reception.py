@@ -16,7 +16,6 @@ from reconvene.agent.agent import Agent
 from reconvene.agent.config import Config
 from reconvene.control import queries
 from reconvene.control.queries import Query
-from reconvene.errors import UsageError
 from reconvene.membership import sightings
 from reconvene.report.snapshot import LastFailure, Onlooker, Snapshot, metrics
 from reconvene.wire import addresses, http
@@ -26,13 +25,6 @@ from reconvene.wire.connections import dial
 from reconvene.wire.errors import WireError
 
 MAX_GROUPS = 64
-
-
-def listen(place: Endpoint) -> socket.socket:
-    try:
-        return addresses.listen(place.host, place.port)
-    except OSError as error:
-        raise UsageError(f"cannot serve the dashboard on {place}: {error.strerror}") from None
 
 
 class Reception:

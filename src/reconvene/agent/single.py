@@ -21,6 +21,7 @@ from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.terminal import terminal_restored
 from reconvene.membership.model import Outcome
 from reconvene.report import root_cause
+from reconvene.wire import http
 from reconvene.wire.connections import allow_many_connections
 
 # How long output may wait for a stuck console once the agent has been told to stop.
@@ -41,7 +42,9 @@ def run(config: Config, hooks: Hooks, output: Output | None = None) -> int:
     with contextlib.ExitStack() as cleanup:
         store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
         place = None if config.host_order else config.dashboard  # Of agents started together, only the first.
-        dashboard = cleanup.enter_context(reception.listen(place)) if place else None
+        dashboard = None
+        if place:
+            dashboard = cleanup.enter_context(http.listen(place.host, place.port, "serve the dashboard"))
         log_folder = LogFolder(config)
         cleanup.callback(log_folder.tidy)
         cleanup.enter_context(terminal_restored())

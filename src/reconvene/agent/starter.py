@@ -10,12 +10,13 @@ import sys
 from collections.abc import Mapping
 
 from reconvene.agent.children import Child, Keeper, ParentGone, ParentLink
-from reconvene.agent.config import STDERR, STDOUT, Config, Form
+from reconvene.agent.config import Config, Form
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import uses_terminal
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
 from reconvene.processes import link, python_calling, warm
+from reconvene.processes.console import STDERR, STDOUT
 from reconvene.processes.parent import HANDED_OVER
 
 _BOOT = os.path.join(warm.__path__[0], "boot")

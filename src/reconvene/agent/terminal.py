@@ -5,7 +5,7 @@ import os
 import termios
 from collections.abc import Iterator
 
-from reconvene.agent.config import STDOUT
+from reconvene.processes.console import STDOUT
 
 
 @contextlib.contextmanager

@@ -16,10 +16,7 @@ def command(words: list[str], options: argparse.Namespace, variables: Mapping[st
     if not words:
         raise UsageError("no script given; usage: reconvene run [flags] SCRIPT [arguments]")
     target, *arguments = words
-    try:
-        os.getcwd()
-    except FileNotFoundError:
-        raise UsageError("the working folder no longer exists") from None
+    working_folder()
     python = variables.get("PYTHON_EXEC") or sys.executable
     if options.run_path:
         form, python = Form.RUN_PATH, sys.executable
@@ -38,6 +35,13 @@ def command(words: list[str], options: argparse.Namespace, variables: Mapping[st
         hint = "; -m takes a module's name, not a file's" if target.endswith(".py") else ""
         raise UsageError(f"no module named {target!r} to run{hint}")
     return Command(target, tuple(arguments), form, python)
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise UsageError("the working folder no longer exists") from None
 
 
 def _check_script(path: str) -> None:

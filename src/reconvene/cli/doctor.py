@@ -18,8 +18,7 @@ from reconvene.agent import single
 from reconvene.agent.config import Config
 from reconvene.cli import grammar, over_ssh
 from reconvene.cli.flags import FLAGS
-from reconvene.cli.run import configure, lists_hosts
-from reconvene.cli.scheduled import surroundings
+from reconvene.cli.run import configure_here, lists_hosts
 from reconvene.clusters import conductor
 from reconvene.clusters.console import Console
 from reconvene.doctor import endpoint, findings
@@ -88,8 +87,8 @@ def _on_this_node(argv: list[str], mailbox: str) -> tuple[list[Finding], int, bo
             f"{sys.executable} on {socket.gethostname()} has no torch; install reconvene beside yours"
         )
     given, _ = grammar.parse(FLAGS, argv, os.environ, defaults=False)
-    around = surroundings(given, os.environ)
-    config = _kept_apart(around.adapt(configure(argv, {**os.environ, **around.variables(given)})))
+    around, config = configure_here(argv, given)
+    config = _kept_apart(config)
     found = asyncio.run(endpoint.check(config.rendezvous))
     # In a pod, names and hosts come up in any order.
     if around.pod:

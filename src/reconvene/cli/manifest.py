@@ -13,9 +13,9 @@ from reconvene.cli import etcd, grammar, rendezvous, values
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.grammar import Flag, checked
 from reconvene.cli.run import shutdown_timeout
-from reconvene.cli.worker_count import MAX_WORKERS
 from reconvene.clusters import kubernetes, manifests
 from reconvene.errors import UsageError
+from reconvene.membership.model import MAX_WORKERS
 
 # Leaves room for the longest suffix, a TrainJob's, within the 63 characters of a host's name.
 MAX_NAME = 45

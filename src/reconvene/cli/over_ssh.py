@@ -10,6 +10,7 @@ from typing import Any
 
 from reconvene.agent.config import TOKEN_VARIABLE
 from reconvene.cli import etcd, grammar, values
+from reconvene.cli.command import working_folder
 from reconvene.cli.credentials import credentials
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.rendezvous import timings
@@ -104,10 +105,6 @@ def mission(
     token: str = "",
     **rest: Any,
 ) -> Mission:
-    try:
-        folder = os.getcwd()
-    except FileNotFoundError:
-        raise UsageError("the working folder no longer exists") from None
     variables = {name: value for name, value in variables.items() if name != TOKEN_VARIABLE}
     token, job_id = token or secrets.token_hex(32), job_id or str(uuid.uuid4())
-    return Mission(list(argv), variables, folder, token, job_id, nnodes, **rest)
+    return Mission(list(argv), variables, working_folder(), token, job_id, nnodes, **rest)

@@ -11,16 +11,17 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from reconvene.agent import single
-from reconvene.agent.config import STDERR, STDOUT, Config, Form, Logs
+from reconvene.agent.config import Config, Form, Logs
 from reconvene.cli import grammar, values
 from reconvene.cli.command import command
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.rendezvous import rendezvous
-from reconvene.cli.scheduled import surroundings
+from reconvene.cli.scheduled import Surroundings, surroundings
 from reconvene.cli.scheduler_hooks import scheduler_hooks
 from reconvene.cli.worker_count import worker_count
 from reconvene.errors import UsageError
 from reconvene.membership.model import LOOPBACK, Terms, Timings
+from reconvene.processes.console import STDERR, STDOUT
 from reconvene.wire.addresses import Endpoint
 
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -32,10 +33,15 @@ def run(argv: Sequence[str]) -> int:
         from reconvene.cli.over_ssh import run_on_hosts
 
         return run_on_hosts(argv)
-    around = surroundings(given, os.environ)
-    config = around.adapt(configure(argv, {**os.environ, **around.variables(given)}))
+    around, config = configure_here(argv, given)
     with contextlib.ExitStack() as cleanup:
         return single.run(config, scheduler_hooks(given, around, config, cleanup))
+
+
+def configure_here(argv: Sequence[str], given: argparse.Namespace) -> tuple[Surroundings, Config]:
+    """With the defaults of whatever has started this process."""
+    around = surroundings(given, os.environ)
+    return around, around.adapt(configure(argv, {**os.environ, **around.variables(given)}))
 
 
 def lists_hosts(given: argparse.Namespace) -> bool:

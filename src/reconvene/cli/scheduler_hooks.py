@@ -14,6 +14,7 @@ from reconvene.cli.scheduled import Surroundings
 from reconvene.clusters import health, kubernetes, slurm
 from reconvene.errors import UsageError, signal_status
 from reconvene.membership.model import Stage
+from reconvene.wire import http
 
 HEALTH_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 
@@ -28,7 +29,8 @@ def scheduler_hooks(
         companions.append(functools.partial(slurm.report_lost_nodes, step))
     is_first_on_host = around.task is None or around.task.local_number == 0
     if is_first_on_host and (port := _health_port(given)):
-        companions.append(functools.partial(health.serve, cleanup.enter_context(health.listen(port))))
+        listener = cleanup.enter_context(http.listen(None, port, "answer health checks"))
+        companions.append(functools.partial(health.serve, listener))
 
     def on_failure(agent: Agent, summary: str) -> None:
         kubernetes.leave_termination_message(summary)

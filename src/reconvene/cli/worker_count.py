@@ -9,8 +9,8 @@ from pathlib import Path
 
 from reconvene.agent import cgroups
 from reconvene.cli import values
+from reconvene.membership.model import MAX_WORKERS
 
-MAX_WORKERS = 4096
 PROBE_DEADLINE = 300.0
 
 # Run in a child, as the agent never imports torch.

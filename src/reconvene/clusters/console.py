@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from reconvene.agent.config import STDERR, STDOUT
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Sink, Stream
 from reconvene.errors import UsageError
+from reconvene.processes.console import STDERR, STDOUT
 
 # How long after one agent another may say the same, and be taken to mean the same.
 ECHO = 15.0

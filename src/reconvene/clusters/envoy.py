@@ -12,11 +12,11 @@ import socket
 import subprocess
 from collections.abc import Callable, Sequence
 
-from reconvene.agent.config import STDERR, STDOUT
 from reconvene.clusters import console, hosts
 from reconvene.clusters.mission import HEARTBEAT, Mission, Progress, encode
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.processes import python_calling
+from reconvene.processes.console import STDERR, STDOUT
 
 SSH_FAILED = 255
 # These describe this machine or this login, and each host has its own.

@@ -9,15 +9,7 @@ import socket
 import msgspec
 
 from reconvene.agent.agent import Agent
-from reconvene.errors import UsageError
-from reconvene.wire import addresses, http
-
-
-def listen(port: int) -> socket.socket:
-    try:
-        return addresses.listen(None, port)
-    except OSError as error:
-        raise UsageError(f"cannot answer health checks on port {port}: {error.strerror}") from None
+from reconvene.wire import http
 
 
 async def serve(listener: socket.socket, agent: Agent) -> None:

@@ -1,14 +1,14 @@
 """Lists of hosts as people write them: in a flag, in a file, or printed by a script."""
 
-import codecs
 import re
 from collections.abc import Iterable
 
 from reconvene.errors import UsageError
+from reconvene.membership.model import MAX_WORKERS
 from reconvene.wire import addresses
+from reconvene.wire.text import as_utf8
 
 MAX_TEXT = 1024 * 1024
-MAX_SLOTS = 4096
 
 Hosts = dict[str, int | None]
 """Slots by name, in the order given. None where the list does not say."""
@@ -39,8 +39,7 @@ def of_lines(data: bytes, source: str, *, add_up: bool) -> Hosts:
     """With `add_up`, a host that is listed again gets more slots, as in a scheduler's node file."""
     if len(data) > MAX_TEXT:
         raise UsageError(f"{source} is longer than {MAX_TEXT} bytes")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    text = as_utf8(data).decode(errors="replace")
     lines = (line.partition("#")[0].strip() for line in re.split(r"\r\n|\r|\n", text))
     numbered = ((f"{source} line {number}", line) for number, line in enumerate(lines, 1) if line)
     return _gather(numbered, add_up=add_up)
@@ -59,8 +58,8 @@ def _gather(entries: Iterable[tuple[str, str]], *, add_up: bool) -> Hosts:
             if add_up and name in found:
                 earlier = found[name]
                 slots = (1 if earlier is None else earlier) + (1 if slots is None else slots)
-            if (slots or 0) > MAX_SLOTS:
-                raise ValueError(f"a host has at most {MAX_SLOTS} slots")
+            if (slots or 0) > MAX_WORKERS:
+                raise ValueError(f"a host has at most {MAX_WORKERS} slots")
         except ValueError as error:
             raise UsageError(f"{where}: cannot read {text[:200]!r}; {error}") from None
         found[name] = slots

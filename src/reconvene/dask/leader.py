@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 from collections.abc import Iterator
 
 from distributed import Security
@@ -16,6 +15,7 @@ from reconvene.dask.post import Post
 from reconvene.dask.scheduler import LOOK_EVERY, Scheduler
 from reconvene.dask.settings import Settings
 from reconvene.membership.waiting import REMINDER
+from reconvene.processes.console import say
 from reconvene.wire.addresses import Endpoint
 
 WORTH_SAYING = 10.0
@@ -84,10 +84,7 @@ class _Leader:
                 )
             if scheduler.loop.time() > say_at:
                 say_at += REMINDER
-                os.write(
-                    2,
-                    f"reconvene: waiting for Dask workers: {here} of {wanted} are here\n".encode(),
-                )
+                say(f"waiting for Dask workers: {here} of {wanted} are here")
             await asyncio.sleep(LOOK_EVERY)
 
     async def close(self) -> None:

@@ -125,9 +125,7 @@ def _attend(job: Job, done: threading.Event) -> None:
 
 def _step(job: Job) -> None:
     job.step(LOOK_EVERY)
-    for rank in job.ranks.values():
-        if rank.phase is Phase.READY:
-            rank.let_pass(Phase.RUNNING, faults=[])
+    job.open_barriers(after_the_function=False)
 
 
 def _raise_if_failed(job: Job, options: Options) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from reconvene.membership.model import HEARTBEAT
 from reconvene.processes.agent_link import AgentLink
+from reconvene.processes.console import say
 from reconvene.processes.status import LINK_VARIABLE, Duty, Order, Phase, Place
 
 
@@ -60,7 +61,7 @@ class Post:
         return orders is not self.link.latest or bool(orders and orders.ended)
 
     def _step_down(self) -> None:
-        os.write(2, b"reconvene: the job has started again with another rank 0, so this one ends\n")
+        say("the job has started again with another rank 0, so this one ends")
         self.link.tell(duty=Duty.SERVANT, progressed=True, notice="")
         time.sleep(HEARTBEAT)  # So that the agent has read that, and replaces us at no cost.
         os._exit(1)

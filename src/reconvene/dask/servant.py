@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -21,6 +20,7 @@ from reconvene.dask import ucx
 from reconvene.dask.post import Post
 from reconvene.dask.scheduler import DISMISS
 from reconvene.dask.settings import CLOSE_DEADLINE, Settings, quietly
+from reconvene.processes import console
 from reconvene.wire.addresses import Endpoint, is_loopback
 
 # If the scheduler has died, that should be the job's news, and not our exit.
@@ -71,9 +71,7 @@ def serve(post: Post, settings: Settings, security: Security) -> int:
 
 
 def exit_now(status: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+    console.flush()
     os._exit(status)
 
 

@@ -19,8 +19,9 @@ from reconvene.launching.brief import Consignment, Manner, Stage, Work
 from reconvene.launching.group import GRACE
 from reconvene.launching.job import RANK_SCRIPT, Job
 from reconvene.launching.line import Phase, now
-from reconvene.launching.residents import STDERR, Console
+from reconvene.launching.residents import Console
 from reconvene.membership.model import LOOPBACK, Outcome
+from reconvene.processes.console import STDERR
 from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
 
@@ -170,11 +171,7 @@ class _Station(Console):
 
     def _open_barriers(self, job: Job) -> None:
         ranks = job.ranks.values()
-        for rank in ranks:
-            if rank.phase is Phase.READY:
-                rank.let_pass(Phase.RUNNING, faults=[])
-            elif rank.phase is Phase.RETURNED and self.is_released:
-                rank.let_pass(Phase.LEAVING)
+        job.open_barriers(after_the_function=self.is_released)
         through = (rank.phase >= Phase.RETURNED if rank.is_alive else rank.exit_code == 0 for rank in ranks)
         with self._lock:
             self._news.is_through = bool(ranks) and all(through)

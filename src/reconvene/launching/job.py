@@ -126,6 +126,14 @@ class Job:
             if key.fd in self._selector.get_map():
                 key.data()
 
+    def open_barriers(self, *, after_the_function: bool) -> None:
+        """For a caller that has no rank wait for another before the function, and plans no faults."""
+        for rank in self.ranks.values():
+            if rank.phase is Phase.READY:
+                rank.let_pass(Phase.RUNNING, faults=[])
+            elif rank.phase is Phase.RETURNED and after_the_function:
+                rank.let_pass(Phase.LEAVING)
+
     def excuse(self) -> None:
         self._order({"excuse": True})
 

@@ -17,7 +17,6 @@ from reconvene.launching import residents
 from reconvene.launching.brief import Consignment, Manner, Stage, Work
 from reconvene.launching.errors import GroupError
 from reconvene.launching.job import RANK_SCRIPT, Job
-from reconvene.launching.line import Phase
 from reconvene.launching.residents import Console
 from reconvene.membership.model import Outcome
 from reconvene.processes import with_local_rank
@@ -113,11 +112,7 @@ def launch_agent(
         with _passing_on_signals(config.signals_to_handle, job) as caught:
             while not (job.outcome or job.refusal):  # For as long as the job runs.
                 job.step(None)
-                for rank in job.ranks.values():
-                    if rank.phase is Phase.READY:
-                        rank.let_pass(Phase.RUNNING, faults=[])
-                    elif rank.phase is Phase.RETURNED:
-                        rank.let_pass(Phase.LEAVING)
+                job.open_barriers(after_the_function=True)
         if job.outcome is None:
             raise ValueError(job.refusal)
         if caught or job.outcome.status:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NoReturn
 from reconvene.launching import faults, imports, measuring, parcels, stacks
 from reconvene.launching.brief import Brief, Manner, Raised, Work
 from reconvene.launching.line import Line, Phase, now
-from reconvene.processes import run_path
+from reconvene.processes import console, run_path
 from reconvene.processes.parent import HANDED_OVER
 from reconvene.processes.status import LINK_VARIABLE
 from reconvene.processes.warm import heap
@@ -69,9 +69,7 @@ class Rank:
 
             reset_gloo_on_close()
         atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
+        console.flush()
         os._exit(self._status)
 
     def _work(self, work_file: BinaryIO, cleanup: contextlib.ExitStack) -> None:

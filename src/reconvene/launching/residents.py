@@ -14,8 +14,8 @@ from collections.abc import Iterator
 
 from reconvene.launching.line import now
 from reconvene.processes import python_calling
+from reconvene.processes.console import STDERR, STDOUT
 
-STDOUT, STDERR = 1, 2
 CHUNK = 1024 * 1024
 MAX_IDLE = 2
 # Beyond the job's own grace.

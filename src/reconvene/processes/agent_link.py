@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from reconvene.processes import link
+from reconvene.processes import link, threads
 from reconvene.processes.places import COLLECTIVES
 from reconvene.processes.status import Order, Place, Status
 
@@ -59,7 +59,7 @@ class AgentLink:
                 "in the agent's network namespace"
             ) from None
         self.tell()
-        threading.Thread(target=self._listen, name="reconvene-link", daemon=True).start()
+        threads.start_deaf("reconvene-link", self._listen)
 
     def tell(self, **changes: Any) -> None:
         with self._sending, contextlib.suppress(OSError):
@@ -92,8 +92,6 @@ class AgentLink:
         self._socket.close()
 
     def _listen(self) -> None:
-        # A handler must run in the thread that the signal wakes, which should be the user's.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
         readable = select.poll()
         readable.register(self._socket, select.POLLIN)
         blocked_at = None

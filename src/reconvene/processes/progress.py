@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import signal
 import sys
 import threading
 import time
@@ -11,7 +10,7 @@ from collections import Counter
 from types import FrameType
 
 from reconvene.membership.profiles import IN_A_COLLECTIVE, PROFILE_WINDOW
-from reconvene.processes import places, slate
+from reconvene.processes import places, slate, threads
 
 MEAN_PAUSE = 0.05
 MAX_PLACES = 8
@@ -30,11 +29,10 @@ def beat(*, is_first: bool = False) -> None:
         own.beat(is_first=is_first)
         is_sampled, _trainer = bool(_trainer), threading.get_ident()
         if not is_sampled:
-            threading.Thread(target=_sample, args=[own], name="reconvene-profile", daemon=True).start()
+            threads.start_deaf("reconvene-profile", lambda: _sample(own))
 
 
 def _sample(own: slate.Slate) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
     dice = random.Random()  # A steady beat could fall in step with the training's.
     while True:
         seen, until = Counter[str](), time.monotonic() + PROFILE_WINDOW

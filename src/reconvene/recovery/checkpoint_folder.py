@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from reconvene.processes.console import say
 from reconvene.recovery import checkpoint_format, exchange
-from reconvene.recovery.errors import RecoveryError, say
+from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.parts import Part
 from reconvene.recovery.records import Record
 
@@ -103,7 +104,7 @@ class CheckpointFolder:
         try:
             _together(group, lambda: self._see(draft))
             checkpoint_format.save(draft, staged, parts, group)
-            own = [*draft.glob(f"__{group.rank()}_*"), *draft.glob(".metadata" if is_first else MANIFEST)]
+            own = [*draft.glob(f"__{group.rank()}_*"), *[draft / ".metadata"] * is_first]
             digests = _together(group, lambda: ({path.name: _digest(path) for path in own}, list(parts)))
             files = {name: digest for each, _ in digests for name, digest in each.items()}
             names = sorted(name for _, each in digests for name in each)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
+from reconvene.processes.console import say
 from reconvene.recovery import records
 from reconvene.recovery.checkpoint_folder import Checkpoint, CheckpointFolder
-from reconvene.recovery.errors import RecoveryError, is_lost_connection, say
+from reconvene.recovery.errors import RecoveryError, is_lost_connection
 from reconvene.recovery.records import Record
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.state import Holdings

@@ -1,6 +1,5 @@
 """Telling a peer's loss from the user's own error."""
 
-import os
 import re
 
 import torch.distributed as dist
@@ -31,7 +30,3 @@ def is_lost_connection(error: BaseException) -> bool:
         seen.append(cause)
         cause = cause.__cause__
     return False
-
-
-def say(text: str) -> None:
-    os.write(2, f"reconvene: {text}\n".encode(errors="backslashreplace"))

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reconvene.recovery.errors import say
+from reconvene.processes.console import say
 from reconvene.recovery.members import Member
 from reconvene.recovery.parts import Part, Snapshot
 from reconvene.recovery.records import Record, forms_of

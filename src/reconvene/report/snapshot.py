@@ -28,7 +28,7 @@ class Snapshot(Struct, frozen=True):
     pid: int
     """Of the agent that tells this."""
     state: str
-    """forming, running, paused or recovering."""
+    """forming, running, paused, recovering or ending."""
     seconds: float
     nnodes: str
     generation: int

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from reconvene.launching.residents import STDOUT, Console
+from reconvene.launching.residents import Console
+from reconvene.processes.console import STDOUT
 from reconvene.testing.plugin import RETRIED
 
 FLAGS = ("--role=rank", "--tee=3")

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import NamedTuple
 
+from reconvene.errors import UsageError
+from reconvene.wire import addresses
+
 MAX_REQUEST = 8192
 MAX_CALLERS = 64
 DEADLINE = 5.0
@@ -22,6 +25,14 @@ class Response(NamedTuple):
     body: bytes
     kind: str = "application/json"
     status: HTTPStatus = HTTPStatus.OK
+
+
+def listen(host: str | None, port: int, purpose: str) -> socket.socket:
+    try:
+        return addresses.listen(host, port)
+    except OSError as error:
+        where = addresses.Endpoint(host, port) if host else f"port {port}"
+        raise UsageError(f"cannot {purpose} on {where}: {error.strerror}") from None
 
 
 async def serve(listener: socket.socket, respond: Callable[[Request], Response]) -> None:

@@ -20,8 +20,9 @@ from torch import Tensor
 from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.core import collectives, lanes, timeline
 from reconvene.horovod.core.negotiation import Key, Kind, Match, Negotiation, Request
+from reconvene.processes.console import say
 from reconvene.recovery import exchange
-from reconvene.recovery.errors import Interrupted, say
+from reconvene.recovery.errors import Interrupted
 from reconvene.recovery.runtime import Runtime
 
 MAX_FUSED = 64 * 1024 * 1024
