@@ -17,7 +17,7 @@ class Row:
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.theirs if 0 < self.theirs < math.inf else math.nan
+        return self.ours / self.theirs if self.theirs > 0 else math.nan
 
     @property
     def is_missed(self) -> bool:
@@ -34,7 +34,7 @@ class Row:
             self.measure,
             self._quantity(self.ours),
             f"{self.peer}: {self._quantity(self.theirs)}" if self.peer else "",
-            "" if math.isnan(self.ratio) else _rounded(self.ratio),
+            _rounded(self.ratio) if 0 < self.ratio < math.inf else "",
             ", ".join(targets) + ": **missed**" * self.is_missed,
         ]
 

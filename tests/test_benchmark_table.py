@@ -20,7 +20,7 @@ EMPTY = "Before.\n<!-- make bench -->\n<!-- end -->\nAfter.\n"
         (Row("m", math.inf, " s", at_most=1), ["did not finish", "", "", "1 s: **missed**"]),
         (
             Row("m", 1, " s", "p", math.inf, ratio_at_most=1),
-            ["1 s", "p: did not finish", "", "ratio 1: **missed**"],
+            ["1 s", "p: did not finish", "", "ratio 1"],
         ),
         (Row("m", 2015.4, " MB"), ["2,015 MB", "", "", ""]),
     ],

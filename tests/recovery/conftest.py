@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from tests.support import SCRIPTS
+from tests.support import DEADLINE, SCRIPTS, until
 
 PREAMBLE = """\
 import os, signal, sys, time
@@ -53,7 +53,9 @@ def assert_undisturbed(launch):
     def check(*jobs):
         ends = [record for job in jobs for record in job.events("end")]
         (steps,) = {record["steps"] for record in ends}
-        alone = launch(SCRIPTS / "regression.py", launcher=[sys.executable], env={"STEPS": str(steps)})
+        env = {"STEPS": str(steps), "OMP_NUM_THREADS": "1"}
+        alone = launch(SCRIPTS / "regression.py", launcher=[sys.executable], env=env)
+        until(lambda: not alone.running, alone.__str__, DEADLINE + steps / 10)  # A soak makes thousands.
         (expected,) = alone.ends_with(0).events("end")
         assert expected["steps"] == steps
         for record in ends:

@@ -91,6 +91,18 @@ LEFT_FOR_THE_END = {
     "a finalizer on a library's class": "lib.Cache.it = lib.Marker()",
     "a generator's finally": "lib.Cache.it = lib.marking(); next(lib.Cache.it)",
     "a finalizer that an exit handler makes": "lib.at_exit.append(lib.Marker)",
+    "a finalizer beside a class that cannot be hashed": (
+        "odd = type('Meta', (type,), {'__hash__': None})('Odd', (), {})(); lib.Cache.it = lib.Marker()"
+    ),
+    "a weak reference that ends with its target": (
+        "target = lib.Cache(); reference = weakref.ref(target, lib.mark); lib.mark()"
+    ),
+    "a thread that is building a tuple": (
+        "import threading; begun = threading.Event()\n"
+        "def build():\n"
+        "    while True: tuple(open('/dev/null').close() or begun.set() for _ in range(50))\n"
+        "threading.Thread(target=build, daemon=True).start(); begun.wait(); lib.mark()"
+    ),
     "a weak reference to a global": "it = lib.Cache(); lib.keep(weakref.ref(it, lib.mark))",
     "a weak reference to a library's global": "lib.it = lib.Cache(); lib.keep(weakref.ref(lib.it, lib.mark))",
 }

@@ -2,17 +2,20 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import io
 import os
 import stat
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterator
 
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
-# As it ends, Python empties the modules that are still held. That frees their contents without the collector.
+# The preloaded modules, if nothing in them has a finalizer. Python empties those that are still held at its
+# end, which frees their contents without the collector.
 _held: list[object] = []
 
 
@@ -22,14 +25,21 @@ def frozen_afterwards() -> Iterator[None]:
     thresholds = gc.get_threshold()
     paused = (0, *thresholds[1:])
     gc.set_threshold(*paused)
-    ours, preloaded = _awaiting_finalizers(), set[int]()
-    atexit.register(_thaw_if_it_would_show, preloaded)  # Before the libraries' handlers, to run after them.
+    ours = _awaiting_finalizers()
+    atexit.register(_thaw_unless_it_would_not_show)  # Before the libraries' handlers, to run after them.
     yield
     if gc.get_threshold() == paused:
         gc.set_threshold(*thresholds)
-    preloaded |= _awaiting_finalizers().keys() - ours.keys()
+    main = sys.modules["__main__"]
+    with contextlib.suppress(Exception):  # A library's metaclass may keep us from telling.
+        if _awaiting_finalizers().keys() <= ours.keys():
+            # Itself too, or emptying this module would let go of the rest.
+            _held.extend([_held, *(module for module in sys.modules.values() if module is not main)])
     leave_operators_registered()
     gc.freeze()  # Else each worker's first collection copies every page.
+    for scripts_own in (main, vars(main)):
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(scripts_own))
+        ctypes.pythonapi.PyObject_GC_Track(ctypes.py_object(scripts_own))
 
 
 def leave_operators_registered() -> None:
@@ -39,12 +49,19 @@ def leave_operators_registered() -> None:
             finalizer.atexit = False
 
 
-def _thaw_if_it_would_show(preloaded: set[int]) -> None:
+def _thaw_unless_it_would_not_show() -> None:
     """Collecting torch's objects is most of a worker's exit, and only frees what hangs on their cycles."""
-    if preloaded or _awaiting_finalizers() or _has_files_open():
-        gc.unfreeze()
-    else:
-        _held.extend([_held, *sys.modules.values()])  # Itself too, or emptying this module would let go.
+    with contextlib.suppress(Exception):
+        if _held and not (_has_other_threads() or _has_files_open() or _awaiting_finalizers()):
+            return
+    _held.clear()
+    gc.unfreeze()
+
+
+def _has_other_threads() -> bool:
+    """Listing all objects would break a tuple that one of them is building."""
+    ours = sum(thread.name.startswith("reconvene-") for thread in threading.enumerate())
+    return len(sys._current_frames()) > 1 + ours
 
 
 def _awaiting_finalizers() -> dict[int, object]:
@@ -66,12 +83,8 @@ def _is_spent(thing: object) -> bool:
 
 def _has_files_open() -> bool:
     """Compiled code may write them as its objects are freed. Those with no name have no later reader."""
-    try:
-        descriptors = [descriptor for descriptor in map(int, os.listdir("/proc/self/fd")) if descriptor > 2]
-    except OSError:
-        return True
-    for descriptor in descriptors:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if stat.S_ISREG((status := os.fstat(descriptor)).st_mode) and status.st_nlink:
+            if descriptor > 2 and stat.S_ISREG((status := os.fstat(descriptor)).st_mode) and status.st_nlink:
                 return True
     return False
