@@ -93,3 +93,28 @@ def test_a_caller_that_is_held_up_leaves_no_half_made_connection(network, launch
         """)  # fmt: skip
     job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
     assert "ERROR" not in job.err
+
+
+def test_a_call_that_is_being_taken_as_the_scheduler_closes_logs_nothing(network, launch, write):
+    script = write("job.py", """
+        import asyncio, ucxx, reconvene.dask
+
+        def hold_calls_until_closed(dask_scheduler):
+            from ucxx._lib_async import listener
+
+            async def slowly(real=listener.exchange_peer_info, **options):
+                told = await real(**options)
+                await dask_scheduler.finished()
+                return told
+
+            listener.exchange_peer_info = slowly
+
+        async def call_and_hang_up(host, port):
+            (await ucxx.create_endpoint(host, int(port))).abort()
+
+        with reconvene.dask.cluster(1, "ucx") as client:
+            client.run_on_scheduler(hold_calls_until_closed)
+            client.sync(call_and_hang_up, *client.scheduler.address.removeprefix("ucx://").split(":"))
+        """)  # fmt: skip
+    job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
+    assert job.err == ""

@@ -44,7 +44,7 @@ def serve(descriptor: int, configure: Configure) -> None:
             caller.setblocking(True)
             await Resident(caller, configure).serve()
 
-    asyncio.run(main())
+    asyncio.run(main(), debug=False)
 
 
 class RelayingStarter(Starter):

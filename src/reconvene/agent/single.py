@@ -48,7 +48,8 @@ def run(config: Config, hooks: Hooks, output: Output | None = None) -> int:
         log_folder = LogFolder(config)
         cleanup.callback(log_folder.tidy)
         cleanup.enter_context(terminal_restored())
-        return asyncio.run(_run(config, store_socket, log_folder, output or Output(), hooks, dashboard))
+        job = _run(config, store_socket, log_folder, output or Output(), hooks, dashboard)
+        return asyncio.run(job, debug=False)  # PYTHONDEVMODE is meant for the script.
 
 
 async def _run(

@@ -61,7 +61,7 @@ class Ending(NamedTuple):
 
 def conduct(plan: Plan, console: Console) -> Ending:
     allow_many_connections()
-    return asyncio.run(Conductor(plan, console).run())
+    return asyncio.run(Conductor(plan, console).run(), debug=False)
 
 
 class Conductor:

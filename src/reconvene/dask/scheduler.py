@@ -7,6 +7,7 @@ from collections.abc import Callable
 import distributed
 from distributed.core import Status
 
+from reconvene.dask import ucx
 from reconvene.dask.settings import CLOSE_DEADLINE
 from reconvene.membership.wording import some
 
@@ -16,7 +17,7 @@ LOOK_EVERY = 0.005
 logger = logging.getLogger("distributed.scheduler")
 
 
-class Scheduler(distributed.Scheduler):
+class Scheduler(distributed.Scheduler, ucx.StopsListenersLast):
     on_closing: Callable[[], None] = staticmethod(lambda: None)
     _ending: asyncio.Future[None] | None = None
 
@@ -35,6 +36,7 @@ class Scheduler(distributed.Scheduler):
             await asyncio.wait_for(super().close(reason=reason), CLOSE_DEADLINE)
         except TimeoutError:
             logger.warning("reconvene: the scheduler did not close within %g s", CLOSE_DEADLINE)
+        await self.see_last_calls_out()
 
     async def _dismiss_workers(self) -> None:
         """Also those that arrive meanwhile."""

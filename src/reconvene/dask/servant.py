@@ -27,7 +27,7 @@ from reconvene.wire.addresses import Endpoint, is_loopback
 SCHEDULERS_HEAD_START = 1.0
 
 
-class Worker(distributed.Worker):
+class Worker(distributed.Worker, ucx.StopsListenersLast):
     """Dask logs an error if a worker closes in the middle of a heartbeat."""
 
     on_registering: Callable[[], None] = staticmethod(lambda: None)
@@ -58,6 +58,7 @@ class Worker(distributed.Worker):
                 if beats := set(filter(None, self._beats)):
                     await asyncio.wait(beats)
                 await self.close(executor_wait=False, reason="reconvene-close")
+        await self.see_last_calls_out()
 
 
 def serve(post: Post, settings: Settings, security: Security) -> int:

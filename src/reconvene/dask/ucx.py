@@ -1,6 +1,7 @@
-"""Starting UCX, also on a host with no GPU."""
+"""Starting UCX, also on a host with no GPU, and stopping its listeners."""
 
 import asyncio
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -9,8 +10,11 @@ from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
+from distributed.core import Server
 
 _POOL_SIZES = ("distributed-ucxx.rmm.pool-size", "distributed.rmm.pool-size")
+LAST_CALLS = 3.0
+LOOK_EVERY = 0.005
 
 logger = logging.getLogger("distributed.comm")
 
@@ -42,6 +46,28 @@ def _finish_handshakes(ucxx: Any) -> None:
 
     ucxx.create_endpoint = call_to_the_end
     ucxx.create_listener = functools.partial(ucxx.create_listener, connect_timeout=patience)
+
+
+class StopsListenersLast(Server):
+    """UCX logs an error if a listener stops while it takes a call. A closed server hangs up on that."""
+
+    def _stop_listeners(self) -> None:
+        if not any(map(_is_in_a_call, self.listeners)):
+            super()._stop_listeners()
+
+    async def see_last_calls_out(self) -> None:
+        """After `close`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LAST_CALLS):
+                while any(map(_is_in_a_call, self.listeners)):
+                    await asyncio.sleep(LOOK_EVERY)
+        for listener in self.listeners:
+            if getattr(listener, "ucxx_server", None):
+                listener.stop()
+
+
+def _is_in_a_call(listener: object) -> bool:
+    return bool(getattr(getattr(listener, "ucxx_server", None), "active_clients", 0))
 
 
 def _has_gpu() -> bool:
