@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest --numprocesses=4 --dist=worksteal
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-kubernetes soak lint bench
+.PHONY: demo test test-slow test-kubernetes soak lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
 
-test: $(VENV)/.dev $(VENV)/ucx/.ready
-	$(BIN)/python -m pytest --numprocesses=3 $(ARGS)
+test: $(VENV)/.dev
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.dev $(VENV)/ucx/.ready
+	$(PYTEST) -m slow $(ARGS)
 
 test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
 	.ci/install containerd=containerd runc=runc busybox=busybox-static iptables=iptables etcd=etcd-server \

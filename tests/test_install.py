@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import ROOT, need
 
+pytestmark = pytest.mark.slow
+
 RANK_0_SERVES = """
     import os, socket, time
     assert os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "False"

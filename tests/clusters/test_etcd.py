@@ -8,6 +8,8 @@ import pytest
 from tests.support import SCRIPTS, until
 from tests.support.etcd import Etcd
 
+pytestmark = pytest.mark.slow
+
 ON_ETCD = "--rdzv-backend=etcd"
 SOON = "--rdzv-conf=last_call_timeout=0"
 

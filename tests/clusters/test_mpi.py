@@ -5,6 +5,8 @@ import pytest
 from tests.support import SCRIPTS, need
 from tests.support.jobs import RECONVENE
 
+pytestmark = pytest.mark.slow
+
 OPEN_MPI = ("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe")
 NAMES = ("host", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "total")
 

@@ -14,6 +14,8 @@ from tests.support.jobs import RECONVENE
 from tests.support.manual import blocks
 from tests.support.slurm import NODES, Slurm
 
+pytestmark = pytest.mark.slow
+
 PLACE = """
     import os, socket, kit
     names = "LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE WORLD_SIZE SLURM_PROCID".split()

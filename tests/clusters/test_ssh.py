@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import SCRIPTS, need, until
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = ["it's", 'a "b"', "$HOME `id` \\", "", "two\nlines", "*", "é;&|", "--hosts"]
 WAITING = "import kit\nkit.record()\nkit.wait_for('never')"
 

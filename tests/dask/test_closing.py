@@ -5,6 +5,8 @@ import pytest
 from tests.support import SCRIPTS, until
 from tests.support.ucx import WITHOUT_GPU, python_for
 
+pytestmark = pytest.mark.slow
+
 AT_ONCE = 3
 # One on UCX takes several times as long.
 UCX_SHARE = 0.4

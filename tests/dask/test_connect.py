@@ -147,6 +147,7 @@ def start(fleet, names, *arguments):
     return [fleet.start(name, "--nproc-per-node=2", command=(JOB, *arguments)) for name in names]
 
 
+@pytest.mark.slow
 def test_on_several_hosts_it_uses_the_rendezvous_network_and_outlives_a_host(fleet):
     fleet.network.plug(fleet.hosts["A"], "decoy", "aaa0", "192.168.9.1/24")
     fleet.configure("2:3")
@@ -164,6 +165,7 @@ def test_on_several_hosts_it_uses_the_rendezvous_network_and_outlives_a_host(fle
     assert "crossed 3" in job.out and len({record["pid"] for record in job.records()}) == 1
 
 
+@pytest.mark.slow
 def test_a_job_that_began_on_one_host_takes_in_another(fleet):
     fleet.configure("1:2", "--rdzv-conf=last_call_timeout=0")
     (job,) = start(fleet, "A")
@@ -183,6 +185,7 @@ def test_the_job_succeeds_when_rank_0_does_although_a_host_is_missing(fleet):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_rank_0_that_was_cut_off_returns_as_a_worker(fleet):
     fleet.configure("2:3")
     old, new, _ = start(fleet, "ABC")
@@ -203,6 +206,7 @@ def test_tls_on_several_hosts_needs_a_token(fleet):
     assert "needs RECONVENE_TOKEN" in fleet.agents["A"].err
 
 
+@pytest.mark.slow
 def test_over_ssh(cluster, launch, write):
     cluster.add("ab")
     write("done", "")

@@ -61,6 +61,7 @@ def client():
 
 
 @pytest.mark.parametrize("kind", ["nannies", "threads"])
+@pytest.mark.slow
 def test_ranks_are_ordinary_processes_spread_over_the_workers(network, launch, write, kind):
     job = launch(write("job.py", ON_A_LOCAL_CLUSTER), kind, launcher=[sys.executable], on=network.host("A"))
     assert (
@@ -69,6 +70,7 @@ def test_ranks_are_ordinary_processes_spread_over_the_workers(network, launch, w
 
 
 @pytest.mark.parametrize("loss", ["killed", "cut"])
+@pytest.mark.slow
 def test_an_elastic_function_recovers_from_a_lost_worker(network, launch, write, tmp_path, loss):
     hosts = dict(zip("SABC", network.hosts("SABC"), strict=True))
     address, dask = f"tcp://{hosts['S'].address}:8786", (sys.executable, "-m", "dask")

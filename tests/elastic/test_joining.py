@@ -30,6 +30,7 @@ def test_a_joiner_keeps_no_one_waiting_while_it_loads(fleet, write):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_spares_wait_loaded_fill_a_gap_in_place_and_end_with_the_job(fleet):
     fleet.form("AB", "2", busy=True)
     for name in "CD":
@@ -46,6 +47,7 @@ def test_spares_wait_loaded_fill_a_gap_in_place_and_end_with_the_job(fleet):
     assert fleet.starts(spare) == [] and "FAILED: rank 1" in fleet.agents[spare].err
 
 
+@pytest.mark.slow
 def test_a_spare_outwaits_the_join_timeout_and_its_going_disturbs_no_one(fleet):
     fleet.form("AB", "2")
     patient = fleet.start("C", "--rdzv-conf=join_timeout=5")
@@ -59,6 +61,7 @@ def test_a_spare_outwaits_the_join_timeout_and_its_going_disturbs_no_one(fleet):
     assert [fleet.starts(name) for name in "ABC"] == [[2], [2], []]
 
 
+@pytest.mark.slow
 def test_a_node_that_arrives_after_the_end_claims_no_success(fleet):
     fleet.form("AB", "2:3", "--rdzv-conf=last_call_timeout=0")
     fleet.finish()
@@ -67,6 +70,7 @@ def test_a_node_that_arrives_after_the_end_claims_no_success(fleet):
         assert latecomer.wait_for(f"gave up after 3 s waiting for {waited_for}") and not latecomer.out
 
 
+@pytest.mark.slow
 def test_another_script_with_the_default_id_is_never_a_spare(fleet, write):
     fleet.form("AB", "1:2")
     stranger = fleet.start("C", command=[write("other.py", "print('ran')")]).ends_with(2)
@@ -81,6 +85,7 @@ def test_another_script_with_the_default_id_is_never_a_spare(fleet, write):
     assert fleet.starts("B") == [2, 1]
 
 
+@pytest.mark.slow
 def test_the_example_resumes_from_its_checkpoint_as_the_job_shrinks_and_grows(fleet):
     example = [ROOT / "examples" / "train_lm.py", "--steps=1000000", "--checkpoint=state.pt"]
     fleet.configure("1:2")
@@ -95,6 +100,7 @@ def test_the_example_resumes_from_its_checkpoint_as_the_job_shrinks_and_grows(fl
 
 
 @pytest.mark.parametrize("nnodes", ["2:3", "2"])
+@pytest.mark.slow
 def test_a_node_left_over_from_an_earlier_job_neither_joins_nor_blocks_the_next(fleet, launch, write, nnodes):
     launch(launcher=[sys.executable, "-m", "reconvene", "serve"], on=fleet.hosts["D"]).wait_for("serving")
     fleet.endpoint = fleet.hosts["D"].address

@@ -90,6 +90,7 @@ def test_a_second_run_founded_in_a_partition_stops_and_joins_the_first(fleet):
 
 
 @pytest.mark.parametrize("victim", "AB", ids=["coordinator", "member"])
+@pytest.mark.slow
 def test_an_outage_is_ridden_out_when_the_job_needs_the_node(fleet, victim):
     fleet.form("ABC", "3", busy=True)
     fleet.cut(victim)
@@ -107,6 +108,7 @@ def test_an_outage_that_outlasts_the_join_timeout_ends_the_job_on_both_sides(fle
 
 
 @pytest.mark.parametrize(("victim", "rest"), [("A", "B"), ("B", "A")], ids=["coordinator", "member"])
+@pytest.mark.slow
 def test_a_goodbye_hands_over_even_if_the_host_then_vanishes(fleet, victim, rest):
     fleet.form("AB", "1:2", busy=True)
     leaver = fleet.agents.pop(victim)
@@ -118,6 +120,7 @@ def test_a_goodbye_hands_over_even_if_the_host_then_vanishes(fleet, victim, rest
     assert f"stopped by SIGTERM to {victim}" in fleet.agents[rest].err
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_of_a_node_is_a_goodbye_and_no_failure(fleet):
     fleet.form("ABC", "2:3", busy=True)
     leaver = fleet.agents.pop("B")
@@ -151,6 +154,7 @@ def test_a_frozen_node_is_left_out_and_rejoins_when_it_thaws(fleet):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_wrong_clock_and_an_overloaded_machine_evict_no_one(fleet, launch):
     need("faketime")
     fleet.configure("1:3")

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 
+@pytest.mark.slow
 def test_one_count_for_the_job_and_one_charge_for_an_incident(fleet):
     fleet.form("ABC", "3", "--max-restarts=2", busy=True)
     for restarts, name in enumerate("AB", 1):
@@ -15,6 +16,7 @@ def test_one_count_for_the_job_and_one_charge_for_an_incident(fleet):
     assert "exited with code 8, after 2 restarts" in fleet.agents["A"].err
 
 
+@pytest.mark.slow
 def test_five_preemptions_are_free_and_then_a_bug_is_charged(fleet):
     fleet.form("ABC", "2:3", "--max-restarts=1", busy=True)
     order = "ABC"

@@ -23,6 +23,7 @@ def test_a_job_takes_nodes_in_and_leaves_them_out_only_in_allowed_steps(fleet):
     assert {size for name in "CD" for size in fleet.starts(name)} == {2, 4}
 
 
+@pytest.mark.slow
 def test_a_job_that_recovers_keeps_to_them_too(fleet):
     fleet.configure("2:4", SIZES)
     jobs = [fleet.start(name, command=[SCRIPTS / "regression.py"], env={"PAUSE": "0.02"}) for name in "ABCD"]

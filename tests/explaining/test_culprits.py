@@ -89,6 +89,7 @@ def start(fleet, faults, *flags, env=(), **options_of_c):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_every_node_ends_with_the_true_culprit(fleet, name, round):
     case = CASES[name]
     with limited_to(900) if name == "out of memory" else contextlib.nullcontext(()) as prefix:
@@ -110,6 +111,7 @@ def test_of_two_failures_at_once_all_nodes_name_the_same_and_never_the_bystander
     assert re.match(r"rank 1 .* raised ValueError|rank 2 .* crashed", report), report
 
 
+@pytest.mark.slow
 def test_no_hosts_clock_has_a_say(fleet, round):
     need("faketime")
     fleet.configure("3")
@@ -120,6 +122,7 @@ def test_no_hosts_clock_has_a_say(fleet, round):
 
 
 @pytest.mark.parametrize("loss", ["cut", "killed"])
+@pytest.mark.slow
 def test_a_lost_node_is_named_on_the_others(fleet, loss, round):
     fleet.configure("3", "--rdzv-conf=join_timeout=15")
     for name in "ABC":
@@ -133,6 +136,7 @@ def test_a_lost_node_is_named_on_the_others(fleet, loss, round):
         )
 
 
+@pytest.mark.slow
 def test_a_traceback_that_went_to_a_terminal_reaches_the_other_nodes(fleet, round):
     ours, theirs = pty.openpty()
     try:

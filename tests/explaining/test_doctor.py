@@ -42,6 +42,7 @@ def test_on_one_machine_it_takes_runs_flags_and_does_not_run_the_script(launch, 
     assert "0 errors" in job.out and launch("ran", launcher=["test", "-e"]).wait() == 1
 
 
+@pytest.mark.slow
 def test_healthy_nodes_pass_every_check_beside_their_running_job(fleet, launch):
     store = fleet.form("AB", "2:3")
     flags = ("--nnodes=3", "--rdzv-backend=c10d", f"--rdzv-endpoint={fleet.endpoint}")
@@ -57,6 +58,7 @@ def test_healthy_nodes_pass_every_check_beside_their_running_job(fleet, launch):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_broken_link_that_the_endpoint_has_no_part_in_is_named_on_every_node(fleet):
     drop(fleet.hosts["C"], f"ip saddr {fleet.hosts['B'].address} tcp flags syn / syn,ack")
     for shown in examine(fleet, status=1):
@@ -64,6 +66,7 @@ def test_a_broken_link_that_the_endpoint_has_no_part_in_is_named_on_every_node(f
         assert "mend: allow TCP on all ports from B to C" in shown and "1 error," in shown
 
 
+@pytest.mark.slow
 def test_a_node_behind_a_firewall_is_named_in_place_of_its_links(fleet):
     drop(fleet.hosts["C"], 'iifname != "lo" tcp flags syn / syn,ack')
     assert all(
@@ -71,11 +74,13 @@ def test_a_node_behind_a_firewall_is_named_in_place_of_its_links(fleet):
     )
 
 
+@pytest.mark.slow
 def test_a_link_that_loses_large_packets_is_told_from_a_closed_one(fleet):
     drop(fleet.hosts["C"], f"ip saddr {fleet.hosts['B'].address} ip length > 1000")
     assert "mend: lower the MTU from B to C" in examine(fleet, status=1)[0]
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_a_warning(fleet):
     need("tc")
     fleet.hosts["B"].run("tc qdisc add dev eth0 root tbf rate 8mbit burst 64kb latency 1s")
@@ -88,6 +93,7 @@ def test_a_slow_link_is_a_warning(fleet):
     assert "A cannot read absent.py" in shown
 
 
+@pytest.mark.slow
 def test_what_is_wrong_on_one_node_names_that_node(fleet, write):
     write("old/sitecustomize.py", "import platform\nplatform.python_version = lambda: '3.11.0'")
     (shown, *_) = examine(
@@ -126,6 +132,7 @@ def test_a_node_that_never_comes_is_missed(fleet):
     assert "1 of 2 nodes here" in job.err and "did not form" in job.out
 
 
+@pytest.mark.slow
 def test_over_ssh_it_reports_once(cluster, launch):
     cluster.add("ab")
     job = launch("-H", "a:1,b:1", SCRIPTS / "member.py", launcher=DOCTOR, on=cluster.desk).ends_with(0)

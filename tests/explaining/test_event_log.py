@@ -63,6 +63,7 @@ def test_each_node_has_the_whole_story_also_after_its_coordinator_is_killed(flee
         )
 
 
+@pytest.mark.slow
 def test_the_time_that_a_hang_took_counts_as_lost(launch, write, tmp_path):
     job = launch("--nproc-per-node=2", "--max-restarts=1", "--hang-timeout=4", SCRIPTS / "beating.py")
     until((tmp_path / "stepped").exists, job.__str__)

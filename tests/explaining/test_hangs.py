@@ -62,6 +62,7 @@ def test_once_a_worker_has_beaten_its_output_is_no_progress(launch, write):
     ],
     ids=["one rank beats", "it writes", "its stack moves", "it computes"],
 )
+@pytest.mark.slow
 def test_a_job_that_works_for_longer_than_the_timeout_is_left_alone(launch, write, work):
     loop = f"end = time.monotonic() + 7\nwhile time.monotonic() < end:\n    time.sleep(0.05)\n    {work}\n"
     script = write("job.py", f"import hashlib, time, kit, reconvene as rc\n{loop}")
@@ -73,6 +74,7 @@ def test_when_all_stand_at_one_place_none_is_blamed(launch, write):
     assert "and no rank stands out\n  ranks 0-2: not in a collective\n    job.py:2" in job.ends_with(203).err
 
 
+@pytest.mark.slow
 def test_stacks_are_found_under_a_shell_and_a_program_that_has_none_hangs_too(launch, write):
     script = write("job.py", "import signal\nsignal.pause()")
     wrapped = launch("--hang-timeout=2", "--no-python", "sh", "-c", f"{sys.executable} {script}; true")
@@ -87,6 +89,7 @@ def test_a_heartbeat_needs_neither_a_launcher_nor_torch(launch):
     launch("-c", code, launcher=[sys.executable]).ends_with(0)
 
 
+@pytest.mark.slow
 def test_a_persistent_straggler_is_named_on_every_node_and_in_the_status(fleet, launch):
     fleet.configure("3")
     for name in "ABC":

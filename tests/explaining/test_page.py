@@ -13,6 +13,8 @@ from tests.support import SCRIPTS
 from tests.support.browser import page_on
 from tests.support.jobs import COMMAND
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</script><img src=x onerror=\"document.title='owned'\"><!-- {policy}"
 FETCH = """
 import sys, urllib.request as u

@@ -25,6 +25,7 @@ def jobs(command):
     return json.loads(command.ends_with(0).out)
 
 
+@pytest.mark.slow
 def test_it_finds_this_machines_jobs_and_chooses_among_them(network, launch, status, write):
     host = network.host("A")
     assert "no job of yours runs" in status(on=host).ends_with(1).err
@@ -72,6 +73,7 @@ def test_it_says_who_is_awaited(fleet, status):
     assert "forming" in shown and re.search(r"waiting for +more nodes: 1 of 2 nodes here \(A\)", shown)
 
 
+@pytest.mark.slow
 def test_through_etcd(fleet, status, tmp_path):
     with contextlib.closing(Etcd(fleet.network, tmp_path / "etcd")) as etcd:
         etcd.start()
@@ -114,6 +116,7 @@ def test_a_workers_text_stays_text(network, launch, status, write):
     assert "\x1b" not in shown + status("--json", on=host).ends_with(0).out
 
 
+@pytest.mark.slow
 def test_watching_goes_on_until_it_is_interrupted(network, launch, status):
     ours, theirs = pty.openpty()
     with open(ours, "rb", 0) as screen, open(theirs, "wb") as terminal:

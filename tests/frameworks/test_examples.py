@@ -14,6 +14,8 @@ import torch
 from reconvene.frameworks.files import is_whole
 from tests.support import ROOT, unavailable
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 FOREVER = "--steps=100000000"
 # Has rank 1 kill itself in its first life, just before this optimizer step. Workers run it unawares.

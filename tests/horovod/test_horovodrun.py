@@ -88,6 +88,7 @@ def test_one_failure_stops_all_and_the_status_is_1(horovodrun, cluster, write):
 
 
 @pytest.mark.parametrize("python", [[PYTHON], [PYTHON, "-O"]], ids=["warm", "any command"])
+@pytest.mark.slow
 def test_horovod_can_be_imported_under_pytest_too_but_only_there(horovodrun, launch, write, python):
     write("test_it.py", """
         import pytest, torch
@@ -167,6 +168,7 @@ def test_a_discovery_that_never_has_enough(horovodrun, script, env, status, word
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
 @pytest.mark.parametrize("work", ["sleep", "use their sets"])
+@pytest.mark.slow
 def test_a_terminated_worker_takes_no_other_with_it(horovodrun, network, write, victim, work):
     script = write("s.py", f"""
         import os, time, torch, horovod.torch as hvd, kit
@@ -221,6 +223,7 @@ def test_one_host_grows_and_shrinks_by_slots_and_waits_at_its_minimum(horovodrun
 
 
 @pytest.mark.parametrize(("listed", "size"), [("localhost:1", 1), ("127.0.0.1:2", 2)])
+@pytest.mark.slow
 def test_the_only_agent_hands_over_to_its_heir_and_no_step_has_too_many(
     horovodrun, network, tmp_path, listed, size
 ):
@@ -236,6 +239,7 @@ def test_the_only_agent_hands_over_to_its_heir_and_no_step_has_too_many(
     assert max(record["size"] for record in records(job, "step")) == 2
 
 
+@pytest.mark.slow
 def test_an_elastic_job_grows_and_shrinks_across_ssh_hosts_and_loses_no_sample(horovodrun, cluster, tmp_path):
     cluster.add("abc")
     list_hosts(tmp_path, "a\nb:1")
@@ -262,6 +266,7 @@ def test_an_elastic_job_grows_and_shrinks_across_ssh_hosts_and_loses_no_sample(h
     assert [record["whole"] for record in records(job.ends_with(0), "end")] == [True] * 2
 
 
+@pytest.mark.slow
 def test_below_its_minimum_a_job_waits_and_then_gives_up(horovodrun, cluster):
     cluster.add("ab")
     job = horovodrun(
@@ -273,6 +278,7 @@ def test_below_its_minimum_a_job_waits_and_then_gives_up(horovodrun, cluster):
     assert len(records(job, "enter")) == 3
 
 
+@pytest.mark.slow
 def test_one_reset_more_than_the_limit_fails_the_job(horovodrun):
     job = horovodrun("-np", 2, "--min-np", 1, "--reset-limit", 1, *EPOCH)
     first = settle(job, 2)
@@ -283,6 +289,7 @@ def test_one_reset_more_than_the_limit_fails_the_job(horovodrun):
 
 
 @pytest.mark.parametrize("ranks", ["0, 1", "0,"], ids=["all", "one, before it ever commits"])
+@pytest.mark.slow
 def test_a_bug_ends_an_elastic_job(horovodrun, write, ranks):
     script = write("s.py", f"""
         import horovod.torch as hvd, reconvene as rc
@@ -298,6 +305,7 @@ def test_a_bug_ends_an_elastic_job(horovodrun, write, ranks):
     assert "a bug" in horovodrun("-np", 2, "--min-np", 2, PYTHON, script).ends_with(1).err
 
 
+@pytest.mark.slow
 def test_horovod_run_on_other_hosts(cluster, launch, write):
     cluster.add("a")
     launch(write("s.py", """

@@ -11,6 +11,7 @@ from tests.support import until, without_waits
 PYTHON = (sys.executable,)
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_no_torch_of_its_own(launch, write):
     job = launch(write("s.py", """
         import io, os, sys
@@ -35,6 +36,7 @@ def test_a_script_needs_no_guard_and_no_torch_of_its_own(launch, write):
     assert (job.out, without_waits(job.err), job.processes()) == ("top\n", "", [])
 
 
+@pytest.mark.slow
 def test_a_caller_whose_openmp_threads_and_cuda_would_break_a_fork(launch, write):
     launch(write("s.py", """
         import torch
@@ -72,6 +74,7 @@ def test_a_notebooks_cell_has_its_output_and_its_source_in_a_traceback(launch, w
     assert job.err.endswith("ZeroDivisionError: division by zero\n")
 
 
+@pytest.mark.slow
 def test_a_scripts_cached_functions_and_spawned_loader_workers(launch, write):
     launch(write("s.py", """
         import functools, torch

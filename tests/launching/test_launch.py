@@ -144,6 +144,7 @@ def test_output_goes_to_the_callers_streams(capsys):
     assert (sorted(out.split()), without_waits(err)) == (["é0", "é1"], "low\nlow\n")
 
 
+@pytest.mark.slow
 def test_threads_may_launch_at_once():
     with concurrent.futures.ThreadPoolExecutor() as pool:
         futures = [pool.submit(rc.launch, total, value, nproc=2) for value in (1, 2, 3)]
@@ -358,6 +359,7 @@ def test_a_function_that_fails_runs_once(tmp_path):
 
 
 @pytest.mark.parametrize("generations_up", [1, 2, 3], ids=["incubator", "keeper", "agent"])
+@pytest.mark.slow
 def test_the_loss_of_our_own_processes_fails_one_group_at_most(generations_up):
     def ancestor():
         return psutil.Process().parents()[generations_up - 1].pid

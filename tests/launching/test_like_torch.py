@@ -50,6 +50,7 @@ def test_a_function_forms_its_own_group(config, kind):
 
 
 @pytest.mark.parametrize("backend", ["c10d", "static"])
+@pytest.mark.slow
 def test_each_node_returns_its_own_ranks(config, port, backend):
     def node(rank):
         meeting = {
@@ -76,6 +77,7 @@ def test_a_program_with_logs_and_without_the_rules_of_the_command_line(config, t
     assert [path.read_text() for path in tmp_path.glob("*/attempt_0/0/stdout.log")] == ["r 0 unset\n"]
 
 
+@pytest.mark.slow
 def test_restarts_and_then_torchs_own_error(config):
     def fail(until):
         total("")

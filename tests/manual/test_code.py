@@ -30,6 +30,7 @@ def test_no_block_is_left_out():
     }
 
 
+@pytest.mark.slow
 def test_the_tests_pass(write, launch):
     (readmes,), dasks = code("README.md"), code("dask")[2]
     renamed = [text.replace("test_sum", f"test_{number}") for number, text in enumerate([readmes, dasks])]
@@ -39,12 +40,14 @@ def test_the_tests_pass(write, launch):
     assert "= 7 passed in" in job.ends_with(0).out
 
 
+@pytest.mark.slow
 def test_the_launches_run(write, launch):
     job = launch(write("s.py", "\n".join(code("launch"))), launcher=PYTHON).ends_with(0)
     assert job.out == f"[{', '.join(['tensor([60])'] * 4)}]\n{{0: 'rank 0', 1: 'rank 1'}}\n"
     assert without_waits(job.err) == ""
 
 
+@pytest.mark.slow
 def test_the_dask_scripts_run(launch, write):
     job, local, _, group = code("dask")
     assert launch("--nproc-per-node=3", write("job.py", job)).ends_with(0).out == "285\n"

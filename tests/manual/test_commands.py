@@ -79,6 +79,7 @@ def test_on_one_node(shell, set_up, line):
 
 
 @each("nodes")
+@pytest.mark.slow
 def test_on_every_node(shell, network, tmp_path, set_up, line):
     need("openssl")
     hosts = network.hosts(["head", "b", "c", "d"][: number_after("--nnodes", line, 0)])
@@ -103,6 +104,7 @@ def test_on_every_node(shell, network, tmp_path, set_up, line):
 
 
 @each("ssh")
+@pytest.mark.slow
 def test_over_ssh(shell, cluster, write, tmp_path, set_up, line):
     cluster.add("ab")
     write("hosts", "a\nb\n")
@@ -111,6 +113,7 @@ def test_over_ssh(shell, cluster, write, tmp_path, set_up, line):
 
 
 @each("mpirun")
+@pytest.mark.slow
 def test_under_mpirun(shell, cluster, tmp_path, set_up, line):
     need("mpirun.openmpi", "openssl")
     cluster.add("ab")
@@ -146,6 +149,7 @@ def test_writing_a_manifest(shell, tmp_path, set_up, line):
 
 
 @each("simulator")
+@pytest.mark.slow
 def test_simulating(shell, set_up, line):
     fewer = re.sub(r"--seeds \d+", "", line) + " --seeds 3"
     assert shell(fewer, f"{set_up}\ncd {ROOT}").ends_with(0).out

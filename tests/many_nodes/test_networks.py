@@ -15,6 +15,7 @@ def assert_one_group(jobs, interfaces, master):
     assert {record["MASTER_ADDR"] for record in records} == {master}
 
 
+@pytest.mark.slow
 def test_the_example_trains_across_three_hosts_of_different_sizes(network, launch):
     hosts = network.hosts("ABC")
     flags = ["--nnodes=3", "--rdzv-backend=c10d", f"--rdzv-endpoint={hosts[1].address}"]
@@ -28,6 +29,7 @@ def test_the_example_trains_across_three_hosts_of_different_sizes(network, launc
     assert first > middle > last
 
 
+@pytest.mark.slow
 def test_own_names_that_map_to_loopback_or_to_nothing(network, c10d):
     a, b, c = network.hosts("ABC")
     a.learn("A", "127.0.1.1")
@@ -53,6 +55,7 @@ def test_workers_use_the_network_that_the_rendezvous_worked_on(network, c10d):
     )
 
 
+@pytest.mark.slow
 def test_local_addr_chooses_another_network(network, c10d):
     a, b = hosts = network.hosts("AB")
     for number, host in enumerate(hosts, 1):
@@ -63,6 +66,7 @@ def test_local_addr_chooses_another_network(network, c10d):
     assert_one_group(jobs, ["fast0"] * 2, "10.99.0.1")
 
 
+@pytest.mark.slow
 def test_ipv6_only(network, static):
     hosts = network.hosts("AB", ipv6=True)
     jobs = [static("fd77::1", 2, rank, script="all_reduce.py", on=host) for rank, host in enumerate(hosts)]
@@ -100,6 +104,7 @@ def test_the_last_error_says_what_the_wait_was_for(network, c10d, endpoint, obst
     assert re.match(f"reconvene: gave up after 4 s waiting for {obstacle}", last)
 
 
+@pytest.mark.slow
 def test_a_resolver_that_drops_packets_is_never_asked(network, c10d, launch):
     a, b = hosts = network.hosts("AB")
     for host in hosts:
@@ -130,6 +135,7 @@ def test_a_loopback_endpoint_with_a_second_host_names_both(network, static):
         )
 
 
+@pytest.mark.slow
 def test_a_hard_coded_store_address_works_across_hosts_and_restarts(network, static, write):
     hosts = network.hosts("AB")
     script = write(

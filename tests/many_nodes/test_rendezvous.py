@@ -20,6 +20,7 @@ def endpoint(port):
     return f"127.0.0.1:{port}"
 
 
+@pytest.mark.slow
 def test_ranks_and_roles_of_unequal_nodes_are_torchruns(static, port):
     def ranks(**launcher):
         jobs = [
@@ -43,6 +44,7 @@ def test_ranks_and_roles_of_unequal_nodes_are_torchruns(static, port):
     assert ours == ranks(launcher=TORCHRUN)
 
 
+@pytest.mark.slow
 def test_jobs_that_share_an_endpoint_outlive_the_one_that_served_it(c10d, endpoint, tmp_path):
     def start(name, **options):
         return c10d(endpoint, 2, f"--rdzv-id={name}", env={"HOLD": name, "RECONVENE_TOKEN": name}, **options)

@@ -84,6 +84,7 @@ def test_a_malformed_error_file_does_not_hide_the_failure(launch, write, content
 
 
 @pytest.mark.parametrize("flag", ["--standalone", "--no-warm", "--master-port={}"])
+@pytest.mark.slow
 def test_each_restart_gets_a_fresh_store(launch, write, tmp_path, port, flag):
     script = write(
         "flaky.py",

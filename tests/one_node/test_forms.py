@@ -110,6 +110,7 @@ def test_one_node_listens_on_loopback_only_and_the_agent_holds_no_torch(launch, 
 
 
 @pytest.mark.parametrize("flags", ["--rdzv-backend=c10d --rdzv-endpoint=localhost:{}", "--master-port={}"])
+@pytest.mark.slow
 def test_jobs_on_one_port_do_not_end_with_the_first(launch, tmp_path, port, flags):
     jobs = []
     for name in ("first", "second"):

@@ -77,6 +77,7 @@ def test_logs_have_the_same_layout_and_content(launch, write, tmp_path):
     assert ours[0]["attempt_0/filtered_stdout.log"] == ["[r0]:out 0 loss, fine", "[r1]:out 1 loss, fine"]
 
 
+@pytest.mark.slow
 def test_a_recorded_error_reaches_the_agents_own_error_file(launch, write, tmp_path):
     script = write(
         "fail.py",
@@ -101,6 +102,7 @@ def test_a_recorded_error_reaches_the_agents_own_error_file(launch, write, tmp_p
     assert records[1]["errorCode"] == 1
 
 
+@pytest.mark.slow
 def test_the_example_has_the_same_falling_losses(launch):
     words = ["--nproc-per-node=2", SCRIPTS.parents[1] / "examples" / "train_lm.py", "--steps=40"]
     ours = launch(*words).ends_with(0)

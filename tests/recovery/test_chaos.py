@@ -13,7 +13,8 @@ from tests.support import SCRIPTS, until
 REGRESSION = SCRIPTS / "regression.py"
 ENDLESS = ["--max-restarts=100000", "--max-backoff=0"]
 QUICK = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=2"
-pytestmark = pytest.mark.timeout(0)  # Each wait is bounded, and their number is the caller's choice.
+# Each wait is bounded, and their number is the caller's choice.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]
 
 
 class Log:

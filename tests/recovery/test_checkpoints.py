@@ -36,6 +36,7 @@ def commits(folder):
     return sorted(int(path.name[7:]) for path in folder.glob("commit-*") if path.name[7:].isdigit())
 
 
+@pytest.mark.slow
 def test_the_last_few_are_kept_and_resumed_at_any_size(train, saved, tmp_path, assert_undisturbed):
     train(3, 45, every=10).ends_with(0)
     assert commits(saved) == [30, 40, 45] and len(list(saved.iterdir())) == 3
@@ -71,6 +72,7 @@ def flip_a_bit(path):
         ("reconvene.json", lambda path: path.write_text("[]"), "reconvene.json cannot be understood"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_one_is_named_and_set_aside_and_the_one_before_is_used(
     train, saved, file, damage, complaint
 ):
@@ -84,6 +86,7 @@ def test_a_damaged_one_is_named_and_set_aside_and_the_one_before_is_used(
 @pytest.mark.parametrize(
     ("change", "complaint"), [({"format": 2}, "from a newer reconvene"), ({"files": {}}, "every checkpoint")]
 )
+@pytest.mark.slow
 def test_training_never_starts_anew_over_checkpoints_that_it_cannot_read(train, saved, change, complaint):
     shutil.copytree(FORMAT_1, saved)
     for manifest in saved.glob("*/reconvene.json"):
@@ -126,6 +129,7 @@ def test_a_kill_during_a_save_leaves_the_last_whole_one(run, saved):
     assert not list(saved.glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_timed_one_catches_ranks_that_drift_apart_at_one_commit(run, saved):
     text = """
         rc.init()
@@ -153,6 +157,7 @@ def test_a_timed_one_catches_ranks_that_drift_apart_at_one_commit(run, saved):
     assert [(record["steps"], record["commits"]) for record in entries] == [(timed[-1], timed[-1])] * 3
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_no_training_but_fails_the_last_save(train, saved):
     job = train(2, 45, prefix=("sh", "-c", 'ulimit -f 8; exec "$@" >/dev/null', "-"), stderr=subprocess.PIPE)
     said = job.process.communicate()[1].decode()
@@ -201,6 +206,7 @@ SHARDED = """
 """
 
 
+@pytest.mark.slow
 def test_sharded_state_comes_back_from_a_checkpoint_at_any_size(run):
     (expected,) = run(1, text=SHARDED, env={"FOLDER": "other", "STEPS": "16"}).ends_with(0).events("end")
     job = run(3, "--max-restarts=1", text=SHARDED, env={"FOLDER": "saved", "STEPS": "9"}).ends_with(0)
@@ -226,6 +232,7 @@ def test_a_sharded_job_saves_before_it_grows(fleet, script):
     assert joiner.events("enter")[0]["steps"] > 0
 
 
+@pytest.mark.slow
 def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
     run(2, "--max-restarts=1", text="""
         rc.init()
@@ -247,12 +254,14 @@ def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
     assert commits(saved) == [3]
 
 
+@pytest.mark.slow
 def test_a_kill_between_the_renames_that_replace_one_loses_nothing(train, saved):
     shutil.copytree(FORMAT_1, saved)
     (saved / "commit-000000040").rename(saved / "commit-000000040.replaced")
     assert train(0, 41).ends_with(0).events("enter")[0]["steps"] == 40
 
 
+@pytest.mark.slow
 def test_the_part_of_an_inactive_set_is_kept_until_the_set_is_back(run, saved):
     text = """
         rc.init()

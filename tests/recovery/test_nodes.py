@@ -16,6 +16,7 @@ def enters(fleet, name, size):
     )
 
 
+@pytest.mark.slow
 def test_resizing_in_mid_epoch_with_prefetching_loses_and_repeats_no_sample(fleet, assert_undisturbed):
     def start(name):
         jobs.append(
@@ -86,6 +87,7 @@ def test_a_joiner_sets_up_while_the_rest_train_and_no_uncommitted_work_is_lost(f
     assert steps == list(range(fleet.agents["B"].events("end")[0]["steps"]))
 
 
+@pytest.mark.slow
 def test_a_fixed_size_job_keeps_its_workers_while_it_waits_for_a_new_node(fleet, assert_undisturbed):
     fleet.configure(2)
     for name in "AB":
@@ -130,6 +132,7 @@ STOPPING = """
     [("2", signal.SIGTERM, 45), ("1:2", signal.SIGUSR1, 0)],
     ids=["TERM", "chosen"],
 )
+@pytest.mark.slow
 def test_all_stop_at_one_commit_and_save_within_the_grace(fleet, script, tmp_path, nnodes, signum, saving):
     fleet.configure(nnodes, "--shutdown-timeout=120", "--checkpoint-signal=USR1", "--nproc-per-node=2")
     agents = [fleet.start(name, command=[script(STOPPING)], env={"SAVING": str(saving)}) for name in "AB"]
@@ -157,6 +160,7 @@ def test_a_save_that_outlasts_the_grace_is_given_up_and_says_so(run):
     assert "did not stop and save within 2 s" in job.ends_with(143).err
 
 
+@pytest.mark.slow
 def test_a_death_during_a_preemption_is_recovered_from_so_that_the_save_happens(run, tmp_path):
     text = STOPPING.replace('time.sleep(float(os.environ["SAVING"]))', "rc.slot() and once('died') and die()")
     job = run(2, "--max-restarts=1", text=text)

@@ -12,6 +12,7 @@ from tests.support import until
 @pytest.mark.parametrize(
     "work", ["time.sleep(0.05)", "pair.included() and total(1, pair.group)"], ids=["sleep", "use"]
 )
+@pytest.mark.slow
 def test_a_set_shrinks_to_its_survivors_and_a_replacement_inherits_the_place(run, tmp_path, victim, work):
     job = run(3, "--max-restarts=1", "--min-workers=2", text=f"""
         rc.init()
@@ -80,6 +81,7 @@ def test_the_state_of_an_emptied_set_starts_again_and_says_so(run, saving, value
     assert f"no member of ProcessSet([1]) has survived, so its state starts again from {origin}" in job.err
 
 
+@pytest.mark.slow
 def test_a_rule_gives_one_set_per_host_and_a_new_node_inherits_vacant_slots(fleet, script):
     command = [script("""
         rc.init()
@@ -116,6 +118,7 @@ def test_a_rule_gives_one_set_per_host_and_a_new_node_inherits_vacant_slots(flee
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_sets_that_have_drifted_apart_are_named(run):
     job = run(3, "--max-restarts=1", text="""
         rc.init()

@@ -14,6 +14,7 @@ from tests.support.jobs import RECONVENE, TORCHRUN
 @pytest.mark.parametrize(
     "launcher", [RECONVENE, (*RECONVENE, "--no-warm"), TORCHRUN], ids=["warm", "cold", "torchrun"]
 )
+@pytest.mark.slow
 def test_one_script_runs_under_every_launcher(launch, assert_undisturbed, launcher):
     env = {"STEPS": "45", "CHECKPOINTS": "saved", "EVERY": "20"}
     job = launch("--standalone", "--nproc-per-node=3", SCRIPTS / "regression.py", launcher=launcher, env=env)
@@ -21,6 +22,7 @@ def test_one_script_runs_under_every_launcher(launch, assert_undisturbed, launch
     assert_undisturbed(job)
 
 
+@pytest.mark.slow
 def test_the_demo_kills_a_worker_and_ends_as_without_the_kill(launch):
     words = [ROOT / "examples" / "elastic_lm.py", "--steps=24", "--kill-at=12"]
     job = launch("--nproc-per-node=3", "--max-restarts=1", *words).ends_with(0)
@@ -141,6 +143,7 @@ def test_recoveries_count_against_max_restarts_and_a_traceback_has_one_prefix(ru
     assert "[rank0]: KeyError: 'bug'" in job.err and "]: [rank" not in job.err
 
 
+@pytest.mark.slow
 def test_an_error_on_every_rank_is_charged_once_and_all_start_again(run):
     job = run(3, "--max-restarts=1", text="""
         rc.init()
@@ -156,6 +159,7 @@ def test_an_error_on_every_rank_is_charged_once_and_all_start_again(run):
     assert [record["total"] for record in job.ends_with(0).events("end")] == [3] * 3
 
 
+@pytest.mark.slow
 def test_a_connection_that_breaks_with_no_death_is_recovered_from_and_charged(run):
     job = run(2, "--max-restarts=1", text="""
         import psutil, socket
@@ -177,6 +181,7 @@ def test_a_connection_that_breaks_with_no_death_is_recovered_from_and_charged(ru
     assert len(job.events("start")) == 2 and "lost its connection to a peer; recovery 1 of 1" in job.err
 
 
+@pytest.mark.slow
 def test_a_busy_worker_is_awaited_past_every_deadline_and_named(run, tmp_path):
     job = run(2, "--max-restarts=1", "--shutdown-timeout=1", "--rdzv-conf=join_timeout=15", text="""
         rc.init()
@@ -197,6 +202,7 @@ def test_a_busy_worker_is_awaited_past_every_deadline_and_named(run, tmp_path):
     assert (len(job.events("start")), len(job.events("slept"))) == (3, 1)
 
 
+@pytest.mark.slow
 def test_a_worker_stuck_in_a_teardown_is_replaced_at_no_cost(run):
     job = run(3, "--max-restarts=1", text="""
         rc.init()
@@ -226,6 +232,7 @@ def test_a_worker_stuck_in_a_teardown_is_replaced_at_no_cost(run):
         "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))",
     ],
 )
+@pytest.mark.slow
 def test_a_collective_before_the_function_gets_a_clear_error_in_a_replacement(run, call):
     job = run(2, "--max-restarts=1", text=f"""
         rc.init()
@@ -243,6 +250,7 @@ def test_a_collective_before_the_function_gets_a_clear_error_in_a_replacement(ru
     assert re.search(r"FAILED: rank 1 (.|\n)*before the @rc.elastic function", job.ends_with(1).err)
 
 
+@pytest.mark.slow
 def test_a_death_during_set_up_starts_all_again_so_its_collectives_work(run):
     job = run(3, "--max-restarts=1", text="""
         rc.init()
@@ -255,6 +263,7 @@ def test_a_death_during_set_up_starts_all_again_so_its_collectives_work(run):
     assert [record["total"] for record in job.ends_with(0).events("end")] == [3] * 3
 
 
+@pytest.mark.slow
 def test_with_min_workers_the_rest_go_on_while_a_replacement_sets_up(run, tmp_path):
     job = run(3, "--max-restarts=1", "--min-workers=2", text="""
         rc.init()
@@ -299,6 +308,7 @@ def test_a_job_can_finish_without_a_replacement_that_is_still_setting_up(run):
     assert [record["total"] for record in job.ends_with(0).events("end")] == [1]
 
 
+@pytest.mark.slow
 def test_loader_workers_that_outlive_their_rank_do_not_hide_its_death(run):
     job = run(2, "--max-restarts=1", text="""
         rc.init()
@@ -329,6 +339,7 @@ def test_loader_workers_that_outlive_their_rank_do_not_hide_its_death(run):
 
 
 @pytest.mark.parametrize("helper", ["reconvene-store", "incubator"])
+@pytest.mark.slow
 def test_the_loss_of_one_of_our_own_processes_is_survived(launch, tmp_path, assert_undisturbed, helper):
     env = {"PAUSE": "0.01", "CHECKPOINTS": "saved", "EVERY": "5"}
     job = launch("--nproc-per-node=2", "--max-restarts=1", SCRIPTS / "regression.py", env=env)
@@ -342,6 +353,7 @@ def test_the_loss_of_one_of_our_own_processes_is_survived(launch, tmp_path, asse
     assert_undisturbed(job)
 
 
+@pytest.mark.slow
 def test_later_calls_recover_if_a_new_worker_can_join_them_and_restart_otherwise(run):
     job = run(2, "--max-restarts=2", text="""
         rc.init()
@@ -369,6 +381,7 @@ def test_later_calls_recover_if_a_new_worker_can_join_them_and_restart_otherwise
     assert "recovery 1 of 2" in job.err and "restart 2 of 2" in job.err
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_slow_to_exit_is_still_the_cause(run):
     job = run(2, text="""
         import atexit
@@ -385,6 +398,7 @@ def test_a_worker_that_is_slow_to_exit_is_still_the_cause(run):
     assert "FAILED: rank 1" in job.ends_with(7).err
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_found_behind_a_shell_wrapper(launch, script):
     text = """
         rc.init()
@@ -402,6 +416,7 @@ def test_a_frozen_worker_is_found_behind_a_shell_wrapper(launch, script):
     assert "frozen for 3 s" in launch("--nproc-per-node=2", "--max-restarts=1", *wrapper).ends_with(0).err
 
 
+@pytest.mark.slow
 def test_replacements_that_were_forked_ahead_have_their_own_randomness_and_name(run):
     job = run(2, "--max-restarts=3", text="""
         import psutil, random

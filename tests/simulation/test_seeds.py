@@ -6,17 +6,20 @@ from reconvene.membership import consensus
 from tests.simulation.scenario import attempt, play
 
 BATCHES = 6
+each_batch = pytest.mark.parametrize(
+    "batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in range(1, BATCHES))]
+)
 
 
 @pytest.mark.timeout(0)  # Each seed is bounded, and their number is the caller's choice.
-@pytest.mark.parametrize("batch", range(BATCHES))
+@each_batch
 def test_the_invariants_hold(request, batch):
     seeds = range(batch, request.config.getoption("--seeds"), BATCHES)
     assert list(filter(None, map(attempt, seeds))) == []
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize("batch", range(BATCHES))
+@each_batch
 def test_the_invariants_hold_with_an_arbiter(request, batch):
     seeds = range(batch, request.config.getoption("--seeds"), BATCHES)
     assert list(filter(None, (attempt(seed, arbitrated=True) for seed in seeds))) == []
@@ -69,6 +72,7 @@ def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, na
     play(seed)
 
 
+@pytest.mark.slow
 def test_a_planted_bug_in_deciding_without_the_arbiter_is_found(monkeypatch):
     def are_a_majority(ledger, nodes):
         return 2 * sum(id in nodes for id in ledger.voters) > len(ledger.voters)

@@ -86,6 +86,7 @@ def test_failures_name_the_rank_and_the_cause(suite, write, run_pytest):
     assert re.search("rank 2 of 3 raised AssertionError.*, during teardown", run["test_teardown"])
 
 
+@pytest.mark.slow
 def test_skips_expected_failures_and_warnings(suite, run_pytest):
     suite("""
         import unittest
@@ -245,6 +246,7 @@ def test_a_suite_that_does_not_use_it_imports_next_to_nothing_and_keeps_its_own_
 
 
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])
+@pytest.mark.slow
 def test_modules_of_one_name_in_several_folders_under_xdist(suite, write, run_pytest, mode):
     for folder in "ab":
         write(f"tests/{folder}/conftest.py", f"""

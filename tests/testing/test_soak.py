@@ -5,11 +5,14 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
 from reconvene.launching.residents import dismiss_idle
 from tests.support import until
+
+pytestmark = pytest.mark.slow
 
 WARM_UP = 10
 

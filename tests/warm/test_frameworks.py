@@ -7,6 +7,8 @@ import pytest
 from tests.support import SCRIPTS
 from tests.support.jobs import RECONVENE, TORCHRUN
 
+pytestmark = pytest.mark.slow
+
 # Notes which process runs a module's code, without being on the script's path of imports.
 WITNESS = """
     import sys

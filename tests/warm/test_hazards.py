@@ -39,6 +39,7 @@ GENERATORS = """
 
 
 @pytest.mark.parametrize("env", [{}, {"SEED": "1"}], ids=["unseeded", "seeded"])
+@pytest.mark.slow
 def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, library, env):
     library("lib", GENERATORS)
     draw = "{name: draw() for name, draw in lib.%s.items()}"
@@ -176,6 +177,7 @@ def test_the_users_modules_are_looked_through_but_run_only_in_workers(both_ways,
     assert [both_ways.runs(name) for name in ("first", "second", "optional", "guarded")] == [1] * 4
 
 
+@pytest.mark.slow
 def test_a_late_torch_is_remarked_on_and_preload_brings_it_in(launch, write):
     script = write("w.py", "import sys\nprint('torch' in sys.modules)\nimport torch")
     job = launch(script).ends_with(0)
@@ -198,6 +200,7 @@ def test_preload_takes_the_users_own_module_and_is_still_watched(both_ways, writ
     [("numpy.ones((600, 600)) @ numpy.ones((600, 600))", False), ("torch.ones(2000, 2000).sum()", True)],
     ids=["openblas", "openmp"],
 )
+@pytest.mark.slow
 def test_thread_pools(both_ways, write, library, work, hazard):
     library("lib", f"import numpy, torch\ndef work(): return float(({work}).sum())\nwork()")
     script = write("w.py", "import lib, kit\nkit.record(result=lib.work())")
@@ -239,6 +242,7 @@ def test_an_initialised_cuda_driver_stops_preloading(both_ways, write, library, 
     ],
     ids=["unrelated", "named", "computed", "aliased"],
 )
+@pytest.mark.slow
 def test_the_compiler_is_preloaded_unless_the_script_configures_it(
     launch, write, setting, preloaded, verbose
 ):
