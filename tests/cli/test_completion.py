@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from reconvene.cli.main import main
+
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
@@ -20,3 +22,10 @@ def test_bash_completes_commands_and_flags_and_leaves_files_to_the_shell(launch,
     script = f'eval "$(reconvene completion)"; {words}; _reconvene; echo "${{COMPREPLY[@]}}"'
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     assert launch("-c", script, launcher=["bash"], env={"PATH": path}).ends_with(0).out.split() == offered
+
+
+@pytest.mark.parametrize("words", [["--print-completion", "bash"], ["--print_completion=zsh"]])
+def test_torchruns_flag_prints_the_same_script(capsys, words):
+    assert main(["completion"]) == 0
+    script = capsys.readouterr().out
+    assert (main(["run", *words]), capsys.readouterr().out) == (0, script)

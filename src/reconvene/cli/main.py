@@ -64,6 +64,8 @@ def _complain(text: str) -> None:
 
 def _dispatch(argv: list[str]) -> int:
     match argv:
+        case ["run", flag, *_] if flag.replace("_", "-").partition("=")[0] == "--print-completion":
+            return _dispatch(["completion"])  # As torchrun has it from 2.14 on.
         case ["run", *rest]:
             from reconvene.cli.run import run
 
