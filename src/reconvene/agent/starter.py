@@ -166,7 +166,10 @@ class Starter:
                     handed_over.callback(os.close, descriptors[which])
             argv = [*command.start(), *command.arguments]
             self._process = await self._execute(argv, environment, descriptors, shielded=True)
+        terms = config.rendezvous.terms
+        may_restart = terms.max_restarts > 0 or terms.min_nodes < terms.max_nodes
         brief = {
+            "forks_of_a_restart": (config.workers + config.needs_store) * may_restart,
             "script": None if command.form is Form.MODULE else command.target,
             "module": command.target if command.form is Form.MODULE else None,
             "through_runpy": command.form is Form.RUN_PATH,

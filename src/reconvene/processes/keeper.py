@@ -21,6 +21,7 @@ from reconvene.processes.parent import (
     PR_SET_CHILD_SUBREAPER,
     PR_SET_NAME,
     SHIELDED,
+    STANDBY_NAME,
     Parent,
     prctl,
 )
@@ -68,7 +69,7 @@ def sweep(parent: Parent, spare: set[int], grace: float) -> list[int]:
     warned: set[psutil.Process] = set()
     while True:
         parent.reap()
-        living = [p for p in psutil.Process().children(recursive=True) if p.pid not in spare]
+        living = [p for p in psutil.Process().children(recursive=True) if not _is_spared(p, spare)]
         elapsed = time.monotonic() - began
         if not living or elapsed > grace + KILL_DEADLINE:
             return [process.pid for process in living]
@@ -80,3 +81,10 @@ def sweep(parent: Parent, spare: set[int], grace: float) -> list[int]:
                     process.terminate()
         warned.update(living)
         time.sleep(SWEEP_PAUSE)
+
+
+def _is_spared(process: psutil.Process, spare: set[int]) -> bool:
+    """With an incubator, so are the forks that it has made ahead."""
+    with contextlib.suppress(psutil.Error):
+        return process.pid in spare or (process.name() == STANDBY_NAME and process.ppid() in spare)
+    return False

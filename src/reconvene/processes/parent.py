@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import select
 import signal
@@ -15,6 +16,8 @@ from reconvene.processes import link
 SHIELDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 # The descriptor on which an incubator finds its link, and a store its listening socket.
 HANDED_OVER = 3
+# Of a fork that waits to become a worker.
+STANDBY_NAME = "reconvene-spare"
 
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
@@ -94,7 +97,12 @@ class Parent:
             ours.close()
 
     def take_up(self, request: link.Message, descriptors: list[int]) -> None:
-        for descriptor, target in zip(descriptors, request["targets"], strict=True):
+        # In a fork that was made ahead, they may have arrived on each other's targets.
+        above = max(request["targets"], default=0) + 1
+        moved = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, above) for descriptor in descriptors]
+        for descriptor in descriptors:
+            os.close(descriptor)
+        for descriptor, target in zip(moved, request["targets"], strict=True):
             os.dup2(descriptor, target)
             os.close(descriptor)
         if not request["shielded"]:

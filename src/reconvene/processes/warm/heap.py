@@ -13,6 +13,8 @@ import types
 import weakref
 from collections.abc import Iterator
 
+from reconvene.processes.warm.census import Census
+
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 # The preloaded modules, if nothing in them has a finalizer. Python empties those that are still held at its
 # end, which frees their contents without the collector.
@@ -20,23 +22,27 @@ _held: list[object] = []
 
 
 @contextlib.contextmanager
-def frozen_afterwards() -> Iterator[None]:
-    """Imports make little garbage, and searching for it takes a tenth of their time."""
+def frozen_afterwards() -> Iterator[Census]:
+    """Imports make little garbage, and searching for it takes a tenth of their time.
+
+    The census is for after the imports.
+    """
     thresholds = gc.get_threshold()
     paused = (0, *thresholds[1:])
     gc.set_threshold(*paused)
-    ours = _awaiting_finalizers()
+    ours, census = _awaiting_finalizers(Census()), Census()
     atexit.register(_thaw_unless_it_would_not_show)  # Before the libraries' handlers, to run after them.
-    yield
-    if gc.get_threshold() == paused:
-        gc.set_threshold(*thresholds)
+    yield census
     main = sys.modules["__main__"]
     with contextlib.suppress(Exception):  # A library's metaclass may keep us from telling.
-        if _awaiting_finalizers().keys() <= ours.keys():
+        if _awaiting_finalizers(census).keys() <= ours.keys():
             # Itself too, or emptying this module would let go of the rest.
             _held.extend([_held, *(module for module in sys.modules.values() if module is not main)])
+    census.forget()
     leave_operators_registered()
     gc.freeze()  # Else each worker's first collection copies every page.
+    if gc.get_threshold() == paused:
+        gc.set_threshold(*thresholds)
     for scripts_own in (main, vars(main)):
         ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(scripts_own))
         ctypes.pythonapi.PyObject_GC_Track(ctypes.py_object(scripts_own))
@@ -52,7 +58,7 @@ def leave_operators_registered() -> None:
 def _thaw_unless_it_would_not_show() -> None:
     """Collecting torch's objects is most of a worker's exit, and only frees what hangs on their cycles."""
     with contextlib.suppress(Exception):
-        if _held and not (_has_other_threads() or _has_files_open() or _awaiting_finalizers()):
+        if _held and not (_has_other_threads() or _has_files_open() or _awaiting_finalizers(Census())):
             return
     _held.clear()
     gc.unfreeze()
@@ -64,11 +70,10 @@ def _has_other_threads() -> bool:
     return len(sys._current_frames()) > 1 + ours
 
 
-def _awaiting_finalizers() -> dict[int, object]:
-    """By id, among the objects that are not frozen."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if any("__del__" in vars(b) for b in kind.__mro__)}
-    return {id(each): each for each in objects if type(each) in kinds and not _is_spent(each)}
+def _awaiting_finalizers(census: Census) -> dict[int, object]:
+    """By id."""
+    found = census.instances(lambda kind: any("__del__" in vars(base) for base in kind.__mro__))
+    return {id(each): each for each in found if not _is_spent(each)}
 
 
 def _is_spent(thing: object) -> bool:

@@ -34,9 +34,8 @@ def main(loaded_by_python: set[str]) -> None:
         os._exit(0)
     parent = Parent(agent)
     parent.tell(findings)
-    standby = Standby(parent)
-    recovers = "reconvene.recovery" in sys.modules
-    for request, descriptors in parent.requests(lambda: standby.wanted_in if recovers else None):
+    standby = Standby(parent, 1 if "reconvene.recovery" in sys.modules else brief["forks_of_a_restart"])
+    for request, descriptors in parent.requests(lambda: standby.wanted_in):
         if not request:
             if not (request := standby.fork(randomness.reseed) or {}):
                 continue
@@ -44,7 +43,7 @@ def main(loaded_by_python: set[str]) -> None:
             pages.use_huge_pages()
             parent.tell({})
             continue
-        elif "local_rank" in request and standby.hand_over(request, descriptors):
+        elif standby.hand_over(request, descriptors):
             continue
         elif parent.fork(request, descriptors):
             randomness.reseed()
@@ -71,7 +70,7 @@ def main(loaded_by_python: set[str]) -> None:
 def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, link.Message]:
     script, module = brief["script"], brief["module"]
     sys.path[:] = brief["import_path"] or sys.path
-    with heap.frozen_afterwards(), stage.like_a_worker(), stage.script_folder_first(script):
+    with heap.frozen_afterwards() as census, stage.like_a_worker(), stage.script_folder_first(script):
         preload.refuse_shadowing(ours)
         plan = Plan(script=script, module=module)
         survey = Survey(plan)
@@ -84,7 +83,7 @@ def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, link.
             remark = preload.preload(plan, survey, brief["preload"], brief["limit"], watch)
         if holds_torch := "torch.distributed" in sys.modules:
             store.stop_reverse_lookups()
-        randomness.take_stock()
+        randomness.take_stock(census)
     findings = {
         "holds_torch": holds_torch,
         "may_use_torch": bool(survey.libraries or brief["preload"] or not plan.main),

@@ -1,7 +1,6 @@
 """Gives each fork its own random state where a cold start would, and only there."""
 
 import contextlib
-import gc
 import os
 import random
 import sys
@@ -9,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from reconvene.processes.warm.census import Census
 from reconvene.processes.warm.patches import observe
 
 # What a new torch.Generator starts from.
@@ -39,12 +39,10 @@ class Randomness:
     def __exit__(self, *_: object) -> None:
         self._patches.close()
 
-    def take_stock(self) -> None:
+    def take_stock(self, census: Census) -> None:
         """Find the generators once, so that a fork need not search."""
         numpy_base = getattr(sys.modules.get("numpy.random.bit_generator"), "BitGenerator", ())
-        objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, (random.Random, numpy_base))}
-        for generator in (each for each in objects if type(each) in kinds):
+        for generator in census.instances(lambda kind: issubclass(kind, (random.Random, numpy_base))):
             if isinstance(generator, random.Random):
                 self._stock_python(generator)
             elif self._is_entropy(_numpy_seed(generator)):

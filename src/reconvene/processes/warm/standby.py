@@ -1,4 +1,4 @@
-"""A fork made ahead of need, since the fork and its page faults would take half of a recovery."""
+"""Forks made ahead of need, since forks and their page faults would take half of a restart or a recovery."""
 
 import os
 import signal
@@ -6,73 +6,88 @@ import socket
 from collections.abc import Callable
 
 from reconvene.processes import link
-from reconvene.processes.parent import PR_SET_NAME, SHIELDED, Parent, prctl
+from reconvene.processes.parent import PR_SET_NAME, SHIELDED, STANDBY_NAME, Parent, prctl
 from reconvene.processes.warm import pages
 
-# After the last request, so that the fork does not compete with a recovery that is under way.
+MAX_FORKS = 17
+# After the last request, so that they do not compete with a start that is under way.
 IDLE = 0.3
+BETWEEN_FORKS = 0.03
 ANSWER_DEADLINE = 2.0
 
 
 class Standby:
-    def __init__(self, parent: Parent) -> None:
+    def __init__(self, parent: Parent, wanted: int) -> None:
         self._parent = parent
-        self._pid = 0
-        self._line: socket.socket | None = None
+        self._wanted = min(wanted, MAX_FORKS)
+        self._lines: dict[int, socket.socket] = {}
+        """By pid."""
+        self._pause = IDLE
 
     @property
     def wanted_in(self) -> float | None:
-        return None if self._line else IDLE
+        return self._pause if len(self._lines) < self._wanted else None
 
     def fork(self, get_ready: Callable[[], None]) -> link.Message | None:
         """Returns a request only in the child, once that has been given one and is set up for it."""
         parent = os.getpid()
         ours, theirs = socket.socketpair()
         try:
-            self._pid = os.fork()
+            pid = os.fork()
         except OSError:
-            ours.close()  # Then each request is tried as it comes.
-        if ours.fileno() < 0 or self._pid:
+            ours.close()
             theirs.close()
-            self._line = ours
+            self._wanted = 0  # Then each request is tried as it comes.
+            return None
+        if pid:
+            theirs.close()
+            self._lines[pid], self._pause = ours, BETWEEN_FORKS
             return None
         ours.close()
+        self.close()
         self._parent.leave(parent)
-        with open("/proc/self/comm", "rb") as file:
-            name = file.read().rstrip(b"\n")
-        prctl(PR_SET_NAME, b"reconvene-spare")
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # For the keeper's sweep.
-        get_ready()
-        if self._parent.workers:
-            pages.touch_like(self._parent.workers[0])
-        try:
-            with theirs:
-                request, descriptors = link.receive(theirs)
-                signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
-                link.send(theirs, {})
-        except (EOFError, OSError):
-            os._exit(0)
-        prctl(PR_SET_NAME, name)
-        self._parent.take_up(request, descriptors)
-        return request
+        return self._await_request(theirs, get_ready)
 
     def hand_over(self, request: link.Message, descriptors: list[int]) -> bool:
-        """False if there is none, or it has died."""
-        line, self._line = self._line, None
-        if line is None:
+        """False if there is none, or it has died. A single one is kept for a worker."""
+        self._pause = IDLE
+        if not self._lines or (self._wanted == 1 and "local_rank" not in request):
             return False
-        try:
-            with line:
+        pid = next(iter(self._lines))  # The oldest is the likeliest to be ready.
+        with self._lines.pop(pid) as line:
+            try:
                 line.settimeout(ANSWER_DEADLINE)
                 link.send(line, request, descriptors)
                 link.receive(line)
-        except (EOFError, OSError):
-            return False
-        self._parent.announce(self._pid, request)
+            except TimeoutError:
+                os.kill(pid, signal.SIGKILL)  # Or it could yet become the same rank as the one after it.
+                return False
+            except (EOFError, OSError):
+                return False
+        self._parent.announce(pid, request)
         for descriptor in descriptors:
             os.close(descriptor)
         return True
 
     def close(self) -> None:
-        if self._line:
-            self._line.close()
+        while self._lines:
+            self._lines.popitem()[1].close()
+
+    def _await_request(self, line: socket.socket, get_ready: Callable[[], None]) -> link.Message:
+        with open("/proc/self/comm", "rb") as file:
+            name = file.read().rstrip(b"\n")
+        prctl(PR_SET_NAME, STANDBY_NAME.encode())
+        get_ready()
+        if self._parent.workers:
+            pages.touch_like(self._parent.workers[0])
+        try:
+            with line:
+                request, descriptors = link.receive(line)  # For as long as the job needs no one.
+                while signal.sigtimedwait(SHIELDED, 0):  # They were for the job's processes of that time.
+                    pass
+                prctl(PR_SET_NAME, name)
+                link.send(line, {})
+        except (EOFError, OSError):
+            os._exit(0)
+        self._parent.take_up(request, descriptors)
+        return request
