@@ -9,6 +9,11 @@ import kit
 
 import reconvene.dask
 
+
+def identity():
+    return socket.gethostname(), os.getpid()  # Hosts with pid namespaces may give out the same pid.
+
+
 with reconvene.dask.connect(*sys.argv[1:]) as client:
     told = None
     while told is None or not os.path.exists("done"):
@@ -19,5 +24,5 @@ with reconvene.dask.connect(*sys.argv[1:]) as client:
                 host=socket.gethostname(), workers=names, addresses=[client.scheduler.address, *workers]
             )
         time.sleep(0.02)
-    parts = [client.submit(os.getpid, workers=[address], pure=False) for address in workers]
+    parts = [client.submit(identity, workers=[address], pure=False) for address in workers]
     print("crossed", len(client.submit(set, parts).result()))
