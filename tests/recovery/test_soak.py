@@ -57,12 +57,17 @@ class Soak:
         self.read()
         wanted = self.step + 10
         members = until(
-            lambda: (found := self.members()) and self.step >= wanted and found, self.fleet.__repr__
+            lambda: (found := self.members()) and self.step >= wanted and found, self._whereabouts
         )
         # Not of an agent that is still starting.
         for job in (self.fleet.agents[member["host"]] for member in members):
             self.descriptors[job.pid].append(psutil.Process(job.pid).num_fds())
         return members
+
+    def _whereabouts(self):
+        asked = self._launch("status", "--stacks", launcher=COMMAND, on=self.fleet.hosts["A"])
+        asked.wait()
+        return f"{self.fleet!r}\n{asked.out}"
 
     def kill_worker(self, member, signum=signal.SIGKILL):
         with contextlib.suppress(psutil.NoSuchProcess):  # Its node has just been benched.

@@ -224,6 +224,36 @@ def test_a_worker_stuck_in_a_teardown_is_replaced_at_no_cost(run):
 
 
 @pytest.mark.parametrize(
+    "wait", ["ddp(torch.ones(1)).sum().backward()", "dist.barrier(pair, async_op=True).wait()"]
+)
+@pytest.mark.slow
+def test_a_worker_whose_operation_outlasts_the_cut_is_replaced_wherever_it_waits(run, wait):
+    job = run(3, "--max-restarts=1", text=f"""
+        from reconvene.recovery import wires
+        rc.init()
+        model = torch.nn.Linear(1, 1)
+
+        @rc.elastic
+        def train(state):
+            if rc.generation() == 1:
+                pair = dist.new_group([0, 1])
+                if rc.slot() < 2:
+                    ddp = torch.nn.parallel.DistributedDataParallel(model, process_group=pair)
+                if rc.slot() == 1:
+                    wires.Wires.cut = lambda _: None  # As if Gloo had lost the operation.
+                    kit.touch("waiting")
+                    {wait}
+                kit.wait_for("waiting")
+                if rc.slot() == 2:
+                    die()
+            total(1)
+
+        train(rc.State(model=model))
+        """)  # fmt: skip
+    assert re.findall(r"rank (.) .* killed for being stuck in a group", job.ends_with(0).err) == ["1"]
+
+
+@pytest.mark.parametrize(
     "call",
     [
         "dist.barrier()",

@@ -38,7 +38,7 @@ class AgentLink:
         self._changed = changed
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
         self.exit_status: int | None = None
         self.notice = ""
         self._trainer = threading.get_ident()
@@ -47,6 +47,8 @@ class AgentLink:
         self.current: Orders | None = None
         """Of the generation that this worker is in."""
         self.on_order: Callable[[Orders], None] = lambda _: None
+        self.unfinished_operation: Callable[[], object] = lambda: None
+        """Tells one from another, wherever the script waits for it."""
         try:
             self._socket.connect(f"\0{address}")
             link.send(self._socket, {"key": key})
@@ -94,7 +96,7 @@ class AgentLink:
     def _listen(self) -> None:
         readable = select.poll()
         readable.register(self._socket, select.POLLIN)
-        blocked_at = None
+        blocked_at: object = None
         with contextlib.suppress(EOFError, OSError):
             while True:
                 current = self.current
@@ -102,9 +104,11 @@ class AgentLink:
                 if readable.poll(1000 * LOOK_EVERY if lingering else None):
                     self._obey(*link.receive(self._socket)[0].popitem())
                 elif self.status.left < self.status.generation:
-                    earlier, blocked_at = blocked_at, self._collective_in_progress()
-                    if blocked_at or earlier:
-                        self.tell(freeing=blocked_at == earlier)
+                    earlier = blocked_at
+                    blocked_at = self.unfinished_operation() or self._collective_in_progress()
+                    with self._sending:  # The script may have left meanwhile.
+                        if (blocked_at or earlier) and self.status.left < self.status.generation:
+                            self.tell(freeing=blocked_at == earlier)
 
     def _obey(self, name: str, value: Any) -> None:
         order, orders = Order(name), self.latest

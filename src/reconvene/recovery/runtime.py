@@ -125,6 +125,7 @@ class Runtime:
         except ConnectionError as error:
             raise RecoveryError(f"rc.init() {error}") from None
         agent.on_order = self._obey
+        agent.unfinished_operation = lambda: (wires := self._wires) and wires.unfinished_operation()
         os.register_at_fork(after_in_child=self._in_child)
         agent.outlive_checkpoint_signal()
         watch_gloo(lambda: self._wires)

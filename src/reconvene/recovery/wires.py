@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import datetime
 import fcntl
+import json
 import os
 import socket
 import stat
@@ -56,6 +57,7 @@ class Wires:
         self._sockets: dict[int, int] = {}
         self._held = contextlib.ExitStack()
         self._is_cut = False
+        self._began = time.time_ns()
 
     def connect_store(self, host: str, port: int, timeout: datetime.timedelta) -> dist.Store:
         def build() -> dist.Store:
@@ -88,6 +90,14 @@ class Wires:
                     _libc.shutdown(copy, socket.SHUT_RD)
                     del busy[copy]
             time.sleep(QUIET / 4 if busy else 0)
+
+    def unfinished_operation(self) -> tuple[int] | None:
+        """The oldest, by torch's flight recorder. One that outlasts a cut has been lost."""
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
+            for entry in json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]:
+                if not entry["retired"] and entry["time_created_ns"] >= self._began:
+                    return (entry["record_id"],)
+        return None
 
     def release(self) -> None:
         """Once every peer has left the generation too."""
