@@ -1,6 +1,5 @@
 """Finds objects by their type, among the half million that torch makes."""
 
-import functools
 import gc
 import itertools
 import operator
@@ -16,19 +15,15 @@ _COMMON = frozenset(
 
 
 class Census:
-    """Of those that are not frozen, when it is first asked."""
+    """Of those that exist now, and are not frozen."""
+
+    def __init__(self) -> None:
+        everything = gc.get_objects()
+        # Listing itself would make it a cycle, which would keep all the rest alive.
+        is_common = map((_COMMON | {Census}).__contains__, map(type, everything))
+        self._objects = list(itertools.compress(everything, map(operator.not_, is_common)))
+        self._kinds = list(map(type, self._objects))
 
     def instances(self, is_wanted: Callable[[type], bool]) -> list[Any]:
-        objects, kinds = self._uncommon
-        wanted = set(filter(is_wanted, set(kinds)))
-        return list(itertools.compress(objects, map(wanted.__contains__, kinds)))
-
-    def forget(self) -> None:
-        vars(self).clear()
-
-    @functools.cached_property
-    def _uncommon(self) -> tuple[list[Any], list[type]]:
-        everything = gc.get_objects()
-        is_common = map(_COMMON.__contains__, map(type, everything))
-        objects = list(itertools.compress(everything, map(operator.not_, is_common)))
-        return objects, list(map(type, objects))
+        wanted = set(filter(is_wanted, set(self._kinds)))
+        return list(itertools.compress(self._objects, map(wanted.__contains__, self._kinds)))

@@ -6,12 +6,13 @@ import ctypes
 import gc
 import io
 import os
+import socket
 import stat
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from reconvene.processes.warm.census import Census
 
@@ -22,23 +23,21 @@ _held: list[object] = []
 
 
 @contextlib.contextmanager
-def frozen_afterwards() -> Iterator[Census]:
-    """Imports make little garbage, and searching for it takes a tenth of their time.
-
-    The census is for after the imports.
-    """
+def frozen_afterwards(take_stock: Callable[[Census], None]) -> Iterator[None]:
+    """Imports make little garbage, and searching for it all along takes a tenth of their time."""
     thresholds = gc.get_threshold()
     paused = (0, *thresholds[1:])
     gc.set_threshold(*paused)
-    ours, census = _awaiting_finalizers(Census()), Census()
+    ours = _awaiting_finalizers(Census())
     atexit.register(_thaw_unless_it_would_not_show)  # Before the libraries' handlers, to run after them.
-    yield census
+    yield
+    take_stock(census := Census())
     main = sys.modules["__main__"]
     with contextlib.suppress(Exception):  # A library's metaclass may keep us from telling.
         if _awaiting_finalizers(census).keys() <= ours.keys():
             # Itself too, or emptying this module would let go of the rest.
             _held.extend([_held, *(module for module in sys.modules.values() if module is not main)])
-    census.forget()
+    del census
     leave_operators_registered()
     gc.freeze()  # Else each worker's first collection copies every page.
     if gc.get_threshold() == paused:
@@ -80,6 +79,8 @@ def _is_spent(thing: object) -> bool:
     """Its finalizer would do nothing that shows."""
     if type(thing) is types.GeneratorType:
         return not thing.gi_suspended
+    if type(thing) is socket.socket:
+        return thing.fileno() < 0
     if type(thing) in _FILES:
         with contextlib.suppress(ValueError):  # It is detached.
             return thing.closed  # type: ignore[attr-defined, no-any-return]

@@ -70,20 +70,24 @@ def main(loaded_by_python: set[str]) -> None:
 def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, link.Message]:
     script, module = brief["script"], brief["module"]
     sys.path[:] = brief["import_path"] or sys.path
-    with heap.frozen_afterwards() as census, stage.like_a_worker(), stage.script_folder_first(script):
+    randomness = Randomness()
+    with (
+        heap.frozen_afterwards(randomness.take_stock),
+        stage.like_a_worker(),
+        stage.script_folder_first(script),
+    ):
         preload.refuse_shadowing(ours)
         plan = Plan(script=script, module=module)
         survey = Survey(plan)
         main_path = plan.main.path if plan.main else None
         with (
             stage.main_named(main_path, as_module=bool(module), through_runpy=brief["through_runpy"]),
-            Randomness() as randomness,
+            randomness,
             Watch(brief["per_worker"]) as watch,
         ):
             remark = preload.preload(plan, survey, brief["preload"], brief["limit"], watch)
         if holds_torch := "torch.distributed" in sys.modules:
             store.stop_reverse_lookups()
-        randomness.take_stock(census)
     findings = {
         "holds_torch": holds_torch,
         "may_use_torch": bool(survey.libraries or brief["preload"] or not plan.main),
