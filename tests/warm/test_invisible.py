@@ -1,10 +1,13 @@
 """A forked worker is what `python -u script.py` would be."""
 
 import re
+import signal
 import subprocess
 import zipapp
 
 import pytest
+
+from tests.support import SCRIPTS
 
 INTROSPECT = """
     "The docstring."
@@ -216,3 +219,18 @@ def test_an_empty_python_path_stays_empty(both_ways, write):
     runs = both_ways(script, env={"PYTHONPATH": "", "PYTHONDEVMODE": "1", "OMP_NUM_THREADS": "1"})
     assert runs.warm.out == runs.cold.out
     assert [job.err for job in runs] == ["", ""]
+
+
+def test_a_signal_reaches_a_worker_that_runs_before_its_agent_knows_its_pid(launch, write, library, tmp_path):
+    library("lib", "import os, kit\nos.register_at_fork(after_in_parent=lambda: kit.wait_for('sent'))")
+    script = """
+        import lib, signal, kit
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        kit.record(ready=True)
+        signal.sigwait([signal.SIGUSR1])
+    """
+    job = launch(write("w.py", script), env={"PYTHONPATH": f"{tmp_path}/site-packages:{SCRIPTS}"})
+    job.wait_for("ready")
+    job.signal(signal.SIGUSR1)
+    (tmp_path / "sent").touch()
+    assert "warm start stops" not in job.ends_with(0).err

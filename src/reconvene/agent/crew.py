@@ -63,6 +63,7 @@ class Crew:
         self._refill: tuple[Assignment, str | None] | None = None
         self._stopping: dict[asyncio.Task[None], tuple[Stopping, Sequence[Worker]]] = {}
         self._logs: list[AttemptLogs] = []
+        self._signals_during_start: set[int] = set()
 
     def halt(self, keep: e.Keep, exit_status: int | None = None) -> None:
         """With a status, workers that wait for orders exit with it, so their own clean-up runs."""
@@ -129,6 +130,7 @@ class Crew:
 
     def forward(self, signum: int) -> None:
         """Not to their groups, where it would kill DataLoader workers or run their copy of the handler."""
+        self._signals_during_start.add(signum)
         for worker in self.workers.values():
             worker.child.signal(signum)
 
@@ -166,9 +168,12 @@ class Crew:
         if empty:
             self._logs.append(logs := AttemptLogs(self._config, self._log_folder, self._output, assignment))
         for local_rank in empty:
+            self._signals_during_start.clear()
             worker = self.workers[local_rank] = await self._start_worker(
                 local_rank, assignment, interface, logs
             )
+            for signum in self._signals_during_start:  # It may have run long before we heard its pid.
+                worker.child.signal(signum)
             if assignment.heals:
                 self._send_alone(worker, assignment, interface)
             else:
