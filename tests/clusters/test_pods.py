@@ -73,6 +73,7 @@ def test_no_flags_are_needed_and_the_first_pods_name_may_resolve_late(pods, writ
         agent.ends_with(0)
 
 
+@pytest.mark.slow
 def test_the_first_pod_returns_at_a_new_address_while_its_name_flaps(pods, launch, write):
     made = kubeflow.pytorch_job("j", 3, elastic=2)
     first, *others = made
@@ -97,6 +98,7 @@ def test_the_first_pod_returns_at_a_new_address_while_its_name_flaps(pods, launc
         agent.ends_with(0)
 
 
+@pytest.mark.slow
 def test_no_spare_or_departing_pod_exits_0_before_the_job_has_succeeded(pods, write):
     made = kubeflow.pytorch_job("j", 4, elastic=1)
     scaled_down = {"PET_NNODES": "1:2"}

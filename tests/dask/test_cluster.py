@@ -178,6 +178,7 @@ def test_without_dask_the_import_says_what_to_install(launch):
     assert "pip install distributed" in launch("-c", script, launcher=[sys.executable]).ends_with(1).err
 
 
+@pytest.mark.slow
 def test_the_fixture_leaves_dask_as_it_was_although_clients_close_out_of_order(launch, write):
     write("test_it.py", """
         import dask

@@ -104,6 +104,7 @@ def hold(folder):
     return total()
 
 
+@pytest.mark.slow
 def test_a_plain_function_fails_with_its_worker_or_starts_again_on_all_the_rest(dask_cluster, tmp_path):
     client = dask_cluster(2)
     with pytest.raises(rc.GroupError, match="no restart is left"):
@@ -148,6 +149,7 @@ def test_a_killed_rank_is_named(client):
         reconvene.dask.launch(client, die, nproc=2)
 
 
+@pytest.mark.slow
 def test_a_timeout_leaves_no_rank(client, tmp_path):
     def stall():
         (tmp_path / str(os.getpid())).touch()

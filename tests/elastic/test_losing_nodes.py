@@ -8,6 +8,7 @@ import pytest
 from tests.support import need, until
 
 
+@pytest.mark.slow
 def test_the_endpoints_node_dies_and_is_reborn(fleet):
     fleet.form("ABC", "1:3", busy=True)
     fleet.kill("A")
@@ -64,6 +65,7 @@ def test_a_minority_goes_on_when_the_rest_are_provably_dead(fleet):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_node_that_was_cut_off_does_not_go_on_when_it_finds_the_job_gone(fleet):
     fleet.form("ABC", "1:3", "--rdzv-conf=join_timeout=20")
     fleet.cut("C")
@@ -76,6 +78,7 @@ def test_a_node_that_was_cut_off_does_not_go_on_when_it_finds_the_job_gone(fleet
     assert "the job that this node was cut off from" in fleet.agents["C"].err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_second_run_founded_in_a_partition_stops_and_joins_the_first(fleet):
     fleet.form("ABC", "1:3", "--rdzv-conf=last_call_timeout=30")
     fleet.cut("A")
@@ -100,6 +103,7 @@ def test_an_outage_is_ridden_out_when_the_job_needs_the_node(fleet, victim):
     assert [fleet.starts(name) for name in "ABC"] == [[3]] * 3
 
 
+@pytest.mark.slow
 def test_an_outage_that_outlasts_the_join_timeout_ends_the_job_on_both_sides(fleet):
     fleet.form("ABC", "3", "--rdzv-conf=join_timeout=15")
     fleet.cut("B")

@@ -44,6 +44,7 @@ def test_a_fatal_exit_code_is_not_restarted(fleet, code, ends):
         fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_host_that_keeps_failing_sits_out_for_longer_each_time(fleet):
     fleet.form("ABC", "2:3", "--max-restarts=2")
     fleet.tell("broken.B", 5)

@@ -17,6 +17,7 @@ BEATING = SCRIPTS / "beating.py"
 TIMEOUT = "--hang-timeout=4"
 
 
+@pytest.mark.slow
 def test_a_hung_job_recovers_and_only_the_odd_rank_is_replaced(launch, write, tmp_path):
     job = launch("--nproc-per-node=3", "--max-restarts=1", TIMEOUT, BEATING)
     until((tmp_path / "stepped").exists, job.__str__)
@@ -32,6 +33,7 @@ def test_a_hung_job_recovers_and_only_the_odd_rank_is_replaced(launch, write, tm
     assert "ranks 0, 2: waiting in a collective" in job.err
 
 
+@pytest.mark.slow
 def test_a_job_with_heartbeats_restarts_and_then_ends_with_its_own_status(launch, write):
     job = launch("--nproc-per-node=2", "--max-restarts=1", TIMEOUT, BEATING, env={"PLAIN": "1"})
     for starts in (2, 4):

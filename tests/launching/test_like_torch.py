@@ -95,6 +95,7 @@ def test_restarts_and_then_torchs_own_error(config):
     assert failure.message["message"] == "KeyError: 'lost'"
 
 
+@pytest.mark.slow
 def test_an_exit_with_0_is_a_success(config):
     assert rc.elastic_launch(config(workers=1), sys.exit)(0) == {0: None}
 
@@ -115,6 +116,7 @@ def test_a_node_that_stays_alone(config, port):
         rc.elastic_launch(config(), "nowhere")()
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_the_workers_and_is_raised(launch, write):
     job = launch(write("s.py", """
         import signal

@@ -54,6 +54,7 @@ def test_the_dask_scripts_run(launch, write):
     assert launch(write("s.py", f"{local}\n{group}"), launcher=PYTHON).ends_with(0).out == "6\n[4, 4, 4, 4]\n"
 
 
+@pytest.mark.slow
 def test_the_recovering_script_runs_with_its_checkpoints_and_process_sets(launch, write, tmp_path):
     script, sets = code("recovery")
     before, inside = sets.split("# Inside the elastic function:\n")

@@ -40,6 +40,7 @@ def test_own_names_that_map_to_loopback_or_to_nothing(network, c10d):
     assert_one_group(jobs, ["eth0"] * 3, a.address)
 
 
+@pytest.mark.slow
 def test_workers_use_the_network_that_the_rendezvous_worked_on(network, c10d):
     a, b = network.host("A", interface="ens5"), network.host("B", interface="ib0")
     for number, host in enumerate((a, b), 1):

@@ -145,6 +145,7 @@ def test_every_node_ends_with_the_failed_workers_code_after_job_wide_restarts(c1
         assert re.search(r"FAILED: rank 2 .* after 2 restarts\n  \| .*\n  \| last words", job.err)
 
 
+@pytest.mark.slow
 def test_a_node_that_is_done_waits_past_every_timeout_for_the_others(c10d, endpoint, write):
     script = write(
         "w.py", "import time, kit\nfor _ in range(kit.rank() * 14): print('working'); time.sleep(1)"

@@ -121,11 +121,13 @@ def test_jobs_on_one_port_do_not_end_with_the_first(launch, tmp_path, port, flag
         assert job.ends_with(0).out.count('"again": 3') == 2
 
 
+@pytest.mark.slow
 def test_a_script_that_seems_to_need_no_torch_gets_a_store_when_it_calls(launch, write):
     script = f"import subprocess, sys\nsys.exit(subprocess.call([sys.executable, '{SCRIPTS}/all_reduce.py']))"
     assert [each["total"] for each in launch(write("w.py", script)).ends_with(0).records()] == [1]
 
 
+@pytest.mark.slow
 def test_a_hard_coded_store_address_works(launch, write, port):
     script = write("fixed.py", HARD_CODED.format(f"localhost:{port}"))
     assert len(launch("--nproc-per-node=2", f"--master-port={port}", script).ends_with(0).records()) == 2

@@ -50,6 +50,7 @@ def test_the_last_few_are_kept_and_resumed_at_any_size(train, saved, tmp_path, a
     )
 
 
+@pytest.mark.slow
 def test_format_1_is_resumed(train, saved, assert_undisturbed):
     shutil.copytree(FORMAT_1, saved)
     job = train(2, 50).ends_with(0)
@@ -221,6 +222,7 @@ def test_sharded_state_comes_back_from_a_checkpoint_at_any_size(run):
     ] * 2
 
 
+@pytest.mark.slow
 def test_a_sharded_job_saves_before_it_grows(fleet, script):
     fleet.tell("died")
     fleet.configure("1:2", "--rdzv-conf=last_call_timeout=0", "--nproc-per-node=2")

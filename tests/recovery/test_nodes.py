@@ -57,6 +57,7 @@ def test_resizing_in_mid_epoch_with_prefetching_loses_and_repeats_no_sample(flee
     assert_undisturbed(*jobs)
 
 
+@pytest.mark.slow
 def test_a_joiner_sets_up_while_the_rest_train_and_no_uncommitted_work_is_lost(fleet, script):
     command = [script("""
         rc.init()

@@ -51,6 +51,7 @@ def test_a_set_shrinks_to_its_survivors_and_a_replacement_inherits_the_place(run
 @pytest.mark.parametrize(
     ("saving", "value", "origin"), [(True, 2, "checkpoint"), (False, 0, "its first values")]
 )
+@pytest.mark.slow
 def test_the_state_of_an_emptied_set_starts_again_and_says_so(run, saving, value, origin):
     job = run(2, "--max-restarts=1", text=f"""
         rc.init()

@@ -107,6 +107,7 @@ BLOWS = ("kill_worker", "freeze_worker", "kill_node", "kill_coordinator", "freez
 
 
 @pytest.mark.timeout(0)  # Each wait is bounded, and the length is the caller's choice.
+@pytest.mark.slow
 def test_no_hang_no_second_group_no_leak_and_the_same_weights(fleet, launch, request, assert_undisturbed):
     soak, dealt = Soak(fleet, launch, request.config.getoption("--soak-seed")), collections.Counter()
     end = time.monotonic() + 60 * request.config.getoption("--minutes")

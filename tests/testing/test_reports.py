@@ -14,6 +14,7 @@ from tests.support import until
 PATIENT = "from reconvene.launching import group\ngroup.AFTERMATH = 300\n"
 
 
+@pytest.mark.slow
 def test_failures_name_the_rank_and_the_cause(suite, write, run_pytest):
     write(
         "conftest.py",
@@ -271,6 +272,7 @@ def test_modules_of_one_name_in_several_folders_under_xdist(suite, write, run_py
 
 
 @pytest.mark.parametrize("way", ["pytest-cov", "xdist", "coverage"])
+@pytest.mark.slow
 def test_coverage_counts_what_only_ranks_run(suite, write, run_pytest, launch, tmp_path, way):
     write(
         "lib/code_of.py",
@@ -295,6 +297,7 @@ def test_coverage_counts_what_only_ranks_run(suite, write, run_pytest, launch, t
     )
 
 
+@pytest.mark.slow
 def test_a_formation_that_was_tried_again_is_in_the_summary_and_the_body_runs_once(suite, run_pytest):
     suite("""
         if os.environ.get("RANK") == "1" and not os.path.exists("spoiled"):
@@ -314,6 +317,7 @@ def test_a_formation_that_was_tried_again_is_in_the_summary_and_the_body_runs_on
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_nothing_is_left_when_the_run_is_interrupted(suite, run_pytest, tmp_path, signum):
     suite("""
         import subprocess

@@ -126,6 +126,7 @@ def test_a_peer_that_never_reads_cannot_fill_our_memory(with_pair):
 
 
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "tls"])
+@pytest.mark.slow
 def test_the_two_ends_closes_race(with_pair, tls, secure, monkeypatch):
     monkeypatch.setattr(channel_module, "LINGER", 0.02)
     seeds = iter(range(300))
