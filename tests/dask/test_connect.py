@@ -133,6 +133,7 @@ def test_a_later_cluster_cannot_have_other_workers(launch, write):
     assert job.out == "1\n1\n" and "a later one cannot change" in job.err
 
 
+@pytest.mark.slow
 def test_rank_0_says_that_it_waits_for_workers(launch, write):
     script = write("job.py", "import kit, reconvene.dask\nkit.rank() or reconvene.dask.connect().__enter__()")
     launch("--nproc-per-node=2", script).wait_for("waiting for Dask workers: 0 of 1")

@@ -85,6 +85,7 @@ def test_through_etcd(fleet, status, tmp_path):
         assert "has ended with status 0" in status(*words, on=fleet.hosts["D"], env=TOKEN).ends_with(1).err
 
 
+@pytest.mark.slow
 def test_stacks_on_demand_group_all_nodes_ranks_and_disturb_no_one(fleet, status):
     fleet.configure("2", "--nproc-per-node=2")
     for name in "AB":

@@ -69,6 +69,7 @@ def test_the_recovering_script_runs_with_its_checkpoints_and_process_sets(launch
     assert [path.name for path in tmp_path.glob("checkpoints/commit-*")] == ["commit-000000160"]
 
 
+@pytest.mark.slow
 def test_the_script_that_ends_preloading_does(launch, write):
     job = launch(write("s.py", *code("warm-start"))).ends_with(0)
     assert "warm start stops before `import torch`: the leading imports end at s.py line 3" in job.err

@@ -157,6 +157,7 @@ def test_a_node_that_is_done_waits_past_every_timeout_for_the_others(c10d, endpo
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "member"])
 @pytest.mark.parametrize(("signum", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, 201)])
+@pytest.mark.slow
 def test_a_fixed_size_job_ends_with_a_node(c10d, endpoint, victim, signum, status):
     jobs = [c10d(endpoint, 2, "--rdzv-conf=join_timeout=15", env={"HOLD": "never"})]
     jobs[0].wait_for("1 of 2 nodes")

@@ -49,6 +49,7 @@ def test_workers_get_the_same_variables_and_arguments(launch, port, flags, diffe
         assert variables(launch(*start, *words, env=env), differing) == [each | OURS_ALONE for each in theirs]
 
 
+@pytest.mark.slow
 def test_logs_have_the_same_layout_and_content(launch, write, tmp_path):
     script = write(
         "talk.py",

@@ -86,6 +86,7 @@ def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_to
     assert job.err.count("was killed") == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_in_init_keeps_its_process(run):
     job = run(2, "--max-restarts=1", text="""
         kit.record(event="start")

@@ -162,6 +162,7 @@ def test_skips_expected_failures_and_warnings(suite, run_pytest):
     assert run["test_unittest_fails"].startswith("rank 1: AssertionError: '1' != '0'")
 
 
+@pytest.mark.slow
 def test_what_cannot_reach_the_ranks_is_named(suite, run_pytest):
     suite("""
         two = pytest.mark.distributed(2)
