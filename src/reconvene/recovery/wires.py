@@ -93,8 +93,8 @@ class Wires:
 
     def unfinished_operation(self) -> tuple[int] | None:
         """The oldest, by torch's flight recorder. One that outlasts a cut has been lost."""
-        with contextlib.suppress(AttributeError, KeyError, RuntimeError, ValueError):
-            for entry in json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]:
+        with contextlib.suppress(KeyError, RuntimeError, ValueError):
+            for entry in json.loads(vars(torch._C._distributed_c10d)["_dump_fr_trace_json"]())["entries"]:
                 if not entry["retired"] and entry["time_created_ns"] >= self._began:
                     return (entry["record_id"],)
         return None
