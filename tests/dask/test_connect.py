@@ -213,3 +213,32 @@ def test_over_ssh(cluster, launch, write):
     write("done", "")
     job = launch("-H", "a:1,b:2", JOB, "tls", on=cluster.desk).ends_with(0)
     assert "crossed 2" in job.out and hosts_of_workers(job) == ["b", "b"]
+
+
+@pytest.mark.slow
+def test_a_stop_signal_is_never_lost_and_never_leaves_dask_a_held_lock(launch, write):
+    script = """
+        import os, random, signal, subprocess, sys, time
+        import reconvene.dask
+
+        SENDER = '''
+        import os, random, time
+        while signum := os.read(0, 1):
+            time.sleep(random.uniform(0.001, 0.005))
+            os.kill(os.getppid(), signum[0])
+        '''
+        with (
+            reconvene.dask.connect() as client,
+            subprocess.Popen([sys.executable, "-c", SENDER], stdin=subprocess.PIPE, bufsize=0) as sender,
+        ):
+            for signum, raised in [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)] * 300:
+                try:
+                    sender.stdin.write(bytes([signum]))
+                    while True:
+                        client.scheduler_info()
+                        time.sleep(0.001)
+                except raised:
+                    pass
+    """
+    job = launch("--nproc-per-node=2", write("w.py", script)).ends_with(0)
+    assert "ERROR" not in job.err and "ignored" not in job.err

@@ -1,18 +1,16 @@
 """`reconvene.dask.connect`."""
 
 import contextlib
-import signal
-import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from distributed import Client, Security
 
 from reconvene.dask import client, servant
+from reconvene.dask.interrupts import stop_signals_as_exceptions
 from reconvene.dask.leader import leading
 from reconvene.dask.post import post
 from reconvene.dask.settings import DEFAULT_TIMEOUT, Settings, quietly
-from reconvene.errors import signal_status
 
 _of_the_first_call: dict[str, object] = {}
 
@@ -45,27 +43,10 @@ def connect(
     if here.world_size < 2:
         raise RuntimeError("rank 0 is the scheduler, so a job of one has no worker; raise --nproc-per-node")
     with (
-        _sigterm_as_exit(),
         quietly(),
         client.event_loop() as loop,
+        stop_signals_as_exceptions(loop),
         leading(here, settings, credentials, loop) as address,
         client.connected(address, credentials, loop) as connected,
     ):
         yield connected
-
-
-@contextlib.contextmanager
-def _sigterm_as_exit() -> Iterator[None]:
-    """So that a job that is stopped ends in order too."""
-
-    def leave(signum: int, _frame: object) -> NoReturn:
-        raise SystemExit(signal_status(signum))
-
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_ours := is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        if is_ours and signal.getsignal(signal.SIGTERM) is leave:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,67 @@
+"""Turns a stop signal into an exception, at a moment when Dask can take one.
+
+Raised as a lock is taken or given back, it leaves the lock held, and the event loop waits for that for ever.
+Raised in a callback of the collector, it is lost.
+"""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import NoReturn
+
+from tornado.ioloop import IOLoop
+
+from reconvene.errors import signal_status
+
+PAUSE = 0.01
+MAX_TRIES = 200
+_DELICATE = {"threading", "weakref", "_weakrefset", "distributed", "tornado", "asyncio", "reconvene"}
+_DEFAULTS = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+
+
+class _Handler:
+    def __init__(self, loop: IOLoop) -> None:
+        self._loop = loop
+        self.put_off = 0
+        """The signal that is still to be raised."""
+        self._tries = 0
+        self._place: tuple[FrameType, int] | None = None
+
+    def __call__(self, signum: int, frame: FrameType | None) -> None:
+        if frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _DELICATE:
+            earlier, self._place = self._place, (frame, frame.f_lasti)
+            # Twice in one place is a wait, which is safe to end.
+            if self._place != earlier and self._tries < MAX_TRIES:
+                self.put_off, self._tries = signum, self._tries + 1
+                self._loop.add_callback(self._loop.call_later, PAUSE, self._try_again)
+                return
+        self.leave(signum)
+
+    def leave(self, signum: int) -> NoReturn:
+        self.put_off, self._tries, self._place = 0, 0, None
+        raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(signal_status(signum))
+
+    def _try_again(self) -> None:
+        if (signum := self.put_off) and (main := threading.main_thread().ident):
+            signal.pthread_kill(main, signum)
+
+
+@contextlib.contextmanager
+def stop_signals_as_exceptions(loop: IOLoop) -> Iterator[None]:
+    """So that a job that is stopped ends in order too. The script's own handlers stay."""
+    handler = _Handler(loop)
+    is_main = threading.current_thread() is threading.main_thread()
+    ours = [signum for signum, usual in _DEFAULTS.items() if is_main and signal.getsignal(signum) is usual]
+    for signum in ours:
+        signal.signal(signum, handler)
+    try:
+        yield
+    finally:
+        put_off, handler.put_off = handler.put_off, 0
+        for signum in ours:
+            if signal.getsignal(signum) is handler:
+                signal.signal(signum, _DEFAULTS[signum])
+        if put_off:
+            handler.leave(put_off)
