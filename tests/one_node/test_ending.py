@@ -165,6 +165,15 @@ def test_a_signal_is_passed_on_and_is_the_status_even_if_workers_exit_0(launch, 
     assert job.ends_with(128 + signal.Signals[name]).out.count(f'"got": "{name}"') == 2
 
 
+@both_starts
+def test_sigint_ends_the_workers_of_a_job_that_a_shell_started_in_the_background(launch, write, start):
+    script = write("w.py", "import kit\nkit.record(ready=True)\nkit.wait_for('never')")
+    job = launch(start, script, prefix=("sh", "-c", "trap '' INT QUIT; exec \"$@\"", "-"))
+    job.wait_for("ready")
+    job.signal(signal.SIGINT)
+    assert "killing" not in job.ends_with(128 + signal.SIGINT).err
+
+
 def test_sighup_under_nohup_is_ignored_and_sigusr1_is_forwarded(launch, write, tmp_path):
     job = launch("--nproc-per-node=2", write("w.py", ANSWERS_SIGNALS), prefix=("nohup",))
     job.wait_for("ready", times=2)

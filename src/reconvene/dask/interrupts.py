@@ -9,7 +9,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tornado.ioloop import IOLoop
 
@@ -18,7 +18,7 @@ from reconvene.errors import signal_status
 PAUSE = 0.01
 MAX_TRIES = 200
 _DELICATE = {"threading", "weakref", "_weakrefset", "distributed", "tornado", "asyncio", "reconvene"}
-_DEFAULTS = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+_DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 
 
 class _Handler:

@@ -34,6 +34,9 @@ SWEEP_PAUSE = 0.01
 
 def main(descriptor: int) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
+    # A shell starts background jobs with some ignored. The agent acts on them, so its workers must too.
+    for stop_signal in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.SIG_DFL)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_NAME, b"reconvene-keep")
     if descriptor != HANDED_OVER:
