@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support import need
+from tests.support import need, without_waits
 
 GENERATORS = """
     import multiprocessing, os, random, secrets, time
@@ -183,7 +183,7 @@ def test_a_late_torch_is_remarked_on_and_preload_brings_it_in(launch, write):
     job = launch(script).ends_with(0)
     assert job.out == "False\n" and "the leading imports end at w.py line 2" in job.err
     job = launch("--preload", "torch", script).ends_with(0)
-    assert (job.out, job.err) == ("True\n", "")
+    assert (job.out, without_waits(job.err)) == ("True\n", "")
 
 
 def test_preload_takes_the_users_own_module_and_is_still_watched(both_ways, write):
