@@ -70,14 +70,25 @@ class Slurm:
 
     def close(self):
         for daemon in reversed(self._daemons):
-            daemon.kill()
-            daemon.wait()
+            daemon.communicate()
         self._scratch.cleanup()
 
     def _start(self, host, *command):
-        # In a process namespace of its own, so that a daemon's end is that of all that it started.
-        confined = ["setpriv", "--pdeathsig=KILL", "unshare", "--pid", "--mount-proc", "--kill-child"]
+        # In a process namespace whose first process ends with its input. `unshare` returns only once the
+        # kernel has ended all the others, so no step's daemon can write in the folder after that.
+        confined = [
+            "unshare",
+            "--pid",
+            "--mount-proc",
+            "--kill-child",
+            "sh",
+            "-c",
+            '"$@" & cat; exit',
+            "init",
+        ]
         with open(self._folder / f"{command[0]}.{host.name}.log", "wb") as log:
-            words = [*host.prefix, *confined, "sh", "-c", '"$@" & wait', "init", *command]
+            words = [*host.prefix, *confined, *command]
             env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", **self.env}
-            self._daemons.append(subprocess.Popen(words, stdout=log, stderr=log, env=env))
+            self._daemons.append(
+                subprocess.Popen(words, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env)
+            )
