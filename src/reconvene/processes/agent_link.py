@@ -129,6 +129,7 @@ class AgentLink:
             self.on_order(orders)
 
     def _collective_in_progress(self) -> tuple[int, int] | None:
+        """By the stack, for what the flight recorder does not list, such as `send` and `recv`."""
         frame = sys._current_frames().get(self._trainer)
         inside = frame and frame.f_code.co_filename.replace(os.sep, "/").endswith(COLLECTIVES)
         return (id(frame), frame.f_lasti) if frame and inside else None

@@ -42,6 +42,7 @@ def frozen_afterwards(take_stock: Callable[[Census], None]) -> Iterator[None]:
     gc.freeze()  # Else each worker's first collection copies every page.
     if gc.get_threshold() == paused:
         gc.set_threshold(*thresholds)
+    # Tracking them anew takes them out of the frozen heap, or no cycle through them would be freed.
     for scripts_own in (main, vars(main)):
         ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(scripts_own))
         ctypes.pythonapi.PyObject_GC_Track(ctypes.py_object(scripts_own))
