@@ -242,3 +242,27 @@ def test_a_stop_signal_is_never_lost_and_never_leaves_dask_a_held_lock(launch, w
     """
     job = launch("--nproc-per-node=2", write("w.py", script)).ends_with(0)
     assert "ERROR" not in job.err and "ignored" not in job.err
+
+
+def test_a_child_that_the_body_forks_ends_on_sigterm_as_usual(launch, write):
+    script = """
+        import multiprocessing, signal, threading
+        import reconvene.dask
+
+        def poll(ready):
+            ready.set()
+            while not threading.Event().wait(0.01):
+                pass
+
+        context = multiprocessing.get_context("fork")
+        with reconvene.dask.connect():
+            for is_awaited in [True, False] * 5:
+                child = context.Process(target=poll, args=[ready := context.Event()], daemon=True)
+                child.start()
+                is_awaited and ready.wait()
+                child.terminate()
+                child.join()
+                assert child.exitcode == -signal.SIGTERM
+            assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    """
+    launch("--nproc-per-node=2", write("w.py", script)).ends_with(0)

@@ -5,6 +5,7 @@ Raised in a callback of the collector, it is lost.
 """
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -46,6 +47,29 @@ class _Handler:
     def _try_again(self) -> None:
         if (signum := self.put_off) and (main := threading.main_thread().ident):
             signal.pthread_kill(main, signum)
+
+
+class _Forks(threading.local):
+    """A child has no loop to put a signal off to, so it gets the usual handlers back.
+
+    Signals wait meanwhile, or Python would drop one that comes right after the fork.
+    """
+
+    def before(self) -> None:
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULTS)
+
+    def after(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def after_in_child(self) -> None:
+        for signum, usual in _DEFAULTS.items():
+            if isinstance(signal.getsignal(signum), _Handler):
+                signal.signal(signum, usual)
+        self.after()
+
+
+_forks = _Forks()
+os.register_at_fork(before=_forks.before, after_in_parent=_forks.after, after_in_child=_forks.after_in_child)
 
 
 @contextlib.contextmanager
