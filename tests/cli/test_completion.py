@@ -13,6 +13,7 @@ from reconvene.cli.main import main
     [
         ("reconvene st", ["status"]),
         ("reconvene run --rdzv-e", ["--rdzv-endpoint"]),
+        ("reconvene run --pri", ["--print-completion"]),
         ("reconvene status --st", ["--stacks"]),
         ("reconvene run tr", []),
     ],
@@ -24,8 +25,17 @@ def test_bash_completes_commands_and_flags_and_leaves_files_to_the_shell(launch,
     assert launch("-c", script, launcher=["bash"], env={"PATH": path}).ends_with(0).out.split() == offered
 
 
-@pytest.mark.parametrize("words", [["--print-completion", "bash"], ["--print_completion=zsh"]])
+@pytest.mark.parametrize(
+    "words",
+    [["--print-completion", "bash"], ["--print_completion=zsh"], ["--standalone", "--print-c", "bash"]],
+)
 def test_torchruns_flag_prints_the_same_script(capsys, words):
     assert main(["completion"]) == 0
     script = capsys.readouterr().out
     assert (main(["run", *words]), capsys.readouterr().out) == (0, script)
+
+
+def test_a_shell_that_the_script_is_not_for_is_refused(capsys):
+    assert main(["run", "--print-completion=tcsh"]) == 2
+    printed = capsys.readouterr()
+    assert not printed.out and "'tcsh'" in printed.err and "bash" in printed.err

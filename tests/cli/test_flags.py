@@ -30,13 +30,8 @@ def test_every_torchrun_flag_is_known_in_every_spelling(launch):
     code = "from torch.distributed.run import *; print(*get_args_parser()._option_string_actions)"
     spellings = set(launch(code, launcher=(sys.executable, "-c")).ends_with(0).out.split())
     ours = {f"--{name}" for flag in FLAGS if not flag.ours for name in (flag.name, flag.key)}
-    assert spellings - {"--print-completion", "--print_completion"} == ours | {
-        "-h",
-        "--help",
-        "-m",
-        "-r",
-        "-t",
-    }
+    from_2_14_on = {"--print-completion", "--print_completion"}
+    assert spellings - from_2_14_on == ours | {"-h", "--help", "-m", "-r", "-t"}
 
 
 SAMPLES = {

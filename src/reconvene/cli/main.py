@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 from reconvene import __version__
 from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, signal_status
@@ -64,8 +63,6 @@ def _complain(text: str) -> None:
 
 def _dispatch(argv: list[str]) -> int:
     match argv:
-        case ["run", flag, *_] if flag.replace("_", "-").partition("=")[0] == "--print-completion":
-            return _dispatch(["completion"])  # As torchrun has it from 2.14 on.
         case ["run", *rest]:
             from reconvene.cli.run import run
 
@@ -95,7 +92,9 @@ def _dispatch(argv: list[str]) -> int:
 
             serve(rest)
         case ["completion"]:
-            print((Path(__file__).with_name("completion.sh")).read_text(), end="")
+            from reconvene.cli.completion import print_completion
+
+            print_completion()
         case ["--version"]:
             print(f"reconvene {__version__}")
         case ["-h" | "--help" | "help", *_]:

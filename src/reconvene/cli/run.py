@@ -14,6 +14,7 @@ from reconvene.agent import single
 from reconvene.agent.config import Config, Form, Logs
 from reconvene.cli import grammar, values
 from reconvene.cli.command import command
+from reconvene.cli.completion import PRINT_COMPLETION, print_completion
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.rendezvous import rendezvous
 from reconvene.cli.scheduled import Surroundings, surroundings
@@ -28,7 +29,10 @@ SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def run(argv: Sequence[str]) -> int:
-    given, _ = grammar.parse(FLAGS, argv, os.environ, defaults=False)
+    given, _ = grammar.parse((*FLAGS, PRINT_COMPLETION), argv, os.environ, defaults=False)
+    if given.print_completion:
+        print_completion()
+        return 0
     if lists_hosts(given):
         from reconvene.cli.over_ssh import run_on_hosts
 
