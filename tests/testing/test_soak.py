@@ -44,7 +44,7 @@ def cpu_load():
 def footprint(agent):
     def only_ours():
         found = [agent, *agent.children(recursive=True)]
-        lasting = [each for each in found if each.name() != "reconvene-spare"]
+        lasting = [each for each in found if each.name() != "reconvene-ahead"]
         return len(lasting) == 3 and lasting
 
     lasting = until(only_ours, "no more than the agent, the keeper and the incubator to be left")

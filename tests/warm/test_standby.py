@@ -64,6 +64,20 @@ def test_those_that_are_dead_or_frozen_are_passed_over(waiting, tmp_path, signum
     assert restarted(job, tmp_path).isdisjoint(forks)
 
 
+def test_one_that_is_frozen_ends_the_wait_for_the_others_too(waiting, tmp_path):
+    job, forks = waiting
+    os.kill(min(forks, key=lambda pid: (psutil.Process(pid).create_time(), pid)), signal.SIGSTOP)
+    assert restarted(job, tmp_path).isdisjoint(forks)
+
+
+@pytest.mark.slow
+def test_a_script_that_only_sends_heartbeats_has_them_all(launch, write, tmp_path):
+    beats = "import torch\nimport reconvene as rc\nrc.heartbeat()\n"
+    script = write("w.py", beats + textwrap.dedent(FAILS_ON_DEMAND))
+    job, forks = wait_beside_forks(launch("--nproc-per-node=2", "--max-restarts=1", script))
+    assert restarted(job, tmp_path) < forks
+
+
 @pytest.mark.slow
 def test_one_of_them_serves_as_the_store(launch, write, tmp_path):
     meets = "import torch.distributed as dist\nstore, *_ = next(dist.rendezvous('env://'))\n"

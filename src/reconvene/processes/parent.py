@@ -17,7 +17,7 @@ SHIELDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal
 # The descriptor on which an incubator finds its link, and a store its listening socket.
 HANDED_OVER = 3
 # Of a fork that waits to become a worker.
-STANDBY_NAME = "reconvene-spare"
+STANDBY_NAME = "reconvene-ahead"
 
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15

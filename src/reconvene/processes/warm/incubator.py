@@ -27,14 +27,14 @@ def main(loaded_by_python: set[str]) -> None:
     brief, _ = link.receive(agent)
     try:
         with _held_output() as output:
-            watch, randomness, findings = _load(brief, set(sys.modules) - loaded_by_python)
+            watch, randomness, survey, findings = _load(brief, set(sys.modules) - loaded_by_python)
     except preload.Tainted as taint:
         link.send(agent, {"tainted": str(taint), "safe_steps": taint.safe_steps})
         atexit._run_exitfuncs()
         os._exit(0)
     parent = Parent(agent)
     parent.tell(findings)
-    standby = Standby(parent, 1 if "reconvene.recovery" in sys.modules else brief["forks_of_a_restart"])
+    standby = Standby(parent, _forks_ahead(brief, survey))
     for request, descriptors in parent.requests(lambda: standby.wanted_in):
         if not request:
             if not (request := standby.fork(randomness.reseed) or {}):
@@ -67,7 +67,7 @@ def main(loaded_by_python: set[str]) -> None:
     os.kill(os.getpid(), signal.SIGKILL)  # Libraries' exit handlers belong to the workers.
 
 
-def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, link.Message]:
+def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, Survey, link.Message]:
     script, module = brief["script"], brief["module"]
     sys.path[:] = brief["import_path"] or sys.path
     randomness = Randomness()
@@ -94,7 +94,15 @@ def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, link.
         "remark": remark,
         "read": sorted(watch.variables_read),
     }
-    return watch, randomness, findings
+    return watch, randomness, survey, findings
+
+
+def _forks_ahead(brief: link.Message, survey: Survey) -> int:
+    """A recovery needs one worker. So may the function that `rc.launch` runs, which we cannot survey."""
+    of_a_restart: int = brief["forks_of_a_restart"]
+    if preload.RECOVERY in brief["preload"]:
+        return 1
+    return min(of_a_restart, 1) if survey.recovers else of_a_restart
 
 
 @contextlib.contextmanager

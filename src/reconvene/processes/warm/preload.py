@@ -10,6 +10,7 @@ from reconvene.processes.warm.hazards import Hazard, Watch
 from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.survey import Survey
 
+RECOVERY = "reconvene.recovery.api"
 COMPILER = "import torch._dynamo"
 # What an optimizer's first step imports, in the releases that have it.
 FIRST_STEP = "torch.profiler._cupti_monitor"
@@ -37,9 +38,10 @@ def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None,
         *(Step(statement, *place) for statement, place in plan.statements.items()),
         *(Step(f"import {name}", asked_for=name) for name in asked_for),
     ]
-    if survey.recovers and any(step.statement.split()[1].partition(".")[0] == "torch" for step in steps):
+    imports_torch = any(step.statement.split()[1].partition(".")[0] == "torch" for step in steps)
+    if imports_torch and "reconvene" in survey.libraries:
         # `import reconvene` loads these only when they are used, which a replacement has no time for.
-        steps.append(Step("import reconvene.recovery.api"))
+        steps.append(Step(f"import {RECOVERY}"))
         steps += [Step("import reconvene.recovery.checkpoints")] * survey.checkpoints
     for index, step in enumerate(steps[:limit]):
         _run(index, step, watch)

@@ -1,5 +1,6 @@
 """Forks made ahead of need, since forks and their page faults would take half of a restart or a recovery."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -61,6 +62,7 @@ class Standby:
                 link.receive(line)
             except TimeoutError:
                 os.kill(pid, signal.SIGKILL)  # Or it could yet become the same rank as the one after it.
+                self._give_up_the_rest()
                 return False
             except (EOFError, OSError):
                 return False
@@ -72,6 +74,14 @@ class Standby:
     def close(self) -> None:
         while self._lines:
             self._lines.popitem()[1].close()
+
+    def _give_up_the_rest(self) -> None:
+        """They may be frozen too, and each would cost another deadline."""
+        for pid, line in self._lines.items():
+            with contextlib.suppress(OSError):
+                line.send(b"")  # Fails for one that has died, whose pid may be another's by now.
+                os.kill(pid, signal.SIGKILL)
+        self.close()
 
     def _await_request(self, line: socket.socket, get_ready: Callable[[], None]) -> link.Message:
         with open("/proc/self/comm", "rb") as file:

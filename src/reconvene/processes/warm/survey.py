@@ -20,6 +20,7 @@ class Survey:
     def __init__(self, plan: Plan) -> None:
         self.trains = False
         self.checkpoints = False
+        self._names_elastic = False
         self.variables_set: set[str] = set()
         self.sets_unknown_variables = False
         self.libraries: list[str] = []
@@ -40,7 +41,7 @@ class Survey:
 
     @property
     def recovers(self) -> bool:
-        return "reconvene" in self.libraries
+        return self._names_elastic and not {"reconvene", "horovod"}.isdisjoint(self.libraries)
 
     def _read(self, source: Source) -> list[str]:
         imported = []
@@ -62,6 +63,8 @@ class Survey:
                     self.trains = True
                 case ast.Attribute(attr="checkpoint_to"):
                     self.checkpoints = True
+                case ast.Attribute(attr="elastic") | ast.Name(id="elastic") | ast.alias("elastic"):
+                    self._names_elastic = True
         self.trains |= any(TRAINING_NAMES.intersection(name.split(".")) for name in imported)
         return imported
 
