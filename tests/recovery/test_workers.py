@@ -225,7 +225,12 @@ def test_a_worker_stuck_in_a_teardown_is_replaced_at_no_cost(run):
 
 
 @pytest.mark.parametrize(
-    "wait", ["ddp(torch.ones(1)).sum().backward()", "dist.barrier(pair, async_op=True).wait()"]
+    "wait",
+    [
+        "ddp(torch.ones(1)).sum().backward()",
+        "dist.barrier(pair, async_op=True).wait()",
+        "dist.irecv(torch.ones(1), 0, pair).wait()",
+    ],
 )
 @pytest.mark.slow
 def test_a_worker_whose_operation_outlasts_the_cut_is_replaced_wherever_it_waits(run, wait):
@@ -459,7 +464,7 @@ def test_replacements_that_were_forked_ahead_have_their_own_randomness_and_name(
         def train(state):
             total(1)
             if rc.slot() and rc.generation() < 3:
-                while "reconvene-spare" not in [each.name() for each in psutil.Process().parent().children()]:
+                while "reconvene-ahead" not in [each.name() for each in psutil.Process().parent().children()]:
                     time.sleep(0.02)
                 die()
             total(1)

@@ -48,7 +48,7 @@ class AgentLink:
         """Of the generation that this worker is in."""
         self.on_order: Callable[[Orders], None] = lambda _: None
         self.unfinished_operation: Callable[[], object] = lambda: None
-        """Tells one from another, wherever the script waits for it."""
+        """Tells one collective from another, wherever the script waits for it."""
         try:
             self._socket.connect(f"\0{address}")
             link.send(self._socket, {"key": key})

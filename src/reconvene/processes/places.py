@@ -9,6 +9,7 @@ COLLECTIVES = (
     "torch/distributed/distributed_c10d.py",
     "torch/nn/parallel/distributed.py",
     "horovod/core/lanes.py",
+    "reconvene/recovery/waits.py",
 )
 # DDP and FSDP wait for their peers inside `backward`.
 _WAITS = (

@@ -22,6 +22,7 @@ from reconvene.recovery import alone, exchange, members
 from reconvene.recovery.errors import Interrupted, RecoveryError, is_lost_connection
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import SetTable
+from reconvene.recovery.waits import show_waits
 from reconvene.recovery.wires import Wires, abort_nccl, watch_gloo
 
 # The store listens before we are told of it, so this is only ever reached if it is gone.
@@ -129,6 +130,7 @@ class Runtime:
         os.register_at_fork(after_in_child=self._in_child)
         agent.outlive_checkpoint_signal()
         watch_gloo(lambda: self._wires)
+        show_waits()
         while (orders := agent.next_orders()).kind is Order.FOUND:
             with self.surviving():
                 self._form(orders, Phase.GATE)
