@@ -215,9 +215,14 @@ def test_over_ssh(cluster, launch, write):
     assert "crossed 2" in job.out and hosts_of_workers(job) == ["b", "b"]
 
 
+@pytest.mark.parametrize(
+    ("busy", "n"),
+    [("client.scheduler_info(); time.sleep(0.001)", 300), ("os.waitpid(os.fork() or os._exit(0), 0)", 30)],
+    ids=["asking", "forking"],
+)
 @pytest.mark.slow
-def test_a_stop_signal_is_never_lost_and_never_leaves_dask_a_held_lock(launch, write):
-    script = """
+def test_a_stop_signal_is_never_lost_and_never_leaves_dask_a_held_lock(launch, write, busy, n):
+    script = f"""
         import os, random, signal, subprocess, sys, time
         import reconvene.dask
 
@@ -231,12 +236,11 @@ def test_a_stop_signal_is_never_lost_and_never_leaves_dask_a_held_lock(launch, w
             reconvene.dask.connect() as client,
             subprocess.Popen([sys.executable, "-c", SENDER], stdin=subprocess.PIPE, bufsize=0) as sender,
         ):
-            for signum, raised in [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)] * 300:
+            for signum, raised in [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)] * {n}:
                 try:
                     sender.stdin.write(bytes([signum]))
                     while True:
-                        client.scheduler_info()
-                        time.sleep(0.001)
+                        {busy}
                 except raised:
                     pass
     """

@@ -1,7 +1,7 @@
 """Turns a stop signal into an exception, at a moment when Dask can take one.
 
 Raised as a lock is taken or given back, it leaves the lock held, and the event loop waits for that for ever.
-Raised in a callback of the collector, it is lost.
+Raised in a callback of the collector or of a fork, it is lost.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from reconvene.errors import signal_status
 
 PAUSE = 0.01
 MAX_TRIES = 200
+_IN_FORK_HOOKS = {"logging", "signal", "enum"}
 _DELICATE = {"threading", "weakref", "_weakrefset", "distributed", "tornado", "asyncio", "reconvene"}
 _DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 
@@ -31,7 +32,7 @@ class _Handler:
         self._place: tuple[FrameType, int] | None = None
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
-        if frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _DELICATE:
+        if frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _DELICATE | _IN_FORK_HOOKS:
             earlier, self._place = self._place, (frame, frame.f_lasti)
             # Twice in one place is a wait, which is safe to end.
             if self._place != earlier and self._tries < MAX_TRIES:
@@ -52,7 +53,7 @@ class _Handler:
 class _Forks(threading.local):
     """A child has no loop to put a signal off to, so it gets the usual handlers back.
 
-    Signals wait meanwhile, or Python would drop one that comes right after the fork.
+    Signals wait meanwhile, or Python would drop a SIGTERM that comes right after the fork.
     """
 
     def before(self) -> None:
