@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from reconvene.processes.parent import STANDBY_NAME
+from reconvene.processes.warm.plan import Plan
+from reconvene.processes.warm.survey import Survey
 from tests.support import until
 
 FAILS_ON_DEMAND = """
@@ -76,6 +78,21 @@ def test_a_script_that_only_sends_heartbeats_has_them_all(launch, write, tmp_pat
     script = write("w.py", beats + textwrap.dedent(FAILS_ON_DEMAND))
     job, forks = wait_beside_forks(launch("--nproc-per-node=2", "--max-restarts=1", script))
     assert restarted(job, tmp_path) < forks
+
+
+@pytest.mark.parametrize(
+    ("text", "recovers"),
+    [
+        ("import reconvene as rc\nrc.elastic(train)(rc.State())", True),
+        ("from reconvene import State as S, elastic as e", True),
+        ("import reconvene\nfrom horovod.torch.elastic import TorchState, run", True),
+        ("import reconvene\ntorch.distributed.elastic.multiprocessing.errors.record(main)", False),
+        ("import reconvene\nclass State: ...\nState()", False),
+        ("arguments.elastic and State()", False),
+    ],
+)
+def test_an_elastic_function_is_told_from_other_uses_of_its_names(write, tmp_path, text, recovers):
+    assert Survey(Plan(script=str(tmp_path / write("w.py", text)), module=None)).recovers == recovers
 
 
 @pytest.mark.slow

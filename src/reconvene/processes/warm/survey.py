@@ -12,15 +12,14 @@ MAX_FILES = 300
 TRAINING_NAMES = frozenset(
     {"optim", "DistributedDataParallel", "Trainer", "Accelerator", "fully_shard", "Fabric"}
 )
+_STATES = ("State", "TorchState", "ObjectState")
 _READS_ALL = ("dict", "list", "print", "sorted", "str")
 _SETS_ONE = ("setdefault", "pop", "putenv", "unsetenv")
 
 
 class Survey:
     def __init__(self, plan: Plan) -> None:
-        self.trains = False
-        self.checkpoints = False
-        self._names_elastic = False
+        self._names: set[str] = set()
         self.variables_set: set[str] = set()
         self.sets_unknown_variables = False
         self.libraries: list[str] = []
@@ -40,8 +39,18 @@ class Survey:
                 break
 
     @property
+    def trains(self) -> bool:
+        return not self._names.isdisjoint(TRAINING_NAMES)
+
+    @property
+    def checkpoints(self) -> bool:
+        return "checkpoint_to" in self._names
+
+    @property
     def recovers(self) -> bool:
-        return self._names_elastic and not {"reconvene", "horovod"}.isdisjoint(self.libraries)
+        """Whether it seems to have an elastic function. A wrong guess costs only time or memory."""
+        has_state = not self._names.isdisjoint(_STATES)
+        return has_state and "elastic" in self._names and bool({"reconvene", "horovod"} & {*self.libraries})
 
     def _read(self, source: Source) -> list[str]:
         imported = []
@@ -59,13 +68,9 @@ class Survey:
                     self.sets_unknown_variables = True
                 case ast.Call():
                     self._read_call(node)
-                case ast.Attribute(attr=name) | ast.Name(id=name) if name in TRAINING_NAMES:
-                    self.trains = True
-                case ast.Attribute(attr="checkpoint_to"):
-                    self.checkpoints = True
-                case ast.Attribute(attr="elastic") | ast.Name(id="elastic") | ast.alias("elastic"):
-                    self._names_elastic = True
-        self.trains |= any(TRAINING_NAMES.intersection(name.split(".")) for name in imported)
+                case ast.Attribute(attr=name) | ast.Name(id=name):
+                    self._names.add(name)
+        self._names.update(part for name in imported for part in name.split("."))
         return imported
 
     def _read_call(self, call: ast.Call) -> None:
