@@ -1,4 +1,5 @@
 import contextlib
+import signal
 import socket
 import textwrap
 
@@ -21,6 +22,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--blows", type=int, help="how many workers or nodes each chaos test kills, freezes or cuts"
     )
+
+
+def pytest_configure():
+    """A shell's `&` ignores SIGINT, and every process that a test interrupts would inherit that."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
