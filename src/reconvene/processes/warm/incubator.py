@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from reconvene.processes import link, pending, slate, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
-from reconvene.processes.warm import heap, pages, preload, repairs, stage
+from reconvene.processes.warm import gloo_threads, heap, pages, preload, repairs, stage
 from reconvene.processes.warm.hazards import Watch
 from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.randomness import Randomness
@@ -71,6 +71,7 @@ def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, Surve
     script, module = brief["script"], brief["module"]
     sys.path[:] = brief["import_path"] or sys.path
     randomness = Randomness()
+    atexit.register(gloo_threads.wait_until_idle)  # Before all other handlers, to run after them.
     with (
         heap.frozen_afterwards(randomness.take_stock),
         stage.like_a_worker(),
