@@ -30,7 +30,9 @@ class Case(NamedTuple):
 CASES = {
     "an exception": Case("2=raises", 1, "raised ValueError: bad batch", r"step 2 of rank 2.*in raises"),
     "on the coordinator's node": Case("0=raises", 1, "raised ValueError: bad batch"),
-    "from a cold start": Case("2=raises", 1, "raised ValueError: bad batch", "in raises", ("--no-warm",)),
+    "from a cold start": Case(
+        "2=raises_once_gloo_is_idle", 1, "raised ValueError: bad batch", "in raises", ("--no-warm",)
+    ),
     "with a slow exit": Case(
         "2=raises_and_exits_slowly", 1, "raised ValueError: bad batch", "0-1 lost a peer"
     ),

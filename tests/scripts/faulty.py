@@ -1,4 +1,4 @@
-"""An ordinary script with no word of reconvene. Usage: faulty.py RANK=FAULT ...
+"""An ordinary script that does not use reconvene's API. Usage: faulty.py RANK=FAULT ...
 
 At its third step, each of these ranks meets the function of that name.
 """
@@ -20,6 +20,14 @@ import torch.distributed as dist
 
 def raises():
     raise ValueError("bad batch")
+
+
+def raises_once_gloo_is_idle():
+    """A cold worker that ends right after a collective may abort instead."""
+    from reconvene.processes.warm.gloo_threads import wait_until_idle
+
+    wait_until_idle()
+    raises()
 
 
 def raises_and_exits_slowly():
