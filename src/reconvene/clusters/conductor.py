@@ -73,7 +73,7 @@ class Conductor:
         self._listed = with_slots(plan.listed, plan)
         self._envoys: list[Envoy] = []
         self._order = itertools.count()
-        self._has_started = False
+        self._has_started = self._has_formed = False
         self._losses: dict[str, tuple[int, float]] = {}
         """How often each host was lost, and until when it rests."""
         self._kept: set[Envoy] = set()
@@ -115,6 +115,7 @@ class Conductor:
     async def _oversee(self) -> None:
         while True:
             self._changed.clear()
+            self._has_formed |= any(envoy.progress >= Progress.JOINED for envoy in self._envoys)
             for envoy in [envoy for envoy in self._envoys if envoy.status is not None]:
                 self._envoys.remove(envoy)
                 self._mourn(envoy)
@@ -134,6 +135,9 @@ class Conductor:
         if envoy.ended_with_the_job:
             self._has_outcome = True
             self._end(envoy.status, None)
+        elif envoy.is_retiring and not self._has_formed:
+            if not self._envoys:  # Nothing is lost, so the job starts anew from the list.
+                self._has_started, self._deadline = False, time.monotonic() + self._plan.join_timeout
         elif not (self._plan.is_elastic and self._envoys):
             self._say(envoy.complaint) if envoy.complaint else None
             self._end(envoy.status, signal.SIGTERM)
@@ -145,6 +149,8 @@ class Conductor:
             self._say(
                 f"{envoy.complaint or f'the agent on {envoy.host} has ended'}; next try in {rest:.0f} s"
             )
+        if self._status and envoy.withheld:
+            self._console.say_once(envoy.withheld, envoy)
 
     def _place(self) -> None:
         plan, listed = self._plan, self._listed
@@ -165,9 +171,7 @@ class Conductor:
         for post, can_go in placement.to_retire(listed, self._envoys, plan.limits):
             assert isinstance(post, Envoy)
             if can_go:
-                post.is_retiring = True
-                post.signal(signal.SIGTERM)
-                self._say(f"{post.host} is listed with fewer slots or none, so workers leave there")
+                post.retire()
             elif post not in self._kept and not plan.limits.are_met_by(listed.values()):
                 self._kept.add(post)
                 self._say(

@@ -35,16 +35,24 @@ class Envoy:
         self.ended_with_the_job = False
         self.complaint = ""
         """Why it is gone, if its agent could not say."""
+        self.withheld = ""
+        """The last that it said while retiring, which matters only if the job ends with it."""
         self._is_local = hosts.is_this_machine(mission.host)
         self._mission = self._addressed(mission)
         self._console = shown
         self._changed = changed
         self._process: asyncio.subprocess.Process | None = None
         self._reported: int | None = None
+        self._is_leaving = False
         self._held: list[bytes] = [encode(dataclasses.asdict(self._mission))]
 
     def signal(self, signum: int) -> None:
         self._send(encode({"signal": signum}))
+
+    def retire(self) -> None:
+        """What we know of it is a moment old, so it stays if it has got further since."""
+        self.is_retiring = True
+        self._send(encode({"retire": max(self.progress, Progress.STARTED)}))
 
     def kill(self) -> None:
         """The outpost then finds its input closed."""
@@ -58,8 +66,13 @@ class Envoy:
         def hear(news: console.News) -> None:
             """In the output's thread, so in order with the workers' lines."""
             if "say" in news:
-                if not self.is_retiring:  # The rest of the job tells of that.
+                if self._is_leaving:  # The rest of the job tells of that.
+                    self.withheld = news["say"]
+                else:
                     self._console.say_once(news["say"], self)
+            elif "leaves" in news:
+                self._is_leaving = True
+                output.say(f"{self.host} is listed with fewer slots or none, so workers leave there")
             elif "file" in news and mailbox:
                 console.deliver(news, mailbox, output)
             else:
@@ -128,6 +141,8 @@ class Envoy:
     def _note(self, news: console.News) -> None:
         if "progress" in news:
             self.progress = Progress(news["progress"])
+        elif "stays" in news:
+            self.progress, self.is_retiring = Progress(news["stays"]), False
         elif "ended" in news:
             self._reported, self.ended_with_the_job = news["ended"], news["with_the_job"]
         self._changed()

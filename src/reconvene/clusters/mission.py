@@ -1,7 +1,8 @@
 """What passes between a conductor and an outpost.
 
-The outpost reads lines of JSON on its standard input: its mission, then signals and heartbeats. It writes its
-own news among the workers' standard error, as lines of JSON behind a mark that only the two of them know.
+The outpost reads lines of JSON on its standard input: its mission, then signals, heartbeats and the order to
+retire. It writes its own news among the workers' standard error, as lines of JSON behind a mark that only the
+two of them know.
 """
 
 import enum

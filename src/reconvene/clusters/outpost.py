@@ -53,7 +53,8 @@ def serve(configure: Callable[[Mission], Config]) -> int:
 
     def on_start(agent: Agent) -> None:
         agents.append(agent)
-        threading.Thread(target=_obey, args=[orders], name="reconvene-lifeline", daemon=True).start()
+        given = [orders, asyncio.get_running_loop(), agent, output]
+        threading.Thread(target=_obey, args=given, name="reconvene-lifeline", daemon=True).start()
         _report_progress(agent, output, Progress.STARTED)
 
     try:
@@ -105,15 +106,33 @@ def _messages(lifeline: int) -> Iterator[dict[str, Any]]:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _obey(orders: Iterator[dict[str, Any]]) -> None:
+def _obey(
+    orders: Iterator[dict[str, Any]], loop: asyncio.AbstractEventLoop, agent: Agent, output: RelayedOutput
+) -> None:
     for order in orders:
         if "signal" in order:
             os.kill(os.getpid(), order["signal"])
+        elif "retire" in order:
+            with contextlib.suppress(RuntimeError):  # The agent has ended, and its loop with it.
+                loop.call_soon_threadsafe(_retire, agent, output, Progress(order["retire"]))
+
+
+def _retire(agent: Agent, output: RelayedOutput, spared_at: Progress) -> None:
+    if (now := _progress(agent)) > spared_at:
+        output.tell(stays=now)
+    else:
+        output.tell(leaves=True)
+        agent.departure.stop(signal.SIGTERM)
+
+
+def _progress(agent: Agent) -> Progress:
+    if agent.crew.roll.holds_state:
+        return Progress.HOLDS_STATE
+    return Progress.JOINED if agent.session.decree else Progress.STARTED
 
 
 def _report_progress(agent: Agent, output: RelayedOutput, told: Progress) -> None:
-    now = Progress.JOINED if agent.session.decree else Progress.STARTED
-    if (now := Progress.HOLDS_STATE if agent.crew.roll.holds_state else now) != told:
+    if (now := _progress(agent)) != told:
         output.tell(progress=now)
     asyncio.get_running_loop().call_later(HEARTBEAT, _report_progress, agent, output, now)
 
