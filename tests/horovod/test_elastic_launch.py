@@ -195,7 +195,7 @@ def test_a_job_that_ends_with_a_retiring_agent_says_why(horovodrun, cluster, wri
     cluster.power_off("b")
     job.wait_for("lost b")
     (tmp_path / "go").touch()
-    assert "SIGTERM" in job.ends_with(1).err
+    assert "stopped by SIGTERM" in job.ends_with(1).err
 
 
 @pytest.mark.slow

@@ -135,7 +135,7 @@ class Conductor:
         if envoy.ended_with_the_job:
             self._has_outcome = True
             self._end(envoy.status, None)
-        elif envoy.is_retiring and not self._has_formed:
+        elif envoy.is_leaving and not self._has_formed:
             if not self._envoys:  # Nothing is lost, so the job starts anew from the list.
                 self._has_started, self._deadline = False, time.monotonic() + self._plan.join_timeout
         elif not (self._plan.is_elastic and self._envoys):
@@ -149,7 +149,7 @@ class Conductor:
             self._say(
                 f"{envoy.complaint or f'the agent on {envoy.host} has ended'}; next try in {rest:.0f} s"
             )
-        if self._status and envoy.withheld:
+        if self._status and envoy.withheld and not envoy.complaint:
             self._console.say_once(envoy.withheld, envoy)
 
     def _place(self) -> None:
@@ -194,7 +194,9 @@ class Conductor:
                     self._say(f"{(complaint := str(error))}; trying again")
             self._changed.set()
             await asyncio.sleep(discovery.INTERVAL)
-            if not (self._has_started or complaint) and waits_for != (waits_for := self._shortage()):
+            if self._has_started:
+                waits_for = ""
+            elif not complaint and waits_for != (waits_for := self._shortage()):
                 self._say(f"waiting for {waits_for}")
 
     def _shortage(self) -> str:

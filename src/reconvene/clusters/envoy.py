@@ -31,6 +31,8 @@ class Envoy:
         self.host, self.slots, self.first_local_rank = mission.host, mission.slots, mission.first_local_rank
         self.progress = Progress.DIALLING
         self.is_retiring = False
+        self.is_leaving = False
+        """It has agreed to retire."""
         self.status: int | None = None
         self.ended_with_the_job = False
         self.complaint = ""
@@ -43,7 +45,6 @@ class Envoy:
         self._changed = changed
         self._process: asyncio.subprocess.Process | None = None
         self._reported: int | None = None
-        self._is_leaving = False
         self._held: list[bytes] = [encode(dataclasses.asdict(self._mission))]
 
     def signal(self, signum: int) -> None:
@@ -66,12 +67,12 @@ class Envoy:
         def hear(news: console.News) -> None:
             """In the output's thread, so in order with the workers' lines."""
             if "say" in news:
-                if self._is_leaving:  # The rest of the job tells of that.
+                if self.is_leaving:  # The rest of the job tells of that.
                     self.withheld = news["say"]
                 else:
                     self._console.say_once(news["say"], self)
             elif "leaves" in news:
-                self._is_leaving = True
+                self.is_leaving = True
                 output.say(f"{self.host} is listed with fewer slots or none, so workers leave there")
             elif "file" in news and mailbox:
                 console.deliver(news, mailbox, output)
@@ -142,7 +143,7 @@ class Envoy:
         if "progress" in news:
             self.progress = Progress(news["progress"])
         elif "stays" in news:
-            self.progress, self.is_retiring = Progress(news["stays"]), False
+            self.is_retiring = False
         elif "ended" in news:
             self._reported, self.ended_with_the_job = news["ended"], news["with_the_job"]
         self._changed()

@@ -34,9 +34,15 @@ class RelayedOutput(Output):
     def __init__(self, mark: str) -> None:
         super().__init__()
         self._mark = mark
+        self._progress = Progress.DIALLING
 
     def tell(self, **news: Any) -> None:
         self._later(lambda: self._write_line(self._mark + json.dumps(news)))
+
+    def tell_progress(self, now: Progress) -> None:
+        if now != self._progress:
+            self._progress = now
+            self.tell(progress=now)
 
     def _write(self, text: str) -> None:
         self._write_line(self._mark + json.dumps({"say": text}))
@@ -48,14 +54,14 @@ def serve(configure: Callable[[Mission], Config]) -> int:
         os.dup2(nothing.fileno(), 0)
     mission = Mission(**next(orders))
     output = RelayedOutput(mission.mark)
-    output.tell(progress=Progress.STARTED)
+    output.tell_progress(Progress.STARTED)
     agents: list[Agent] = []
 
     def on_start(agent: Agent) -> None:
         agents.append(agent)
         given = [orders, asyncio.get_running_loop(), agent, output]
         threading.Thread(target=_obey, args=given, name="reconvene-lifeline", daemon=True).start()
-        _report_progress(agent, output, Progress.STARTED)
+        _report_progress(agent, output)
 
     try:
         _move_in(mission)
@@ -118,8 +124,9 @@ def _obey(
 
 
 def _retire(agent: Agent, output: RelayedOutput, spared_at: Progress) -> None:
-    if (now := _progress(agent)) > spared_at:
-        output.tell(stays=now)
+    output.tell_progress(now := _progress(agent))
+    if now > spared_at:
+        output.tell(stays=True)
     else:
         output.tell(leaves=True)
         agent.departure.stop(signal.SIGTERM)
@@ -131,10 +138,9 @@ def _progress(agent: Agent) -> Progress:
     return Progress.JOINED if agent.session.decree else Progress.STARTED
 
 
-def _report_progress(agent: Agent, output: RelayedOutput, told: Progress) -> None:
-    if (now := _progress(agent)) != told:
-        output.tell(progress=now)
-    asyncio.get_running_loop().call_later(HEARTBEAT, _report_progress, agent, output, now)
+def _report_progress(agent: Agent, output: RelayedOutput) -> None:
+    output.tell_progress(_progress(agent))
+    asyncio.get_running_loop().call_later(HEARTBEAT, _report_progress, agent, output)
 
 
 @contextlib.contextmanager
