@@ -10,6 +10,7 @@ import urllib.request
 import psutil
 import pytest
 
+from tests.scripts import living
 from tests.support import SCRIPTS, kubeflow, until
 
 IN_A_POD = {"KUBERNETES_SERVICE_HOST": "10.79.0.1", "RECONVENE_TOKEN": "secret"}
@@ -146,7 +147,7 @@ def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(network, launch):
     init = first_process(job)
     # As `kubectl exec` leaves them.
     host.run(f"nsenter --target={init.pid} --pid sh -c 'sleep 999 >/dev/null &'")
-    (orphan,) = until(lambda: [each for each in init.children() if each.name() == "sleep"], "the orphan")
+    (orphan,) = until(lambda: living.named(init.children(), "sleep"), "the orphan")
     orphan.kill()
     until(lambda: not psutil.pid_exists(orphan.pid), "the orphan to be reaped")
     init.terminate()

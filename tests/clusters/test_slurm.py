@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.scripts import living
 from tests.support import SCRIPTS, until
 from tests.support.jobs import RECONVENE
 from tests.support.manual import blocks
@@ -159,12 +160,10 @@ def test_with_a_range_a_silent_node_is_left_out_before_slurm_notices(slurm, subm
 def test_a_job_does_not_shrink_or_wait_for_long_when_only_an_agent_is_killed(submit):
     job = submit("srun", "-N2", *RECONVENE, SCRIPTS / "member.py")
     until(lambda: sizes(job) == [2, 2], job.__str__)
-    (agent,) = [
-        process
-        for process in job.processes()
-        if process.environ().get("SLURM_PROCID") == "1"
-        and process.cmdline()[: len(RECONVENE)] == [*RECONVENE]
-    ]
+    (agent,) = living.such_that(
+        job.processes(),
+        lambda it: it.environ().get("SLURM_PROCID") == "1" and it.cmdline()[: len(RECONVENE)] == [*RECONVENE],
+    )
     agent.kill()
     job.wait()
     assert "gave up after 20 s waiting for the scheduler to let the job shrink: lost n09" in job.err

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.scripts import living
 from tests.support import ROOT, SCRIPTS, until
 
 
@@ -36,7 +37,7 @@ def test_spares_wait_loaded_fill_a_gap_in_place_and_end_with_the_job(fleet):
     for name in "CD":
         spare = fleet.start(name)
         spare.wait_for("this node is a spare")
-        assert any("libtorch" in each.path for process in spare.processes() for each in process.memory_maps())
+        assert living.such_that(spare.processes(), lambda process: "libtorch" in str(process.memory_maps()))
     fleet.kill("A")
     until(lambda: fleet.starts("C") or fleet.starts("D"), fleet.__repr__)
     heir, spare = "CD" if fleet.starts("C") else "DC"

@@ -3,8 +3,10 @@
 import signal
 import sys
 
+import psutil
 import pytest
 
+from tests.scripts import living
 from tests.support import need, until
 
 
@@ -128,8 +130,8 @@ def test_a_goodbye_hands_over_even_if_the_host_then_vanishes(fleet, victim, rest
 def test_a_signal_to_every_process_of_a_node_is_a_goodbye_and_no_failure(fleet):
     fleet.form("ABC", "2:3", busy=True)
     leaver = fleet.agents.pop("B")
-    for process in sorted(leaver.processes(), key=lambda process: process.pid == leaver.pid):
-        process.terminate()
+    agent_last = sorted(leaver.processes(), key=lambda process: process.pid == leaver.pid)
+    living.each_of(agent_last, psutil.Process.terminate)
     leaver.ends_with(143)
     fleet.settles_as("AC")
     fleet.finish()
@@ -172,11 +174,9 @@ def test_a_wrong_clock_and_an_overloaded_machine_evict_no_one(fleet, launch):
         spinner.ends_with(0)
     # Then no one runs at all, for longer than the silence that evicts.
     frozen = [process for agent in fleet.agents.values() for process in agent.processes()]
-    for process in frozen:
-        process.suspend()
+    living.each_of(frozen, psutil.Process.suspend)
     launch("5", launcher=["sleep"]).ends_with(0)
-    for process in frozen:
-        process.resume()
+    living.each_of(frozen, psutil.Process.resume)
 
     # A node that comes now is greeted after any eviction would have been decided.
     fleet.start("D").wait_for("this node is a spare")

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import reconvene as rc
 from reconvene.launching import group, residents
 from reconvene.launching.rank import MAX_TRACE
+from tests.scripts import living
 from tests.support import total, until, without_waits
 
 
@@ -170,8 +171,8 @@ def test_a_rank_that_is_done_keeps_its_store_and_its_connections_for_the_rest(tm
         time.sleep(0.3)  # Not a wait: it gives rank 0 the chance to do wrong.
         return [each.pid for each in psutil.Process().parent().children()]
 
-    first, living = rc.launch(function, nproc=2)
-    assert first in living
+    first, siblings = rc.launch(function, nproc=2)
+    assert first in siblings
 
 
 def test_the_first_real_error_is_raised_with_its_traceback_and_its_consequences(patient):
@@ -366,7 +367,7 @@ def test_the_loss_of_our_own_processes_fails_one_group_at_most(generations_up):
 
     victim = psutil.Process(rc.launch(ancestor, nproc=2)[0])
     victim.kill()
-    until(lambda: not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE, "its end")
+    until(lambda: living.has_ended(victim), "its end")
     assert rc.launch(total, 1, nproc=2) == [2, 2]
     with pytest.raises(rc.GroupError):
         rc.launch(

@@ -1,5 +1,8 @@
+import psutil
 import pytest
 import trustme
+
+from tests.scripts import living
 
 TOKEN = "do-not-show-this-token"
 
@@ -24,9 +27,10 @@ def test_only_the_token_admits_and_it_shows_nowhere(c10d, endpoint, write, tmp_p
     jobs.append(c10d(endpoint, 2, f"--token-file={write('token', TOKEN + chr(10))}", env={"HOLD": "go"}))
     for job in jobs:
         job.wait_for("RANK")
-        for process in job.processes():
-            assert TOKEN not in str(process.cmdline())
-            assert process.pid == job.pid or TOKEN not in str(process.environ())
+        commands = living.each_of(job.processes(), psutil.Process.cmdline)
+        started = [process for process in job.processes() if process.pid != job.pid]
+        environments = living.each_of(started, psutil.Process.environ)
+        assert commands and environments and TOKEN not in str(commands + environments)
     (tmp_path / "go").touch()
     for job in jobs:
         assert "no token" not in job.ends_with(0).err

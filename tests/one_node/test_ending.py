@@ -4,8 +4,10 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
+from tests.scripts import living
 from tests.support import SCRIPTS, until
 
 both_starts = pytest.mark.parametrize("start", ["--role=warm", "--no-warm"])
@@ -30,10 +32,6 @@ ANSWERS_SIGNALS = """
     kit.record(ready=True)
     kit.wait_for("go")
 """
-
-
-def named(job, name):
-    return until(lambda: [process for process in job.processes() if process.name() == name], name)[0]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +134,7 @@ def test_a_lost_incubator_is_replaced(launch, write):
 def test_the_loss_of_our_own_process_is_our_failure(launch, name, told):
     job = launch(SCRIPTS / "all_reduce.py", env={"HOLD": "never"})
     job.wait_for("total")
-    named(job, name).kill()
+    until(lambda: living.named(job.processes(), name), name)[0].kill()
     assert told in job.ends_with(202).err
 
 
@@ -148,10 +146,10 @@ def test_no_descendant_survives_a_killed_launcher_and_no_other_job_is_touched(la
     )
     for job in (victim, bystander):
         job.wait_for("pid", times=2)
-    until(lambda: sum(p.name() == "sleep" for p in bystander.processes()) == 6, "six children")
+    until(lambda: len(living.named(bystander.processes(), "sleep")) == 6, "six children")
     os.killpg(victim.pid, signal.SIGKILL)
     until(lambda: not victim.processes(), victim.processes)
-    assert sum(process.name() == "sleep" for process in bystander.processes()) == 6
+    assert len(living.named(bystander.processes(), "sleep")) == 6
     (tmp_path / "go").touch()
     assert bystander.ends_with(0).processes() == []
 
@@ -215,8 +213,7 @@ def test_a_schedulers_signal_to_every_process_leaves_time_to_save(launch, write)
     )
     job = launch("--nproc-per-node=2", script)
     job.wait_for("ready", times=2)
-    for process in job.processes():
-        process.terminate()
+    living.each_of(job.processes(), psutil.Process.terminate)
     write("everyone-told", "")
     assert job.ends_with(143).out.count("saved") == 2
 

@@ -11,6 +11,7 @@ import termios
 import psutil
 import pytest
 
+from tests.scripts import living
 from tests.support import SCRIPTS, until
 
 SHOW, ALL_REDUCE = SCRIPTS / "show.py", SCRIPTS / "all_reduce.py"
@@ -100,8 +101,8 @@ def test_one_node_listens_on_loopback_only_and_the_agent_holds_no_torch(launch, 
     flags = ["--nproc-per-node=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{port}"]
     job = launch(*flags, ALL_REDUCE, env={"HOLD": "go"})
     job.wait_for('"total"', times=2)
-    sockets = [each for process in job.processes() for each in process.net_connections("inet")]
-    listening = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+    held = living.each_of(job.processes(), lambda process: process.net_connections("inet"))
+    listening = [each.laddr for sockets in held for each in sockets if each.status == psutil.CONN_LISTEN]
     assert listening and {address.ip for address in listening} <= {"127.0.0.1", "::1"}
     assert port not in {address.port for address in listening}
     assert not [each for each in psutil.Process(job.pid).memory_maps() if "/torch/" in each.path]

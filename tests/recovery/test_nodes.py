@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.scripts import living
 from tests.support import SCRIPTS, until
 
 REGRESSION = SCRIPTS / "regression.py"
@@ -138,8 +139,8 @@ def test_all_stop_at_one_commit_and_save_within_the_grace(fleet, script, tmp_pat
     fleet.configure(nnodes, "--shutdown-timeout=120", "--checkpoint-signal=USR1", "--nproc-per-node=2")
     agents = [fleet.start(name, command=[script(STOPPING)], env={"SAVING": str(saving)}) for name in "AB"]
     agents[1].wait_for('"enter"', times=2)
-    for process in agents[1].processes() if signum == signal.SIGUSR1 else [agents[1].process]:
-        process.send_signal(signum)
+    told = agents[1].processes() if signum == signal.SIGUSR1 else [agents[1].process]
+    living.each_of(told, lambda process: process.send_signal(signum))
     fleet.ends_with(128 + signum)
     saves = [(record["steps"], record["total"]) for agent in agents for record in agent.events("saved")]
     steps = saves[0][0]

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import operator
 import random
 import signal
 import time
@@ -10,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from tests.scripts import living
 from tests.support import SCRIPTS, until
 from tests.support.jobs import COMMAND
 
@@ -88,9 +90,7 @@ class Soak:
     def freeze_node(self, member):
         processes = self.fleet.agents[member["host"]].processes()
         for signum in (signal.SIGSTOP, signal.SIGCONT):
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.send_signal(signum)
+            living.each_of(processes, operator.methodcaller("send_signal", signum))
             self._a_while()
 
     def cut_node(self, member):

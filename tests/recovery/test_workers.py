@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from tests.scripts import living
 from tests.support import ROOT, SCRIPTS, until
 from tests.support.jobs import RECONVENE, TORCHRUN
 
@@ -380,7 +381,7 @@ def test_the_loss_of_one_of_our_own_processes_is_survived(launch, tmp_path, asse
     env = {"PAUSE": "0.01", "CHECKPOINTS": "saved", "EVERY": "5"}
     job = launch("--nproc-per-node=2", "--max-restarts=1", SCRIPTS / "regression.py", env=env)
     until(lambda: list(tmp_path.glob("saved/commit-*")), "a checkpoint")
-    (store,) = [process for process in job.processes() if process.name() == "reconvene-store"]
+    (store,) = living.named(job.processes(), "reconvene-store")
     psutil.Process(store.ppid() if helper == "incubator" else store.pid).send_signal(signal.SIGKILL)
     job.wait_for('"enter", "generation": 2', times=2)
     (tmp_path / "done").touch()
@@ -455,7 +456,7 @@ def test_a_frozen_worker_is_found_behind_a_shell_wrapper(launch, script):
 @pytest.mark.slow
 def test_replacements_that_were_forked_ahead_have_their_own_randomness_and_name(run):
     job = run(2, "--max-restarts=3", text="""
-        import psutil, random
+        import living, psutil, random
         rc.init()
         throws = [random.random(), torch.rand(1).item()]
         kit.record(event="start", throws=throws, name=psutil.Process().name())
@@ -464,7 +465,7 @@ def test_replacements_that_were_forked_ahead_have_their_own_randomness_and_name(
         def train(state):
             total(1)
             if rc.slot() and rc.generation() < 3:
-                while "reconvene-ahead" not in [each.name() for each in psutil.Process().parent().children()]:
+                while not living.named(psutil.Process().parent().children(), "reconvene-ahead"):
                     time.sleep(0.02)
                 die()
             total(1)

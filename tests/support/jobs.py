@@ -1,6 +1,5 @@
 """Real launchers as child processes, with their output in files."""
 
-import contextlib
 import json
 import os
 import re
@@ -10,6 +9,7 @@ import uuid
 
 import psutil
 
+from tests.scripts import living
 from tests.support import DEADLINE, SCRIPTS, until
 
 COMMAND = (sys.executable, "-m", "reconvene")
@@ -83,12 +83,7 @@ class Job:
 
     def processes(self):
         """All that this launcher started, wherever they have gone since."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(MARK) == self.mark:
-                    found.append(process)
-        return found
+        return living.such_that(psutil.process_iter(), lambda each: each.environ().get(MARK) == self.mark)
 
     def __str__(self):
         return f"status {self.process.poll()}\n--- stdout\n{self.out[-5000:]}\n--- stderr\n{self.err[-8000:]}"
@@ -117,6 +112,5 @@ class Launcher:
             for job in self._jobs:
                 until(lambda job=job: not job.processes(), lambda job=job: f"{job.processes()} to end", 30)
         finally:
-            for process in (process for job in self._jobs for process in job.processes()):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            for job in self._jobs:
+                living.each_of(job.processes(), psutil.Process.kill)

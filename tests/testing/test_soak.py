@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from reconvene.launching.residents import dismiss_idle
+from tests.scripts import living
 from tests.support import until
 
 pytestmark = pytest.mark.slow
@@ -44,7 +45,7 @@ def cpu_load():
 def footprint(agent):
     def only_ours():
         found = [agent, *agent.children(recursive=True)]
-        lasting = [each for each in found if each.name() != "reconvene-ahead"]
+        lasting = living.such_that(found, lambda each: each.name() != "reconvene-ahead")
         return len(lasting) == 3 and lasting
 
     lasting = until(only_ours, "no more than the agent, the keeper and the incubator to be left")

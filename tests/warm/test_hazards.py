@@ -274,9 +274,9 @@ def test_a_discarded_incubator_cleans_up_after_its_imports(both_ways, write, lib
     script = write(
         "w.py",
         """
-        import lib, psutil, kit
-        keeper = next(parent for parent in psutil.Process().parents() if parent.name() == "reconvene-keep")
-        kit.record(helpers=sum(child.name() == "sleep" for child in keeper.children(recursive=True)))
+        import lib, psutil, kit, living
+        keeper = living.named(psutil.Process().parents(), "reconvene-keep")[0]
+        kit.record(helpers=len(living.named(keeper.children(recursive=True), "sleep")))
         """,
     )
     assert both_ways("--nproc-per-node=1", script).agree()[0]["helpers"] == 1

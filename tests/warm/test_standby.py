@@ -10,6 +10,7 @@ import pytest
 from reconvene.processes.parent import STANDBY_NAME
 from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.survey import Survey
+from tests.scripts import living
 from tests.support import until
 
 FAILS_ON_DEMAND = """
@@ -23,7 +24,7 @@ FAILS_ON_DEMAND = """
 
 def made_ahead(job):
     children = psutil.Process(job.records()[0]["parent"]).children()
-    return {each.pid for each in children if each.name() == STANDBY_NAME}
+    return {each.pid for each in living.named(children, STANDBY_NAME)}
 
 
 def wait_beside_forks(job):
