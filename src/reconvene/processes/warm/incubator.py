@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from reconvene.processes import link, pending, slate, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
-from reconvene.processes.warm import gloo_threads, heap, pages, preload, repairs, stage
+from reconvene.processes.warm import gloo_threads, heap, pages, preload, reducers, repairs, stage
 from reconvene.processes.warm.hazards import Watch
 from reconvene.processes.warm.plan import Plan
 from reconvene.processes.warm.randomness import Randomness
@@ -89,6 +89,7 @@ def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, Surve
             remark = preload.preload(plan, survey, brief["preload"], brief["limit"], watch)
         if holds_torch := "torch.distributed" in sys.modules:
             store.stop_reverse_lookups()
+            reducers.keep_groups_until_freed()
     findings = {
         "holds_torch": holds_torch,
         "may_use_torch": bool(survey.libraries or brief["preload"] or not plan.main),
