@@ -4,18 +4,21 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-SCRIPT = """
+START = """
     import threading, time
     import torch
     import torch.distributed as dist
     import kit
 
-    def leave_gloos_thread_busy(group=None):
-        def keep_busy(_):
+    def compute():
+        end = time.thread_time() + 0.05
+        while time.thread_time() < end:
+            pass
+
+    def leave_gloos_thread_in(task, group=None):
+        def callback(_):
             has_begun.set()
-            end = time.thread_time() + 0.05
-            while time.thread_time() < end:
-                pass
+            task()
             print("Gloo's thread is done")
 
         if kit.rank():
@@ -24,7 +27,7 @@ SCRIPT = """
         else:
             has_begun = threading.Event()
             work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
-            work.get_future().add_done_callback(keep_busy)
+            work.get_future().add_done_callback(callback)
             kit.touch("asked")
             has_begun.wait()
 
@@ -32,9 +35,26 @@ SCRIPT = """
 """
 
 
-def test_a_worker_does_not_end_under_a_gloo_thread_that_still_needs_python(launch, write):
-    script = write("w.py", SCRIPT + "    leave_gloos_thread_busy()")
-    assert "Gloo's thread is done" in launch("--nproc-per-node=2", script).ends_with(0).out
+@pytest.fixture
+def said_by_rank_0(launch, write):
+    def run(ending):
+        job = launch("--nproc-per-node=2", "--tee=1", write("w.py", START + ending)).ends_with(0)
+        return re.findall(r"0\]:(.*)", job.out)
+
+    return run
+
+
+def test_a_worker_does_not_end_under_a_gloo_thread_that_still_needs_python(said_by_rank_0):
+    assert said_by_rank_0("    leave_gloos_thread_in(compute)") == ["Gloo's thread is done"]
+
+
+def test_a_callback_does_not_become_the_last_holder_of_its_group(said_by_rank_0):
+    ending = """
+    leave_gloos_thread_in(lambda held=dist.group.WORLD: compute())
+    dist.destroy_process_group()
+    print("destroyed")
+    """
+    assert said_by_rank_0(ending) == ["Gloo's thread is done", "destroyed"]
 
 
 @pytest.mark.parametrize(
@@ -46,19 +66,18 @@ def test_a_worker_does_not_end_under_a_gloo_thread_that_still_needs_python(launc
         ("dist.new_group()", "model._update_process_group(group := dist.new_group())"),
     ],
 )
-def test_a_model_that_outlives_its_group_frees_it_without_a_deadlock(launch, write, group, meanwhile):
+def test_a_model_that_outlives_its_group_frees_it_without_a_deadlock(said_by_rank_0, group, meanwhile):
     ending = f"""
     def main():
-        group = {group}
+        group, is_destroyed = {group}, threading.Event()
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
         {meanwhile}
-        leave_gloos_thread_busy(group)
+        leave_gloos_thread_in(lambda: is_destroyed.wait() and compute(), group)
         dist.destroy_process_group(group)
+        is_destroyed.set()
         del group, model
 
     main()
     print("main has returned")
     """
-    job = launch("--nproc-per-node=2", "--tee=1", write("w.py", SCRIPT + ending)).ends_with(0)
-    of_rank_0 = re.findall(r"0\]:(.*)", job.out)
-    assert of_rank_0 == ["Gloo's thread is done", "main has returned"], str(job)
+    assert said_by_rank_0(ending) == ["Gloo's thread is done", "main has returned"]

@@ -9,15 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from reconvene.processes import slate
+from reconvene.processes.torch_calls import wrap
 
 
 def watch(own: slate.Slate) -> None:
-    package = sys.modules.get("torch.distributed")
-    for name, is_over_on_return in (("barrier", True), ("destroy_process_group", False)):
-        if function := getattr(package, name, None):
-            noting = _noting(own, function, is_over_on_return)
-            for home in (package, sys.modules[function.__module__]):  # Pickle looks for it in the second.
-                setattr(home, name, noting)
+    wrap("barrier", functools.partial(_noting, own, is_over_on_return=True))
+    wrap("destroy_process_group", functools.partial(_noting, own, is_over_on_return=False))
 
 
 def _noting(own: slate.Slate, function: Callable[..., Any], is_over_on_return: bool) -> Callable[..., Any]:

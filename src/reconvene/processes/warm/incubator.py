@@ -89,6 +89,7 @@ def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, Surve
             remark = preload.preload(plan, survey, brief["preload"], brief["limit"], watch)
         if holds_torch := "torch.distributed" in sys.modules:
             store.stop_reverse_lookups()
+            gloo_threads.wait_before_destroying()
             reducers.keep_groups_until_freed()
     findings = {
         "holds_torch": holds_torch,
