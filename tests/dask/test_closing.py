@@ -97,26 +97,48 @@ def test_a_caller_that_is_held_up_leaves_no_half_made_connection(network, launch
     assert "ERROR" not in job.err
 
 
-def test_a_call_that_is_being_taken_as_the_scheduler_closes_logs_nothing(network, launch, write):
+@pytest.mark.parametrize("caller", ["hangs up", "only greets", "never greets"])
+def test_a_call_that_is_being_taken_as_the_scheduler_closes_logs_nothing(network, launch, write, caller):
     script = write("job.py", """
-        import asyncio, ucxx, reconvene.dask
+        import contextvars, os, sys, ucxx, reconvene.dask
+        from ucxx._lib.arr import Array
+        from ucxx._lib_async import application_context as context
 
-        def hold_calls_until_closed(dask_scheduler):
+        # Dask makes calls of its own at any time, and those must get through.
+        OUR_TAG, is_ours = 7, contextvars.ContextVar("is_ours", default=False)
+        greeting, open_ends = Array(bytearray(16)), []
+
+        def hold_our_call_until_closed(dask_scheduler):
             from ucxx._lib_async import listener
 
             async def slowly(real=listener.exchange_peer_info, **options):
                 told = await real(**options)
-                await dask_scheduler.finished()
+                if told["msg_tag"] == OUR_TAG:
+                    await dask_scheduler.finished()
                 return told
 
             listener.exchange_peer_info = slowly
 
-        async def call_and_hang_up(host, port):
-            (await ucxx.create_endpoint(host, int(port))).abort()
+        async def greet(real=context.exchange_peer_info, **options):
+            if not is_ours.get():
+                return await real(**options)
+            if sys.argv[1] != "never greets":
+                return await real(**{**options, "msg_tag": OUR_TAG})
+            await options["endpoint"].stream_recv(greeting).wait()
+            return {"msg_tag": OUR_TAG}
 
+        async def call(host, port):
+            is_ours.set(True)
+            open_ends.append(await ucxx.create_endpoint(host, int(port)))
+            if sys.argv[1] == "hangs up":
+                open_ends.pop().abort()
+
+        context.exchange_peer_info = greet
         with reconvene.dask.cluster(1, "ucx") as client:
-            client.run_on_scheduler(hold_calls_until_closed)
-            client.sync(call_and_hang_up, *client.scheduler.address.removeprefix("ucx://").split(":"))
+            client.run_on_scheduler(hold_our_call_until_closed)
+            client.sync(call, *client.scheduler.address.removeprefix("ucx://").split(":"))
+        if open_ends:
+            os._exit(0)  # UCX has stopped, and cannot free it.
         """)  # fmt: skip
-    job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
-    assert job.err == ""
+    job = launch(script, caller, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU)
+    assert job.ends_with(0).err == ""

@@ -56,14 +56,27 @@ class StopsListenersLast(Server):
             super()._stop_listeners()
 
     async def see_last_calls_out(self) -> None:
-        """After `close`."""
+        """After `close`. A caller that fell silent would hold its call for the whole connect timeout."""
+        await self._calls_ended()
+        for listener in filter(_is_in_a_call, self.listeners):
+            _drop_calls(listener)
+        await self._calls_ended()
+        for listener in self.listeners:
+            if getattr(listener, "ucxx_server", None):
+                listener.stop()
+
+    async def _calls_ended(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LAST_CALLS):
                 while any(map(_is_in_a_call, self.listeners)):
                     await asyncio.sleep(LOOK_EVERY)
-        for listener in self.listeners:
-            if getattr(listener, "ucxx_server", None):
-                listener.stop()
+
+
+def _drop_calls(listener: Any) -> None:
+    """UCX has no public way. In a release without this one, it only warns."""
+    with contextlib.suppress(AttributeError):
+        for call in list(listener.ucxx_server._handler_tracker._futures):
+            call.cancel()
 
 
 def _is_in_a_call(listener: object) -> bool:
