@@ -115,6 +115,18 @@ def test_a_plain_function_fails_with_its_worker_or_starts_again_on_all_the_rest(
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.0", "0.1", "1.0"]
 
 
+@pytest.mark.slow
+def test_the_loss_of_the_top_ranks_worker_just_after_success_is_an_error_and_no_short_list(dask_cluster):
+    def die_with_the_results():
+        station, take_news = reconvene.dask.station._Station, reconvene.dask.station._Station.take_news
+        station.take_news = lambda self: os._exit(1) if (news := take_news(self)).results else news
+
+    client = dask_cluster(2)
+    client.run(die_with_the_results, workers=[max(client.nthreads())])
+    with pytest.raises(rc.GroupError, match="the result of rank 1 never came"):
+        reconvene.dask.launch(client, total, nproc=2)
+
+
 def test_results_output_and_variables_pass_and_classes_stay_the_callers(client, capfd):
     class Answer:
         def __init__(self, value):

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from distributed import Worker
 from distributed.comm.addressing import get_address_host
@@ -55,6 +55,8 @@ class News:
     results: dict[int, bytes] = field(default_factory=dict)
     exception: bytes | None = None
     """If the job's cause was here."""
+    world_size: int = 0
+    """Of the group that its results are from."""
 
 
 _stations: dict[tuple[str, str], "_Station"] = {}
@@ -124,7 +126,7 @@ class _Station(Console):
     def take_news(self) -> News:
         with self._lock:
             news = self._news
-            self._news, self._held = News([], news.is_through, news.outcome, news.results, news.exception), 0
+            self._news, self._held = replace(news, output=[]), 0
         return news
 
     def run(self) -> None:
@@ -182,6 +184,7 @@ class _Station(Console):
             for rank in job.ranks.values():
                 if rank.result and not outcome.status:
                     self._news.results[rank.number] = parcels.as_bytes(rank.result)
+                    self._news.world_size = rank.world_size
                 if rank.exception and outcome.cause and outcome.cause.pid == rank.pid:
                     self._news.exception = parcels.as_bytes(rank.exception)
             self._news.outcome = outcome

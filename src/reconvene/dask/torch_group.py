@@ -170,7 +170,8 @@ class _Group:
             raise GroupError(f"{lost}no node of the group is left")
         if any(outcome.status == 0 for outcome in outcomes):
             results = {rank: data for news in latest for rank, data in news.results.items()}
-            if missing := set(range(max(results, default=0) + 1)) - results.keys():
+            size = max(1, *(news.world_size for news in latest))
+            if missing := set(range(size)) - results.keys():
                 raise GroupError(f"{lost}the result of rank {min(missing)} never came")
             return [parcels.unpack_bytes(results[rank]) for rank in sorted(results)]
         outcome = min(outcomes, key=lambda outcome: outcome.cause is None)

@@ -36,6 +36,7 @@ class Rank:
     process: psutil.Process | None
     line: socket.socket
     error_file: str
+    world_size: int
     stack_file: BinaryIO = field(default_factory=parcels.nameless_file)
     phase: Phase = Phase.LOADING
     result: BinaryIO | None = None
@@ -185,9 +186,8 @@ class Job:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
         end.setblocking(True)
-        rank = Rank(
-            int(variables["RANK"]), local_rank, pid, process, end, variables["TORCHELASTIC_ERROR_FILE"]
-        )
+        number, size = int(variables["RANK"]), int(variables["WORLD_SIZE"])
+        rank = Rank(number, local_rank, pid, process, end, variables["TORCHELASTIC_ERROR_FILE"], size)
         rank.was_stopped = self.is_stopping
         self.ranks[local_rank] = rank
         self._selector.register(end, selectors.EVENT_READ, functools.partial(self._hear, rank))
