@@ -14,8 +14,8 @@ demo: $(VENV)/.run
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: $(VENV)/.dev $(VENV)/ucx/.ready
-	$(PYTEST) -m slow $(ARGS)
+test-slow: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/seaweedfs
+	PATH="$(abspath $(VENV)/seaweedfs/bin):$$PATH" $(PYTEST) -m slow $(ARGS)
 
 test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
 	.ci/install containerd=containerd runc=runc busybox=busybox-static iptables=iptables etcd=etcd-server \
@@ -40,6 +40,11 @@ $(BIN)/python:
 $(VENV)/kubernetes: | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge \
 		kubernetes-server=1.34.3 kubernetes-client=1.34.3 coredns
+
+# An S3 server for the tests. Without micromamba they use the `weed` on the path, if there is one.
+$(VENV)/seaweedfs: | $(BIN)/python
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs=4.18; fi
 
 # Apart, because it brings another release of Dask.
 $(VENV)/ucx/.ready: pyproject.toml | $(BIN)/python

@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--mutations", type=int, default=500, help="how many damaged inputs each parser gets")
     parser.addoption("--minutes", type=float, default=0, help="how long the soak lasts, beyond one round")
     parser.addoption("--soak-seed", type=int, default=0, help="which blows the soak deals")
+    parser.addoption("--storage-seed", type=int, default=0, help="which faults the checkpoints' storage has")
     parser.addoption("--rounds", type=int, default=1, help="how often the table of injected faults is played")
     parser.addoption("--cycles", type=int, default=24, help="how many Dask clusters each race test closes")
     parser.addoption(

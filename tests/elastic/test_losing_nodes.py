@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+import trustme
 
 from tests.scripts import living
 from tests.support import need, until
@@ -211,9 +212,56 @@ def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups(fleet):
     for name in "BC":
         fleet.hosts[name].run(f"echo 'table inet wall {{ chain in {{ {rule} }}; }}' | nft -f -")
     fleet.form("ABC", "1:3")
-    for name in "BC":
-        fleet.agents[name].wait_for("refuses calls although that node is alive")
+    fleet.agents["A"].wait_for("refuses calls although that node is alive", times=2)
     fleet.kill("A")
     for name in "BC":
         fleet.agents[name].wait_for("too few are here to go on safely")
         assert fleet.starts(name) == [3]
+
+
+@pytest.mark.parametrize(
+    ("names", "going_on"),
+    [("ABC", "BC"), pytest.param("AB", "A", marks=pytest.mark.slow)],
+    ids=["1:3", "1:2"],
+)
+def test_a_firewall_that_begins_to_reject_on_the_coordinators_host_makes_no_two_groups(
+    fleet, names, going_on
+):
+    need("nft")
+    fleet.form(names, f"1:{len(names)}")
+    rule = "iifname eth0 meta l4proto tcp reject with tcp reset"
+    wall = f"table inet wall {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"
+    fleet.hosts["A"].run(f"echo '{wall}' | nft -f -")
+    fleet.settles_as(going_on)
+    (waiting,) = set(names) - set(going_on)
+    fleet.agents[waiting].wait_for("too few are here to go on safely")
+    fleet.hosts["A"].run("nft delete table inet wall")
+    fleet.settles_as(going_on + waiting)
+    fleet.finish()
+    assert fleet.starts(waiting) == [len(names)] * 2
+
+
+@pytest.mark.parametrize(("victim", "rest"), [("A", "B"), ("B", "A")], ids=["coordinator", "member"])
+@pytest.mark.parametrize("tls", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["plain", "tls"])
+def test_one_of_two_goes_on_at_once_when_the_other_is_killed(fleet, tmp_path, victim, rest, tls):
+    # Silence would take ten minutes to count, so only the proof of death lets this test end.
+    flags = ["--rdzv-conf=keep_alive_interval=200"]
+    if tls:
+        (authority := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+        authority.issue_cert("node").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
+        flags += ["--tls-ca=ca.pem", "--tls-cert=node.pem"]
+    fleet.form("AB", "1:2", *flags)
+    fleet.agents[victim].signal(
+        signal.SIGSTOP
+    )  # So that it dies with heartbeats unread, which resets a link.
+    link = f"ss -Htn state established '( src {fleet.hosts[victim].address} )'"
+    until(
+        lambda: (
+            any(row.split()[0] != "0" for row in fleet.hosts[victim].run(link).splitlines()) or victim == "A"
+        ),
+        "a heartbeat",
+    )
+    fleet.kill(victim)
+    fleet.settles_as(rest)
+    assert f"lost {victim} " in fleet.agents[rest].err and "it has ended" in fleet.agents[rest].err
+    fleet.finish()

@@ -9,10 +9,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from reconvene.frameworks.files import is_whole
-from tests.support import ROOT, unavailable
+from tests.scripts import living
+from tests.support import ROOT, unavailable, until
 
 pytestmark = pytest.mark.slow
 
@@ -112,14 +111,12 @@ def test_trainer_fine_tunes_distilgpt2_through_a_kill_a_torn_save_and_preemption
     shutil.rmtree(tmp_path / "checkpoints")  # Two gigabytes.
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "last.ckpt", "state.json"])
-def test_a_file_is_whole_only_at_its_full_length(tmp_path, name):
-    from safetensors.torch import save_file
-
-    path, tensors = tmp_path / name, {"weight": torch.ones(20)}
-    savers = {".safetensors": save_file, ".json": lambda _, path: path.write_text('{"step": 12}')}
-    savers.get(path.suffix, torch.save)(tensors, path)
-    assert is_whole(path)
-    for size in reversed(range(path.stat().st_size)):
-        os.truncate(path, size)
-        assert not is_whole(path), size
+@pytest.mark.parametrize(
+    ("signum", "to_all"), [(signal.SIGINT, False), (signal.SIGTERM, True)], ids=["Ctrl-C", "TERM to all"]
+)
+def test_lightning_saves_however_it_is_stopped(launch, tmp_path, signum, to_all):
+    job = launch("--nproc-per-node=2", EXAMPLES / "lightning_trainer.py", FOREVER)
+    until(lambda: list(tmp_path.glob("checkpoints/*.ckpt")), job.__str__)
+    living.each_of(job.processes() if to_all else [job.process], lambda each: each.send_signal(signum))
+    job.ends_with(128 + signum)
+    assert len(list(tmp_path.glob("checkpoints/stopped-step=*.ckpt"))) == 1

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 
+import psutil
 import pytest
 
 from tests.support import SCRIPTS, until
@@ -262,3 +263,39 @@ def test_a_bug_ends_an_elastic_job(horovodrun, write, ranks):
         train(hvd.elastic.TorchState())
         """)  # fmt: skip
     assert "a bug" in horovodrun("-np", 2, "--min-np", 2, PYTHON, script).ends_with(1).err
+
+
+@pytest.mark.parametrize("when", ["inside", "after", "killed after"])
+@pytest.mark.slow
+def test_a_job_that_loses_its_first_host_when_its_work_is_done_ends_once_with_0(
+    horovodrun, write, tmp_path, when
+):
+    script = write("s.py", f"""
+        import os, horovod.torch as hvd, kit
+
+        def linger():
+            kit.record(event="lingering", host=os.environ["HOROVOD_HOSTNAME"])
+            kit.wait_for("go")
+
+        @hvd.elastic.run
+        def train(state):
+            if not state.done:
+                kit.record(event="training")
+                state.done = True
+                state.commit()
+                {when == "inside"} and linger()
+
+        hvd.init()
+        train(hvd.elastic.TorchState(done=False))
+        {when != "inside"} and linger()
+        """)  # fmt: skip
+    list_hosts(tmp_path, "localhost:1\n127.0.0.1:1\n")
+    job = horovodrun("-np", 2, "--min-np", 1, "--host-discovery-script", "cat hosts", PYTHON, script)
+    job.wait_for("lingering", times=2)
+    list_hosts(tmp_path, "127.0.0.1:1\n")
+    if when == "killed after":
+        (worker,) = (each["pid"] for each in records(job, "lingering") if each["host"] == "localhost")
+        next(each for each in psutil.Process(worker).parents() if each.ppid() == job.pid).kill()
+    job.wait_for("lost " if when == "killed after" else "localhost is listed with fewer slots or none")
+    (tmp_path / "go").touch()
+    assert len(records(job.ends_with(0), "training")) == 2

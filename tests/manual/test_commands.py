@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import sys
 
@@ -21,6 +22,7 @@ KINDS = {
     "simulator": r"python -m tests\.simulation",
     "manifest": r"reconvene manifest",
     "report": r"reconvene report",
+    "export": r"reconvene export",
     "serve": r"reconvene serve",
     "mpirun": r"mpirun ",
     "ssh": r"reconvene .* (-H|--host)",
@@ -71,6 +73,13 @@ def number_after(flag, line, default):
 
 def test_no_command_is_left_out():
     assert [line for kind, _, line in commands() if kind is None] == []
+
+
+@each("export")
+def test_export(shell, set_up, line, tmp_path):
+    shutil.copytree(ROOT / "tests/recovery/format_1", tmp_path / "checkpoints")
+    assert "wrote 2 tensors of model" in shell(line, set_up).ends_with(0).err
+    assert (tmp_path / line.split()[3]).stat().st_size
 
 
 @each("one node")

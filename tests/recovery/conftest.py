@@ -1,3 +1,4 @@
+import json
 import sys
 import textwrap
 
@@ -6,7 +7,7 @@ import pytest
 from tests.support import DEADLINE, SCRIPTS, until
 
 PREAMBLE = """\
-import os, signal, sys, time
+import errno, glob, os, signal, sys, time
 import torch
 import torch.distributed as dist
 import reconvene as rc
@@ -44,6 +45,76 @@ def run(launch, script):
         return launch(f"--nproc-per-node={workers}", "--max-backoff=0", *flags, script(text), **options)
 
     return start
+
+
+COUNTING = """\
+rc.init()
+os.environ.setdefault("RANK", "0")
+state = rc.State(steps=0, weights=torch.zeros({size}))
+{setup}
+{checkpoint_to}
+
+@rc.elastic
+def train(state):
+    kit.record(event="enter", steps=state.steps, weight=state.weights.mean().item())
+    while total(int(state.steps >= {steps} or os.path.exists("done"))) == 0:
+{step}
+        state.weights += total(1) / dist.get_world_size()
+        state.steps += 1
+        state.commit()
+        time.sleep({pause})
+{after}
+
+train(state)
+{end}
+kit.record(event="end", steps=state.steps, weight=state.weights.mean().item())
+"""
+
+
+@pytest.fixture
+def counting(script):
+    """Writes a script whose weights count its steps, with this code before it, in each step, and after it."""
+
+    def write_script(
+        folder='"saved"', options="", steps=10**9, size=1000, pause=0, setup="", step="", after="", end=""
+    ):
+        def block(code, depth):
+            return textwrap.indent(textwrap.dedent(code), "    " * depth)
+
+        call = "" if options is None else f"state.checkpoint_to({folder}, {options})"
+        code = {"setup": block(setup, 0), "step": block(step, 2), "after": block(after, 1), "end": end}
+        return script(COUNTING.format(checkpoint_to=call, steps=steps, size=size, pause=pause, **code))
+
+    return write_script
+
+
+@pytest.fixture
+def count(launch, counting):
+    """Starts that script on one node, or with 0 workers under plain Python."""
+
+    def start(workers, *flags, env=None, on=None, **script):
+        if not workers:
+            return launch(counting(**script), launcher=[sys.executable], env=env, on=on)
+        words = (f"--nproc-per-node={workers}", "--max-backoff=0", *flags, counting(**script))
+        return launch(*words, env=env, on=on)
+
+    return start
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return tmp_path / "saved"
+
+
+@pytest.fixture
+def events(tmp_path):
+    """Returns the events of one kind in the latest job's log."""
+
+    def read(kind):
+        lines = max(tmp_path.glob(".state/reconvene/*.jsonl")).read_text().splitlines()
+        return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+    return read
 
 
 @pytest.fixture

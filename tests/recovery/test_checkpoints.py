@@ -1,24 +1,23 @@
-"""Durable checkpoints."""
+"""Saving and resuming, and what a checkpoint holds."""
 
 import json
+import re
 import shutil
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+import reconvene as rc
 from tests.support import ROOT, SCRIPTS, until
+from tests.support.checkpoints import commits
 
 REGRESSION = SCRIPTS / "regression.py"
 # Written by regression.py with STEPS=40 and EVERY=20. Every release must go on resuming from it.
 FORMAT_1 = ROOT / "tests" / "recovery" / "format_1"
-
-
-@pytest.fixture
-def saved(tmp_path):
-    return tmp_path / "saved"
 
 
 @pytest.fixture
@@ -32,16 +31,18 @@ def train(launch):
     return start
 
 
-def commits(folder):
-    return sorted(int(path.name[7:]) for path in folder.glob("commit-*") if path.name[7:].isdigit())
-
-
 @pytest.mark.slow
 def test_the_last_few_are_kept_and_resumed_at_any_size(train, saved, tmp_path, assert_undisturbed):
-    train(3, 45, every=10).ends_with(0)
-    assert commits(saved) == [30, 40, 45] and len(list(saved.iterdir())) == 3
+    first = train(3, 45, every=10).ends_with(0)
+    assert commits(saved) == [30, 40, 45] and len(list(saved.glob("*commit-*"))) == 3
     job = train(2, 60).ends_with(0)
-    assert job.events("enter")[0]["steps"] == 45 and f"resuming from {saved}/commit-000000045" in job.err
+    assert job.events("enter")[0]["steps"] == 45
+    writer = rf"\S+'s regression.py on \S+ \(pid {first.pid}, job \S+\)"
+    assert re.search(
+        rf"resuming from {saved}/commit-000000045, which {writer} wrote at 20\d\d-\d\d-\d\dT", job.err
+    )
+    earlier, later = (json.loads((saved / f"commit-{n:09}/reconvene.json").read_text()) for n in (45, 60))
+    assert later["run"] != earlier["run"] and later["epoch"] == earlier["epoch"] + 1
     assert_undisturbed(job)
 
     dcp_to_torch_save(saved / f"commit-{commits(saved)[-1]:09}", tmp_path / "plain.pt")
@@ -85,7 +86,7 @@ def test_a_damaged_one_is_named_and_set_aside_and_the_one_before_is_used(
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"), [({"format": 2}, "from a newer reconvene"), ({"files": {}}, "every checkpoint")]
+    ("change", "complaint"), [({"format": 3}, "from a newer reconvene"), ({"files": {}}, "every checkpoint")]
 )
 @pytest.mark.slow
 def test_training_never_starts_anew_over_checkpoints_that_it_cannot_read(train, saved, change, complaint):
@@ -100,10 +101,9 @@ def test_a_kill_during_a_save_leaves_the_last_whole_one(run, saved):
         rc.init()
         state = rc.State(steps=0, weights=torch.zeros(1000))
         state.checkpoint_to("saved", every_commits=2)
-        import glob
         syncing = os.fsync
         def fsync(descriptor):
-            if os.path.exists("saved/commit-000000002") and glob.glob("saved/.draft-*") and once("stuck"):
+            if glob.glob("saved/.commit-000000004*/*.distcp") and once("stuck"):
                 time.sleep(999)
             syncing(descriptor)
         os.fsync = fsync
@@ -124,10 +124,10 @@ def test_a_kill_during_a_save_leaves_the_last_whole_one(run, saved):
     until(lambda: (saved.parent / "stuck").exists(), "the second save")
     job.process.kill()
     until(lambda: not job.processes(), "its workers to end")
-    assert commits(saved) == [2] and list(saved.glob(".draft-*"))
+    assert commits(saved) == [2] and list(saved.glob(".commit-*"))
     entries = run(2, text=text).ends_with(0).events("enter")
     assert [(record["steps"], record["weight"]) for record in entries] == [(2, 2)] * 2
-    assert not list(saved.glob(".*"))
+    assert not list(saved.glob(".commit-*"))
 
 
 @pytest.mark.slow
@@ -156,18 +156,6 @@ def test_a_timed_one_catches_ranks_that_drift_apart_at_one_commit(run, saved):
     (saved.parent / "resumed").touch()
     entries = run(3, text=text).ends_with(0).events("enter")
     assert [(record["steps"], record["commits"]) for record in entries] == [(timed[-1], timed[-1])] * 3
-
-
-@pytest.mark.slow
-def test_a_full_disk_stops_no_training_but_fails_the_last_save(train, saved):
-    job = train(2, 45, prefix=("sh", "-c", 'ulimit -f 8; exec "$@" >/dev/null', "-"), stderr=subprocess.PIPE)
-    said = job.process.communicate()[1].decode()
-    assert job.process.returncode == 1 and not list(saved.iterdir())
-    assert (
-        "cannot write the checkpoint of commit 20" in said
-        and "cannot write the checkpoint of commit 40" in said
-    )
-    assert "RecoveryError: cannot write a checkpoint in" in said
 
 
 SHARDED = """
@@ -211,6 +199,7 @@ SHARDED = """
 def test_sharded_state_comes_back_from_a_checkpoint_at_any_size(run):
     (expected,) = run(1, text=SHARDED, env={"FOLDER": "other", "STEPS": "16"}).ends_with(0).events("end")
     job = run(3, "--max-restarts=1", text=SHARDED, env={"FOLDER": "saved", "STEPS": "9"}).ends_with(0)
+    assert "going back from commit 6 to commit 4: no worker can heal a sharded state" in job.err
     assert [record["steps"] for record in job.events("enter")] == [0] * 3 + [
         4
     ] * 3 and "restart 1 of 1" in job.err
@@ -284,3 +273,146 @@ def test_the_part_of_an_inactive_set_is_kept_until_the_set_is_back(run, saved):
     *_, job = (run(workers, text=text).ends_with(0) for workers in (2, 1, 2))
     assert [(record["steps"], record["commits"]) for record in job.events("end")] == [(6, 9)]
     assert f"starts again from checkpoint {saved}/commit-000000003" in job.err and commits(saved) == [9]
+
+
+# Format 1 names our modules wherever a state holds a tensor or a process set. The script that wrote this one:
+WITH_SETS = """
+    rc.init()
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3))
+    model[1].weight = model[0].weight
+    local, first = rc.ProcessSet.per_host(), rc.ProcessSet([0])
+    state = rc.State(model=model, kept=None)
+    ours = state.part(first, critic=torch.nn.Linear(1, 1, bias=False))
+    state.checkpoint_to("saved")
+
+    @rc.elastic
+    def train(state):
+        if state.commits == 0:
+            twice = torch.arange(3)
+            state.kept = [local, {first: rc.Member(1, 2, "h", 3)}, twice, twice]
+            torch.nn.init.constant_(model[0].weight, 5), torch.nn.init.constant_(ours.critic.weight, 7)
+        state.commit()
+
+    train(state)
+    sets, members, twice, again = state.kept
+    assert sets == local and members == {first: rc.Member(1, 2, "h", 3)} and twice is again
+    values = [*twice.tolist(), model[1].weight.mean().item(), ours.critic.weight.item()]
+    kit.record(commits=state.commits, values=values)
+"""
+
+
+def test_format_1_with_process_sets_opens_whole_and_format_2_names_none_of_our_modules(run, saved):
+    shutil.copytree(FORMAT_1.with_name("format_1_with_sets"), saved)
+    for commits_made in (2, 3):
+        (record,) = run(1, text=WITH_SETS).ends_with(0).records()
+        assert (record["commits"], record["values"]) == (commits_made, [0, 1, 2, 5, 7])
+    stored = {
+        commit: b"".join(map(Path.read_bytes, (saved / f"commit-{commit:09}").iterdir())) for commit in (1, 3)
+    }
+    assert b"reconvene." in stored[1] and b"reconvene." not in stored[3]
+
+
+@pytest.mark.distributed(world_size=2)
+def test_very_many_small_tensors_are_packed_and_come_back_as_they_were(tmp_path):
+    def make(seed):
+        numbers = torch.Generator().manual_seed(seed)
+        kinds = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.float8_e4m3fn, torch.complex64]
+        shapes = [(), (0,), (3,), (2, 5), (7, 1, 2)]
+        mixed = [(torch.rand(shapes[n % 5], generator=numbers) * 2).to(kinds[n % 6]) for n in range(1200)]
+        alike = torch.nn.ParameterList(torch.rand(2, 2, generator=numbers).double() for _ in range(50))
+        large = torch.rand(100_000, generator=numbers)
+        state = rc.State(mixed=mixed, alike=alike, large=large)
+        state.checkpoint_to(tmp_path)
+        return state, [*mixed, *alike.parameters(), large]
+
+    rc.init()
+    state, expected = make(1)
+    rc.elastic(lambda state: state.commit())(state)
+    state, _ = make(2)
+    rc.elastic(lambda state: None)(state)
+    for found, wanted in zip([*state.mixed, *state.alike.parameters(), state.large], expected, strict=True):
+        assert (found.dtype, found.shape, found.tolist()) == (wanted.dtype, wanted.shape, wanted.tolist())
+    keys = FileSystemReader(tmp_path / "commit-000000001").read_metadata().state_dict_metadata
+    assert len(keys) < 12 and "large" in keys
+
+
+def test_a_last_commit_that_is_saved_again_keeps_its_name_and_has_what_changed_after_it(count, saved):
+    after = "state.weights += 100"
+    count(2, steps=4, options="every_commits=2", after=after).ends_with(0)
+    assert sorted(path.name for path in saved.glob("*commit-*")) == ["commit-000000002", "commit-000000004"]
+    assert count(1, steps=4).ends_with(0).events("enter")[0]["weight"] == 104
+
+
+@pytest.mark.parametrize(
+    ("options", "back_to", "reason"),
+    [
+        (None, 0, "and the script does not call checkpoint_to"),
+        ("", 0, "and there is no checkpoint yet"),
+        ("every_commits=4", 4, "so the job resumes from its latest checkpoint"),
+    ],
+    ids=["no folder", "no checkpoint", "a checkpoint"],
+)
+@pytest.mark.slow
+def test_going_back_is_said_and_recorded_when_every_holder_dies(count, events, options, back_to, reason):
+    step = f"""
+        if state.steps == 6 and not kit.restarts():
+            kit.wait_for(*["saved/commit-000000004"] * {bool(back_to)})
+            kit.meet("all")
+            die()
+    """
+    job = count(2, "--max-restarts=1", steps=8, options=options, step=step).ends_with(0)
+    reason = f"no worker that held the state is left, {reason}"
+    assert job.err.count(f"going back from commit 6 to commit {back_to}: {reason}") == 1
+    assert [(e["reached"], e["commit"], e["reason"]) for e in events("rollback")] == [(6, back_to, reason)]
+
+
+@pytest.mark.parametrize("victims", ["1", "0", "01"])
+@pytest.mark.slow
+def test_new_workers_take_the_jobs_folder_though_the_script_names_another(count, tmp_path, victims):
+    step = f"""
+        if state.steps == 3 and not kit.restarts():
+            while not glob.glob("run-*/commit-000000002"):
+                time.sleep(0.01)
+            kit.meet("all")
+            os.environ["RANK"] in "{victims}" and die()
+    """
+    folder = 'f"run-{time.time_ns()}"'
+    job = count(
+        2, "--max-restarts=1", folder=folder, steps=6, options="every_commits=2", step=step
+    ).ends_with(0)
+    assert [record["steps"] for record in job.events("enter")] == [0, 0, *[2 if victims == "01" else 3] * 2]
+    assert [commits(folder) for folder in tmp_path.glob("run-*") if commits(folder)] == [[2, 4, 6]]
+    assert "uses the job's folder" in job.err and "cannot" not in job.err
+
+
+@pytest.mark.slow
+def test_a_sweep_that_skips_its_finished_trials_after_a_restart_keeps_their_folders_apart(run):
+    job = run(1, "--max-restarts=1", text="""
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            kit.record(event="enter", commits=state.commits)
+            state.commit()
+
+        for trial in range(2):
+            if once(f"trial {trial}"):
+                (state := rc.State()).checkpoint_to(f"trial-{trial}")
+                train(state)
+                trial or die()
+        """).ends_with(0)  # fmt: skip
+    assert [record["commits"] for record in job.events("enter")] == [0, 0] and "resuming" not in job.err
+
+
+@pytest.mark.slow
+def test_a_job_that_loses_a_node_after_its_training_does_not_train_again(fleet, counting):
+    end = 'kit.record(event="trained"); kit.wait_for("done")'
+    command = [counting(steps=3, options=None, end=end)]
+    fleet.configure("1:2")
+    first, second = (fleet.start(name, command=command) for name in "AB")
+    for agent in (first, second):
+        agent.wait_for("trained")
+    fleet.kill("B")
+    first.wait_for("lost B")
+    fleet.tell("done")
+    assert "the job is not run again" in first.ends_with(201).err and len(first.events("enter")) == 1

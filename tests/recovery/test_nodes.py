@@ -148,7 +148,7 @@ def test_all_stop_at_one_commit_and_save_within_the_grace(fleet, script, tmp_pat
         2,
         2,
     ]
-    assert [path.name for path in (tmp_path / "saved").iterdir()] == [f"commit-{steps:09}"]
+    assert [path.name for path in (tmp_path / "saved").glob("*commit-*")] == [f"commit-{steps:09}"]
 
     fleet.tell("done")
     again = [fleet.start(name, "--nproc-per-node=1", command=["train.py"]) for name in "AB"]

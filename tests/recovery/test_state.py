@@ -188,5 +188,7 @@ def test_mistakes_are_named(mistake, error, words):
     ids=["the highest commit", "not an evicted rank's", "one that a set has too"],
 )
 def test_who_heals(versions, expected):
-    offers = [Offer(rc.Member(rank, rank, "", 0), held, None, "") for rank, held in enumerate(versions)]
+    offers = [
+        Offer(rc.Member(rank, rank, "", 0), held, None, (0, 0, 0), "") for rank, held in enumerate(versions)
+    ]
     assert {name: (each.commit, each.donors) for name, each in choose_sources(offers).items()} == expected

@@ -15,7 +15,7 @@ class Faults:
         kinds = [
             *(self.crash, self.power_cut, self.terminate, self.crash_many, self.stall, self.lag),
             *(self.isolate, self.split, self.one_way, self.partial, self.ambush, self.ambush, self.bug),
-            *(self.reset, self.restart_directory),
+            *(self.reset, self.restart_directory, self.reject, self.refuse_calls),
             *([self.arrive] if rebirth and world.terms.min_nodes < world.terms.max_nodes else []),
         ]
         # A few kinds in each scenario reach deeper than all kinds in all.
@@ -84,6 +84,18 @@ class Faults:
         for socket in self._some(list(agent.sockets.values())):
             if socket.other:
                 self._network.reset(socket)
+
+    def reject(self, agent):
+        """As a firewall does that begins to `reject with tcp reset`."""
+        agent.host.rejects = True
+        self._later(self._duration(), setattr, agent.host, "rejects", False)
+
+    def refuse_calls(self, agent):
+        """The same, for new connections alone."""
+        for host in (agent.host, *self._some(self._hosts())):
+            host.refuses_calls = True
+            self._later(self._duration(), setattr, host, "refuses_calls", False)
+        self.reset(agent)
 
     def ambush(self, agent):
         """Strikes in the middle of a decision, when only some have been told."""

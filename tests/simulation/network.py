@@ -1,4 +1,4 @@
-"""TCP between simulated hosts: ordered, late, held up by a partition, and reset only by a host that is up."""
+"""TCP between simulated hosts: ordered, late, held up by a partition, and reset by a host or a firewall."""
 
 from collections import deque
 
@@ -7,7 +7,7 @@ from reconvene.membership.model import LOOPBACK, Route
 from reconvene.wire.connections import CONNECT_DEADLINE
 from reconvene.wire.handshake import DEADLINE
 
-GREETING, GREETED, HANG_UP = "greeting", "greeted", "hang up"
+GREETING, GREETED, HANG_UP, RESET = "greeting", "greeted", "hang up", "reset"
 LONGEST_RETRANSMISSION = 1.5
 
 
@@ -20,6 +20,8 @@ class Host:
         self.listeners = {}
         self.lag = 0.0
         self.refuses_calls = False
+        self.rejects = False
+        """A firewall answers every packet between this host and another with a reset."""
 
 
 class Socket:
@@ -31,6 +33,7 @@ class Socket:
         self.other = None
         self.route = None
         self.greeted = False
+        self.is_reset = False
         self.held = deque()
         self.last_arrival = 0.0
         owner.sockets[link] = self
@@ -70,7 +73,7 @@ class Network:
     def heal(self):
         self._blocked = []
         for host in self.hosts.values():
-            host.up, host.lag = True, 0.0
+            host.up, host.lag, host.refuses_calls, host.rejects = True, 0.0, False, False
         self.retransmit()
 
     def retransmit(self):
@@ -78,7 +81,12 @@ class Network:
             self._timeline.after(self._random.uniform(0, LONGEST_RETRANSMISSION), self._flush, socket)
         self._stuck = {}
 
+    def is_rejected(self, source, target):
+        return source is not target and (source.rejects or target.rejects)
+
     def passes(self, source, target):
+        if self.is_rejected(source, target):
+            return False
         return target.up and not (self._blocked and any((source, target) in each for each in self._blocked))
 
     def joins(self, one, other):
@@ -106,14 +114,14 @@ class Network:
 
     def reset(self, socket):
         for end in (socket, socket.other):
-            self._timeline.after(
-                self.delay(end.host, end.host), end.owner.when_awake, self._read, end, HANG_UP
-            )
+            self._timeline.after(self.delay(end.host, end.host), end.owner.when_awake, self._read, end, RESET)
 
     def _connect(self, socket, target, port):
         if not socket.open:
             return
-        if not self.joins(socket.host, target):
+        if self.is_rejected(socket.host, target):
+            self._fail(socket, self.delay(socket.host, socket.host), "connection refused", e.Ending.REFUSED)
+        elif not self.joins(socket.host, target):
             self._fail(socket, CONNECT_DEADLINE, "no answer")
         elif port not in target.listeners or target.refuses_calls:
             self._fail(socket, self.delay(target, socket.host), "connection refused", e.Ending.REFUSED)
@@ -140,16 +148,23 @@ class Network:
     def _flush(self, socket):
         if socket.boot != socket.host.boots:
             return
+        if self.is_rejected(socket.host, socket.other.host):
+            socket.held.clear()
+            socket.is_reset = True
+            socket.owner.when_awake(self._read, socket, RESET)
+            return
         if not self.passes(socket.host, socket.other.host):
             self._stuck[socket] = None
             return
         receiver = socket.other
         while socket.held:
             item = socket.held.popleft()
-            if receiver.boot != receiver.host.boots and item is not HANG_UP:
+            if socket.is_reset and item is not RESET:
+                continue
+            if (receiver.boot != receiver.host.boots or receiver.is_reset) and item not in (HANG_UP, RESET):
                 receiver.boot = receiver.host.boots
                 receiver.held.clear()
-                self.send(receiver, HANG_UP)
+                self.send(receiver, RESET)
             receiver.owner.when_awake(self._read, receiver, item)
 
     def _read(self, socket, item):
@@ -160,8 +175,9 @@ class Network:
         elif item is GREETED:
             socket.greeted = True
             socket.owner.step(e.Connected(socket.link, socket.route))
-        elif item is HANG_UP:
+        elif item is HANG_UP or item is RESET:
             del socket.owner.sockets[socket.link]
-            socket.owner.step(e.Closed(socket.link, "the connection broke"))
+            ending = e.Ending.ORDERLY if item is HANG_UP else e.Ending.UNEXPLAINED
+            socket.owner.step(e.Closed(socket.link, "the connection broke", ending))
         else:
             socket.owner.step(e.Received(socket.link, item))

@@ -2,6 +2,7 @@
 
 from reconvene.membership import events as e
 from reconvene.membership.model import Goodbye, Roll, Stage
+from tests.simulation.folder import Saver
 from tests.simulation.workers import Workers
 
 GRACE = 10.0
@@ -97,6 +98,8 @@ class RecoveringWorkers(Workers):
                 self._holders.add(rank)
         self._stage, self._attempt = Stage.INSIDE, assignment.restarts
         super()._start(assignment)
+        if assignment.first_rank == 0 and assignment.local_ranks:
+            Saver(self._world, self._agent)
 
     def _get_ready(self, rank, token):
         if self._living.get(rank) == token:

@@ -61,6 +61,8 @@ def play(seed, trace=None, *, arbitrated=False):
         assert len(world.referee.latest) == 1, "a second run, although no node was reborn"
     if not _has_ended(world):
         _recover(world, static)
+    if world.kind_of_workers is RecoveringWorkers and _is_whole(world) and not _has_ended(world):
+        world.until(lambda: _saves(world), RECOVERY, "the run that is left to write the latest checkpoint")
     _end(world)
     return world
 
@@ -148,18 +150,34 @@ def _could_go_on(world):
     """More than half of some run's latest roster lives, and that is enough. An arbiter needs no half."""
     if world.terms.arbitrated:
         return len(world.living) >= world.terms.min_nodes
-    for decree in world.referee.latest.values():
-        living = {agent.id for agent in world.living if agent.ledger.run == decree.run}
+    for run in {agent.ledger.run for agent in world.living} - {""}:
+        agents = [agent for agent in world.living if agent.ledger.run == run]
+        # A later decree that only the dead know cannot be learned without a quorum of this one.
+        decree = max((agent.ledger.decree for agent in agents), key=lambda decree: decree.number)
+        living = {agent.id for agent in agents}
         voters = {entry.node.id for entry in decree.unpack_roster().entries}
         if len(voters & living) >= max(len(voters) // 2 + 1, world.terms.min_nodes):
             return True
     return False
 
 
+def _saves(world):
+    latest = world.folder.latest
+    return _has_ended(world) or (latest and any(latest.run == agent.ledger.run for agent in world.training))
+
+
 def _is_stranded(world):
-    """Every node has lost its run and cannot know how that ended. Only a new node starts another."""
-    has_lost_it = (agent.peer.veteran and not agent.ledger.run for agent in world.living)
-    return not world.terms.arbitrated and all(has_lost_it)
+    """No node has a run with a quorum, or can know how that ended. Only a new node starts another."""
+    living = {agent.id for agent in world.living}
+
+    def has_lost_it(agent):
+        ledger = agent.ledger
+        if not ledger.run:
+            return agent.peer.veteran
+        is_known = agent.peer.veteran or agent.id in ledger.voters
+        return is_known and not any(each.in_office for each in world.living) and not ledger.is_quorum(living)
+
+    return not world.terms.arbitrated and all(map(has_lost_it, world.living))
 
 
 def _is_whole(world):

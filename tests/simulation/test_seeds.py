@@ -2,7 +2,8 @@
 
 import pytest
 
-from reconvene.membership import consensus
+from reconvene.membership import consensus, search
+from reconvene.recovery.checkpoint import lease
 from tests.simulation.scenario import attempt, play
 
 BATCHES = 6
@@ -53,14 +54,19 @@ def the_dead_need_no_lease(ledger, votes, silent, decisive=consensus.Ledger.is_d
     return decisive(ledger, votes, silent) or all(id in votes or id in ledger.dead for id in ledger.voters)
 
 
+def a_refusal_proves_death(calls, link, *, dead=False, refused=False, end=search.Search.end):
+    return end(calls, link, dead=dead or refused)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
         (consensus.Ledger, "is_quorum", any_half_is_a_quorum),
         (consensus.Ledger, "is_decisive", the_dead_need_no_lease),
         (consensus.Round, "inherited", lambda round: None),
+        (search.Search, "end", a_refusal_proves_death),
     ],
-    ids=["majority rule", "lease", "adoption"],
+    ids=["majority rule", "lease", "adoption", "forged reset"],
 )
 def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, name, bug):
     with monkeypatch.context() as planted:
@@ -70,6 +76,25 @@ def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, na
             play(seed)
     print("found at seed", seed)
     play(seed)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "complaint"),
+    [
+        (lease.Applicant, "_is_free", lambda *_: True, "taken from a run that renews it"),
+        (
+            lease.LeaseFiles,
+            "confirm",
+            lambda files, tenure, reclaim: lease.Lease(files.owner, tenure),
+            "two writers",
+        ),
+    ],
+    ids=["taking", "publishing"],
+)
+@pytest.mark.slow
+def test_a_planted_bug_in_the_folders_lease_is_found(monkeypatch, owner, name, bug, complaint):
+    monkeypatch.setattr(owner, name, bug)
+    assert any(complaint in (attempt(seed) or "") for seed in range(3000))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from reconvene.membership.model import Terms, Timings
+from tests.simulation.recovering_workers import RecoveringWorkers
 from tests.simulation.world import World
 
 
@@ -217,7 +218,66 @@ def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups():
     a, b, c = (world.start(name) for name in "ABC")
     b.host.refuses_calls = c.host.refuses_calls = True
     world.run(4)
-    assert any("open the firewall" in line for line in c.said)
+    assert any("open the firewall" in line for line in a.said)
     a.kill()
     world.run(60)
     assert len(world.groups) == 1
+
+
+@pytest.mark.parametrize("walled", [0, 1], ids=["coordinator", "member"])
+@pytest.mark.parametrize("names", ["AB", "ABC"])
+def test_a_firewall_that_begins_to_reject_makes_no_two_groups(names, walled):
+    world, agents = formed(names, 1, len(names))
+    agents[walled].host.rejects = True
+    world.run(30)
+    assert len(world.groups) == 2 and len({id(agent.workers.group) for agent in world.training}) == 1
+    agents[walled].host.rejects = False
+    world.until(lambda: len(world.training) == len(names), 10, "all to train together")
+    assert len(world.referee.latest) == 1
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["coordinator", "member"])
+def test_one_of_two_goes_on_at_once_when_the_other_is_killed(victim):
+    world, agents = formed("AB", 1, 2)
+    agents.pop(victim).kill()
+    world.run(0.3)
+    assert agents[0].workers.training and agents[0].workers.assignment.node_count == 1
+
+
+def test_a_node_whose_peers_have_rebooted_starts_again_with_a_new_one():
+    world, (a, b, c) = formed("ABC", 1, 3)
+    for gone in (b, c):
+        world.power_off(gone.host)
+    world.run(5)
+    for gone in (b, c):
+        world.power_on(gone.host)
+    world.run(30)
+    assert len(world.groups) == 1
+    world.start("D")
+    world.until(lambda: a.workers.training and a.workers.assignment.node_count == 2, 10, "a new run")
+
+
+@pytest.mark.parametrize("storage_is_with", ["both", "the second"])
+def test_a_second_run_in_a_partition_never_outranks_the_first_in_the_folder(storage_is_with):
+    world = World(Terms("job", 1, 3), Timings(last_call=0.0))
+    world.kind_of_workers = RecoveringWorkers
+    a, b, c = (world.start(name) for name in "ABC")
+    world.until(lambda: len(world.training) == 3 and world.folder.latest, 10, "a checkpoint")
+    first = b.ledger.run
+    if storage_is_with == "both":
+        cut = world.network.block(pair for x in (b, c) for pair in ((a.host, x.host), (x.host, a.host)))
+    else:
+        cut = world.network.split([a.host, world.folder.host])
+    a.kill()
+    world.run(5)
+    reborn = world.start("A")
+    world.run(30)
+    assert reborn.workers.training and reborn.ledger.run != first
+    assert {each.run for each in world.folder.published} == {
+        first,
+        *[reborn.ledger.run] * (storage_is_with != "both"),
+    }
+    world.network.unblock(cut)
+    world.until(lambda: reborn.ledger.run == first and len(world.training) == 3, 10, "one run")
+    world.run(2)
+    assert world.folder.latest.run == first

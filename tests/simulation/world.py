@@ -6,6 +6,7 @@ from reconvene.membership.model import Timings
 from tests.simulation.agent import Agent
 from tests.simulation.arbiter import Arbiter
 from tests.simulation.endpoint import Endpoint
+from tests.simulation.folder import Folder
 from tests.simulation.network import Network
 from tests.simulation.referee import Referee
 from tests.simulation.timeline import Timeline
@@ -28,6 +29,7 @@ class World:
         else:
             self.endpoint = Endpoint(self, self.network.host("serve" if serve else "A"), standalone=serve)
         self.referee = Referee(self)
+        self.folder = Folder(self)
         self.agents = []
         self.groups = {}
         self.busy = 1.0

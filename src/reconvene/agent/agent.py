@@ -5,10 +5,11 @@ import contextlib
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from reconvene.agent import freezes, hangs, stacks
+from reconvene.agent import freezes, hangs, last_saves, stacks
 from reconvene.agent.children import Keeper
 from reconvene.agent.config import Config
 from reconvene.agent.crew import Crew
@@ -29,6 +30,9 @@ from reconvene.membership.profiles import PROFILE_WINDOW
 from reconvene.wire import addresses
 from reconvene.wire.errors import Unreachable
 from reconvene.wire.resolver import Resolver
+
+# How long a node that leaves waits to hear what the others do, before it saves to be safe.
+ANSWER_TO_LEAVING = 1.0
 
 Companion = Callable[["Agent"], Coroutine[Any, Any, None]]
 
@@ -68,7 +72,9 @@ class Agent:
         self._wanted: e.Prepare | None = None
         self._loading: asyncio.Task[None] | None = None
         self.outcome: Outcome | None = None
-        self.departure = Departure(config, self._node, self.crew, self.session.report, self._output.say)
+        self.departure = Departure(
+            config, self._node, self.crew, self._spawn, self.session.report, self._output.say
+        )
 
     async def run(self, companions: Sequence[Companion] = ()) -> Outcome:
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
@@ -177,13 +183,26 @@ class Agent:
         self.departure.job_has_ended()
         if self._loading:
             self._loading.cancel()
+        saves = bool(outcome.status) and not await self._others_keep_the_state()
         async with self._preparing:
-            self.crew.halt(e.Keep.NONE, outcome.status)
+            decree = self.session.decree
+            self.crew.halt(e.Keep.NONE, outcome.status, saves=saves, ends_job=bool(decree and decree.outcome))
             await self.crew.settle(self._store.pids)
         self.session.report(e.Stopped())
         await self._store.ended()
         for task in self._work:
             task.cancel()
+
+    async def _others_keep_the_state(self) -> bool:
+        """Tells whether the job goes on without this node, and with a worker that holds the state."""
+        give_up = time.monotonic() + ANSWER_TO_LEAVING
+        while self.crew.last_saves.savers(self.crew.workers.values()) and time.monotonic() < give_up:
+            if (decree := self.session.decree) is None or decree.outcome:
+                break
+            if not self.session.is_member:
+                return decree.recovering
+            await asyncio.sleep(last_saves.POLL)
+        return False
 
     def _recoverable_processes(self) -> list[Process]:
         workers: list[Process] = [worker for worker in self.crew.workers.values() if worker.status]

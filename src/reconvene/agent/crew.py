@@ -12,6 +12,8 @@ from reconvene.agent.cgroups import MemoryKills
 from reconvene.agent.children import Keeper, ParentGone
 from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
+from reconvene.agent.history import History
+from reconvene.agent.last_saves import LastSaves
 from reconvene.agent.logs import AttemptLogs, LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.slates import Slate
@@ -23,6 +25,7 @@ from reconvene.control.links import Spawn
 from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Roll, Stage
 from reconvene.membership.wording import some
+from reconvene.processes import liveness
 from reconvene.processes.slate import SLATE_VARIABLE
 from reconvene.processes.status import LINK_VARIABLE, Duty, Order, Place, Status
 
@@ -53,22 +56,33 @@ class Crew:
         self.roll = Roll()
         self.ticket = 0
         self.has_checkpoint = False
+        self.is_saving = False
+        """All workers have stopped at one commit, and have been told to save it."""
         self.stop_signal: int = signal.SIGTERM
         self.generation: int | None = None
         """The one that runs, if any."""
         self.memory_kills = MemoryKills()
+        self.history = History(output.say)
+        self.last_saves = LastSaves(config.shutdown_timeout, output.say)
         self._notice = ""
-        self._concluded = False
+        self._concluded = self._completed = False
         self._unreported = 0
         self._refill: tuple[Assignment, str | None] | None = None
         self._stopping: dict[asyncio.Task[None], tuple[Stopping, Sequence[Worker]]] = {}
         self._logs: list[AttemptLogs] = []
         self._signals_during_start: set[int] = set()
 
-    def halt(self, keep: e.Keep, exit_status: int | None = None) -> None:
-        """With a status, workers that wait for orders exit with it, so their own clean-up runs."""
+    def halt(
+        self, keep: e.Keep, exit_status: int | None = None, *, saves: bool = True, ends_job: bool = False
+    ) -> None:
+        """Ends the generation. With `saves`, the workers that are not kept first save their last commit.
+
+        With a status, workers that wait for orders exit with it, so their own clean-up runs.
+        """
         self.generation = self._refill = None
+        self.is_saving = False
         self._note_conclusion()
+        self.history.look_at(self.workers.values())
         leaving = [worker for worker in self.workers.values() if not worker.is_kept(keep)]
         for worker in leaving:
             worker.dismissed = True
@@ -78,11 +92,9 @@ class Crew:
                 worker.line.send(Order.INTERRUPT)
         if leaving:
             stopping = Stopping(leaving, self._keeper, self._output.say)
-            parked = [worker for worker in leaving if worker.alive and worker.is_parked]
-            for worker in parked:
-                worker.line.send(Order.EXIT, 128 + self.stop_signal if exit_status is None else exit_status)
-            stopping.signal(self.stop_signal, but=parked)
-            self._stopping[self._spawn(self._see_off(stopping, leaving))] = (stopping, leaving)
+            saved = self.last_saves.order(self.last_saves.savers(leaving) if saves else [], ends_job=ends_job)
+            status = 128 + self.stop_signal if exit_status is None else exit_status
+            self._stopping[self._spawn(self._see_off(stopping, leaving, saved, status))] = (stopping, leaving)
         self._call_roll()
 
     async def settle(self, spare: Sequence[int]) -> None:
@@ -108,7 +120,7 @@ class Crew:
             self._let_through_gate(worker)
 
     async def start(self, assignment: Assignment, interface: str | None) -> None:
-        self.generation, self._refill = assignment.generation, None
+        self.generation, self._refill, self._completed = assignment.generation, None, False
         self._unreported = len(assignment.local_ranks)
         if not assignment.heals:
             await self._fill(assignment, interface)
@@ -118,6 +130,7 @@ class Crew:
         self._call_roll()
 
     def advance(self, stage: Stage) -> None:
+        self.is_saving = stage is Stage.SAVED
         self._tell_working(Order.SAVE if stage is Stage.SAVED else Order.STOP)
 
     def release(self) -> None:
@@ -135,6 +148,7 @@ class Crew:
             worker.child.signal(signum)
 
     def hurry(self) -> None:
+        self.last_saves.are_skipped = True
         for stopping, _ in self._stopping.values():
             stopping.signal(signal.SIGKILL)
 
@@ -233,9 +247,23 @@ class Crew:
         generation = assignment.generation + (order is Order.ALONE)
         slot, meeting = assignment.slots[worker.local_rank], self._config.rendezvous
         address = meeting.local_address or assignment.address
-        worker.line.send(
-            order, Place(generation, slot, variables, neighbours, address, meeting.workers_secret)
+        history = self.history
+        history.enter(assignment.run)
+        place = Place(
+            generation=generation,
+            slot=slot,
+            variables=variables,
+            neighbours=neighbours,
+            address=address,
+            secret=meeting.workers_secret,
+            run=assignment.run,
+            agent_pid=os.getpid(),
+            agent=liveness.name_of(os.getpid()),
+            reached=history.reached,
+            folder=history.folder,
+            folder_is_finished=history.folder_is_finished,
         )
+        worker.line.send(order, place)
 
     def _let_through_gate(self, worker: Worker) -> None:
         """One that never got past `rc.init`, while others did."""
@@ -245,6 +273,10 @@ class Crew:
     def _hear(self, worker: Worker, status: Status) -> None:
         earlier, worker.status = worker.status, status
         self.has_checkpoint |= status.has_checkpoint
+        self.history.hear(earlier, status)
+        worker.is_exiting &= bool(status.parts_to_save)
+        if status.exit_requests > (earlier.exit_requests if earlier else 0):
+            self._spawn(self.last_saves.judge(worker, status.exit_signal, self.workers.values))
         if worker.dismissed:
             return
         is_news = status.broken and not (earlier and earlier.broken)
@@ -260,18 +292,32 @@ class Crew:
 
     def _note_conclusion(self) -> None:
         self._concluded |= any(worker.has_concluded for worker in self.workers.values())
+        self._completed |= any(worker.has_completed for worker in self.workers.values())
 
     def _call_roll(self) -> None:
-        roll = call_roll(self.workers.values(), self.generation, concluded=self._concluded)
+        workers = self.workers.values()
+        roll = call_roll(workers, self.generation, concluded=self._concluded, completed=self._completed)
         if roll != self.roll:
             self.roll = roll
             self._report(e.RollCalled(roll))
 
-    async def _see_off(self, stopping: Stopping, workers: Sequence[Worker]) -> None:
+    async def _see_off(
+        self,
+        stopping: Stopping,
+        workers: Sequence[Worker],
+        saved: contextlib.AbstractAsyncContextManager[None],
+        exit_status: int,
+    ) -> None:
         try:
+            async with saved:
+                parked = [worker for worker in workers if worker.alive and worker.is_parked]
+                for worker in parked:
+                    worker.line.send(Order.EXIT, exit_status)
+                stopping.signal(self.stop_signal, but=parked)
             await stopping.wait(self.stop_signal, self._config.shutdown_timeout)
         finally:
             self._stopping = {task: each for task, each in self._stopping.items() if each[0] is not stopping}
+        self.history.look_at(workers)
         for worker in workers:
             self.switchboard.remove(worker.line)
             worker.slate.close()

@@ -6,9 +6,13 @@ from collections.abc import Callable
 
 from reconvene.agent.config import Config
 from reconvene.agent.crew import Crew
+from reconvene.control.links import Spawn
 from reconvene.errors import signal_status
 from reconvene.membership import events as e
 from reconvene.membership.model import Goodbye, Node, Outcome, signal_name
+
+# After this share of --shutdown-timeout with no next commit, the last one is saved while there is time.
+WAIT_FOR_A_COMMIT = 1 / 3
 
 
 class Departure:
@@ -17,12 +21,14 @@ class Departure:
         config: Config,
         node: Node,
         crew: Crew,
+        spawn: Spawn,
         report: Callable[[e.Report], None],
         say: Callable[[str], None],
     ) -> None:
         self._config = config
         self._node = node
         self._crew = crew
+        self._spawn = spawn
         self._report = report
         self._say = say
         self._grace: asyncio.TimerHandle | None = None
@@ -30,10 +36,19 @@ class Departure:
         self.told_to_stop = asyncio.Event()
 
     def stop(self, signum: int) -> None:
-        if signum == signal.SIGTERM and self._commits_state():
+        statuses = [worker.status for worker in self._crew.workers.values() if worker.status]
+        stops_at_a_commit = signum == signal.SIGTERM or any(status.saves_at_stop for status in statuses)
+        if stops_at_a_commit and self._commits_state() and not self._crew.last_saves.are_skipped:
             self._retire(signum)
         else:
             self._leave(signum)
+
+    def withdraw(self) -> None:
+        """Leaves when the job can spare this node. Workers that have finished training may end first."""
+        if any(worker.status and worker.status.finishes for worker in self._crew.workers.values()):
+            self._retire(signal.SIGTERM)
+        else:
+            self.stop(signal.SIGTERM)
 
     def checkpoint(self, signum: int) -> None:
         if self._commits_state():
@@ -55,6 +70,7 @@ class Departure:
     def _retire(self, signum: int) -> None:
         def out_of_time() -> None:
             self._say(f"the workers did not stop and save within {grace:g} s; see --shutdown-timeout")
+            self._crew.last_saves.are_skipped = True
             self._leave(signum)
 
         grace = self._config.shutdown_timeout + self._config.rendezvous.timings.parting
@@ -63,10 +79,20 @@ class Departure:
                 f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"
             )
             self._grace = asyncio.get_running_loop().call_later(grace, out_of_time)
+            self._crew.last_saves.node_is_stopping.set()
+            self._spawn(self._save_in_time())
         self._report(e.Retire(Goodbye(self._outcome(signum), self._ends_job)))
+
+    async def _save_in_time(self) -> None:
+        await asyncio.sleep(self._config.shutdown_timeout * WAIT_FOR_A_COMMIT)
+        crew = self._crew
+        if not crew.is_saving:
+            async with crew.last_saves.order(crew.last_saves.savers(crew.workers.values()), ends_job=False):
+                pass
 
     def _leave(self, signum: int) -> None:
         if not self.told_to_stop.is_set():
+            self._crew.last_saves.node_is_stopping.set()
             self.told_to_stop.set()
             self._crew.stop_signal = signum if signum in self._config.signals else signal.SIGTERM
             self._report(e.Leave(self._outcome(signum)))

@@ -50,7 +50,14 @@ async def watch(crew: Crew, timeout: float, report: Callable[[e.Report], None]) 
                     each.idle = 0.0
                 elif each.idle >= timeout and paused_for > RECOVERY_GRACE:
                     worker.killed_for = f"without progress for {timeout:g} s"
-                    worker.child.signal_group(signal.SIGKILL)
+                    await _kill(crew, worker)
+
+
+async def _kill(crew: Crew, worker: Worker) -> None:
+    savers = [worker] if crew.last_saves.is_sole_holder(worker, crew.workers.values()) else []
+    async with crew.last_saves.order(savers, ends_job=False):
+        if worker.alive:
+            worker.child.signal_group(signal.SIGKILL)
 
 
 async def _look(signs: dict[Worker, _Signs], elapsed: float) -> None:
@@ -60,7 +67,8 @@ async def _look(signs: dict[Worker, _Signs], elapsed: float) -> None:
         beats = worker.slate.pulse.beats
         counter = beats or _sum_over(worker, _bytes_moved)
         each.idle += elapsed
-        if counter != each.counter:
+        # The storage has its own deadline, and its own message.
+        if counter != each.counter or (worker.status and worker.status.waits_for_storage):
             each.counter, each.place, each.idle = counter, None, 0.0
         elif not beats:
             quiet.append(worker)

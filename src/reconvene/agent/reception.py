@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import socket
 import sys
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 
@@ -17,7 +18,7 @@ from reconvene.agent.config import Config
 from reconvene.control import queries
 from reconvene.control.queries import Query
 from reconvene.membership import sightings
-from reconvene.report.snapshot import LastFailure, Onlooker, Snapshot, metrics
+from reconvene.report.snapshot import Checkpoints, LastFailure, Onlooker, Snapshot, metrics
 from reconvene.wire import addresses, http
 from reconvene.wire.addresses import Endpoint
 from reconvene.wire.channel import Channel
@@ -128,7 +129,14 @@ class Reception:
             last_failure=LastFailure(last.reasons[0], round(story.now - last.at, 3)) if last else None,
             seconds_lost=round(story.lost, 3),
             goodput=story.goodput,
+            checkpoints=self._checkpoints(),
         )
+
+    def _checkpoints(self) -> Checkpoints | None:
+        if (saves := self._agent.crew.history.saves) is None:
+            return None
+        age = None if saves.commit is None else round(max(0.0, time.time() - saves.at), 3)
+        return Checkpoints(journal.unicode(saves.folder), saves.commit, age, journal.unicode(saves.error))
 
     def _respond(self, request: http.Request) -> http.Response:
         from reconvene.report.page import page  # Slow to load, and seldom needed.

@@ -36,6 +36,13 @@ class Slate:
         return Pulse(*slate.PULSE.unpack(self._read(0, slate.PULSE.size).ljust(slate.PULSE.size, b"\0")))
 
     @property
+    def commit(self) -> tuple[int, int, int]:
+        """Returns the generation, the number of the State and the last commit, or zeros."""
+        return slate.COMMIT.unpack(
+            self._read(slate.COMMIT_AT, slate.COMMIT.size).ljust(slate.COMMIT.size, b"\0")
+        )
+
+    @property
     def has_ended(self) -> bool:
         """The script has, and Python is on its way out."""
         return self._read(slate.ENDED_AT, 1) == b"\1"

@@ -52,6 +52,10 @@ class Worker(Process):
     alone: bool = False
     """It was told to go to the elastic function on its own."""
     status: Status | None = None
+    last_saves: int = 0
+    """How many it has been ordered to make."""
+    is_exiting: bool = False
+    """It has said that it is leaving its elastic function, so the state cannot be left to it."""
 
     @property
     def pid(self) -> int:
@@ -74,6 +78,17 @@ class Worker(Process):
     @property
     def has_concluded(self) -> bool:
         return self.duty is Duty.LEADER and not self.alive and self.child.exit_code.result() == 0
+
+    @property
+    def has_completed(self) -> bool:
+        """Tells whether it has succeeded after training that a new worker would do again."""
+        has_succeeded = not self.alive and self.child.exit_code.result() == 0
+        return has_succeeded and self.status is not None and self.status.has_returned
+
+    @property
+    def parts_to_save(self) -> tuple[str, ...]:
+        """Returns the parts of the state whose last commit it could save alone."""
+        return self.status.parts_to_save if self.status and self.alive else ()
 
     @property
     def is_placed(self) -> bool:
@@ -106,7 +121,9 @@ class Worker(Process):
         return self.status is not None and self.status.heals
 
 
-def call_roll(workers: Collection[Worker], generation: int | None, *, concluded: bool) -> Roll:
+def call_roll(
+    workers: Collection[Worker], generation: int | None, *, concluded: bool, completed: bool
+) -> Roll:
     """`generation` is the one that runs, if any."""
     living = [worker for worker in workers if worker.alive and not worker.dismissed]
     working = [worker for worker in workers if worker.generation == generation]
@@ -123,4 +140,5 @@ def call_roll(workers: Collection[Worker], generation: int | None, *, concluded:
         progressed=any(status.progressed for status in current),
         notice=next((w.status.notice for w in living if w.status and w.status.notice), ""),
         concluded=concluded,
+        completed=completed,
     )

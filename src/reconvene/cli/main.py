@@ -13,6 +13,7 @@ usage: reconvene run [flags] SCRIPT [arguments]
        reconvene status [--watch] [--json] [--stacks] [JOB]
        reconvene doctor [the flags of run] [SCRIPT]
        reconvene report [--output FILE] [EVENT_LOG]
+       reconvene export [--name NAME] CHECKPOINT FILE
        reconvene manifest --image IMAGE [flags] SCRIPT [arguments]
        reconvene serve [--host ADDRESS] [--port PORT]
 
@@ -22,6 +23,7 @@ commands:
   status      show this user's jobs on this machine, or any job by its endpoint
   doctor      check that a job with these flags could run, on every node and link
   report      write a job's timeline as one HTML page
+  export      write a checkpoint's weights as safetensors or a torch file
   manifest    write the YAML that runs a job on Kubernetes
   serve       be a stable rendezvous endpoint for jobs whose nodes all come and go
   completion  print the script that completes these in bash and zsh
@@ -83,6 +85,10 @@ def _dispatch(argv: list[str]) -> int:
             from reconvene.cli.report import report
 
             report(rest)
+        case ["export", *rest]:
+            from reconvene.cli.export import export
+
+            export(rest)
         case ["manifest", *rest]:
             from reconvene.cli.manifest import manifest
 

@@ -88,7 +88,7 @@ class Conductor:
         handle_signals(
             plan.signals,
             stop=self._on_signal,
-            hurry=self._kill,
+            hurry=self._hurry,
             forward=self._forward,
             checkpoint=self._forward,
             checkpoint_signal=plan.checkpoint_signal,
@@ -123,6 +123,8 @@ class Conductor:
                 self._place()
             elif not self._envoys:
                 return
+            if self._status is not None and any(envoy.progress is Progress.SAVING for envoy in self._envoys):
+                self._deadline = time.monotonic() + self._plan.grace + EXIT_DEADLINE
             if time.monotonic() > self._deadline:
                 self._give_up()
             with contextlib.suppress(TimeoutError):
@@ -233,6 +235,10 @@ class Conductor:
     def _forward(self, signum: int) -> None:
         for envoy in self._envoys:
             envoy.signal(signum)
+
+    def _hurry(self) -> None:
+        for envoy in self._envoys:
+            envoy.hurry()
 
     def _kill(self) -> None:
         for envoy in self._envoys:

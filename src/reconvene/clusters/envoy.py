@@ -24,6 +24,8 @@ _NOT_FOR_OTHER_HOSTS = re.compile(
     r".*CUDA_VISIBLE_DEVICES|BASH_FUNC_.*|OLDPWD|SSH_.*|HOSTNAME|DISPLAY|XDG_RUNTIME_DIR|XDG_SESSION_.*"
     r"|DBUS_SESSION_BUS_ADDRESS|KRB5CCNAME|HOME|USER|LOGNAME|HOROVOD_SECRET_KEY"
 )
+# For an order to pass through ssh before its connection is closed.
+TIME_TO_HEAR = 1.0
 
 
 class Envoy:
@@ -54,6 +56,11 @@ class Envoy:
         """What we know of it is a moment old, so it stays if it has got further since."""
         self.is_retiring = True
         self._send(encode({"retire": max(self.progress, Progress.STARTED)}))
+
+    def hurry(self) -> None:
+        """Ends the agent without a last save, which it would make if it only found its input closed."""
+        self._send(encode({"kill": True}))
+        asyncio.get_running_loop().call_later(TIME_TO_HEAR, self.kill)
 
     def kill(self) -> None:
         """The outpost then finds its input closed."""

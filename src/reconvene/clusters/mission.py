@@ -1,8 +1,8 @@
 """What passes between a conductor and an outpost.
 
-The outpost reads lines of JSON on its standard input: its mission, then signals, heartbeats and the order to
-retire. It writes its own news among the workers' standard error, as lines of JSON behind a mark that only the
-two of them know.
+The outpost reads lines of JSON on its standard input: its mission, then signals, heartbeats and the orders to
+retire or to kill itself. It writes its own news among the workers' standard error, as lines of JSON behind a
+mark that only the two of them know.
 """
 
 import enum
@@ -20,6 +20,8 @@ class Progress(enum.IntEnum):
     STARTED = 1
     JOINED = 2
     HOLDS_STATE = 3
+    SAVING = 4
+    """Its workers are saving their last commit, which may take longer than their grace."""
 
 
 @dataclass(frozen=True)

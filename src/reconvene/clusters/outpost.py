@@ -1,7 +1,8 @@
-"""The agent of one host, tied to its conductor: when that is gone, so is everything here."""
+"""The agent of one host, tied to its conductor: when that is gone, it saves what it can and ends."""
 
 import asyncio
 import base64
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -19,6 +20,7 @@ from reconvene.agent import single
 from reconvene.agent.agent import Agent
 from reconvene.agent.config import Config
 from reconvene.agent.output import Output
+from reconvene.agent.worker import Worker
 from reconvene.clusters.mission import SILENCE, Mission, Progress
 from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError
 from reconvene.membership.model import HEARTBEAT
@@ -52,7 +54,9 @@ def serve(configure: Callable[[Mission], Config]) -> int:
     orders = _messages(os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    mission = Mission(**next(orders))
+    if (first := next(orders, None)) is None:
+        return LAUNCHER_FAILED
+    mission = Mission(**first)
     output = RelayedOutput(mission.mark)
     output.tell_progress(Progress.STARTED)
     agents: list[Agent] = []
@@ -100,7 +104,7 @@ def _move_in(mission: Mission) -> None:
 
 
 def _messages(lifeline: int) -> Iterator[dict[str, Any]]:
-    """When they end we kill ourselves, and the keeper kills the rest."""
+    """Yields the conductor's messages, until it has gone or is silent."""
     pieces: list[bytes] = []
     with contextlib.suppress(OSError):
         while select.select([lifeline], [], [], SILENCE)[0] and (data := os.read(lifeline, PIECE)):
@@ -109,7 +113,6 @@ def _messages(lifeline: int) -> Iterator[dict[str, Any]]:
                 *lines, unfinished = b"".join(pieces).split(b"\n")
                 pieces = [unfinished]
                 yield from map(json.loads, lines)
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _obey(
@@ -118,9 +121,22 @@ def _obey(
     for order in orders:
         if "signal" in order:
             os.kill(os.getpid(), order["signal"])
+        elif "kill" in order:
+            os.kill(os.getpid(), signal.SIGKILL)
         elif "retire" in order:
             with contextlib.suppress(RuntimeError):  # The agent has ended, and its loop with it.
                 loop.call_soon_threadsafe(_retire, agent, output, Progress(order["retire"]))
+    last_saves = agent.crew.last_saves
+    if holders := last_saves.savers({*agent.crew.workers.values(), *last_saves.underway}):
+        # The saves have their own deadlines, and a loop that ends cancels them.
+        with contextlib.suppress(RuntimeError, concurrent.futures.CancelledError):
+            asyncio.run_coroutine_threadsafe(_save_and_die(agent, holders), loop).result()
+    os.kill(os.getpid(), signal.SIGKILL)  # The keeper kills the rest.
+
+
+async def _save_and_die(agent: Agent, holders: list[Worker]) -> None:
+    async with agent.crew.last_saves.order(holders, ends_job=False):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _retire(agent: Agent, output: RelayedOutput, spared_at: Progress) -> None:
@@ -129,10 +145,12 @@ def _retire(agent: Agent, output: RelayedOutput, spared_at: Progress) -> None:
         output.tell(stays=True)
     else:
         output.tell(leaves=True)
-        agent.departure.stop(signal.SIGTERM)
+        agent.departure.withdraw()
 
 
 def _progress(agent: Agent) -> Progress:
+    if agent.crew.last_saves.underway:
+        return Progress.SAVING
     if agent.crew.roll.holds_state:
         return Progress.HOLDS_STATE
     return Progress.JOINED if agent.session.decree else Progress.STARTED

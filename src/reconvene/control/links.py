@@ -12,13 +12,18 @@ from reconvene.membership import messages as m
 from reconvene.membership.model import Route
 from reconvene.wire.channel import Channel
 from reconvene.wire.connections import dial
-from reconvene.wire.errors import ChannelClosed, Refused, Rejected, Unreachable
+from reconvene.wire.errors import ChannelClosed, ClosedByPeer, EndOfStream, Refused, Rejected, Unreachable
 from reconvene.wire.handshake import DEADLINE, Credentials
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 _EXPECTED = m.AnyMessage | Query
-_ENDINGS: dict[type[Exception], e.Ending] = {Refused: e.Ending.REFUSED, Rejected: e.Ending.REJECTED}
+_ENDINGS: dict[type[Exception], e.Ending] = {
+    Refused: e.Ending.REFUSED,
+    Rejected: e.Ending.REJECTED,
+    ClosedByPeer: e.Ending.ORDERLY,
+    EndOfStream: e.Ending.ORDERLY,
+}
 
 
 class Links:
@@ -67,9 +72,7 @@ class Links:
             channel = await dial([order.address], order.port, self._service, self._credentials)
         except (Unreachable, Rejected) as error:
             if self._dialling.pop(order.link, None):
-                self._deliver(
-                    e.Closed(order.link, str(error), _ENDINGS.get(type(error), e.Ending.UNEXPLAINED))
-                )
+                self._deliver(_closed(order.link, error))
         else:
             if self._dialling.pop(order.link, None):
                 await self._read(order.link, channel, join_within=None)
@@ -84,8 +87,10 @@ class Links:
             async with asyncio.timeout(join_within) as deadline:
                 while link in self._open:
                     message: m.AnyMessage | Query = await channel.receive(_EXPECTED)
-                    if isinstance(message, m.Join | Query):
+                    if isinstance(message, m.Join | m.Watch | Query):
                         deadline.reschedule(None)
+                    if isinstance(message, m.Watch):
+                        channel.keep_alive()
                     if not isinstance(message, Query):
                         self._deliver(e.Received(link, message))
                     else:
@@ -93,8 +98,12 @@ class Links:
                         channel.close()
         except (ChannelClosed, TimeoutError) as ending:
             if self._open.pop(link, None):
-                self._deliver(e.Closed(link, str(ending) or "it never joined"))
+                self._deliver(_closed(link, ending))
         finally:
             channel.close()
         await channel.wait_closed()
         self._unreleased.remove(channel)
+
+
+def _closed(link: int, error: Exception) -> e.Closed:
+    return e.Closed(link, str(error) or "it never joined", _ENDINGS.get(type(error), e.Ending.UNEXPLAINED))

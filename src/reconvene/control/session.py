@@ -71,6 +71,11 @@ class Session:
         return self._peer.context.ledger.decree
 
     @property
+    def is_member(self) -> bool:
+        """Tells whether the latest decree has this node on its roster."""
+        return self._peer.context.node.id in self._peer.context.ledger.voters
+
+    @property
     def lacks_nodes(self) -> bool:
         """This node coordinates a run that has too few to go on."""
         role, terms = self._peer.role, self._peer.context.ledger.terms

@@ -1,5 +1,6 @@
 """A worker's dealings with its agent from inside another's loop, which can restart but not be healed."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -8,9 +9,9 @@ from typing import NoReturn
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import progress, slate
+from reconvene.processes import progress, signal_guard, slate
 from reconvene.processes.agent_link import AgentLink, Orders
-from reconvene.processes.status import LINK_VARIABLE, Phase
+from reconvene.processes.status import LINK_VARIABLE, Phase, Rollback, Verdict
 from reconvene.recovery import runtime
 from reconvene.recovery.meeting import Meeting
 
@@ -22,6 +23,7 @@ class Guest:
         self._changed = threading.Condition()
         self._steps = self._loops = 0
         self._is_in_loop = False
+        self._cleanup = contextlib.ExitStack()
         self._meeting: Meeting | None = None
         self.link: AgentLink | None = None
         if not variable:
@@ -39,21 +41,32 @@ class Guest:
         if own := slate.own():
             own.equip()
 
-    def begin(self) -> None:
-        """On every rank, before the loop's first step."""
-        if self.link and self.link.current:
-            with self._changed:
-                self._loops, self._steps, self._is_in_loop = self._loops + 1, 0, True
-            self.link.tell(phase=Phase.INSIDE)
-            self._obey(self.link.current)
+    def begin(self, steps: int) -> None:
+        """Starts a loop that has made this many steps already. Every rank calls it."""
+        if not (self.link and self.link.current):
+            return
+        with self._changed:
+            self._loops, self._steps, self._is_in_loop = self._loops + 1, steps, True
+        self._cleanup.close()
+        self._cleanup.enter_context(signal_guard.guarded(self._on_signal))
+        generation, (_, loop, reached) = self.link.status.generation, self.link.current.place.reached
+        if loop == self._loops and reached > steps:
+            origin = "from its latest checkpoint" if steps else "with no checkpoint"
+            reason = f"the workers have started again {origin}, and each step counts as a commit"
+            self.link.tell(rollback=Rollback(generation, reached, steps, reason))
+        progress.note_commit(generation, self._loops, steps)
+        self.link.tell(phase=Phase.INSIDE, saves_at_stop=True)
+        self._obey(self.link.current)
 
     def step(self) -> bool:
         """After each optimizer step. If true, it is so on every rank, and all are to save and then `stay`."""
         progress.beat()
         with self._changed:
             self._steps += 1
-        if self.link and not self.link.status.progressed:
-            self.link.tell(progressed=True)
+        if self.link:
+            progress.note_commit(self.link.status.generation, self._loops, self._steps)
+            if not self.link.status.progressed:
+                self.link.tell(progressed=True)
         return self._meeting is not None and self._meeting.is_at(self._steps, lambda: False)
 
     def stay(self) -> NoReturn:
@@ -70,8 +83,13 @@ class Guest:
             meeting, self._meeting, self._is_in_loop = self._meeting, None, False
         if meeting:
             meeting.call_off()
+        self._cleanup.close()
         if self.link:
-            self.link.tell(phase=Phase.OUTSIDE)
+            self.link.tell(phase=Phase.OUTSIDE, saves_at_stop=False)
+
+    def _on_signal(self, signum: int) -> None:
+        if not self.link or self.link.ask_to_exit(signum) is not Verdict.STAY:
+            signal_guard.die(signum)
 
     def _obey(self, orders: Orders) -> None:
         with self._changed:

@@ -1,33 +1,38 @@
 """For Lightning's `Trainer`."""
 
+import contextlib
+import fnmatch
 import os
+import re
 import signal
 import threading
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from reconvene.frameworks.files import is_whole
+from reconvene.frameworks import files
 from reconvene.frameworks.guest import guest
 from reconvene.processes.progress import heartbeat
+from reconvene.recovery.checkpoint.storage import Listing, Storage
 
 _OURS = "stopped-step={}.ckpt"
+# A sharded checkpoint is a directory. FSDP writes the first of these files last, and DeepSpeed the second.
+_WRITTEN_LAST = ("meta.pt", "latest")
 
 
 class ReconveneCallback(Callback):
     """Beats at every batch, and when the job is to stop or change, saves in this folder first."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(folder)
+        self._folder = files.open_folder(folder)
         self._step = 0
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self._step = trainer.global_step
-        guest().begin()
         # Lightning's handler starts a collective, which waits out the grace if a peer has gone silent.
         if guest().link and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        guest().begin(trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
@@ -40,6 +45,9 @@ class ReconveneCallback(Callback):
     def on_train_end(self, *_: Any) -> None:
         guest().end()
 
+    def on_exception(self, *_: Any) -> None:
+        guest().end()
+
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         heartbeat()
 
@@ -50,18 +58,41 @@ class ReconveneCallback(Callback):
         heartbeat()
 
     def _save(self, trainer: Trainer) -> None:
-        path = self._folder / _OURS.format(trainer.global_step)
-        trainer.save_checkpoint(path)
+        name = _OURS.format(trainer.global_step)
+        trainer.save_checkpoint(f"{self._folder.url}/{name}")
         if trainer.is_global_zero:
-            for earlier in set(self._folder.glob(_OURS.format("*"))) - {path}:
-                trainer.strategy.remove_checkpoint(earlier)
+            listing = self._folder.list()
+            for earlier in fnmatch.filter([*listing.sizes, *listing.directories], _OURS.format("*")):
+                if earlier != name:
+                    trainer.strategy.remove_checkpoint(f"{self._folder.url}/{earlier}")
 
 
 def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
-    """The newest `.ckpt` there that is whole, for `ckpt_path`. None if there is none."""
-    found = [path for path in Path(folder).glob("*.ckpt") if path.exists()]
-    for path in sorted(found, key=lambda path: -path.stat().st_mtime_ns):
-        # A sharded one is a folder, in which this file is written last.
-        if is_whole(path / "meta.pt" if path.is_dir() else path):
-            return str(path)
+    """Returns the newest `.ckpt` in a folder that is whole, for `ckpt_path`, or None if there is none.
+
+    The folder is a path or any fsspec URL. A newer checkpoint that is not whole is named on standard error.
+    """
+    storage = files.open_folder(folder)
+    listing = storage.list()
+    names = fnmatch.filter([*listing.sizes, *listing.directories], "*.ckpt")
+    for name in sorted(names, key=lambda name: _recency(storage, name, listing), reverse=True):
+        if name in listing.sizes:
+            problem = None if files.is_whole(storage, name, listing.sizes[name]) else "it is not whole"
+        elif storage.list(name).sizes.keys().isdisjoint(_WRITTEN_LAST):
+            problem = f"it has neither {' nor '.join(_WRITTEN_LAST)}"
+        else:
+            problem = files.first_cut_file(storage, name)
+        if not problem:
+            return files.path_of(folder, storage, name)
+        files.pass_over(storage, name, problem)
     return None
+
+
+def _recency(storage: Storage, name: str, listing: Listing) -> tuple[float, list[int]]:
+    """Sorts by time. An object store counts whole seconds, so the numbers in a name break a tie."""
+    inside = [name] if name in listing.sizes else [f"{name}/{file}" for file in storage.list(name).sizes]
+    times = []
+    for file in inside:
+        with contextlib.suppress(FileNotFoundError):  # It is being removed, or is a link to nothing.
+            times.append(storage.modified(file))
+    return max(times, default=0.0), [int(number) for number in re.findall(r"[0-9]+", name)]

@@ -2,14 +2,14 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from reconvene.frameworks.files import is_whole
+from reconvene.frameworks import files
 from reconvene.frameworks.guest import guest
 from reconvene.processes.progress import heartbeat
+from reconvene.recovery.checkpoint import location
 
 # Trainer writes this last.
 _STATE = "trainer_state.json"
@@ -20,8 +20,8 @@ class ReconveneCallback(TrainerCallback):
 
     _is_stopping = False
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        guest().begin()
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        guest().begin(state.global_step)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -46,11 +46,20 @@ class ReconveneCallback(TrainerCallback):
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """The latest `checkpoint-N` that is whole, for `resume_from_checkpoint`. None if there is none."""
-    found = (
-        path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)
-    )
-    for folder in sorted(found, key=lambda path: -int(path.name.partition("-")[2])):
-        if (folder / _STATE).is_file() and all(map(is_whole, filter(Path.is_file, folder.rglob("*")))):
-            return str(folder)
+    """Returns the latest `checkpoint-N` that is whole, for `resume_from_checkpoint`, or else None.
+
+    A later one that is not whole is named on standard error. Raises ValueError for a URL, as Trainer would
+    take that for the name of a local folder.
+    """
+    if "://" in (text := os.fspath(output_dir)):
+        raise ValueError(
+            f"Trainer cannot save to {location.without_password(text)}; give it a local output_dir"
+        )
+    storage = files.open_folder(os.path.abspath(os.path.expanduser(text)))
+    names = (name for name in storage.list().directories if re.fullmatch(r"checkpoint-\d+", name))
+    for name in sorted(names, key=lambda name: -int(name.partition("-")[2])):
+        has_state = _STATE in storage.list(name).sizes
+        if not (problem := files.first_cut_file(storage, name) if has_state else f"it has no {_STATE}"):
+            return files.path_of(output_dir, storage, name)
+        files.pass_over(storage, name, problem)
     return None

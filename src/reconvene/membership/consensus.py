@@ -2,6 +2,7 @@
 
 Each decree is one single-decree Paxos decision among the nodes on the previous one's roster. Votes
 live in an agent's memory, so a restarted agent is a new node, and a dead one never votes again.
+What proves a death is in `watches`.
 
 A set of votes is decisive in two cases:
 
@@ -58,10 +59,6 @@ class Ledger:
     @property
     def run(self) -> str:
         return self.decree.run if self.decree else ""
-
-    @property
-    def trusts_refusals(self) -> bool:
-        return self.decree is not None and self.decree.trusts_refusals
 
     @property
     def age(self) -> float:

@@ -14,7 +14,6 @@ from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.decree import Ballot, Decree, Entry, Proposal
 from reconvene.membership.inquiry import Inquiry
 from reconvene.membership.model import HEARTBEAT
-from reconvene.membership.probes import Probes
 from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat, Seats
 from reconvene.membership.stragglers import Stragglers
@@ -29,7 +28,6 @@ class Coordinator:
         self._clock = context.clock
         self._ledger = context.ledger
         self.seats = Seats(context)
-        self.probes = Probes(context, self.seats)
         self.inquiry = Inquiry(context, self.seats)
         self._stragglers = Stragglers(context, self.seats)
         self.may_found = False
@@ -87,6 +85,7 @@ class Coordinator:
         """The next decree, once it is decided. The caller learns it, and then calls `announce`."""
         self.seats.drop_silent()
         ledger, present = self._ledger, self.seats.present
+        ledger.dead.update(id for seat in present.values() for id in seat.state.dead)
         self.missing = [e for id, e in ledger.voters.items() if id not in present and id not in ledger.dead]
         in_office = bool(ledger.run) and self.can_be_followed and ledger.is_decisive(present, ledger.voters)
         if ledger.terms.arbitrated and not self.has_mandate:
@@ -102,7 +101,6 @@ class Coordinator:
         self._greet([seat for seat in present.values() if not seat.greeted])
         decree = None
         if in_office:
-            self.probes.tick()
             decree = self._deliberate()
         elif not ledger.run and self.may_found and not self.too_early:
             decree = founding.found(self._context, self.seats, is_unfinished=self.is_unfinished)
@@ -169,7 +167,7 @@ class Coordinator:
             return None
         # Asked again after the promises, by which time a node that died with its workers is known as lost.
         review = Review(self._context, self.seats, self.inquiry, silent, self._since, self._had_outage)
-        decree = (round and round.inherited()) or policy.successor(review, self.probes.refused_alive())
+        decree = (round and round.inherited()) or policy.successor(review)
         if round and decree:
             round.proposal = Proposal(round.ballot, decree)
         elif decree or any(seat.undecided for seat in self._voting_seats()):

@@ -80,7 +80,6 @@ class Decree(Value, frozen=True):
     strikes: tuple[Strikes, ...] = ()
     leavers: tuple[str, ...] = ()
     """Nodes that have said goodbye, and whose workers may still be saving."""
-    trusts_refusals: bool = True
     recovering: bool = False
     """Workers hold state that can heal others, so they are kept through the pause."""
     shares: dict[str, tuple[int, ...]] = {}  # noqa: RUF012  msgspec copies it.

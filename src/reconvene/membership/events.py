@@ -30,8 +30,10 @@ class Received(Value, frozen=True):
 
 class Ending(enum.Enum):
     UNEXPLAINED = enum.auto()
+    ORDERLY = enum.auto()
+    """The other end closed it, or the kernel did for a process that died. It was not reset."""
     REFUSED = enum.auto()
-    """The host is up, and nothing listens on the port."""
+    """Nothing listens on the port, or a firewall says so."""
     REJECTED = enum.auto()
     """Its version, token or TLS settings are not ours."""
 
@@ -97,6 +99,12 @@ class Withdrawn(Value, frozen=True):
     count: int
 
 
+class SawDeaths(Value, frozen=True):
+    """From the node's own watches: all the voters that they know to be dead."""
+
+    ids: tuple[str, ...]
+
+
 class Retire(Value, frozen=True):
     goodbye: Goodbye
 
@@ -117,6 +125,7 @@ Report = (
     | WorkersExited
     | RollCalled
     | Withdrawn
+    | SawDeaths
     | Retire
     | Leave
     | Stopped

@@ -38,7 +38,10 @@ def after_failure(review: Review, failed: list[Seat], *, all_exited: bool = Fals
     failures = filter(None, (seat.state.failure for seat in failed))
     cause = min(failures, key=lambda failure: failure.precedence)
     fatal = cause.status in terms.fatal_exit_codes and cause.attempt != EXCUSED and not cause.alive
+    fatal |= cause.is_fatal
     final = fatal or decree.restarts >= terms.max_restarts
+    if not fatal and _is_part_of_a_goodbye(review, failed, cause):
+        return review.regroup("")
     if review.gone and not (fatal and not cause.maybe_consequence and cause.exit_code > 0):
         return review.regroup(review.losses())
     if cause.attempt < decree.restarts and not fatal:
@@ -82,7 +85,9 @@ def _charge(review: Review, cause: Failure, failed: list[Seat], fatal: bool) -> 
         charged = penalties.charge(decree, cause, review.ledger.age, in_process, progressed)
         return _pause(review, charged.reason, charged, cause)
     note = f", after {count(decree.restarts, 'restart')}" if decree.restarts else ""
-    if fatal:
+    if cause.is_fatal:
+        note = "; a restart would not help" if decree.restarts < terms.max_restarts else note
+    elif fatal:
         note = ", which --fatal-exit-codes lists"
     elif in_process and not terms.max_restarts:
         note = "; with --max-restarts the job would have recovered"
@@ -92,6 +97,14 @@ def _charge(review: Review, cause: Failure, failed: list[Seat], fatal: bool) -> 
     return review.end(
         Outcome(cause.status, cause.headline + note, cause, tuple(sorted(others)), dict(own[:LISTED]), size)
     )
+
+
+def _is_part_of_a_goodbye(review: Review, failed: list[Seat], cause: Failure) -> bool:
+    """Tells whether the cause is on a node that has been told to stop.
+
+    A scheduler signals every process there, and a worker whose helpers die of that raises an error.
+    """
+    return any(seat.state.failure is cause and seat.node.id in review.goodbyes for seat in failed)
 
 
 def _pause(review: Review, reason: str, decree: Decree, cause: Failure) -> Decree:

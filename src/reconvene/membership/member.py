@@ -70,6 +70,8 @@ class Member:
                 self.state = replace(state, roll=roll)
             case e.Withdrawn(withdrawn) if withdrawn > state.withdrawn:
                 self.state = replace(state, withdrawn=withdrawn)
+            case e.SawDeaths(ids):
+                self.state = replace(state, dead=ids)
             case e.Stopped():
                 self.stopped = True
             case e.Retire(goodbye) if not self.finished:

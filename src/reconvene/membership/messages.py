@@ -1,7 +1,8 @@
 """What agents say to each other.
 
 The handshake binds a connection to one job. A call opens with `Hello` both ways, and becomes a
-member's link to its coordinator with `Join`. Every vote names the decree that it is about.
+member's link to its coordinator with `Join`, unless it opens with `Watch`. Every vote names the decree that
+it is about.
 """
 
 from msgspec import Struct
@@ -33,6 +34,13 @@ class News(Message, frozen=True):
     age: float
 
 
+class Watch(Message, frozen=True):
+    """Opens a connection that then stays idle, so that its end shows a death. The callee answers in kind."""
+
+    id: str
+    """The sender's."""
+
+
 class State(Message, frozen=True):
     """All that a coordinator needs to know of a node, so that a new one can carry on from it."""
 
@@ -57,6 +65,8 @@ class State(Message, frozen=True):
     """By rank."""
     roll: Roll = Roll()
     withdrawn: int = 0
+    dead: tuple[str, ...] = ()
+    """The voters whose deaths its watches have seen."""
     goodbye: Goodbye | None = None
     leaving: Outcome | None = None
     """Why, and how the job ends if it cannot do without this node."""
@@ -147,4 +157,4 @@ class Disband(Message, frozen=True):
 
 ToCoordinator = Join | State | Alive | Promise | Vote
 ToMember = Pulse | Inquire | Canvass | Propose | Commit | Dismiss | Disband
-AnyMessage = Hello | News | ToCoordinator | ToMember
+AnyMessage = Hello | News | Watch | ToCoordinator | ToMember

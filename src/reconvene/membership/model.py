@@ -133,6 +133,7 @@ class Store(Value, frozen=True):
 class Assignment(Value, frozen=True):
     """One node's part in one generation."""
 
+    run: str
     generation: int
     restarts: int
     max_restarts: int
@@ -193,6 +194,8 @@ class Roll(Value, frozen=True):
     """What a worker that leads the others wants them to know."""
     concluded: bool = False
     """Such a worker has succeeded."""
+    completed: bool = False
+    """One has finished its training and succeeded, and new workers would do that training again."""
 
 
 class Kind(enum.StrEnum):
@@ -241,6 +244,8 @@ class Failure(Value, frozen=True):
     """Its last lines before `detail`."""
     others: str = ""
     """Where the other ranks stood, if they were asked."""
+    is_fatal: bool = False
+    """By the worker's own account, a restart would not help."""
 
     @property
     def precedence(self) -> tuple[int, bool, bool]:

@@ -19,6 +19,7 @@ from reconvene.membership.member import Member
 from reconvene.membership.model import HEARTBEAT, Node, Outcome, Route, Terms, Timings
 from reconvene.membership.search import Call, Search
 from reconvene.membership.waiting import Wait
+from reconvene.membership.watches import Watches
 
 # After a coordinator has hung up without a word, so that two nodes cannot chase each other at full speed.
 REJOIN_PAUSE = 0.1
@@ -55,6 +56,8 @@ class Peer:
         self.role: Leading | Following
         self._knocker = listing and (Advocate if terms.arbitrated else Knocker)(context, listing)
         self.wait = Wait(context)
+        self._watches = Watches(context)
+        self._firewalled: set[str] = set()
         self._leave_by: float | None = None
         self._lead()
 
@@ -69,6 +72,8 @@ class Peer:
             self._talk_to_self()
             self._handle(event)
             self._talk_to_self()
+        if not self.done:
+            self._watches.tick()
         effects, context.effects = context.effects, []
         return effects
 
@@ -79,14 +84,16 @@ class Peer:
     def _handle(self, event: e.Event) -> None:
         role = self.role
         match event:
+            case e.Connected(link) | e.Received(link) | e.Closed(link) if link in self._watches.by_link:
+                self._watches.handle(event)
+                if (dead := self._watches.dead) != self.member.state.dead:
+                    self._report(e.SawDeaths(dead))
+            case e.Received(link, m.Watch()) if link < OWN_LINK:
+                self.context.send(link, m.Watch(self.context.node.id))
             case e.Received(link, message):
                 self._receive(link, message)
             case e.Tick():
                 self._tick()
-            case e.Connected(link) | e.Closed(link) if (
-                isinstance(role, Leading) and link in role.coordinator.probes.calls
-            ):
-                role.coordinator.probes.end(event)
             case e.Connected(link, route) if isinstance(role, Leading) and link in role.search.calls:
                 role.search.connected(link, route)
             case e.Connected(link):
@@ -123,7 +130,6 @@ class Peer:
                 self.context.close(link)
         else:
             self.role.coordinator.seats.close(farewell)
-            self.role.coordinator.probes.close()
             self.role.search.close()
             if self._knocker:
                 self._knocker.withdraw()
@@ -190,18 +196,39 @@ class Peer:
             self._end(conflict, for_all=conflict.status == USAGE)
         elif decree := coordinator.review():
             self._learn(decree, self.context.ledger.age, news=False)
-        elif self._is_stranded(coordinator):
+        elif self._is_stranded(coordinator, search):
             self._give_up_run("the job's other nodes have ended, and may have gone on without this one first")
         else:
             coordinator.pulse()
             search.tick()
+            self._warn_of_firewalls(coordinator)
             if self._knocker:
                 self._knocker.tick(coordinator, search)
 
-    def _is_stranded(self, coordinator: Coordinator) -> bool:
+    def _warn_of_firewalls(self, coordinator: Coordinator) -> None:
+        for node, since in self._watches.refusals():
+            seat = coordinator.seats.present.get(node.id)
+            if seat and seat.echoed > since and node.id not in self._firewalled:
+                self._firewalled.add(node.id)
+                self.context.say(
+                    f"port {node.port} of {node.name} refuses calls although that node is alive; open the "
+                    "firewall between the nodes, or the job may not survive the loss of its coordinator"
+                )
+
+    def _is_stranded(self, coordinator: Coordinator, search: Search) -> bool:
+        """Tells whether this run can never decide again, as the other voters are gone.
+
+        Refused calls may be a firewall's doing, so they count only once a new node waits to start again.
+        """
         ledger = self.context.ledger
-        is_alone = bool(ledger.run) and not coordinator.missing
-        return is_alone and not ledger.terms.arbitrated and self._adrift(coordinator)
+        if not ledger.run or ledger.terms.arbitrated or coordinator.in_office:
+            return False
+        seats = coordinator.seats.present.items()
+        has_newcomer = any(id not in ledger.voters and not seat.join.veteran for id, seat in seats)
+        # No newcomer can follow a spare, which has no workers to lose either.
+        gone = search.refusing if has_newcomer or not coordinator.can_be_followed else set()
+        is_alone = all(entry.node.id in gone for entry in coordinator.missing)
+        return is_alone and self._adrift(coordinator)
 
     def _adrift(self, coordinator: Coordinator) -> bool:
         """Out of office for longer than a takeover explains."""
@@ -312,9 +339,7 @@ class Peer:
         elif link not in role.search.calls:
             role.coordinator.disconnect(link)
         else:
-            call = role.search.end(
-                link, dead=event.ending is e.Ending.REFUSED and self.context.ledger.trusts_refusals
-            )
+            call = role.search.end(link, refused=event.ending is e.Ending.REFUSED)
             role.coordinator.obstacle = where = (
                 f"the coordinator at {call.address} port {call.port}: {event.why}"
             )

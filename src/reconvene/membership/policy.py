@@ -4,9 +4,10 @@ import zlib
 
 from msgspec.structs import replace
 
+from reconvene.errors import NODE_LOST
 from reconvene.membership import incidents, ranks, recovery
 from reconvene.membership.decree import Decree
-from reconvene.membership.model import Node, Outcome
+from reconvene.membership.model import EXCUSED, Kind, Outcome
 from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat
 from reconvene.membership.waiting import headcount, silence_of, unprepared
@@ -16,17 +17,11 @@ from reconvene.membership.wording import some
 LAST_WORD = 20.0
 
 
-def successor(review: Review, refused_alive: Node | None) -> Decree | None:
+def successor(review: Review) -> Decree | None:
     decree: Decree | None
     states = [seat.state for seat in review.seats.present.values()]
     if any(state.roll.concluded for state in states):
         decree = review.end(Outcome(0))
-    elif refused_alive and review.decree.trusts_refusals:
-        reason = (
-            f"port {refused_alive.port} of {refused_alive.name} refuses calls although that node is alive; "
-            "open the firewall between the nodes, or the job may not survive the loss of its coordinator"
-        )
-        decree = replace(review.decree, trusts_refusals=False, reason=reason)
     elif (withdrawn := max(state.withdrawn for state in states)) > review.terms.withdrawn:
         reason = "the scheduler has taken a node from the job, and lets the rest run"
         decree = replace(review.decree, terms=replace(review.terms, withdrawn=withdrawn), reason=reason)
@@ -96,11 +91,30 @@ def _ride_out(review: Review) -> Decree | None:
     return review.give_up(heard, silence_of(review.gone))
 
 
+def _instead_of_training_again(review: Review) -> Decree | None:
+    """Ends a job that has lost a node after its training, once the remaining workers have ended."""
+    cause, rolls = review.decree.cause, [seat.state.roll for seat in review.seats.present.values()]
+    is_prepared = not unprepared(review.context, review.seats)
+    if not (review.has_returned and is_prepared) or any(roll.holds_state or roll.awaited for roll in rolls):
+        return None
+    has_failed = cause is not None and cause.kind is not Kind.NODE_LOST and cause.attempt != EXCUSED
+    if has_failed or not any(roll.completed for roll in rolls):
+        return review.without_survivor() if review.terms.needs_survivor else None
+    if review.terms.needs_survivor:  # As in Horovod, the workers that are left are the job.
+        return review.end(Outcome(0))
+    reason = (
+        "a node was lost after training had finished, but before its workers had; the job is not run again"
+    )
+    return review.end(Outcome(NODE_LOST, reason))
+
+
 def _while_paused(review: Review) -> Decree | None:
     decree, terms, context = review.decree, review.terms, review.context
     members = review.members()
     if failed := incidents.failed_among(review, members):
         return incidents.after_failure(review, failed)
+    if ending := _instead_of_training_again(review):
+        return ending
     if review.gone or {seat.node.id for seat in members} != review.ledger.voters.keys():
         return review.regroup(review.losses() or review.joiners(members) or _laggards(review, members))
     short = not review.suffice(members)

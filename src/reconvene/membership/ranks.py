@@ -70,6 +70,7 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
     for entry, local_ranks in zip(entries, parts, strict=True):
         node = entry.node
         assignments[node.id] = Assignment(
+            run=decree.run,
             generation=decree.generation,
             restarts=decree.restarts,
             max_restarts=decree.terms.max_restarts,

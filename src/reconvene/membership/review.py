@@ -85,6 +85,15 @@ class Review:
             final += self.goodbyes.values()
         return final[0].outcome if final else None
 
+    @property
+    def has_returned(self) -> bool:
+        """Tells whether an elastic function has been allowed to return in the latest generation."""
+        return self.decree.released[0] == self.decree.generation > 0
+
+    def without_survivor(self) -> Decree:
+        """Ends a job that must not start all its workers again."""
+        return self.end(Outcome(1, "; ".join(filter(None, [self.decree.reason, "no worker is left"]))))
+
     def end(self, outcome: Outcome) -> Decree:
         return replace(self.decree, outcome=outcome)
 
@@ -120,8 +129,9 @@ class Review:
             if decree.restarts >= self.terms.max_restarts:
                 return self.end(Outcome(NODE_LOST, f"{reason}, and no restart is left"))
             decree = replace(decree, restarts=decree.restarts + 1)
-        if self.terms.needs_survivor and self.decree.recovering and not recovering:
-            return self.end(Outcome(1, "; ".join(filter(None, [self.decree.reason, "no worker is left"]))))
+        # Workers whose elastic function has returned hold no state, but may be about to succeed.
+        if self.terms.needs_survivor and self.decree.recovering and not (recovering or self.has_returned):
+            return self.without_survivor()
 
         benched = {entry.node.host for entry in ledger.roster.entries} - {seat.node.host for seat in members}
         cooling = penalties.cooling(decree, ledger.age)

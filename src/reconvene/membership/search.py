@@ -2,7 +2,7 @@
 
 Out of office, it first tries those before it in the succession, one at a time, as one of them should
 coordinate. So a takeover costs each node a call or two. Only a coordinator that finds none, or is in
-office, calls all who are missing: to be found by them, and to learn which are dead.
+office, calls all who are missing: to be found by them, and to learn which have left the run.
 """
 
 from collections import deque
@@ -41,6 +41,8 @@ class Search:
         self.calls: dict[int, Call] = {}
         self.has_no_senior = False
         """No node that is earlier in the succession has answered."""
+        self.refusing: set[str] = set()
+        """The voters whose ports refused our last call. They are dead, or behind a firewall."""
         self._heirs: deque[Entry] | None = None
         self._heir_call: int | None = None
         self._next_heir_at = not_before
@@ -73,8 +75,10 @@ class Search:
         call.route, call.deadline = route, context.clock.awake + context.ledger.terms.silence + ANSWER_MARGIN
         context.send(link, m.Hello(context.node.id, context.ledger.standing(self._coordinator.in_office)))
 
-    def end(self, link: int, *, dead: bool = False) -> Call:
+    def end(self, link: int, *, dead: bool = False, refused: bool = False) -> Call:
         call, clock = self.calls.pop(link), self._context.clock
+        if call.wanted:
+            (self.refusing.add if refused else self.refusing.discard)(call.wanted)
         if call.wanted and dead:
             self._context.ledger.dead.add(call.wanted)
         elif call.wanted:

@@ -2,22 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import select
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from reconvene.processes import link, threads
 from reconvene.processes.places import COLLECTIVES
-from reconvene.processes.status import Order, Place, Status
+from reconvene.processes.status import Order, Place, Status, Verdict
 
 T = TypeVar("T")
 
 LOOK_EVERY = 0.5
+VERDICT_DEADLINE = 10.0
+
+# Saves the last commit, given whether the job ends, and holds further commits back until its block is left.
+Saver = Callable[[bool], contextlib.AbstractContextManager[object]]
 
 
 @dataclasses.dataclass
@@ -49,6 +54,10 @@ class AgentLink:
         self.on_order: Callable[[Orders], None] = lambda _: None
         self.unfinished_operation: Callable[[], object] = lambda: None
         """Tells one collective from another, wherever the script waits for it."""
+        self._saver: Saver = contextlib.nullcontext
+        self._go_ons = 0
+        self._verdicts: list[Verdict] = []
+        self._asking = threading.Lock()
         try:
             self._socket.connect(f"\0{address}")
             link.send(self._socket, {"key": key})
@@ -66,7 +75,7 @@ class AgentLink:
     def tell(self, **changes: Any) -> None:
         with self._sending, contextlib.suppress(OSError):
             self.status = dataclasses.replace(self.status, **changes)
-            link.send(self._socket, vars(self.status))
+            link.send(self._socket, dataclasses.asdict(self.status))
 
     def wait_for(self, condition: Callable[[], T | None]) -> T:
         """With no deadline: the agent keeps those, says what the wait is for, and ends us if need be."""
@@ -82,6 +91,25 @@ class AgentLink:
         self.current = self.wait_for(lambda: self.latest if self.latest is not self.current else None)
         self._trainer = threading.get_ident()
         return self.current
+
+    @contextlib.contextmanager
+    def saving_with(self, saver: Saver, timeout: float) -> Iterator[None]:
+        """Answers the agent's orders to save the last commit, for the length of the block."""
+        self._saver = saver
+        self.tell(save_timeout=timeout)
+        try:
+            yield
+        finally:
+            self._saver = contextlib.nullcontext
+            self.tell(parts_to_save=(), saves_at_stop=False)
+
+    def ask_to_exit(self, signum: int) -> Verdict:
+        """Asks what to do before ending by this signal, or with 0 by an exception."""
+        with self._asking, self._changed:
+            asked = self.status.exit_requests + 1
+            self.tell(exit_requests=asked, exit_signal=signum)
+            is_answered = self._changed.wait_for(lambda: len(self._verdicts) >= asked, VERDICT_DEADLINE)
+            return self._verdicts[-1] if is_answered else Verdict.SAVE
 
     def outlive_checkpoint_signal(self) -> None:
         """A scheduler may send it to every process. It is the agent's to act on."""
@@ -117,6 +145,13 @@ class AgentLink:
                 self.exit_status = value
             elif order is Order.NOTICE:
                 self.notice = value
+            elif order is Order.SAVE_LAST:
+                self.tell(last_saves_begun=(number := self.status.last_saves_begun + 1))
+                threads.start_deaf("reconvene-last-save", functools.partial(self._save_last, number, value))
+            elif order is Order.GO_ON:
+                self._go_ons += 1
+            elif order is Order.VERDICT:
+                self._verdicts.append(Verdict(value))
             elif order in (Order.FOUND, Order.ALONE, Order.HEAL):
                 self.latest = Orders(order, Place(**value))
             elif orders:
@@ -127,6 +162,11 @@ class AgentLink:
             self._changed.notify_all()
         if orders and orders is self.latest:
             self.on_order(orders)
+
+    def _save_last(self, number: int, ends_job: bool) -> None:
+        with self._saver(ends_job), self._changed:
+            self.tell(last_saves_done=max(number, self.status.last_saves_done))
+            self._changed.wait_for(lambda: self._go_ons >= number)  # The agent keeps the deadline.
 
     def _collective_in_progress(self) -> tuple[int, int] | None:
         """By the stack, for what the flight recorder does not list, such as `send` and `recv`."""

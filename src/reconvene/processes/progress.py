@@ -32,6 +32,12 @@ def beat(*, is_first: bool = False) -> None:
             threads.start_deaf("reconvene-profile", lambda: _sample(own))
 
 
+def note_commit(generation: int, state: int, commit: int) -> None:
+    """Leaves the last commit where the agent finds it, even after this process has been killed."""
+    if own := slate.own():
+        own.write(slate.COMMIT_AT, slate.COMMIT.pack(generation, state, commit))
+
+
 def _sample(own: slate.Slate) -> None:
     dice = random.Random()  # A steady beat could fall in step with the training's.
     while True:

@@ -17,6 +17,8 @@ SLATE_VARIABLE = "RECONVENE_SLATE"
 
 # How many beats there were, and the monotonic times of a generation's first and of the latest.
 PULSE = struct.Struct("Qdd")
+# The generation, the number of the script's State, and that State's last commit.
+COMMIT, COMMIT_AT = struct.Struct("QQQ"), 40
 ENDED_AT, PROFILE_AT, TRACE_AT, PENDING_AT, CRASH_AT = 32, 64, 4096, 20 * 1024, 36 * 1024
 MAX_PROFILE, MAX_TRACE = TRACE_AT - PROFILE_AT, 16 * 1024
 

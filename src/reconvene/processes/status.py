@@ -31,6 +31,40 @@ class Duty(enum.StrEnum):
     """It works for the leader, and once it has `progressed` is replaced at no cost."""
 
 
+class Verdict(enum.StrEnum):
+    """The agent's answer to a worker that is about to end with state in its memory."""
+
+    SAVE = enum.auto()
+    """Save the last commit first, as no other worker here holds it."""
+    EXIT = enum.auto()
+    STAY = enum.auto()
+    """The signal has come to the whole node, which stops in order."""
+
+
+@dataclass(frozen=True)
+class Saves:
+    """The last good save in a folder, and what has gone wrong since."""
+
+    folder: str
+    commit: int | None = None
+    at: float = 0.0
+    """Seconds since 1970."""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """A generation begins further back than the job's last commit."""
+
+    generation: int
+    reached: int
+    commit: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"going back from commit {self.reached} to commit {self.commit}: {self.reason}"
+
+
 @dataclass(frozen=True)
 class Status:
     duty: Duty = Duty.PEER
@@ -53,6 +87,28 @@ class Status:
     """It has left the elastic function with an error of its own."""
     broken: str = ""
     """The error with which it lost a peer in this generation."""
+    is_fatal: bool = False
+    """It has raised an error that a restart would not cure."""
+    has_returned: bool = False
+    """Its last elastic function has returned, and no checkpoint would tell a new worker so."""
+    rollback: Rollback | None = None
+    saves: Saves | None = None
+    folder: str = ""
+    """Where the script's first State is saved."""
+    folder_is_finished: bool = False
+    """That State's elastic function has returned."""
+    waits_for_storage: bool = False
+    saves_at_stop: bool = False
+    """It can save only once all workers have stopped at one commit."""
+    parts_to_save: tuple[str, ...] = ()
+    """The parts of the state whose last commit it could save alone."""
+    save_timeout: float = 0.0
+    last_saves_begun: int = 0
+    last_saves_done: int = 0
+    exit_requests: int = 0
+    """How often it has asked for a Verdict."""
+    exit_signal: int = 0
+    """What made it ask last, or 0 for an exception."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +122,15 @@ class Place:
     """This node's, for the job's other nodes."""
     secret: str
     """The same for all of the job's workers. Empty on several nodes without a token."""
+    run: str
+    agent_pid: int
+    agent: str
+    """The agent's process, as `liveness` names it."""
+    reached: tuple[int, int, int]
+    """How far this node's workers had come: the generation, the number of the State, and the commit."""
+    folder: str
+    folder_is_finished: bool
+    """These two are what its workers last told."""
 
 
 class Order(enum.StrEnum):
@@ -80,6 +145,11 @@ class Order(enum.StrEnum):
     INTERRUPT = enum.auto()
     STOP = enum.auto()
     SAVE = enum.auto()
+    SAVE_LAST = enum.auto()
+    """With whether the job ends. Save the last commit alone, and make no other until GO_ON."""
+    GO_ON = enum.auto()
+    VERDICT = enum.auto()
+    """With a Verdict."""
     RELEASE = enum.auto()
     NOTICE = enum.auto()
     """With the leader's."""

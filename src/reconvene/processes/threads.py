@@ -5,11 +5,13 @@ import threading
 from collections.abc import Callable
 
 
-def start_deaf(name: str, work: Callable[[], None]) -> None:
+def start_deaf(name: str, work: Callable[[], None]) -> threading.Thread:
     """It takes no signals, as a handler must run in the thread that the signal wakes: the user's."""
 
     def run() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
         work()
 
-    threading.Thread(target=run, name=name, daemon=True).start()
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread

@@ -14,6 +14,10 @@ class RecoveryError(RuntimeError):
     """The script asks for something that cannot work with recovery. The text says what to change."""
 
 
+class CheckpointError(RecoveryError):
+    """The checkpoint folder cannot be used. A restart would not help, so the job ends without one."""
+
+
 class Interrupted(BaseException):
     """The generation has ended. Not an Exception, so that the user's handlers let it pass."""
 

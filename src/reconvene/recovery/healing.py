@@ -3,18 +3,22 @@
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from reconvene.processes.console import say
+from reconvene.processes.status import Rollback
 from reconvene.recovery.members import Member
 from reconvene.recovery.parts import Part, Snapshot
 from reconvene.recovery.records import Record, forms_of
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.state import EVERYONE, SETS, Holdings
+
+if TYPE_CHECKING:
+    from reconvene.recovery.checkpoint import checkpoints
 
 # Our messages must not match any that the user has left pending.
 TAG = 0x7EC0
@@ -25,7 +29,9 @@ class Offer(NamedTuple):
     member: Member
     versions: dict[str, list[tuple[int, int]]]
     """The generation and commit of each snapshot of each part that it shares."""
-    schedule: tuple[int, float] | None
+    saving: "checkpoints.Offer | None"
+    reached: tuple[int, int, int]
+    """How far its node had come, as in `Place`."""
     token: str
 
 
@@ -70,6 +76,7 @@ def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
     holdings.find_parts()
     offers: list[Offer] = run.gather(_offer(run, holdings))
     run.members = [offer.member for offer in offers]
+    run.id = run.id or offers[0].token
     sources = choose_sources(offers)
     holdings.depth = 2 if len(sources) > 1 else 1
     restored = bool(sources[EVERYONE].donors)
@@ -81,7 +88,9 @@ def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
     resumed = False
     if checkpoints := holdings.checkpoints:
         writes = {name for name, source in sources.items() if source.sharers[0] == dist.get_rank()}
-        checkpoints.agree_on_schedule([offer.schedule for offer in offers if offer.schedule], writes)
+        checkpoints.join(run, holdings, [offer.saving for offer in offers if offer.saving], writes)
+        if holdings.number == 0:
+            run.tell(folder=checkpoints.ownership.url, folder_is_finished=False)
     if lacking and not (holdings.sharded and is_current):
         resumed = _make_up_for(lacking, sources, run, holdings, announce=restored)
     for name, part in () if holdings.sharded else holdings.parts.items():
@@ -94,6 +103,8 @@ def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
             up_to_date=made_here or (is_current and name not in lacking),
         )
 
+    if holdings.generation != run.generation:
+        _say_if_gone_back(run, holdings, max(offer.reached for offer in offers), restored, resumed)
     run.sets.definitions = list(holdings.main.values[SETS])
     run.sets.add(() if restored else declared)
     run.sets.make_groups(run.members)
@@ -104,8 +115,35 @@ def _offer(run: Runtime, holdings: Holdings) -> Offer:
     versions = {
         name: [(s.generation, s.commit) for s in part.snapshots] for name, part in holdings.parts.items()
     }
-    schedule = holdings.checkpoints.schedule if holdings.checkpoints else None
-    return Offer(run.me, versions, schedule, secrets.token_hex(8))
+    saving = holdings.checkpoints.offer(run, holdings) if holdings.checkpoints else None
+    generation, number, commit = run.orders.place.reached if run.orders else (0, 0, 0)
+    return Offer(run.me, versions, saving, (generation, number, commit), secrets.token_hex(8))
+
+
+def _say_if_gone_back(
+    run: Runtime, holdings: Holdings, reached: tuple[int, int, int], restored: bool, resumed: bool
+) -> None:
+    _, number, commit = reached
+    if restored:
+        # One commit is what a worker can be ahead of its peers when it dies.
+        has_lost_work = number == holdings.number and commit > holdings.commits + 1
+        reason = "the workers that were further did not survive"
+    else:
+        is_done_again = number > holdings.number == 0 and not resumed
+        has_lost_work = is_done_again or (number == holdings.number and commit > holdings.commits)
+        cause = "no worker that held the state is left"
+        if holdings.sharded:
+            cause = "no worker can heal a sharded state"
+        elif number:
+            cause = "all workers have started again, as the failure was not in the first elastic function"
+        if resumed:
+            reason = f"{cause}, so the job resumes from its latest checkpoint"
+        elif holdings.checkpoints:
+            reason = f"{cause}, and there is no checkpoint yet"
+        else:
+            reason = f"{cause}, and the script does not call checkpoint_to"
+    if has_lost_work:
+        run.tell(rollback=Rollback(run.generation, commit, holdings.commits, reason))
 
 
 def _say_if_commits_differ(sources: dict[str, Source]) -> None:
@@ -119,22 +157,26 @@ def _make_up_for(
     lacking: list[str], sources: dict[str, Source], run: Runtime, holdings: Holdings, *, announce: bool
 ) -> bool:
     """A part that no one holds comes from the last checkpoint, or else from its first rank's script."""
-    checkpoints = holdings.checkpoints
-    checkpoint = checkpoints.find(run) if checkpoints else None
-    if EVERYONE in lacking:
-        holdings.commits = checkpoint.commit if checkpoint else holdings.commits
-        holdings.note_sets()
     for name in lacking:
-        source, part = sources[name], holdings.parts.get(name)
-        source.donors, source.commit = source.sharers[:1], holdings.commits
-        is_first = dist.get_rank() in source.donors
-        if part is None or not (is_first or holdings.sharded):
-            continue
-        origin = checkpoints.folder.load(checkpoint, name, part) if checkpoints and checkpoint else None
-        if is_first and origin and name == EVERYONE:
-            say(f"resuming from {origin.path}")
-        elif is_first and (announce or origin != checkpoint):
-            where = f"checkpoint {origin.path}" if origin else "its first values"
+        sources[name].donors = sources[name].sharers[:1]
+    ours = {
+        name: part
+        for name, part in holdings.parts.items()
+        if name in lacking and (holdings.sharded or dist.get_rank() in sources[name].donors)
+    }
+    if EVERYONE in lacking:
+        holdings.note_sets()
+    checkpoint, origins = holdings.checkpoints.resume(run, ours) if holdings.checkpoints else (None, {})
+    if checkpoint and EVERYONE in lacking:
+        holdings.commits = checkpoint.commit
+    for name in lacking:
+        sources[name].commit = holdings.commits
+    for name, part in ours.items():
+        origin = origins.get(name)
+        is_behind = checkpoint is not None and (origin is None or origin.commit != checkpoint.commit)
+        if name != EVERYONE and dist.get_rank() in sources[name].donors and (announce or is_behind):
+            folder = holdings.checkpoints.reporter.saves.folder if holdings.checkpoints else ""
+            where = f"checkpoint {folder}/{origin.name}" if origin else "its first values"
             say(f"no member of {name} has survived, so its state starts again from {where}")
         if not holdings.sharded:
             part.capture(run.generation, holdings.commits, depth=1)

@@ -60,6 +60,7 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
     if been_here:
         holdings.capture(depth=1)
     else:
+        holdings.number, run.states = run.states, run.states + 1
         tensors = (
             tensor for part in parts for record in part.take_apart().values() for tensor in record.tensors
         )
@@ -68,21 +69,31 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
     run.first_call = run.first_call or (code, holdings)
     heals = run.first_call == (code, holdings) and not holdings.sharded
     run.in_function = True
-    run.tell(
-        heals=heals, raised=False, phase=Phase.INSIDE if run.orders and not run.has_ended else Phase.OUTSIDE
-    )
+    phase = Phase.INSIDE if run.orders and not run.has_ended else Phase.OUTSIDE
+    run.tell(heals=heals, raised=False, has_returned=False, phase=phase)
     for part in parts:
         part.sealed = True
     try:
-        yield been_here
-    except BaseException:
-        run.tell(raised=True)
-        raise
+        with _saved_however_it_ends(run, holdings):
+            try:
+                yield been_here
+            except BaseException:
+                run.tell(raised=True)
+                raise
+        run.tell(has_returned=not holdings.checkpoints, folder_is_finished=True)
     finally:
         for part in parts:
             part.sealed = False
         run.in_function = False
         run.tell(phase=Phase.OUTSIDE, heals=True)
+
+
+def _saved_however_it_ends(run: Runtime, holdings: Holdings) -> contextlib.AbstractContextManager[None]:
+    if not holdings.checkpoints:
+        return contextlib.nullcontext()
+    from reconvene.recovery.checkpoint.last_save import LastSave  # Slow to load.
+
+    return LastSave(run, holdings, holdings.checkpoints).watching()
 
 
 class Stint:
@@ -102,8 +113,11 @@ class Stint:
         changed = run.generation != holdings.generation
         healed = healing.heal(run, holdings, is_current=is_current)
         self._token, holdings.generation, holdings.commit = healed.token, run.generation, self._commit
+        progress.note_commit(run.generation, holdings.number, holdings.commits)
         if self._checkpoints:
-            self._checkpoints.connect(run)
+            run.tell(
+                saves_at_stop=holdings.sharded, parts_to_save=() if holdings.sharded else (*holdings.parts,)
+            )
             self._set_timer()
         with run.changed:
             run.on_stop = self._arrange_stop
@@ -118,15 +132,14 @@ class Stint:
         if self._checkpoints:
             self._await_device()
             if self._progressed or self._checkpoints.lacks(self._holdings.commits):
-                self._checkpoints.save(self._holdings, self._holdings.commits)
-            self._checkpoints.wait(insist=True)
+                self._checkpoints.save_now(run, self._holdings, has_begun=False)
         if agent and orders:
             finishes = agent.status.finishes + 1
             agent.tell(phase=Phase.FINISHED, finishes=finishes)
             agent.wait_for(lambda: orders.releases >= finishes or orders.stop or orders.ended)
             if orders.releases < finishes:
                 run.check()
-                self._stop(is_saved=True)
+                self._stop(is_saved=True, has_begun=False)
 
     def close(self) -> None:
         run = self._run
@@ -135,8 +148,6 @@ class Stint:
         self._holdings.commit = None
         for meeting in self._meetings.values():
             meeting.call_off()
-        if self._checkpoints:
-            run.before_teardown(self._checkpoints.disconnect)
 
     def _commit(self) -> None:
         run, holdings = self._run, self._holdings
@@ -148,16 +159,17 @@ class Stint:
         if not self._progressed:
             self._progressed = True
             run.tell(progressed=True)
-        is_saved = False
+        has_begun = False
         if checkpoints := self._checkpoints:
+            checkpoints.raise_if_failed()
             on_time = self._meets("timer")
-            if is_saved := on_time or checkpoints.is_due(holdings.commits):
-                checkpoints.save(holdings, holdings.commits)
+            if has_begun := on_time or checkpoints.is_due(holdings.commits):
+                checkpoints.save(run, holdings)
             if on_time:
                 checkpoints.restart_clock()
                 self._set_timer()
         if self._meets("stop"):
-            self._stop(is_saved=is_saved)
+            self._stop(is_saved=False, has_begun=has_begun)
 
     def _await_device(self) -> None:
         """An aborted NCCL collective reports nothing, so only what was complete before an abort counts."""
@@ -186,17 +198,15 @@ class Stint:
             self._timed_saves += 1
             self._arrange("timer", f"timer {self._timed_saves}", seconds)
 
-    def _stop(self, *, is_saved: bool) -> None:
+    def _stop(self, *, is_saved: bool, has_begun: bool) -> None:
         """Every rank is here, and stays until the generation ends."""
         agent, orders = self._run.agent, self._run.orders
         assert agent and orders
         agent.tell(phase=Phase.STOPPED)
         agent.wait_for(lambda: orders.save or orders.ended)
         self._run.check()
-        if self._checkpoints:
-            if not is_saved:
-                self._checkpoints.save(self._holdings, self._holdings.commits)
-            self._checkpoints.wait(insist=True)
+        if self._checkpoints and not is_saved:
+            self._checkpoints.save_now(self._run, self._holdings, has_begun=has_begun)
         for callback in self._holdings.stop_callbacks:
             callback()
         agent.tell(phase=Phase.SAVED, has_checkpoint=bool(self._checkpoints or self._holdings.stop_callbacks))

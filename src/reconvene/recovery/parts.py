@@ -79,10 +79,19 @@ class Part:
     def capture(self, generation: int, commit: int, depth: int) -> None:
         live = self.take_apart()
         old: dict[str, Record] = {}
-        while len(self.snapshots) >= depth:
-            old = self.snapshots.pop(0).records
-        copies = {name: records.copy_of(record, old.get(name)) for name, record in live.items()}
-        self.snapshots.append(Snapshot(generation, commit, copies))
+
+        def copy() -> None:
+            copies = {name: records.copy_of(record, old.get(name)) for name, record in live.items()}
+            self.snapshots.append(Snapshot(generation, commit, copies))
+
+        try:
+            while len(self.snapshots) >= depth:
+                old = self.snapshots.pop(0).records
+            copy()
+        except BaseException:
+            if not self.snapshots:  # A signal's handler has raised, and the commit before is overwritten.
+                copy()
+            raise
 
     def restore(self, saved: dict[str, Record], *, from_disk: bool = False) -> None:
         """Nothing of `saved` is shared with the result."""

@@ -19,7 +19,7 @@ from reconvene.processes import slate
 from reconvene.processes.agent_link import AgentLink, Orders
 from reconvene.processes.status import LINK_VARIABLE, Order, Phase
 from reconvene.recovery import alone, exchange, members
-from reconvene.recovery.errors import Interrupted, RecoveryError, is_lost_connection
+from reconvene.recovery.errors import CheckpointError, Interrupted, RecoveryError, is_lost_connection
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import SetTable
 from reconvene.recovery.waits import show_waits
@@ -42,6 +42,12 @@ class Runtime:
         self.agent: AgentLink | None = None
         self.orders: Orders | None = None
         """None without an agent, and while alone or between generations."""
+        self.id = ""
+        """Names this run of the job, and is the same on all ranks once they have been healed."""
+        self.has_trained_before = False
+        """Whether this process has been started into a job that was training already."""
+        self.states = 0
+        """How many States have been given to an elastic function."""
         self.generation = 1
         self.slot = 0
         self.is_alone = False
@@ -150,6 +156,8 @@ class Runtime:
     def _take_place(self, orders: Orders) -> None:
         os.environ.update(orders.place.variables)
         self.generation, self.slot = orders.place.generation, orders.place.slot
+        self.id = orders.place.run
+        self.has_trained_before = orders.kind is not Order.FOUND or bool(orders.place.folder)
 
     def _form(self, orders: Orders, phase: Phase) -> None:
         self._take_place(orders)
@@ -175,8 +183,9 @@ class Runtime:
             dist.init_process_group(self._backend, **place, **self._options)
         self.control = dist.group.WORLD if "cpu:gloo" in dist.get_backend_config() else self.new_cpu_group()
 
-    def new_cpu_group(self) -> dist.ProcessGroup:
-        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=self._options.get("timeout"))
+    def new_cpu_group(self, timeout: datetime.timedelta | None = None) -> dist.ProcessGroup:
+        timeout = timeout or self._options.get("timeout")
+        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
         return group
 
     def _meet(self) -> None:
@@ -228,7 +237,7 @@ class Runtime:
         failed = hasattr(sys, "last_value")
         if os.getpid() == self._pid and dist.is_initialized() and (self.agent or not failed):
             if failed and not is_lost_connection(sys.last_value or Exception()):
-                self.tell(raised=True)
+                self.tell(raised=True, is_fatal=isinstance(sys.last_value, CheckpointError))
             if failed or self.has_ended:
                 self._cut()
             self._release_groups()

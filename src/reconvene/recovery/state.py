@@ -1,16 +1,20 @@
 """What a job must not lose."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
+
+from reconvene.processes import progress
 from reconvene.recovery import runtime
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.parts import Part
 from reconvene.recovery.process_sets import ProcessSet, name_of_part
 
 if TYPE_CHECKING:
-    from reconvene.recovery.checkpoints import Checkpoints
+    from reconvene.recovery.checkpoint.checkpoints import Checkpoints
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
@@ -53,6 +57,12 @@ class Holdings:
     def __init__(self) -> None:
         self.main = Part()
         self.of_sets: dict[ProcessSet, Part] = {}
+        self.number = 0
+        """Its place among the script's States, in the order in which they first enter an elastic function."""
+        self.lock = threading.RLock()
+        """Held while a commit overwrites the snapshots, and while another thread saves them."""
+        self.captured: torch.cuda.Event | None = None
+        """Fires when the GPU has finished copying the last commit."""
         self.commits = 0
         self.generation = 0
         """The last in which it was healed."""
@@ -81,8 +91,13 @@ class Holdings:
 
     def capture(self, depth: int | None = None) -> None:
         self.note_sets()
-        for part in () if self.sharded else self.parts.values():
-            part.capture(runtime.current().generation, self.commits, depth or self.depth)
+        generation = runtime.current().generation
+        with self.lock:
+            for part in () if self.sharded else self.parts.values():
+                part.capture(generation, self.commits, depth or self.depth)
+            if self.checkpoints and torch.cuda.is_initialized():
+                self.captured = torch.cuda.current_stream().record_event()
+            progress.note_commit(generation, self.number, self.commits)
 
 
 class State(Values):
@@ -142,10 +157,26 @@ class State(Values):
         every_commits: int | None = None,
         every_seconds: float | None = None,
         keep: int = 3,
+        storage_options: Mapping[str, Any] | None = None,
+        timeout: float = 600.0,
     ) -> None:
-        """Resume from this folder, and save there: this often, on preemption, and at the end."""
-        from reconvene.recovery.checkpoints import Checkpoints  # Slow to load.
+        """Resumes from a folder, and saves there: at these intervals, and however the job ends.
+
+        Args:
+            folder: A path that all nodes share, or any fsspec URL, such as `s3://bucket/run`.
+            every_commits: Save whenever the number of commits reaches a multiple of this.
+            every_seconds: Save at the first commit after this much time.
+            keep: How many of the latest checkpoints stay.
+            storage_options: Credentials and endpoints, for the URL's fsspec driver.
+            timeout: The seconds for which the job waits for storage that fails or does not answer.
+
+        Raises:
+            RecoveryError: The folder cannot be written, or its driver is not installed.
+        """
+        from reconvene.recovery.checkpoint.checkpoints import Checkpoints  # Slow to load.
 
         if self._holdings.commit:
             raise RecoveryError("call state.checkpoint_to() before the elastic function")
-        self._holdings.checkpoints = Checkpoints(folder, every_commits, every_seconds, keep)
+        self._holdings.checkpoints = Checkpoints(
+            folder, every_commits, every_seconds, keep, storage_options, timeout
+        )

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reconvene.errors import UsageError
-from reconvene.report.events import VERSION, Alive, AnyEvent, Log
+from reconvene.report.events import VERSION, Alive, AnyEvent, Log, Saved
 from reconvene.wire.text import as_utf8
 
 MAX_SIZE = 8 * 1024 * 1024
@@ -80,9 +80,13 @@ class EventLog:
             self._writer.join(deadline)
 
     def _make_room(self) -> None:
-        """Signs of life go first, and then the oldest."""
+        """Drops signs of life and all but the last save first, and then the oldest events."""
         kept: list[AnyEvent] = []
-        telling = [event for event in self.events[:-1] if not isinstance(event, Alive)] + self.events[-1:]
+        last_save = next((event for event in reversed(self.events) if isinstance(event, Saved)), None)
+        older = (
+            each for each in self.events[:-1] if each is last_save or not isinstance(each, Alive | Saved)
+        )
+        telling = [*older, self.events[-1]]
         self._size = 0
         for event in reversed(telling):
             if self._size > MAX_SIZE // 2:

@@ -75,6 +75,27 @@ class Straggler(Event, frozen=True):
     text: str
 
 
+class Saved(Event, frozen=True):
+    """The latest checkpoint, which the job has written or resumed from."""
+
+    commit: int
+    folder: str
+
+
+class SaveFailed(Event, frozen=True, tag="save_failed"):
+    """A save has failed, is held up or was skipped."""
+
+    text: str
+
+
+class Rollback(Event, frozen=True):
+    """The job has gone back from the commit that it had `reached`."""
+
+    reached: int
+    commit: int
+    reason: str
+
+
 class Alive(Event, frozen=True):
     """So that the log of an agent that was killed shows how long it ran."""
 
@@ -86,4 +107,4 @@ class End(Event, frozen=True):
     idle: Seconds = 0.0
 
 
-AnyEvent = Log | Generation | Working | Pause | Note | Straggler | Alive | End
+AnyEvent = Log | Generation | Working | Pause | Note | Straggler | Saved | SaveFailed | Rollback | Alive | End

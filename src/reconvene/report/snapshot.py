@@ -21,6 +21,15 @@ class LastFailure(Struct, frozen=True):
     seconds_ago: float
 
 
+class Checkpoints(Struct, frozen=True):
+    """The last good save in the job's folder, and what has gone wrong since."""
+
+    folder: str
+    commit: int | None
+    seconds_ago: float | None
+    error: str
+
+
 class Snapshot(Struct, frozen=True):
     job: str
     script: str
@@ -42,6 +51,7 @@ class Snapshot(Struct, frozen=True):
     last_failure: LastFailure | None
     seconds_lost: float
     goodput: float | None
+    checkpoints: Checkpoints | None = None
     stacks: tuple[Sighting, ...] | None = None
     odd_ranks: tuple[int, ...] = ()
 
@@ -53,6 +63,7 @@ def metrics(snapshot: Snapshot) -> bytes:
     from prometheus_client.core import GaugeMetricFamily as Gauge
     from prometheus_client.registry import CollectorRegistry
 
+    saves = snapshot.checkpoints or Checkpoints("", None, None, "")
     table = [
         (Gauge, "running", "1 while a generation runs.", snapshot.state == "running"),
         (Gauge, "generation", "The latest generation's number.", snapshot.generation),
@@ -61,6 +72,9 @@ def metrics(snapshot: Snapshot) -> bytes:
         (Gauge, "spares", "Nodes that wait for a place.", len(snapshot.spares)),
         (Gauge, "straggling", "1 while a rank is a straggler.", bool(snapshot.straggler)),
         (Gauge, "goodput_ratio", "The share of the time that was not lost.", snapshot.goodput),
+        (Gauge, "checkpoint_commit", "The commit of the last good save.", saves.commit),
+        (Gauge, "checkpoint_age_seconds", "The time since the last good save.", saves.seconds_ago),
+        (Gauge, "checkpoint_failing", "1 while saves fail or are held up.", bool(saves.error)),
         (Counter, "restarts", "Restarts and recoveries that were counted.", snapshot.restarts),
         (Counter, "lost_seconds", "Time lost to failures and changes of members.", snapshot.seconds_lost),
     ]

@@ -82,6 +82,12 @@ def tell(header: Log, log: Iterable[AnyEvent], now: float | None = None) -> Stor
                 story.end, running = end, None
             case events.Note() | events.Straggler():
                 story.notes.append(event)
+            case events.SaveFailed(at, text):
+                story.notes.append(events.Note(at, text))
+            case events.Rollback(at, reached, commit, reason):
+                story.notes.append(
+                    events.Note(at, f"went back from commit {reached} to commit {commit}: {reason}")
+                )
     story.now = max(story.now, now or 0.0)
     _stop(running, story.now, 0.0)
     if open_incident:

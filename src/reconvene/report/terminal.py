@@ -76,6 +76,15 @@ def _rows(job: Snapshot) -> list[tuple[str, Text]]:
         rows.append(("straggler", text(job.straggler, "yellow")))
     if failure := job.last_failure:
         rows.append(("last failure", text(f"{duration(failure.seconds_ago)} ago: {failure.reason}", "red")))
+    if saves := job.checkpoints:
+        last = (
+            "none yet"
+            if saves.seconds_ago is None
+            else f"commit {saves.commit}, {duration(saves.seconds_ago)} ago"
+        )
+        rows.append(("last save", text(f"{last}, in {saves.folder}")))
+        if saves.error:
+            rows.append(("storage", text(saves.error, "red")))
     if job.goodput is not None:
         rows.append(("goodput", text(f"{job.goodput:.1%}, with {duration(job.seconds_lost)} lost")))
     return rows

@@ -9,6 +9,7 @@ every call raises that reason. Only what the peer sent before it ended can still
 import asyncio
 import contextlib
 import functools
+import socket
 import ssl
 import struct
 from collections.abc import Callable
@@ -17,13 +18,15 @@ from typing import Any, cast
 import msgspec
 
 from reconvene.wire.addresses import plain
-from reconvene.wire.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, FrameTooLarge
+from reconvene.wire.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, EndOfStream, FrameTooLarge
 
 MAX_FRAME = 1024 * 1024
 MAX_UNSENT = 8 * MAX_FRAME
 READ_AHEAD = 64 * 1024
 # Closing on unread bytes resets the connection and can destroy our last message, so we let the peer close.
 LINGER = 2.0
+# Seconds. Firewalls forget a connection that is idle for a few minutes.
+KEEP_ALIVE = 30
 
 _HEADER = struct.Struct("!I")
 
@@ -112,6 +115,14 @@ class Channel(asyncio.Protocol):
             raise self._end(Broken("it hung up during the TLS handshake"))
         self._transport = secured
 
+    def keep_alive(self) -> None:
+        """Has the kernel probe this connection while it is idle, which sends no data."""
+        with contextlib.suppress(OSError, AttributeError):  # It has ended, or this is not Linux.
+            connection = self._transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEP_ALIVE)
+
     def close(self) -> None:
         """Say goodbye, after all that was sent. What was not received yet is dropped."""
         self._buffer.clear()
@@ -139,11 +150,11 @@ class Channel(asyncio.Protocol):
             self._transport.abort()
         return self._settle(reason)
 
-    def _lost(self, error: Exception | None) -> ChannelClosed:
+    def _lost(self, error: Exception | None, kind: type[Broken] = Broken) -> ChannelClosed:
         if self._goodbye_is_buffered():
             return self._settle(ClosedByPeer("it closed the connection"))
         why = getattr(error, "reason", None) or getattr(error, "strerror", None)
-        return self._settle(Broken(f"the connection broke ({why or 'no goodbye'})"))
+        return self._settle(kind(f"the connection broke ({why or 'no goodbye'})"))
 
     def _settle(self, reason: ChannelClosed) -> ChannelClosed:
         """The first reason stands."""
@@ -179,4 +190,4 @@ class Channel(asyncio.Protocol):
         self._released.set()
         if self._linger:
             self._linger.cancel()
-        self._lost(error)
+        self._lost(error, Broken if error else EndOfStream)

@@ -21,6 +21,10 @@ class Broken(ChannelClosed):
     """Neither end meant it: a reset, a crash, or bytes that break the protocol."""
 
 
+class EndOfStream(Broken):
+    """The connection ended in order but with no goodbye, as it does when the other process dies."""
+
+
 class FrameTooLarge(WireError):
     """A message of ours was not sent. The channel is unharmed."""
 
@@ -30,7 +34,7 @@ class Unreachable(WireError):
 
 
 class Refused(Unreachable):
-    """The host is up, and what we called does not listen on that port."""
+    """What we called does not listen on that port, or a firewall says so."""
 
 
 class Rejected(WireError):

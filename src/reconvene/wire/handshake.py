@@ -20,7 +20,7 @@ from msgspec import Struct
 from reconvene.wire.channel import Channel
 from reconvene.wire.errors import ChannelClosed, Refused, Rejected, Unreachable
 
-VERSION = 1
+VERSION = 2
 DEADLINE = 4.0
 MAX_HANDSHAKE_FRAME = 1024
 

@@ -42,7 +42,7 @@ def preload(plan: Plan, survey: Survey, asked_for: list[str], limit: int | None,
     if imports_torch and "reconvene" in survey.libraries:
         # `import reconvene` loads these only when they are used, which a replacement has no time for.
         steps.append(Step(f"import {RECOVERY}"))
-        steps += [Step("import reconvene.recovery.checkpoints")] * survey.checkpoints
+        steps += [Step("import reconvene.recovery.checkpoint.last_save")] * survey.checkpoints
     for index, step in enumerate(steps[:limit]):
         _run(index, step, watch)
     # Every optimizer imports torch._dynamo, which takes as long as torch. But the script would get

@@ -1,0 +1,52 @@
+"""What an agent remembers of the training, so that it outlasts all of the node's workers."""
+
+from collections.abc import Callable, Iterable
+
+from reconvene.agent.worker import Worker
+from reconvene.processes.status import Rollback, Saves, Status
+
+
+class History:
+    """How far the job has come, where it saves, and how saving goes."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._run = ""
+        self._rollback: Rollback | None = None
+        self.reached = (0, 0, 0)
+        """The generation, the number of the State and the commit of the furthest worker."""
+        self.folder = ""
+        """Of the script's first State."""
+        self.folder_is_finished = False
+        self.saves: Saves | None = None
+        self.on_news: Callable[[Saves | Rollback], None] = lambda _: None
+
+    def enter(self, run: str) -> None:
+        """Notes the run that the next workers are in. A new one counts its generations from 1 again."""
+        if run != self._run:
+            self._run, self.reached = run, (0, *self.reached[1:])
+
+    def look_at(self, workers: Iterable[Worker]) -> None:
+        """Reads how far these workers have come, also if they are dead."""
+        self.reached = max([self.reached, *(worker.slate.commit for worker in workers)])
+
+    def hear(self, earlier: Status | None, status: Status) -> None:
+        """Takes the news from a worker's status. Several workers tell the same, and it is passed on once."""
+        earlier = earlier or Status()
+        if (status.folder, status.folder_is_finished) != (earlier.folder, earlier.folder_is_finished):
+            self.folder, self.folder_is_finished = status.folder, status.folder_is_finished
+        if status.saves and status.saves != earlier.saves and self._is_news(status.saves):
+            self.saves = status.saves
+            self.on_news(status.saves)
+        if status.rollback and status.rollback not in (earlier.rollback, self._rollback):
+            self._rollback = status.rollback
+            self._say(str(status.rollback))
+            self.on_news(status.rollback)
+
+    def _is_news(self, saves: Saves) -> bool:
+        known = self.saves
+        if known is None or saves.folder != known.folder:
+            return True
+        if saves.commit != known.commit:
+            return saves.commit is not None and saves.at >= known.at
+        return saves.error != known.error

@@ -1,0 +1,118 @@
+"""Finds out for certain that another voter has died.
+
+A refused call proves nothing, as a firewall can refuse it in a living node's name. So each voter keeps an
+idle connection to others. The kernel ends that in order when the process dies, as no data is left unread,
+while a firewall can only reset it. A proxy may end it in order too, so a node counts as dead only if the next
+call is refused as well, or is answered by another node.
+
+A death that no watch has seen is treated as silence. That is slower, and needs a quorum.
+"""
+
+from dataclasses import dataclass
+
+from reconvene.membership import events as e
+from reconvene.membership import messages as m
+from reconvene.membership.context import Context
+from reconvene.membership.decree import Entry, Roster
+from reconvene.membership.model import Node
+
+# Up to this many voters all watch each other. In a larger job each watches a few, and passes on what it sees.
+ALL_WATCH_ALL = 16
+WATCHED_IN_A_LARGE_JOB = 4
+FIRST_RETRY = 0.005
+MAX_RETRY = 2.0
+# In a large job, each node waits this long for every voter before it in the succession. Otherwise all would
+# call at once, just when the job forms or is overloaded.
+STAGGER = 0.005
+
+
+@dataclass
+class Watch:
+    """This node's connection to one other voter."""
+
+    entry: Entry
+    link: int | None = None
+    is_answered: bool = False
+    has_ended_in_order: bool = False
+    is_dead: bool = False
+    refused_at: float | None = None
+    retry_at: float = 0.0
+    retry_delay: float = 0.0
+
+
+class Watches:
+    """All of this node's watches, kept in step with the roster."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._roster: Roster | None = None
+        self._stagger = 0.0
+        self._watches: dict[str, Watch] = {}
+        self.by_link: dict[int, Watch] = {}
+
+    @property
+    def dead(self) -> tuple[str, ...]:
+        return tuple(id for id, watch in self._watches.items() if watch.is_dead)
+
+    def refusals(self) -> list[tuple[Node, float]]:
+        """Returns the nodes whose ports refuse our calls, each with the time since when."""
+        return [(w.entry.node, w.refused_at) for w in self._watches.values() if w.refused_at is not None]
+
+    def tick(self) -> None:
+        """Calls the voters that are to be watched, and have no connection."""
+        context = self._context
+        if context.ledger.roster is not self._roster:
+            self._follow_roster()
+        for watch in self._watches.values():
+            if watch.link is None and not watch.is_dead and context.clock.reached(watch.retry_at):
+                watch.link = context.dial(watch.entry.address, watch.entry.node.port)
+                self.by_link[watch.link] = watch
+
+    def handle(self, event: e.Connected | e.Received | e.Closed) -> None:
+        """Takes an event of one of the links in `by_link`."""
+        watch = self.by_link[event.link]
+        match event:
+            case e.Connected(link):
+                self._context.send(link, m.Watch(self._context.node.id))
+            case e.Received(_, m.Watch(id)) if id == watch.entry.node.id:
+                watch.is_answered, watch.has_ended_in_order = True, False
+                watch.refused_at, watch.retry_delay = None, 0.0
+            case e.Received(_, message):
+                watch.is_dead = isinstance(message, m.Watch)
+                self._hang_up(watch)
+            case e.Closed(ending=ending):
+                watch.has_ended_in_order |= watch.is_answered and ending is e.Ending.ORDERLY
+                if ending is e.Ending.REFUSED:
+                    watch.is_dead = watch.has_ended_in_order
+                    watch.refused_at = watch.refused_at or self._context.clock.now
+                self._hang_up(watch)
+
+    def _hang_up(self, watch: Watch) -> None:
+        clock = self._context.clock
+        if watch.link is not None:
+            self._context.close(watch.link)
+            del self.by_link[watch.link]
+        watch.link, watch.is_answered = None, False
+        watch.retry_at = (
+            clock.awake + watch.retry_delay + (0.0 if watch.has_ended_in_order else self._stagger)
+        )
+        watch.retry_delay = min(max(2 * watch.retry_delay, FIRST_RETRY), MAX_RETRY)
+
+    def _follow_roster(self) -> None:
+        """Watches the voters that follow us in the succession, whose order has nothing to do with racks."""
+        context = self._context
+        self._roster = context.ledger.roster
+        entries, others = self._roster.entries, list[Entry]()
+        for place, entry in enumerate(entries):
+            if entry.node.id == context.node.id:
+                others = [*entries[place + 1 :], *entries[:place]]
+                self._stagger = place * STAGGER if len(entries) > ALL_WATCH_ALL else 0.0
+        if len(entries) > ALL_WATCH_ALL:
+            others = others[:WATCHED_IN_A_LARGE_JOB]
+        wanted = {entry.node.id: entry for entry in others}
+        for id in [id for id in self._watches if id not in wanted]:
+            self._hang_up(self._watches.pop(id))
+        for id, entry in wanted.items():
+            self._watches.setdefault(
+                id, Watch(entry, retry_at=context.clock.awake + self._stagger)
+            ).entry = entry

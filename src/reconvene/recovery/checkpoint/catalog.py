@@ -1,0 +1,169 @@
+"""What a folder holds, which of its checkpoints is the latest, and which are no longer needed.
+
+Checkpoints are ranked by the lease's epoch and the run's generation before their commit. Each run and each
+generation starts from the highest-ranked one, so that order follows the line that training really took.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from reconvene.recovery.checkpoint import manifest, streams
+from reconvene.recovery.checkpoint.manifest import Manifest
+from reconvene.recovery.checkpoint.storage import Storage
+from reconvene.recovery.errors import CheckpointError
+from reconvene.recovery.state import EVERYONE
+
+# A number is added while another directory has the plain name. A kill can leave a checkpoint under its hidden
+# name, or in format 1 with ".replaced".
+DIRECTORY = re.compile(r"\.?commit-([0-9]+)(\.[0-9]+|\.replaced)?")
+MARKER = re.compile(r"\.unfinished-([0-9]+)-([0-9]+)-\w+")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A published checkpoint in the directory `name`."""
+
+    name: str
+    manifest: Manifest
+
+    @property
+    def commit(self) -> int:
+        return self.manifest.commit
+
+    @property
+    def parts(self) -> set[str]:
+        return set(self.manifest.parts)
+
+    @property
+    def era(self) -> tuple[int, int]:
+        """Returns the epoch and the generation in which it was written."""
+        return self.manifest.epoch, self.manifest.generation
+
+
+@dataclass
+class Catalog:
+    """A folder's directories, by their kind."""
+
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    """The latest comes first."""
+    drafts: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Saves and removals that are not finished, with the epoch and the generation that began them."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """Those without a usable manifest, and what is wrong."""
+
+    @property
+    def names(self) -> set[str]:
+        return {each.name for each in self.checkpoints} | self.drafts.keys() | self.damaged.keys()
+
+    def parts_at(self, era: tuple[int, int], commit: int) -> set[str]:
+        """Returns the parts that one generation has saved of one commit, in however many checkpoints."""
+        same = (each for each in self.checkpoints if (each.era, each.commit) == (era, commit))
+        return {part for each in same for part in each.parts}
+
+    def candidates(self) -> list[Checkpoint]:
+        """Returns the checkpoints that a job could resume from, the best first."""
+        found = [each for each in self.checkpoints if EVERYONE in each.parts]
+        if len(found) > 1 and (found[1].era, found[1].commit + 1) == (found[0].era, found[0].commit):
+            # When a job ends, one process set may be a commit behind the others. All have the commit before.
+            newer, older = (self.parts_at(each.era, each.commit) for each in found[:2])
+            if len(older) > len(newer):
+                return found[1:]
+        return found
+
+
+def read(storage: Storage, discarded: Collection[int] = ()) -> Catalog:
+    """Lists a folder. The checkpoints of the `discarded` epochs are ranked below all others."""
+    catalog = Catalog()
+    for name in storage.list().directories:
+        if DIRECTORY.fullmatch(name):
+            add(catalog, storage, name)
+
+    def rank(checkpoint: Checkpoint) -> tuple[object, ...]:
+        is_kept = checkpoint.manifest.epoch not in discarded
+        return is_kept, checkpoint.era, checkpoint.commit, checkpoint.manifest.serial, -len(checkpoint.name)
+
+    catalog.checkpoints.sort(key=rank, reverse=True)
+    return catalog
+
+
+def add(catalog: Catalog, storage: Storage, name: str) -> None:
+    """Looks at one directory, and enters it in the catalog."""
+    files, found = storage.list(name).sizes, None
+    if manifest.NAME in files:
+        try:
+            found = manifest.decode(storage.read(f"{name}/{manifest.NAME}"))
+        except manifest.NewerFormat as newer:
+            raise CheckpointError(
+                f"{storage}/{name} has format {newer}, from a newer reconvene; "
+                f"this one reads {manifest.FORMAT}"
+            ) from None
+        except FileNotFoundError:  # It is being removed.
+            return
+    named = DIRECTORY.fullmatch(name)
+    if found and manifest.METADATA in found.files and not (named and int(named[1]) != found.commit):
+        catalog.checkpoints.append(Checkpoint(name, found))
+    elif markers := [match for match in map(MARKER.fullmatch, files) if match]:
+        catalog.drafts[name] = max((int(match[1]), int(match[2])) for match in markers)
+    elif manifest.NAME in files:
+        problem = "is not this checkpoint's" if found else "cannot be understood"
+        catalog.damaged[name] = f"{manifest.NAME} {problem}"
+    elif not all(file.endswith(".distcp") for file in files):
+        catalog.damaged[name] = f"{manifest.NAME} is missing"
+    elif files:  # An upload that was given up has arrived after all.
+        catalog.drafts[name] = (0, 0)
+
+
+def missing_bytes(storage: Storage, checkpoint: Checkpoint) -> str | None:
+    """Says which file is missing or has the wrong size, if one does, without reading any."""
+    sizes = storage.list(checkpoint.name).sizes
+    for name, digest in sorted(checkpoint.manifest.files.items()):
+        if name not in sizes:
+            return f"{name} is missing"
+        if sizes[name] != digest.size:
+            return f"{name} has {sizes[name]} of {digest.size} bytes"
+    return None
+
+
+def damage(storage: Storage, checkpoint: Checkpoint, rank: int = 0, size: int = 1) -> str | None:
+    """Says what is wrong with this rank's share of the files. A failure to read them is not damage."""
+
+    def look() -> str | None:
+        if problem := missing_bytes(storage, checkpoint):
+            return problem
+        for name, digest in sorted(checkpoint.manifest.files.items())[rank::size]:
+            if streams.digest_of(storage, f"{checkpoint.name}/{name}", digest.size) != digest:
+                return f"{name} has changed"
+        return None
+
+    return look() and look()  # One bad read must not condemn a checkpoint.
+
+
+def surplus(checkpoints: Sequence[Checkpoint], keep: int) -> Iterator[Checkpoint]:
+    """Yields those beyond the latest `keep` commits. As many again stay for parts that no later one has."""
+    commits: set[int] = set()
+    saved: set[tuple[int, str]] = set()
+    spared = 0
+    for checkpoint in checkpoints:
+        its = {(checkpoint.commit, part) for part in checkpoint.parts}
+        if len(commits) < keep:
+            commits.add(checkpoint.commit)
+        if its <= saved:
+            yield checkpoint
+        elif checkpoint.commit not in commits:
+            has_last_copy = bool(checkpoint.parts - {part for _, part in saved})
+            spared += has_last_copy
+            if not has_last_copy or spared > keep:
+                yield checkpoint
+        saved |= its
+
+
+def most_expendable(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Returns the oldest checkpoint whose parts are all in later ones."""
+    covered: set[str] = set()
+    oldest = None
+    for checkpoint in checkpoints:
+        if checkpoint.parts <= covered:
+            oldest = checkpoint
+        covered |= checkpoint.parts
+    return oldest

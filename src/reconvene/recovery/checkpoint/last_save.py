@@ -1,0 +1,222 @@
+"""Saves the last commit of a worker that is about to end, whatever its peers and its main thread are doing.
+
+It needs no collective, since peers may be dead or blocked. The workers take turns through a second lease in
+the folder, and each writes only what none before it has. So a replicated state is usually written once.
+"""
+
+import contextlib
+import errno
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+
+import torch
+from msgspec.structs import replace
+
+from reconvene.processes import liveness, signal_guard, threads
+from reconvene.processes.console import say
+from reconvene.processes.status import Verdict
+from reconvene.recovery.checkpoint import catalog, lease, ownership
+from reconvene.recovery.checkpoint.checkpoints import Checkpoints
+from reconvene.recovery.checkpoint.folder import FULL, Contents, Folder
+from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Tenure
+from reconvene.recovery.checkpoint.ranks import Ranks
+from reconvene.recovery.checkpoint.storage import pauses
+from reconvene.recovery.errors import CheckpointError
+from reconvene.recovery.parts import Snapshot
+from reconvene.recovery.runtime import Runtime
+from reconvene.recovery.state import EVERYONE, Holdings
+
+TURNS = f"{ownership.DIRECTORY}/last-save"
+TURN_TERM = 10.0
+# Workers that wait for their turn look less often in a larger job, which shares one storage.
+LOOK_EVERY = 0.05
+LOOKS_PER_SECOND = 100
+
+
+class LastSave:
+    """Watches over one State while its elastic function runs."""
+
+    def __init__(self, run: Runtime, holdings: Holdings, checkpoints: Checkpoints) -> None:
+        self._run = run
+        self._holdings = holdings
+        self._checkpoints = checkpoints
+        self._tried: int | None = None
+        """The last commit that this worker has saved alone, or has given up on."""
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Saves on the agent's order, on a signal that would kill this worker, and on an exception."""
+        run, ownership = self._run, self._checkpoints.ownership
+        # Without an agent, a worker that ends takes its run with it.
+        ownership.is_finished = not run.agent
+        with contextlib.ExitStack() as cleanup:
+            if run.agent:
+                cleanup.enter_context(run.agent.saving_with(self._on_order, self._checkpoints.timeout))
+            if run.agent or not self._holdings.sharded:
+                cleanup.enter_context(signal_guard.guarded(self._on_signal))
+            try:
+                yield
+            except CheckpointError:
+                raise
+            except BaseException as error:
+                if self._unsaved() and self._verdict(0) is Verdict.SAVE:
+                    self._save(f"as rank {os.environ.get('RANK', 0)} stops with {type(error).__name__}")
+                raise
+        ownership.is_finished = True
+
+    @contextlib.contextmanager
+    def _on_order(self, ends_job: bool) -> Iterator[None]:
+        with self._holdings.lock:  # It is held until the agent has sent its signal, so no commit comes after.
+            self._save("before the workers stop")
+            if ends_job:
+                self._checkpoints.ownership.release()
+            yield
+
+    def _on_signal(self, signum: int) -> None:
+        if (verdict := self._verdict(signum)) is Verdict.SAVE:
+            with self._holdings.lock:
+                self._save(f"as rank {os.environ.get('RANK', 0)} has been told to stop")
+                if not self._run.agent:
+                    self._checkpoints.ownership.release()
+                signal_guard.die(signum)
+        elif verdict is Verdict.EXIT:
+            signal_guard.die(signum)
+
+    def _verdict(self, signum: int) -> Verdict:
+        return self._run.agent.ask_to_exit(signum) if self._run.agent else Verdict.SAVE
+
+    def _unsaved(self) -> int | None:
+        """Returns the last commit, if it is in memory and not known to be in the folder."""
+        snapshots = self._holdings.main.snapshots[-1:]
+        is_new = snapshots and snapshots[0].commit > self._checkpoints.saved_commit
+        return snapshots[0].commit if is_new and self._checkpoints.ownership.is_held else None
+
+    def _save(self, occasion: str) -> None:
+        checkpoints, reporter = self._checkpoints, self._checkpoints.reporter
+        with self._holdings.lock:
+            if (commit := self._unsaved()) in (None, self._tried):
+                return None
+            self._tried = commit
+            checkpoints.cancel(self._run)
+            failure = f"cannot save commit {commit} in {reporter.saves.folder}"
+            give_up = time.monotonic() + checkpoints.timeout
+            self._run.tell(waits_for_storage=True)
+            try:
+                for pause in pauses():
+                    try:
+                        return self._try(occasion, give_up)
+                    except OSError as error:
+                        if time.monotonic() + pause >= give_up:
+                            raise
+                        plan = f"trying again for up to {checkpoints.timeout:g} s"
+                        reporter.trouble(f"{failure}: {error.strerror}; {plan}", ("last", error.errno))
+                    time.sleep(pause)
+            except Exception as error:  # The job has its own cause of ending, which this must not replace.
+                reason = getattr(error, "strerror", None) or error
+                reporter.trouble(f"{failure}: {reason}; it is lost", "lost")
+            finally:
+                self._run.tell(waits_for_storage=False)
+
+    def _try(self, occasion: str, give_up: float) -> None:
+        checkpoints = self._checkpoints
+
+        def on_slow(text: str) -> None:
+            checkpoints.reporter.trouble(f"saving the last commit is held up: {text}", "slow")
+
+        folder = checkpoints.folder(reclaim=False, on_trouble=on_slow)
+        me = (liveness.name_of(os.getpid()),)
+        owner = replace(checkpoints.ownership.owner, run=secrets.token_hex(8), processes=me, slurm=None)
+        turns = LeaseFiles(folder.storage, TURNS, owner)
+        applicant = Applicant(turns, term=TURN_TERM)
+        pause = max(LOOK_EVERY, int(os.environ.get("WORLD_SIZE", 1)) / LOOKS_PER_SECOND)
+        while self._missing(folder):
+            rival = applicant.rival and applicant.rival.lease
+            ended = [name for name in rival.owner.processes if liveness.has_ended(name)] if rival else []
+            try:
+                turn = applicant.take(time.monotonic(), ended)
+            except OSError as error:
+                if error.errno not in FULL or not folder.make_room(self._run.generation):
+                    raise
+                continue
+            if turn:
+                with _renewed(turns, turn):
+                    self._write(folder, occasion)
+                return
+            if time.monotonic() > give_up:
+                raise OSError(errno.ETIMEDOUT, "the worker whose turn it is has not finished")
+            time.sleep(pause)
+
+    def _write(self, folder: Folder, occasion: str) -> None:
+        checkpoints = self._checkpoints
+        for (generation, commit), snapshots in self._missing(folder).items():
+            what = (
+                f"commit {commit}" if EVERYONE in snapshots else f"{', '.join(snapshots)} of commit {commit}"
+            )
+            say(f"saving {what} in {folder.storage}, {occasion}")
+            with _beside_training(self._holdings.captured):
+                values = {
+                    (part, name): record._replace(tensors=[tensor.cpu() for tensor in record.tensors])
+                    for part, snapshot in snapshots.items()
+                    for name, record in snapshot.records.items()
+                }
+            contents = Contents(generation, commit, values, list(snapshots), checkpoints.continues)
+            checkpoint = folder.write(contents, Ranks())
+            if EVERYONE in snapshots:
+                checkpoints.published(checkpoint)
+            if self._holdings.depth == 1:  # With process sets, the other workers' parts are still to come.
+                with contextlib.suppress(OSError):  # The commit is safe, and the next run prunes.
+                    folder.prune(checkpoint)
+
+    def _missing(self, folder: Folder) -> dict[tuple[int, int], dict[str, Snapshot]]:
+        """Returns the parts that the folder lacks, by generation and commit.
+
+        With process sets a worker holds two commits, and saves both: its peers may be one behind or ahead.
+        """
+        tenure = self._checkpoints.ownership.confirm(folder.storage, reclaim=False)
+        found = catalog.read(folder.storage, tenure.discarded)
+        latest = next(iter(found.candidates()), None)
+        missing: dict[tuple[int, int], dict[str, Snapshot]] = {}
+        for name, part in self._holdings.parts.items():
+            for snapshot in part.snapshots:
+                era = (tenure.epoch, snapshot.generation)
+                is_outdated = latest is not None and (
+                    latest.era > era
+                    or (latest.era == era and latest.commit >= snapshot.commit + self._holdings.depth)
+                )
+                if not is_outdated and name not in found.parts_at(era, snapshot.commit):
+                    missing.setdefault((snapshot.generation, snapshot.commit), {})[name] = snapshot
+        return dict(sorted(missing.items()))
+
+
+@contextlib.contextmanager
+def _renewed(turns: LeaseFiles, turn: Tenure) -> Iterator[None]:
+    """Keeps this worker's turn for the length of the block."""
+    is_over, writing = threading.Event(), threading.Lock()
+
+    def renew() -> None:
+        while not is_over.wait(lease.RENEW_EVERY):
+            with writing, contextlib.suppress(OSError, LeaseLost):
+                if not is_over.is_set():
+                    turns.renew(turn)
+
+    threads.start_deaf("reconvene-lease", renew)
+    try:
+        yield
+    finally:
+        is_over.set()
+        with writing, contextlib.suppress(OSError, LeaseLost):  # A turn that is not released runs out.
+            turns.renew(turn, release=True)
+
+
+@contextlib.contextmanager
+def _beside_training(captured: torch.cuda.Event | None) -> Iterator[None]:
+    """Uses a CUDA stream of its own, as the training's may be blocked in a collective with a dead peer."""
+    if captured is None:
+        yield
+        return
+    captured.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream(captured.device)):
+        yield

@@ -1,0 +1,239 @@
+"""Finds the job's folder, takes its lease for the job's workers, and keeps that lease renewed."""
+
+import contextlib
+import getpass
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from reconvene.processes import liveness, threads
+from reconvene.processes.console import say
+from reconvene.recovery.checkpoint import catalog, lease
+from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Owner, Tenure
+from reconvene.recovery.checkpoint.ranks import Ranks
+from reconvene.recovery.checkpoint.storage import Storage
+from reconvene.recovery.errors import CheckpointError
+from reconvene.recovery.runtime import Runtime
+
+DIRECTORY = ".lease"
+LOOK_EVERY = 0.25
+RELEASE_TIMEOUT = 5.0
+# A network file system may take this long to show one host what another has written.
+VISIBLE_WITHIN = 5.0
+MAX_LISTED_PROCESSES = 64
+
+_TIME = re.compile(r"\d\d[-_:.]?\d\d[-_:.]?\d\d+")
+
+
+class Claim(NamedTuple):
+    """What one rank knows of the job's folder when a generation begins."""
+
+    url: str
+    tenure: Tenure | None
+    process: str
+    earlier_url: str
+    """The folder that the job had before all its workers started again, if it is to go on there."""
+
+
+class Ownership:
+    """One worker's share in its run's hold on a folder."""
+
+    def __init__(self, storage: Storage, options: Mapping[str, Any] | None) -> None:
+        self._storage = storage
+        self._options = options
+        self._job_url = storage.url
+        self._tenure: Tenure | None = None
+        self._commits: Callable[[], int | None] = lambda: None
+        self._renews = False
+        self._renewer: threading.Thread | None = None
+        self._writing = threading.Lock()
+        self._released = threading.Event()
+        self.owner = Owner("", "")
+        self.is_finished = False
+        """Whether the job has nothing more to save, so that this process may release the lease as it ends."""
+        self.loss: CheckpointError | None = None
+        """Set once the renewals find that the folder has become another run's."""
+
+    @property
+    def url(self) -> str:
+        return self._job_url
+
+    @property
+    def is_held(self) -> bool:
+        return self._tenure is not None
+
+    def claim(self, run: Runtime, *, is_first_state: bool) -> Claim:
+        """Returns this rank's part of the exchange that `join` concludes."""
+        earlier = ""
+        if run.orders and is_first_state:
+            place = run.orders.place
+            # After a finished function, another folder may be the next trial of a sweep.
+            is_same = not place.folder_is_finished or _TIME.sub("", place.folder) == _TIME.sub("", self.url)
+            earlier = place.folder if is_same else ""
+        process = run.orders.place.agent if run.orders else liveness.name_of(os.getpid())
+        return Claim(self.url, self._tenure, process, earlier)
+
+    def join(self, run: Runtime, claims: Sequence[Claim]) -> None:
+        """Agrees on the folder with the other ranks. It touches no storage, which may be away."""
+        processes = tuple(sorted({claim.process for claim in claims}))
+        is_provable = all(processes) and len(processes) <= MAX_LISTED_PROCESSES
+        self.owner = _describe(run, processes if is_provable else ())
+        size = dist.get_world_size()
+        self._renews = dist.get_rank() in (0, size // 2, size - 1)  # So that one loss does not stop that.
+        if holders := [claim for claim in claims if claim.tenure]:
+            if self._tenure is None:
+                self._job_url, self._tenure = holders[0].url, holders[0].tenure
+        else:
+            self._job_url = next((claim.earlier_url for claim in claims if claim.earlier_url), claims[0].url)
+
+    def take(self, ranks: Ranks, **waiting: Any) -> None:
+        """Takes the lease, on all ranks together. Raises CheckpointError if the folder is another run's."""
+        applicant: Applicant | None = None
+        began, ended, has_said = time.monotonic(), set[str](), False
+
+        def attempt() -> tuple[Tenure | None, Sequence[str]]:
+            nonlocal applicant, has_said
+            storage = self.storage(**waiting)
+            if applicant is None:
+                used = (each.manifest.epoch for each in catalog.read(storage).checkpoints)
+                applicant = Applicant(self._files(storage), lowest_epoch=max(used, default=0) + 1)
+            is_second_look = applicant.rival is not None
+            if is_second_look and not ended:
+                storage.sleep(LOOK_EVERY)
+            tenure = applicant.take(time.monotonic(), ended)
+            if tenure or not (rival := applicant.rival):
+                return tenure, ()
+            # Another run of this job stops by itself when the two meet.
+            is_twin = rival.lease is not None and rival.lease.owner.job == self.owner.job
+            patience = storage.timeout if is_twin else lease.TERM
+            if applicant.rival_is_alive and (not is_twin or time.monotonic() > began + patience):
+                raise CheckpointError(
+                    f"{storage} is in use by {rival}; stop that job, or give this one another folder"
+                )
+            if is_second_look and not has_said:
+                has_said = True
+                say(f"waiting up to {patience:g} s for the lease on {storage}, which is held by {rival}")
+            if is_second_look and ended:
+                storage.sleep(LOOK_EVERY)
+            return None, rival.lease.owner.processes if rival.lease else ()
+
+        while True:
+            tenure, processes = ranks.first(attempt)
+            if tenure:
+                break
+            # Each rank can tell only for its own machine.
+            ended = set().union(*ranks.gather({name for name in processes if liveness.has_ended(name)}))
+        ranks.each(lambda: self._check_shared(self.storage(**waiting)))
+        self._tenure = tenure
+
+    def storage(self, **waiting: Any) -> Storage:
+        """Returns the job's folder, with these settings for waiting.
+
+        The script may name another one in this process. That is used only if it is the same folder by
+        another path, which its lease shows.
+        """
+        if self._storage.url != (url := self._job_url):
+            if self._has_our_lease(replace(self._storage, **waiting)):
+                self._job_url = self._storage.url
+            else:
+                jobs = replace(Storage.open(url, self._options), timeout=self._storage.timeout)
+                say(f"rank {os.environ['RANK']} uses the job's folder {jobs}, and not {self._storage}")
+                self._storage = jobs
+        return replace(self._storage, **waiting)
+
+    def confirm(self, storage: Storage, *, reclaim: bool) -> Tenure:
+        """Returns the run's tenure, or raises CheckpointError if it has lost the folder."""
+        assert self._tenure
+        try:
+            self._tenure = self._files(storage).confirm(self._tenure, reclaim=reclaim).tenure
+        except LeaseLost as rival:
+            raise _taken(storage, rival) from None
+        return self._tenure
+
+    def keep_renewed(self, holder: object, commits: Callable[[Any], int]) -> None:
+        """Renews the lease while `holder` exists. `commits(holder)` shows whether training goes on."""
+        reference = weakref.ref(holder)
+        self._commits = lambda: None if (alive := reference()) is None else commits(alive)
+        if self._renews and not self._renewer:
+            self._renewer = threads.start_deaf("reconvene-lease", self._renew)
+            pid = os.getpid()
+            # Ordinary exit handlers run too late to start a thread, or for a driver to look a name up.
+            threading._register_atexit(  # type: ignore[attr-defined]
+                lambda: self.release() if self.is_finished and os.getpid() == pid else None
+            )
+
+    def release(self) -> None:
+        """Lets the next run have the folder at once. If this fails, the lease runs out by itself."""
+        if not (self._renewer and self._tenure) or self._released.is_set():
+            return
+        self._released.set()
+        if self._writing.acquire(timeout=RELEASE_TIMEOUT):
+            with contextlib.suppress(OSError, LeaseLost):
+                self._files(self.storage(timeout=RELEASE_TIMEOUT)).renew(self._tenure, release=True)
+
+    def _renew(self) -> None:
+        earlier = self._commits()
+        while not self._released.wait(lease.RENEW_EVERY if earlier is not None else 0):
+            if (commits := self._commits()) is None:
+                self.release()
+                return
+            is_training, earlier = commits != earlier, commits
+            try:
+                with self._writing:
+                    if self._renews and self._tenure:
+                        self._tenure = self._files(self.storage()).renew(self._tenure, reclaim=is_training)
+            except LeaseLost as rival:
+                if is_training:
+                    self.loss = _taken(self._storage, rival)
+            except OSError:
+                pass  # The next save reports storage that fails, and the next renewal tries again.
+
+    def _check_shared(self, storage: Storage) -> None:
+        give_up = time.monotonic() + VISIBLE_WITHIN
+        while not self._has_our_lease(storage):
+            if time.monotonic() > give_up:
+                raise CheckpointError(
+                    f"rank {dist.get_rank()} on {socket.gethostname()} does not see what rank 0 has "
+                    f"written to {storage}; all nodes must share that folder"
+                )
+            storage.sleep(LOOK_EVERY)
+
+    def _has_our_lease(self, storage: Storage) -> bool:
+        found = self._files(storage).read()
+        return bool(found and found.lease and found.lease.owner.run == self.owner.run)
+
+    def _files(self, storage: Storage) -> LeaseFiles:
+        return LeaseFiles(storage, DIRECTORY, self.owner)
+
+
+def _taken(storage: Storage, rival: LeaseLost) -> CheckpointError:
+    return CheckpointError(f"{storage} has been taken over by {rival}, as this job did not renew its lease")
+
+
+def _describe(run: Runtime, processes: tuple[str, ...]) -> Owner:
+    job = os.environ.get("TORCHELASTIC_RUN_ID", run.id) if run.agent else run.id
+    pid = run.orders.place.agent_pid if run.orders else os.getpid()
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        user = str(os.getuid())
+    script = os.path.basename(sys.argv[0]) or "python"
+    description = f"{user}'s {script} on {socket.gethostname()} (pid {pid}, job {job})"
+    slurm = None
+    if slurm_job := os.environ.get("SLURM_JOB_ID"):
+        cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
+        slurm = (f"{cluster}/{slurm_job}", int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+    return Owner(run.id, _unicode(job), _unicode(description), run.generation, processes, slurm)
+
+
+def _unicode(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
