@@ -14,6 +14,7 @@ NAMES = (
     "recovery",
     "goodput",
     "healing",
+    "checkpoints",
     "plugin",
     "horovod",
     "dask_close",
