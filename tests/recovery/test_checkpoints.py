@@ -397,11 +397,12 @@ def test_a_sweep_that_skips_its_finished_trials_after_a_restart_keeps_their_fold
 
         for trial in range(2):
             if once(f"trial {trial}"):
-                (state := rc.State()).checkpoint_to(f"trial-{trial}")
+                (state := rc.State()).checkpoint_to(f"lr{trial / 1000:f}")
                 train(state)
                 trial or die()
         """).ends_with(0)  # fmt: skip
     assert [record["commits"] for record in job.events("enter")] == [0, 0] and "resuming" not in job.err
+    assert "that training had finished and is saved, and the script now names another folder" in job.err
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """However a job ends, its last commit is saved, and its exit status stays the true one."""
 
+import os
+import pty
 import re
 import signal
 import sys
@@ -60,11 +62,68 @@ def test_a_signal_saves_the_last_commit_though_no_other_comes(count, assert_save
     job.wait_for("held", times=3)
     signal_all(job, signum) if to_all else job.signal(signum)
     assert job.ends_with(128 + signum).err.count("saving commit 5") == 1
+    assert "Warning" not in job.err
     assert ("KeyboardInterrupt" in job.err) == (signum == signal.SIGINT)
     assert_saved(5)
     if signum == signal.SIGINT:
         (entry,) = count(1, steps=0).ends_with(0).events("enter")
         assert (entry["steps"], entry["weight"]) == (5, 5)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "status"),
+    [([*RECONVENE, "--nproc-per-node=2"], 129), ([sys.executable], -1)],
+    ids=["run", "python"],
+)
+@pytest.mark.slow
+def test_closing_the_terminal_saves_though_nothing_can_be_printed(
+    launch, counting, assert_saved, tmp_path, launcher, status
+):
+    script = counting(
+        step=at_commit_5(
+            'kit.meet("held") if "WORLD_SIZE" in os.environ else 0; kit.touch("held"); time.sleep(999)'
+        )
+    )
+    ours, theirs = pty.openpty()
+    terminal = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    job = launch(script, launcher=launcher, prefix=["setsid", "--ctty"], **terminal)
+    os.close(theirs)
+    until((tmp_path / "held").exists, job.__str__)
+    os.close(ours)
+    job.ends_with(status)
+    assert_saved(5)
+
+
+@pytest.mark.slow
+def test_a_script_that_catches_ctrl_c_in_its_elastic_function_goes_on_to_its_end(count, saved):
+    step = """
+        try:
+            state.steps == 5 and (kit.record(event="held"), time.sleep(999))
+        except KeyboardInterrupt:
+            break
+    """
+    job = count(2, "--shutdown-timeout=999", step=step)
+    job.wait_for("held", times=2)
+    job.signal(signal.SIGINT)
+    assert len(job.ends_with(130).events("end")) == 2 and commits(saved) == [5]
+
+
+@pytest.mark.slow
+def test_a_handler_that_raises_during_the_last_save_does_not_cut_it_short(count, assert_saved):
+    setup = """
+        def interrupt(*_):
+            kit.touch("interrupted")
+            raise RuntimeError("a DataLoader's worker has died")
+        def fsync(descriptor, real=os.fsync):
+            if ".distcp" in os.readlink(f"/proc/self/fd/{descriptor}"):
+                os.kill(os.getpid(), signal.SIGALRM)
+                kit.wait_for("interrupted")
+            real(descriptor)
+        signal.signal(signal.SIGALRM, interrupt)
+        os.fsync = fsync
+    """
+    assert "ZeroDivisionError" in count(1, setup=setup, step=at_commit_5("1 / 0")).ends_with(1).err
+    assert_saved(5)
 
 
 @pytest.mark.parametrize("loaders", [0, 1])
@@ -80,6 +139,14 @@ def test_sigterm_to_every_process_of_a_job_that_trains_is_a_preemption(count, sa
     signal_all(job, signal.SIGTERM)
     assert "FAILED" not in job.ends_with(143).err and (loaders or len(job.events("stopped")) == 2)
     assert max(commits(saved)) >= 3
+
+
+@pytest.mark.slow
+def test_an_error_of_the_scripts_own_during_a_preemption_is_still_its_failure(count, saved):
+    job = count(2, setup="state.on_stop(lambda: rc.slot() and 1 / 0)", pause=0.01)
+    job.wait_for('"enter"', times=2)
+    job.signal(signal.SIGTERM)
+    assert "raised ZeroDivisionError" in job.ends_with(1).err and commits(saved)
 
 
 @pytest.mark.parametrize(

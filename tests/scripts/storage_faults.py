@@ -26,6 +26,7 @@ CODES = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.ECONNRESET)
 FOLDER = Path("saved").absolute()
 URL = str(FOLDER) if KIND == "local" else f"objects://{FOLDER}"
 storage.FIRST_PAUSE = 0.001
+os.fsync = lambda _: None  # A kill loses nothing that the kernel has, and there are thousands of these.
 
 
 class Objects(LocalFileSystem):

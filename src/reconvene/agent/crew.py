@@ -65,7 +65,7 @@ class Crew:
         self.history = History(output.say)
         self.last_saves = LastSaves(config.shutdown_timeout, output.say)
         self._notice = ""
-        self._concluded = self._completed = False
+        self._concluded = self._completed = self._is_hurried = False
         self._unreported = 0
         self._refill: tuple[Assignment, str | None] | None = None
         self._stopping: dict[asyncio.Task[None], tuple[Stopping, Sequence[Worker]]] = {}
@@ -148,7 +148,7 @@ class Crew:
             worker.child.signal(signum)
 
     def hurry(self) -> None:
-        self.last_saves.are_skipped = True
+        self.last_saves.are_skipped = self._is_hurried = True
         for stopping, _ in self._stopping.values():
             stopping.signal(signal.SIGKILL)
 
@@ -278,6 +278,8 @@ class Crew:
         if status.exit_requests > (earlier.exit_requests if earlier else 0):
             self._spawn(self.last_saves.judge(worker, status.exit_signal, self.workers.values))
         if worker.dismissed:
+            if status.finishes > (earlier.finishes if earlier else 0):
+                worker.line.send(Order.RELEASE)  # It has caught our signal, and has its grace to end in.
             return
         is_news = status.broken and not (earlier and earlier.broken)
         if is_news and status.generation == worker.generation == self.generation:
@@ -314,6 +316,8 @@ class Crew:
                 for worker in parked:
                     worker.line.send(Order.EXIT, exit_status)
                 stopping.signal(self.stop_signal, but=parked)
+                if self._is_hurried:
+                    stopping.signal(signal.SIGKILL)
             await stopping.wait(self.stop_signal, self._config.shutdown_timeout)
         finally:
             self._stopping = {task: each for task, each in self._stopping.items() if each[0] is not stopping}

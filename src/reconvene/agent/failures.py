@@ -96,6 +96,7 @@ async def describe(
         attempt=EXCUSED if excused or expendable else process.attempt,
         killed_for=process.killed_for,
         expendable=expendable,
+        was_signalled=exit_code == -signal.SIGTERM or (worker is not None and worker.was_signalled),
         is_fatal=is_its_own and worker is not None and worker.status is not None and worker.status.is_fatal,
     )
 

@@ -35,7 +35,7 @@ class History:
         earlier = earlier or Status()
         if (status.folder, status.folder_is_finished) != (earlier.folder, earlier.folder_is_finished):
             self.folder, self.folder_is_finished = status.folder, status.folder_is_finished
-        if status.saves and status.saves != earlier.saves and self._is_news(status.saves):
+        if status.saves and status.saves != earlier.saves and self._is_news(status.saves, earlier.saves):
             self.saves = status.saves
             self.on_news(status.saves)
         if status.rollback and status.rollback not in (earlier.rollback, self._rollback):
@@ -43,10 +43,11 @@ class History:
             self._say(str(status.rollback))
             self.on_news(status.rollback)
 
-    def _is_news(self, saves: Saves) -> bool:
+    def _is_news(self, saves: Saves, its_earlier: Saves | None) -> bool:
         known = self.saves
         if known is None or saves.folder != known.folder:
             return True
         if saves.commit != known.commit:
             return saves.commit is not None and saves.at >= known.at
-        return saves.error != known.error
+        # A worker that has never known of an error cannot tell that it is over.
+        return saves.error != known.error and bool(saves.error or (its_earlier and its_earlier.error))

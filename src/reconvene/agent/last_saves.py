@@ -89,6 +89,7 @@ class LastSaves:
 
     async def judge(self, worker: Worker, signum: int, others: Callable[[], Iterable[Worker]]) -> None:
         """Answers a worker that is about to end by an exception, or by this signal."""
+        worker.was_signalled |= bool(signum)
         if signum and not worker.dismissed:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.node_is_stopping.wait(), SIGNAL_SPREAD)

@@ -54,6 +54,8 @@ class Worker(Process):
     status: Status | None = None
     last_saves: int = 0
     """How many it has been ordered to make."""
+    was_signalled: bool = False
+    """It has caught a signal that would have killed it."""
     is_exiting: bool = False
     """It has said that it is leaving its elastic function, so the state cannot be left to it."""
 

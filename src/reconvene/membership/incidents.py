@@ -100,11 +100,12 @@ def _charge(review: Review, cause: Failure, failed: list[Seat], fatal: bool) -> 
 
 
 def _is_part_of_a_goodbye(review: Review, failed: list[Seat], cause: Failure) -> bool:
-    """Tells whether the cause is on a node that has been told to stop.
+    """Tells whether the cause is a worker that has been told to stop together with its agent.
 
     A scheduler signals every process there, and a worker whose helpers die of that raises an error.
     """
-    return any(seat.state.failure is cause and seat.node.id in review.goodbyes for seat in failed)
+    its_node = next(seat.node.id for seat in failed if seat.state.failure is cause)
+    return cause.was_signalled and its_node in review.goodbyes
 
 
 def _pause(review: Review, reason: str, decree: Decree, cause: Failure) -> Decree:

@@ -244,6 +244,8 @@ class Failure(Value, frozen=True):
     """Its last lines before `detail`."""
     others: str = ""
     """Where the other ranks stood, if they were asked."""
+    was_signalled: bool = False
+    """It had got a signal that tells a process to stop."""
     is_fatal: bool = False
     """By the worker's own account, a restart would not help."""
 

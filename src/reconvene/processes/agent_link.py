@@ -164,9 +164,13 @@ class AgentLink:
             self.on_order(orders)
 
     def _save_last(self, number: int, ends_job: bool) -> None:
-        with self._saver(ends_job), self._changed:
-            self.tell(last_saves_done=max(number, self.status.last_saves_done))
-            self._changed.wait_for(lambda: self._go_ons >= number)  # The agent keeps the deadline.
+        with contextlib.ExitStack() as holding:
+            try:
+                holding.enter_context(self._saver(ends_job))
+            finally:
+                self.tell(last_saves_done=max(number, self.status.last_saves_done))
+            with self._changed:
+                self._changed.wait_for(lambda: self._go_ons >= number)  # The agent keeps the deadline.
 
     def _collective_in_progress(self) -> tuple[int, int] | None:
         """By the stack, for what the flight recorder does not list, such as `send` and `recv`."""

@@ -8,8 +8,9 @@ STDOUT, STDERR = 1, 2
 
 
 def say(text: str) -> None:
-    """In one write, and whatever the script has done to `sys.stderr`."""
-    os.write(STDERR, f"reconvene: {text}\n".encode(errors="backslashreplace"))
+    """Prints a line in one write, whatever the script has done to `sys.stderr`."""
+    with contextlib.suppress(OSError):  # A closed terminal or a full disk must not stop a save.
+        os.write(STDERR, f"reconvene: {text}\n".encode(errors="backslashreplace"))
 
 
 def flush() -> None:

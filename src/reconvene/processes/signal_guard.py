@@ -92,3 +92,4 @@ def die(signum: int) -> None:
     ctypes.CDLL(None).signal(signum, None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
     signal.raise_signal(signum)
+    os._exit(128 + signum)  # The first process of a container is immune to its own signals.

@@ -136,9 +136,12 @@ def _say_if_gone_back(
             cause = "no worker can heal a sharded state"
         elif number:
             cause = "all workers have started again, as the failure was not in the first elastic function"
-        if resumed:
+        place, checkpoints = run.orders and run.orders.place, holdings.checkpoints
+        if place and place.folder_is_finished and checkpoints and place.folder != checkpoints.ownership.url:
+            reason = "that training had finished and is saved, and the script now names another folder"
+        elif resumed:
             reason = f"{cause}, so the job resumes from its latest checkpoint"
-        elif holdings.checkpoints:
+        elif checkpoints:
             reason = f"{cause}, and there is no checkpoint yet"
         else:
             reason = f"{cause}, and the script does not call checkpoint_to"

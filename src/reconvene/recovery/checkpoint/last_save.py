@@ -6,11 +6,12 @@ the folder, and each writes only what none before it has. So a replicated state 
 
 import contextlib
 import errno
+import functools
 import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from msgspec.structs import replace
@@ -34,6 +35,7 @@ TURN_TERM = 10.0
 # Workers that wait for their turn look less often in a larger job, which shares one storage.
 LOOK_EVERY = 0.05
 LOOKS_PER_SECOND = 100
+MAX_INTERRUPTIONS = 1000
 
 
 class LastSave:
@@ -62,8 +64,7 @@ class LastSave:
             except CheckpointError:
                 raise
             except BaseException as error:
-                if self._unsaved() and self._verdict(0) is Verdict.SAVE:
-                    self._save(f"as rank {os.environ.get('RANK', 0)} stops with {type(error).__name__}")
+                _shielded(functools.partial(self._on_exception, type(error).__name__))
                 raise
         ownership.is_finished = True
 
@@ -75,13 +76,19 @@ class LastSave:
                 self._checkpoints.ownership.release()
             yield
 
+    def _on_exception(self, name: str) -> None:
+        if self._unsaved() and self._verdict(0) is Verdict.SAVE:
+            self._save(f"as rank {os.environ.get('RANK', 0)} stops with {name}")
+
     def _on_signal(self, signum: int) -> None:
         if (verdict := self._verdict(signum)) is Verdict.SAVE:
             with self._holdings.lock:
-                self._save(f"as rank {os.environ.get('RANK', 0)} has been told to stop")
-                if not self._run.agent:
-                    self._checkpoints.ownership.release()
-                signal_guard.die(signum)
+                try:
+                    self._save(f"as rank {os.environ.get('RANK', 0)} has been told to stop")
+                    if not self._run.agent:
+                        self._checkpoints.ownership.release()
+                finally:
+                    signal_guard.die(signum)
         elif verdict is Verdict.EXIT:
             signal_guard.die(signum)
 
@@ -126,7 +133,8 @@ class LastSave:
         def on_slow(text: str) -> None:
             checkpoints.reporter.trouble(f"saving the last commit is held up: {text}", "slow")
 
-        folder = checkpoints.folder(reclaim=False, on_trouble=on_slow)
+        seconds_left = max(1, round(give_up - time.monotonic()))
+        folder = checkpoints.folder(reclaim=False, on_trouble=on_slow, timeout=seconds_left)
         me = (liveness.name_of(os.getpid()),)
         owner = replace(checkpoints.ownership.owner, run=secrets.token_hex(8), processes=me, slurm=None)
         turns = LeaseFiles(folder.storage, TURNS, owner)
@@ -189,6 +197,21 @@ class LastSave:
                 if not is_outdated and name not in found.parts_at(era, snapshot.commit):
                     missing.setdefault((snapshot.generation, snapshot.commit), {})[name] = snapshot
         return dict(sorted(missing.items()))
+
+
+def _shielded(work: Callable[[], None]) -> None:
+    """Runs the work in another thread and waits for it, so that only Ctrl-C can cut it short.
+
+    A signal's handler raises in the main thread, as a DataLoader's does when its workers die. The work has
+    its own deadlines, and may be started twice.
+    """
+    thread = None
+    for _ in range(MAX_INTERRUPTIONS):
+        with contextlib.suppress(Exception):
+            thread = thread or threads.start_deaf("reconvene-last-save", work)
+            while thread.is_alive():  # A `join` that a handler has interrupted returns at once ever after.
+                time.sleep(LOOK_EVERY / 10)
+            return
 
 
 @contextlib.contextmanager

@@ -184,7 +184,9 @@ class Applicant:
         found = self._files.read()
         lease = found.lease if found else None
         if lease and lease.owner.run == self._files.owner.run:
-            return lease.tenure
+            with contextlib.suppress(LeaseLost):
+                return self._files.renew(lease.tenure)
+            return None
         if found and not self._is_free(found, now, ended):
             return None
         epoch = max(found.epoch + 1 if found else 1, self._lowest_epoch)

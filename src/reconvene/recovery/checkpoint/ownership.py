@@ -3,7 +3,6 @@
 import contextlib
 import getpass
 import os
-import re
 import socket
 import sys
 import threading
@@ -30,8 +29,6 @@ RELEASE_TIMEOUT = 5.0
 # A network file system may take this long to show one host what another has written.
 VISIBLE_WITHIN = 5.0
 MAX_LISTED_PROCESSES = 64
-
-_TIME = re.compile(r"\d\d[-_:.]?\d\d[-_:.]?\d\d+")
 
 
 class Claim(NamedTuple):
@@ -74,11 +71,9 @@ class Ownership:
     def claim(self, run: Runtime, *, is_first_state: bool) -> Claim:
         """Returns this rank's part of the exchange that `join` concludes."""
         earlier = ""
-        if run.orders and is_first_state:
-            place = run.orders.place
-            # After a finished function, another folder may be the next trial of a sweep.
-            is_same = not place.folder_is_finished or _TIME.sub("", place.folder) == _TIME.sub("", self.url)
-            earlier = place.folder if is_same else ""
+        # After a finished function, another folder may be the next trial of a sweep.
+        if run.orders and is_first_state and not run.orders.place.folder_is_finished:
+            earlier = run.orders.place.folder
         process = run.orders.place.agent if run.orders else liveness.name_of(os.getpid())
         return Claim(self.url, self._tenure, process, earlier)
 
@@ -97,41 +92,14 @@ class Ownership:
 
     def take(self, ranks: Ranks, **waiting: Any) -> None:
         """Takes the lease, on all ranks together. Raises CheckpointError if the folder is another run's."""
-        applicant: Applicant | None = None
-        began, ended, has_said = time.monotonic(), set[str](), False
-
-        def attempt() -> tuple[Tenure | None, Sequence[str]]:
-            nonlocal applicant, has_said
-            storage = self.storage(**waiting)
-            if applicant is None:
-                used = (each.manifest.epoch for each in catalog.read(storage).checkpoints)
-                applicant = Applicant(self._files(storage), lowest_epoch=max(used, default=0) + 1)
-            is_second_look = applicant.rival is not None
-            if is_second_look and not ended:
-                storage.sleep(LOOK_EVERY)
-            tenure = applicant.take(time.monotonic(), ended)
-            if tenure or not (rival := applicant.rival):
-                return tenure, ()
-            # Another run of this job stops by itself when the two meet.
-            is_twin = rival.lease is not None and rival.lease.owner.job == self.owner.job
-            patience = storage.timeout if is_twin else lease.TERM
-            if applicant.rival_is_alive and (not is_twin or time.monotonic() > began + patience):
-                raise CheckpointError(
-                    f"{storage} is in use by {rival}; stop that job, or give this one another folder"
-                )
-            if is_second_look and not has_said:
-                has_said = True
-                say(f"waiting up to {patience:g} s for the lease on {storage}, which is held by {rival}")
-            if is_second_look and ended:
-                storage.sleep(LOOK_EVERY)
-            return None, rival.lease.owner.processes if rival.lease else ()
-
+        application = _Application(lambda: self.storage(**waiting), self.owner)
         while True:
-            tenure, processes = ranks.first(attempt)
+            tenure, processes = ranks.first(application.try_once)
             if tenure:
                 break
             # Each rank can tell only for its own machine.
-            ended = set().union(*ranks.gather({name for name in processes if liveness.has_ended(name)}))
+            ended = ranks.gather({name for name in processes if liveness.has_ended(name)})
+            application.ended = set().union(*ended)
         ranks.each(lambda: self._check_shared(self.storage(**waiting)))
         self._tenure = tenure
 
@@ -213,6 +181,43 @@ class Ownership:
 
     def _files(self, storage: Storage) -> LeaseFiles:
         return LeaseFiles(storage, DIRECTORY, self.owner)
+
+
+class _Application:
+    """Rank 0's tries for the lease, and what it says while another run has that."""
+
+    def __init__(self, open_storage: Callable[[], Storage], owner: Owner) -> None:
+        self._open_storage = open_storage
+        self._owner = owner
+        self._applicant: Applicant | None = None
+        self._began = time.monotonic()
+        self._refusals = 0
+        self.ended: set[str] = set()
+        """Those of the other run's processes that have ended."""
+
+    def try_once(self) -> tuple[Tenure | None, Sequence[str]]:
+        """Returns the tenure, or else the other run's processes. Raises CheckpointError if that run lives."""
+        storage = self._open_storage()
+        if self._applicant is None:
+            used = max((each.manifest.epoch for each in catalog.read(storage).checkpoints), default=0)
+            self._applicant = Applicant(LeaseFiles(storage, DIRECTORY, self._owner), lowest_epoch=used + 1)
+        tenure = self._applicant.take(time.monotonic(), self.ended)
+        if tenure or not (rival := self._applicant.rival):
+            return tenure, ()
+        # Another run of this job stops by itself when the two meet, so that one is worth waiting for.
+        is_same_job = rival.lease is not None and rival.lease.owner.job == self._owner.job
+        is_overdue = time.monotonic() > self._began + storage.timeout
+        if self._applicant.rival_is_alive and (is_overdue or not is_same_job):
+            raise CheckpointError(
+                f"{storage} is in use by {rival}; stop that job, or give this one another folder"
+            )
+        self._refusals += 1
+        if self._refusals == 2:  # At the first, no one has looked for its processes yet.
+            patience = storage.timeout if is_same_job else lease.TERM
+            say(f"waiting up to {patience:g} s for the lease on {storage}, which is held by {rival}")
+        if self._refusals >= 2:
+            storage.sleep(LOOK_EVERY)
+        return None, rival.lease.owner.processes if rival.lease else ()
 
 
 def _taken(storage: Storage, rival: LeaseLost) -> CheckpointError:

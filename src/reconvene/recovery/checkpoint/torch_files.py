@@ -107,8 +107,8 @@ def save(
     files: Any = _Files(storage, directory, {})
     writer = _Writer(os.curdir, sync_files=False, per_thread_copy_ahead=0)
     writer.fs = files
-    if group is None:
-        warnings.filterwarnings("ignore", "torch.distributed is disabled", module=__name__)
+    if group is None:  # `catch_warnings` is not safe beside the training thread.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         save_with_torch(
