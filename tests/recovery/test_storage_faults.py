@@ -11,11 +11,19 @@ from tests.support.checkpoints import commits
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.parametrize("strikes", ["kills", "errors"])
 @pytest.mark.parametrize("kind", ["local", "objects"])
-def test_a_fault_at_any_step_of_a_resume_a_save_or_a_prune_costs_no_checkpoint(launch, request, kind):
+def test_a_fault_at_any_step_of_a_resume_a_save_or_a_prune_costs_no_checkpoint(
+    launch, request, kind, strikes
+):
     seed = request.config.getoption("--storage-seed")
     job = launch(
-        SCRIPTS / "storage_faults.py", kind, seed, launcher=[sys.executable], env={"OMP_NUM_THREADS": "1"}
+        SCRIPTS / "storage_faults.py",
+        kind,
+        strikes,
+        seed,
+        launcher=[sys.executable],
+        env={"OMP_NUM_THREADS": "1"},
     )
     until(lambda: not job.running, job.__str__, 390)
     trials = list(map(json.loads, job.ends_with(0).out.splitlines()))

@@ -1,9 +1,10 @@
 """Strikes every call into the storage in turn, while one process resumes, saves and prunes.
 
-Usage: storage_faults.py local|objects SEED. Prints one record for each trial.
+Usage: storage_faults.py local|objects kills|errors SEED. Prints one record for each trial.
 """
 
 import errno
+import gc
 import itertools
 import json
 import os
@@ -18,10 +19,11 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 import reconvene as rc
+import reconvene.recovery.api
 from reconvene.recovery.checkpoint import catalog, last_save, storage  # noqa: F401  Loaded before the forks.
 
-KIND, SEED = sys.argv[1], int(sys.argv[2])
-FAULTS = ("kill", "error", "error after the call has worked", "errors from here on")
+KIND, STRIKES, SEED = sys.argv[1], sys.argv[2], int(sys.argv[3])
+ERRORS = ("error", "error after the call has worked", "errors from here on")
 CODES = (errno.EIO, errno.ESTALE, errno.ENOSPC, errno.ECONNRESET)
 FOLDER = Path("saved").absolute()
 URL = str(FOLDER) if KIND == "local" else f"objects://{FOLDER}"
@@ -107,6 +109,7 @@ def published():
     )
 
 
+gc.freeze()  # Or each child would copy the heap.
 timeout = 60
 assert in_child(6) == "ok"
 expected = Path("weights").read_text()
@@ -115,22 +118,20 @@ assert in_child(3) == "ok"
 shutil.copytree(FOLDER, "start")
 dice = random.Random(SEED)
 for target in itertools.count(1):
-    for fault in ("kill", dice.choice(FAULTS[1:])):
-        shutil.rmtree(FOLDER)
-        shutil.copytree("start", FOLDER)
-        Path("struck").write_text("")
-        timeout = 0.2 if fault == "errors from here on" else 60
-        outcome = in_child(6, target, fault, dice.choice(CODES))
-        if not (doing := Path("struck").read_text()) and outcome == "ok":
-            sys.exit()
-        newest, timeout = published(), 60
-        is_right = outcome != "ok" or (Path("weights").read_text() == expected and newest == 6)
-        for path in FOLDER.glob(
-            ".lease/*.json"
-        ):  # A lease that was cut short names no process, so it runs out.
-            os.utime(path, (0, 0))
-        again = in_child(6)
-        is_right &= again == "ok" and Path("weights").read_text() == expected
-        resumed, damaged = int(Path("entered").read_text()), len(list(FOLDER.glob("*damaged*")))
-        record = {"fault": fault, "doing": doing, "outcome": outcome, "is_right": is_right}
-        print(json.dumps(record | {"newest": newest, "resumed": resumed, "damaged": damaged}), flush=True)
+    fault = "kill" if STRIKES == "kills" else dice.choice(ERRORS)
+    shutil.rmtree(FOLDER)
+    shutil.copytree("start", FOLDER)
+    Path("struck").write_text("")
+    timeout = 0.2 if fault == "errors from here on" else 60
+    outcome = in_child(6, target, fault, dice.choice(CODES))
+    if not (doing := Path("struck").read_text()) and outcome == "ok":
+        sys.exit()
+    newest, timeout = published(), 60
+    is_right = outcome != "ok" or (Path("weights").read_text() == expected and newest == 6)
+    for path in FOLDER.glob(".lease/*.json"):  # A lease that was cut short names no process, so it runs out.
+        os.utime(path, (0, 0))
+    again = in_child(6)
+    is_right &= again == "ok" and Path("weights").read_text() == expected
+    resumed, damaged = int(Path("entered").read_text()), len(list(FOLDER.glob("*damaged*")))
+    record = {"fault": fault, "doing": doing, "outcome": outcome, "is_right": is_right}
+    print(json.dumps(record | {"newest": newest, "resumed": resumed, "damaged": damaged}), flush=True)

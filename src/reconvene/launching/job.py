@@ -214,10 +214,11 @@ class Job:
         match message:
             case {"hello": _} if self._consignment:
                 rank.answer({}, [*self._consignment.files, rank.stack_file])
-            case {"phase": Phase.RETURNED, "rank": number}:
+            case {"phase": Phase.RETURNED, "rank": number, "size": size}:
                 rank.phase, rank.result = Phase.RETURNED, files[0]
                 # A recovery may have changed it, and a test may have set it to anything.
-                rank.number = int(number) if self._ranks_move and str(number).isdigit() else rank.number
+                if self._ranks_move and str(number).isdigit() and str(size).isdigit():
+                    rank.number, rank.world_size = int(number), int(size)
             case {"phase": phase}:
                 rank.phase = Phase(phase)
             case {"raised": _}:

@@ -92,7 +92,8 @@ class Rank:
         self._brief.stage.check()
         _ask_for_plain_restarts()
         with _packed_result(result) as parcel:
-            self._line.call({"phase": Phase.RETURNED, "rank": os.environ.get("RANK")}, parcel)
+            place = {"rank": os.environ.get("RANK"), "size": os.environ.get("WORLD_SIZE")}
+            self._line.call({"phase": Phase.RETURNED, **place}, parcel)
 
     def _report(self, error: BaseException) -> None:
         if self._status:

@@ -105,7 +105,7 @@ class LastSave:
         checkpoints, reporter = self._checkpoints, self._checkpoints.reporter
         with self._holdings.lock:
             if (commit := self._unsaved()) in (None, self._tried):
-                return None
+                return
             self._tried = commit
             checkpoints.cancel(self._run)
             failure = f"cannot save commit {commit} in {reporter.saves.folder}"
@@ -114,7 +114,8 @@ class LastSave:
             try:
                 for pause in pauses():
                     try:
-                        return self._try(occasion, give_up)
+                        self._try(occasion, give_up)
+                        break
                     except OSError as error:
                         if time.monotonic() + pause >= give_up:
                             raise

@@ -83,7 +83,7 @@ class Ownership:
         is_provable = all(processes) and len(processes) <= MAX_LISTED_PROCESSES
         self.owner = _describe(run, processes if is_provable else ())
         size = dist.get_world_size()
-        self._renews = dist.get_rank() in (0, size // 2, size - 1)  # So that one loss does not stop that.
+        self._renews = dist.get_rank() in (0, size // 2, size - 1)  # So that it outlasts the loss of a node.
         if holders := [claim for claim in claims if claim.tenure]:
             if self._tenure is None:
                 self._job_url, self._tenure = holders[0].url, holders[0].tenure
@@ -150,7 +150,7 @@ class Ownership:
 
     def _renew(self) -> None:
         earlier = self._commits()
-        while not self._released.wait(lease.RENEW_EVERY if earlier is not None else 0):
+        while not self._released.wait(lease.RENEW_EVERY):
             if (commits := self._commits()) is None:
                 self.release()
                 return

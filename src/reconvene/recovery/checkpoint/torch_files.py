@@ -6,6 +6,7 @@ writer and reader get a file system of ours, and the files are exactly those tha
 
 import contextlib
 import dataclasses
+import errno
 import io
 import os
 import secrets
@@ -26,7 +27,6 @@ from torch.distributed.checkpoint.state_dict_saver import save as save_with_torc
 from reconvene.recovery.checkpoint.manifest import METADATA
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import Digest, Download, Upload
-from reconvene.recovery.errors import CheckpointError
 
 
 class _Files:
@@ -118,7 +118,7 @@ def save(
         rank, (error, _) = min(failure.failures.items())
         if isinstance(error, OSError):
             raise error from None
-        raise CheckpointError(f"torch cannot save the state of rank {rank}: {error!r}") from None
+        raise OSError(errno.EIO, f"torch has raised {error!r} on rank {rank}") from None
     return dict(files.digests)
 
 
