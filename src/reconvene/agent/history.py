@@ -16,7 +16,7 @@ class History:
         self.reached = (0, 0, 0)
         """The generation, the number of the State and the commit of the furthest worker."""
         self.folder = ""
-        """Of the script's first State."""
+        """The checkpoint folder of the script's first State."""
         self.folder_is_finished = False
         self.saves: Saves | None = None
         self.on_news: Callable[[Saves | Rollback], None] = lambda _: None

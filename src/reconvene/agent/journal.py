@@ -12,6 +12,7 @@ from reconvene.agent.config import Config
 from reconvene.agent.logs import LogFolder
 from reconvene.membership.decree import Decree
 from reconvene.membership.model import HEARTBEAT, Failure, Kind, Outcome
+from reconvene.membership.wording import encodable
 from reconvene.processes.status import Rollback, Saves
 from reconvene.report import advice, events, story
 from reconvene.report.event_log import EventLog
@@ -28,7 +29,7 @@ class Journal:
         self._agent = agent
         self._folder = folder
         self._began = time.monotonic()
-        job, script = unicode(config.rendezvous.terms.job_id), unicode(config.command.target)
+        job, script = encodable(config.rendezvous.terms.job_id), encodable(config.command.target)
         header = events.Log(0.0, events.VERSION, job, script, socket.gethostname(), os.getpid(), time.time())
         self._log = EventLog(header, say)
         self._decree: Decree | None = None
@@ -81,22 +82,22 @@ class Journal:
         if text == self._agent.session.straggler:
             self._log.add(events.Straggler(self._at(), text))
         else:
-            self._log.add(events.Note(self._at(), unicode(text)))
+            self._log.add(events.Note(self._at(), encodable(text)))
 
     def _record(self, news: Saves | Rollback) -> None:
         if isinstance(news, Rollback):
             self._log.add(events.Rollback(self._at(), news.reached, news.commit, news.reason))
         elif news.error:
-            self._log.add(events.SaveFailed(self._at(), unicode(news.error)))
+            self._log.add(events.SaveFailed(self._at(), encodable(news.error)))
         elif news.commit is not None and (news.folder, news.commit) != self._saved:
             self._saved = (news.folder, news.commit)
-            self._log.add(events.Saved(self._at(), news.commit, unicode(news.folder)))
+            self._log.add(events.Saved(self._at(), news.commit, encodable(news.folder)))
 
     def _end(self, outcome: Outcome) -> None:
         self._open_if_ours()
         if not any(isinstance(event, events.End) for event in self._log.events):
             idle = self._stop(outcome.cause) * bool(outcome.cause)
-            reason = unicode(outcome.reason)
+            reason = encodable(outcome.reason)
             self._log.add(events.End(self._at(), outcome.status, reason, _cause(outcome.cause), idle))
 
     def _stop(self, cause: Failure | None) -> float:
@@ -154,8 +155,3 @@ def _cause(failure: Failure | None) -> events.Cause | None:
         failure.others,
         advice.for_failure(failure),
     )
-
-
-def unicode(text: str) -> str:
-    """A command line can hold any bytes."""
-    return text.encode(errors="backslashreplace").decode()

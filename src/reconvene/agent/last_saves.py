@@ -19,7 +19,7 @@ SIGNAL_SPREAD = 0.5
 
 
 class LastSaves:
-    """One node's last saves."""
+    """Orders this node's workers to save their last commit, and waits until they have."""
 
     def __init__(self, answer_deadline: float, say: Callable[[str], None]) -> None:
         self._answer_deadline = answer_deadline

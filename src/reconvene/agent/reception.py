@@ -18,6 +18,7 @@ from reconvene.agent.config import Config
 from reconvene.control import queries
 from reconvene.control.queries import Query
 from reconvene.membership import sightings
+from reconvene.membership.wording import encodable
 from reconvene.report.snapshot import Checkpoints, LastFailure, Onlooker, Snapshot, metrics
 from reconvene.wire import addresses, http
 from reconvene.wire.addresses import Endpoint
@@ -136,7 +137,7 @@ class Reception:
         if (saves := self._agent.crew.history.saves) is None:
             return None
         age = None if saves.commit is None else round(max(0.0, time.time() - saves.at), 3)
-        return Checkpoints(journal.unicode(saves.folder), saves.commit, age, journal.unicode(saves.error))
+        return Checkpoints(encodable(saves.folder), saves.commit, age, encodable(saves.error))
 
     def _respond(self, request: http.Request) -> http.Response:
         from reconvene.report.page import page  # Slow to load, and seldom needed.

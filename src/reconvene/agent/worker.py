@@ -78,14 +78,17 @@ class Worker(Process):
         return self.status is not None and self.duty is Duty.SERVANT and self.status.progressed
 
     @property
+    def has_succeeded(self) -> bool:
+        return not self.alive and self.child.exit_code.result() == 0
+
+    @property
     def has_concluded(self) -> bool:
-        return self.duty is Duty.LEADER and not self.alive and self.child.exit_code.result() == 0
+        return self.duty is Duty.LEADER and self.has_succeeded
 
     @property
     def has_completed(self) -> bool:
         """Tells whether it has succeeded after training that a new worker would do again."""
-        has_succeeded = not self.alive and self.child.exit_code.result() == 0
-        return has_succeeded and self.status is not None and self.status.has_returned
+        return self.has_succeeded and self.status is not None and self.status.has_returned
 
     @property
     def parts_to_save(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ class Watch(Message, frozen=True):
     """Opens a connection that then stays idle, so that its end shows a death. The callee answers in kind."""
 
     id: str
-    """The sender's."""
+    """The sender's node id, by which the caller sees whom it has reached."""
 
 
 class State(Message, frozen=True):

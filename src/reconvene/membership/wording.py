@@ -42,6 +42,11 @@ def gist_of(traceback: str) -> str:
     return line if len(line) <= MAX_GIST else f"{line[:MAX_GIST]}..."
 
 
+def encodable(text: str) -> str:
+    """Escapes the bytes of a path or a command line that are not UTF-8, which JSON cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def printable(text: str) -> str:
     """Workers and other hosts supply parts of what we print, and must not steer the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1].replace("\\r", "\\x0d"), text)

@@ -48,7 +48,7 @@ class Saves:
     folder: str
     commit: int | None = None
     at: float = 0.0
-    """Seconds since 1970."""
+    """When that commit was saved, in seconds since 1970."""
     error: str = ""
 
 
@@ -149,7 +149,7 @@ class Order(enum.StrEnum):
     """With whether the job ends. Save the last commit alone, and make no other until GO_ON."""
     GO_ON = enum.auto()
     VERDICT = enum.auto()
-    """With a Verdict."""
+    """Answers a request to exit, with a Verdict."""
     RELEASE = enum.auto()
     NOTICE = enum.auto()
     """With the leader's."""

@@ -46,7 +46,7 @@ class Catalog:
     """A folder's directories, by their kind."""
 
     checkpoints: list[Checkpoint] = field(default_factory=list)
-    """The latest comes first."""
+    """The published checkpoints, the latest first."""
     drafts: dict[str, tuple[int, int]] = field(default_factory=dict)
     """Saves and removals that are not finished, with the epoch and the generation that began them."""
     damaged: dict[str, str] = field(default_factory=dict)

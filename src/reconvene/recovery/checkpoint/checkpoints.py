@@ -49,7 +49,7 @@ class Offer(NamedTuple):
 
 
 class Checkpoints:
-    """The checkpoints of one State."""
+    """Schedules the saves of one State, copies it for the writer, and resumes it."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Checkpoints:
         self._writes: set[str] = set()
         self._buffers: dict[tuple[str, str], Record] = {}
         self._staged: Save | None = None
-        """The save that has the buffers."""
+        """The last save whose state was copied into the buffers."""
         self._newest: Save | None = None
 
     @property

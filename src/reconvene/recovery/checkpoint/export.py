@@ -30,7 +30,7 @@ _COMPILED = "_orig_mod."
 
 
 class Module(NamedTuple):
-    """A module in a checkpoint."""
+    """A stored module's state_dict, with placeholders for tensors that are not read yet."""
 
     part: StoredPart
     value: str
@@ -39,7 +39,7 @@ class Module(NamedTuple):
 
 
 class Exported(NamedTuple):
-    """What has been written."""
+    """Names the module that was exported and its checkpoint, and counts its tensors."""
 
     name: str
     source: str

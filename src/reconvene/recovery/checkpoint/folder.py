@@ -39,7 +39,7 @@ class Contents:
     generation: int
     commit: int
     records: Mapping[tuple[str, str], Record]
-    """By part and by name."""
+    """The values to save, by their part and their name."""
     parts: Collection[str]
     """Those that this rank writes. Of any other, it writes only its shards."""
     continues: str

@@ -41,7 +41,7 @@ class Value(msgspec.Struct, frozen=True):
 
 
 class Outline(msgspec.Struct, frozen=True):
-    """All of a part but its tensors."""
+    """Describes a part's values, and says under which keys their tensors are stored."""
 
     values: dict[str, Value]
     packs: dict[str, list[tuple[int, ...]]] = {}

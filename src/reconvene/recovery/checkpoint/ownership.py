@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from reconvene.membership.wording import encodable
 from reconvene.processes import liveness, threads
 from reconvene.processes.console import say
 from reconvene.recovery.checkpoint import catalog, lease
@@ -237,8 +238,4 @@ def _describe(run: Runtime, processes: tuple[str, ...]) -> Owner:
     if slurm_job := os.environ.get("SLURM_JOB_ID"):
         cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
         slurm = (f"{cluster}/{slurm_job}", int(os.environ.get("SLURM_RESTART_COUNT", 0)))
-    return Owner(run.id, _unicode(job), _unicode(description), run.generation, processes, slurm)
-
-
-def _unicode(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return Owner(run.id, encodable(job), encodable(description), run.generation, processes, slurm)
