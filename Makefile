@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=4 --dist=worksteal
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-kubernetes soak lint bench
+.PHONY: demo test test-slow test-gpu test-kubernetes soak lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
@@ -16,6 +16,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/seaweedfs
 	PATH="$(abspath $(VENV)/seaweedfs/bin):$$PATH" $(PYTEST) -m slow $(ARGS)
+
+# In the environment that has your CUDA build of torch, with reconvene and pytest's plugins. It installs nothing.
+test-gpu:
+	$(PYTHON) -m pytest --gpu --numprocesses=4 --dist=worksteal tests/gpu tests/recovery/test_nccl.py $(ARGS)
+	$(PYTHON) -m benchmarks.gpu
 
 test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
 	.ci/install containerd=containerd runc=runc busybox=busybox-static iptables=iptables etcd=etcd-server \

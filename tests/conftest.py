@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--soak-seed", type=int, default=0, help="which blows the soak deals")
     parser.addoption("--storage-seed", type=int, default=0, help="which faults the checkpoints' storage has")
     parser.addoption("--rounds", type=int, default=1, help="how often the table of injected faults is played")
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU, and no others")
     parser.addoption("--cycles", type=int, default=24, help="how many Dask clusters each race test closes")
     parser.addoption(
         "--blows", type=int, help="how many workers or nodes each chaos test kills, freezes or cuts"
@@ -29,6 +30,16 @@ def pytest_configure():
     """A shell's `&` ignores SIGINT, and every process that a test interrupts would inherit that."""
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        return bool(item.get_closest_marker("gpu") or "gpu" in item.path.parts[-2:]) == config.getoption(
+            "--gpu"
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture

@@ -30,18 +30,25 @@ def all_are_done():
     return state.steps >= STEPS or votes > 0
 
 
-rc.init()
+if "NCCL" in os.environ:
+    import gpu
+
+    gpu.init()
+    device = gpu.DEVICE
+else:
+    rc.init()
+    device = torch.device("cpu")
 os.environ.setdefault("RANK", "0")
 kit.record(event="start")
 data = torch.randn(1001, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 samples = TensorDataset(torch.arange(1001), data[:, :8], data[:, 8:])
 loader = rc.ElasticLoader(samples, 50, seed=3, num_workers=int(os.environ.get("LOADERS", 0)))
 torch.manual_seed(dist.get_rank())
-model = torch.nn.Linear(8, 1, dtype=torch.float64)
+model = torch.nn.Linear(8, 1, dtype=torch.float64).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step % 7))
 state = rc.State(model=model, optimizer=optimizer, scheduler=scheduler, loader=loader, steps=0)
-state.trace = torch.zeros(8, dtype=torch.float64)
+state.trace = torch.zeros(8, dtype=torch.float64, device=device)
 if folder := os.environ.get("CHECKPOINTS"):
     state.checkpoint_to(folder, every_commits=int(os.environ.get("EVERY", 10**9)))
 
@@ -56,7 +63,7 @@ def train(state):
     while not all_are_done():
         for indices, inputs, targets in loader:
             optimizer.zero_grad()
-            ((ddp(inputs) - targets).square().mean() * loader.weight).backward()
+            ((ddp(inputs.to(device)) - targets.to(device)).square().mean() * loader.weight).backward()
             optimizer.step()
             scheduler.step()
             state.trace += model.weight.detach()[0]

@@ -14,6 +14,7 @@ from reconvene.agent.streams import Stream
 from reconvene.agent.worker import Process, Worker
 from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, Kind, Outcome
 from reconvene.membership.wording import TRACEBACK, gist_of
+from reconvene.processes import peer_errors
 
 MAX_ERROR_FILE = 1024 * 1024
 MAX_DETAIL = 16 * 1024
@@ -23,16 +24,8 @@ LAST_LINES = 12
 LAST_LINES_OF_OUTPUT = 4
 FLUSH_DEADLINE = 1.0
 
-_PEER_LOSS = re.compile(
-    r"Connection closed by (remote )?peer|DistNetworkError|remote process exit"
-    r"|ncclRemoteError|gloo::IoException|gloo/transport|Connection was likely closed|workers have changed"
-)
 # These may as well be about a server that is no peer.
 _BROKEN_CONNECTION = re.compile(r"Connection reset by (remote )?peer|Broken pipe")
-_TIMEOUT = re.compile(
-    r"Timed out waiting \d+ms for (send|recv)|Watchdog caught collective operation timeout"
-    r"|DistStoreError: (wait timeout|Timed out)|failed to pass monitoredBarrier"
-)
 # A shell's status for a child that was killed, and what a DataLoader or a pool says of one.
 _KILLED_STATUS, _KILLED_CHILD = (
     137,
@@ -68,7 +61,7 @@ async def describe(
     elif memory is not None and was_killed:
         kind, gist = Kind.OUT_OF_MEMORY, memory
     elif may_have_raised and is_symptom(trace or "\n".join(stderr if exit_code < 0 else [words])):
-        kind = Kind.TIMEOUT if _TIMEOUT.search(trace or "\n".join(stderr)) else Kind.PEER_LOSS
+        kind = Kind.TIMEOUT if peer_errors.TIMED_OUT.search(trace or "\n".join(stderr)) else Kind.PEER_LOSS
     elif -exit_code in _CRASHES and not trace:
         kind = Kind.ABORT_AT_EXIT if has_ended else Kind.CRASH
     is_its_own = worker is not None and worker.has_raised
@@ -109,7 +102,7 @@ def of_connection(worker: Process, error: str) -> Failure:
         pid=worker.child.pid,
         exit_code=1,
         detail=shortened(error),
-        kind=Kind.TIMEOUT if _TIMEOUT.search(error) else Kind.PEER_LOSS,
+        kind=Kind.TIMEOUT if peer_errors.TIMED_OUT.search(error) else Kind.PEER_LOSS,
         maybe_consequence=True,
         attempt=worker.attempt,
         alive=True,
@@ -118,7 +111,7 @@ def of_connection(worker: Process, error: str) -> Failure:
 
 def is_symptom(words: str) -> bool:
     """A collective that misses a peer raises or aborts with these."""
-    return bool(_PEER_LOSS.search(words) or _TIMEOUT.search(words))
+    return bool(peer_errors.LOST.search(words) or peer_errors.TIMED_OUT.search(words))
 
 
 def shortened(text: str) -> str:

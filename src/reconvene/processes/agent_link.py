@@ -48,6 +48,8 @@ class AgentLink:
         self.notice = ""
         self._trainer = threading.get_ident()
         self.status = Status(**status)
+        self.first: Orders | None = None
+        """Those with whose variables this worker was started."""
         self.latest: Orders | None = None
         self.current: Orders | None = None
         """Of the generation that this worker is in."""
@@ -154,6 +156,7 @@ class AgentLink:
                 self._verdicts.append(Verdict(value))
             elif order in (Order.FOUND, Order.ALONE, Order.HEAL):
                 self.latest = Orders(order, Place(**value))
+                self.first = self.first or self.latest
             elif orders:
                 orders.ended |= order is Order.INTERRUPT
                 orders.stop |= order in (Order.STOP, Order.SAVE)

@@ -1,13 +1,8 @@
 """Telling a peer's loss from the user's own error."""
 
-import re
-
 import torch.distributed as dist
 
-_TRANSPORT = re.compile(
-    r"gloo/transport|Gloo connectFullMesh failed|Application timeout caused pair closure"
-    r"|NCCL communicator was aborted|ncclRemoteError|ncclSystemError"
-)
+from reconvene.processes import peer_errors
 
 
 class RecoveryError(RuntimeError):
@@ -22,13 +17,17 @@ class Interrupted(BaseException):
     """The generation has ended. Not an Exception, so that the user's handlers let it pass."""
 
 
+class Aborted(RuntimeError):
+    """What the GPU has computed may come from an NCCL collective that was aborted or has failed."""
+
+
 def is_lost_connection(error: BaseException) -> bool:
     """One that the user has wrapped with `raise ... from` still is."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and not any(cause is each for each in seen):
-        if isinstance(cause, dist.DistNetworkError | Interrupted) or (
-            isinstance(cause, RuntimeError) and _TRANSPORT.search(str(cause))
+        if isinstance(cause, dist.DistNetworkError | Interrupted | Aborted) or (
+            isinstance(cause, RuntimeError) and peer_errors.LOST.search(str(cause))
         ):
             return True
         seen.append(cause)

@@ -105,6 +105,7 @@ def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
 
     if holdings.generation != run.generation:
         _say_if_gone_back(run, holdings, max(offer.reached for offer in offers), restored, resumed)
+    run.connect_gpus(holdings.main.first_device("cuda"))
     run.sets.definitions = list(holdings.main.values[SETS])
     run.sets.add(() if restored else declared)
     run.sets.make_groups(run.members)
@@ -195,7 +196,7 @@ def share(part: Part, source: Source, run: Runtime, commit: int, *, up_to_date: 
     while needy:
         served, needy = needy[: len(donors)], needy[len(donors) :]
         if rank in served:
-            records = _receive(donors[served.index(rank)], run)
+            records = _receive(donors[served.index(rank)], run, part)
         elif rank in donors[: len(served)]:
             _send(records, served[donors.index(rank)], run)
         donors += served
@@ -217,7 +218,7 @@ def _send(records: dict[str, Record], target: int, run: Runtime) -> None:
     _complete(dist.isend(_bytes_of(tensor.cpu()), target, run.control, TAG) for tensor in tensors)
 
 
-def _receive(donor: int, run: Runtime) -> dict[str, Record]:
+def _receive(donor: int, run: Runtime, part: Part) -> dict[str, Record]:
     box: list[dict[str, tuple[bytes, list[tuple[torch.Size, torch.dtype, str]]]]] = [{}]
     dist.recv_object_list(box, donor, run.control, device=torch.device("cpu"))
     records = {}
@@ -226,7 +227,7 @@ def _receive(donor: int, run: Runtime) -> dict[str, Record]:
         _complete(
             dist.irecv(_bytes_of(tensor), donor, run.control, TAG) for tensor in tensors if tensor.numel()
         )
-        tensors = [tensor.to(device) for tensor, (*_, device) in zip(tensors, outlines, strict=True)]
+        tensors = part.move_to_own_devices(name, tensors, [kind for *_, kind in outlines])
         records[name] = Record(skeleton, tensors, forms_of(tensors))
     return records
 

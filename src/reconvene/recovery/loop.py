@@ -6,14 +6,13 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import progress
+from reconvene.processes import peer_errors, progress
 from reconvene.processes.status import Phase
-from reconvene.recovery import healing, records, runtime
-from reconvene.recovery.errors import Interrupted, RecoveryError
+from reconvene.recovery import healing, interruption, records, runtime
+from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
 from reconvene.recovery.meeting import Meeting
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.state import Holdings, State
@@ -42,7 +41,7 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
                         run.join_next()
                     with contextlib.closing(Stint(run, holdings)) as stint:
                         stint.begin(is_current)
-                        result = function(state, *arguments, **keywords)
+                        result = interruption.call(function, state, *arguments, **keywords)
                         stint.finish()
                         return result
                 is_current, result = False, None
@@ -57,6 +56,7 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
         raise RecoveryError("an elastic function cannot call another")
     parts = [holdings.main, *holdings.of_sets.values()]
     been_here = bool(holdings.parts)
+    _confirm_before_entry(run)
     if been_here:
         holdings.capture(depth=1)
     else:
@@ -67,8 +67,8 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
         holdings.sharded = any(map(records.is_sharded, tensors))
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     run.first_call = run.first_call or (code, holdings)
-    heals = run.first_call == (code, holdings) and not holdings.sharded
-    run.in_function = True
+    heals = run.first_call == (code, holdings) and not holdings.sharded and run.can_heal
+    run.in_function, run.is_failing = True, False
     phase = Phase.INSIDE if run.orders and not run.has_ended else Phase.OUTSIDE
     run.tell(heals=heals, raised=False, has_returned=False, phase=phase)
     for part in parts:
@@ -77,7 +77,8 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
         with _saved_however_it_ends(run, holdings):
             try:
                 yield been_here
-            except BaseException:
+            except BaseException as error:
+                run.is_failing = isinstance(error, SystemExit) and bool(error.code)
                 run.tell(raised=True)
                 raise
         run.tell(has_returned=not holdings.checkpoints, folder_is_finished=True)
@@ -85,7 +86,17 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
         for part in parts:
             part.sealed = False
         run.in_function = False
-        run.tell(phase=Phase.OUTSIDE, heals=True)
+        run.tell(phase=Phase.OUTSIDE, heals=run.can_heal)
+
+
+def _confirm_before_entry(run: Runtime) -> None:
+    """Raises if the state may hold the output of an aborted collective, since entering commits it."""
+    run.note_nccl()
+    if run.communicators and run.communicators.have_unconfirmed_work:
+        try:
+            run.confirm()
+        except Interrupted:
+            raise Aborted(peer_errors.ABORTED) from None
 
 
 def _saved_however_it_ends(run: Runtime, holdings: Holdings) -> contextlib.AbstractContextManager[None]:
@@ -129,8 +140,9 @@ class Stint:
 
     def finish(self) -> None:
         run, agent, orders = self._run, self._run.agent, self._run.orders
+        run.confirm()
         if self._checkpoints:
-            self._await_device()
+            run.check()
             if self._progressed or self._checkpoints.lacks(self._holdings.commits):
                 self._checkpoints.save_now(run, self._holdings, has_begun=False)
         if agent and orders:
@@ -151,7 +163,8 @@ class Stint:
 
     def _commit(self) -> None:
         run, holdings = self._run, self._holdings
-        self._await_device()
+        run.confirm()
+        run.check()
         with run.changed:
             holdings.commits += 1
         holdings.capture()
@@ -170,12 +183,6 @@ class Stint:
                 self._set_timer()
         if self._meets("stop"):
             self._stop(is_saved=False, has_begun=has_begun)
-
-    def _await_device(self) -> None:
-        """An aborted NCCL collective reports nothing, so only what was complete before an abort counts."""
-        if self._run.agent and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
-        self._run.check()
 
     def _meets(self, purpose: str) -> bool:
         meeting = self._meetings.get(purpose)

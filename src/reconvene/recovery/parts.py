@@ -1,13 +1,14 @@
 """Named values that are committed together, with their last commits."""
 
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reconvene.recovery import entries, records
+from reconvene.recovery import entries, gpus, records
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.makeup import makeup
 from reconvene.recovery.records import Record
@@ -75,6 +76,31 @@ class Part:
         if now:
             self._known[name] = (now, record)
         return record
+
+    def first_device(self, kind: str) -> torch.device | None:
+        """Returns the first device of one kind that holds a tensor of the last commit."""
+        held = (
+            form[2]
+            for each in self.snapshots[-1:]
+            for record in each.records.values()
+            for form in record.forms
+        )
+        return next((device for device in held if device.type == kind), None)
+
+    def move_to_own_devices(self, name: str, tensors: list[Tensor], kinds: Sequence[str]) -> list[Tensor]:
+        """Moves a value's tensors from the CPU to this rank's own devices of these kinds."""
+        if not set(kinds) - {"cpu"}:
+            return tensors
+        live = self._taken_apart(name, self.values[name]).tensors if name in self.values else []
+        usual = {tensor.device.type: tensor.device for tensor in reversed(live)}
+        usual |= {kind: gpus.own_device(kind) for kind in set(kinds) - usual.keys()}
+        devices = [usual[kind] for kind in kinds]
+        if [tensor.device.type for tensor in live] == list(kinds):  # A model may span several GPUs.
+            devices = [tensor.device for tensor in live]
+        return [
+            tensor if records.is_sharded(tensor) else tensor.to(device)
+            for tensor, device in zip(tensors, devices, strict=True)
+        ]
 
     def capture(self, generation: int, commit: int, depth: int) -> None:
         live = self.take_apart()

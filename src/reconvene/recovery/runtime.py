@@ -15,24 +15,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import slate
+from reconvene.processes import peer_errors, slate, threads
 from reconvene.processes.agent_link import AgentLink, Orders
+from reconvene.processes.console import say
 from reconvene.processes.status import LINK_VARIABLE, Order, Phase
-from reconvene.recovery import alone, exchange, members
-from reconvene.recovery.errors import CheckpointError, Interrupted, RecoveryError, is_lost_connection
+from reconvene.recovery import alone, backends, exchange, gpus, interruption, members, nccl
+from reconvene.recovery.errors import Aborted, CheckpointError, Interrupted, RecoveryError, is_lost_connection
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import SetTable
 from reconvene.recovery.waits import show_waits
-from reconvene.recovery.wires import Wires, abort_nccl, watch_gloo
+from reconvene.recovery.wires import Wires, watch_backends
 
 # The store listens before we are told of it, so this is only ever reached if it is gone.
 STORE_DEADLINE = datetime.timedelta(seconds=20)
-# NCCL's watchdog would kill a rank for its peer's death, and Gloo's sockets must exist when we look.
-_VARIABLES = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_GLOO_LAZY_INIT": "0",
-}
+# How long an exit waits for NCCL to shut down in order. That can wait for peers, who may never exit.
+SHUTDOWN_DEADLINE = 3.0
 
 
 class Runtime:
@@ -55,14 +52,23 @@ class Runtime:
         self.sets = SetTable()
         self.control: dist.ProcessGroup | None = None
         """For our own exchanges, on the CPU."""
+        self.communicators: nccl.Communicators | None = None
+        """None on a node without a GPU."""
+        self.can_heal = True
+        """False if this worker must be restarted after a failure."""
+        self.is_failing = False
+        """The script is on its way out with a status other than 0."""
         self.on_stop: Callable[[], None] = lambda: None
         self.in_function = False
         self.first_call: object = None
         self._before_teardown: dict[Callable[[], None], None] = {}
-        self._backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        self._backend = backend
         self._options = options
         self._wires: Wires | None = None
         self._old_wires: Wires | None = None
+        self._connecting: Wires | None = None
+        self._given: dict[str, str] = {}
+        self._has_explained_gloo = False
         self._pid = os.getpid()
 
     @property
@@ -74,17 +80,27 @@ class Runtime:
     def has_ended(self) -> bool:
         return self.orders is not None and self.orders.ended
 
+    @property
+    def _timeout(self) -> datetime.timedelta:
+        return self._options.get("timeout") or dist.default_pg_timeout
+
     def start(self) -> None:
         atexit.register(self._at_exit)
         if variable := os.environ.get(LINK_VARIABLE):
             self._start_under_agent(variable)
             return
+        nccl.configure(may_recover=False)
+        store: dist.Store = dist.HashStore()
+        rank, world_size = 0, 1
         if "RANK" in os.environ:
             self.generation += int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
             self.slot = int(os.environ["RANK"])
-            self._init_group()
-        else:
-            self._init_group(store=dist.HashStore(), rank=0, world_size=1)
+            store, rank, world_size = next(c10d.rendezvous("env://", timeout=self._timeout))
+            store.set_timeout(self._timeout)
+        store = dist.PrefixStore(f"generation {self.generation}", store)
+        if torch.cuda.device_count():
+            self.communicators = nccl.Communicators(store)
+        self._init_group(store, rank, world_size)
         self._meet()
 
     def tell(self, **changes: Any) -> None:
@@ -94,6 +110,41 @@ class Runtime:
     def check(self) -> None:
         if self.has_ended:
             raise Interrupted
+
+    def confirm(self) -> None:
+        """Waits for the GPUs, and raises unless all that they have computed can be trusted."""
+        if not self.communicators:
+            return
+        self.note_nccl()
+        try:
+            self.communicators.confirm()
+        except Aborted:
+            self.check()
+            raise
+
+    def connect_gpus(self, device: torch.device | None) -> None:
+        """Forms the default group's NCCL communicator, so that a lost peer cannot trap the script there.
+
+        All ranks call it, with the GPU that holds their state if there is one.
+        """
+        group = dist.group.WORLD
+        if not (group and group.size() > 1 and self.communicators and self._wires):
+            return
+        if nccl.backend_of(group):
+            if gpus.are_distinct(self.gather(gpus.identity(device) if device else "")) and device:
+                self.communicators.connect(group, device, self._wires)
+        elif device and self._backend is None and dist.get_rank() == 0 and not self._has_explained_gloo:
+            self._has_explained_gloo = True
+            say("not every rank has a GPU of its own, so collectives go through Gloo and not NCCL")
+
+    def note_nccl(self) -> None:
+        """Falls back to restarts if NCCL is in use, and this torch could not recover from it."""
+        if self.agent and self.can_heal and not nccl.reports_errors():
+            self.can_heal = not (self.communicators and self.communicators.are_in_use)
+            if not self.can_heal:
+                self.tell(heals=False)
+                if dist.get_rank() == 0:
+                    say("a failure restarts all workers, as recovering from NCCL needs torch 2.7 or newer")
 
     def join_next(self) -> None:
         """Wait at the elastic function for a generation, and form its default group."""
@@ -108,10 +159,13 @@ class Runtime:
         try:
             yield
         except BaseException as error:
-            if not (self.agent and is_lost_connection(error)):
+            if not (self.agent and self._is_consequence(error)):
                 raise
             if not (self.has_ended or isinstance(error, Interrupted)):
                 self.agent.tell(broken="".join(traceback.format_exception(error)[-4:]).rstrip())
+            if (orders := self.orders) and self.communicators and self.communicators.are_in_use:
+                # An abort hands wrong results to peers, so they should have been told to stop.
+                self.agent.wait_for(lambda: orders.ended)
             self._cut()
             self.orders = None
             _drop_frames(error)
@@ -123,8 +177,20 @@ class Runtime:
     def before_teardown(self, release: Callable[[], None]) -> None:
         self._before_teardown[release] = None
 
+    def _is_consequence(self, error: BaseException) -> bool:
+        """Tells whether a peer's loss has caused the error. After an abort, wrong numbers can cause any."""
+        if is_lost_connection(error):
+            return True
+        if self.communicators and isinstance(error, Exception) and not isinstance(error, RecoveryError):
+            try:
+                self.communicators.check()
+            except Aborted:
+                return True
+        return False
+
     def _start_under_agent(self, variable: str) -> None:
-        os.environ.update(_VARIABLES)
+        os.environ["TORCH_GLOO_LAZY_INIT"] = "0"  # Gloo's sockets must exist when we look for them.
+        nccl.configure(may_recover=True)
         if own := slate.own():
             own.equip()
         try:
@@ -132,10 +198,10 @@ class Runtime:
         except ConnectionError as error:
             raise RecoveryError(f"rc.init() {error}") from None
         agent.on_order = self._obey
-        agent.unfinished_operation = lambda: (wires := self._wires) and wires.unfinished_operation()
+        agent.unfinished_operation = self._unfinished_operation
         os.register_at_fork(after_in_child=self._in_child)
         agent.outlive_checkpoint_signal()
-        watch_gloo(lambda: self._wires)
+        watch_backends(lambda: self._wires)
         show_waits()
         while (orders := agent.next_orders()).kind is Order.FOUND:
             with self.surviving():
@@ -154,7 +220,13 @@ class Runtime:
         agent.tell(phase=Phase.OUTSIDE, generation=0, left=0)
 
     def _take_place(self, orders: Orders) -> None:
-        os.environ.update(orders.place.variables)
+        assert self.agent and self.agent.first
+        given = self._given or self.agent.first.place.variables
+        for name, value in orders.place.variables.items():
+            is_the_scripts = name.endswith("_SOCKET_IFNAME") and os.environ.get(name) != given.get(name)
+            if not is_the_scripts:
+                os.environ[name] = value
+        self._given = {**given, **orders.place.variables}
         self.generation, self.slot = orders.place.generation, orders.place.slot
         self.id = orders.place.run
         self.has_trained_before = orders.kind is not Order.FOUND or bool(orders.place.folder)
@@ -170,17 +242,31 @@ class Runtime:
             self.check()
         if os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True":
             raise RecoveryError("recovery needs torch to be installed where `reconvene` itself is")
-        store = wires.connect_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), STORE_DEADLINE)
-        store.set_timeout(self._options.get("timeout") or dist.default_pg_timeout)
-        self._init_group(
-            store=dist.PrefixStore(f"generation {self.generation}", store),
-            rank=int(os.environ["RANK"]),
-            world_size=int(os.environ["WORLD_SIZE"]),
-        )
+        store = self._connect_store(wires)
+        if torch.cuda.device_count():
+            self._watch_nccl()
+        self._init_group(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
-    def _init_group(self, **place: Any) -> None:
+    def _connect_store(self, wires: Wires) -> dist.Store:
+        store = wires.connect_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), STORE_DEADLINE)
+        store.set_timeout(self._timeout)
+        return dist.PrefixStore(f"generation {self.generation}", store)
+
+    def _watch_nccl(self) -> None:
+        interruption.install()
+        # The store is needed once more after the cut, and the script may be blocked on the first connection.
+        self._connecting = connection = Wires(self.changed)
+        self.check()
+        communicators = nccl.Communicators(self._connect_store(connection), connection)
+        with self.changed:
+            self._connecting, self.communicators = None, communicators
+            self.check()
+        communicators.watch(lambda error: self.tell(broken=error))
+
+    def _init_group(self, store: dist.Store, rank: int, world_size: int) -> None:
+        backend = self._backend or backends.choose(store, world_size)
         with _one_rank_prefix():
-            dist.init_process_group(self._backend, **place, **self._options)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, **self._options)
         self.control = dist.group.WORLD if "cpu:gloo" in dist.get_backend_config() else self.new_cpu_group()
 
     def new_cpu_group(self, timeout: datetime.timedelta | None = None) -> dist.ProcessGroup:
@@ -202,11 +288,18 @@ class Runtime:
             elif orders is self.orders and orders.stop:
                 self.on_stop()
 
+    def _unfinished_operation(self) -> object:
+        """Returns something that stays the same for as long as this rank is stuck."""
+        if (communicators := self.communicators) and communicators.is_abort_stuck:
+            return communicators
+        return (wires := self._wires) and wires.unfinished_operation()
+
     def _cut(self) -> None:
         with self.changed:
-            if wires := self._wires:
+            if self.communicators:
+                self.communicators.abort(Interrupted() if self.in_function else Aborted(peer_errors.ABORTED))
+            for wires in filter(None, (self._connecting, self._wires)):
                 wires.cut()
-                abort_nccl()
 
     def _tear_down(self) -> None:
         """No step needs a peer."""
@@ -215,11 +308,19 @@ class Runtime:
         self._release_groups()
         if not self.is_alone:
             gc.collect()  # An old DistributedDataParallel would go on hooking into the gradients.
+        if self.communicators:
+            self.communicators.wait_for_abort()
         self.tell(freeing=True)
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        self._destroy_groups()
+        self.communicators = self._connecting = None
         c10d._world.group_count = 0  # A formation that was interrupted has counted, too.
         self._old_wires, self._wires = self._wires or self._old_wires, None
+
+    def _destroy_groups(self) -> None:
+        if self.communicators:
+            self.communicators.close()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     def _release_groups(self) -> None:
         self.control = None
@@ -230,18 +331,29 @@ class Runtime:
     def _in_child(self) -> None:
         if self.agent:
             self.agent.close_in_child()
-        self.agent = self.orders = self._wires = None
+        self.agent = self.orders = self._wires = self.communicators = None
 
     def _at_exit(self) -> None:
-        """Gloo's threads can abort a process that exits with its group alive."""
-        failed = hasattr(sys, "last_value")
-        if os.getpid() == self._pid and dist.is_initialized() and (self.agent or not failed):
-            if failed and not is_lost_connection(sys.last_value or Exception()):
-                self.tell(raised=True, is_fatal=isinstance(sys.last_value, CheckpointError))
-            if failed or self.has_ended:
-                self._cut()
-            self._release_groups()
-            dist.destroy_process_group()
+        """Ends the groups, as Gloo's threads can abort a process that exits with its group alive."""
+        if os.getpid() != self._pid or not dist.is_initialized():
+            return
+        error = getattr(sys, "last_value", None)
+        if error and not self._is_consequence(error):
+            self.tell(raised=True, is_fatal=isinstance(error, CheckpointError))
+        uses_nccl = self.communicators and self.communicators.are_in_use
+        if error or self.is_failing or self.has_ended:
+            self._cut()
+            if self.communicators and not self.communicators.wait_for_abort(nccl.ABORT_DEADLINE):
+                self.tell(freeing=True)
+        elif uses_nccl:
+            gpus.synchronize()  # Peers need our part in what is still queued.
+        if error and not self.agent:
+            return  # Nothing has cut Gloo, whose end would wait for peers.
+        self._release_groups()
+        if uses_nccl:
+            threads.start_deaf("reconvene-shutdown", self._destroy_groups).join(SHUTDOWN_DEADLINE)
+        else:
+            self._destroy_groups()
 
 
 def _drop_frames(error: BaseException | None) -> None:

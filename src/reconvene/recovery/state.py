@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from reconvene.processes import progress
-from reconvene.recovery import runtime
+from reconvene.recovery import gpus, runtime
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.parts import Part
 from reconvene.recovery.process_sets import ProcessSet, name_of_part
@@ -61,8 +61,8 @@ class Holdings:
         """Its place among the script's States, in the order in which they first enter an elastic function."""
         self.lock = threading.RLock()
         """Held while a commit overwrites the snapshots, and while another thread saves them."""
-        self.captured: torch.cuda.Event | None = None
-        """Fires when the GPU has finished copying the last commit."""
+        self.captured: list[torch.cuda.Event] = []
+        """They fire when the GPUs have finished copying the last commit."""
         self.commits = 0
         self.generation = 0
         """The last in which it was healed."""
@@ -95,8 +95,8 @@ class Holdings:
         with self.lock:
             for part in () if self.sharded else self.parts.values():
                 part.capture(generation, self.commits, depth or self.depth)
-            if self.checkpoints and torch.cuda.is_initialized():
-                self.captured = torch.cuda.current_stream().record_event()
+            if self.checkpoints:
+                self.captured = gpus.record_events()
             progress.note_commit(generation, self.number, self.commits)
 
 

@@ -12,8 +12,10 @@ import contextlib
 import ctypes
 import datetime
 import fcntl
+import functools
 import json
 import os
+import select
 import socket
 import stat
 import struct
@@ -45,9 +47,6 @@ HOLDS_NO_SENDER_UP = 16 * 1024
 _TCP_INFO = struct.Struct("52xI")
 _UNSENT_BYTES = 0x894B
 
-UNLISTED_GROUPS: list[dist.ProcessGroup] = []
-"""With NCCL, and made without torch's knowledge."""
-
 
 class Wires:
     """The connections of one generation."""
@@ -75,6 +74,17 @@ class Wires:
             return build()
 
         return self._build(build_with_patient_threads, is_gloos)
+
+    def build(self, build: Callable[[], T]) -> T:
+        """Builds something whose sockets are not ours to cut. A cut only ends the wait for it."""
+        return self._build(build, lambda *_: False)
+
+    def has_hung_up(self) -> bool:
+        """Tells whether the other end has closed one of the connections."""
+        closed = select.poll()
+        for descriptor in list(self._sockets):
+            closed.register(descriptor, select.POLLRDHUP)
+        return bool(closed.poll(0))
 
     def cut(self) -> None:
         with self._changed:
@@ -137,16 +147,30 @@ class Wires:
         return result
 
 
-def watch_gloo(current: Callable[[], Wires | None]) -> None:
-    """From now on, for the user's own groups too."""
-    real = c10d.ProcessGroupGloo
+def watch_backends(current: Callable[[], Wires | None]) -> None:
+    """Builds backends through the generation's connections from now on, also for the user's groups."""
+
+    def build_gloo(wires: Wires, build: Callable[[], T], keywords: dict[str, Any]) -> T:
+        return build() if keywords.get("timeout") is None else wires.build_gloo(build, keywords["timeout"])
+
+    _watch("ProcessGroupGloo", current, build_gloo)
+    # From torch 2.15 these serve "nccl", and wait for all ranks as they are built.
+    for name in ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy"):
+        if hasattr(c10d, name):
+            _watch(name, current, lambda wires, build, _: wires.build(build))
+
+
+def _watch(
+    name: str,
+    current: Callable[[], Wires | None],
+    through: Callable[[Wires, Callable[[], Any], dict[str, Any]], Any],
+) -> None:
+    real = getattr(c10d, name)
 
     class Watched(type):
         def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
-            wires, timeout = current(), keywords.get("timeout")
-            if wires is None or timeout is None:
-                return real(*arguments, **keywords)
-            return wires.build_gloo(lambda: real(*arguments, **keywords), timeout)
+            build, wires = functools.partial(real, *arguments, **keywords), current()
+            return through(wires, build, keywords) if wires else build()
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real)
@@ -154,7 +178,7 @@ def watch_gloo(current: Callable[[], Wires | None]) -> None:
         def __getattr__(cls, name: str) -> Any:
             return getattr(real, name)
 
-    vars(c10d)["ProcessGroupGloo"] = Watched("ProcessGroupGloo", (), {})
+    vars(c10d)[name] = Watched(name, (), {})
 
 
 def reset_gloo_on_close() -> None:
@@ -164,21 +188,6 @@ def reset_gloo_on_close() -> None:
             is_gloos = os.get_inheritable(descriptor) and _receive_timeout(descriptor) > 0
             if is_gloos and not any(fcntl.ioctl(descriptor, _UNSENT_BYTES, bytes(4))):
                 _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER, len(NO_LINGER))
-
-
-def abort_nccl() -> None:
-    """All communicators in one NCCL group, as aborting them one by one can deadlock."""
-    backends = []
-    for group in [*c10d._world.pg_names, *UNLISTED_GROUPS]:
-        with contextlib.suppress(RuntimeError):
-            backend: Any = group._get_backend(torch.device("cuda"))
-            if dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL):
-                backends.append(backend)
-    if backends:
-        backends[0]._group_start()
-        for backend in reversed(backends):
-            backend.abort()
-        backends[0]._group_end()
 
 
 def _stop_preempting() -> None:

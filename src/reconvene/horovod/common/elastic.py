@@ -5,20 +5,43 @@ import copy
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from reconvene.horovod import MOST_WORKERS_VARIABLE
 from reconvene.horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 from reconvene.horovod.core import world
 from reconvene.processes.status import Phase
-from reconvene.recovery import loop, runtime
-from reconvene.recovery.errors import Interrupted
+from reconvene.recovery import interruption, loop, runtime
+from reconvene.recovery.errors import Aborted, Interrupted
 from reconvene.recovery.state import State as Ledger
 
 R = TypeVar("R")
 
 HANDOVER_PAUSE = 0.02
+
+
+@contextlib.contextmanager
+def _as_horovods_errors() -> Iterator[None]:
+    try:
+        yield
+    except (Interrupted, Aborted) as error:
+        if _has_stopped():
+            raise HostsUpdatedInterrupt from None
+        raise HorovodInternalError("the job's workers have changed") from error
+
+
+def _has_stopped() -> bool:
+    """Tells whether all ranks have stopped at one commit, by which point the GPUs had finished."""
+    agent = runtime.current().agent
+    return agent is not None and agent.status.phase in (Phase.STOPPED, Phase.SAVED)
+
+
+def _confirm() -> None:
+    """Raises if the state may hold the output of an aborted collective, which must not replace a commit."""
+    if runtime.is_started() and not _has_stopped():
+        with _as_horovods_errors():
+            runtime.current().confirm()
 
 
 class State:
@@ -47,18 +70,14 @@ class State:
             callback()
 
     def commit(self) -> None:
+        _confirm()
         self._keep()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
         """Every rank calls it equally often, and all raise at the same call."""
-        try:
+        with _as_horovods_errors():
             self._ledger.commit()
-        except Interrupted as interruption:
-            agent = runtime.current().agent
-            if agent and agent.status.phase in (Phase.STOPPED, Phase.SAVED):
-                raise HostsUpdatedInterrupt from None
-            raise HorovodInternalError("the job's workers have changed") from interruption
 
     def save(self) -> None:
         raise NotImplementedError
@@ -119,7 +138,9 @@ def run(func: Callable[..., R]) -> Callable[..., R]:
             raise TypeError(f"the first argument of {func.__name__}() must be a state, such as a TorchState")
         if world.current().subset is not None:
             raise ValueError("an elastic job cannot be limited with hvd.init(comm=...)")
-        stint: Any = functools.partial(_stint, state, lambda: func(state, *arguments, **keywords))
+        stint: Any = functools.partial(
+            _stint, state, lambda: interruption.call(func, state, *arguments, **keywords)
+        )
         stint.__code__ = getattr(func, "__code__", func)  # What tells one elastic function from another.
         result: R = loop.elastic(stint)(state._ledger)
         return result
@@ -139,6 +160,7 @@ def _stint(state: State, function: Callable[[], R], _ledger: Ledger) -> R:
                 time.sleep(HANDOVER_PAUSE)
             return function()
         except HostsUpdatedInterrupt:
+            _confirm()
             state._keep()
             run.check()
             is_reset = True  # The script has raised it itself.
@@ -174,5 +196,6 @@ def _synchronise(state: State, *, is_new: bool, is_reset: bool) -> None:
         state.sync()
     finally:
         here.stands_for_rank_0 = None
+    _confirm()
     state._keep()
     state._version = max(version, 0)

@@ -17,8 +17,9 @@ def form_of(tensor: Tensor) -> Form:
     return Form(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.device.type)
 
 
-def zeros_like(form: Form) -> Tensor:
-    return torch.zeros(form.shape, dtype=getattr(torch, form.dtype), device=form.device)
+def zeros_like(form: Form, gpu: torch.device | None) -> Tensor:
+    device = gpu if form.device == "cuda" else form.device
+    return torch.zeros(form.shape, dtype=getattr(torch, form.dtype), device=device)
 
 
 def start_reduction(lane: dist.ProcessGroup, flat: Tensor, op: Op) -> dist.Work:
@@ -53,7 +54,7 @@ def allreduce(lane: dist.ProcessGroup, request: Request, tensors: Sequence[Tenso
         if request.op is Op.Adasum:
             _adasum(lane, flat, sizes)
         else:
-            wait_limited(start_reduction(lane, flat, request.op))
+            wait_limited(start_reduction(lane, flat, request.op), flat)
         scale(flat, request.scales[1], lane.size() if request.op is Op.Average else 1)
         for (index, tensor), piece in zip(chosen.items(), flat.split(sizes), strict=True):
             # No view: autograd forbids changing one, and it would keep the others' memory.
@@ -71,7 +72,7 @@ def broadcast(lane: dist.ProcessGroup, root: int, tensors: Sequence[Tensor]) -> 
     options.rootRank = root
     results = [tensor.clone() for tensor in tensors]
     for work in [lane.broadcast([_bytes(result)], options) for result in results if result.numel()]:
-        wait_limited(work)
+        wait_limited(work, results[0])
     return results
 
 
@@ -83,7 +84,7 @@ def allgather(lane: dist.ProcessGroup, match: Match, tensors: Sequence[Tensor]) 
         if padded.numel():
             ours = tensor.new_zeros(padded.shape[1:])
             ours[: len(tensor)] = tensor
-            wait_limited(lane.allgather([[_bytes(part) for part in padded]], [_bytes(ours)]))
+            wait_limited(lane.allgather([[_bytes(part) for part in padded]], [_bytes(ours)]), ours)
         results.append(torch.cat([part[:count] for part, count in zip(padded, rows, strict=True)]))
     return results
 
@@ -121,7 +122,7 @@ def _adasum(lane: dist.ProcessGroup, flat: Tensor, sizes: list[int]) -> None:
 def _exchange(
     lane: dist.ProcessGroup, into: Tensor, out: Tensor, received: list[int], sent: list[int]
 ) -> None:
-    wait_limited(lane.alltoall_base(_bytes(into), _bytes(out), received, sent, dist.AllToAllOptions()))
+    wait_limited(lane.alltoall_base(_bytes(into), _bytes(out), received, sent, dist.AllToAllOptions()), out)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

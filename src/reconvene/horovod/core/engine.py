@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -21,7 +21,7 @@ from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.core import collectives, lanes, timeline
 from reconvene.horovod.core.negotiation import Key, Kind, Match, Negotiation, Request
 from reconvene.processes.console import say
-from reconvene.recovery import exchange
+from reconvene.recovery import exchange, gpus
 from reconvene.recovery.errors import Interrupted
 from reconvene.recovery.runtime import Runtime
 
@@ -30,6 +30,7 @@ STALL = 60.0
 # Between rounds in which every rank waits and none has news. News of our own ends it.
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
 JOIN_DEADLINE = 3.0
+_NO_GPU = contextlib.nullcontext()
 
 
 @dataclass(eq=False)
@@ -44,7 +45,11 @@ class Operation:
     results: list[Tensor] | None = None
     error: str = ""
     submitted: float = field(default_factory=time.time)
-    ready: torch.Event | None = None
+    gpu: torch.device | None = None
+    """The GPU of its tensors, or for a join the one on which to stand in."""
+    stream: torch.cuda.Stream | None = None
+    ready: torch.cuda.Event | None = None
+    """These are the stream on which the script uses its tensors, and the point at which they are written."""
 
 
 class Engine:
@@ -61,6 +66,8 @@ class Engine:
         self._serials: collections.Counter[tuple[Kind, str]] = collections.Counter()
         self._gradient_lanes: dict[str, dist.ProcessGroup] = {}
         self._standing_in: list[dist.Work] = []
+        self._stream: torch.cuda.Stream | None = None
+        """All of this engine's work on a GPU goes through it, and so runs beside the backward pass."""
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._work, name="reconvene-horovod", daemon=True)
         self._thread.start()
@@ -71,8 +78,9 @@ class Engine:
 
     def submit(self, operation: Operation) -> Operation:
         kind, name = operation.request[:2]
-        if any(tensor.is_cuda for tensor in operation.tensors):
-            operation.ready = torch.cuda.current_stream(operation.tensors[0].device).record_event()
+        if gpu := next((tensor.device for tensor in operation.tensors if tensor.is_cuda), None):
+            operation.gpu, operation.stream = gpu, torch.cuda.current_stream(gpu)
+            operation.ready = operation.stream.record_event()
         with self._changed:
             self._check()
             operation.key = Key(kind, name, self._serials[kind, name])
@@ -154,15 +162,17 @@ class Engine:
     def _carry_out(self, batch: list[Match], lane: dist.ProcessGroup) -> None:
         began = time.time()
         ours = [self._pending[match.key] if lane.rank() in match.requests else None for match in batch]
-        given = [
-            _inputs(operation) if operation else [*map(collectives.zeros_like, match.request.forms)]
-            for match, operation in zip(batch, ours, strict=True)
-            if not match.error
-        ]
-        results = self._results(batch[0], ours[0], [*itertools.chain(*given)], lane) if given else []
-        shares = _share_out(results, batch, ours)
-        for device in {result.device for result in results if result.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+        forms = [form for match in batch if not match.error for form in match.request.forms]
+        with self._on_gpu(lane, ours) if any(form.device == "cuda" for form in forms) else _NO_GPU as gpu:
+            given = [
+                _inputs(operation, gpu)
+                if operation
+                else [collectives.zeros_like(form, gpu) for form in match.request.forms]
+                for match, operation in zip(batch, ours, strict=True)
+                if not match.error
+            ]
+            results = self._results(batch[0], ours[0], [*itertools.chain(*given)], lane) if given else []
+            shares = _share_out(results, batch, ours)
         with self._changed:
             for match, operation, share in zip(batch, ours, shares, strict=True):
                 if operation:
@@ -171,24 +181,37 @@ class Engine:
                     timeline.note(match.key, operation.submitted, began)
             self._changed.notify_all()
 
+    @contextlib.contextmanager
+    def _on_gpu(self, lane: dist.ProcessGroup, ours: list[Operation | None]) -> Iterator[torch.device]:
+        """Runs the block on this engine's stream, and raises unless its results can be trusted."""
+        if self._stream is None:
+            with self._changed:
+                known = [each.gpu for each in (*ours, *self._pending.values()) if each and each.gpu]
+            device = known[0] if known else gpus.own_device("cuda")
+            self._lanes.add_gpu(lane, device)
+            self._stream = torch.cuda.Stream(device, priority=-1)
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            yield self._stream.device
+            gpus.synchronize()
+        self._lanes.check()
+
     def _results(
         self, match: Match, operation: Operation | None, tensors: list[Tensor], lane: dist.ProcessGroup
     ) -> list[Tensor]:
-        with torch.cuda.device_of(tensors[0]) if tensors else contextlib.nullcontext():
-            match match.key.kind:
-                case Kind.ALLREDUCE:
-                    return collectives.allreduce(lane, match.request, tensors)
-                case Kind.BROADCAST:
-                    return collectives.broadcast(lane, self.ranks.index(match.request.root), tensors)
-                case Kind.ALLGATHER | Kind.ALLTOALL | Kind.REDUCESCATTER:
-                    found: list[Tensor] = getattr(collectives, match.key.kind)(lane, match, tensors)
-                    return found
-                case Kind.GRADIENTS:
-                    self._open_gradients(match, operation, tensors)
-                case Kind.JOIN:
-                    self._serials.clear()  # Those that joined early have counted fewer calls.
-                    while self._standing_in:
-                        lanes.wait(self._standing_in.pop())
+        match match.key.kind:
+            case Kind.ALLREDUCE:
+                return collectives.allreduce(lane, match.request, tensors)
+            case Kind.BROADCAST:
+                return collectives.broadcast(lane, self.ranks.index(match.request.root), tensors)
+            case Kind.ALLGATHER | Kind.ALLTOALL | Kind.REDUCESCATTER:
+                found: list[Tensor] = getattr(collectives, match.key.kind)(lane, match, tensors)
+                return found
+            case Kind.GRADIENTS:
+                self._open_gradients(match, operation, tensors)
+            case Kind.JOIN:
+                self._serials.clear()  # Those that joined early have counted fewer calls.
+                while self._standing_in:
+                    lanes.wait(self._standing_in.pop())
         return []
 
     def _open_gradients(self, match: Match, operation: Operation | None, zeros: list[Tensor]) -> None:
@@ -202,10 +225,11 @@ class Engine:
         self._standing_in += [collectives.start_reduction(lane, each, match.request.op) for each in zeros]
 
 
-def _inputs(operation: Operation) -> Sequence[Tensor]:
+def _inputs(operation: Operation, gpu: torch.device | None) -> Sequence[Tensor]:
+    """Returns the operation's tensors once they are written. A model may span GPUs, but a lane has one."""
     if operation.ready:
         operation.ready.synchronize()
-    return operation.tensors
+    return [tensor.to(gpu) if tensor.is_cuda else tensor for tensor in operation.tensors]
 
 
 def _share_out(results: list[Tensor], batch: list[Match], ours: list[Operation | None]) -> list[list[Tensor]]:
@@ -217,6 +241,13 @@ def _share_out(results: list[Tensor], batch: list[Match], ours: list[Operation |
             for tensor, result in zip(operation.tensors, share, strict=True):
                 tensor.data.copy_(result)
             share[:] = operation.tensors
+        elif operation and operation.stream:
+            for index, tensor in enumerate(operation.tensors):
+                if share and tensor.is_cuda:
+                    share[index] = share[index].to(tensor.device)
+                    if tensor.device == operation.gpu:
+                        # Or the engine could reuse its memory while the script's kernels still read it.
+                        share[index].record_stream(operation.stream)
     return shares
 
 

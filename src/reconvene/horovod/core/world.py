@@ -13,7 +13,7 @@ from reconvene.horovod.core import timeline
 from reconvene.horovod.core.engine import Engine, Operation
 from reconvene.horovod.core.lanes import Lanes
 from reconvene.horovod.core.negotiation import Kind, Request
-from reconvene.recovery import alone, runtime, set_table
+from reconvene.recovery import alone, backends, runtime, set_table
 from reconvene.recovery.members import Member
 
 # A set names slots, so that it outlives its workers. None is everyone.
@@ -126,7 +126,7 @@ class World:
         if self._generation != self.run.generation:
             self._generation, self._number = self.run.generation, _inits[self.run.generation]
             _inits[self._generation] += 1
-        self._lanes = Lanes(f"horovod/{self._number}")
+        self._lanes = Lanes(f"horovod/{self._number}", self.run)
         self.run.before_teardown(self.close)
 
 
@@ -146,7 +146,7 @@ def current() -> World:
 
 def start(subset: Slots, *, is_dynamic: bool) -> World:
     global _world, _pid
-    runtime.init()
+    runtime.init(backends.GLOO)  # NCCL would start CUDA before the script has chosen its visible devices.
     if subset is not None and runtime.slot() not in subset:
         raise ValueError(f"rank {dist.get_rank()} is not among the ranks in comm={list(subset)}")
     _world, _pid = World(subset, is_dynamic=is_dynamic), os.getpid()

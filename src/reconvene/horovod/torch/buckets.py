@@ -1,7 +1,8 @@
 """One step's gradients, reduced in fused buckets while the backward pass goes on.
 
 The ranks agree on the whole step in one exchange. Its buckets then go out in a fixed order, on a lane that
-nothing else uses, so they need no more agreement.
+nothing else uses, so they need no more agreement. On a GPU they go through the engine instead, as ranks that
+use two NCCL communicators in different orders can deadlock.
 """
 
 import collections
@@ -33,9 +34,12 @@ class Bucket:
         first, sizes = parameters[0], [parameter.numel() for parameter in parameters]
         dtype = torch.float16 if as_half and first.is_floating_point() else first.dtype
         self.flat = torch.empty(sum(sizes), dtype=dtype, device=first.device)
-        self.views = [
-            piece.view(each.shape) for piece, each in zip(self.flat.split(sizes), parameters, strict=True)
-        ]
+        self.views = self.split(self.flat)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Returns a view for each parameter into a tensor like the bucket's own."""
+        pieces = flat.split([parameter.numel() for parameter in self.parameters])
+        return [piece.view(each.shape) for piece, each in zip(pieces, self.parameters, strict=True)]
 
     def gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
@@ -66,6 +70,7 @@ class Layout:
             each: index for index, bucket in enumerate(self.buckets) for each in bucket.parameters
         }
         self.forms = tuple(collectives.form_of(bucket.flat) for bucket in self.buckets)
+        self.is_on_gpu = any(bucket.flat.is_cuda for bucket in self.buckets)
         self.name = hashlib.sha256(repr([names[each] for each in self.bucket_of]).encode()).hexdigest()[:12]
 
 
@@ -120,8 +125,7 @@ class Step:
     def _matched(self, lane: dist.ProcessGroup) -> None:
         with _lock:
             self._lane = lane
-            if not any(form.device == "cuda" for form in self._layout.forms):  # We are not on their stream.
-                self._send()
+            self._send()
 
     def _send(self) -> None:
         while self._queue and (step := self._queue[0])._lane:
@@ -132,3 +136,33 @@ class Step:
                 return
             else:
                 step._works.append(collectives.start_reduction(step._lane, buckets[sent].flat, step._op))
+
+
+class GpuStep:
+    """Reduces each of a step's buckets as a named operation, once its gradients are there."""
+
+    def __init__(
+        self, layout: Layout, engine: Engine, op: Op, scales: tuple[float, float], twin: int
+    ) -> None:
+        self._layout = layout
+        self._engine = engine
+        self._request = Request(Kind.ALLREDUCE, f"gradients.{layout.name}.{twin}", (), op, scales)
+        self._missing = [len(bucket.parameters) for bucket in layout.buckets]
+        self._sent: list[tuple[Bucket, Operation]] = []
+
+    def add(self, parameter: Tensor) -> None:
+        bucket = self._layout.buckets[index := self._layout.bucket_of[parameter]]
+        with _lock, torch.no_grad():
+            self._missing[index] -= 1
+            if not self._missing[index]:
+                torch._foreach_copy_(bucket.views, bucket.gradients())
+                name, forms = f"{self._request.name}.{index}", (self._layout.forms[index],)
+                operation = Operation(self._request._replace(name=name, forms=forms), [bucket.flat])
+                self._sent.append((bucket, self._engine.submit(operation)))
+
+    def finish(self) -> None:
+        """Waits for the results and makes them the gradients, once every parameter is added."""
+        for bucket, operation in self._sent:
+            (result,) = self._engine.wait(operation)
+            with torch.no_grad():
+                torch._foreach_copy_(bucket.gradients(), bucket.split(result))

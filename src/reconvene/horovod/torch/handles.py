@@ -41,13 +41,14 @@ def start(
     name: str | None,
     where: ProcessSet,
     in_place: bool = False,
+    gpu: torch.device | None = None,
     **details: Any,
 ) -> Pending:
     engine = world.current().engine(where.slots, kind)
     request = Request(kind, name or "", tuple(map(collectives.form_of, tensors)), **details)
     if request.op is Op.Adasum and (where.slots is not None or len(engine.ranks).bit_count() != 1):
         raise ValueError("Adasum needs the global process set, with a size that is a power of two")
-    return Pending(engine, engine.submit(Operation(request, tensors, in_place)))
+    return Pending(engine, engine.submit(Operation(request, tensors, in_place, gpu=gpu)))
 
 
 def checked(kind: Kind, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

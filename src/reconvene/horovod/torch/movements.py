@@ -138,8 +138,12 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Stands in with zeros in the others' allreduces until all have joined. Returns the last that did."""
-    began, pending = time.monotonic(), handles.start(Kind.JOIN, [], None, global_process_set)
+    """Stands in with zeros in the others' allreduces until all have joined. Returns the last that did.
+
+    Zeros for GPU tensors are made on the GPU that this rank has used, or before that on `device`.
+    """
+    gpu = torch.device("cuda", device) if device >= 0 else None
+    began, pending = time.monotonic(), handles.start(Kind.JOIN, [], None, global_process_set, gpu=gpu)
     pending.wait()
     assert pending.operation.match
     # All are let go together, so the last has waited the shortest. That needs no common clock.

@@ -12,7 +12,7 @@ from reconvene.horovod.common.process_sets import ProcessSet
 from reconvene.horovod.core import world
 from reconvene.horovod.core.negotiation import Kind, Op
 from reconvene.horovod.torch import reductions
-from reconvene.horovod.torch.buckets import Layout, Step
+from reconvene.horovod.torch.buckets import GpuStep, Layout, Step
 from reconvene.horovod.torch.compression import Compression
 
 _made: collections.Counter[object] = collections.Counter()
@@ -52,7 +52,7 @@ class Reducer:
         self._generation = 0
         self._passes: dict[Tensor, int] = {}
         self._started: dict[Tensor, Callable[[], Tensor] | None] = {}
-        self._step: Step | None = None
+        self._step: Step | GpuStep | None = None
 
     @property
     def is_in_flight(self) -> bool:
@@ -146,7 +146,8 @@ class Reducer:
         if parameter in self._layout.bucket_of:
             if self._step is None:
                 engine = world.current().engine(self._where.slots, "DistributedOptimizer")
-                self._step = Step(self._layout, engine, self._op, self._scales, self._twin or 0)
+                kind = GpuStep if self._layout.is_on_gpu else Step
+                self._step = kind(self._layout, engine, self._op, self._scales, self._twin or 0)
             self._started[parameter] = None
             self._step.add(parameter)
         else:

@@ -13,12 +13,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import torch
 from msgspec.structs import replace
 
 from reconvene.processes import liveness, signal_guard, threads
 from reconvene.processes.console import say
 from reconvene.processes.status import Verdict
+from reconvene.recovery import gpus
 from reconvene.recovery.checkpoint import catalog, lease, ownership
 from reconvene.recovery.checkpoint.checkpoints import Checkpoints
 from reconvene.recovery.checkpoint.folder import FULL, Contents, Folder
@@ -165,7 +165,7 @@ class LastSave:
                 f"commit {commit}" if EVERYONE in snapshots else f"{', '.join(snapshots)} of commit {commit}"
             )
             say(f"saving {what} in {folder.storage}, {occasion}")
-            with _beside_training(self._holdings.captured):
+            with gpus.side_streams(self._holdings.captured):
                 values = {
                     (part, name): record._replace(tensors=[tensor.cpu() for tensor in record.tensors])
                     for part, snapshot in snapshots.items()
@@ -233,14 +233,3 @@ def _renewed(turns: LeaseFiles, turn: Tenure) -> Iterator[None]:
         is_over.set()
         with writing, contextlib.suppress(OSError, LeaseLost):  # A turn that is not released runs out.
             turns.renew(turn, release=True)
-
-
-@contextlib.contextmanager
-def _beside_training(captured: torch.cuda.Event | None) -> Iterator[None]:
-    """Uses a CUDA stream of its own, as the training's may be blocked in a collective with a dead peer."""
-    if captured is None:
-        yield
-        return
-    captured.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream(captured.device)):
-        yield

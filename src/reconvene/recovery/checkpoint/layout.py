@@ -134,11 +134,7 @@ class StoredPart:
         wanted = [name for name in values if name in part.values or not _was_stateful(values[name].skeleton)]
         saved = self.read(wanted, dict(_shardings(self._name, part)))
         for name, record in saved.items():
-            devices = values[name].devices
-            usable = {kind for kind in set(devices) - {"cpu"} if torch.get_device_module(kind).is_available()}
-            for number, device in enumerate(devices):
-                if device in usable and not records.is_sharded(record.tensors[number]):
-                    record.tensors[number] = record.tensors[number].to(device)
+            record.tensors[:] = part.move_to_own_devices(name, record.tensors, values[name].devices)
         part.restore(saved, from_disk=True)
 
     def read(self, names: Collection[str], shards: Mapping[str, Tensor]) -> dict[str, Record]:

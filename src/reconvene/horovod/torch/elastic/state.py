@@ -1,8 +1,10 @@
 """`TorchState`, and the handlers that save, restore and synchronise what it holds."""
 
+import io
 from collections.abc import Iterable
 from typing import Any
 
+import cloudpickle
 import torch
 
 from reconvene.horovod.common.elastic import ObjectState
@@ -11,7 +13,7 @@ from reconvene.horovod.core import world
 from reconvene.horovod.torch import basics, movements
 from reconvene.horovod.torch.elastic.sampler import ElasticSampler
 from reconvene.horovod.torch.functions import broadcast_object
-from reconvene.recovery import entries, healing
+from reconvene.recovery import entries, gpus, healing
 from reconvene.recovery.parts import Part
 
 
@@ -91,7 +93,7 @@ class TorchState(ObjectState):
         handlers = {name: handler for name, value in values.items() if (handler := _handler_for(value))}
         vars(self).update({name: values.pop(name) for name in handlers}, _handlers=handlers)
         self._handlers: dict[str, StateHandler]
-        super().__init__(broadcast_object, basics.rank, **values)
+        super().__init__(_broadcast_to_own_device, basics.rank, **values)
 
     def save(self) -> None:
         for handler in self._handlers.values():
@@ -115,6 +117,19 @@ class TorchState(ObjectState):
 
     def _not_to_copy(self) -> Iterable[object]:
         return [handler.value for handler in self._handlers.values()]
+
+
+def _broadcast_to_own_device(values: dict[str, Any]) -> Any:
+    """Broadcasts values. Plain pickling would put their tensors on the GPU with the root's number."""
+    if basics.rank() == movements.real_root(0, global_process_set):
+        torch.save(values, file := io.BytesIO(), pickle_module=cloudpickle)
+        broadcast_object(file.getvalue())
+        return values
+
+    def place(storage: torch.UntypedStorage, location: str) -> object:
+        return storage.to(device=gpus.own_device(torch.device(location).type))
+
+    return torch.load(io.BytesIO(broadcast_object(None)), map_location=place, weights_only=False)  # type: ignore[arg-type]
 
 
 def _handler_for(value: object) -> StateHandler | None:

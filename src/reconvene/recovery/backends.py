@@ -1,0 +1,25 @@
+"""Chooses the default group's backend for a script that names none."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from reconvene.recovery import gpus
+
+GLOO = "gloo"
+GLOO_AND_NCCL = "cpu:gloo,cuda:nccl"
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+def choose(store: dist.Store, world_size: int) -> str:
+    """Adds NCCL if every rank can have a GPU of its own. All ranks call it, and get the same answer."""
+    votes = dist.PrefixStore("reconvene/backend", store)
+    count = torch.cuda.device_count() if dist.is_nccl_available() else 0  # This does not start CUDA.
+    # A scheduler may show each rank other GPUs. Those that see the same ones have to share them out.
+    view = "/".join([gpus.host_id(), *(os.environ.get(name, "") for name in _VISIBLE_DEVICES)])
+    if not count or votes.add(view, 1) > count:
+        votes.compare_set("choice", "", GLOO)
+    elif votes.add("ranks with a GPU", 1) == world_size:
+        votes.compare_set("choice", "", GLOO_AND_NCCL)
+    return votes.get("choice").decode()

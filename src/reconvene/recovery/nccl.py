@@ -1,0 +1,249 @@
+"""Ends a generation's NCCL communicators, and tells which results can still be trusted.
+
+NCCL's rules differ from Gloo's. A collective only queues a kernel, and an abort makes that kernel end as if
+it had worked, with wrong output. It also releases the kernels of its peers, who may not yet know that
+anything has happened. So a rank leaves a mark in the store before it aborts, and a result counts only if the
+GPU has finished it and the store then has no mark. A store that is gone counts as marked.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from reconvene.processes import peer_errors, threads
+from reconvene.recovery import gpus, interruption
+from reconvene.recovery.errors import Aborted
+from reconvene.recovery.wires import Wires
+
+POLL_EVERY = 0.1
+# How long a GPU has to finish its work before that counts as stuck, and how long peers have to find out so.
+GRACE = 0.025
+MARK_DEADLINE = 2.0
+# After this long the agent is told that an abort is stuck.
+ABORT_DEADLINE = 15.0
+_MARK = "reconvene/aborted"
+
+# torch's watchdog still finds errors and timeouts, but leaves the rest to us.
+_WHEN_RECOVERING = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_DEFAULTS_WHEN_RECOVERING = {
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # Otherwise it keeps asking a store that is gone, and sleeps for a minute after each error.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
+# The watchdog ends the process without first aborting, which would release wrong results.
+_OTHERWISE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
+
+
+def reports_errors() -> bool:
+    """Tells whether this torch lets us ask a communicator for its error, as releases from 2.7 do."""
+    return not dist.is_nccl_available() or hasattr(dist.ProcessGroupNCCL, "get_error")
+
+
+def configure(*, may_recover: bool) -> None:
+    """Sets the variables that torch reads whenever it builds an NCCL backend."""
+    if may_recover and reports_errors():
+        os.environ.update(_WHEN_RECOVERING)
+        for name, value in _DEFAULTS_WHEN_RECOVERING.items():
+            os.environ.setdefault(name, value)
+    else:
+        os.environ.update(_OTHERWISE)
+
+
+def backend_of(group: dist.ProcessGroup) -> Any:
+    """Returns the group's backend for GPUs, of whatever class, or None if that is Gloo or missing."""
+    try:
+        backend = group._get_backend(torch.device("cuda"))
+    except RuntimeError:
+        return None
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+    return None if isinstance(backend, dist.ProcessGroupGloo) else backend
+
+
+def new_backend(group: dist.ProcessGroup, store: dist.Store, device: torch.device) -> Any:
+    """Builds an NCCL backend on one GPU, for a group that torch does not know of."""
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options._timeout = dist.default_pg_timeout
+    # From torch 2.16 it connects as it is built, and would otherwise guess the device.
+    bound = [device] if kind.__name__ == "ProcessGroupNCCL2" else []
+    return kind(dist.PrefixStore("nccl", store), group.rank(), group.size(), options, *bound)
+
+
+class Communicators:
+    """This rank's NCCL communicators in one generation."""
+
+    def __init__(self, store: dist.Store, connection: Wires | None = None) -> None:
+        """`connection` is the store's. Without an agent there is none, and the store may end before us."""
+        self._store = store
+        self._connection = connection
+        self._unlisted: list[Any] = []
+        self._confirmed = 0
+        self._is_ending = threading.Event()
+        self._has_ended = threading.Event()
+        self._abort_began = 0.0
+
+    @property
+    def backends(self) -> list[Any]:
+        return [*filter(None, map(backend_of, list(c10d._world.pg_names))), *self._unlisted]
+
+    @property
+    def are_in_use(self) -> bool:
+        return torch.cuda.is_initialized() and bool(self.backends)
+
+    @property
+    def have_unconfirmed_work(self) -> bool:
+        """Tells whether a collective has been queued since `confirm` last succeeded."""
+        return self.are_in_use and self._launched() != self._confirmed
+
+    @property
+    def is_abort_stuck(self) -> bool:
+        is_running = self._is_ending.is_set() and not self._has_ended.is_set()
+        return is_running and time.monotonic() > self._abort_began + ABORT_DEADLINE
+
+    def add(self, backend: Any) -> None:
+        """Takes in a backend that was made without torch's knowledge."""
+        self._unlisted.append(backend)
+
+    def remove(self, backend: Any) -> None:
+        """Shuts down a backend that was added, once no peer uses it."""
+        if backend in self._unlisted:
+            self._unlisted.remove(backend)
+            (getattr(backend, "shutdown", None) or backend._shutdown)()
+
+    def close(self) -> None:
+        """Shuts down all backends that were added, and stops watching."""
+        for backend in self._unlisted[::-1]:
+            self.remove(backend)
+        self._is_ending.set()
+        self._has_ended.set()
+
+    def connect(self, group: dist.ProcessGroup, device: torch.device, wires: Wires) -> None:
+        """Forms the group's communicator in a thread that can be left behind, as nothing wakes NCCL there."""
+        backend = backend_of(group)
+
+        def form() -> None:
+            try:
+                with torch.cuda.device(device):
+                    group.allreduce([torch.zeros(1, device=device)]).wait()
+            finally:
+                if self._is_ending.is_set():  # The abort may have come too early to find it.
+                    self._has_ended.wait(ABORT_DEADLINE)
+                    _abort(backend)
+
+        wires.build(form)
+
+    def confirm(self) -> None:
+        """Waits for the GPUs, and raises Aborted unless all that they have computed can be trusted."""
+        launched = self._launched()
+        gpus.synchronize()
+        self.check()
+        self._confirmed = launched
+
+    def check(self) -> None:
+        """Raises Aborted unless what the GPUs have finished so far can be trusted."""
+        if not self.are_in_use:
+            return
+        if error := self._error():
+            raise Aborted(error)
+        if self._is_ending.is_set() or self._is_marked():
+            raise Aborted(peer_errors.ABORTED)
+
+    def watch(self, on_error: Callable[[str], None]) -> None:
+        """Reports the first error or timeout of a communicator, from another thread."""
+
+        def poll() -> None:
+            while not self._is_ending.wait(POLL_EVERY):
+                if (error := self._error()) and not self._is_ending.is_set():
+                    on_error(error)
+                    self._mark()  # The script's next call may make torch abort by itself.
+                    return
+
+        threads.start_deaf("reconvene-nccl-errors", poll)
+
+    def abort(self, interrupt_with: BaseException | None) -> None:
+        """Starts to abort all of them. If that spoils a result, the script is interrupted with this error."""
+        if not self._is_ending.is_set():
+            self._abort_began = time.monotonic()
+            self._is_ending.set()
+            threads.start_deaf("reconvene-nccl-abort", lambda: self._abort_all(interrupt_with))
+
+    def wait_for_abort(self, seconds: float | None = None) -> bool:
+        """Returns whether the abort is over. Without a limit here, the agent keeps the deadline."""
+        return self._has_ended.wait(seconds)
+
+    def _abort_all(self, error: BaseException | None) -> None:
+        try:
+            if not (error and self.are_in_use):
+                self._mark_and_abort()
+                return
+            with interruption.holding_main_thread() as interrupt:
+                launched = self._launched()
+                if self._is_gpu_stuck() and launched != self._confirmed:
+                    interrupt(error)
+                time.sleep(GRACE)
+                self._mark_and_abort()
+                if self._launched() != launched:  # A backward pass queues collectives from its own thread.
+                    interrupt(error)
+        finally:
+            if self._connection:
+                self._connection.cut()
+                self._connection.release()
+            self._has_ended.set()
+
+    def _mark_and_abort(self) -> None:
+        if self.are_in_use:
+            self._mark()
+        # All at once, as an abort waits for the whole GPU, and so for the kernels of other communicators.
+        aborts = [
+            threads.start_deaf("reconvene-nccl-abort", lambda backend=backend: _abort(backend))  # type: ignore[misc]
+            for backend in self.backends
+        ]
+        for thread in aborts:
+            thread.join()
+
+    def _is_gpu_stuck(self) -> bool:
+        try:
+            events = gpus.record_events()
+            time.sleep(GRACE)
+            return not all(event.query() for event in events)
+        except RuntimeError:  # CUDA has failed, or the script is capturing a graph.
+            return True
+
+    def _launched(self) -> int:
+        return sum(backend._get_sequence_number_for_group() for backend in self.backends)
+
+    def _error(self) -> str:
+        errors = {each.get_error().name for each in self.backends if hasattr(each, "get_error")} - {"SUCCESS"}
+        if not errors:
+            return ""
+        return peer_errors.NCCL_TIMED_OUT if "TIMEOUT" in errors else peer_errors.NCCL_FAILED
+
+    def _is_marked(self) -> bool:
+        if self._connection and self._connection.has_hung_up():  # Asking would make torch log a stack.
+            return True
+        try:
+            return bool(self._store.add(_MARK, 0))
+        except RuntimeError:
+            return self._connection is not None
+
+    def _mark(self) -> None:
+        def mark() -> None:
+            with contextlib.suppress(RuntimeError):  # A store that is gone needs none.
+                self._store.add(_MARK, 1)
+
+        if not (self._connection and self._connection.has_hung_up()):
+            threads.start_deaf("reconvene-nccl-mark", mark).join(MARK_DEADLINE)
+
+
+def _abort(backend: Any) -> None:
+    # A communicator that has failed may say so once more. If its kernels are left, the teardown is stuck.
+    with contextlib.suppress(RuntimeError):
+        backend.abort()
