@@ -1,5 +1,7 @@
 """What only NCCL itself can show. tests/recovery/test_nccl.py has the rest."""
 
+import pytest
+
 
 def test_a_loss_while_the_communicator_forms_costs_no_survivor(run):
     job = run(3, "--max-restarts=2", text="""
@@ -61,6 +63,43 @@ def test_kills_in_the_middle_of_large_collectives_leave_exact_sums_and_no_memory
     assert len(job.events("start")) == 3 + 5, job
     seen = [each for each in job.events("enter") if each["RANK"] == "0"]
     assert seen[-1]["held"] <= seen[1]["held"] and seen[-1]["files"] <= seen[1]["files"] + 4, seen
+
+
+@pytest.mark.parametrize(
+    "blocked_in",
+    [
+        "torch.cuda.empty_cache()",
+        "torch.special.bessel_j0(state.value); torch.sort(state.value)",
+        "while True: state.value.add_(1)",
+    ],
+    ids=["freeing memory", "loading a kernel", "a full queue"],
+)
+def test_a_rank_that_is_blocked_inside_the_driver_is_freed(run, blocked_in):
+    job = run(2, "--max-restarts=1", text=f"""
+        import gpu
+        kit.record(event="start")
+        gpu.init()
+
+        @rc.elastic
+        def train(state):
+            dist.all_reduce(state.value)
+            state.commit()
+            if rc.generation() == 1 and kit.rank() == 0:
+                kit.wait_for("queued")
+                time.sleep(0.5)  # Nothing shows when the other is inside the driver.
+                die()
+            if rc.generation() == 1:
+                torch.empty(10**8, device=gpu.DEVICE)
+                dist.all_reduce(state.value)
+                kit.touch("queued")
+                {blocked_in}
+                state.commit()
+            kit.record(event="end", values=list(set(state.value.tolist())))
+
+        train(rc.State(value=torch.ones(1000, device=gpu.DEVICE)))
+        """).ends_with(0)  # fmt: skip
+    assert [each["values"] for each in job.events("end")] == [[4]] * 2
+    assert len(job.events("start")) == 3, job
 
 
 def test_a_worker_recovers_from_a_collective_in_a_cuda_graph(run):

@@ -188,23 +188,26 @@ class Group(dist.ProcessGroup):
         self.communicator.shutdown()
 
 
-class Stream:
-    """It serves as an event too, for what was queued when it was made."""
-
-    def __init__(self, device=None):
-        self.device = torch.device("cuda", 0) if device is None else device
-        self._pending = set(_awaited) if self.device.index == OWN_DEVICE else set()
+class Event:
+    def __init__(self, device):
+        self.device = device
+        self._pending = set(_awaited) if device.index == OWN_DEVICE else set()
 
     def synchronize(self):
         for done in self._pending:
             done.wait()
             _awaited.discard(done)
 
-    def query(self):
-        return all(done.is_set() for done in self._pending)
+
+class Stream:
+    def __init__(self, device=None):
+        self.device = torch.device("cuda", 0) if device is None else device
 
     def record_event(self):
-        return self
+        return Event(self.device)
+
+    def synchronize(self):
+        self.record_event().synchronize()
 
 
 class InStreamOrder(TorchFunctionMode):
@@ -241,5 +244,5 @@ def install():
     _show_to_reconvene(torch.cuda, "device_count", lambda: 8)
     _show_to_reconvene(torch.cuda, "current_stream", Stream)
     _show_to_reconvene(torch.cuda, "stream", contextlib.nullcontext)
-    torch.cuda.Stream = type("SideStream", (), {"__init__": lambda *_: None})
+    torch.cuda.Stream = Stream
     InStreamOrder().__enter__()

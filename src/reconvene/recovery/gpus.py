@@ -16,15 +16,20 @@ def in_use() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if has_context(index)]
 
 
+def current_streams() -> list[torch.cuda.Stream]:
+    """Returns the calling thread's stream on each GPU that is in use."""
+    return [torch.cuda.current_stream(device) for device in in_use()]
+
+
 def synchronize() -> None:
     """Waits for what the calling thread has queued on each GPU."""
-    for device in in_use():
-        torch.cuda.current_stream(device).synchronize()
+    for stream in current_streams():
+        stream.synchronize()
 
 
 def record_events() -> list[torch.cuda.Event]:
     """Returns events that fire when each GPU has done what the calling thread has queued so far."""
-    return [torch.cuda.current_stream(device).record_event() for device in in_use()]
+    return [stream.record_event() for stream in current_streams()]
 
 
 @contextlib.contextmanager

@@ -86,6 +86,9 @@ class Communicators:
         self._connection = connection
         self._unlisted: list[Any] = []
         self._confirmed = 0
+        """How many collectives had been queued when `confirm` last succeeded."""
+        self._streams: list[torch.cuda.Stream] = []
+        """The script's, when it last called that."""
         self._is_ending = threading.Event()
         self._has_ended = threading.Event()
         self._abort_began = 0.0
@@ -142,8 +145,9 @@ class Communicators:
 
     def confirm(self) -> None:
         """Waits for the GPUs, and raises Aborted unless all that they have computed can be trusted."""
-        launched = self._launched()
-        gpus.synchronize()
+        launched, self._streams = self._launched(), gpus.current_streams()
+        for stream in self._streams:
+            stream.synchronize()
         self.check()
         self._confirmed = launched
 
@@ -185,10 +189,10 @@ class Communicators:
                 self._mark_and_abort()
                 return
             with interruption.holding_main_thread() as interrupt:
-                launched = self._launched()
-                if self._is_gpu_stuck() and launched != self._confirmed:
+                launched, began = self._launched(), time.monotonic()
+                if launched != self._confirmed and self._is_gpu_stuck():
                     interrupt(error)
-                time.sleep(GRACE)
+                time.sleep(max(0, began + 2 * GRACE - time.monotonic()))
                 self._mark_and_abort()
                 if self._launched() != launched:  # A backward pass queues collectives from its own thread.
                     interrupt(error)
@@ -210,12 +214,17 @@ class Communicators:
             thread.join()
 
     def _is_gpu_stuck(self) -> bool:
-        try:
-            events = gpus.record_events()
-            time.sleep(GRACE)
-            return not all(event.query() for event in events)
-        except RuntimeError:  # CUDA has failed, or the script is capturing a graph.
-            return True
+        """Waits in a thread that can be left behind, as any call of CUDA may block until the abort."""
+        has_finished = threading.Event()
+
+        def wait() -> None:
+            with contextlib.suppress(RuntimeError):  # CUDA has failed, or the script is capturing a graph.
+                for stream in self._streams or gpus.current_streams():
+                    stream.synchronize()
+                has_finished.set()
+
+        threads.start_deaf("reconvene-nccl-probe", wait)
+        return not has_finished.wait(GRACE)
 
     def _launched(self) -> int:
         return sum(backend._get_sequence_number_for_group() for backend in self.backends)
