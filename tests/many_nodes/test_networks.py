@@ -7,12 +7,29 @@ import pytest
 from tests.support import ROOT
 
 
-def assert_one_group(jobs, interfaces, master):
+def assert_one_group(jobs, interfaces, master, *, for_nccl=False):
     records = [job.ends_with(0).records()[0] for job in jobs]
     assert {record["total"] for record in records} == {sum(range(len(jobs) + 1))}
     assert [record["GLOO_SOCKET_IFNAME"] for record in records] == interfaces
-    assert [record["NCCL_SOCKET_IFNAME"] for record in records] == [f"={name}" for name in interfaces]
+    of_nccl = [f"={name}" if for_nccl else None for name in interfaces]
+    assert [record.get("NCCL_SOCKET_IFNAME") for record in records] == of_nccl
     assert {record["MASTER_ADDR"] for record in records} == {master}
+
+
+def test_nccl_is_given_an_interface_only_on_a_node_that_asks_for_one(network, static, write):
+    write("nccl.conf", "NCCL_SOCKET_IFNAME=ib0\n")
+    a, b, c = network.hosts("ABC")
+    ways = [
+        (a, [], {}),
+        (b, [f"--local-addr={b.address}"], {}),
+        (c, [f"--local-addr={c.address}"], {"NCCL_CONF_FILE": "nccl.conf"}),
+    ]
+    jobs = [
+        static(a.address, 3, rank, *flags, on=host, env=env) for rank, (host, flags, env) in enumerate(ways)
+    ]
+    records = [job.ends_with(0).records()[0] for job in jobs]
+    assert [record.get("NCCL_SOCKET_IFNAME") for record in records] == [None, "=eth0", None]
+    assert [record["GLOO_SOCKET_IFNAME"] for record in records] == ["eth0"] * 3
 
 
 @pytest.mark.slow
@@ -64,7 +81,7 @@ def test_local_addr_chooses_another_network(network, c10d):
         host.learn("B", "10.99.0.2")
     addresses = {a: "10.99.0.1", b: "B"}
     jobs = [c10d(a.address, 2, f"--local-addr={addresses[h]}", script="all_reduce.py", on=h) for h in hosts]
-    assert_one_group(jobs, ["fast0"] * 2, "10.99.0.1")
+    assert_one_group(jobs, ["fast0"] * 2, "10.99.0.1", for_nccl=True)
 
 
 @pytest.mark.slow

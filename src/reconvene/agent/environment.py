@@ -34,8 +34,7 @@ _HOROVODS = tuple(
         *("GLOO_RENDEZVOUS_ADDR", "GLOO_RENDEZVOUS_PORT"),
     )
 )
-# Without the `=`, NCCL takes the name as a prefix.
-_INTERFACE_FORMATS = {"GLOO_SOCKET_IFNAME": "{}", "TP_SOCKET_IFNAME": "{}", "NCCL_SOCKET_IFNAME": "={}"}
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 class Environment:
@@ -46,10 +45,7 @@ class Environment:
         on_host = config.workers_on_host or config.first_local_rank + config.workers
         self._is_horovod = config.horovod_host is not None
         self._devices = inherited.get("CUDA_VISIBLE_DEVICES")
-        chosen = {name for name in _INTERFACE_FORMATS if inherited.get(name)} | _chosen_in_nccl_files(
-            inherited
-        )
-        self._interfaces = {name: form for name, form in _INTERFACE_FORMATS.items() if name not in chosen}
+        self._interfaces = _interface_formats(config, inherited)
         self.per_worker = [
             *_PER_WORKER,
             *self._interfaces,
@@ -107,10 +103,20 @@ class Environment:
         return {name: str(value) for name, value in values.items()}
 
 
-def _chosen_in_nccl_files(inherited: Mapping[str, str]) -> set[str]:
-    """A variable of ours would override these."""
-    for path in (inherited.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+def names_nccl_interface(variables: Mapping[str, str]) -> bool:
+    """Tells whether the user has chosen one, in the variable or in a file that ours would override."""
+    for path in (variables.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if re.search(rb"^NCCL_SOCKET_IFNAME=", file.read(), re.MULTILINE):
-                return {"NCCL_SOCKET_IFNAME"}
-    return set()
+                return True
+    return bool(variables.get(NCCL_INTERFACE))
+
+
+def _interface_formats(config: Config, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that are to name the job's interface, each with the format of its value."""
+    formats = {name: "{}" for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if not inherited.get(name)}
+    # Unlike Gloo, NCCL finds a network without the host's name, and often a faster one than the agents'.
+    is_wanted = config.rendezvous.local_address or config.rendezvous.confined
+    if is_wanted and not names_nccl_interface(inherited):
+        formats[NCCL_INTERFACE] = "={}"  # Without the `=`, NCCL takes the name as a prefix.
+    return formats

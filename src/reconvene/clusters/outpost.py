@@ -19,6 +19,7 @@ import psutil
 from reconvene.agent import single
 from reconvene.agent.agent import Agent
 from reconvene.agent.config import Config
+from reconvene.agent.environment import NCCL_INTERFACE, names_nccl_interface
 from reconvene.agent.output import Output
 from reconvene.agent.worker import Worker
 from reconvene.clusters.mission import SILENCE, Mission, Progress
@@ -100,7 +101,8 @@ def _move_in(mission: Mission) -> None:
         if not (present := [name for name in mission.interfaces if name in psutil.net_if_addrs()]):
             raise UsageError(f"it has no interface {' or '.join(mission.interfaces)}")
         os.environ.update(dict.fromkeys(["HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME"], present[0]))
-        os.environ["NCCL_SOCKET_IFNAME"] = ",".join(mission.interfaces)
+        if not names_nccl_interface(os.environ):
+            os.environ[NCCL_INTERFACE] = ",".join(mission.interfaces)
 
 
 def _messages(lifeline: int) -> Iterator[dict[str, Any]]:
