@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from reconvene.agent.config import Form, Streams
+from reconvene.agent.environment import Environment
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.main import main
 from reconvene.cli.run import configure
@@ -258,8 +259,9 @@ def test_empty_addresses_are_unset_and_a_filter_that_hides_all_is_remarked_on():
 def test_a_bad_variable_is_named():
     with pytest.raises(UsageError, match="PET_STANDALONE='perhaps': expected true or false"):
         config("s.py", PET_STANDALONE="perhaps")
-    with pytest.raises(UsageError, match="needs 2 entries in CUDA_VISIBLE_DEVICES, which has 1"):
-        config("--virtual-local-rank --nproc-per-node=2 s.py", CUDA_VISIBLE_DEVICES="3")
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        with pytest.raises(UsageError, match=f"needs 2 entries in {name}, .* but it has 1"):
+            Environment(config("--virtual-local-rank --nproc-per-node=2 s.py"), {name: "3"})
 
 
 def test_the_manual_names_every_flag():

@@ -70,6 +70,51 @@ def test_each_gpu_gets_one_worker_whose_local_rank_finds_it(variables, workers, 
 
 
 @pytest.mark.parametrize(
+    ("asked", "visible", "workers", "first_local_rank"),
+    [
+        ("SLURM_TRES_PER_TASK=gres/gpu=1", "0", 1, 0),
+        ("SLURM_TRES_PER_TASK=cpu=8,gres/gpu:h100=2", "0,1", 2, 0),
+        ("SLURM_TRES_PER_TASK=gres/gpu:2,cpu:8", "0,1", 2, 0),
+        ("SLURM_TRES_PER_TASK=gres/gpu:1g.10gb:1", "0", 1, 0),
+        ("SLURM_TRES_PER_TASK=cpu=8", "0,1,2,3", 1, 2),
+        ("SLURM_TRES_PER_TASK=gres/gpumem=8,gres/gpu:h100=0", "0,1,2,3", 1, 2),
+        ("SLURM_TRES_BIND=gres/gpu:per_task:2", "4,5", 2, 0),
+        ("SLURM_TRES_BIND=gres/nic:none+gres/gpu:verbose,map:0,1,2,3", "2", 1, 0),
+        ("SLURM_TRES_BIND=gres/nic:closest", "0,1,2,3", 1, 2),
+        ("SLURM_TRES_BIND=gres/gpu:verbose,none+gres/nic:closest SLURM_GPUS_PER_TASK=1", "0,1,2,3", 1, 2),
+        ("SLURM_TRES_BIND=gres/gpu:closest", "2", 1, 0),
+        ("SLURM_TRES_BIND=gres/gpu:closest", "4,5", 2, 0),
+        ("SLURM_TRES_BIND=gres/gpu:closest", "4,5,6,7", 1, 2),
+        ("SLURM_GPU_BIND=verbose,closest", "0,1,2,3,4,5,6,7", 1, 2),
+    ],
+)
+@pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"])
+def test_slurms_bindings_of_four_tasks_to_eight_gpus(name, asked, visible, workers, first_local_rank):
+    variables = dict(word.split("=", 1) for word in asked.split())
+    made = config(**FOUR_TASKS, **variables, **{name: visible}, SLURM_GPUS_ON_NODE="8")
+    assert (made.workers, made.first_local_rank) == (workers, first_local_rank)
+
+
+def test_tasks_that_cannot_tell_their_gpu_from_a_neighbours_are_refused_unless_the_user_counts():
+    shared = {"SLURM_GPUS_ON_NODE": "4", "SLURM_GPU_BIND": "closest", "CUDA_VISIBLE_DEVICES": "2,3"}
+    with pytest.raises(UsageError, match="4 tasks the same 2 GPUs; give srun --gpu-bind=single:1"):
+        config(**FOUR_TASKS, **shared)
+    assert config("--nproc-per-node=1", **FOUR_TASKS, **shared).workers == 1
+
+
+def test_virtual_local_ranks_need_a_gpu_for_each_task_of_the_host(launch, port):
+    def start(devices):
+        flags = ("--virtual-local-rank", f"--master-port={port}", "--no-python", "sh", "-c")
+        tasks = {"PMI_SIZE": "2", "MPI_LOCALNRANKS": "2", "CUDA_VISIBLE_DEVICES": devices}
+        places = [{"PMI_RANK": rank, "MPI_LOCALRANKID": rank} for rank in "01"]
+        return [launch(*flags, "echo $LOCAL_RANK $CUDA_VISIBLE_DEVICES", env=tasks | each) for each in places]
+
+    for job in start("5"):
+        assert "needs 2 entries in CUDA_VISIBLE_DEVICES" in job.ends_with(2).err
+    assert [job.ends_with(0).out for job in start("5,3")] == ["0 5\n", "0 3\n"]
+
+
+@pytest.mark.parametrize(
     "variables",
     [
         {"SLURM_STEP_NODELIST": ""},

@@ -184,6 +184,7 @@ def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm,
     env = {"CHECKPOINTS": "checkpoints", "VERBOSE": "1", "PAUSE": "0.05"}
     submit("sbatch", "--nodes=2", "job.sh", env=env).ends_with(0)
     until(lambda: events("step"), lambda: f"a step\n{log.read_text()}")
+    assert "NumCPUs=16" in slurm.run("scontrol", "show", "job", "1")
     # Slurm sends --signal when the limit draws near, which it looks for twice a minute.
     slurm.run("scontrol", "update", "job=1", "TimeLimit=5")
     until(lambda: "Restarts=1" in slurm.run("scontrol", "show", "job", "1"), lambda: log.read_text()[-3000:])

@@ -20,12 +20,14 @@ def test_one_command_runs_a_job_on_every_host_with_its_words_and_variables(clust
         dist.init_process_group("gloo")
         dist.all_reduce(total := torch.ones(1))
         names = ["SECRET", "CUDA_VISIBLE_DEVICES", "RECONVENE_TOKEN", "LOCAL_RANK"]
+        names += ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
         kit.record(host=socket.gethostname(), argv=sys.argv[1:], total=total.item(), stdin=sys.stdin.read(),
                    **{name: os.environ.get(name) for name in names})
         kit.wait_for("seen")
         dist.barrier()
         """)  # fmt: skip
-    env = {"SECRET": "a 'b'\nc", "CUDA_VISIBLE_DEVICES": "7", "RECONVENE_TOKEN": "hunter2"}
+    devices = {f"{name}_VISIBLE_DEVICES": "7" for name in ("CUDA", "HIP", "ROCR")}
+    env = {"SECRET": "a 'b'\nc", "RECONVENE_TOKEN": "hunter2", **devices}
     job = launch("-H", "b:2,localhost,a", script, *AWKWARD, on=cluster.desk, env=env)
     job.wait_for("RANK.*total", 4)
     commands = " ".join(" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
@@ -38,7 +40,8 @@ def test_one_command_runs_a_job_on_every_host_with_its_words_and_variables(clust
         ("desk", "0"),
         ("a", "0"),
     ]
-    assert [record["CUDA_VISIBLE_DEVICES"] for record in records] == [None, None, "7", None]
+    for name in devices:
+        assert [record[name] for record in records] == [None, None, "7", None]
     for record in records:
         assert (record["argv"], record["total"], record["stdin"]) == (AWKWARD, 4, "")
         assert (record["SECRET"], record["RECONVENE_TOKEN"]) == (env["SECRET"], None)

@@ -150,6 +150,20 @@ def test_the_users_own_choices_stand(launch, write):
     assert job.err == ""
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"HIP": "4,6", "CUDA": "0"}, [("4", "4", None), ("6", "6", None)]),
+        ({"ROCR": "4,6"}, [("0", "0", "4,6"), ("1", "1", "4,6")]),
+    ],
+)
+def test_virtual_local_ranks_on_rocm(launch, given, expected):
+    env = {f"{name}_VISIBLE_DEVICES": value for name, value in given.items()}
+    records = launch("--nproc-per-node=2", "--virtual-local-rank", SHOW, env=env).ends_with(0).by_rank()
+    names = [f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR")]
+    assert [tuple(map(record.get, names)) for record in records] == expected
+
+
 def test_the_file_timer_ends_a_worker_that_overruns(launch, write):
     script = write(
         "slow.py",

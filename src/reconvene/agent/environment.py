@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from reconvene.agent import devices
 from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Config
+from reconvene.errors import UsageError
 from reconvene.membership.model import Assignment
 from reconvene.processes.slate import SLATE_VARIABLE
 from reconvene.processes.status import LINK_VARIABLE
@@ -44,13 +46,13 @@ class Environment:
         self._shares_host = config.workers_on_host is not None
         on_host = config.workers_on_host or config.first_local_rank + config.workers
         self._is_horovod = config.horovod_host is not None
-        self._devices = inherited.get("CUDA_VISIBLE_DEVICES")
+        self._devices = _one_device_each(inherited, on_host) if self._virtual else {}
         self._interfaces = _interface_formats(config, inherited)
         self.per_worker = [
             *_PER_WORKER,
             *self._interfaces,
             *(_HOROVODS if self._is_horovod else ()),
-            *(["CUDA_VISIBLE_DEVICES"] if self._virtual else []),
+            *self._devices,
         ]
         """The names whose values depend on the worker or the generation."""
         self.job_wide = {
@@ -85,10 +87,7 @@ class Environment:
         }
         if interface:
             values |= {name: form.format(interface) for name, form in self._interfaces.items()}
-        if self._virtual:
-            values["CUDA_VISIBLE_DEVICES"] = (
-                self._devices.split(",")[on_host].strip() if self._devices else on_host
-            )
+        values |= {name: entries[on_host] for name, entries in self._devices.items()}
         if self._is_horovod:
             local = (on_host, self._first_local_rank + len(assignment.local_ranks))
             store = (assignment.store_address, assignment.store.port)
@@ -120,3 +119,17 @@ def _interface_formats(config: Config, inherited: Mapping[str, str]) -> dict[str
     if is_wanted and not names_nccl_interface(inherited):
         formats[NCCL_INTERFACE] = "={}"  # Without the `=`, NCCL takes the name as a prefix.
     return formats
+
+
+def _one_device_each(inherited: Mapping[str, str], on_host: int) -> dict[str, Sequence[str]]:
+    """Returns the variables that leave each of this host's workers one GPU, with each worker's value."""
+    visible = devices.visible(inherited)
+    if visible is None:
+        return {devices.CUDA: [str(index) for index in range(on_host)]}
+    if len(visible.devices) < on_host:
+        raise UsageError(
+            f"--virtual-local-rank needs {on_host} entries in {visible.source}, one for each worker on this "
+            f"host, but it has {len(visible.devices)}"
+        )
+    names = [devices.CUDA] if visible.source == devices.CUDA else [devices.CUDA, devices.HIP]
+    return dict.fromkeys(names, visible.devices)

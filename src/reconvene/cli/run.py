@@ -65,8 +65,6 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
         raise UsageError(f"--min-workers={options.min_workers} is more than the job's {workers}")
     if options.world_sizes:
         meeting = dataclasses.replace(meeting, terms=_with_sizes(meeting.terms, options.world_sizes, workers))
-    if options.virtual_local_rank:
-        _check_devices(variables.get("CUDA_VISIBLE_DEVICES"), workers)
     if options.local_ranks_filter and min(options.local_ranks_filter) >= workers:
         remarks.append(f"--local-ranks-filter hides all output, as the local ranks here end at {workers - 1}")
     if workers > 1 and "OMP_NUM_THREADS" not in variables:
@@ -129,13 +127,6 @@ def shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) 
         return float(options.shutdown_timeout)
     text = variables.get(SHUTDOWN_VARIABLE)
     return grammar.checked(values.seconds, SHUTDOWN_VARIABLE, text) if text else Timings().grace
-
-
-def _check_devices(visible: str | None, workers: int) -> None:
-    if visible is not None and (count := len(visible.split(",")) if visible else 0) < workers:
-        raise UsageError(
-            f"--virtual-local-rank needs {workers} entries in CUDA_VISIBLE_DEVICES, which has {count}"
-        )
 
 
 def _without_effect(options: argparse.Namespace) -> list[str]:

@@ -69,6 +69,11 @@ def surroundings(given: argparse.Namespace, variables: Mapping[str, str]) -> Sur
     task = mpi.task(variables)
     step = None if task else slurm.step(variables)
     if task := (step.task if step else task):
+        if task.is_gpu_unknown and given.nproc_per_node is None:
+            raise UsageError(
+                f"--gpu-bind=closest gives several of this node's {task.local_count} tasks the same "
+                f"{task.workers} GPUs; give srun --gpu-bind=single:1 or --gpu-bind=none instead"
+            )
         defaults: Defaults = {"nproc_per_node": task.workers, "checkpoint_signal": step and "USR1"}
         if not _is_job_of(task, given):
             return Surroundings(defaults, step)

@@ -21,8 +21,8 @@ from reconvene.processes.console import STDERR, STDOUT
 SSH_FAILED = 255
 # These describe this machine or this login, and each host has its own.
 _NOT_FOR_OTHER_HOSTS = re.compile(
-    r".*CUDA_VISIBLE_DEVICES|BASH_FUNC_.*|OLDPWD|SSH_.*|HOSTNAME|DISPLAY|XDG_RUNTIME_DIR|XDG_SESSION_.*"
-    r"|DBUS_SESSION_BUS_ADDRESS|KRB5CCNAME|HOME|USER|LOGNAME|HOROVOD_SECRET_KEY"
+    r".*(CUDA|HIP|ROCR)_VISIBLE_DEVICES|BASH_FUNC_.*|OLDPWD|SSH_.*|HOSTNAME|DISPLAY|XDG_RUNTIME_DIR"
+    r"|XDG_SESSION_.*|DBUS_SESSION_BUS_ADDRESS|KRB5CCNAME|HOME|USER|LOGNAME|HOROVOD_SECRET_KEY"
 )
 # For an order to pass through ssh before its connection is closed.
 TIME_TO_HEAR = 1.0

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import re
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from reconvene.agent import devices
 from reconvene.agent.agent import Agent
 from reconvene.clusters.node_list import expand_counts, expand_nodes
 from reconvene.clusters.task import Task, number_in
@@ -21,6 +23,10 @@ T = TypeVar("T")
 SPECIAL_STEPS = 0xFFFFFFF0
 COMMAND_DEADLINE = 20.0
 LONGEST_PAUSE = 10.0
+# As in `gres/gpu:verbose,map:0,1+gres/nic:closest`. Before Slurm 23.11 there is no `gres/`.
+_GPU_BINDING = re.compile(r"(?:^|\+)(?:gres[/:])?gpu:([^+]+)")
+# As in `cpu=8,gres/gpu:h100=1`. Some releases have a colon in place of the `=`.
+_GPUS_PER_TASK = re.compile(r"(?:^|,)(?:gres[/:])?gpu(?::[^,=]+)?[:=]0*[1-9][0-9]*(?:,|$)")
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,11 @@ def step(variables: Mapping[str, str]) -> Step | None:
             f"SLURM_STEP_TASKS_PER_NODE is for {len(counts)} nodes, but the step has {len(nodes)}"
         )
     here = counts[number_in(variables, "SLURM_NODEID", len(nodes))]
-    binding = variables.get("SLURM_GPU_BIND") or variables.get("SLURM_GPUS_PER_TASK", "")
-    is_bound = bool(binding) and not binding.endswith("none")
+    gpus, binding = _gpus(variables), _binding(variables)
+    # Tasks on one socket all get that socket's GPUs.
+    shares = binding == "closest" and gpus > 1 and gpus * here > number_in(variables, "SLURM_GPUS_ON_NODE")
+    # With a GPU in sight for every task of the node, local ranks keep the tasks apart as without binding.
+    is_bound = binding != "none" and not (shares and gpus >= here)
     task = Task(
         number=number_in(variables, "SLURM_PROCID", sum(counts)),
         count=sum(counts),
@@ -55,8 +64,9 @@ def step(variables: Mapping[str, str]) -> Step | None:
         shares_hosts=max(counts) > 1,
         first_host=nodes[0],
         job_id=f"slurm-{job}.{number}",
-        workers=max(_gpus(variables), 1) if is_bound or here == 1 else 1,
+        workers=max(gpus, 1) if is_bound or here == 1 else 1,
         has_own_devices=is_bound,
+        is_gpu_unknown=is_bound and shares,
     )
     return Step(job, dict(zip(nodes, counts, strict=True)), task)
 
@@ -130,10 +140,17 @@ async def _nodes_left(job: str) -> set[str] | None:
 def _gpus(variables: Mapping[str, str]) -> int:
     if not variables.get("SLURM_GPUS_ON_NODE"):
         return 0
-    for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
-        if name in variables:
-            return len(list(filter(None, variables[name].split(","))))
-    return number_in(variables, "SLURM_GPUS_ON_NODE")
+    visible = devices.visible(variables)
+    return len(visible.devices) if visible else number_in(variables, "SLURM_GPUS_ON_NODE")
+
+
+def _binding(variables: Mapping[str, str]) -> str:
+    """Returns how Slurm binds tasks to GPUs, in the words of --gpu-bind, such as `none` or `closest`."""
+    found = _GPU_BINDING.search(variables.get("SLURM_TRES_BIND", ""))
+    if binding := (found[1] if found else variables.get("SLURM_GPU_BIND", "")).removeprefix("verbose,"):
+        return binding
+    per_task = _GPUS_PER_TASK.search(variables.get("SLURM_TRES_PER_TASK", ""))
+    return "per_task" if per_task or variables.get("SLURM_GPUS_PER_TASK") else "none"
 
 
 def _expanded(variables: Mapping[str, str], name: str, expand: Callable[[str], T]) -> T:

@@ -30,6 +30,8 @@ class Task:
     workers: int = 1
     has_own_devices: bool = False
     """It sees other GPUs than its neighbours do, so its local ranks start at 0."""
+    is_gpu_unknown: bool = False
+    """It sees the same GPUs as some of its neighbours, and nothing says which of them is its own."""
 
 
 def is_taken(variables: Mapping[str, str]) -> bool:
