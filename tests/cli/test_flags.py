@@ -162,7 +162,7 @@ def test_filters_signals_and_the_shutdown_variable():
 
 def test_flags_without_effect_are_accepted_and_the_noticeable_ones_say_so():
     assert not config("--monitor-interval=5 --start-method=fork --logs-specs=default s.py").remarks
-    for flag in ("--numa-binding=node", "--event-log-handler=console"):
+    for flag in ("--exit-barrier-timeout=5.5", "--event-log-handler=console"):
         assert "has no effect" in config(f"{flag} s.py").remarks[0]
 
 

@@ -140,8 +140,9 @@ class Keeper(ParentLink):
         *,
         shielded: bool,
         folder: str | None,
+        cpus: list[int] | None = None,
     ) -> Child:
-        request = {"argv": argv, "environment": dict(environment), "folder": folder}
+        request = {"argv": argv, "environment": dict(environment), "folder": folder, "cpus": cpus}
         return await self.fork(request, descriptors, shielded=shielded)
 
     async def sweep(self, spare: Iterable[int]) -> list[int]:

@@ -23,6 +23,13 @@ class Form(enum.Enum):
     PROGRAM = enum.auto()
 
 
+class NumaMode(enum.StrEnum):
+    NODE = "node"
+    SOCKET = "socket"
+    EXCLUSIVE = "exclusive"
+    CORE_COMPLEX = "core-complex"
+
+
 @dataclass(frozen=True)
 class Command:
     target: str
@@ -91,6 +98,7 @@ class Config:
     hang_timeout: float | None = None
     dashboard: Endpoint | None = None
     virtual_local_rank: bool = False
+    numa_binding: NumaMode | None = None
     host_order: int = 0
     first_local_rank: int = 0
     """Above 0 for an agent that adds workers to a host which has one already."""

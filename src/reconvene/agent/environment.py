@@ -55,14 +55,16 @@ class Environment:
             *self._devices,
         ]
         """The names whose values depend on the worker or the generation."""
+        self.own = {
+            name: value
+            for name, value in inherited.items()
+            if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
+        }
+        """The agent's variables without its secrets."""
         self.job_wide = {
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
             **({"OMP_NUM_THREADS": "1"} if (config.workers_on_host or config.workers) > 1 else {}),
-            **{
-                name: value
-                for name, value in inherited.items()
-                if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE, *self.per_worker)
-            },
+            **{name: value for name, value in self.own.items() if name not in self.per_worker},
             "LOCAL_WORLD_SIZE": str(on_host),
             "ROLE_NAME": config.role,
             "TORCHELASTIC_RUN_ID": config.rendezvous.terms.job_id,

@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Mapping
 
+from reconvene.agent import numa
 from reconvene.agent.children import Child, Keeper, ParentGone, ParentLink
 from reconvene.agent.config import Config, Form
 from reconvene.agent.environment import Environment
@@ -29,6 +30,8 @@ _READ_UNSEEN = re.compile(
 )
 # These differ for each job. A library that reads one at import asks only whether it is set.
 _LABELS = {"TORCHELASTIC_RUN_ID", "PYTEST_CURRENT_TEST"}
+# With one of these, OpenMP pins its threads among the CPUs that the process had when it was loaded.
+_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def _identity(config: Config) -> object:
@@ -55,6 +58,9 @@ class Starter:
         """That this incubator has served."""
         self._hatched_with: dict[str, str] = {}
         self._read_at_import: set[str] = set()
+        self._cpus: dict[int, list[int]] = {}
+        """By local rank, for the workers that --numa-binding binds."""
+        self._has_chosen_cpus = False
 
     @property
     def own_pids(self) -> list[int]:
@@ -64,14 +70,16 @@ class Starter:
         """Another job. It keeps the incubator if a new one would be no different."""
         former, self._config, self._environment = self._config, config, environment
         self._jobs += 1
+        self._has_chosen_cpus = False
         changed = self._changes().keys() - _LABELS
         is_other = _identity(config) != _identity(former)
         if is_other or changed & self._read_at_import or any(map(_READ_UNSEEN.match, changed)):
-            self.close()
-            self._warm, self._safe_steps = _can_be_warm(config), None
+            self._start_over()
 
     async def load(self) -> None:
         """Have an incubator ready, with as many imports as are safe. Imports take as long as they take."""
+        if not self._has_chosen_cpus:
+            await self._choose_cpus()
         if self._jobs == JOBS_BEFORE_SETTLING_IN and self._incubator:
             self._jobs += 1
             with contextlib.suppress(ParentGone):
@@ -101,10 +109,13 @@ class Starter:
         arguments = command.arguments_of(local_rank)
         changes = {**self._changes(), **variables}
         request = {"local_rank": local_rank, "environment": changes, "literal": command.is_literal}
-        if child := await self._fork(request, streams, shielded=False):
+        cpus = self._cpus.get(local_rank)
+        if child := await self._fork({**request, "cpus": cpus}, streams, shielded=False):
             return child
         environment = {**self._environment.job_wide, **variables}
-        return await self._execute(command.start() + arguments, environment, streams, shielded=False)
+        return await self._execute(
+            command.start() + arguments, environment, streams, shielded=False, cpus=cpus
+        )
 
     async def start_store(self, listener: socket.socket, stderr: int) -> Child:
         descriptors = {HANDED_OVER: listener.fileno(), STDERR: stderr}
@@ -122,6 +133,30 @@ class Starter:
         if process:
             process.signal(signal.SIGKILL)
 
+    def _start_over(self) -> None:
+        self.close()
+        self._warm, self._safe_steps = _can_be_warm(self._config), None
+
+    async def _choose_cpus(self) -> None:
+        """Applies --numa-binding. Libraries size their thread pools at import, by the CPUs that they see."""
+        cpus = await numa.cpus_of_workers(self._config, self._environment.own, self._output.say)
+        if cpus or self._cpus:
+            self._start_over()  # An earlier job's incubator has seen other CPUs.
+        self._cpus, self._has_chosen_cpus = cpus, True
+        if not self._warm or not cpus or self._common_cpus():
+            return
+        variables = self._environment.job_wide
+        causes = [f"{name} is set" for name in _PINNING if variables.get(name)]
+        causes += ["OMP_NUM_THREADS is not set"] * (not variables.get("OMP_NUM_THREADS"))
+        if causes:
+            self._warm = False
+            self._output.say(f"no warm start, as --numa-binding gives workers different CPUs and {causes[0]}")
+
+    def _common_cpus(self) -> list[int] | None:
+        """Returns the CPUs of all workers, if all are bound to the same."""
+        first, *others = map(self._cpus.get, range(self._config.workers))
+        return first if all(each == first for each in others) else None
+
     def _changes(self) -> dict[str, str | None]:
         """Of the job's variables since the incubator was started. None for one that is gone."""
         then, now = self._hatched_with, self._environment.job_wide
@@ -135,10 +170,18 @@ class Starter:
         await self._keeper.sweep([])
 
     async def _execute(
-        self, argv: list[str], variables: Mapping[str, str], descriptors: Mapping[int, int], *, shielded: bool
+        self,
+        argv: list[str],
+        variables: Mapping[str, str],
+        descriptors: Mapping[int, int],
+        *,
+        shielded: bool,
+        cpus: list[int] | None = None,
     ) -> Child:
         folder = self._config.command.folder
-        return await self._keeper.execute(argv, variables, descriptors, shielded=shielded, folder=folder)
+        return await self._keeper.execute(
+            argv, variables, descriptors, shielded=shielded, folder=folder, cpus=cpus
+        )
 
     async def _fork(
         self, request: link.Message, descriptors: Mapping[int, int], *, shielded: bool
@@ -165,7 +208,9 @@ class Starter:
                     descriptors[which] = self._output.pipe_to(Stream())
                     handed_over.callback(os.close, descriptors[which])
             argv = [*command.start(), *command.arguments]
-            self._process = await self._execute(argv, environment, descriptors, shielded=True)
+            self._process = await self._execute(
+                argv, environment, descriptors, shielded=True, cpus=self._common_cpus()
+            )
         terms = config.rendezvous.terms
         may_restart = terms.max_restarts > 0 or terms.min_nodes < terms.max_nodes
         brief = {

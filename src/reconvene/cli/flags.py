@@ -1,5 +1,6 @@
 """The flags of `reconvene run`: torchrun's, then our own."""
 
+from reconvene.agent.config import NumaMode
 from reconvene.cli import values
 from reconvene.cli.grammar import Flag
 from reconvene.wire.addresses import parse_host, parse_port
@@ -40,9 +41,9 @@ FLAGS = (
     Flag("logs-specs", NO_EFFECT, "NAME", str, from_variable=False),
     Flag(
         "numa-binding",
-        NO_EFFECT,
+        f"bind each worker to CPUs near its GPU: {', '.join(NumaMode)}",
         "MODE",
-        values.one_of("node", "socket", "exclusive", "core-complex"),
+        values.one_of(*NumaMode),
         from_variable=False,
     ),
     Flag("signals-to-handle", "signals that stop the job", "NAMES", str, "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),

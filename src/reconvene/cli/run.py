@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from reconvene.agent import single
-from reconvene.agent.config import Config, Form, Logs
+from reconvene.agent.config import Config, Form, Logs, NumaMode
 from reconvene.cli import grammar, values
 from reconvene.cli.command import command
 from reconvene.cli.completion import PRINT_COMPLETION, print_completion
@@ -89,6 +89,7 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
         hang_timeout=options.hang_timeout,
         dashboard=options.dashboard_address or (Endpoint(LOOPBACK, 0) if options.dashboard else None),
         virtual_local_rank=bool(options.virtual_local_rank),
+        numa_binding=NumaMode(options.numa_binding) if options.numa_binding else None,
         remarks=tuple(remarks),
     )
 
@@ -132,10 +133,6 @@ def shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) 
 def _without_effect(options: argparse.Namespace) -> list[str]:
     """Remarks for the flags whose absence the user could notice."""
     remarks = []
-    if options.numa_binding:
-        remarks.append(
-            "--numa-binding has no effect; bind in the script, or through numactl with --no-python"
-        )
     if options.event_log_handler != "null":
         remarks.append(
             "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"

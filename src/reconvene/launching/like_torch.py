@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from reconvene.agent.config import NumaMode
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.launching import residents
 from reconvene.launching.brief import Consignment, Manner, Stage, Work
@@ -158,6 +159,7 @@ def _flags(config: LaunchConfig) -> list[str]:
         "max-restarts": config.max_restarts,
         "local-addr": config.local_addr,
         "event-log-handler": config.event_log_handler,
+        "numa-binding": config.numa_options and NumaMode(config.numa_options.affinity_mode),
         "signals-to-handle": config.signals_to_handle,
         "duplicate-stdout-filters": _listed(config.duplicate_stdout_filters),
         "duplicate-stderr-filters": _listed(config.duplicate_stderr_filters),

@@ -105,6 +105,18 @@ class Parent:
         for descriptor, target in zip(moved, request["targets"], strict=True):
             os.dup2(descriptor, target)
             os.close(descriptor)
+        if cpus := request.get("cpus"):
+            _bind_threads(cpus)
         if not request["shielded"]:
             prctl(PR_SET_PTRACER, request["agent"])  # Or Yama would keep the agent's py-spy from our stack.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SHIELDED)
+
+
+def _bind_threads(cpus: list[int]) -> None:
+    """Binds every thread, since a library's fork handler may have started some. Later ones inherit it."""
+    try:
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cpus)
+    except OSError as error:  # The job's control group has lost these CPUs since they were chosen.
+        print(f"reconvene: --numa-binding leaves a worker unbound: {error.strerror}", file=sys.stderr)
