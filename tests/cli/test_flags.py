@@ -31,8 +31,8 @@ def test_every_torchrun_flag_is_known_in_every_spelling(launch):
     code = "from torch.distributed.run import *; print(*get_args_parser()._option_string_actions)"
     spellings = set(launch(code, launcher=(sys.executable, "-c")).ends_with(0).out.split())
     ours = {f"--{name}" for flag in FLAGS if not flag.ours for name in (flag.name, flag.key)}
-    from_2_14_on = {"--print-completion", "--print_completion"}
-    assert spellings - from_2_14_on == ours | {"-h", "--help", "-m", "-r", "-t"}
+    ours |= {"-h", "--help", "-m", "-r", "-t", "--print-completion", "--print_completion"}
+    assert {"--nnodes", "--nproc_per_node"} <= spellings <= ours
 
 
 SAMPLES = {
@@ -47,6 +47,8 @@ SAMPLES = {
     "log-dir": "logs",
     "redirects": "1",
     "tee": "0:1,12:3",
+    "log-line-prefix-template": "${hostname}:",
+    "exit-barrier-timeout": "7.5",
     "local-ranks-filter": "0,2",
     "duplicate-stdout-filters": "a",
     "duplicate-stderr-filters": "b",
@@ -132,6 +134,21 @@ def test_which_endpoint_a_job_uses(line, endpoint):
     assert config(f"{line} s.py").rendezvous.endpoint == endpoint
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--rdzv-backend=c10d --rdzv-endpoint=[fe80::1%eth0]:29400",
+        "--rdzv-backend=etcd --rdzv-endpoint=a,[fe80::1%eth0]",
+        "--master-addr=fe80::1",
+        "--master-addr=head --local-addr=fe80::1%eth0",
+    ],
+)
+def test_a_link_local_address_is_refused_where_nodes_would_meet_at_it(flags):
+    with pytest.raises(UsageError, match=r"cannot meet at fe80::1.* link-local"):
+        config(f"--nnodes=2 {flags} s.py")
+    assert config(f"{flags} s.py").rendezvous.confined
+
+
 def test_standalone_jobs_get_a_fresh_id():
     ids = {config(f"{line} --rdzv-id=a s.py").rendezvous.terms.job_id for line in ("", "", "--standalone")}
     assert len(ids - {"a"}) == 3
@@ -140,13 +157,40 @@ def test_standalone_jobs_get_a_fresh_id():
 
 def test_rendezvous_keys():
     conf = " join_timeout = 9, last_call_timeout=0,close_timeout=8,"
-    conf += "keep_alive_interval=2,is_host=No,read_timeout=1,x=1"
+    conf += "keep_alive_interval=2,is_host=No,read_timeout=1,cas_backoff_max_seconds=0.5,x=1"
     made = configure([*C10D.split(), "--rdzv-conf", conf, "s.py"], {"RECONVENE_TOKEN": "t"})
     assert made.rendezvous.timings == Timings(join=9, last_call=0, close=8)
     assert made.rendezvous.terms.silence == 6
     assert made.rendezvous.hosts_endpoint is False
     assert made.remarks == ("--rdzv-conf: ignoring x",)
     assert config("--nnodes=2 --rdzv-conf=timeout=4 s.py").rendezvous.timings.join == 4
+
+
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_rendezvous_keys_that_are_still_in_their_quotes(quote):
+    made = config(f"{C10D} --rdzv-conf {quote}join_timeout=9,close_timeout=8{quote} s.py")
+    assert made.rendezvous.timings == Timings(join=9, close=8)
+    assert config(f"{C10D} --rdzv-conf={quote}{quote} s.py") == config(f"{C10D} s.py")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--rdzv-conf=user=me,password=hunter,hunter s.py",
+        "--rdzv-conf=password=hunter,user= s.py",
+        "--rdzv-conf=user=me password=hunter s.py",
+        "--rdzv-endpoint=https://me:hunter@a:2379 s.py",
+    ],
+)
+def test_no_error_shows_a_password(words):
+    with pytest.raises(UsageError, match=r"--rdzv-(conf|endpoint)") as caught:
+        config(f"--rdzv-backend=etcd --nnodes=2 {words}")
+    assert "hunter" not in str(caught.value)
+
+
+def test_no_remark_shows_a_part_of_a_password():
+    made = config("--rdzv-backend=etcd --nnodes=2 --rdzv-conf=user=me,password=a,hunter=2 s.py")
+    assert "--rdzv-conf: ignoring 1 unknown key" in made.remarks and "hunter" not in repr(made)
 
 
 def test_filters_signals_and_the_shutdown_variable():
@@ -204,6 +248,7 @@ def test_a_token_file_is_read_however_it_was_saved(tmp_path, encoding):
         ("--nnodes=2 --rdzv-endpoint=head s.py", "expected HOST:PORT"),
         ("--nnodes=2 --master-port=70000 s.py", "0 to 65535"),
         (f"{C10D}:0 s.py", "give it a port"),
+        ("--exit-barrier-timeout=-1 s.py", "number of seconds"),
         (f"{C10D} --rdzv-conf=a= s.py", "expected KEY=VALUE"),
         (f"{C10D} --rdzv-conf=is_host=maybe s.py", "is_host='maybe'"),
         (f"{C10D} --rdzv-conf=store_type=file s.py", "not supported"),

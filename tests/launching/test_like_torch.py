@@ -38,7 +38,11 @@ def test_the_signatures_are_torchs():
     def fields(kind):
         return [(field.name, field.default) for field in dataclasses.fields(kind)]
 
-    assert fields(rc.LaunchConfig) == fields(torchs.LaunchConfig)
+    # Releases add fields at the end.
+    assert fields(rc.LaunchConfig)[: len(fields(torchs.LaunchConfig))] == fields(torchs.LaunchConfig)
+    assert rc.LaunchConfig(1, 1, 1).exit_barrier_timeout == 300
+    with pytest.raises(ValueError, match="exit_barrier_timeout=-1"):
+        rc.LaunchConfig(1, 1, 1, exit_barrier_timeout=-1)
     for name in ("elastic_launch", "launch_agent"):
         ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (rc, torchs))
         assert [(p.name, p.default) for p in ours.values()] == [(p.name, p.default) for p in theirs.values()]
@@ -110,10 +114,18 @@ def test_a_node_that_stays_alone(config, port):
     meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": f"127.0.0.1:{port}", "rdzv_timeout": 1}
     with pytest.raises(RendezvousTimeoutError):
         rc.elastic_launch(config(2, run_id="job", **meeting), "true")()
-    with pytest.raises(ValueError, match="give every node the same"):
-        rc.elastic_launch(config(2, **meeting), "true")()
     with pytest.raises(ValueError, match="cannot find the program 'nowhere'"):
         rc.elastic_launch(config(), "nowhere")()
+
+
+def test_a_range_of_nodes_gets_a_random_id_and_settings_may_hold_commas(port, caplog, capsys):
+    settings = {"last_call_timeout": 0, "join_timeout": None, "password": "hunter,hunter"}
+    meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": f"127.0.0.1:{port}", "rdzv_configs": settings}
+    options = rc.LaunchConfig(1, 2, 1, **meeting)
+    assert rc.elastic_launch(options, "printenv")("TORCHELASTIC_RUN_ID") == {0: None}
+    out, err = capsys.readouterr()
+    assert out == f"{options.run_id}\n" and f"only with run_id={options.run_id!r}" in caplog.text
+    assert "hunter" not in err + repr(options)
 
 
 @pytest.mark.slow

@@ -23,10 +23,9 @@ if "get_device_properties" in command:
     buses = [int(each) for each in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",") if each]
     Bag = types.SimpleNamespace
     devices = [Bag(pci_domain_id=0, pci_bus_id=0xA0 + bus, pci_device_id=0) for bus in buses]
-    sys.modules["torch"] = Bag(
-        accelerator=Bag(is_available=lambda: bool(buses), current_accelerator=lambda: "cuda"),
-        get_device_module=lambda _: Bag(device_count=devices.__len__, get_device_properties=devices.__getitem__),
-    )
+    cuda = Bag(device_count=devices.__len__, get_device_properties=devices.__getitem__)
+    accelerator = Bag(is_available=lambda: bool(buses), current_accelerator=lambda: "cuda")
+    sys.modules["torch"] = Bag(accelerator=accelerator, get_device_module=lambda _: cuda)
 elif "-m reconvene " in command or "reconvene.cli.resident" in command:
     import pathlib, reconvene.agent.numa
     reconvene.agent.numa.SYSFS = pathlib.Path(os.environ["SYSFS"])

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 
 import pytest
@@ -134,3 +135,9 @@ def test_an_error_on_closing_a_log_is_only_reported(launch, write):
     )
     job = launch("--tee=1", "--no-python", "echo", "hello", env={"PYTHONPATH": "nfs"}).ends_with(0)
     assert "stdout.log: Disk quota exceeded" in job.err
+
+
+def test_the_flag_for_the_prefix_beats_the_variable_and_can_name_the_host(launch):
+    flags = ("--tee=1", "--log-line-prefix-template=${hostname}:${rank}: ", "--no-python")
+    job = launch(*flags, "echo", "hello", env={"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "other"})
+    assert job.ends_with(0).out == f"{socket.gethostname()}:0: hello\n"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import string
 import tempfile
 from dataclasses import dataclass
@@ -106,6 +107,7 @@ class AttemptLogs:
             role_name=self._config.role,
             local_rank=local_rank,
             rank=self._assignment.rank_of(local_rank),
+            hostname=socket.gethostname(),
             stream=_NAMES[which],
         )
         return Stream(

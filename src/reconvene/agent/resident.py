@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import msgspec
 
@@ -31,7 +32,9 @@ from reconvene.wire.connections import allow_many_connections
 IDLE_LIFE = 600.0
 FLUSH_DEADLINE = 60.0
 
-Configure = Callable[[Sequence[str], Mapping[str, str]], Config]
+
+class Configure(Protocol):
+    def __call__(self, argv: Sequence[str], variables: Mapping[str, str], **overrides: object) -> Config: ...
 
 
 def serve(descriptor: int, configure: Configure) -> None:
@@ -132,7 +135,7 @@ class Resident:
         variables: dict[str, str] = job["variables"]
         # Defaults from PET_*, and one thread for each worker, are rules of the command line alone.
         for_flags = {name: value for name, value in variables.items() if not name.startswith("PET_")}
-        config = self._configure(job["argv"], {"OMP_NUM_THREADS": "", **for_flags})
+        config = self._configure(job["argv"], {"OMP_NUM_THREADS": "", **for_flags}, **job["options"])
         command = dataclasses.replace(config.command, folder=job["folder"], import_path=tuple(job["path"]))
         terms = msgspec.structs.replace(config.rendezvous.terms, **job["terms"])
         meeting = dataclasses.replace(config.rendezvous, terms=terms)

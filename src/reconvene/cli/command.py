@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ def command(words: list[str], options: argparse.Namespace, variables: Mapping[st
     if not words:
         raise UsageError("no script given; usage: reconvene run [flags] SCRIPT [arguments]")
     target, *arguments = words
+    if re.search(r"(?:^|,)password=", target) and not os.path.exists(target):
+        raise UsageError("a setting stands in the script's place; --rdzv-conf takes commas, and no spaces")
     working_folder()
     python = variables.get("PYTHON_EXEC") or sys.executable
     if options.run_path:

@@ -27,6 +27,7 @@ FLAGS = (
     Flag("log-dir", "where logs and error files go; /dev/null for none", "FOLDER", str),
     Flag("redirects", "streams to files only: 1 stdout, 2 stderr, 3 both", "N", values.streams, "0", "r"),
     Flag("tee", "streams to files and, with a prefix, the console", "N", values.streams, "0", "t"),
+    Flag("log-line-prefix-template", "the prefix of teed lines, as in '${hostname}:${rank}: '", "TEXT", str),
     Flag("local-ranks-filter", "the local ranks that the console shows", "RANKS", values.local_ranks),
     Flag(
         "duplicate-stdout-filters", "copy teed stdout lines that hold these", "TEXTS", values.substrings, ""
@@ -48,6 +49,7 @@ FLAGS = (
     ),
     Flag("signals-to-handle", "signals that stop the job", "NAMES", str, "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
     Flag("shutdown-timeout", "grace before SIGKILL (default: 30)", "SECONDS", values.seconds),
+    Flag("exit-barrier-timeout", NO_EFFECT, "SECONDS", values.seconds),
     Flag("virtual-local-rank", "LOCAL_RANK=0 for all, each with one visible GPU"),
     Flag("fatal-exit-codes", "statuses that end the job at once", "N,N-M", values.exit_codes, "", ours=True),
     Flag(

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -10,6 +11,9 @@ from reconvene.cli import values
 from reconvene.errors import UsageError
 
 T = TypeVar("T")
+
+# Among other settings, or before the host in a URL.
+_MAY_HOLD_PASSWORD = re.compile(r"password|:.*@", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ def checked(parse: Callable[[str], T], source: str, text: str) -> T:
     try:
         return parse(text)
     except ValueError as error:
-        raise UsageError(f"{source}={text[:200]!r}: {error}") from None
+        value = "" if _MAY_HOLD_PASSWORD.search(text) else f"={text[:200]!r}"
+        raise UsageError(f"{source}{value}: {error}") from None
 
 
 class Parser(argparse.ArgumentParser):

@@ -12,7 +12,8 @@ from reconvene.cli.grammar import checked
 from reconvene.control.config import Rendezvous
 from reconvene.errors import UsageError
 from reconvene.membership.model import DEFAULT_JOB_ID, DEFAULT_SILENCE, HEARTBEAT, Terms, Timings
-from reconvene.wire.addresses import Endpoint, is_loopback, parse_endpoint
+from reconvene.membership.wording import count
+from reconvene.wire.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
 from reconvene.wire.handshake import Credentials
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ HONOURED_KEYS = (
     "is_host",
     "store_type",
 )
-IDLE_KEYS = ("heartbeat_timeout", "read_timeout")
+IDLE_KEYS = ("heartbeat_timeout", "read_timeout", "cas_backoff_max_seconds")
 
 
 def rendezvous(
@@ -51,7 +52,9 @@ def rendezvous(
     )
     on_etcd = options.rdzv_backend in etcd.BACKENDS
     if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS + etcd.KEYS * on_etcd]:
-        remarks.append(f"--rdzv-conf: ignoring {', '.join(unknown)}")
+        # A comma in a password makes the rest of it look like a key.
+        named = count(len(unknown), "unknown key") if "password" in conf else ", ".join(unknown)
+        remarks.append(f"--rdzv-conf: ignoring {named}")
     if options.node_rank and not static:
         remarks.append("--node-rank is ignored: only --rdzv-backend=static takes it")
     if static and options.node_rank >= high:
@@ -66,9 +69,11 @@ def rendezvous(
     job_id = options.rdzv_id or DEFAULT_JOB_ID
     if on_etcd and high > 1:
         remarks += _about_secrets(secrets)
+        arbiter = etcd.etcd(options.rdzv_endpoint, conf, variables)
+        _refuse_link_local(*(member.host for member in arbiter.members), options.local_addr)
         return Rendezvous(
             terms=terms(job_id, low, high, arbitrated=True),
-            etcd=etcd.etcd(options.rdzv_endpoint, conf, variables),
+            etcd=arbiter,
             local_address=options.local_addr,
             timings=times,
             credentials=secrets,
@@ -78,6 +83,8 @@ def rendezvous(
         return Rendezvous(terms(job_id, 1, 1), timings=times), endpoint if static else None
     if endpoint.port == 0:
         raise UsageError(f"the other nodes cannot find the endpoint {endpoint}; give it a port")
+    local_address = None if is_loopback(endpoint.host) else options.local_addr
+    _refuse_link_local(endpoint.host, local_address)
     if static and low < high:
         remarks.append(
             f"the static form waits for all {high} nodes; --rdzv-backend=c10d can start with {low}"
@@ -87,7 +94,7 @@ def rendezvous(
         terms=terms(job_id, high if static else low, high),
         endpoint=endpoint,
         node_rank=options.node_rank if static else None,
-        local_address=None if is_loopback(endpoint.host) else options.local_addr,
+        local_address=local_address,
         hosts_endpoint=_key(conf, "is_host", values.boolean),
         timings=times,
         credentials=secrets,
@@ -100,6 +107,16 @@ def check_conf(conf: Mapping[str, str]) -> None:
     _silence(conf)
     _key(conf, "is_host", values.boolean)
     _key(conf, "store_type", values.one_of("tcp"))
+
+
+def _refuse_link_local(*hosts: str | None) -> None:
+    """Nodes pass each other's addresses on, and a zone means something only on the host that names it."""
+    for host in hosts:
+        if host and is_link_local(host):
+            raise UsageError(
+                f"nodes cannot meet at {host}, which is link-local or has a zone; "
+                "give an IPv4 address, or an IPv6 one that needs no zone, such as one in fd00::/8"
+            )
 
 
 def _about_secrets(secrets: Credentials) -> list[str]:

@@ -106,13 +106,14 @@ def _with_sizes(terms: Terms, sizes: frozenset[int], workers: int) -> Terms:
 
 
 def _logs(options: argparse.Namespace, variables: Mapping[str, str]) -> Logs:
+    template = options.log_line_prefix_template or variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
     return Logs(
         folder=options.log_dir or None,
         redirects=options.redirects,
         tee=options.tee,
         console_ranks=options.local_ranks_filter,
         filters={STDOUT: options.duplicate_stdout_filters, STDERR: options.duplicate_stderr_filters},
-        prefix_template=variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Logs.prefix_template,
+        prefix_template=template or Logs.prefix_template,
     )
 
 
@@ -133,6 +134,8 @@ def shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) 
 def _without_effect(options: argparse.Namespace) -> list[str]:
     """Remarks for the flags whose absence the user could notice."""
     remarks = []
+    if options.exit_barrier_timeout is not None:
+        remarks.append("--exit-barrier-timeout has no effect: a node waits for as long as the others work")
     if options.event_log_handler != "null":
         remarks.append(
             "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"

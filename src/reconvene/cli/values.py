@@ -130,11 +130,16 @@ def substrings(text: str) -> tuple[str, ...]:
 
 
 def pairs(text: str) -> dict[str, str]:
+    """Reads `KEY=VALUE,...`. Its errors quote nothing, as any part may belong to a password."""
+    text = text.strip()
+    # A command that a script keeps in a variable comes to us with its quotes.
+    if quoted := re.fullmatch(r"""(["'])(.*)\1""", text, re.DOTALL):
+        text = quoted[2]
     found = {}
-    for item in filter(str.strip, text.split(",")):
+    for number, item in enumerate(filter(str.strip, text.split(",")), 1):
         key, _, value = map(str.strip, item.partition("="))
         if not key or not value:
-            raise ValueError(f"expected KEY=VALUE with commas between, not {item.strip()!r}")
+            raise ValueError(f"expected KEY=VALUE with commas between, which item {number} is not")
         found[key] = value
     return found
 

@@ -106,19 +106,21 @@ class Job:
         *,
         grace: float,
         excuse: bool,
+        options: Mapping[str, object] | None = None,
         terms: Mapping[str, object] | None = None,
         **settings: object,
     ) -> None:
         """With `excuse`, the agent takes every exit for a success, and it is for us to stop the job.
 
-        `terms` and `settings` are fields of `Terms` and `Config` that no flag sets.
+        `options` are flags' values that need no parsing. `terms` and `settings` are fields of `Terms` and
+        `Config` that no flag sets.
         """
         self._resident.grace, self._ranks_move = grace, not excuse
         flags = [f"--shutdown-timeout={grace}"]
         if self._consignment:
             flags.append(f"--preload={','.join(self._consignment.preload)}")
         job = {"argv": [*flags, *argv], "variables": dict(variables), "excuse": excuse}
-        job |= {"terms": dict(terms or {}), "settings": settings}
+        job |= {"options": dict(options or {}), "terms": dict(terms or {}), "settings": settings}
         self._order({**job, "folder": os.getcwd(), "path": [os.path.abspath(entry) for entry in sys.path]})
 
     def step(self, timeout: float | None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import signal
 import socket
@@ -35,7 +36,7 @@ class LaunchConfig:
     role: str = "default_role"
     rdzv_endpoint: str = ""
     rdzv_backend: str = "etcd"
-    rdzv_configs: dict[str, Any] = field(default_factory=dict)
+    rdzv_configs: dict[str, Any] = field(default_factory=dict, repr=False)  # It may hold a password.
     rdzv_timeout: int = -1
     max_restarts: int = 3
     monitor_interval: float = 0.1
@@ -50,6 +51,7 @@ class LaunchConfig:
     duplicate_stderr_filters: list[str] | None = None
     virtual_local_rank: bool = False
     shutdown_timeout: int | None = None
+    exit_barrier_timeout: float | None = None
 
     def __post_init__(self) -> None:
         if self.rdzv_timeout != -1:
@@ -59,6 +61,12 @@ class LaunchConfig:
             self.shutdown_timeout = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
         if self.shutdown_timeout < 0:
             raise ValueError(f"shutdown_timeout={self.shutdown_timeout}: expected a number of seconds")
+        if self.exit_barrier_timeout is None:
+            self.exit_barrier_timeout = float(os.environ.get("TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT", 300))
+        if self.exit_barrier_timeout < 0:
+            raise ValueError(
+                f"exit_barrier_timeout={self.exit_barrier_timeout}: expected a number of seconds"
+            )
 
 
 class elastic_launch:
@@ -87,6 +95,13 @@ def launch_agent(
     args: list[Any],
     health_check_server: Any = None,
 ) -> dict[int, Any]:
+    # Static nodes meet by rank, and have to agree on the id.
+    if not config.run_id and (config.max_nodes == 1 or config.rdzv_backend != "static"):
+        config.run_id = str(uuid.uuid4())
+        if config.max_nodes > 1:
+            logging.getLogger(__name__).warning(
+                "reconvene: no run_id was given, so other nodes can join only with run_id=%r", config.run_id
+            )
     # It may be torch's own, of a release with fewer fields.
     known = {each.name for each in dataclasses.fields(LaunchConfig)}
     config = LaunchConfig(**{name: value for name, value in vars(config).items() if name in known})
@@ -109,7 +124,8 @@ def launch_agent(
                 health_check_server.start()
         resident = cleanup.enter_context(residents.borrowed(console, shared=False))
         job = cleanup.enter_context(contextlib.closing(Job(resident, console, consignment)))
-        job.start([*_flags(config), *command], variables, grace=config.shutdown_timeout or 0, excuse=False)
+        argv, grace = [*_flags(config), *command], config.shutdown_timeout or 0
+        job.start(argv, variables, grace=grace, excuse=False, options={"rdzv_conf": _rdzv_conf(config)})
         with _passing_on_signals(config.signals_to_handle, job) as caught:
             while not (job.outcome or job.refusal):  # For as long as the job runs.
                 job.step(None)
@@ -143,18 +159,20 @@ def _mark(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
+def _rdzv_conf(config: LaunchConfig) -> dict[str, str]:
+    """Returns the settings as the flag's parser would. The flag itself cannot hold a comma in a value."""
+    given = config.rdzv_configs.items()
+    return {key: str(value) for key, value in given if key != "rank" and value is not None}
+
+
 def _flags(config: LaunchConfig) -> list[str]:
-    conf = {key: value for key, value in config.rdzv_configs.items() if key != "rank"}
-    if config.max_nodes > 1 and not config.run_id and config.rdzv_backend != "static":
-        raise ValueError("nodes find each other by run_id; give every node the same one")
     values: dict[str, object] = {
         "nnodes": f"{config.min_nodes}:{config.max_nodes}",
         "nproc-per-node": config.nproc_per_node,
-        "rdzv-id": config.run_id or (str(uuid.uuid4()) if config.max_nodes == 1 else None),
+        "rdzv-id": config.run_id,
         "role": config.role,
         "rdzv-endpoint": config.rdzv_endpoint,
         "rdzv-backend": config.rdzv_backend,
-        "rdzv-conf": ",".join(f"{key}={value}" for key, value in conf.items()),
         "node-rank": config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None,
         "max-restarts": config.max_restarts,
         "local-addr": config.local_addr,

@@ -74,6 +74,12 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host.lower() == "localhost"
 
 
+def is_link_local(host: str) -> bool:
+    """Tells whether this is an IPv6 address that has a zone or needs one."""
+    address = parse_ip(host)
+    return address is not None and address.version == 6 and (address.is_link_local or "%" in host)
+
+
 def is_own_name(host: str) -> bool:
     own = socket.gethostname().lower()
     return host.lower() in (own, own.partition(".")[0])
