@@ -17,6 +17,20 @@ while True:
     caller = listener.accept()[0]
     caller.sendall(b"HTTP/1.1 400")
 """
+# It stands in for NVML and for torch's view of the GPUs, which are named in GPUS. CUDA itself still fails.
+MADE_UP_GPUS = """
+import ctypes, os, sys, types
+if "reconvene.doctor.worker" in sys.orig_argv:
+    import torch
+    Bag, real = types.SimpleNamespace, ctypes.CDLL
+    found = [Bag(uuid=name) for name in os.environ["GPUS"].split()]
+    torch.cuda.is_available = torch.distributed.is_nccl_available = lambda: True
+    torch.cuda.device_count, torch.cuda.get_device_properties = found.__len__, found.__getitem__
+    torch.cuda.nccl.version = lambda: (2, 30, 1)
+    nvml = Bag(nvmlInit_v2=int, nvmlShutdown=int)
+    nvml.nvmlSystemGetDriverVersion = lambda buffer, size: setattr(buffer, "value", b"580.65")
+    ctypes.CDLL = lambda name, *rest, **more: nvml if "nvidia-ml" in str(name) else real(name, *rest, **more)
+"""
 
 
 def examine(fleet, names="ABC", *, status, script=(), **options_by_name):
@@ -40,6 +54,31 @@ def test_on_one_machine_it_takes_runs_flags_and_does_not_run_the_script(launch, 
         r"ok +all-reduce +Gloo, 16 MiB over 2 workers in \d+ ms: [\d,.]+ MB/s", job.ends_with(0).out
     )
     assert "0 errors" in job.out and launch("ran", launcher=["test", "-e"]).wait() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpus", "status", "why"), [("a", 1, "there is no GPU for rank 1"), ("a a", 0, "ranks 0-1 share GPUs")]
+)
+def test_nccl_is_not_tried_unless_each_rank_has_its_own_gpu(launch, write, gpus, status, why):
+    write("made-up/sitecustomize.py", MADE_UP_GPUS)
+    env = {"PYTHONPATH": "made-up", "GPUS": gpus, "COLUMNS": "200"}
+    shown = launch("--nproc-per-node=2", launcher=DOCTOR, env=env).ends_with(status).out
+    assert f"NCCL was not tried, as {why}" in shown and re.search("ok +all-reduce +Gloo", shown)
+    assert re.search(r"ok +versions .* torch \S+, GPU driver 580.65, NCCL 2.30.1, ", shown)
+
+
+def test_ranks_with_a_gpu_each_may_use_nccl_and_versions_that_differ_name_their_nodes():
+    from reconvene.doctor import gpus, node
+
+    assert gpus.why_not_nccl(["A 1", "A 2", "B 1"]) is None
+    usual = gpus.gpu_versions() | {"GPU driver": "580.65"}
+    odd = usual | {"GPU driver": gpus.ABSENT, "NCCL": "2.1.0"}
+    nodes = [node.Node(host, None, "", 0, odd if host == "B" else usual, 8, []) for host in "ABC"]
+    assert [(each.grade, each.text) for each in node.compare(nodes)] == [
+        ("warning", "GPU driver is absent on B, but 580.65 on A, C"),
+        ("error", f"NCCL is 2.1.0 on B, but {usual['NCCL']} on A, C"),
+    ]
 
 
 @pytest.mark.slow

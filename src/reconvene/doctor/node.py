@@ -18,7 +18,8 @@ from msgspec import Struct
 
 import reconvene
 from reconvene.doctor.findings import Finding, Grade
-from reconvene.membership.wording import some
+from reconvene.doctor.gpus import ABSENT, gpu_versions
+from reconvene.membership.wording import count, some
 from reconvene.wire import addresses
 
 MIB = 2**20
@@ -46,6 +47,7 @@ def examine(script: str | None, *, has_own_gpu: bool) -> Node:
     versions = {
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
+        **gpu_versions(),
         "reconvene": reconvene.__version__,
     }
     gpus, findings = torch.cuda.device_count(), list(_limits(host))
@@ -55,10 +57,9 @@ def examine(script: str | None, *, has_own_gpu: bool) -> Node:
             Finding("interfaces", Grade.ERROR, text, f"correct or unset {INTERFACE_VARIABLE} there")
         )
     if 0 < gpus < (workers := int(os.environ["LOCAL_WORLD_SIZE"])) and not has_own_gpu:
-        text = f"{host} has {gpus} GPUs for {workers} workers"
-        findings.append(
-            Finding("devices", Grade.ERROR, text, "lower --nproc-per-node, or check CUDA_VISIBLE_DEVICES")
-        )
+        text = f"{host} has {count(gpus, 'GPU')} for {workers} workers"
+        mend = f"lower --nproc-per-node, or check {'HIP' if torch.version.hip else 'CUDA'}_VISIBLE_DEVICES"
+        findings.append(Finding("devices", Grade.ERROR, text, mend))
     if script:
         try:
             versions[script] = hashlib.sha256(Path(script).read_bytes()).hexdigest()[:8]
@@ -72,7 +73,7 @@ def compare(nodes: Sequence[Node]) -> Iterator[Finding]:
     yield from (finding for node in nodes for finding in node.findings)
     for name in dict.fromkeys(name for node in nodes for name in node.versions):
         if spread := _spread([(node.host, node.versions[name]) for node in nodes if name in node.versions]):
-            grade = Grade.ERROR if name == "torch" else Grade.WARNING
+            grade = Grade.ERROR if name in ("torch", "NCCL") else Grade.WARNING
             yield Finding("versions", grade, f"{name} is {spread}", "use the same on every node")
     if spread := _spread([(node.host, str(node.gpus)) for node in nodes]):
         yield Finding(
@@ -92,10 +93,11 @@ def well(nodes: Sequence[Node]) -> Iterator[Finding]:
     used = list(dict.fromkeys(f"{node.host} {node.interface} {node.address}" for node in nodes))
     yield Finding("interfaces", Grade.OK, some(used))
     yield Finding("limits", Grade.OK, "enough open files, shared memory and temporary space")
+    present = (f"{name} {each}" for name, each in nodes[0].versions.items() if each != ABSENT)
+    yield Finding("versions", Grade.OK, ", ".join(present))
     yield Finding(
-        "versions", Grade.OK, ", ".join(f"{name} {each}" for name, each in nodes[0].versions.items())
+        "devices", Grade.OK, f"{count(nodes[0].gpus, 'GPU') if nodes[0].gpus else 'no GPUs'} on each node"
     )
-    yield Finding("devices", Grade.OK, f"{nodes[0].gpus or 'no'} GPUs on each node")
 
 
 def _spread(values: Sequence[tuple[str, str]]) -> str:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from reconvene.doctor import findings, links, node
+from reconvene.doctor import findings, gpus, links, node
 from reconvene.doctor.findings import Finding, Grade
 from reconvene.processes import MAILBOX_VARIABLE
 from reconvene.wire import addresses
@@ -40,7 +40,7 @@ def main() -> None:
     store.wait(["found"], DEADLINE + timedelta(seconds=links.DEADLINE * len(leaders) / links.AT_ONCE))
     found = msgspec.json.decode(store.get("found"), type=list[Finding])
     _hand_in(found, rank in leaders)
-    if any(each.grade is Grade.ERROR and each.subject != "limits" for each in found):
+    if any(each.grade is Grade.ERROR and each.subject not in ("limits", "devices") for each in found):
         found.append(Finding("all-reduce", Grade.WARNING, "not tried, because of the errors above"))
     else:
         found += _all_reduce(store, rank, size)
@@ -85,7 +85,11 @@ def _gather(store: dist.Store, name: str, index: int, size: int, own: T, kind: t
 
 def _all_reduce(store: dist.Store, rank: int, size: int) -> Iterator[Finding]:
     """An error here is the job's, and is reported as any other."""
-    has_gpus = all(_gather(store, "gpu", rank, size, torch.cuda.is_available(), bool))
+    by_rank = _gather(store, "gpu", rank, size, gpus.own(), str)
+    obstacle = gpus.why_not_nccl(by_rank)
+    if obstacle and any(by_rank):
+        yield obstacle
+    has_gpus = obstacle is None
     backends = {"Gloo": "cpu"} | ({"NCCL": f"cuda:{os.environ['LOCAL_RANK']}"} if has_gpus else {})
     if has_gpus:
         torch.cuda.set_device(backends["NCCL"])
