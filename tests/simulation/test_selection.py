@@ -1,7 +1,7 @@
 """Choices of members that random scenarios seldom reach."""
 
 from reconvene.membership import messages as m
-from reconvene.membership import selection
+from reconvene.membership import ranks, selection
 from reconvene.membership.clock import Clock
 from reconvene.membership.consensus import Ledger
 from reconvene.membership.decree import Decree, Entry, Roster, Strikes
@@ -20,3 +20,9 @@ def test_the_only_node_with_the_latest_state_is_not_benched_for_one_with_an_olde
     ledger = Ledger(Clock(0), terms)
     ledger.learn(decree := Decree("run", 1, terms, roster.pack(), 1, generation=9, strikes=strikes), 1)
     assert seats["C"] in selection.places(decree, ledger, seats)
+
+
+def test_numbers_in_host_names_are_ranked_by_their_value():
+    hosts = ["9", "head", "node09", "node9", "node10", "r2n10", "r10n2"]
+    nodes = [Node(host, host, 1, 1) for host in reversed(hosts)]
+    assert [node.host for node in sorted(nodes, key=ranks.founding_order)] == hosts

@@ -1,6 +1,7 @@
 """From an ordered list of nodes to each one's address, slots and ranks."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,8 +15,11 @@ MAX_COMMANDS = 4096
 NO_STORE = Store(0, served=True)
 
 
-def founding_order(node: Node) -> tuple[int, str, int]:
-    return (node.rank or node.order, node.host, node.pid)
+def founding_order(node: Node) -> tuple[int, list[str | int], str, int]:
+    """Returns the key by which nodes get their first ranks. As in torchrun, node9 comes before node10."""
+    parts = re.split("([0-9]{1,18})", node.host)
+    name = [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return (node.rank or node.order, name, node.host, node.pid)
 
 
 def enrol(members: Sequence[Join], coordinator: str, before: Roster) -> Roster:
