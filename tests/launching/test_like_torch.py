@@ -38,14 +38,15 @@ def test_the_signatures_are_torchs():
     def fields(kind):
         return [(field.name, field.default) for field in dataclasses.fields(kind)]
 
-    # Releases add fields at the end.
+    # Releases add fields and parameters at the end.
     assert fields(rc.LaunchConfig)[: len(fields(torchs.LaunchConfig))] == fields(torchs.LaunchConfig)
     assert rc.LaunchConfig(1, 1, 1).exit_barrier_timeout == 300
     with pytest.raises(ValueError, match="exit_barrier_timeout=-1"):
         rc.LaunchConfig(1, 1, 1, exit_barrier_timeout=-1)
     for name in ("elastic_launch", "launch_agent"):
         ours, theirs = (inspect.signature(getattr(module, name)).parameters for module in (rc, torchs))
-        assert [(p.name, p.default) for p in ours.values()] == [(p.name, p.default) for p in theirs.values()]
+        ours, theirs = ([(p.name, p.default) for p in each.values()] for each in (ours, theirs))
+        assert ours[: len(theirs)] == theirs
 
 
 @pytest.mark.parametrize("kind", [rc.LaunchConfig, torchs.LaunchConfig])
