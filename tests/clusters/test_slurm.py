@@ -62,6 +62,18 @@ def test_each_task_is_a_worker_and_tasks_on_one_node_see_one_node(submit, write)
     ]
 
 
+def test_each_worker_finds_a_gpu_of_its_own_however_tasks_are_bound(submit):
+    show = ("--no-python", "sh", "-c", "echo $LOCAL_RANK ${CUDA_VISIBLE_DEVICES-0,1,2,3}")
+    for flags in (
+        "-n2 --gpus-per-task=2",
+        "-n4 --gpus-per-task=h100:1",
+        "-n4 --gpus-per-node=4 --gpu-bind=closest",
+    ):
+        lines = submit("srun", "-N1", *flags.split(), *RECONVENE, *show).ends_with(0).out.splitlines()
+        used = [visible.split(",")[int(local_rank) :][:1] for local_rank, visible in map(str.split, lines)]
+        assert sorted(used) == [["0"], ["1"], ["2"], ["3"]], flags
+
+
 @pytest.mark.parametrize(
     ("flags", "world_sizes"),
     [

@@ -27,7 +27,8 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 AuthInfo=socket={folder}/munge,cred_expire=5
 ReturnToService=2
-NodeName=n[08-10] CPUs=8
+GresTypes=gpu
+NodeName=n[08-10] CPUs=8 Gres=gpu:h100:4
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -52,6 +53,10 @@ class Slurm:
             for other in self.hosts.values():
                 host.learn(other.name, other.address)
         (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+        # Slurm takes any character device for a GPU, and never opens it.
+        for index, device in enumerate(("null", "zero", "full", "urandom")):
+            (folder / f"gpu{index}").symlink_to(f"/dev/{device}")
+        (folder / "gres.conf").write_text(f"Name=gpu Type=h100 Flags=nvidia_gpu_env File={folder}/gpu[0-3]\n")
         self.run("mungekey", "--create", f"--keyfile={folder}/key")
         files = [f"--{name}={folder}/{name}" for name in ("pid-file", "seed-file")]
         self._start(

@@ -146,7 +146,10 @@ def _gpus(variables: Mapping[str, str]) -> int:
 
 def _binding(variables: Mapping[str, str]) -> str:
     """Returns how Slurm binds tasks to GPUs, in the words of --gpu-bind, such as `none` or `closest`."""
-    found = _GPU_BINDING.search(variables.get("SLURM_TRES_BIND", ""))
+    if devices.visible(variables) is None:  # Slurm 22.05 records a binding with a GPU's type, but makes none.
+        return "none"
+    # The first is the node's own record of this step. Older releases set no other for srun's flags.
+    found = _GPU_BINDING.search(variables.get("SLURMD_TRES_BIND") or variables.get("SLURM_TRES_BIND", ""))
     if binding := (found[1] if found else variables.get("SLURM_GPU_BIND", "")).removeprefix("verbose,"):
         return binding
     per_task = _GPUS_PER_TASK.search(variables.get("SLURM_TRES_PER_TASK", ""))
