@@ -32,7 +32,7 @@ def test_numa_binding_agrees_with_torchrun_and_doctor_names_the_versions(launch,
     theirs = launch(write("theirs.py", THEIRS))
     doctor = launch(launcher=(*COMMAND, "doctor"), env={"COLUMNS": "300"})
     script = write("ours.py", OURS)
-    starts = {"node": [], "exclusive": ["--no-warm"], "core-complex": []}
+    starts = {"node": [], "socket": [], "exclusive": ["--no-warm"], "core-complex": []}
     jobs = {mode: launch(f"--numa-binding={mode}", *flags, script) for mode, flags in starts.items()}
 
     (expected,) = theirs.ends_with(0).records()
