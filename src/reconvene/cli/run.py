@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from reconvene.agent import single
-from reconvene.agent.config import Config, Form, Logs
+from reconvene.agent.config import Config, Form, Logs, NumaMode
 from reconvene.cli import grammar, values
 from reconvene.cli.command import command
 from reconvene.cli.completion import PRINT_COMPLETION, print_completion
@@ -65,8 +65,6 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
         raise UsageError(f"--min-workers={options.min_workers} is more than the job's {workers}")
     if options.world_sizes:
         meeting = dataclasses.replace(meeting, terms=_with_sizes(meeting.terms, options.world_sizes, workers))
-    if options.virtual_local_rank:
-        _check_devices(variables.get("CUDA_VISIBLE_DEVICES"), workers)
     if options.local_ranks_filter and min(options.local_ranks_filter) >= workers:
         remarks.append(f"--local-ranks-filter hides all output, as the local ranks here end at {workers - 1}")
     if workers > 1 and "OMP_NUM_THREADS" not in variables:
@@ -91,6 +89,7 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
         hang_timeout=options.hang_timeout,
         dashboard=options.dashboard_address or (Endpoint(LOOPBACK, 0) if options.dashboard else None),
         virtual_local_rank=bool(options.virtual_local_rank),
+        numa_binding=NumaMode(options.numa_binding) if options.numa_binding else None,
         remarks=tuple(remarks),
     )
 
@@ -107,13 +106,14 @@ def _with_sizes(terms: Terms, sizes: frozenset[int], workers: int) -> Terms:
 
 
 def _logs(options: argparse.Namespace, variables: Mapping[str, str]) -> Logs:
+    template = options.log_line_prefix_template or variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
     return Logs(
         folder=options.log_dir or None,
         redirects=options.redirects,
         tee=options.tee,
         console_ranks=options.local_ranks_filter,
         filters={STDOUT: options.duplicate_stdout_filters, STDERR: options.duplicate_stderr_filters},
-        prefix_template=variables.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or Logs.prefix_template,
+        prefix_template=template or Logs.prefix_template,
     )
 
 
@@ -131,20 +131,11 @@ def shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) 
     return grammar.checked(values.seconds, SHUTDOWN_VARIABLE, text) if text else Timings().grace
 
 
-def _check_devices(visible: str | None, workers: int) -> None:
-    if visible is not None and (count := len(visible.split(",")) if visible else 0) < workers:
-        raise UsageError(
-            f"--virtual-local-rank needs {workers} entries in CUDA_VISIBLE_DEVICES, which has {count}"
-        )
-
-
 def _without_effect(options: argparse.Namespace) -> list[str]:
     """Remarks for the flags whose absence the user could notice."""
     remarks = []
-    if options.numa_binding:
-        remarks.append(
-            "--numa-binding has no effect; bind in the script, or through numactl with --no-python"
-        )
+    if options.exit_barrier_timeout is not None:
+        remarks.append("--exit-barrier-timeout has no effect: a node waits for as long as the others work")
     if options.event_log_handler != "null":
         remarks.append(
             "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"
