@@ -244,5 +244,6 @@ def install():
     _show_to_reconvene(torch.cuda, "device_count", lambda: 8)
     _show_to_reconvene(torch.cuda, "current_stream", Stream)
     _show_to_reconvene(torch.cuda, "stream", contextlib.nullcontext)
+    _show_to_reconvene(torch.cuda, "device", contextlib.nullcontext)
     torch.cuda.Stream = Stream
     InStreamOrder().__enter__()

@@ -38,6 +38,8 @@ def side_streams(after: Iterable[torch.cuda.Event]) -> Iterator[None]:
     with contextlib.ExitStack() as streams:
         for event in after:
             event.synchronize()
+            # Or leaving the stream would make device 0 current, and so take memory there.
+            streams.enter_context(torch.cuda.device(event.device))
             streams.enter_context(torch.cuda.stream(torch.cuda.Stream(event.device)))
         yield
 

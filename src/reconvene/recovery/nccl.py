@@ -72,9 +72,12 @@ def new_backend(group: dist.ProcessGroup, store: dist.Store, device: torch.devic
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
     options._timeout = dist.default_pg_timeout
+    arguments = (dist.PrefixStore("nccl", store), group.rank(), group.size(), options)
+    if kind.__name__ != "ProcessGroupNCCL2":
+        return kind(*arguments)
     # From torch 2.16 it connects as it is built, and would otherwise guess the device.
-    bound = [device] if kind.__name__ == "ProcessGroupNCCL2" else []
-    return kind(dist.PrefixStore("nccl", store), group.rank(), group.size(), options, *bound)
+    group.bound_device_id = device
+    return kind(*arguments, device)
 
 
 class Communicators:
