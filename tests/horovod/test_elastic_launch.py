@@ -208,6 +208,7 @@ def test_an_elastic_job_grows_and_shrinks_across_ssh_hosts_and_loses_no_sample(h
     first = settle(job, 3)
     list_hosts(tmp_path, "c\na\nb:1")
     grown = settle(job, 5)
+    assert [entry["size"] for entry in records(job, "enter")] == [3] * 3 + [5] * 5
     assert [entry["pid"] for entry in grown[:3]] == [entry["pid"] for entry in first]
     assert [entry["place"] for entry in grown] == [entry["variables"] for entry in grown]
     assert [entry["place"][2:] for entry in grown] == [

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import reconvene.horovod.torch as hvd
 from reconvene.cli import horovod_flags
 from reconvene.cli.main import main
 from tests.support import ROOT
@@ -12,9 +13,19 @@ from tests.support.manual import blocks
 PYTHON = sys.executable
 
 
-def test_prefixes_variables_and_ranks_host_by_host(horovodrun):
-    command = ("sh", "-c", 'env | grep -E "^(HOROVOD|PYTHONUNB)"; echo "$1" >&2', "sh", "--min")
+def test_prefixes_variables_and_ranks_host_by_host(horovodrun, write):
+    config = write("tuning.yaml", """
+        controller: gloo
+        params: {fusion_threshold_mb: 32, cycle_time_ms: 2.5, hierarchical_allreduce: true, unknown: 1}
+        autotune: {enabled: true, warmup_samples: 5}
+        timeline: {mark_cycles: true}
+        stall_check: {enabled: false, warning_time_seconds: 120}
+        library_options: {gloo_timeout_seconds: 60, mpi_threads_disable: true}
+        logging: {level: INFO, with_timestamp: false}
+        """)  # fmt: skip
+    command = ("sh", "-c", 'env | grep -E "^(HOROVOD|PYTHONUNB|NCCL_IB)"; echo "$1" >&2', "sh", "--min")
     flags = ("-np", 2, "-H", "localhost:2,127.0.0.1:1", "--network-interface=nope", "--network-interface=lo")
+    flags += ("--no-mpi-threads-disable", "--config-file", config, "--tcp")
     job = horovodrun(*flags, "--gloo-timeout-seconds=9", *command).ends_with(0)
     assert sorted(re.findall(r"\[.*", job.err)) == [f"[{rank}]<stderr>:--min" for rank in range(3)]
     seen = [dict(re.findall(rf"\[{rank}\]<stdout>:(?:HOROVOD_)?(\w+)=(.*)", job.out)) for rank in range(3)]
@@ -27,7 +38,18 @@ def test_prefixes_variables_and_ranks_host_by_host(horovodrun):
     assert int(seen[0].pop("GLOO_RENDEZVOUS_PORT")) and seen[0] == {
         "GLOO_RENDEZVOUS_ADDR": "127.0.0.1",
         "GLOO_IFACE": "lo",
-        "GLOO_TIMEOUT_SECONDS": "9.0",
+        "GLOO_TIMEOUT_SECONDS": "9",
+        "FUSION_THRESHOLD": "33554432",
+        "CYCLE_TIME": "2.5",
+        "HIERARCHICAL_ALLREDUCE": "1",
+        "AUTOTUNE": "1",
+        "AUTOTUNE_WARMUP_SAMPLES": "5",
+        "STALL_CHECK_DISABLE": "1",
+        "STALL_CHECK_TIME_SECONDS": "120",
+        "MPI_THREADS_DISABLE": "0",
+        "LOG_LEVEL": "INFO",
+        "LOG_HIDE_TIME": "1",
+        "NCCL_IB_DISABLE": "1",
         "CONTROLLER": "gloo",
         "CPU_OPERATIONS": "gloo",
         "PYTHONUNBUFFERED": "1",
@@ -37,7 +59,6 @@ def test_prefixes_variables_and_ranks_host_by_host(horovodrun):
 def test_timestamps_files_and_flags_without_effect(horovodrun, tmp_path):
     idle = [f"--{name}=1" for name in horovod_flags.IDLE_WITH_A_VALUE]
     idle += ["--no-autotune", "--gloo", "--verbose", "--log-level", "info", "--cycle-time", "5"]
-    idle += ["--config-file=tuning.yaml"]
     flags = ("-np", 11, "-prefix-timestamp", "--output-file", "out", *idle)
     job = horovodrun(*flags, "--", "sh", "-c", "echo $HOROVOD_RANK; printf tail >&2").ends_with(0)
     assert (
@@ -100,6 +121,8 @@ def test_horovod_can_be_imported_under_pytest_too_but_only_there(horovodrun, lau
         ("-np 2 --min-np 3 true", "--min-np <= -np <= --max-np"),
         ("-np 1 --blacklist-cooldown-range 5 4000 true", "HIGH <= 3600"),
         ("-np 1 -i nowhere true", "cannot read --ssh-identity-file"),
+        ("-np 1 --config-file nowhere true", "cannot read --config-file nowhere: No such file"),
+        ("-np 1 --config-file /dev/zero true", "it is larger than"),
     ],
 )
 def test_bad_input_gets_one_line(line, complaint, capsys):
@@ -107,9 +130,30 @@ def test_bad_input_gets_one_line(line, complaint, capsys):
     assert complaint in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("params: [", "line 1"),
+        ("- params", "the file to be a mapping"),
+        ("timeline: trace", "timeline to be a mapping"),
+        ("controller: pigeons", "No such controller"),
+        ("params: {cache_capacity: -1}", "--cache-capacity: '-1': expected a number, 0 or more"),
+        ("autotune: {enabled: perhaps}", "autotune.enabled: expected true or false"),
+        ("timeline: {filename: [a]}", "timeline.filename: expected a number or a text"),
+        ("params: !!python/name:os.getpid", "could not determine a constructor"),
+    ],
+)
+def test_a_bad_config_file_gets_one_line(text, complaint, tmp_path, capsys):
+    (path := tmp_path / "config.yaml").write_text(text)
+    assert main(["horovodrun", "-np", "1", f"--config-file={path}", "true"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"--config-file {path}: " in line and complaint in line
+
+
 def test_the_manuals_script_runs(horovodrun, write, tmp_path):
     (text,) = blocks("docs/from-horovod.md", "python")
-    job = horovodrun("-np", 2, "--timeline-filename=trace", PYTHON, write("train.py", text)).ends_with(0)
+    config = write("config.yaml", "timeline: {filename: trace}")
+    job = horovodrun("-np", 2, "--config-file", config, PYTHON, write("train.py", text)).ends_with(0)
     assert job.out.count(":0.50\n") == 2
     assert [event["name"] for event in json.loads((tmp_path / "trace").read_text())].count("GRADIENTS") == 100
 
@@ -119,11 +163,15 @@ def test_timeouts_come_from_flags_and_else_from_variables(monkeypatch):
     monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "8")
     options = horovod_flags.parse(["--elastic-timeout=9", "true"])
     assert (options.start_timeout, options.elastic_timeout) == (7, 9)
+    options = horovod_flags.parse(["--timeline-filename=trace", "true"])
+    assert horovod_flags.variables(options) == {"HOROVOD_TIMELINE": "trace"}
 
 
 def test_version_build_and_the_manual(capsys):
     assert main(["horovodrun", "-v"]) == main(["horovodrun", "-cb"]) == 0
-    assert re.match(r"(?s)0.28.1\n.*\[X\] PyTorch", capsys.readouterr().out)
+    said = capsys.readouterr().out
+    assert re.match(r"(?s)0.28.1\nHorovod v0.28.1:\n\nAvailable Frameworks:\n.*\[X\] PyTorch", said)
+    assert ("[X] NCCL" if hvd.nccl_built() else "[ ] NCCL") in said
     manual = (ROOT / "docs" / "from-horovod.md").read_text()
     shown = [action for action in horovod_flags.parser()._actions[1:-1] if action.help != "==SUPPRESS=="]
     assert [
@@ -146,10 +194,11 @@ def test_horovod_run_on_other_hosts(cluster, launch, write):
 
         results = horovod.run(work, (3_000_000,), {"fail": False}, num_proc=3, hosts="a:2,localhost:1")
         assert [(len(each), each[-1]) for each in results] == [(3_000_000, 3 + rank) for rank in range(3)]
-        assert len(horovod.run(work, (1,), {"fail": False}, np=2, min_num_proc=1)) == 1
+        with pytest.warns(DeprecationWarning, match="^np is deprecated, use num_proc instead"):
+            assert len(horovod.run(work, (1,), {"fail": False}, np=2, min_num_proc=1)) == 1
         with pytest.raises(RuntimeError):
             horovod.run(work, (1,), {"fail": True})
         for options in ({"hosts": "a:1", "hostfile": "x"}, {"use_gloo": True, "use_mpi": True}):
-            with pytest.raises(ValueError, match="not both"):
+            with pytest.raises(ValueError, match="only allow one"):
                 horovod.run(work, **options)
         """), launcher=[PYTHON], on=cluster.desk).ends_with(0)  # fmt: skip

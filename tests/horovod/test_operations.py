@@ -8,6 +8,8 @@ import torch
 from torch import tensor
 
 import reconvene.horovod.torch as hvd
+from reconvene.horovod.common import process_sets, util
+from reconvene.horovod.common.exceptions import HorovodVersionMismatchError
 from reconvene.horovod.core import collectives, engine, world
 from tests.support import until
 
@@ -38,7 +40,7 @@ def test_reductions_of_every_type_and_kind(rank):
     assert hvd.allreduce(tensor([rank * rank, -rank * rank])).tolist() == [1, -1]
     assert hvd.allreduce(tensor([2.0]), op=hvd.Sum, prescale_factor=0.25, postscale_factor=10) == 15
     assert hvd.allreduce(torch.empty(0, 2)).shape == (0, 2)
-    with pytest.warns(DeprecationWarning):
+    with pytest.warns(DeprecationWarning, match="^Parameter `average` has been replaced with `op`"):
         assert hvd.allreduce(tensor(1), average=False) == 3
 
 
@@ -191,21 +193,18 @@ def test_a_mismatch_raises_on_every_rank_and_leaves_the_group_usable(rank, call,
     assert hvd.allreduce(tensor(rank), name="w") == 1
 
 
-def test_mistakes_of_one_rank_are_value_errors(rank):
+def test_mistakes_of_one_rank_raise_what_horovod_raises(rank):
     pair = hvd.add_process_set([1, 2])
     handle = hvd.allreduce_async(tensor(1), name="busy") if rank == 0 else None
     for mistake, words in [
         (lambda: hvd.allreduce(tensor(1), name="busy"), "still in flight"),
         (lambda: hvd.allreduce(tensor(1), process_set=pair), "not in the process set"),
         (lambda: hvd.allreduce(tensor(1), process_set=hvd.ProcessSet([0])), "not registered"),
-        (lambda: hvd.allreduce(tensor(True)), "torch.bool"),
+        (lambda: hvd.allreduce(tensor(True)), "^Tensor type torch.BoolTensor is not supported.*torch.bool"),
         (lambda: hvd.allreduce(tensor(1, dtype=torch.uint8)), "torch.uint8"),
         (lambda: hvd.allgather(tensor([True])), "torch.bool"),
-        (lambda: hvd.allreduce(torch.ones(2, 2).t()), "contiguous"),
+        (lambda: hvd.allreduce(torch.ones(2, 2).t()), "^Tensor is required to be contiguous"),
         (lambda: hvd.allreduce(tensor(1), average=True, op=hvd.Sum), "supersedes"),
-        (lambda: hvd.allreduce(tensor(1.0), op=hvd.Adasum), "power of two"),
-        (lambda: hvd.reducescatter(tensor(1.0)), "at least one dimension"),
-        (lambda: hvd.reducescatter(torch.ones(3), op=hvd.Adasum), "Adasum"),
         (lambda: hvd.broadcast(tensor(1), 3), "root rank 3"),
         (lambda: hvd.alltoall(torch.ones(4)), "multiple of the size"),
         (lambda: hvd.alltoall(torch.ones(2), [1, 1, 1]), "at most 2"),
@@ -213,6 +212,18 @@ def test_mistakes_of_one_rank_are_value_errors(rank):
         (lambda: hvd.poll(12345), "unknown"),
     ] * (rank == 0):
         with pytest.raises(ValueError, match=words):
+            mistake()
+    for mistake, kind, words in [
+        (lambda: hvd.allreduce(tensor(1.0), op=hvd.Adasum), NotImplementedError, "non-power of 2"),
+        (
+            lambda: hvd.allreduce(tensor(1.0), op=hvd.Adasum, process_set=pair),
+            NotImplementedError,
+            "non-global",
+        ),
+        (lambda: hvd.reducescatter(tensor(1.0)), hvd.HorovodInternalError, "at least one dimension"),
+        (lambda: hvd.reducescatter(torch.ones(3), op=hvd.Adasum), hvd.HorovodInternalError, "Adasum"),
+    ] * (rank == 1):
+        with pytest.raises(kind, match=words):
             mistake()
     hvd.barrier()
     assert (hvd.synchronize(handle) if handle else hvd.allreduce(tensor(1), name="busy")) == 1
@@ -258,10 +269,11 @@ def test_a_peer_that_shuts_down_fails_what_waits_for_it_and_all_can_start_again(
     hvd.shutdown()
     hvd.shutdown()
     assert not hvd.is_initialized()
-    with pytest.raises(ValueError, match="not been initialized"):
+    with pytest.raises(ValueError, match=r"^Horovod has not been initialized; use hvd.init\(\)"):
         hvd.rank()
     hvd.init()
     assert hvd.allreduce(tensor(1), op=hvd.Sum) == 3
+    assert process_sets.remove_process_set(process_sets.add_process_set([0]))  # The sets are still dynamic.
 
 
 def test_places_and_the_build(rank):
@@ -273,6 +285,19 @@ def test_places_and_the_build(rank):
     assert hvd.nccl_built() == torch.distributed.is_nccl_available()
     with pytest.raises(ValueError, match="no MPI"):
         hvd.mpi_threads_supported()
+    hvd.check_extension("horovod.torch", "HOROVOD_WITH_PYTORCH", hvd.__file__, "mpi_lib_v2")
+    with pytest.raises(ImportError, match=r"^Extension horovod.mxnet has not been built"):
+        util.check_extension("horovod.mxnet", "HOROVOD_WITH_MXNET", hvd.__file__, "mpi_lib")
+    assert list(filter(util.extension_available, util.EXTENSIONS)) == ["torch"]
+    assert isinstance(error := HorovodVersionMismatchError("pytorch", "2", "1"), ImportError)
+    assert (error.name, error.version, error.installed_version) == ("pytorch", "2", "1")
+    assert list(filter(util.num_rank_is_power_2, range(9))) == [1, 2, 4, 8]
+    assert util.split_list([1, 2, 3, 4, 5], 3) == [[1, 2], [3, 4], [5]]
+    with util.env(RANK="x", UNSET="y", WORLD_SIZE=None):
+        assert [os.environ[name] for name in ("RANK", "UNSET", "WORLD_SIZE")] == ["x", "y", "3"]
+    assert os.environ["RANK"] == str(rank) and "UNSET" not in os.environ
+    assert hvd.mpi_ops.Compression is hvd.Compression
+    assert hvd.elastic.ElasticSampler(range(3)).processed_indices == set()
 
 
 def test_a_world_of_some_ranks(rank):
@@ -281,7 +306,7 @@ def test_a_world_of_some_ranks(rank):
         with pytest.raises(ValueError, match="not among the ranks"):
             hvd.init(comm=[1, 2])
         return
-    hvd.init(comm=[1, 2])
+    hvd.init(comm=tensor([1, 2]).numpy())
     assert (hvd.rank(), hvd.size(), hvd.local_rank()) == (rank - 1, 2, rank - 1)
     assert hvd.broadcast(tensor(rank), 0) == 1
 
@@ -293,15 +318,19 @@ def test_objects_and_parameters(rank):
         named = [("a", torch.nn.Parameter(torch.full([2, 3], float(rank)).t())), ("b", tensor(rank == 2))]
         hvd.broadcast_parameters(shape(named), root_rank=2)
         assert (named[0][1].unique().item(), named[1][1].item()) == (2, True)
-    with pytest.raises(ValueError, match="not a generator"):
+    with pytest.raises(ValueError, match=r"^invalid params of type: .*generator"):
         hvd.broadcast_parameters(torch.nn.Linear(1, 1).parameters(), 0)
 
 
-def test_static_process_sets(rank):
+def test_static_process_sets(rank, monkeypatch):
     hvd.shutdown()
+    monkeypatch.delenv("HOROVOD_DYNAMIC_PROCESS_SETS")
     pair, single = hvd.ProcessSet([2, 0]), hvd.ProcessSet([1])
     assert (pair.ranks, pair.process_set_id, pair.size(), pair.rank()) == ([0, 2], None, None, None)
-    for sets, words in [([pair, hvd.ProcessSet([0, 2])], "already"), ([hvd.ProcessSet([rank])], "disagree")]:
+    for sets, words in [
+        ([pair, hvd.ProcessSet([0, 2])], "duplicate.*already"),
+        ([hvd.ProcessSet([rank])], "disagree"),
+    ]:
         with pytest.raises(ValueError, match=words):
             hvd.init(process_sets=sets)
     hvd.init(process_sets=[pair, single])

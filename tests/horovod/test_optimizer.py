@@ -96,25 +96,33 @@ def test_missing_gradients_are_zeros_and_sparse_ones_stay_sparse(rank):
                     model.table(torch.tensor([rank])).mul(1).sum() + (model.extra.weight.sum() if rank else 0)
                 ).backward()
             optimizer.step()
-            assert model.table.weight.grad.is_sparse != as_dense and model.extra.weight.grad == 1
+            assert model.table.weight.grad.is_sparse and model.extra.weight.grad == 1
             assert model.table.weight.grad.to_dense().tolist() == [[step < 2], [1]]
+    for kind in (torch.optim.SparseAdam, torch.optim.Adam):  # The second refuses a sparse gradient.
+        model = nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
+        optimizer = distribute(model, kind, sparse_as_dense=True)
+        model(torch.tensor([rank])).sum().backward()
+        optimizer.step()
+        assert model.weight.grad.is_sparse == (kind is torch.optim.SparseAdam)
+        assert flat(model) == pytest.approx([-0.1] * 4 + [0] * 2, abs=1e-6)
 
 
 def test_clipping_between_synchronize_and_step(rank):
     model = nn.Linear(1, 1, bias=False)
     optimizer = distribute(model, op=hvd.Sum)
     model.weight.sum().backward()
-    with pytest.raises(AssertionError, match="before step"):
+    with pytest.raises(AssertionError, match=r"^optimizer.zero_grad\(\) was called after loss.backward"):
         optimizer.zero_grad()
     optimizer.synchronize()
     with optimizer.skip_synchronize():
+        assert optimizer._synchronized and not optimizer._should_synchronize
         assert optimizer.step(lambda: 7) == 7
     assert model.weight.grad == 2
     optimizer.synchronize()
-    with pytest.warns(UserWarning, match="again"):
+    with pytest.warns(UserWarning, match=r"^optimizer.step\(\) called without optimizer.skip_synchronize"):
         optimizer.step()
     model.weight.sum().backward()
-    with pytest.raises(AssertionError, match="more than backward_passes_per_step"):
+    with pytest.raises(AssertionError, match=r"^Gradients were computed more than backward_passes_per_step"):
         model.weight.sum().backward()
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.zero_grad()
@@ -135,6 +143,7 @@ def test_two_optimizers_whose_steps_interleave_and_a_group_that_is_added(rank):
         [optimizer.step() for optimizer in optimizers[::-1]]
         assert [model.weight.grad for model in models] == [1, 3]
     assert late.grad == 1
+    assert optimizers[0]._parameter_names == {models[0].weight: "weight", late: "allreduce.noname.1.0"}
 
 
 def test_optimizers_with_the_same_names_never_mix_their_gradients(rank):
@@ -182,8 +191,10 @@ def test_adasum_combines_the_steps(rank):
     model.weight[0, rank].backward()
     optimizer.step()
     assert model.weight.tolist() == [pytest.approx([-0.1, -0.1])]
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r"^Skipping synchronization is not supported"):
         optimizer.skip_synchronize()
+    with pytest.raises(NotImplementedError, match="non-global process sets"):
+        distribute(model, op=hvd.Adasum, process_set=hvd.ProcessSet([0]))
 
 
 @pytest.mark.distributed(1)
@@ -191,20 +202,27 @@ def test_mistakes_are_named():
     model = network()
     plain, named = torch.optim.Adam(model.parameters()), list(model.named_parameters())
     for options, words in [
-        ({"named_parameters": model.parameters()}, "pairs"),
-        ({"named_parameters": named * 2}, "repeat"),
-        ({"named_parameters": named[1:]}, "lacks 1"),
-        ({"backward_passes_per_step": 0}, "1 or more"),
-        ({"gradient_predivide_factor": 2, "op": hvd.Sum}, "Average only"),
-        ({"groups": -1}, "groups takes"),
+        ({"named_parameters": model.parameters()}, "sequence of tuples"),
+        ({"named_parameters": named * 2}, "Found duplicates: 0.weight"),
+        ({"named_parameters": named[1:]}, "were not named. It lacks 1"),
+        ({"backward_passes_per_step": 0}, "must be > 0"),
+        ({"gradient_predivide_factor": 2, "op": hvd.Sum}, "op != Average"),
+        ({"groups": -1}, "groups should be"),
+        ({"groups": [["0.weight"]]}, "must consist of torch.Tensor"),
+        ({"groups": [[named[0][1]]] * 2}, "only appear once"),
     ]:
         with pytest.raises(ValueError, match=words):
             hvd.DistributedOptimizer(plain, **options)
     with pytest.raises(ValueError, match="LBFGS"):
         hvd.broadcast_optimizer_state(torch.optim.LBFGS(model.parameters()), 0)
     model(batch(0)).sum().backward(), plain.step()
-    with pytest.warns(DeprecationWarning):
+    with pytest.warns(DeprecationWarning, match="^Parameter `num_groups` has been replaced by `groups`"):
         assert not hvd.DistributedOptimizer(plain, num_groups=2).state
+    some = hvd.DistributedOptimizer(torch.optim.SGD(model[2].parameters()), named, sparse_as_dense=True)
+    assert some._parameter_names == {parameter: name for name, parameter in named}
+    assert (some.sparse_as_dense, some.gradient_predivide_factor) == (True, 1)
+    with hvd.DistributedOptimizer(plain, op=hvd.Adasum).skip_synchronize():  # One rank combines nothing.
+        pass
 
 
 @pytest.mark.parametrize("resumed", [False, True])
@@ -219,6 +237,8 @@ def test_an_optimizers_state_and_hyperparameters_are_broadcast(rank, resumed):
     assert optimizer.param_groups[0]["lr"] == 0.1
     assert [state["step"] for state in optimizer.state.values()] == [1 + resumed] * 4
     assert not resumed or flat(model) == flat(network())
+    had_state = resumed and rank == 0
+    assert all(each.grad is None if had_state else not each.grad.any() for each in model.parameters())
 
 
 def test_the_first_state_of_a_sparse_optimizer_is_broadcast_too(rank):
@@ -226,6 +246,7 @@ def test_the_first_state_of_a_sparse_optimizer_is_broadcast_too(rank):
     optimizer = hvd.DistributedOptimizer(torch.optim.SparseAdam(model.parameters(), lr=1.0 + rank))
     hvd.broadcast_optimizer_state(optimizer, 1, model=model)
     assert optimizer.param_groups[0]["lr"] == 2 and model.weight in optimizer.state
+    assert model.weight.grad.is_sparse and not model.weight.grad.to_dense().any()
 
 
 @pytest.mark.parametrize("shape", [(7, 3), (7, 3, 2, 2)])
@@ -247,5 +268,5 @@ def test_sync_batch_norm_matches_one_process_with_uneven_batches(rank, shape):
         torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
     if rank:
         torch.testing.assert_close(synced.eval()(share), plain.eval()(share), atol=1e-4, rtol=1e-4)
-    with pytest.raises(ValueError, match="at least 2 dimensions"):
+    with pytest.raises(ValueError, match="at least 2D input"):
         synced(torch.ones(3))

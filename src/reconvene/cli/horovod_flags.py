@@ -2,27 +2,61 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from reconvene.cli import values
 from reconvene.cli.grammar import Parser, checked
+from reconvene.errors import UsageError
 from reconvene.wire.addresses import parse_port
 
 T = TypeVar("T")
 
-# They tune machinery that we do not have.
-IDLE_WITH_A_VALUE = """
-    fusion-threshold-mb cycle-time-ms cache-capacity autotune-log-file autotune-warmup-samples
-    autotune-steps-per-sample autotune-bayes-opt-max-samples autotune-gaussian-process-noise
-    stall-check-warning-time-seconds stall-check-shutdown-time-seconds mpi-args binding-args num-nccl-streams
-    thread-affinity
-""".split()  # noqa: SIM905
-IDLE_WITH_A_TWIN = """
-    hierarchical-allreduce hierarchical-allgather torus-allreduce autotune timeline-mark-cycles stall-check
-    mpi-threads-disable log-hide-timestamp
-""".split()  # noqa: SIM905
-IDLE_SWITCHES = "disable-cache tcp gloo mpi jsrun log-with-timestamp log-without-timestamp".split()  # noqa: SIM905
+# Workers get these as Horovod's variables, but they tune machinery that we do not have.
+IDLE_NUMBERS = {
+    "fusion-threshold-mb": "HOROVOD_FUSION_THRESHOLD",
+    "cycle-time-ms": "HOROVOD_CYCLE_TIME",
+    "cache-capacity": "HOROVOD_CACHE_CAPACITY",
+    "autotune-warmup-samples": "HOROVOD_AUTOTUNE_WARMUP_SAMPLES",
+    "autotune-steps-per-sample": "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE",
+    "autotune-bayes-opt-max-samples": "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
+    "autotune-gaussian-process-noise": "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
+    "stall-check-warning-time-seconds": "HOROVOD_STALL_CHECK_TIME_SECONDS",
+    "stall-check-shutdown-time-seconds": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+    "num-nccl-streams": "HOROVOD_NUM_NCCL_STREAMS",
+    "thread-affinity": "HOROVOD_THREAD_AFFINITY",
+}
+IDLE_WITH_A_TWIN = {
+    "hierarchical-allreduce": "HOROVOD_HIERARCHICAL_ALLREDUCE",
+    "hierarchical-allgather": "HOROVOD_HIERARCHICAL_ALLGATHER",
+    "torus-allreduce": "HOROVOD_TORUS_ALLREDUCE",
+    "autotune": "HOROVOD_AUTOTUNE",
+    "timeline-mark-cycles": "HOROVOD_TIMELINE_MARK_CYCLES",
+    "stall-check": "HOROVOD_STALL_CHECK_DISABLE",
+    "mpi-threads-disable": "HOROVOD_MPI_THREADS_DISABLE",
+    "log-hide-timestamp": "HOROVOD_LOG_HIDE_TIME",
+}
+IDLE_WITH_A_VALUE = (*IDLE_NUMBERS, "autotune-log-file", "mpi-args", "binding-args")
+IDLE_SWITCHES = ("disable-cache", "gloo", "mpi", "jsrun")
+_VARIABLES = {
+    **IDLE_NUMBERS,
+    **IDLE_WITH_A_TWIN,
+    "autotune-log-file": "HOROVOD_AUTOTUNE_LOG",
+    "timeline-filename": "HOROVOD_TIMELINE",
+    "gloo-timeout-seconds": "HOROVOD_GLOO_TIMEOUT_SECONDS",
+    "log-level": "HOROVOD_LOG_LEVEL",
+    "tcp": "NCCL_IB_DISABLE",
+}
+# The sections of --config-file, each with the prefix that makes a flag of its keys.
+_SECTIONS = {
+    "params": "",
+    "autotune": "autotune-",
+    "timeline": "timeline-",
+    "stall_check": "stall-check-",
+    "library_options": "",
+    "logging": "log-",
+}
+MAX_CONFIG_FILE = 1024 * 1024
 LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 
 
@@ -68,13 +102,18 @@ def parser() -> argparse.ArgumentParser:
     add("--output-filename", metavar="FOLDER", help="also write each rank's output there")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true", dest="timestamps")
     add("--timeline-filename", metavar="FILE", help="write a trace of the operations")
-    add("--config-file", metavar="FILE", help="accepted, but has no effect")
+    add("--config-file", metavar="FILE", help="Horovod's YAML file of flags; those given here win")
+    add("--tcp", action="store_const", const=True, help="keep NCCL off InfiniBand")
     add("--verbose", action="store_true", help="accepted, but has no effect")
     add("--log-level", type=str.upper, choices=LOG_LEVELS, help="sets HOROVOD_LOG_LEVEL, and no more")
     for name in IDLE_WITH_A_VALUE:
-        add(f"--{name}", help=argparse.SUPPRESS)
-    for name in (*IDLE_SWITCHES, *IDLE_WITH_A_TWIN, *(f"no-{name}" for name in IDLE_WITH_A_TWIN)):
+        add(f"--{name}", type=_typed(_amount) if name in IDLE_NUMBERS else str, help=argparse.SUPPRESS)
+    for name in IDLE_SWITCHES:
         add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+    twins = [(name, f"no-{name}", name) for name in IDLE_WITH_A_TWIN]
+    for on, off, name in (*twins, ("log-without-timestamp", "log-with-timestamp", "log-hide-timestamp")):
+        for flag, value in ((on, True), (off, False)):
+            add(f"--{flag}", action="store_const", const=value, dest=_dest(name), help=argparse.SUPPRESS)
     add("command", nargs=argparse.REMAINDER, help="run as given")
     return made
 
@@ -89,6 +128,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         taken = arity[names[0]] if names else 0
         length += 1 + (1 if taken is None else int(taken))
     options = made.parse_args(argv[:length])
+    if options.config_file:
+        for name, value in vars(_read_config_file(made, options.config_file)).items():
+            if getattr(options, name) is None:
+                setattr(options, name, value)
     options.command = argv[length + (argv[length : length + 1] == ["--"]) :]
     for name, default in (("elastic_timeout", "600"), ("start_timeout", "30")):
         variable = f"HOROVOD_{name.upper()}"
@@ -96,6 +139,79 @@ def parse(argv: list[str]) -> argparse.Namespace:
         text = os.environ.get(variable) or default
         setattr(options, name, given or checked(values.positive_number, variable, text))
     return options
+
+
+def variables(options: argparse.Namespace) -> dict[str, str]:
+    """Returns the environment variables that Horovod makes of these flags."""
+    found = {}
+    for name, variable in _VARIABLES.items():
+        value = getattr(options, _dest(name))
+        is_switched_off = (name.startswith("autotune") and not options.autotune) or (
+            name.startswith("timeline") and not options.timeline_filename
+        )
+        if value is None or is_switched_off:
+            continue
+        if name == "stall-check":
+            value = not value
+        elif name == "fusion-threshold-mb":
+            value = value * 1024 * 1024 // 1
+        found[variable] = value if isinstance(value, str) else str(float(value)).removesuffix(".0")
+    return found
+
+
+def _read_config_file(made: argparse.ArgumentParser, path: str) -> argparse.Namespace:
+    """Parses the file's keys as the flags that they stand for."""
+    import yaml  # Only here, as it is slow to load.
+
+    try:
+        with open(path, "rb") as file:
+            if len(text := file.read(MAX_CONFIG_FILE + 1)) > MAX_CONFIG_FILE:
+                raise UsageError(f"it is larger than {MAX_CONFIG_FILE} bytes")
+        return made.parse_args(list(_as_flags(yaml.safe_load(text), made._option_string_actions)))
+    except OSError as error:
+        raise UsageError(f"cannot read --config-file {path}: {error.strerror}") from None
+    except (UsageError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UsageError(f"--config-file {path}: {' '.join(str(error).split())[:400]}") from None
+
+
+def _as_flags(config: object, actions: Mapping[str, argparse.Action]) -> Iterator[str]:
+    """Yields a flag for each key that Horovod knows. As there, other keys are ignored."""
+    sections = _mapping(config, "the file")
+    controller = sections.get("controller") or "gloo"
+    if not isinstance(controller, str) or controller.lower() not in ("gloo", "mpi"):
+        raise UsageError("No such controller supported; expected gloo or mpi")
+    for section, prefix in _SECTIONS.items():
+        for key, value in _mapping(sections.get(section), section).items():
+            name = prefix.rstrip("-") if key == "enabled" else prefix + str(key).replace("_", "-")
+            if value is None or not (name in _VARIABLES or name == "log-with-timestamp"):
+                continue
+            if actions[f"--{name}"].nargs != 0:
+                if not isinstance(value, str | int | float):
+                    raise UsageError(f"{section}.{key}: expected a number or a text")
+                yield f"--{name}={value}"
+            elif value not in (True, False):
+                raise UsageError(f"{section}.{key}: expected true or false")
+            elif value:
+                yield f"--{name}"
+            elif name != "tcp":
+                yield "--log-without-timestamp" if name == "log-with-timestamp" else f"--no-{name}"
+
+
+def _mapping(value: object, what: str) -> Mapping[object, object]:
+    if not isinstance(value, dict | None):
+        raise UsageError(f"expected {what} to be a mapping of keys to values")
+    return value or {}
+
+
+def _dest(name: str) -> str:
+    return name.replace("-", "_")
+
+
+def _amount(text: str) -> float:
+    try:
+        return values.seconds(text)
+    except ValueError:
+        raise ValueError("expected a number, 0 or more") from None
 
 
 def _count(text: str) -> int:

@@ -2,7 +2,7 @@
 
 import argparse
 import base64
-import importlib.metadata
+import importlib.util
 import itertools
 import os
 import re
@@ -38,8 +38,6 @@ def horovodrun(argv: Sequence[str]) -> int:
     plan = _plan(options)
     digits = len(str((options.max_np or options.num_proc) - 1))
     console = Console(timestamps=options.timestamps, folder=options.output_filename, digits=digits)
-    if options.config_file:
-        console.output.say("--config-file has no effect: it tunes machinery that we do not have")
     ending = conduct(plan, console)
     return 1 if ending.status and ending.is_the_jobs else ending.status
 
@@ -123,13 +121,11 @@ def _variables(options: argparse.Namespace, is_elastic: bool, assigned: dict[str
     given = {**os.environ, **assigned}
     optional = {
         "HOROVOD_ELASTIC": is_elastic and 1,
-        "HOROVOD_GLOO_TIMEOUT_SECONDS": options.gloo_timeout_seconds,
         horovod.MOST_WORKERS_VARIABLE: options.max_np,
-        "HOROVOD_LOG_LEVEL": options.log_level,
-        "HOROVOD_TIMELINE": options.timeline_filename,
     }
     return {
         **given,
+        **horovod_flags.variables(options),
         **{name: str(value) for name, value in optional.items() if value},
         "HOROVOD_CONTROLLER": "gloo",
         "HOROVOD_CPU_OPERATIONS": "gloo",
@@ -159,13 +155,18 @@ def _encoded(path: Path) -> str:
 
 
 def _build() -> str:
-    try:
-        torch = f"[X] PyTorch {importlib.metadata.version('torch')}"
-    except importlib.metadata.PackageNotFoundError:
-        torch = "[ ] PyTorch"
-    return (
-        f"Horovod {horovod.__version__}'s interface, from reconvene {__version__}\n\n"
-        f"Frameworks:\n    {torch}\n    [ ] TensorFlow\n    [ ] MXNet\n\n"
-        "Controllers:\n    [X] Gloo\n    [ ] MPI\n\n"
-        "Tensor operations are torch's: Gloo, and NCCL where torch has it."
-    )
+    """Describes the build in Horovod's layout, which install scripts search."""
+    torch = importlib.util.find_spec("torch")
+    # By its files, as the launcher must not import torch. Its builds for GPUs have NCCL or RCCL.
+    libraries = Path(torch.origin).with_name("lib") if torch and torch.origin else None
+    has_nccl = libraries and any((libraries / f"libtorch_{gpu}.so").exists() for gpu in ("cuda", "hip"))
+    sections = {
+        "Frameworks": {"TensorFlow": False, "PyTorch": torch, "MXNet": False},
+        "Controllers": {"MPI": False, "Gloo": True},
+        "Tensor Operations": {"NCCL": has_nccl, "DDL": False, "CCL": False, "MPI": False, "Gloo": True},
+    }
+    lines = [f"Horovod v{horovod.__version__}:"]
+    for title, entries in sections.items():
+        lines += ["", f"Available {title}:"]
+        lines += [f"    [{'X' if is_there else ' '}] {name}" for name, is_there in entries.items()]
+    return "\n".join([*lines, "", f"This is its interface, from reconvene {__version__}."])

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,9 +50,17 @@ def run(
 ) -> list[Any]:
     """Runs the function, which calls `hvd.init()` itself, on every slot. Returns results by rank."""
     if hosts is not None and hostfile is not None:
-        raise ValueError("give hosts or hostfile, not both")
+        raise ValueError("Argument hosts and hostfile only allow one provided.")
     if use_gloo and use_mpi:
-        raise ValueError("give use_gloo or use_mpi, not both")
+        raise ValueError("Argument use_gloo and use_mpi only allow one set True.")
+    for old, value, new in [
+        ("network_interface", network_interface, "network_interfaces"),
+        ("np", np, "num_proc"),
+        ("min_np", min_np, "min_num_proc"),
+        ("max_np", max_np, "max_num_proc"),
+    ]:
+        if value is not None:
+            warnings.warn(f"{old} is deprecated, use {new} instead", DeprecationWarning, stacklevel=2)
     num_proc, least = np or num_proc, min_np or min_num_proc
     interfaces = network_interfaces or network_interface
     values = {

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from reconvene.membership.decree import Decree
 from reconvene.membership.model import Stage
-from reconvene.membership.review import Review
+from reconvene.membership.review import LOADING_PATIENCE, Review
 from reconvene.membership.seats import Seat
 
 
@@ -15,7 +15,8 @@ def shares(review: Review, members: list[Seat]) -> dict[str, tuple[int, ...]] | 
     if review.terms.node_counts:
         enough = not partial
     elif least := review.terms.min_workers:
-        enough = not partial or sum(map(len, offers.values())) >= least
+        has_least = sum(map(len, offers.values())) >= least
+        enough = not partial or (has_least and not _awaits_new_node(review, partial))
     else:
         # Only a node that has just joined is not waited for.
         optional = all(review.decree.is_idle(s.node) and not s.state.roll.holds_state for s in partial)
@@ -42,6 +43,14 @@ def steer(review: Review, working: list[Seat], joiners: str) -> Decree | None:
     if decree.stage is Stage.STOPPED and (last_goodbye or not lives_on):
         return replace(decree, stage=Stage.SAVED)
     return review.end(last_goodbye) if last_goodbye else review.regroup(joiners)
+
+
+def _awaits_new_node(review: Review, partial: list[Seat]) -> bool:
+    """Tells whether to wait for an added host, so that it costs a Horovod script one reset and not two."""
+    if not review.terms.needs_survivor or review.decree.cause:
+        return False
+    is_new = any(not seat.state.generation for seat in partial)
+    return is_new and not review.context.clock.reached(review.since + LOADING_PATIENCE)
 
 
 def _offer(review: Review, seat: Seat) -> tuple[int, ...]:

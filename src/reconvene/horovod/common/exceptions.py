@@ -8,3 +8,13 @@ class HostsUpdatedInterrupt(RuntimeError):
     def __init__(self, skip_sync: bool = False) -> None:
         super().__init__("the job's workers are about to change")
         self.skip_sync = skip_sync
+
+
+class HorovodVersionMismatchError(ImportError):
+    """Scripts catch it around their imports. It is never raised here, as nothing is built against torch."""
+
+    def __init__(self, name: str, version: str, installed_version: str) -> None:
+        super().__init__(
+            f"Framework {name} installed with version {installed_version} but found version {version}."
+        )
+        self.name, self.version, self.installed_version = name, version, installed_version

@@ -1,7 +1,9 @@
 """Process sets. One names the slots of its ranks, so it shrinks to its survivors and grows back."""
 
+import importlib
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 from reconvene.horovod.core import world
 from reconvene.horovod.core.world import Slots
@@ -36,7 +38,9 @@ class ProcessSet:
         if self.process_set_id is None:
             return None
         if not self.included():
-            raise ValueError(f"rank {world.current().rank} is not in {self}; check .included() first")
+            raise ValueError(
+                f"Process is not part of provided process set. Check .included() of {self} first."
+            )
         return self.ranks.index(world.current().rank)
 
     def __repr__(self) -> str:
@@ -45,6 +49,13 @@ class ProcessSet:
 
 global_process_set = ProcessSet([])
 global_process_set.slots = None
+
+
+def __getattr__(name: str) -> Any:
+    """Finds the two functions that Horovod has here, and whose module imports this one."""
+    if name not in ("add_process_set", "remove_process_set"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("reconvene.horovod.torch.basics"), name)
 
 
 def slots_for(process_set: ProcessSet, *, are_slots: bool) -> tuple[int, ...]:

@@ -140,7 +140,7 @@ def is_started() -> bool:
 
 def current() -> World:
     if _world is None:
-        raise ValueError("Horovod has not been initialized; call hvd.init() first")
+        raise ValueError("Horovod has not been initialized; use hvd.init().")
     return _world
 
 

@@ -1,5 +1,6 @@
 """`horovod.torch`."""
 
+from reconvene.horovod.common.util import check_extension
 from reconvene.horovod.torch import elastic
 from reconvene.horovod.torch.compression import Compression
 from reconvene.horovod.torch.functions import (

@@ -1,10 +1,12 @@
 """Starting and ending, this rank's place, and registering process sets."""
 
+import operator
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from reconvene.horovod.common.process_sets import ProcessSet, slots_for
+from reconvene.horovod.common.util import is_iterable
 from reconvene.horovod.core import timeline, world
 from reconvene.horovod.torch.functions import allgather_object
 from reconvene.recovery.members import Member
@@ -16,10 +18,12 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         return
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f'process_sets={process_sets!r}: expected a list of ProcessSet, or "dynamic"')
-    if not isinstance(comm, list | tuple | range | None):
+    if not (comm is None or is_iterable(comm)):
         raise ValueError("comm takes a list of ranks; there is no MPI here")
-    is_dynamic = isinstance(process_sets, str) or os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS") == "1"
-    world.start(tuple(sorted(comm)) if comm else None, is_dynamic=is_dynamic)
+    if isinstance(process_sets, str):  # As in Horovod, this outlasts a shutdown.
+        os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
+    subset = () if comm is None else tuple(sorted(map(operator.index, comm)))
+    world.start(subset or None, is_dynamic=os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS") == "1")
     if isinstance(process_sets, str) or not process_sets:
         return
     try:
@@ -78,7 +82,7 @@ def mpi_enabled() -> bool:
 
 
 def mpi_threads_supported() -> bool:
-    raise ValueError("there is no MPI here; check hvd.mpi_enabled() first")
+    raise ValueError("Horovod MPI is not enabled; there is no MPI here, so check hvd.mpi_enabled() first")
 
 
 def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
@@ -96,7 +100,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     here = _dynamic_world()
     made = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if made.slots is None:
-        raise ValueError("the global process set is always there")
+        raise ValueError("Attempted to add a duplicate process set: the global one is always there")
     _register([made], are_slots=not here.run.in_function and (here.run.is_alone or here.run.generation == 1))
     return made
 
@@ -119,7 +123,9 @@ def _register(process_sets: list[ProcessSet], *, are_slots: bool) -> None:
     is_everyone = not (here.run.is_alone or os.environ.get("HOROVOD_ELASTIC"))
     for index, slots in enumerate(wanted):
         if slots in here.declared or slots in wanted[:index] or (is_everyone and len(slots) == size()):
-            raise ValueError(f"there is a process set of the ranks {here.ranks_of(slots)} already")
+            raise ValueError(
+                f"Attempted to add a duplicate process set: {here.ranks_of(slots)} is one already"
+            )
     for process_set, slots in zip(process_sets, wanted, strict=True):
         process_set.slots = slots
         here.add(slots)
@@ -138,7 +144,10 @@ def _agree(action: str, sets: Sequence[tuple[int, ...]]) -> None:
 
 def _dynamic_world() -> world.World:
     if not world.current().is_dynamic:
-        raise ValueError('this needs hvd.init(process_sets="dynamic") or HOROVOD_DYNAMIC_PROCESS_SETS=1')
+        raise ValueError(
+            "Set HOROVOD_DYNAMIC_PROCESS_SETS=1 to allow adding or removing process sets after Horovod "
+            'initialization, or call hvd.init(process_sets="dynamic").'
+        )
     return world.current()
 
 

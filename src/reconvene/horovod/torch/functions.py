@@ -19,7 +19,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Sequence[Any], root_rank: i
     elif isinstance(params, list | tuple):
         named = [each if isinstance(each, tuple) else (None, each) for each in params]
     else:
-        raise ValueError(f"expected a state_dict or a list of parameters, not a {type(params).__name__}")
+        raise ValueError(f"invalid params of type: {type(params)}; expected a state_dict or a list")
     if world.current().run.is_alone:
         return
     tensors = [tensor.data for _, tensor in named if isinstance(tensor, Tensor)]
@@ -31,13 +31,20 @@ def broadcast_parameters(params: Mapping[str, Any] | Sequence[Any], root_rank: i
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, model: Any = None) -> None:
-    """Its state and its hyperparameters. If the root has no state yet, all first take a step of zeros."""
+    """Broadcasts its state and hyperparameters. If the root has no state yet, all first take a step of zeros.
+
+    As in Horovod, a rank that had no state is left with gradients of zeros.
+    """
     if isinstance(optimizer, torch.optim.LBFGS):
-        raise ValueError("the state of LBFGS cannot be broadcast")
+        raise ValueError("cannot broadcast torch.optim.LBFGS state")
+    if not optimizer.state:
+        _fill_gradients_with_zeros(optimizer, model)
     if world.current().run.is_alone:
         return
     if not broadcast_object(bool(optimizer.state), root_rank):
-        _step_of_zeros(optimizer, model)
+        if optimizer.state:
+            _fill_gradients_with_zeros(optimizer, model)
+        getattr(optimizer, "step_locally", optimizer.step)()
     is_root = world.current().rank == movements.real_root(root_rank, global_process_set)
     state = broadcast_object(_on_the_cpu(optimizer.state_dict()) if is_root else None, root_rank)
     if not is_root:
@@ -63,6 +70,15 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     return [_as_object(piece) for piece in everything.split(lengths.tolist())]
 
 
+def takes_sparse_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """Tells whether it may be given one. Only those of torch's own that refuse them are known not to."""
+    ancestors = set(type(optimizer).__mro__) - {torch.optim.Optimizer}
+    is_torchs = any(each.__module__.startswith("torch.optim.") for each in ancestors)
+    return not is_torchs or isinstance(
+        optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam
+    )
+
+
 def _as_tensor(value: object) -> Tensor:
     return torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
 
@@ -80,15 +96,11 @@ def _on_the_cpu(value: Any) -> Any:
     return value.cpu() if isinstance(value, Tensor) else value
 
 
-def _step_of_zeros(optimizer: torch.optim.Optimizer, model: Any) -> None:
-    modules = model.modules() if model is not None else ()
+def _fill_gradients_with_zeros(optimizer: torch.optim.Optimizer, model: Any) -> None:
+    modules = model.modules() if model is not None and takes_sparse_gradients(optimizer) else ()
     sparse = {module.weight for module in modules if getattr(module, "sparse", False) is True}
     parameters = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-    gradients = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         zeros = torch.zeros_like(parameter)
         is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
         parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
-    getattr(optimizer, "step_locally", optimizer.step)()
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = gradient

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.common.process_sets import ProcessSet
+from reconvene.horovod.common.util import num_rank_is_power_2
 from reconvene.horovod.core import collectives, world
 from reconvene.horovod.core.engine import Engine, Operation
 from reconvene.horovod.core.negotiation import Kind, Op, Request
@@ -45,8 +47,10 @@ def start(
 ) -> Pending:
     engine = world.current().engine(where.slots, kind)
     request = Request(kind, name or "", tuple(map(collectives.form_of, tensors)), **details)
-    if request.op is Op.Adasum and (where.slots is not None or len(engine.ranks).bit_count() != 1):
-        raise ValueError("Adasum needs the global process set, with a size that is a power of two")
+    if request.op is Op.Adasum and where.slots is not None:
+        raise NotImplementedError("Adasum does not support non-global process sets yet.")
+    if request.op is Op.Adasum and not num_rank_is_power_2(len(engine.ranks)):
+        raise NotImplementedError("Running Adasum with non-power of 2 ranks is not supported yet.")
     return Pending(engine, engine.submit(Operation(request, tensors, in_place)))
 
 
@@ -56,11 +60,11 @@ def checked(kind: Kind, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise ValueError(f"{kind} takes dense tensors, not {type(tensor).__name__}")
         if tensor.dtype not in (_MOVABLE if tensor.is_cuda else allowed):
-            raise ValueError(f"{kind} does not take tensors of {tensor.dtype}")
+            raise ValueError(f"Tensor type {tensor.type()} is not supported. {kind} takes no {tensor.dtype}.")
         if not tensor.is_contiguous():
-            raise ValueError(f"{kind} needs contiguous tensors; call .contiguous() first")
+            raise ValueError(f"Tensor is required to be contiguous. Call .contiguous() before {kind}.")
         if kind in _NEED_ROWS and not tensor.dim():
-            raise ValueError(f"{kind} needs tensors with at least one dimension")
+            raise HorovodInternalError(f"tried to {kind} a rank-zero tensor; it needs at least one dimension")
     return list(tensors)
 
 

@@ -7,8 +7,10 @@ from reconvene.horovod.common.util import (
     cuda_built,
     ddl_built,
     gloo_built,
+    gpu_available,
     mpi_built,
     nccl_built,
+    num_rank_is_power_2,
     rocm_built,
 )
 from reconvene.horovod.core.negotiation import Op
@@ -31,6 +33,7 @@ from reconvene.horovod.torch.basics import (
     start_timeline,
     stop_timeline,
 )
+from reconvene.horovod.torch.compression import Compression
 from reconvene.horovod.torch.handles import poll, synchronize
 from reconvene.horovod.torch.movements import (
     allgather,

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
+from reconvene.horovod.common.util import split_list
 from reconvene.horovod.core import world
 from reconvene.horovod.core.negotiation import Op
 from reconvene.horovod.torch import reductions
 from reconvene.horovod.torch.compression import Compression
+from reconvene.horovod.torch.functions import takes_sparse_gradients
 from reconvene.horovod.torch.reducer import Reducer
 
 
@@ -31,13 +33,14 @@ def DistributedOptimizer(
 ) -> Any:
     """An optimizer of a subclass of the given one's class, on the same parameter groups."""
     if gradient_predivide_factor != 1.0 and op != Op.Average:
-        raise ValueError("gradient_predivide_factor is for op=Average only")
+        raise ValueError("gradient_predivide_factor not supported with op != Average")
     if op == Op.Adasum and process_set.slots is not None:
-        raise ValueError("Adasum needs the global process set")
+        raise NotImplementedError("Adasum does not support non-global process sets yet.")
     if num_groups:
-        warnings.warn("`num_groups` is deprecated; use `groups`", DeprecationWarning, stacklevel=2)
+        words = "Parameter `num_groups` has been replaced by `groups` and will be removed in v0.23.0."
+        warnings.warn(words, DeprecationWarning, stacklevel=2)
     parameters = _parameters(optimizer)
-    names, together = _names(parameters, named_parameters), _groups(groups or num_groups, parameters)
+    names, together = _names(optimizer, named_parameters), _groups(groups or num_groups, parameters)
     base = type(optimizer)
     made: Any = object.__new__(type(base.__name__, (_Adasum if op == Op.Adasum else _Reducing, base), {}))
     # Not through the class's own `__init__`, whose arguments we do not know.
@@ -47,22 +50,31 @@ def DistributedOptimizer(
     if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state as it is built.
         made.state.update(optimizer.state)
     made.process_set, made.op, made._compression = process_set, Op(op), compression
+    made.gradient_predivide_factor, made.sparse_as_dense = gradient_predivide_factor, sparse_as_dense
+    made._parameter_names = names
     if op != Op.Adasum:
         scales = (1 / gradient_predivide_factor, float(gradient_predivide_factor))
         made._reducer = Reducer(
-            process_set, Op(op), scales, compression, together, sparse_as_dense=sparse_as_dense
+            process_set,
+            Op(op),
+            scales,
+            compression,
+            together,
+            sparse_as_dense=sparse_as_dense,
+            restores_sparse=takes_sparse_gradients(optimizer),
         )
-        made._reducer.watch(names)
+        made._watch_parameters()
     made.set_backward_passes_per_step(backward_passes_per_step)
     return made
 
 
 class _Distributed(torch.optim.Optimizer):
     backward_passes_per_step = 1
+    _parameter_names: dict[Tensor, str]
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         if passes <= 0:
-            raise ValueError(f"backward_passes_per_step={passes}: expected 1 or more")
+            raise ValueError(f"backward_passes_per_step must be > 0, not {passes}")
         self.backward_passes_per_step = passes
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -81,8 +93,9 @@ class _Distributed(torch.optim.Optimizer):
 
 class _Reducing(_Distributed):
     _reducer: Reducer
-    _is_synchronized = False
-    _skips_synchronize = False
+    # Scripts read and set these two by Horovod's names.
+    _synchronized = False
+    _should_synchronize = True
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         super().set_backward_passes_per_step(passes)
@@ -90,44 +103,51 @@ class _Reducing(_Distributed):
 
     def synchronize(self) -> None:
         self._reducer.synchronize()
-        self._is_synchronized = True
+        self._synchronized = True
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """For a step after `synchronize`, as when gradients are clipped in between."""
-        self._skips_synchronize = True
+        self._should_synchronize = False
         try:
             yield
         finally:
-            self._skips_synchronize = False
+            self._should_synchronize = True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if not self._skips_synchronize:
-            if self._is_synchronized:
+        if self._should_synchronize:
+            if self._synchronized:
                 words = (
-                    "step() reduces the gradients again; call it inside `with optimizer.skip_synchronize():`"
+                    "optimizer.step() called without optimizer.skip_synchronize() context after "
+                    "optimizer.synchronize(). This can cause training slowdown."
                 )
                 warnings.warn(words, stacklevel=3)
             self.synchronize()
-        self._is_synchronized = False
+        self._synchronized = False
         return self.step_locally(closure)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._reducer.is_in_flight:
             raise AssertionError(
-                "zero_grad() was called after backward(), but before step() or synchronize()"
+                "optimizer.zero_grad() was called after loss.backward() but before optimizer.step() or "
+                "optimizer.synchronize()."
             )
         super().zero_grad(set_to_none)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._reducer.forget()
-        self._is_synchronized = False
+        self._synchronized = False
         super().load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if "_reducer" in vars(self):
-            self._reducer.watch(_names(_parameters(self), None))
+            self._parameter_names = _names(self, None) | self._parameter_names
+            self._watch_parameters()
+
+    def _watch_parameters(self) -> None:
+        ours = set(_parameters(self))
+        self._reducer.watch({each: name for each, name in self._parameter_names.items() if each in ours})
 
 
 class _Adasum(_Distributed):
@@ -138,8 +158,10 @@ class _Adasum(_Distributed):
     def synchronize(self) -> None:
         pass
 
-    def skip_synchronize(self) -> None:
-        raise AssertionError("Adasum combines steps and not gradients, so there is nothing to skip")
+    def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
+        if len(world.current().members) > 1:
+            raise AssertionError("Skipping synchronization is not supported when using Adasum optimizer.")
+        return contextlib.nullcontext()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         parameters = [each.data for each in _parameters(self) if each.requires_grad]
@@ -157,28 +179,40 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _names(parameters: list[Tensor], named: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
+def _names(optimizer: torch.optim.Optimizer, named: Iterable[tuple[str, Tensor]] | None) -> dict[Tensor, str]:
     if named is None:
-        return {parameter: f"parameter.{index}" for index, parameter in enumerate(parameters)}
+        return {
+            parameter: f"allreduce.noname.{number}.{index}"
+            for number, group in enumerate(optimizer.param_groups)
+            for index, parameter in enumerate(group["params"])
+        }
     pairs = list(named)
     if not all(isinstance(pair, tuple) for pair in pairs):
         raise ValueError(
-            "named_parameters takes pairs of a name and a parameter, as model.named_parameters()"
+            "named_parameters should be a sequence of tuples (name, parameter), usually produced by "
+            "model.named_parameters()."
         )
     if twice := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
         raise ValueError(
-            f"the names in named_parameters must be unique, but these repeat: {', '.join(twice)}"
+            f"Parameter names in named_parameters must be unique. Found duplicates: {', '.join(twice)}"
         )
-    names, wanted = {parameter: name for name, parameter in pairs}, set(parameters)
-    if unnamed := len(wanted - names.keys()):
-        raise ValueError(f"named_parameters lacks {unnamed} of the optimizer's parameters")
-    return {parameter: name for parameter, name in names.items() if parameter in wanted}
+    names = {parameter: name for name, parameter in pairs}
+    if unnamed := len(set(_parameters(optimizer)) - names.keys()):
+        raise ValueError(
+            "named_parameters was specified, but one or more model parameters were not named. "
+            f"It lacks {unnamed} of the optimizer's parameters."
+        )
+    return names
 
 
 def _groups(groups: int | Sequence[Sequence[Tensor]], parameters: list[Tensor]) -> Sequence[Sequence[Tensor]]:
     if isinstance(groups, int) and groups >= 0:
-        count = len(parameters)
-        return [parameters[count * each // groups : count * (each + 1) // groups] for each in range(groups)]
-    if isinstance(groups, list) and all(isinstance(group, list) for group in groups):
-        return groups
-    raise ValueError("groups takes a count, or a list of lists of parameters")
+        return split_list(parameters, groups)
+    if not (isinstance(groups, list) and all(isinstance(group, list | tuple) for group in groups)):
+        raise ValueError("groups should be a non-negative integer or a list of list of torch.Tensor.")
+    members = [member for group in groups for member in group]
+    if not all(isinstance(member, Tensor) for member in members):
+        raise ValueError("groups must consist of torch.Tensor.")
+    if len(set(members)) < len(members):
+        raise ValueError("A parameter can only appear once in groups.")
+    return groups

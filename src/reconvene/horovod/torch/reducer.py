@@ -36,6 +36,7 @@ class Reducer:
         groups: Sequence[Sequence[Tensor]],
         *,
         sparse_as_dense: bool,
+        restores_sparse: bool,
     ) -> None:
         self.passes_per_step = 1
         self._where = process_set
@@ -44,6 +45,9 @@ class Reducer:
         self._compression = compression
         self._groups = groups
         self._sparse_as_dense = sparse_as_dense
+        self._restores_sparse = restores_sparse
+        self._densified: dict[Tensor, int] = {}
+        """Parameters whose sparse gradients are reduced as dense ones, with their sparse dimensions."""
         self._names: dict[Tensor, str] = {}
         self._sparse: set[Tensor] = set()
         self._layout: Layout | None = None
@@ -87,6 +91,9 @@ class Reducer:
             for parameter, result in self._started.items():
                 if result:
                     parameter.grad = result()
+            for parameter, dimensions in self._densified.items():
+                assert parameter.grad is not None
+                parameter.grad = parameter.grad.to_sparse(dimensions)
         finally:
             self._clear()
 
@@ -120,8 +127,9 @@ class Reducer:
         count = self._passes[parameter] = self._passes.get(parameter, 0) + 1
         if count > self.passes_per_step:
             raise AssertionError(
-                f"the gradient of {self._names[parameter]} was computed more than backward_passes_per_step "
-                f"({self.passes_per_step}) times before step(); raise that to accumulate locally"
+                "Gradients were computed more than backward_passes_per_step times before call to step(). "
+                "Increase backward_passes_per_step to accumulate gradients locally. "
+                f"It is {self.passes_per_step}, and the parameter is {self._names[parameter]}."
             )
         if count == self.passes_per_step and self._layout:
             self._start(parameter)
@@ -141,6 +149,10 @@ class Reducer:
             sparse = gradient if gradient.is_sparse else gradient.to_sparse(1)
             self._started[parameter] = reductions.sparse_allreduce_async(sparse, name, self._op, self._where)
             return
+        if gradient.is_sparse and self._restores_sparse:
+            self._densified[parameter] = gradient.sparse_dim()
+        elif parameter.grad is not None:
+            self._densified.pop(parameter, None)
         if gradient.is_sparse or parameter.grad is None:
             parameter.grad = gradient = gradient.to_dense()
         if parameter in self._layout.bucket_of:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
 from reconvene.horovod.core.negotiation import Kind, Op
 from reconvene.horovod.torch import handles, movements
@@ -171,7 +172,7 @@ def start(
     in_place: bool = False,
 ) -> handles.Pending:
     if op is Op.Adasum and kind is Kind.REDUCESCATTER:
-        raise ValueError("reducescatter does not take Adasum")
+        raise HorovodInternalError("Reducescatter does not support Adasum.")
     scales = (float(scales[0]), float(scales[1]))
     return handles.start(kind, handles.checked(kind, tensors), name, where, in_place, op=op, scales=scales)
 
@@ -180,8 +181,9 @@ def _chosen(average: bool | None, op: int | None) -> Op:
     if average is None:
         return Op.Average if op is None else Op(op)
     if op is not None:
-        raise ValueError("give op alone: it supersedes average")
-    warnings.warn("`average` is deprecated; use `op`", DeprecationWarning, stacklevel=3)
+        raise ValueError("The op parameter supersedes average. Please provide only one of them.")
+    words = "Parameter `average` has been replaced with `op` and will be removed in v1.0"
+    warnings.warn(words, DeprecationWarning, stacklevel=3)
     return Op.Average if average else Op.Sum
 
 

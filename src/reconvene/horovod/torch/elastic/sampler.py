@@ -17,6 +17,8 @@ class ElasticSampler(Sampler[int]):
         self.seed = seed
         self.epoch = 0
         self.processed_num = 0
+        self.processed_indices: set[int] = set()
+        """It stays empty, as in Horovod, which counts in `processed_num`."""
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
