@@ -43,6 +43,7 @@ def start(
     name: str | None,
     where: ProcessSet,
     in_place: bool = False,
+    gpu: torch.device | None = None,
     **details: Any,
 ) -> Pending:
     engine = world.current().engine(where.slots, kind)
@@ -51,7 +52,7 @@ def start(
         raise NotImplementedError("Adasum does not support non-global process sets yet.")
     if request.op is Op.Adasum and not num_rank_is_power_2(len(engine.ranks)):
         raise NotImplementedError("Running Adasum with non-power of 2 ranks is not supported yet.")
-    return Pending(engine, engine.submit(Operation(request, tensors, in_place)))
+    return Pending(engine, engine.submit(Operation(request, tensors, in_place, gpu=gpu)))
 
 
 def checked(kind: Kind, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
