@@ -137,6 +137,8 @@ def test_what_is_left_for_pythons_end_is_finalized(launch, write, library, tmp_p
 def test_a_worker_with_nothing_to_finalize_ends_without_collecting_what_was_preloaded(launch, write):
     script = """
         import atexit, gc, torch
+        import reconvene as rc
+        rc.init()
         torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
         atexit._run_exitfuncs()
         print(gc.get_freeze_count())
