@@ -84,7 +84,7 @@ def test_one_failure_stops_all_and_the_status_is_1(horovodrun, cluster, write):
     assert "FAILED: rank 1" in job.err and "killing rank 0: SIGTERM was 5 s ago" in job.err
 
 
-@pytest.mark.parametrize("python", [[PYTHON], [PYTHON, "-O"]], ids=["warm", "any command"])
+@pytest.mark.parametrize("python", [[PYTHON], [PYTHON, "-s"]], ids=["warm", "any command"])
 @pytest.mark.slow
 def test_horovod_can_be_imported_under_pytest_too_but_only_there(horovodrun, launch, write, python):
     write("test_it.py", """

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tests.support import SCRIPTS
-from tests.support.jobs import TORCHRUN
+from tests.support.jobs import RARE_GC, TORCHRUN
 
 RANKS = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME")
 SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE")
@@ -41,7 +41,7 @@ def test_ranks_and_roles_of_unequal_nodes_are_torchruns(static, port):
 
     ours = ranks()
     assert ours[0] == ["4", "0", "2", "1", "trainer", "6", "2", "3", "3"]
-    assert ours == ranks(launcher=TORCHRUN)
+    assert ours == ranks(launcher=TORCHRUN, prefix=RARE_GC)
 
 
 @pytest.mark.slow

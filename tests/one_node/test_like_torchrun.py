@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support import SCRIPTS
-from tests.support.jobs import MARK, RECONVENE, TORCHRUN
+from tests.support.jobs import MARK, RARE_GC, RECONVENE, TORCHRUN
 
 SHOW = SCRIPTS / "show.py"
 OURS_ALONE = {
@@ -107,7 +107,7 @@ def test_a_recorded_error_reaches_the_agents_own_error_file(launch, write, tmp_p
 def test_the_example_has_the_same_falling_losses(launch):
     words = ["--nproc-per-node=2", SCRIPTS.parents[1] / "examples" / "train_lm.py", "--steps=40"]
     ours = launch(*words).ends_with(0)
-    assert ours.out == launch(*words, launcher=TORCHRUN).ends_with(0).out
+    assert ours.out == launch(*words, launcher=TORCHRUN, prefix=RARE_GC).ends_with(0).out
     first, middle, last = map(float, re.findall(r"loss (\S+)", ours.out))
     assert first > 5 and first > middle > last
     assert "warm start" not in ours.err

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from tests.support import DEADLINE, SCRIPTS, until
+from tests.support.jobs import RARE_GC
 
 PREAMBLE = """\
 import errno, glob, os, signal, sys, time
@@ -92,11 +93,11 @@ def counting(script):
 def count(launch, counting):
     """Starts that script on one node, or with 0 workers under plain Python."""
 
-    def start(workers, *flags, env=None, on=None, **script):
+    def start(workers, *flags, env=None, on=None, prefix=(), **script):
         if not workers:
-            return launch(counting(**script), launcher=[sys.executable], env=env, on=on)
+            return launch(counting(**script), launcher=[sys.executable], env=env, on=on, prefix=prefix)
         words = (f"--nproc-per-node={workers}", "--max-backoff=0", *flags, counting(**script))
-        return launch(*words, env=env, on=on)
+        return launch(*words, env=env, on=on, prefix=prefix)
 
     return start
 
@@ -125,7 +126,7 @@ def assert_undisturbed(launch):
         ends = [record for job in jobs for record in job.events("end")]
         (steps,) = {record["steps"] for record in ends}
         env = {"STEPS": str(steps), "OMP_NUM_THREADS": "1"}
-        alone = launch(SCRIPTS / "regression.py", launcher=[sys.executable], env=env)
+        alone = launch(SCRIPTS / "regression.py", launcher=[sys.executable], env=env, prefix=RARE_GC)
         until(lambda: not alone.running, alone.__str__, DEADLINE + steps / 10)  # A soak makes thousands.
         (expected,) = alone.ends_with(0).events("end")
         assert expected["steps"] == steps

@@ -11,7 +11,7 @@ import reconvene as rc
 from reconvene.recovery.checkpoint import location
 from tests.support import ROOT, until
 from tests.support.checkpoints import commits, contents, metrics_of, status_of
-from tests.support.jobs import COMMAND
+from tests.support.jobs import COMMAND, RARE_GC
 
 FORMAT_1 = ROOT / "tests" / "recovery" / "format_1"
 MEGABYTE = 250_000  # In weights.
@@ -193,7 +193,7 @@ def test_a_stalled_disk_is_named_holds_up_neither_training_nor_a_recovery_and_ha
 def test_a_read_that_fails_while_resuming_is_tried_again_and_condemns_nothing(
     count, saved, code, times, status
 ):
-    count(0, steps=4, options="every_commits=2").ends_with(0)
+    count(0, steps=4, options="every_commits=2", prefix=RARE_GC).ends_with(0)
     before = contents(saved)
     setup = f"""
         import collections, fsspec.implementations.local as local

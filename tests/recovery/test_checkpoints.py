@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import reconvene as rc
 from tests.support import ROOT, SCRIPTS, until
 from tests.support.checkpoints import commits
+from tests.support.jobs import RARE_GC
 
 REGRESSION = SCRIPTS / "regression.py"
 # Written by regression.py with STEPS=40 and EVERY=20. Every release must go on resuming from it.
@@ -93,7 +94,7 @@ def test_training_never_starts_anew_over_checkpoints_that_it_cannot_read(train, 
     shutil.copytree(FORMAT_1, saved)
     for manifest in saved.glob("*/reconvene.json"):
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
-    assert complaint in train(0, 50).ends_with(1).err and commits(saved) == [20, 40]
+    assert complaint in train(0, 50, prefix=RARE_GC).ends_with(1).err and commits(saved) == [20, 40]
 
 
 def test_a_kill_during_a_save_leaves_the_last_whole_one(run, saved):
@@ -249,7 +250,7 @@ def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
 def test_a_kill_between_the_renames_that_replace_one_loses_nothing(train, saved):
     shutil.copytree(FORMAT_1, saved)
     (saved / "commit-000000040").rename(saved / "commit-000000040.replaced")
-    assert train(0, 41).ends_with(0).events("enter")[0]["steps"] == 40
+    assert train(0, 41, prefix=RARE_GC).ends_with(0).events("enter")[0]["steps"] == 40
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from reconvene.recovery.checkpoint.storage import Storage
 from tests.scripts import living
 from tests.support import until
 from tests.support.checkpoints import commits, contents
+from tests.support.jobs import RARE_GC
 
 HOLD = 'state.steps == 3 and (kit.record(event="held"), kit.wait_for("go"))'
 WAITING = "for the lease on"
@@ -87,18 +88,18 @@ def test_a_job_that_wakes_after_its_folder_was_taken_stops_and_changes_nothing(c
 
 @pytest.mark.slow
 def test_resuming_follows_the_line_that_training_took_and_not_the_highest_number(count, saved, tmp_path):
-    count(0, steps=9, options="every_commits=2, keep=9").ends_with(0)
+    count(0, steps=9, options="every_commits=2, keep=9", prefix=RARE_GC).ends_with(0)
     late = tmp_path / "late"
     late.mkdir()
     for commit in (6, 8, 9):
         (saved / f"commit-{commit:09}").rename(late / f"commit-{commit:09}")
-    count(0, steps=5).ends_with(0)
+    count(0, steps=5, prefix=RARE_GC).ends_with(0)
     shutil.copytree(late, saved, dirs_exist_ok=True)  # As a run that had lost the lease might still publish.
     shutil.rmtree(saved / ".lease")  # As after a copy of the checkpoints alone.
-    job = count(0, steps=7).ends_with(0)
+    job = count(0, steps=7, prefix=RARE_GC).ends_with(0)
     assert job.events("enter")[0]["steps"] == 5
     assert "passing over commit-000000009, as training did not go on from it" in job.err
-    assert count(0, steps=7).ends_with(0).events("enter")[0]["steps"] == 7
+    assert count(0, steps=7, prefix=RARE_GC).ends_with(0).events("enter")[0]["steps"] == 7
 
 
 @pytest.mark.slow

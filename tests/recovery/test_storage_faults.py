@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import SCRIPTS, until
 from tests.support.checkpoints import commits
+from tests.support.jobs import RARE_GC
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +25,7 @@ def test_a_fault_at_any_step_of_a_resume_a_save_or_a_prune_costs_no_checkpoint(
         seed,
         launcher=[sys.executable],
         env={"OMP_NUM_THREADS": "1"},
+        prefix=RARE_GC,
     )
     until(lambda: not job.running, job.__str__, 390)
     trials = list(map(json.loads, job.ends_with(0).out.splitlines()))

@@ -9,7 +9,7 @@ import pytest
 
 from tests.scripts import living
 from tests.support import ROOT, SCRIPTS, until
-from tests.support.jobs import RECONVENE, TORCHRUN
+from tests.support.jobs import RARE_GC, RECONVENE, TORCHRUN
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_the_demo_kills_a_worker_and_ends_as_without_the_kill(launch):
     assert "was killed by SIGKILL; recovery 1 of 1" in job.err and "warm start stops" not in job.err
     first, later = re.findall(r"rank 0 is pid (\d+)", job.out)
     assert first == later
-    alone = launch(*words, launcher=[sys.executable]).ends_with(0)
+    alone = launch(*words, launcher=[sys.executable], prefix=RARE_GC).ends_with(0)
     assert job.out.splitlines()[-1] == alone.out.splitlines()[-1]
 
 

@@ -15,7 +15,7 @@ import threading
 from pathlib import Path
 
 import fsspec
-import torch
+import torch.utils.serialization.config  # Before the forks, as each would load it.
 from fsspec.implementations.local import LocalFileSystem
 
 import reconvene as rc

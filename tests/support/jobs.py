@@ -15,6 +15,8 @@ from tests.support import DEADLINE, SCRIPTS, until
 COMMAND = (sys.executable, "-m", "reconvene")
 RECONVENE = (*COMMAND, "run")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+# A launcher's prefix, for a run without a warm start whose imports and exit are not what is tested.
+RARE_GC = ("env", f"PYTHONPATH={SCRIPTS}/rare_gc:{SCRIPTS}")
 MARK = "TEST_JOB_MARK"
 
 

@@ -25,7 +25,10 @@ def compare(launch, write, tmp_path):
     def run(script, heavy_modules):
         write("witness/sitecustomize.py", WITNESS.format(files=heavy_modules))
         seen = []
-        for name, launcher, path in (("theirs", TORCHRUN, ""), ("ours", RECONVENE, "witness:")):
+        for name, launcher, path in (
+            ("theirs", TORCHRUN, f"{SCRIPTS}/rare_gc:"),
+            ("ours", RECONVENE, "witness:"),
+        ):
             env = {"PYTHONPATH": f"{path}{SCRIPTS}", "HF_HOME": f"{tmp_path}/hub", "HF_HUB_OFFLINE": "1"}
             job = launch("--nproc-per-node=2", SCRIPTS / script, name, launcher=launcher, env=env).ends_with(
                 0
