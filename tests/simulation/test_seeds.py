@@ -94,7 +94,9 @@ def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, na
 @pytest.mark.slow
 def test_a_planted_bug_in_the_folders_lease_is_found(monkeypatch, owner, name, bug, complaint):
     monkeypatch.setattr(owner, name, bug)
-    assert any(complaint in (attempt(seed) or "") for seed in range(3000))
+    # Those that last showed these bugs come first, which saves playing the hundreds before them.
+    seeds = sorted(range(3000), key=lambda seed: seed not in (591, 632))
+    assert any(complaint in (attempt(seed) or "") for seed in seeds)
 
 
 @pytest.mark.slow
