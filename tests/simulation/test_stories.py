@@ -283,17 +283,19 @@ def test_a_second_run_in_a_partition_never_outranks_the_first_in_the_folder(stor
     assert world.folder.latest.run == first
 
 
-@pytest.mark.parametrize("is_stuck", [False, True])
-def test_a_horovod_job_waits_for_an_added_hosts_workers_but_only_for_a_minute(is_stuck):
+@pytest.mark.parametrize("set_up", [20, 1000])
+def test_a_horovod_job_waits_for_an_added_hosts_workers_but_only_for_a_minute(set_up):
     world = World(Terms("job", 1, 3, min_workers=1, needs_survivor=True), Timings(last_call=0.0))
     world.kind_of_workers = RecoveringWorkers
     first = world.start("A")
     world.until(lambda: world.training, 10, "the first generation")
     world.run(1)
     added = world.start("B", workers=3)
-    if is_stuck:
-        added.workers._get_ready = lambda *_: None
+    get_ready = added.workers._get_ready
+    added.workers._get_ready = lambda *which: world.timeline.after(
+        set_up, added.when_awake, get_ready, *which
+    )
     world.run(200)
     _, again = start_times(first)
-    assert again - added.born == pytest.approx(60 * is_stuck, abs=6)
-    assert first.workers.assignment.world_size == first.workers.count + 3 * (not is_stuck)
+    assert again - added.born == pytest.approx(min(set_up, 60), abs=6)
+    assert first.workers.assignment.world_size == first.workers.count + 3 * (set_up < 60)
