@@ -160,7 +160,7 @@ def _build() -> str:
     # By its files, as the launcher must not import torch. Its builds for GPUs have NCCL or RCCL.
     libraries = Path(torch.origin).with_name("lib") if torch and torch.origin else None
     has_nccl = libraries and any((libraries / f"libtorch_{gpu}.so").exists() for gpu in ("cuda", "hip"))
-    sections = {
+    sections: dict[str, dict[str, object]] = {
         "Frameworks": {"TensorFlow": False, "PyTorch": torch, "MXNet": False},
         "Controllers": {"MPI": False, "Gloo": True},
         "Tensor Operations": {"NCCL": has_nccl, "DDL": False, "CCL": False, "MPI": False, "Gloo": True},
