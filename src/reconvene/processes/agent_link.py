@@ -1,7 +1,6 @@
 """A worker's connection to its agent, and the thread that listens on it."""
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import os
@@ -42,7 +41,7 @@ class AgentLink:
     def __init__(self, variable: str, changed: threading.Condition, **status: Any) -> None:
         address, _, key = variable.partition("/")
         self._changed = changed
-        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket = link.LifelongSocket(socket.AF_UNIX)
         self._socket.settimeout(None)
         self._sending = threading.RLock()
         self.exit_status: int | None = None
@@ -72,9 +71,6 @@ class AgentLink:
                 "cannot reach this worker's agent; call it in one process of each worker, "
                 "in the agent's network namespace"
             ) from None
-        # It stays open until the process ends. Were the collector to list it, a warm worker would take it
-        # for an object to finalize, and spend half a second of its exit on collecting torch's objects.
-        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(self._socket))
         self.tell()
         threads.start_deaf("reconvene-link", self._listen)
 

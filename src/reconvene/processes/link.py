@@ -16,6 +16,10 @@ Message = dict[str, Any]
 HEADER = struct.Struct("!I")
 
 
+class LifelongSocket(socket.socket):
+    """A socket that stays open until the process ends, so that a warm worker's exit need not finalize it."""
+
+
 def frame(message: Message) -> bytes:
     body = json.dumps(message).encode()
     return HEADER.pack(len(body)) + body

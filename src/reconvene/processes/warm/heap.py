@@ -14,6 +14,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 
+from reconvene.processes.link import LifelongSocket
 from reconvene.processes.warm.census import Census
 
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
@@ -85,7 +86,7 @@ def _is_spent(thing: object) -> bool:
     if type(thing) in _FILES:
         with contextlib.suppress(ValueError):  # It is detached.
             return thing.closed  # type: ignore[attr-defined, no-any-return]
-    return type(thing) in (io.BytesIO, io.StringIO)
+    return type(thing) in (io.BytesIO, io.StringIO, LifelongSocket)
 
 
 def _has_files_open() -> bool:
