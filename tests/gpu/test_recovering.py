@@ -102,6 +102,28 @@ def test_a_rank_that_is_blocked_inside_the_driver_is_freed(run, blocked_in):
     assert len(job.events("start")) == 3, job
 
 
+def test_a_receive_that_is_aborted_gives_the_script_nothing(run):
+    job = run(2, "--max-restarts=1", text="""
+        import gpu
+        gpu.init()
+
+        @rc.elastic
+        def train(state):
+            for number in (1, 2):
+                value = torch.full((9,), number * (1 - kit.rank()), device=gpu.DEVICE)
+                if number == 2 and kit.rank() == 0 and once("died"):
+                    kit.wait_for("queued.2")
+                    die()
+                (dist.recv if kit.rank() else dist.send)(value, 1 - kit.rank())
+                kit.touch(f"queued.{number}")
+                kit.record(is_right=value.eq(number).all().item())
+                state.commit()
+
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    assert [each["is_right"] for each in job.records()] == [True] * 6
+
+
 def test_a_worker_recovers_from_a_collective_in_a_cuda_graph(run):
     job = run(2, "--max-restarts=1", text="""
         import gpu

@@ -62,6 +62,15 @@ def test_ranks_that_share_a_gpu_get_gloo_and_recover_on_it(run):
     assert "collectives go through Gloo" in job.err
 
 
+def test_nccl_is_found_under_torchs_debugging_wrapper(run):
+    job = run(1, text="""
+        from reconvene.recovery import nccl
+        rc.init()
+        kit.record(found=isinstance(nccl.backend_of(dist.group.WORLD), dist.ProcessGroupNCCL))
+        """, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}).ends_with(0)  # fmt: skip
+    assert [each["found"] for each in job.records()] == [True]
+
+
 def test_a_script_can_choose_its_visible_devices_after_hvd_init(run):
     job = run(2, text="""
         import reconvene.horovod.torch as hvd

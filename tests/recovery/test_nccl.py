@@ -84,18 +84,14 @@ def test_a_commit_waits_for_its_own_gpu_and_never_takes_an_aborted_result(start,
     assert_only_one_was_replaced(job, 3)
 
 
-@on_both
-def test_a_backend_is_aborted_whatever_its_class_or_wrapper(start, nccl):
+def test_a_backend_is_aborted_whatever_its_class_or_wrapper(start):
     job = start(2, STEPS, """
-        if not gpu.IS_REAL:
-            import types
-            dist.ProcessGroupNCCL = type("Another", (), {"get_error": None})
-            def wrapped(group, device):
-                return types.SimpleNamespace(wrapped_pg=group.communicator)
-            gpu.simulated_nccl.Group._get_backend = wrapped
+        from types import SimpleNamespace as Wrapper
+        dist.ProcessGroupNCCL = type("Another", (), {"get_error": None})
+        gpu.simulated_nccl.Group._get_backend = lambda group, _: Wrapper(wrapped_pg=group.communicator)
         gpu.init()
         rc.elastic(steps)(rc.State(sum=zeros(), steps=0))
-        """, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"} if nccl == "real" else {}).ends_with(0)  # fmt: skip
+        """).ends_with(0)  # fmt: skip
     assert entries(job) == [(3, "[3.0]")] * 2, job
     assert_only_one_was_replaced(job, 2)
 
@@ -295,19 +291,19 @@ def test_a_worker_whose_abort_is_stuck_is_replaced(start):
 
 
 @on_both
-def test_sys_exit_does_not_wait_for_peers(start):
-    job = start(2, """
-        @rc.elastic
+@pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
+def test_an_exit_with_an_error_status_does_not_wait_for_peers(start, inside):
+    job = start(2, f"""
         def train(state):
             add_up(state.sum)
-            state.commit()
+            state.sum.tolist()
             if kit.rank() == 0:
                 signal.pause()
             add_up(state.sum)
-            sys.exit(3)
+            {"raise SystemExit(3)" if inside else "sys.exit(3)"}
 
         gpu.init()
-        train(rc.State(sum=zeros()))
+        {"rc.elastic" if inside else ""}(train)(rc.State(sum=zeros()))
         """, flags=[]).ends_with(3)  # fmt: skip
     assert "rank 1" in job.err
 

@@ -6,12 +6,14 @@ or save before its next commit. So an exception is raised in the main thread, in
 
 import _thread
 import contextlib
+import functools
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from types import FrameType
+from types import CodeType, FrameType
 from typing import ParamSpec, TypeVar
 
 import reconvene
@@ -28,6 +30,9 @@ _PROTECTED = tuple(
     os.path.join(reconvene.__path__[0], name)
     for name in ("recovery/loop.py", "recovery/runtime.py", "horovod/common/elastic.py")
 )
+# An exception in these would leave a lock held, a module half loaded, or a mode such as autocast on.
+_FRAGILE_FUNCTIONS = ("__enter__", "__exit__", "__del__")
+_FRAGILE_FILES = (threading.__file__, "<frozen importlib._bootstrap>")
 
 _outcome: Future[BaseException | None] | None = None
 
@@ -64,10 +69,39 @@ def holding_main_thread() -> Iterator[Callable[[BaseException], None]]:
 def _handle(_: int, frame: FrameType | None) -> None:
     global _outcome
     outcome, _outcome = _outcome, None
+    if not outcome or _is_protected(frame):
+        return
+    try:
+        error = outcome.result(LONGEST_HOLD)
+    except TimeoutError:
+        return
+    if error and not _is_fragile(frame):
+        raise error
+    if error:
+        sys.setprofile(functools.partial(_raise_at_next_call, error))
+
+
+def _raise_at_next_call(error: BaseException, frame: FrameType, event: str, callee: object) -> None:
+    """Serves as Python's profile function, which is removed when it raises."""
+    is_call = event in ("call", "c_call") and getattr(callee, "__name__", "") not in _FRAGILE_FUNCTIONS
+    if _is_protected(frame):
+        sys.setprofile(None)
+    elif is_call and not _is_fragile(frame):
+        raise error
+
+
+def _is_protected(frame: FrameType | None) -> bool:
+    return any(code.co_filename in _PROTECTED for code in _stack(frame))
+
+
+def _is_fragile(frame: FrameType | None) -> bool:
+    return any(
+        code.co_name in _FRAGILE_FUNCTIONS or code.co_filename in _FRAGILE_FILES for code in _stack(frame)
+    )
+
+
+def _stack(frame: FrameType | None) -> Iterator[CodeType]:
+    """Yields the code of each frame, from the innermost out to the script's function."""
     while frame and frame.f_code is not call.__code__:
-        if frame.f_code.co_filename in _PROTECTED:
-            return
+        yield frame.f_code
         frame = frame.f_back
-    with contextlib.suppress(TimeoutError):
-        if outcome and (error := outcome.result(LONGEST_HOLD)):
-            raise error

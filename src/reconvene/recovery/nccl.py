@@ -7,11 +7,13 @@ GPU has finished it and the store then has no mark. A store that is gone counts 
 """
 
 import contextlib
+import functools
+import math
 import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -28,6 +30,8 @@ GRACE = 0.025
 MARK_DEADLINE = 2.0
 # After this long the agent is told that an abort is stuck.
 ABORT_DEADLINE = 15.0
+# NCCL connects each algorithm at its first use, and chooses among them by the number of elements.
+WARM_UP_SIZES = (1, 256 * 1024, 8 * 1024 * 1024)
 _MARK = "reconvene/aborted"
 
 # torch's watchdog still finds errors and timeouts, but leaves the rest to us.
@@ -40,6 +44,8 @@ _DEFAULTS_WHEN_RECOVERING = {
 }
 # The watchdog ends the process without first aborting, which would release wrong results.
 _OTHERWISE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
+
+_receives_and_replays = 0
 
 
 def reports_errors() -> bool:
@@ -55,6 +61,24 @@ def configure(*, may_recover: bool) -> None:
             os.environ.setdefault(name, value)
     else:
         os.environ.update(_OTHERWISE)
+
+
+@functools.cache
+def count_receives_and_replays() -> None:
+    """Starts to count the other calls whose results an abort can spoil, as torch counts only collectives."""
+
+    def counting(real: Callable[..., Any], is_on_gpu: Callable[..., bool]) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def count(*arguments: Any, **keywords: Any) -> Any:
+            global _receives_and_replays
+            _receives_and_replays += is_on_gpu(*arguments)
+            return real(*arguments, **keywords)
+
+        return count
+
+    group, graph = cast(Any, dist.ProcessGroup), cast(Any, torch.cuda.CUDAGraph)
+    group.recv = counting(group.recv, lambda _, tensors=(), *rest: any(each.is_cuda for each in tensors))
+    graph.replay = counting(graph.replay, lambda _: True)
 
 
 def backend_of(group: dist.ProcessGroup) -> Any:
@@ -88,7 +112,8 @@ class Communicators:
         self._store = store
         self._connection = connection
         self._unlisted: list[Any] = []
-        self._confirmed = 0
+        self._is_connected: set[int] = set()
+        self._confirmed: float = _receives_and_replays
         """How many collectives had been queued when `confirm` last succeeded."""
         self._streams: list[torch.cuda.Stream] = []
         """The script's, when it last called that."""
@@ -106,8 +131,14 @@ class Communicators:
 
     @property
     def have_unconfirmed_work(self) -> bool:
-        """Tells whether a collective has been queued since `confirm` last succeeded."""
+        """Tells whether a collective has been queued that is not known to have ended well."""
+        if self._is_ending.is_set():
+            self._has_ended.wait(ABORT_DEADLINE)  # The abort confirms what it finds finished.
         return self.are_in_use and self._launched() != self._confirmed
+
+    @property
+    def are_aborted(self) -> bool:
+        return self._is_ending.is_set() and self.are_in_use
 
     @property
     def is_abort_stuck(self) -> bool:
@@ -122,6 +153,7 @@ class Communicators:
         """Shuts down a backend that was added, once no peer uses it."""
         if backend in self._unlisted:
             self._unlisted.remove(backend)
+            self._is_connected.discard(id(backend))
             (getattr(backend, "shutdown", None) or backend._shutdown)()
 
     def close(self) -> None:
@@ -134,17 +166,22 @@ class Communicators:
     def connect(self, group: dist.ProcessGroup, device: torch.device, wires: Wires) -> None:
         """Forms the group's communicator in a thread that can be left behind, as nothing wakes NCCL there."""
         backend = backend_of(group)
+        if id(backend) in self._is_connected:
+            return
 
         def form() -> None:
             try:
                 with torch.cuda.device(device):
-                    group.allreduce([torch.zeros(1, device=device)]).wait()
+                    group.broadcast([torch.zeros(1, device=device)], dist.BroadcastOptions()).wait()
+                    for size in WARM_UP_SIZES:
+                        group.allreduce([torch.zeros(size, device=device)]).wait()
             finally:
                 if self._is_ending.is_set():  # The abort may have come too early to find it.
                     self._has_ended.wait(ABORT_DEADLINE)
                     _abort(backend)
 
         wires.build(form)
+        self._is_connected.add(id(backend))
 
     def confirm(self) -> None:
         """Waits for the GPUs, and raises Aborted unless all that they have computed can be trusted."""
@@ -192,10 +229,10 @@ class Communicators:
                 self._mark_and_abort()
                 return
             with interruption.holding_main_thread() as interrupt:
-                launched, began = self._launched(), time.monotonic()
-                if launched != self._confirmed and self._is_gpu_stuck():
+                launched = self._launched()
+                if launched != self._confirmed and self._is_gpu_stuck(launched):
                     interrupt(error)
-                time.sleep(max(0, began + 2 * GRACE - time.monotonic()))
+                time.sleep(max(0, self._abort_began + 2 * GRACE - time.monotonic()))
                 self._mark_and_abort()
                 if self._launched() != launched:  # A backward pass queues collectives from its own thread.
                     interrupt(error)
@@ -216,24 +253,36 @@ class Communicators:
         for thread in aborts:
             thread.join()
 
-    def _is_gpu_stuck(self) -> bool:
+    def _is_gpu_stuck(self, launched: float) -> bool:
         """Waits in a thread that can be left behind, as any call of CUDA may block until the abort."""
-        has_finished = threading.Event()
+        has_finished, began = threading.Event(), self._abort_began
 
         def wait() -> None:
             with contextlib.suppress(RuntimeError):  # CUDA has failed, or the script is capturing a graph.
                 for stream in self._streams or gpus.current_streams():
                     stream.synchronize()
                 has_finished.set()
+                if not (self._error() or self._is_marked()) and time.monotonic() < began + 2 * GRACE:
+                    self._confirmed = launched
 
         threads.start_deaf("reconvene-nccl-probe", wait)
         return not has_finished.wait(GRACE)
 
-    def _launched(self) -> int:
-        return sum(backend._get_sequence_number_for_group() for backend in self.backends)
+    def _launched(self) -> float:
+        """Counts the script's operations. Those on added backends are checked one by one, and left out."""
+        listed = (each for each in self.backends if each not in self._unlisted)
+        try:
+            return float(
+                _receives_and_replays + sum(each._get_sequence_number_for_group() for each in listed)
+            )
+        except RuntimeError:  # A backend that does not count may always have more.
+            return math.nan
 
     def _error(self) -> str:
-        errors = {each.get_error().name for each in self.backends if hasattr(each, "get_error")} - {"SUCCESS"}
+        errors = set()
+        for backend in self.backends:
+            with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend can tell.
+                errors |= {backend.get_error().name} - {"SUCCESS"}
         if not errors:
             return ""
         return peer_errors.NCCL_TIMED_OUT if "TIMEOUT" in errors else peer_errors.NCCL_FAILED

@@ -3,13 +3,14 @@
 import atexit
 import contextlib
 import datetime
+import functools
 import gc
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -99,6 +100,7 @@ class Runtime:
             store.set_timeout(self._timeout)
         store = dist.PrefixStore(f"generation {self.generation}", store)
         if torch.cuda.device_count():
+            self._prepare_for_gpus()
             self.communicators = nccl.Communicators(store)
         self._init_group(store, rank, world_size)
         self._meet()
@@ -252,7 +254,18 @@ class Runtime:
         store.set_timeout(self._timeout)
         return dist.PrefixStore(f"generation {self.generation}", store)
 
+    def _prepare_for_gpus(self) -> None:
+        nccl.count_receives_and_replays()
+        if not isinstance(sys.exit, functools.partial):
+            sys.exit = functools.partial(self._exit, sys.exit)
+
+    def _exit(self, real: Callable[[Any], NoReturn], status: object = None, /) -> NoReturn:
+        """Notes the status, which Python does not tell an exit handler."""
+        self.is_failing |= bool(status) and threading.current_thread() is threading.main_thread()
+        real(status)
+
     def _watch_nccl(self) -> None:
+        self._prepare_for_gpus()
         interruption.install()
         # The store is needed once more after the cut, and the script may be blocked on the first connection.
         self._connecting = connection = Wires(self.changed)
