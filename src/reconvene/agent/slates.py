@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from reconvene.membership.profiles import Profile
-from reconvene.processes import slate
+from reconvene.processes import memory_files, slate
 
 MAX_CRASH = 8 * 1024
 
@@ -21,14 +21,14 @@ class Pulse(NamedTuple):
 
 
 class Slate:
-    """Blank where the system has no files in memory."""
+    """Reads what one worker has written. It stays blank if its file cannot be made."""
 
     def __init__(self) -> None:
         self.variable = ""
         self._descriptor: int | None = None
-        with contextlib.suppress(AttributeError, OSError):
+        with contextlib.suppress(OSError):
             name = f"reconvene-{secrets.token_hex(8)}"
-            self._descriptor = os.memfd_create(name)
+            self._descriptor = memory_files.create(name)
             self.variable = f"/proc/{os.getpid()}/fd/{self._descriptor} {name}"
 
     @property

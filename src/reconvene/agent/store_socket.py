@@ -8,6 +8,7 @@ import socket
 from reconvene.agent.config import Command, Config, Form
 from reconvene.errors import LauncherError, UsageError
 from reconvene.membership.model import LOOPBACK, Store
+from reconvene.processes import releases
 from reconvene.processes.store import NO_LINGER
 from reconvene.wire import addresses
 from reconvene.wire.addresses import Endpoint
@@ -19,6 +20,8 @@ class StoreSocket:
     def __init__(self, config: Config) -> None:
         self.remark = ""
         self.served = config.needs_store and importlib.util.find_spec("torch") is not None
+        if self.served:
+            releases.require_supported(UsageError)
         self._host = LOOPBACK if config.rendezvous.confined else None
         self._socket: socket.socket | None = None
         self._fixed = False

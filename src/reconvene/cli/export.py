@@ -9,6 +9,7 @@ from pathlib import Path
 from reconvene.cli.grammar import Parser
 from reconvene.errors import UsageError
 from reconvene.membership.wording import count, printable
+from reconvene.processes import releases
 
 SAFETENSORS = ".safetensors"
 TORCH = (".pt", ".pth", ".bin")
@@ -27,6 +28,7 @@ def export(argv: Sequence[str]) -> None:
         raise UsageError(f"cannot write {output}: there is no directory {output.parent}")
     if not importlib.util.find_spec("torch"):
         raise UsageError("export needs torch to be installed where reconvene is")
+    releases.require_supported(UsageError)
     from reconvene.recovery.checkpoint.export import export  # No other command loads torch.
 
     done = export(options.checkpoint, output, name=options.name, as_safetensors=suffix == SAFETENSORS)

@@ -17,6 +17,7 @@ from reconvene.launching.line import Phase, now
 from reconvene.launching.options import Options
 from reconvene.launching.residents import Console
 from reconvene.launching.striker import Striker
+from reconvene.processes import releases
 
 FORMATION_TRIES = 3
 FORMATION_DEADLINE = 60.0
@@ -43,6 +44,7 @@ def run(
         raise TypeError(f"the first argument is the function to run, not {work.function!r}")
     if options.init and not importlib.util.find_spec("torch"):
         raise ModuleNotFoundError("a group needs torch, which is not installed", name="torch")
+    releases.require_supported(ImportError)
     manner = Manner(options.init, options.backend, is_judged=options.max_restarts > 0)
     argv = [
         f"--nproc-per-node={options.nproc}",

@@ -6,13 +6,14 @@ import marshal
 import os
 import pickle
 import sys
-import tempfile
 import types
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import cloudpickle
+
+from reconvene.processes import memory_files
 
 _ZIP = b"PK"
 # Tests like to replace the built-in.
@@ -39,9 +40,7 @@ class _HasTensors(Exception):
 
 
 def nameless_file() -> BinaryIO:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("reconvene"), "w+b")
-    return tempfile.TemporaryFile()
+    return open(memory_files.create("reconvene"), "w+b")
 
 
 def pack(value: object, *, contents: Contents | None = None) -> BinaryIO:

@@ -14,6 +14,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
+from reconvene.processes import releases
 from reconvene.processes.parent import HANDED_OVER, PR_SET_NAME, prctl
 
 # Loopback, and in no one's hosts file.
@@ -34,6 +35,7 @@ def serve(listener: int) -> NoReturn:
             is_master=True,
             wait_for_workers=False,
             master_listen_fd=listener,
+            use_libuv=releases.libuv_takes_a_listener(),
         )
         while True:
             signal.pause()

@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from reconvene.processes import link, pending, slate, store, with_local_rank
+from reconvene.processes import link, memory_files, pending, slate, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
 from reconvene.processes.warm import gloo_threads, heap, pages, preload, reducers, repairs, stage
 from reconvene.processes.warm.hazards import Watch
@@ -112,7 +112,7 @@ def _forks_ahead(brief: link.Message, survey: Survey) -> int:
 def _held_output() -> Iterator[dict[int, bytes]]:
     """What imports print belongs in each worker's stream. Terminals stay, as libraries look for them."""
     output: dict[int, bytes] = {}
-    held = {descriptor: os.memfd_create("output") for descriptor in (1, 2) if not os.isatty(descriptor)}
+    held = {descriptor: memory_files.create("output") for descriptor in (1, 2) if not os.isatty(descriptor)}
     for descriptor, file in held.items():
         os.dup2(file, descriptor)
     yield output

@@ -5,6 +5,7 @@ import sys
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
+from reconvene.processes import releases
 from reconvene.processes.warm import modules
 from reconvene.processes.warm.hazards import Hazard, Watch
 from reconvene.processes.warm.plan import Plan
@@ -81,6 +82,7 @@ def _run(index: int, step: Step, watch: Watch) -> None:
             exec(
                 compile("\n" * (step.line - 1) + step.statement, step.path, "exec"), {"__name__": "__main__"}
             )
+            releases.put_off_template_folder()
         finally:
             watch.check()  # A hazard, such as reading RANK, may be why it raised.
     except Hazard as hazard:

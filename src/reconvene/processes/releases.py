@@ -1,0 +1,90 @@
+"""What differs between the releases of torch. Importing this does not import torch.
+
+Version numbers decide only for old releases, which no longer change. Otherwise the feature is looked for.
+"""
+
+import atexit
+import contextlib
+import functools
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+OLDEST = (2, 6)
+
+_prefixes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+def installed() -> str:
+    """Returns the version of the torch that an import would find, or nothing if it cannot be read."""
+    # Not from the package's metadata, which a source tree lacks, and which may be another copy's.
+    with contextlib.suppress(OSError, ValueError):
+        spec = importlib.util.find_spec("torch")
+        if spec and spec.origin:
+            with open(os.path.join(os.path.dirname(spec.origin), "version.py"), "rb") as file:
+                if found := re.search(rb"^__version__\b.*?['\"]([\w.+]+)", file.read(), re.MULTILINE):
+                    return found[1].decode()
+    return ""
+
+
+def is_before(release: tuple[int, int]) -> bool:
+    """Tells whether the installed torch is known to be older than this release."""
+    found = re.match(r"(\d+)\.(\d+)", installed())
+    return found is not None and (int(found[1]), int(found[2])) < release
+
+
+def require_supported(error: type[Exception]) -> None:
+    """Raises an error of this type, with one line, if the installed torch is too old."""
+    if is_before(OLDEST):
+        raise error(
+            f"torch {OLDEST[0]}.{OLDEST[1]} or newer is needed, but {sys.executable} has {installed()}"
+        )
+
+
+def libuv_takes_a_listener() -> bool:
+    """Tells whether TCPStore's default server can use a socket that listens already, as the older one can."""
+    return not is_before((2, 8))
+
+
+def clone_store(store: Any) -> Any:
+    """Returns a store on a connection of its own, which shares its keys with the other clones of this one."""
+    if hasattr(store, "clone"):
+        return store.clone()
+    # Before torch 2.8 a store does not tell its prefixes, so all ranks agree on a new one.
+    if store not in _prefixes:
+        _prefixes[store] = store.compare_set("prefix of clones", "", os.urandom(16).hex()).decode()
+    dist, inner = sys.modules["torch.distributed"], store._underlying_non_prefix_store
+    if isinstance(inner, dist.TCPStore):
+        inner = dist.TCPStore(inner.host, inner.port, is_master=False, timeout=inner.timeout)
+    return dist.PrefixStore(_prefixes[store], inner)
+
+
+def put_off_template_folder() -> None:
+    """Removes the temporary folder that importing torch._dynamo makes in old releases.
+
+    Forks would share it, and the first to exit would delete it. Only a scripted RemoteModule writes there,
+    so a process gets its own when it builds one.
+    """
+    module: Any = sys.modules.get("torch.distributed.nn.jit.instantiator")
+    if not (shared := getattr(module, "_TEMP_DIR", None)):
+        return
+    module._TEMP_DIR = None
+    shared.cleanup()
+    with contextlib.suppress(ValueError):
+        sys.path.remove(shared.name)
+    instantiate = module._do_instantiate_remote_module_template
+
+    @functools.wraps(instantiate)
+    def in_own_folder(*arguments: Any, **keywords: Any) -> Any:
+        if shared.name == module.INSTANTIATED_TEMPLATE_DIR_PATH:
+            own = tempfile.TemporaryDirectory()
+            atexit.register(own.cleanup)
+            module.INSTANTIATED_TEMPLATE_DIR_PATH = own.name
+            sys.path.append(own.name)
+        return instantiate(*arguments, **keywords)
+
+    module._do_instantiate_remote_module_template = in_own_folder
