@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from reconvene.processes import releases
 from reconvene.recovery import wires
 
 # A lane waits for peers that are busy in their own code. The agents watch for those that are gone.
@@ -26,7 +27,7 @@ class Lanes:
 
     def open(self, name: str, ranks: Sequence[int]) -> dist.ProcessGroup:
         """Waits for the other members, on a connection of its own, so that other lanes can open meanwhile."""
-        store = dist.PrefixStore(name, self._store.clone())
+        store = dist.PrefixStore(name, releases.clone_store(self._store))
         store.set_timeout(PATIENCE)
         place = (ranks.index(dist.get_rank()), len(ranks))
         group, kinds = dist.ProcessGroup(store, *place), dist.ProcessGroup.BackendType
