@@ -3,10 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses=4 --dist=worksteal
+# A version of torch, and either that of conda-forge's Python, or `pypi` for PyPI's torch under $(PYTHON).
+OLDEST := 2.6.0-3.11
+RELEASES := $(OLDEST) 2.7.1-3.12 2.8.0-3.12 2.9.1-3.13 2.10.0-3.14 2.11.0-pypi 2.12.1-3.11 2.13.0-3.14 \
+	2.14.1-3.13 2.15.0-pypi 2.16.0-pypi
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-kubernetes soak lint bench
+.PHONY: demo test test-slow test-kubernetes test-releases test-oldest soak lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
@@ -21,6 +25,16 @@ test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
 	.ci/install containerd=containerd runc=runc busybox=busybox-static iptables=iptables etcd=etcd-server \
 		/usr/lib/cni/bridge=containernetworking-plugins ip=iproute2 openssl=openssl
 	PATH="$(abspath $(VENV)/kubernetes/bin):$$PATH" $(BIN)/python -m pytest tests/kubernetes $(ARGS)
+
+test-oldest: test-release-$(OLDEST)
+
+test-releases:
+	$(MAKE) --keep-going $(RELEASES:%=test-release-%)
+
+# Only the files with marked tests, as the others need packages that these environments lack.
+test-release-%: $(VENV)/releases/%/.ready
+	$(<D)/bin/python -m pytest --numprocesses=2 --dist=worksteal -m releases \
+		$$(grep -rl --include='test_*.py' mark.releases tests | sort) $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m pytest --capture=no tests/recovery/test_soak.py --minutes=30 $(ARGS)
@@ -45,6 +59,19 @@ $(VENV)/kubernetes: | $(BIN)/python
 $(VENV)/seaweedfs: | $(BIN)/python
 	if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs=4.18; fi
+
+.PRECIOUS: $(VENV)/releases/%/.ready $(VENV)/releases/%-pypi/.ready
+$(VENV)/releases/%/.ready: pyproject.toml
+	test -x $(@D)/bin/python || micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge \
+		'pytorch=$(word 1,$(subst -, ,$*))=cpu*' python=$(word 2,$(subst -, ,$*)) numpy pip
+	$(@D)/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist
+	touch $@
+
+# Each of these brings several GB of CUDA.
+$(VENV)/releases/%-pypi/.ready: pyproject.toml
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . pytest pytest-timeout pytest-xdist torch==$* numpy
+	touch $@
 
 # Apart, because it brings another release of Dask.
 $(VENV)/ucx/.ready: pyproject.toml | $(BIN)/python

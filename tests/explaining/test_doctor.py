@@ -33,6 +33,7 @@ def drop(host, rule):
     host.run(f"nft '{chain}; add rule inet t i {rule} drop'")
 
 
+@pytest.mark.releases
 def test_on_one_machine_it_takes_runs_flags_and_does_not_run_the_script(launch, write):
     script = write("train.py", "open('ran', 'w')")
     job = launch("--nproc-per-node=2", "--max-restarts=3", "--tee=3", script, "--lr=1", launcher=DOCTOR)

@@ -18,6 +18,7 @@ TIMEOUT = "--hang-timeout=4"
 
 
 @pytest.mark.slow
+@pytest.mark.releases
 def test_a_hung_job_recovers_and_only_the_odd_rank_is_replaced(launch, write, tmp_path):
     job = launch("--nproc-per-node=3", "--max-restarts=1", TIMEOUT, BEATING)
     until((tmp_path / "stepped").exists, job.__str__)
@@ -44,6 +45,7 @@ def test_a_job_with_heartbeats_restarts_and_then_ends_with_its_own_status(launch
     )
 
 
+@pytest.mark.releases
 def test_once_a_worker_has_beaten_its_output_is_no_progress(launch, write):
     script = write(
         "job.py", "import time, reconvene\nreconvene.heartbeat()\nwhile not time.sleep(0.1): print(1)"

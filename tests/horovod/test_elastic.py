@@ -45,7 +45,7 @@ def train():
 @pytest.mark.parametrize(
     "fault",
     [
-        kill(0, before=here, call=4),
+        pytest.param(kill(0, before=here, call=4), marks=pytest.mark.releases),
         kill(2, before=State.commit, call=3),
         freeze(1, after=torch.Tensor.backward, call=2),
     ],

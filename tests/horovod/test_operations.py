@@ -42,6 +42,7 @@ def test_reductions_of_every_type_and_kind(rank):
         assert hvd.allreduce(tensor(1), average=False) == 3
 
 
+@pytest.mark.releases
 def test_every_form_of_allreduce(rank):
     for name, in_place in [("allreduce_", True), ("allreduce_async", False), ("allreduce_async_", True)]:
         for grouped in (False, True):
@@ -319,6 +320,7 @@ def test_static_process_sets(rank):
         hvd.add_process_set([0])
 
 
+@pytest.mark.releases
 def test_dynamic_process_sets(rank, monkeypatch):
     hvd.shutdown()
     monkeypatch.setenv("HOROVOD_DYNAMIC_PROCESS_SETS", "1")

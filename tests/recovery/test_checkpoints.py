@@ -1,6 +1,8 @@
 """Saving and resuming, and what a checkpoint holds."""
 
+import io
 import json
+import pickle
 import re
 import shutil
 import sys
@@ -32,6 +34,7 @@ def train(launch):
 
 
 @pytest.mark.slow
+@pytest.mark.releases
 def test_the_last_few_are_kept_and_resumed_at_any_size(train, saved, tmp_path, assert_undisturbed):
     first = train(3, 45, every=10).ends_with(0)
     assert commits(saved) == [30, 40, 45] and len(list(saved.glob("*commit-*"))) == 3
@@ -57,6 +60,37 @@ def test_format_1_is_resumed(train, saved, assert_undisturbed):
     job = train(2, 50).ends_with(0)
     assert job.events("enter")[0]["steps"] == 40
     assert_undisturbed(job)
+
+
+@pytest.mark.parametrize("release", ["torch-2.6", "torch-2.16"])
+@pytest.mark.slow
+@pytest.mark.releases
+def test_one_from_another_release_is_resumed_and_the_next_would_open_there(train, saved, tmp_path, release):
+    shutil.copytree(FORMAT_1.with_name("format_2") / release, saved)
+    stored = saved / "commit-000000020"
+    dcp_to_torch_save(stored, tmp_path / "plain.pt")
+    job = train(0, 21).ends_with(0)
+    assert job.events("enter")[0]["steps"] == 20
+    # The trace sums the weights of all steps.
+    weights, trace = torch.tensor(job.events("end")[0]["weights"], dtype=torch.float64).split(8)
+    torch.testing.assert_close(trace - weights, torch.load(tmp_path / "plain.pt")["trace"])
+    assert pickled_forms(saved / "commit-000000021/.metadata") == pickled_forms(stored / ".metadata")
+
+
+def pickled_forms(path):
+    """The classes that a pickle names, each with the length of its state if that is a tuple."""
+    forms = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            def note(_, state):
+                forms.add((name, isinstance(state, tuple) and len(state)))
+
+            forms.add((module, name))
+            return type(name, (), {"__init__": lambda *_: None, "__setstate__": note})
+
+    Unpickler(io.BytesIO(path.read_bytes())).load()
+    return forms
 
 
 def flip_a_bit(path):
@@ -301,6 +335,7 @@ WITH_SETS = """
 """
 
 
+@pytest.mark.releases
 def test_format_1_with_process_sets_opens_whole_and_format_2_names_none_of_our_modules(run, saved):
     shutil.copytree(FORMAT_1.with_name("format_1_with_sets"), saved)
     for commits_made in (2, 3):

@@ -57,6 +57,7 @@ def test_each_module_comes_out_whole_under_its_own_keys(run, export, saved, work
             torch.testing.assert_close(found, dict(expected), rtol=0, atol=0)
 
 
+@pytest.mark.releases
 def test_format_1_is_exported_and_a_damaged_checkpoint_is_named_and_left_as_it_is(export, saved):
     shutil.copytree(STORED / "format_1", saved)
     assert "wrote 2 tensors of model from" in export("saved/", "latest.pt")

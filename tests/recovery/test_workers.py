@@ -44,6 +44,7 @@ def test_the_demo_kills_a_worker_and_ends_as_without_the_kill(launch):
         "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))",
     ],
 )
+@pytest.mark.releases
 def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_touched(run, blocked_in):
     """Rank 1 never comes, and it is rank 2 that dies."""
     job = run(3, "--max-restarts=1", text=f"""
@@ -88,6 +89,7 @@ def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_to
 
 
 @pytest.mark.slow
+@pytest.mark.releases
 def test_a_rank_that_waits_in_init_keeps_its_process(run):
     job = run(2, "--max-restarts=1", text="""
         kit.record(event="start")
@@ -228,14 +230,17 @@ def test_a_worker_stuck_in_a_teardown_is_replaced_at_no_cost(run):
 @pytest.mark.parametrize(
     "wait",
     [
-        "ddp(torch.ones(1)).sum().backward()",
+        pytest.param("ddp(torch.ones(1)).sum().backward()", marks=pytest.mark.releases),
         "dist.barrier(pair, async_op=True).wait()",
         "dist.irecv(torch.ones(1), 0, pair).wait()",
+        "dist.all_reduce(torch.ones(1), group=pair, async_op=True).get_future().wait()",
+        "functional.all_reduce(torch.ones(1), 'sum', pair).wait()",
     ],
 )
 @pytest.mark.slow
 def test_a_worker_whose_operation_outlasts_the_cut_is_replaced_wherever_it_waits(run, wait):
     job = run(3, "--max-restarts=1", text=f"""
+        import torch.distributed._functional_collectives as functional
         from reconvene.recovery import wires
         rc.init()
         model = torch.nn.Linear(1, 1)
@@ -258,6 +263,65 @@ def test_a_worker_whose_operation_outlasts_the_cut_is_replaced_wherever_it_waits
         train(rc.State(model=model))
         """)  # fmt: skip
     assert re.findall(r"rank (.) .* killed for being stuck in a group", job.ends_with(0).err) == ["1"]
+
+
+@pytest.mark.slow
+def test_a_worker_that_sleeps_beside_a_failed_operation_or_computes_in_backward_is_awaited(run):
+    job = run(3, "--max-restarts=1", text="""
+        rc.init()
+        kit.record(event="start")
+
+        def long_backward():
+            '''Returns a loss whose one call of `backward` takes about 9 s of CPU, with no Python in it.'''
+            weight, seconds = torch.eye(700, requires_grad=True), []
+            for _ in range(3):
+                product, began = weight @ weight, time.thread_time()
+                product.backward(weight)
+                seconds.append(time.thread_time() - began)
+            return sum((weight @ weight).sum() for _ in range(int(9 / min(seconds))))
+
+        @rc.elastic
+        def train(state):
+            if rc.generation() == 1:
+                if rc.slot() == 0:
+                    dist.all_reduce(torch.ones(1), async_op=True)
+                    kit.wait_for("computed")
+                elif rc.slot() == 1:
+                    loss = long_backward()
+                    kit.touch("computing")
+                    loss.backward()
+                    kit.touch("computed")
+                else:
+                    kit.wait_for("computing")
+                    die()
+            state.commit()
+
+        train(rc.State())
+        """)  # fmt: skip
+    assert "stuck" not in job.ends_with(0).err and len(job.events("start")) == 4
+
+
+@pytest.mark.slow
+def test_where_gloos_sockets_are_not_found_that_is_said_and_a_failure_restarts_all(run):
+    job = run(3, "--max-restarts=1", text="""
+        from reconvene.recovery import runtime
+        runtime.watch_gloo = lambda _: None  # torchcomms, too, builds its backends out of our sight.
+        rc.init()
+        kit.record(event="start")
+
+        @rc.elastic
+        def train(state):
+            state.commit()
+            total(1)
+            if rc.slot() == 1 and once("died"):
+                die()
+            total(1)
+
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    before, restart, _ = job.err.partition("restart 1 of 1")
+    assert restart and before.count("a failure will restart all workers: recovery needs Gloo's sockets") == 1
+    assert len(job.events("start")) == 6
 
 
 @pytest.mark.parametrize(

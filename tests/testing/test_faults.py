@@ -94,6 +94,7 @@ def test_a_kill_that_survivors_do_not_handle_is_the_cause(distributed):
 
 
 @pytest.mark.parametrize("fault", [kill, freeze])
+@pytest.mark.releases
 def test_an_elastic_function_recovers_and_the_replacement_is_spared(distributed, fault):
     faults = [fault(2, after=rc.State.commit, call=3)]
     assert distributed(3, max_restarts=1, faults=faults).run(train) == [(30, 1, 2), (30, 1, 2), (30, 2, 2)]

@@ -34,6 +34,7 @@ def setup_module():
 
 @pytest.mark.distributed(world_size=[1, 2, 3], backend="gloo")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.releases
 def test_the_body_runs_on_every_rank(dtype, rank, world_size, tmp_path):
     tensor = torch.tensor(rank + 1, dtype=dtype)
     dist.all_reduce(tensor)

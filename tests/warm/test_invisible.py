@@ -166,6 +166,7 @@ def test_multiprocessing_works_by_every_method(both_ways, write):
     assert both_ways(script).agree()[0]["result"] == ["__mp_main__", 9]
 
 
+@pytest.mark.releases
 def test_what_an_import_prints_is_in_each_workers_log(both_ways, write, library):
     library("lib", "import os\nprint('hello')\nos.write(2, b'careful\\n')")
     for job in both_ways("--tee=3", write("w.py", "import lib")):

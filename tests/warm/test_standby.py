@@ -46,6 +46,7 @@ def restarted(job, folder):
     return {record["pid"] for record in records if record["restarts"]}
 
 
+@pytest.mark.releases
 def test_a_restart_takes_them_up(waiting, tmp_path):
     job, forks = waiting
     assert restarted(job, tmp_path) < forks
@@ -97,6 +98,7 @@ def test_an_elastic_function_is_told_from_other_uses_of_its_names(write, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.releases
 def test_one_of_them_serves_as_the_store(launch, write, tmp_path):
     meets = "import torch.distributed as dist\nstore, *_ = next(dist.rendezvous('env://'))\n"
     script = write("w.py", meets + textwrap.dedent(FAILS_ON_DEMAND))

@@ -116,14 +116,14 @@ class Worker(Process):
 
     @property
     def is_healable(self) -> bool:
-        return self.is_in_function and self.status is not None and self.status.heals
+        return self.is_in_function and self.status is not None and self.status.recovers
 
     def is_kept(self, keep: Keep) -> bool:
         if keep is Keep.NONE or not self.alive:
             return False
         if self.duty is Duty.SERVANT or (self.alone and not self.generation):
-            return keep is Keep.ALL and (self.status is None or self.status.heals)
-        return self.status is not None and self.status.heals
+            return keep is Keep.ALL and (self.status is None or self.status.recovers)
+        return self.status is not None and self.status.recovers
 
 
 def call_roll(

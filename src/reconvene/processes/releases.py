@@ -6,11 +6,15 @@ Version numbers decide only for old releases, which no longer change. Otherwise 
 import atexit
 import contextlib
 import functools
+import glob
 import importlib.util
+import io
 import os
+import pickle
 import re
 import sys
 import tempfile
+import threading
 import weakref
 from typing import Any
 
@@ -61,6 +65,75 @@ def clone_store(store: Any) -> Any:
     if isinstance(inner, dist.TCPStore):
         inner = dist.TCPStore(inner.host, inner.port, is_master=False, timeout=inner.timeout)
     return dist.PrefixStore(_prefixes[store], inner)
+
+
+def checkpoint_saver() -> Any:
+    """Returns torch.distributed.checkpoint's `save`, or in 2.6 its inner part, which takes `no_dist`."""
+    module = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
+    return module._save_state_dict if is_before((2, 7)) else module.save
+
+
+def portable_metadata(pickled: bytes) -> bytes:
+    """Rewrites a checkpoint's metadata so that every supported torch and Python can load it."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, os.PathLike):  # Python 3.13 names a module that 3.12 lacks.
+                return str, (os.fspath(item),)
+            if type(item).__name__ == "TensorProperties":  # torch 2.15 adds strides, which 2.14 refuses.
+                return type(item), (), item.__getstate__()[:5]
+            return NotImplemented
+
+    file = io.BytesIO()
+    Pickler(file).dump(pickle.loads(pickled))
+    return file.getvalue()
+
+
+@functools.cache
+def repair_gloo() -> None:
+    """Makes the Gloo groups of an old release end as those of a new one do. torch must be loaded."""
+    dist = sys.modules["torch.distributed"]
+    if is_before((2, 10)):
+        _free_groups_without_gil(dist.ProcessGroup)
+    if is_before((2, 11)) and hasattr(dist, "ProcessGroupGloo"):
+        _name_threads(dist.ProcessGroupGloo)
+
+
+def _free_groups_without_gil(group_class: Any) -> None:
+    """Keeps the end of a group from deadlocking with Gloo's threads, which it joins, and which need the GIL.
+
+    A group's Python object holds the GIL as it is freed, but its backend's does not. So we keep that one
+    until the group is gone.
+    """
+    register = group_class._register_backend
+    # pybind11 clears an object's weak references after its C++ destructor has run.
+    kept: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(register)
+    def keeping(group: object, *arguments: object, **keywords: object) -> None:
+        register(group, *arguments, **keywords)
+        kept.setdefault(group, []).extend([*arguments, *keywords.values()])
+
+    group_class._register_backend = keeping
+
+
+def _name_threads(backend_class: Any) -> None:
+    """Gives Gloo's threads the name by which a worker finds them, to wait for them before it ends."""
+    build = backend_class.__init__
+
+    def native_threads() -> set[str]:
+        of_python = {str(thread.native_id) for thread in threading.enumerate()}
+        return {os.path.basename(task) for task in glob.glob("/proc/self/task/*")} - of_python
+
+    @functools.wraps(build)
+    def naming(*arguments: object, **keywords: object) -> None:
+        before = native_threads()
+        build(*arguments, **keywords)
+        for thread in native_threads() - before:
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", "w") as name:
+                name.write("pt_gloo_runloop")
+
+    backend_class.__init__ = naming
 
 
 def put_off_template_folder() -> None:

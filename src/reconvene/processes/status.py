@@ -77,6 +77,8 @@ class Status:
     """The last whose groups it has given up."""
     heals: bool = True
     """False in an elastic function whose state a new worker could not be given."""
+    can_cut: bool = True
+    """False if it could not free itself from a group whose generation has ended."""
     progressed: bool = False
     finishes: int = 0
     has_checkpoint: bool = False
@@ -109,6 +111,11 @@ class Status:
     """How often it has asked for a Verdict."""
     exit_signal: int = 0
     """What made it ask last, or 0 for an exception."""
+
+    @property
+    def recovers(self) -> bool:
+        """Tells whether it can go on in another generation."""
+        return self.heals and self.can_cut
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import datetime
 import fcntl
-import json
 import os
 import socket
 import stat
@@ -28,6 +27,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from reconvene.processes.console import say
 from reconvene.processes.store import NO_LINGER
 from reconvene.recovery.errors import Interrupted
 
@@ -57,7 +57,7 @@ class Wires:
         self._sockets: dict[int, int] = {}
         self._held = contextlib.ExitStack()
         self._is_cut = False
-        self._began = time.time_ns()
+        self._has_found_gloo = False
 
     def connect_store(self, host: str, port: int, timeout: datetime.timedelta) -> dist.Store:
         def build() -> dist.Store:
@@ -68,7 +68,9 @@ class Wires:
     def build_gloo(self, build: Callable[[], T], timeout: datetime.timedelta) -> T:
         def is_gloos(descriptor: int, inheritable: bool) -> bool:
             """Another thread may open a socket meanwhile, but not one with both of these marks."""
-            return inheritable and abs(_receive_timeout(descriptor) - timeout.total_seconds()) < _TICK
+            has_marks = inheritable and abs(_receive_timeout(descriptor) - timeout.total_seconds()) < _TICK
+            self._has_found_gloo |= has_marks
+            return has_marks
 
         def build_with_patient_threads() -> T:
             _stop_preempting()
@@ -91,13 +93,19 @@ class Wires:
                     del busy[copy]
             time.sleep(QUIET / 4 if busy else 0)
 
-    def unfinished_operation(self) -> tuple[int] | None:
-        """The oldest, by torch's flight recorder. One that outlasts a cut has been lost."""
-        with contextlib.suppress(KeyError, RuntimeError, ValueError):
-            for entry in json.loads(vars(torch._C._distributed_c10d)["_dump_fr_trace_json"]())["entries"]:
-                if not entry["retired"] and entry["time_created_ns"] >= self._began:
-                    return (entry["record_id"],)
-        return None
+    def can_cut(self) -> bool:
+        """Tells whether Gloo's sockets have been found. If not, one rank says so, once.
+
+        Call it after a collective has succeeded. Until then, a peer's death may have closed them.
+        """
+        if self._has_found_gloo or dist.get_world_size() == 1:
+            return True
+        if c10d._get_default_store().add("reconvene/ranks that cannot cut", 1) == 1:
+            say(
+                "a failure will restart all workers: recovery needs Gloo's sockets, and finds none in this "
+                f"group of torch {torch.__version__}; if torchcomms is on, turn it off"
+            )
+        return False
 
     def release(self) -> None:
         """Once every peer has left the generation too."""

@@ -34,7 +34,7 @@ def frozen_afterwards(take_stock: Callable[[Census], None]) -> Iterator[None]:
     take_stock(census := Census())
     main = sys.modules["__main__"]
     with contextlib.suppress(Exception):  # A library's metaclass may keep us from telling.
-        if _awaiting_finalizers(census).keys() <= ours.keys():
+        if _awaiting_finalizers(census).keys() <= ours.keys() and not _has_nanobind():
             # Itself too, or emptying this module would let go of the rest.
             _held.extend([_held, *(module for module in sys.modules.values() if module is not main)])
     del census
@@ -62,6 +62,11 @@ def _thaw_unless_it_would_not_show() -> None:
             return
     _held.clear()
     gc.unfreeze()
+
+
+def _has_nanobind() -> bool:
+    """Tells whether a library such as triton would list its objects as leaks, unless they are collected."""
+    return any(metaclass.__module__ == "nanobind" for metaclass in type.__subclasses__(type))
 
 
 def _has_other_threads() -> bool:

@@ -8,7 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from reconvene.processes import link, memory_files, pending, slate, store, with_local_rank
+from reconvene.processes import link, memory_files, pending, releases, slate, store, with_local_rank
 from reconvene.processes.parent import HANDED_OVER, Parent
 from reconvene.processes.warm import gloo_threads, heap, pages, preload, reducers, repairs, stage
 from reconvene.processes.warm.hazards import Watch
@@ -91,6 +91,7 @@ def _load(brief: link.Message, ours: set[str]) -> tuple[Watch, Randomness, Surve
             store.stop_reverse_lookups()
             gloo_threads.wait_before_destroying()
             reducers.keep_groups_until_freed()
+            releases.repair_gloo()
     findings = {
         "holds_torch": holds_torch,
         "may_use_torch": bool(survey.libraries or brief["preload"] or not plan.main),

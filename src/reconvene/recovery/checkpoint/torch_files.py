@@ -1,7 +1,7 @@
 """Runs torch.distributed.checkpoint on a `Storage`.
 
 torch's own fsspec support renames a file, has no deadlines, and syncs every disk of the machine. So its
-writer and reader get a file system of ours, and the files are exactly those that they would write.
+writer and reader get a file system of ours, and the files are those that they would write.
 """
 
 import contextlib
@@ -22,11 +22,13 @@ from torch.distributed.checkpoint import CheckpointException, FileSystemReader, 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan
-from torch.distributed.checkpoint.state_dict_saver import save as save_with_torch
 
+from reconvene.processes import releases
 from reconvene.recovery.checkpoint.manifest import METADATA
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import Digest, Download, Upload
+
+save_with_torch = releases.checkpoint_saver()
 
 
 class _Files:
@@ -62,7 +64,7 @@ class _Files:
 
     def rename(self, _: str, name: str) -> None:
         """Writes the metadata, which torch believes to have written under another name."""
-        data = self._metadata.getvalue()
+        data = releases.portable_metadata(self._metadata.getvalue())
         self._storage.write(f"{self._directory}/{name}", data, exclusive=True)
         self.digests[name] = Digest(len(data), zlib.crc32(data))
 
@@ -107,7 +109,9 @@ def save(
     files: Any = _Files(storage, directory, {})
     writer = _Writer(os.curdir, sync_files=False, per_thread_copy_ahead=0)
     writer.fs = files
-    if group is None:  # `catch_warnings` is not safe beside the training thread.
+    # `catch_warnings` is not safe beside the training thread.
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")
+    if group is None:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
