@@ -15,14 +15,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import slate
+from reconvene.processes import releases, slate
 from reconvene.processes.agent_link import AgentLink, Orders
 from reconvene.processes.status import LINK_VARIABLE, Order, Phase
 from reconvene.recovery import alone, exchange, members
 from reconvene.recovery.errors import CheckpointError, Interrupted, RecoveryError, is_lost_connection
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import SetTable
-from reconvene.recovery.waits import show_waits
+from reconvene.recovery.waits import Stalls, show_waits
 from reconvene.recovery.wires import Wires, abort_nccl, watch_gloo
 
 # The store listens before we are told of it, so this is only ever reached if it is gone.
@@ -76,6 +76,7 @@ class Runtime:
 
     def start(self) -> None:
         atexit.register(self._at_exit)
+        releases.repair_gloo()
         if variable := os.environ.get(LINK_VARIABLE):
             self._start_under_agent(variable)
             return
@@ -132,7 +133,7 @@ class Runtime:
         except ConnectionError as error:
             raise RecoveryError(f"rc.init() {error}") from None
         agent.on_order = self._obey
-        agent.unfinished_operation = lambda: (wires := self._wires) and wires.unfinished_operation()
+        agent.unfinished_operation = Stalls().look
         os.register_at_fork(after_in_child=self._in_child)
         agent.outlive_checkpoint_signal()
         watch_gloo(lambda: self._wires)
@@ -192,7 +193,10 @@ class Runtime:
         self.members = self.gather(self.me)
 
     def gather(self, value: Any) -> list[Any]:
-        return exchange.gather(value, self.control)
+        values = exchange.gather(value, self.control)
+        if self._wires and not self._wires.can_cut():
+            self.tell(can_cut=False)
+        return values
 
     def _obey(self, orders: Orders) -> None:
         """In the link's thread."""
