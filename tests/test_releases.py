@@ -9,8 +9,6 @@ import torch
 from reconvene.processes import memory_files, releases
 from tests.support.jobs import COMMAND
 
-pytestmark = pytest.mark.releases
-
 TOO_OLD = f"torch 2.6 or newer is needed, but {sys.executable} has 2.5.1+cu124"
 
 
@@ -26,6 +24,7 @@ def with_torch(write, tmp_path):
     return install
 
 
+@pytest.mark.releases
 def test_the_version_is_read_as_torch_has_it():
     assert releases.installed() == torch.__version__
 
@@ -50,6 +49,7 @@ def test_no_other_version_is_refused(launch, write, with_torch, version):
 
 
 @pytest.mark.parametrize("has_memfd", [True, False])
+@pytest.mark.releases
 def test_a_memory_file_has_no_path_and_can_be_opened_through_proc(monkeypatch, has_memfd):
     if not has_memfd:
         monkeypatch.setattr(memory_files, "_memfd_create", None)
@@ -63,6 +63,7 @@ def test_a_memory_file_has_no_path_and_can_be_opened_through_proc(monkeypatch, h
 
 
 @pytest.mark.slow
+@pytest.mark.releases
 def test_workers_with_the_compiler_preloaded_share_no_temporary_folder_and_end_quietly(
     launch, write, tmp_path
 ):

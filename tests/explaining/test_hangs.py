@@ -45,7 +45,6 @@ def test_a_job_with_heartbeats_restarts_and_then_ends_with_its_own_status(launch
     )
 
 
-@pytest.mark.releases
 def test_once_a_worker_has_beaten_its_output_is_no_progress(launch, write):
     script = write(
         "job.py", "import time, reconvene\nreconvene.heartbeat()\nwhile not time.sleep(0.1): print(1)"

@@ -100,7 +100,6 @@ def test_missing_gradients_are_zeros_and_sparse_ones_stay_sparse(rank):
             assert model.table.weight.grad.to_dense().tolist() == [[step < 2], [1]]
 
 
-@pytest.mark.releases
 def test_clipping_between_synchronize_and_step(rank):
     model = nn.Linear(1, 1, bias=False)
     optimizer = distribute(model, op=hvd.Sum)

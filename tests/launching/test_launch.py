@@ -64,7 +64,6 @@ def test_ranks_have_their_own_randomness():
     assert len({*rc.launch(lambda: torch.rand(1).item(), nproc=3)}) == 3
 
 
-@pytest.mark.releases
 def test_tensors_and_large_values_go_both_ways_and_views_still_share():
     rows = list(torch.arange(4_000_000.0).reshape(1000, -1))
     ((doubled, text, half, leaf),) = rc.launch(
@@ -177,7 +176,6 @@ def test_a_rank_that_is_done_keeps_its_store_and_its_connections_for_the_rest(tm
     assert first in siblings
 
 
-@pytest.mark.releases
 def test_the_first_real_error_is_raised_with_its_traceback_and_its_consequences(patient):
     with pytest.raises(KeyError, match=r"^'lost'$") as caught:
         rc.launch(on(2, lambda: {}["lost"]), nproc=4)

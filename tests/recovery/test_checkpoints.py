@@ -34,7 +34,6 @@ def train(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.releases
 def test_the_last_few_are_kept_and_resumed_at_any_size(train, saved, tmp_path, assert_undisturbed):
     first = train(3, 45, every=10).ends_with(0)
     assert commits(saved) == [30, 40, 45] and len(list(saved.glob("*commit-*"))) == 3
@@ -62,14 +61,13 @@ def test_format_1_is_resumed(train, saved, assert_undisturbed):
     assert_undisturbed(job)
 
 
-@pytest.mark.parametrize("release", ["torch-2.6", "torch-2.16"])
+@pytest.mark.parametrize("release", ["torch-2.6", pytest.param("torch-2.16", marks=pytest.mark.releases)])
 @pytest.mark.slow
-@pytest.mark.releases
 def test_one_from_another_release_is_resumed_and_the_next_would_open_there(train, saved, tmp_path, release):
     shutil.copytree(FORMAT_1.with_name("format_2") / release, saved)
     stored = saved / "commit-000000020"
     dcp_to_torch_save(stored, tmp_path / "plain.pt")
-    job = train(0, 21).ends_with(0)
+    job = train(2, 21).ends_with(0)
     assert job.events("enter")[0]["steps"] == 20
     # The trace sums the weights of all steps.
     weights, trace = torch.tensor(job.events("end")[0]["weights"], dtype=torch.float64).split(8)
@@ -335,7 +333,6 @@ WITH_SETS = """
 """
 
 
-@pytest.mark.releases
 def test_format_1_with_process_sets_opens_whole_and_format_2_names_none_of_our_modules(run, saved):
     shutil.copytree(FORMAT_1.with_name("format_1_with_sets"), saved)
     for commits_made in (2, 3):

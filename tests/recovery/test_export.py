@@ -58,6 +58,13 @@ def test_each_module_comes_out_whole_under_its_own_keys(run, export, saved, work
 
 
 @pytest.mark.releases
+def test_checkpoints_of_the_oldest_and_the_newest_torch_give_the_same_weights(export):
+    for release in ("torch-2.6", "torch-2.16"):
+        export(STORED / "format_2" / release, f"{release}.pt")
+    torch.testing.assert_close(torch.load("torch-2.6.pt"), torch.load("torch-2.16.pt"))
+
+
+@pytest.mark.releases
 def test_format_1_is_exported_and_a_damaged_checkpoint_is_named_and_left_as_it_is(export, saved):
     shutil.copytree(STORED / "format_1", saved)
     assert "wrote 2 tensors of model from" in export("saved/", "latest.pt")

@@ -44,7 +44,6 @@ def test_the_demo_kills_a_worker_and_ends_as_without_the_kill(launch):
         "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))",
     ],
 )
-@pytest.mark.releases
 def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_touched(run, blocked_in):
     """Rank 1 never comes, and it is rank 2 that dies."""
     job = run(3, "--max-restarts=1", text=f"""
@@ -89,7 +88,6 @@ def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_to
 
 
 @pytest.mark.slow
-@pytest.mark.releases
 def test_a_rank_that_waits_in_init_keeps_its_process(run):
     job = run(2, "--max-restarts=1", text="""
         kit.record(event="start")

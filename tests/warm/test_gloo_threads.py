@@ -44,7 +44,6 @@ def said_by_rank_0(launch, write):
     return run
 
 
-@pytest.mark.releases
 def test_a_worker_does_not_end_under_a_gloo_thread_that_still_needs_python(said_by_rank_0):
     assert said_by_rank_0("    leave_gloos_thread_in(compute)") == ["Gloo's thread is done"]
 

@@ -98,7 +98,6 @@ def test_an_elastic_function_is_told_from_other_uses_of_its_names(write, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.releases
 def test_one_of_them_serves_as_the_store(launch, write, tmp_path):
     meets = "import torch.distributed as dist\nstore, *_ = next(dist.rendezvous('env://'))\n"
     script = write("w.py", meets + textwrap.dedent(FAILS_ON_DEMAND))

@@ -84,8 +84,9 @@ def portable_metadata(pickled: bytes) -> bytes:
                 return type(item), (), item.__getstate__()[:5]
             return NotImplemented
 
-    file = io.BytesIO()
-    Pickler(file).dump(pickle.loads(pickled))
+    metadata, file = pickle.loads(pickled), io.BytesIO()
+    metadata.planner_data = metadata.planner_data or {}  # torch 2.6's `dcp_to_torch_save` fails on None.
+    Pickler(file).dump(metadata)
     return file.getvalue()
 
 
