@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 PYTEST := $(BIN)/python -m pytest --numprocesses=4 --dist=worksteal
 # A version of torch, and either that of conda-forge's Python, or `pypi` for PyPI's torch under $(PYTHON).
 OLDEST := 2.6.0-3.11
-RELEASES := $(OLDEST) 2.7.1-3.12 2.8.0-3.12 2.9.1-3.13 2.10.0-3.14 2.11.0-pypi 2.12.1-3.11 2.13.0-3.14 \
+RELEASES := $(OLDEST) 2.7.1-3.12 2.8.0-3.12 2.9.1-3.13 2.10.0-3.14 2.11.0-pypi 2.12.1-3.11 2.13.0-3.12 \
 	2.14.1-3.13 2.15.0-pypi 2.16.0-pypi
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -39,7 +39,7 @@ START = """
 def said_by_rank_0(launch, write):
     def run(ending):
         job = launch("--nproc-per-node=2", "--tee=1", write("w.py", START + ending)).ends_with(0)
-        return re.findall(r"0\]:(.*)", job.out)
+        return re.findall(r"0\]:(?!\[Gloo\])(.*)", job.out)  # torch 2.8 to 2.10 print each connection.
 
     return run
 

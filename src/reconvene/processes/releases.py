@@ -73,6 +73,19 @@ def checkpoint_saver() -> Any:
     return module._save_state_dict if is_before((2, 7)) else module.save
 
 
+def delegate_new_group() -> None:
+    """Makes `new_group` call the default group's method of that name, if it has one, as new releases do."""
+    if not is_before((2, 13)):
+        return
+    c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+    make = c10d._new_group_with_tag
+
+    def delegating(*arguments: Any, **keywords: Any) -> Any:
+        return getattr(c10d._get_default_group(), "new_group", make)(*arguments, **keywords)
+
+    c10d._new_group_with_tag = delegating
+
+
 def portable_metadata(pickled: bytes) -> bytes:
     """Rewrites a checkpoint's metadata so that every supported torch and Python can load it."""
 

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from reconvene.processes import releases
 from reconvene.recovery.errors import RecoveryError
 
 BACKEND = "reconvene_alone"
@@ -34,4 +35,5 @@ def init_alone(rank: int, world_size: int) -> None:
     dist.Backend.register_backend(
         BACKEND, lambda _, rank, size, __: group(rank, size), devices=["cpu", "cuda"]
     )
+    releases.delegate_new_group()
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
