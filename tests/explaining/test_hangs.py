@@ -35,6 +35,23 @@ def test_a_hung_job_recovers_and_only_the_odd_rank_is_replaced(launch, write, tm
 
 
 @pytest.mark.slow
+def test_a_worker_that_has_beaten_may_compute_for_longer_than_the_timeout_as_it_exits(launch, write):
+    script = """
+        import atexit, hashlib, time
+        import reconvene as rc
+
+        def like_unloading_torch():
+            began, data = time.monotonic(), bytes(50_000_000)
+            while time.monotonic() < began + 6:
+                hashlib.sha256(data)
+
+        atexit.register(like_unloading_torch)
+        rc.heartbeat()
+    """
+    launch(TIMEOUT, write("w.py", script)).ends_with(0)
+
+
+@pytest.mark.slow
 def test_a_job_with_heartbeats_restarts_and_then_ends_with_its_own_status(launch, write):
     job = launch("--nproc-per-node=2", "--max-restarts=1", TIMEOUT, BEATING, env={"PLAIN": "1"})
     for starts in (2, 4):

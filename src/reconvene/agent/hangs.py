@@ -70,7 +70,7 @@ async def _look(signs: dict[Worker, _Signs], elapsed: float) -> None:
         # The storage has its own deadline, and its own message.
         if counter != each.counter or (worker.status and worker.status.waits_for_storage):
             each.counter, each.place, each.idle = counter, None, 0.0
-        elif not beats:
+        elif not beats or worker.slate.has_ended:  # Unloading torch can take seconds, and cannot beat.
             quiet.append(worker)
     for worker, glimpse in (await stacks.glimpse(quiet)).items():
         each, cpu_time = signs[worker], _sum_over(worker, _cpu_time)
