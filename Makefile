@@ -10,7 +10,7 @@ RELEASES := $(OLDEST) 2.7.1-3.12 2.8.0-3.12 2.9.1-3.13 2.10.0-3.14 2.11.0-pypi 2
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-kubernetes test-releases test-oldest soak lint bench
+.PHONY: demo test test-slow test-gpu test-kubernetes test-releases test-oldest soak lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
@@ -20,6 +20,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/seaweedfs
 	PATH="$(abspath $(VENV)/seaweedfs/bin):$$PATH" $(PYTEST) -m slow $(ARGS)
+
+# In the environment that has your CUDA build of torch, with reconvene and pytest's plugins. It installs nothing.
+test-gpu:
+	$(PYTHON) -m pytest --gpu --numprocesses=4 --dist=worksteal tests/gpu tests/recovery/test_nccl.py $(ARGS)
+	$(PYTHON) -m benchmarks.gpu
 
 test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
 	.ci/install containerd=containerd runc=runc busybox=busybox-static iptables=iptables etcd=etcd-server \

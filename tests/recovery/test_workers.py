@@ -9,7 +9,7 @@ import pytest
 
 from tests.scripts import living
 from tests.support import ROOT, SCRIPTS, until
-from tests.support.jobs import RECONVENE, TORCHRUN
+from tests.support.jobs import RARE_GC, RECONVENE, TORCHRUN
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_the_demo_kills_a_worker_and_ends_as_without_the_kill(launch):
     assert "was killed by SIGKILL; recovery 1 of 1" in job.err and "warm start stops" not in job.err
     first, later = re.findall(r"rank 0 is pid (\d+)", job.out)
     assert first == later
-    alone = launch(*words, launcher=[sys.executable]).ends_with(0)
+    alone = launch(*words, launcher=[sys.executable], prefix=RARE_GC).ends_with(0)
     assert job.out.splitlines()[-1] == alone.out.splitlines()[-1]
 
 
@@ -303,7 +303,7 @@ def test_a_worker_that_sleeps_beside_a_failed_operation_or_computes_in_backward_
 def test_where_gloos_sockets_are_not_found_that_is_said_and_a_failure_restarts_all(run):
     job = run(3, "--max-restarts=1", text="""
         from reconvene.recovery import runtime
-        runtime.watch_gloo = lambda _: None  # torchcomms, too, builds its backends out of our sight.
+        runtime.watch_backends = lambda _: None  # torchcomms, too, builds its backends out of our sight.
         rc.init()
         kit.record(event="start")
 

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from reconvene.agent import devices
 from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Config
+from reconvene.errors import UsageError
 from reconvene.membership.model import Assignment
 from reconvene.processes.slate import SLATE_VARIABLE
 from reconvene.processes.status import LINK_VARIABLE
@@ -34,8 +36,7 @@ _HOROVODS = tuple(
         *("GLOO_RENDEZVOUS_ADDR", "GLOO_RENDEZVOUS_PORT"),
     )
 )
-# Without the `=`, NCCL takes the name as a prefix.
-_INTERFACE_FORMATS = {"GLOO_SOCKET_IFNAME": "{}", "TP_SOCKET_IFNAME": "{}", "NCCL_SOCKET_IFNAME": "={}"}
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 class Environment:
@@ -45,26 +46,25 @@ class Environment:
         self._shares_host = config.workers_on_host is not None
         on_host = config.workers_on_host or config.first_local_rank + config.workers
         self._is_horovod = config.horovod_host is not None
-        self._devices = inherited.get("CUDA_VISIBLE_DEVICES")
-        chosen = {name for name in _INTERFACE_FORMATS if inherited.get(name)} | _chosen_in_nccl_files(
-            inherited
-        )
-        self._interfaces = {name: form for name, form in _INTERFACE_FORMATS.items() if name not in chosen}
+        self._devices = _one_device_each(inherited, on_host) if self._virtual else {}
+        self._interfaces = _interface_formats(config, inherited)
         self.per_worker = [
             *_PER_WORKER,
             *self._interfaces,
             *(_HOROVODS if self._is_horovod else ()),
-            *(["CUDA_VISIBLE_DEVICES"] if self._virtual else []),
+            *self._devices,
         ]
         """The names whose values depend on the worker or the generation."""
+        self.own = {
+            name: value
+            for name, value in inherited.items()
+            if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
+        }
+        """The agent's variables without its secrets."""
         self.job_wide = {
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
             **({"OMP_NUM_THREADS": "1"} if (config.workers_on_host or config.workers) > 1 else {}),
-            **{
-                name: value
-                for name, value in inherited.items()
-                if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE, *self.per_worker)
-            },
+            **{name: value for name, value in self.own.items() if name not in self.per_worker},
             "LOCAL_WORLD_SIZE": str(on_host),
             "ROLE_NAME": config.role,
             "TORCHELASTIC_RUN_ID": config.rendezvous.terms.job_id,
@@ -89,10 +89,7 @@ class Environment:
         }
         if interface:
             values |= {name: form.format(interface) for name, form in self._interfaces.items()}
-        if self._virtual:
-            values["CUDA_VISIBLE_DEVICES"] = (
-                self._devices.split(",")[on_host].strip() if self._devices else on_host
-            )
+        values |= {name: entries[on_host] for name, entries in self._devices.items()}
         if self._is_horovod:
             local = (on_host, self._first_local_rank + len(assignment.local_ranks))
             store = (assignment.store_address, assignment.store.port)
@@ -107,10 +104,34 @@ class Environment:
         return {name: str(value) for name, value in values.items()}
 
 
-def _chosen_in_nccl_files(inherited: Mapping[str, str]) -> set[str]:
-    """A variable of ours would override these."""
-    for path in (inherited.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+def names_nccl_interface(variables: Mapping[str, str]) -> bool:
+    """Tells whether the user has chosen one, in the variable or in a file that ours would override."""
+    for path in (variables.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if re.search(rb"^NCCL_SOCKET_IFNAME=", file.read(), re.MULTILINE):
-                return {"NCCL_SOCKET_IFNAME"}
-    return set()
+                return True
+    return bool(variables.get(NCCL_INTERFACE))
+
+
+def _interface_formats(config: Config, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that are to name the job's interface, each with the format of its value."""
+    formats = {name: "{}" for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if not inherited.get(name)}
+    # Unlike Gloo, NCCL finds a network without the host's name, and often a faster one than the agents'.
+    is_wanted = config.rendezvous.local_address or config.rendezvous.confined
+    if is_wanted and not names_nccl_interface(inherited):
+        formats[NCCL_INTERFACE] = "={}"  # Without the `=`, NCCL takes the name as a prefix.
+    return formats
+
+
+def _one_device_each(inherited: Mapping[str, str], on_host: int) -> dict[str, Sequence[str]]:
+    """Returns the variables that leave each of this host's workers one GPU, with each worker's value."""
+    visible = devices.visible(inherited)
+    if visible is None:
+        return {devices.CUDA: [str(index) for index in range(on_host)]}
+    if len(visible.devices) < on_host:
+        raise UsageError(
+            f"--virtual-local-rank needs {on_host} entries in {visible.source}, one for each worker on this "
+            f"host, but it has {len(visible.devices)}"
+        )
+    names = [devices.CUDA] if visible.source == devices.CUDA else [devices.CUDA, devices.HIP]
+    return dict.fromkeys(names, visible.devices)
