@@ -18,6 +18,7 @@ TIMEOUT = "--hang-timeout=4"
 
 
 @pytest.mark.slow
+@pytest.mark.releases
 def test_a_hung_job_recovers_and_only_the_odd_rank_is_replaced(launch, write, tmp_path):
     job = launch("--nproc-per-node=3", "--max-restarts=1", TIMEOUT, BEATING)
     until((tmp_path / "stepped").exists, job.__str__)
@@ -31,6 +32,23 @@ def test_a_hung_job_recovers_and_only_the_odd_rank_is_replaced(launch, write, tm
         r"rank 1 .* no progress for 4 s; recovery 1 of 1\n(  \| .*\n)*.*time.sleep\(999\)", job.err
     )
     assert "ranks 0, 2: waiting in a collective" in job.err
+
+
+@pytest.mark.slow
+def test_a_worker_that_has_beaten_may_compute_for_longer_than_the_timeout_as_it_exits(launch, write):
+    script = """
+        import atexit, hashlib, time
+        import reconvene as rc
+
+        def like_unloading_torch():
+            began, data = time.monotonic(), bytes(50_000_000)
+            while time.monotonic() < began + 6:
+                hashlib.sha256(data)
+
+        atexit.register(like_unloading_torch)
+        rc.heartbeat()
+    """
+    launch(TIMEOUT, write("w.py", script)).ends_with(0)
 
 
 @pytest.mark.slow

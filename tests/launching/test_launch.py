@@ -41,6 +41,7 @@ def patient(monkeypatch):
     monkeypatch.setattr(group, "AFTERMATH", 300)
 
 
+@pytest.mark.releases
 def test_closures_and_lambdas_run_on_a_ready_group_and_results_come_by_rank():
     scale = 10
     results = rc.launch(lambda offset: (dist.get_rank(), total(scale + offset)), 1, nproc=3)

@@ -39,7 +39,7 @@ START = """
 def said_by_rank_0(launch, write):
     def run(ending):
         job = launch("--nproc-per-node=2", "--tee=1", write("w.py", START + ending)).ends_with(0)
-        return re.findall(r"0\]:(.*)", job.out)
+        return re.findall(r"0\]:(?!\[Gloo\])(.*)", job.out)  # torch 2.8 to 2.10 print each connection.
 
     return run
 
@@ -48,6 +48,7 @@ def test_a_worker_does_not_end_under_a_gloo_thread_that_still_needs_python(said_
     assert said_by_rank_0("    leave_gloos_thread_in(compute)") == ["Gloo's thread is done"]
 
 
+@pytest.mark.releases
 def test_a_callback_does_not_become_the_last_holder_of_its_group(said_by_rank_0):
     ending = """
     leave_gloos_thread_in(lambda held=dist.group.WORLD: compute())

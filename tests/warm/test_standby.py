@@ -46,6 +46,7 @@ def restarted(job, folder):
     return {record["pid"] for record in records if record["restarts"]}
 
 
+@pytest.mark.releases
 def test_a_restart_takes_them_up(waiting, tmp_path):
     job, forks = waiting
     assert restarted(job, tmp_path) < forks

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import peer_errors, slate, threads
+from reconvene.processes import peer_errors, releases, slate, threads
 from reconvene.processes.agent_link import AgentLink, Orders
 from reconvene.processes.console import say
 from reconvene.processes.status import LINK_VARIABLE, Order, Phase
@@ -24,7 +24,7 @@ from reconvene.recovery import alone, backends, exchange, gpus, interruption, me
 from reconvene.recovery.errors import Aborted, CheckpointError, Interrupted, RecoveryError, is_lost_connection
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import SetTable
-from reconvene.recovery.waits import show_waits
+from reconvene.recovery.waits import Stalls, show_waits
 from reconvene.recovery.wires import Wires, watch_backends
 
 # The store listens before we are told of it, so this is only ever reached if it is gone.
@@ -70,6 +70,7 @@ class Runtime:
         self._connecting: Wires | None = None
         self._given: dict[str, str] = {}
         self._has_explained_gloo = False
+        self._stalls = Stalls()
         self._pid = os.getpid()
 
     @property
@@ -87,6 +88,7 @@ class Runtime:
 
     def start(self) -> None:
         atexit.register(self._at_exit)
+        releases.repair_gloo()
         if variable := os.environ.get(LINK_VARIABLE):
             self._start_under_agent(variable)
             return
@@ -291,7 +293,10 @@ class Runtime:
         self.members = self.gather(self.me)
 
     def gather(self, value: Any) -> list[Any]:
-        return exchange.gather(value, self.control)
+        values = exchange.gather(value, self.control)
+        if self._wires and not self._wires.can_cut():
+            self.tell(can_cut=False)
+        return values
 
     def _obey(self, orders: Orders) -> None:
         """In the link's thread."""
@@ -305,7 +310,7 @@ class Runtime:
         """Returns something that stays the same for as long as this rank is stuck."""
         if (communicators := self.communicators) and communicators.is_abort_stuck:
             return communicators
-        return (wires := self._wires) and wires.unfinished_operation()
+        return self._stalls.look()
 
     def _cut(self) -> None:
         with self.changed:
