@@ -208,6 +208,31 @@ def test_the_script_does_not_go_on_with_an_aborted_result_but_its_own_work_is_no
 
 
 @on_both
+def test_waiting_for_an_asynchronous_collective_that_was_aborted_raises(start):
+    job = start(2, """
+        from reconvene.recovery import runtime
+
+        @rc.elastic
+        def train(state):
+            add_up(result := zeros())
+            state.commit()
+            if rc.generation() == 1 and kit.rank() == 0:
+                die_once_peers_have_queued()
+            work = dist.all_reduce(result, async_op=True)
+            if rc.generation() == 1:
+                kit.touch("queued.1")
+                runtime.current().communicators.wait_for_abort()
+            work.wait()
+            seen("logged", result)
+
+        gpu.init()
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    assert [each["values"] for each in job.events("logged")] == ["[6.0]"] * 2, job
+    assert_only_one_was_replaced(job, 2)
+
+
+@on_both
 def test_several_communicators_that_are_all_stuck_are_aborted_together(start):
     job = start(2, """
         @rc.elastic

@@ -36,6 +36,8 @@ is_stalled = False
 _unfinished = set()
 _awaited = set()
 _communicators = weakref.WeakSet()
+(_future := torch.futures.Future()).set_result([])
+_FINISHED = torch._C._distributed_c10d._create_work_from_future(_future)
 
 
 class Work(dist.Work):
@@ -48,7 +50,7 @@ class Work(dist.Work):
         _awaited.add(self.done)
         if sys._getframe(1).f_code.co_filename.endswith(_CALLS_INTO_CPP):
             self.done.wait()
-        return True
+        return dist.Work.wait(_FINISHED)  # Every real backend's wait goes through that method.
 
     def get_future(self):
         return self.future

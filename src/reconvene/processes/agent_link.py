@@ -176,7 +176,7 @@ class AgentLink:
                 self._changed.wait_for(lambda: self._go_ons >= number)  # The agent keeps the deadline.
 
     def _collective_in_progress(self) -> tuple[int, int] | None:
-        """By the stack, for what the flight recorder does not list, such as `send` and `recv`."""
+        """Returns the script's place if it is inside a collective, even one that spins, as NCCL does."""
         frame = sys._current_frames().get(self._trainer)
         inside = frame and frame.f_code.co_filename.replace(os.sep, "/").endswith(COLLECTIVES)
         return (id(frame), frame.f_lasti) if frame and inside else None

@@ -7,6 +7,7 @@ import reconvene
 
 COLLECTIVES = (
     "torch/distributed/distributed_c10d.py",
+    "torch/distributed/utils.py",
     "torch/nn/parallel/distributed.py",
     "horovod/core/lanes.py",
     "reconvene/recovery/waits.py",

@@ -67,7 +67,7 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
         holdings.sharded = any(map(records.is_sharded, tensors))
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     run.first_call = run.first_call or (code, holdings)
-    heals = run.first_call == (code, holdings) and not holdings.sharded and run.can_heal
+    heals = run.first_call == (code, holdings) and not holdings.sharded
     run.in_function, run.is_failing = True, False
     phase = Phase.INSIDE if run.orders and not run.has_ended else Phase.OUTSIDE
     run.tell(heals=heals, raised=False, has_returned=False, phase=phase)
@@ -86,7 +86,7 @@ def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
         for part in parts:
             part.sealed = False
         run.in_function = False
-        run.tell(phase=Phase.OUTSIDE, heals=run.can_heal)
+        run.tell(phase=Phase.OUTSIDE, heals=True)
 
 
 def _confirm_before_entry(run: Runtime) -> None:

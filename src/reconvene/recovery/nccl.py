@@ -141,9 +141,12 @@ class Communicators:
         return self._is_ending.is_set() and self.are_in_use
 
     @property
-    def is_abort_stuck(self) -> bool:
-        is_running = self._is_ending.is_set() and not self._has_ended.is_set()
-        return is_running and time.monotonic() > self._abort_began + ABORT_DEADLINE
+    def is_aborting(self) -> bool:
+        return self._is_ending.is_set() and not self._has_ended.is_set()
+
+    @property
+    def is_abort_overdue(self) -> bool:
+        return time.monotonic() > self._abort_began + ABORT_DEADLINE
 
     def add(self, backend: Any) -> None:
         """Takes in a backend that was made without torch's knowledge."""

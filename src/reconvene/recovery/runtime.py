@@ -55,8 +55,6 @@ class Runtime:
         """For our own exchanges, on the CPU."""
         self.communicators: nccl.Communicators | None = None
         """None on a node without a GPU."""
-        self.can_heal = True
-        """False if this worker must be restarted after a failure."""
         self.is_failing = False
         """The script is on its way out with a status other than 0."""
         self.on_stop: Callable[[], None] = lambda: None
@@ -143,12 +141,12 @@ class Runtime:
 
     def note_nccl(self) -> None:
         """Falls back to restarts if NCCL is in use, and this torch could not recover from it."""
-        if self.agent and self.can_heal and not nccl.reports_errors():
-            self.can_heal = not (self.communicators and self.communicators.are_in_use)
-            if not self.can_heal:
-                self.tell(heals=False)
-                if dist.get_rank() == 0:
-                    say("a failure restarts all workers, as recovering from NCCL needs torch 2.7 or newer")
+        if not (self.agent and self.agent.status.can_cut) or nccl.reports_errors():
+            return
+        if self.communicators and self.communicators.are_in_use:
+            self.tell(can_cut=False)
+            if dist.get_rank() == 0:
+                say("a failure restarts all workers, as recovering from NCCL needs torch 2.7 or newer")
 
     def join_next(self) -> None:
         """Wait at the elastic function for a generation, and form its default group."""
@@ -206,7 +204,7 @@ class Runtime:
         os.register_at_fork(after_in_child=self._in_child)
         agent.outlive_checkpoint_signal()
         watch_backends(lambda: self._wires)
-        show_waits()
+        show_waits(self._raise_if_aborted)
         while (orders := agent.next_orders()).kind is Order.FOUND:
             with self.surviving():
                 self._form(orders, Phase.GATE)
@@ -306,10 +304,16 @@ class Runtime:
             elif orders is self.orders and orders.stop:
                 self.on_stop()
 
+    def _raise_if_aborted(self) -> None:
+        """Makes a wait for an asynchronous collective fail after an abort, as it does with Gloo."""
+        if self.communicators and self.communicators.are_aborted:
+            raise Aborted(peer_errors.ABORTED)
+
     def _unfinished_operation(self) -> object:
         """Returns something that stays the same for as long as this rank is stuck."""
-        if (communicators := self.communicators) and communicators.is_abort_stuck:
-            return communicators
+        if (communicators := self.communicators) and communicators.is_aborting:
+            # The script may well be blocked meanwhile, so only the abort's own deadline counts.
+            return communicators if communicators.is_abort_overdue else object()
         return self._stalls.look()
 
     def _cut(self) -> None:

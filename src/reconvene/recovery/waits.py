@@ -21,16 +21,21 @@ from reconvene.processes.places import COLLECTIVES
 _MAY_WAIT = (*COLLECTIVES, "torch/autograd/graph.py", "torch/_ops.py")
 
 
-def show_waits() -> None:
-    """Gives `wait` a frame. Nothing else tells that a script is blocked on an asynchronous operation."""
+def show_waits(after_wait: Callable[[], None]) -> None:
+    """Gives `wait` a frame, and a check of its result.
+
+    Nothing but that frame tells that a script is blocked on an asynchronous operation.
+    """
     for kind in (dist.Work, torch._C.Future):
-        kind.wait = _with_frame(kind.wait)  # type: ignore[method-assign]
+        kind.wait = _with_frame(kind.wait, after_wait)  # type: ignore[method-assign]
 
 
-def _with_frame(real: Callable[..., Any]) -> Callable[..., Any]:
+def _with_frame(real: Callable[..., Any], after_wait: Callable[[], None]) -> Callable[..., Any]:
     @functools.wraps(real)
     def wait(*arguments: Any, **keywords: Any) -> Any:
-        return real(*arguments, **keywords)
+        result = real(*arguments, **keywords)
+        after_wait()
+        return result
 
     return wait
 
