@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -98,7 +99,8 @@ def test_missing_gradients_are_zeros_and_sparse_ones_stay_sparse(rank):
             optimizer.step()
             assert model.table.weight.grad.is_sparse and model.extra.weight.grad == 1
             assert model.table.weight.grad.to_dense().tolist() == [[step < 2], [1]]
-    for kind in (torch.optim.SparseAdam, torch.optim.Adam):  # The second refuses a sparse gradient.
+    decaying = functools.partial(torch.optim.Adagrad, weight_decay=0.1)
+    for kind in (torch.optim.SparseAdam, torch.optim.Adam, decaying):  # The last two refuse sparse gradients.
         model = nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
         optimizer = distribute(model, kind, sparse_as_dense=True)
         model(torch.tensor([rank])).sum().backward()
@@ -239,6 +241,17 @@ def test_an_optimizers_state_and_hyperparameters_are_broadcast(rank, resumed):
     assert not resumed or flat(model) == flat(network())
     had_state = resumed and rank == 0
     assert all(each.grad is None if had_state else not each.grad.any() for each in model.parameters())
+
+
+def test_a_sparse_gradient_stays_sparse_on_all_ranks_though_only_the_root_had_state(rank):
+    model = nn.Sequential(nn.Embedding(3, 2, sparse=True), nn.Linear(2, 1))
+    optimizer = distribute(model)
+    if rank == 0:
+        optimizer.state[model[1].bias]["momentum_buffer"] = torch.zeros(1)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    model(torch.tensor([rank])).sum().backward()
+    assert model[0].weight.grad.is_sparse
+    optimizer.step()
 
 
 def test_the_first_state_of_a_sparse_optimizer_is_broadcast_too(rank):

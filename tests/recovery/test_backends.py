@@ -19,6 +19,7 @@ from reconvene.recovery.parts import Part
         pytest.param([("a", "", 2)] * 2 + [("b", "", 2)] * 2, backends.GLOO_AND_NCCL, id="a GPU each"),
         pytest.param([("a", "", 1)] * 4, backends.GLOO, id="a workstation"),
         pytest.param([("a", str(n), 1) for n in range(4)], backends.GLOO_AND_NCCL, id="bound by a scheduler"),
+        pytest.param([("a", "0", 1, f"GPU-{n}") for n in range(4)], backends.GLOO_AND_NCCL, id="cgroups"),
         pytest.param([("a", "0", 1)] * 2 + [("a", "1", 1)], backends.GLOO, id="two bound to one"),
         pytest.param([("a", "", 8), ("b", "", 0)], backends.GLOO, id="a node without"),
     ],
@@ -33,10 +34,11 @@ def test_all_ranks_choose_nccl_only_if_each_has_a_gpu(monkeypatch, ranks, expect
     monkeypatch.setattr(backends, "os", types.SimpleNamespace(environ=Environment()))
     monkeypatch.setattr(gpus, "host_id", lambda: mine.host)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: mine.count)
+    monkeypatch.setattr(torch.cuda, "_raw_device_uuid_nvml", lambda: mine.uuids)
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
 
     def choose(rank):
-        mine.host, mine.visible, mine.count = rank
+        mine.host, mine.visible, mine.count, *mine.uuids = rank
         return backends.choose(store, len(ranks))
 
     with concurrent.futures.ThreadPoolExecutor(len(ranks)) as pool:

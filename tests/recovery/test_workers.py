@@ -266,6 +266,7 @@ def test_a_worker_whose_operation_outlasts_the_cut_is_replaced_wherever_it_waits
 @pytest.mark.slow
 def test_a_worker_that_sleeps_beside_a_failed_operation_or_computes_in_backward_is_awaited(run):
     job = run(3, "--max-restarts=1", text="""
+        import threading
         rc.init()
         kit.record(event="start")
 
@@ -283,7 +284,10 @@ def test_a_worker_that_sleeps_beside_a_failed_operation_or_computes_in_backward_
             if rc.generation() == 1:
                 if rc.slot() == 0:
                     dist.all_reduce(torch.ones(1), async_op=True)
+                    (helper := threading.Thread(target=(future := torch.futures.Future()).wait)).start()
                     kit.wait_for("computed")
+                    future.set_result(None)
+                    helper.join()
                 elif rc.slot() == 1:
                     loss = long_backward()
                     kit.touch("computing")

@@ -48,6 +48,11 @@ def why_not_nccl(by_rank: Sequence[str]) -> Finding | None:
 def _nccl() -> str:
     if not dist.is_nccl_available():
         return ""
+    # torch knows only the version that it was built with, which is right if it is linked statically.
+    with contextlib.suppress(OSError):
+        loaded = ctypes.CDLL("librccl.so.1" if torch.version.hip else "libnccl.so.2", os.RTLD_NOLOAD)
+        loaded.ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
+        return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
     return ".".join(map(str, torch.cuda.nccl.version()))
 
 

@@ -207,10 +207,13 @@ class Group:
         if self._loaded is not None and any(rank.phase is Phase.FORMING for rank in self.ranks):
             self.failed_in = Phase.FORMING if self._began is None else None
         self._job.excuse()
-        for signum in (signal.SIGSTOP, stacks.SIGNAL, signal.SIGCONT):
-            for rank in self.ranks:
-                rank.was_stopped |= rank.is_alive
-                rank.signal(signum)
+        for rank in self.ranks:
+            rank.was_stopped |= rank.is_alive
+            rank.signal(signal.SIGSTOP)
+        for rank in self.ranks:
+            rank.signal_main_thread(stacks.SIGNAL)
+        for rank in self.ranks:
+            rank.signal(signal.SIGCONT)
         self._await_exits(DUMP_DEADLINE)
 
     def _await_exits(self, within: float) -> None:

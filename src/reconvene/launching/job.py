@@ -1,6 +1,7 @@
 """One job on a resident agent, as its caller sees it: the latest news of each rank, and the outcome."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import select
@@ -68,6 +69,13 @@ class Rank:
         if self.process and self.is_alive:
             with contextlib.suppress(psutil.Error):
                 self.process.send_signal(signum)
+
+    def signal_main_thread(self, signum: int) -> None:
+        """Makes that thread take the signal before it runs on. If another took it, the script could."""
+        if sys.platform != "linux":
+            self.signal(signum)
+        elif self.process and self.is_alive and self.process.is_running():
+            ctypes.CDLL(None).tgkill(self.process.pid, self.process.pid, signum)
 
     def answer(self, message: link.Message, files: Sequence[BinaryIO] = ()) -> None:
         with contextlib.suppress(OSError):  # We hear of its exit next.

@@ -54,8 +54,8 @@ class AgentLink:
         self.current: Orders | None = None
         """Of the generation that this worker is in."""
         self.on_order: Callable[[Orders], None] = lambda _: None
-        self.unfinished_operation: Callable[[], object] = lambda: None
-        """Tells one collective from another, wherever the script waits for it."""
+        self.unfinished_operation: Callable[[int], object] = lambda _: None
+        """Given the script's thread, it tells one collective from another, wherever that is waited for."""
         self._saver: Saver = contextlib.nullcontext
         self._go_ons = 0
         self._verdicts: list[Verdict] = []
@@ -135,7 +135,7 @@ class AgentLink:
                     self._obey(*link.receive(self._socket)[0].popitem())
                 elif self.status.left < self.status.generation:
                     earlier = blocked_at
-                    blocked_at = self.unfinished_operation() or self._collective_in_progress()
+                    blocked_at = self.unfinished_operation(self._trainer) or self._collective_in_progress()
                     with self._sending:  # The script may have left meanwhile.
                         if (blocked_at or earlier) and self.status.left < self.status.generation:
                             self.tell(freeing=blocked_at == earlier)

@@ -309,12 +309,12 @@ class Runtime:
         if self.communicators and self.communicators.are_aborted:
             raise Aborted(peer_errors.ABORTED)
 
-    def _unfinished_operation(self) -> object:
+    def _unfinished_operation(self, trainer: int) -> object:
         """Returns something that stays the same for as long as this rank is stuck."""
         if (communicators := self.communicators) and communicators.is_aborting:
             # The script may well be blocked meanwhile, so only the abort's own deadline counts.
             return communicators if communicators.is_abort_overdue else object()
-        return self._stalls.look()
+        return self._stalls.look(trainer)
 
     def _cut(self) -> None:
         with self.changed:

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ import torch.distributed as dist
 
 from reconvene.processes.places import COLLECTIVES
 
-# The last two also compute, so a thread is blocked there only if it uses no CPU.
-_MAY_WAIT = (*COLLECTIVES, "torch/autograd/graph.py", "torch/_ops.py")
+# These also compute, so a thread is blocked there only if it uses no CPU.
+_BACKWARD, _OPERATORS = "torch/autograd/graph.py", "torch/_ops.py"
 
 
 def show_waits(after_wait: Callable[[], None]) -> None:
@@ -26,18 +27,22 @@ def show_waits(after_wait: Callable[[], None]) -> None:
 
     Nothing but that frame tells that a script is blocked on an asynchronous operation.
     """
-    for kind in (dist.Work, torch._C.Future):
-        kind.wait = _with_frame(kind.wait, after_wait)  # type: ignore[method-assign]
+    real_wait, real_future_wait = dist.Work.wait, torch._C.Future.wait
 
-
-def _with_frame(real: Callable[..., Any], after_wait: Callable[[], None]) -> Callable[..., Any]:
-    @functools.wraps(real)
+    @functools.wraps(real_wait)
     def wait(*arguments: Any, **keywords: Any) -> Any:
-        result = real(*arguments, **keywords)
+        result = real_wait(*arguments, **keywords)
         after_wait()
         return result
 
-    return wait
+    @functools.wraps(real_future_wait)
+    def wait_for_future(future: Any) -> Any:
+        result = real_future_wait(future)
+        after_wait()
+        return result
+
+    dist.Work.wait = wait  # type: ignore[method-assign]
+    torch._C.Future.wait = wait_for_future  # type: ignore[method-assign, assignment]
 
 
 class Stalls:
@@ -46,17 +51,26 @@ class Stalls:
     def __init__(self) -> None:
         self._earlier: set[tuple[int, ...]] = set()
 
-    def look(self) -> tuple[int, ...] | None:
-        """Returns the place of a thread that has neither moved nor computed since the last look."""
+    def look(self, trainer: int) -> tuple[int, ...] | None:
+        """Returns the place of a thread that has neither moved nor computed since the last look.
+
+        `trainer` is the thread that runs the elastic function.
+        """
         ticks, on_devices = _cpu_ticks()
         native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
         places: set[tuple[int, ...]] = {
             (ident, id(frame), frame.f_lasti, ticks.get(native_ids.get(ident) or 0, 0) + on_devices)
             for ident, frame in sys._current_frames().items()
-            if ident != threading.get_ident() and frame.f_code.co_filename.endswith(_MAY_WAIT)
+            if ident != threading.get_ident() and _may_wait_for_peers(frame.f_code, ident == trainer)
         }
         earlier, self._earlier = self._earlier, places
         return min(places & earlier, default=None)
+
+
+def _may_wait_for_peers(code: CodeType, is_trainer: bool) -> bool:
+    if code.co_name == "wait_for_future" or code.co_filename.endswith(_OPERATORS):
+        return is_trainer  # The script's other threads may wait there for anything.
+    return code.co_filename.endswith((*COLLECTIVES, _BACKWARD))
 
 
 def _cpu_ticks() -> tuple[dict[int, int], int]:

@@ -74,9 +74,9 @@ def takes_sparse_gradients(optimizer: torch.optim.Optimizer) -> bool:
     """Tells whether it may be given one. Only those of torch's own that refuse them are known not to."""
     ancestors = set(type(optimizer).__mro__) - {torch.optim.Optimizer}
     is_torchs = any(each.__module__.startswith("torch.optim.") for each in ancestors)
-    return not is_torchs or isinstance(
-        optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam
-    )
+    takes_them = isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam)
+    decays = any(group.get("weight_decay") for group in optimizer.param_groups)
+    return not is_torchs or (takes_them and not decays)
 
 
 def _as_tensor(value: object) -> Tensor:
@@ -104,3 +104,16 @@ def _fill_gradients_with_zeros(optimizer: torch.optim.Optimizer, model: Any) -> 
         zeros = torch.zeros_like(parameter)
         is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
         parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
+        if not is_sparse:
+            _give_way_to_a_sparse_gradient(parameter)
+
+
+def _give_way_to_a_sparse_gradient(parameter: Tensor) -> None:
+    """Drops the zeros if the first gradient is sparse. The sum would be dense, on some ranks only."""
+
+    def on_gradient(gradient: Tensor) -> None:
+        hook.remove()
+        if gradient.is_sparse and parameter.grad is not None and not parameter.grad.is_sparse:
+            parameter.grad = None
+
+    hook = parameter.register_hook(on_gradient)
