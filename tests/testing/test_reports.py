@@ -304,7 +304,7 @@ def test_a_formation_that_was_tried_again_is_in_the_summary_and_the_body_runs_on
         if os.environ.get("RANK") == "1" and not os.path.exists("spoiled"):
             import torch.distributed
             open("spoiled", "w").close()
-            torch.distributed.init_process_group = lambda *_: os.abort()
+            torch.distributed.init_process_group = lambda *_, **__: os.abort()
 
         @pytest.mark.distributed(2)
         def test_it(rank):
