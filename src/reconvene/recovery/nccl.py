@@ -28,6 +28,7 @@ POLL_EVERY = 0.1
 # How long a GPU has to finish its work before that counts as stuck, and how long peers have to find out so.
 GRACE = 0.025
 MARK_DEADLINE = 2.0
+JOIN_DEADLINE = 1.0
 # After this long the agent is told that an abort is stuck.
 ABORT_DEADLINE = 15.0
 # NCCL connects each algorithm at its first use, and chooses among them by the number of elements.
@@ -120,6 +121,7 @@ class Communicators:
         self._is_ending = threading.Event()
         self._has_ended = threading.Event()
         self._abort_began = 0.0
+        self._helpers: list[threading.Thread] = []
 
     @property
     def backends(self) -> list[Any]:
@@ -164,6 +166,7 @@ class Communicators:
         for backend in self._unlisted[::-1]:
             self.remove(backend)
         self._is_ending.set()
+        self._join_helpers()
         self._has_ended.set()
 
     def connect(self, group: dist.ProcessGroup, device: torch.device, wires: Wires) -> None:
@@ -213,7 +216,7 @@ class Communicators:
                     self._mark()  # The script's next call may make torch abort by itself.
                     return
 
-        threads.start_deaf("reconvene-nccl-errors", poll)
+        self._start_helper("errors", poll)
 
     def abort(self, interrupt_with: BaseException | None) -> None:
         """Starts to abort all of them. If that spoils a result, the script is interrupted with this error."""
@@ -243,6 +246,7 @@ class Communicators:
             if self._connection:
                 self._connection.cut()
                 self._connection.release()
+            self._join_helpers()
             self._has_ended.set()
 
     def _mark_and_abort(self) -> None:
@@ -258,18 +262,30 @@ class Communicators:
 
     def _is_gpu_stuck(self, launched: float) -> bool:
         """Waits in a thread that can be left behind, as any call of CUDA may block until the abort."""
-        has_finished, began = threading.Event(), self._abort_began
+        has_finished = threading.Event()
 
         def wait() -> None:
             with contextlib.suppress(RuntimeError):  # CUDA has failed, or the script is capturing a graph.
                 for stream in self._streams or gpus.current_streams():
                     stream.synchronize()
                 has_finished.set()
-                if not (self._error() or self._is_marked()) and time.monotonic() < began + 2 * GRACE:
+                # After the grace, peers have aborted, and so may we have.
+                is_in_time = time.monotonic() < self._abort_began + 2 * GRACE
+                if is_in_time and not (self._error() or self._is_marked()):
                     self._confirmed = launched
 
-        threads.start_deaf("reconvene-nccl-probe", wait)
+        self._start_helper("probe", wait)
         return not has_finished.wait(GRACE)
+
+    def _start_helper(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        self._helpers.append(thread := threads.start_deaf(f"reconvene-nccl-{name}", work))
+        return thread
+
+    def _join_helpers(self) -> None:
+        """Waits for our threads, as one that returns from torch while Python is ending aborts the process."""
+        give_up = time.monotonic() + JOIN_DEADLINE
+        for thread in self._helpers:
+            thread.join(max(0, give_up - time.monotonic()))
 
     def _launched(self) -> float:
         """Counts the script's operations. Those on added backends are checked one by one, and left out."""
@@ -304,7 +320,7 @@ class Communicators:
                 self._store.add(_MARK, 1)
 
         if not (self._connection and self._connection.has_hung_up()):
-            threads.start_deaf("reconvene-nccl-mark", mark).join(MARK_DEADLINE)
+            self._start_helper("mark", mark).join(MARK_DEADLINE)
 
 
 def _abort(backend: Any) -> None:
