@@ -10,7 +10,9 @@ from torch import tensor
 import reconvene.horovod.torch as hvd
 from reconvene.horovod.common import process_sets, util
 from reconvene.horovod.common.exceptions import HorovodVersionMismatchError
-from reconvene.horovod.core import collectives, engine, world
+from reconvene.horovod.core import collectives, engine, stall_check, world
+from reconvene.horovod.core.negotiation import Kind
+from reconvene.horovod.torch import handles
 from tests.support import until
 
 pytestmark = [pytest.mark.distributed(3), pytest.mark.usefixtures("started")]
@@ -230,9 +232,9 @@ def test_mistakes_of_one_rank_raise_what_horovod_raises(rank):
     assert (hvd.synchronize(handle) if handle else hvd.allreduce(tensor(1), name="busy")) == 1
 
 
+@pytest.mark.distributed(3, env={"HOROVOD_STALL_CHECK_TIME_SECONDS": "1"})
 def test_a_long_wait_says_what_it_is_for(rank, monkeypatch, tmp_path):
     said = []
-    monkeypatch.setattr(engine, "STALL", 0.05)
     monkeypatch.setattr(engine, "say", said.append)
     first = hvd.allreduce_async(tensor(1), name="a" if rank else "b")
     waiter = threading.Thread(target=hvd.synchronize, args=[first])
@@ -243,6 +245,33 @@ def test_a_long_wait_says_what_it_is_for(rank, monkeypatch, tmp_path):
     until(lambda: len(os.listdir(tmp_path)) == 3, "all to have said so")
     hvd.allreduce(tensor(1), name="b" if rank else "a")
     waiter.join()
+
+
+def shorten_the_stall_check(monkeypatch):
+    """Only after the start, so that a slow machine cannot trip it."""
+    monkeypatch.setattr(world.current().engine(None, ""), "_stall_check", stall_check.StallCheck(0.1, 0.2))
+
+
+def test_the_stall_check_fails_the_operation_on_all_ranks(rank, monkeypatch, tmp_path):
+    if rank == 0:
+        shorten_the_stall_check(monkeypatch)
+    else:
+        until((tmp_path / "0").exists, "rank 0 to give up")
+    cause = None if rank else "stall check: rank 0 has waited 0.2 s for .* to ask for allreduce 'late'"
+    with pytest.raises(hvd.HorovodInternalError, match=cause):
+        hvd.allreduce_(value := tensor(1), name="late")
+    (tmp_path / str(rank)).touch()
+    until(lambda: len(os.listdir(tmp_path)) == 3, "all to have raised")
+    assert value == 1
+
+
+def test_the_stall_check_lets_a_joined_rank_wait(rank, monkeypatch, tmp_path):
+    if rank == 0:
+        shorten_the_stall_check(monkeypatch)
+        monkeypatch.setattr(engine, "say", lambda line: (tmp_path / line.split()[4]).touch())
+    else:
+        until((tmp_path / "0.4").exists, "rank 0 to have waited for twice its limit")
+    assert handles.start(Kind.JOIN, [], None, hvd.global_process_set).wait() == []
 
 
 @pytest.mark.distributed(2, env={"HOROVOD_GLOO_TIMEOUT_SECONDS": "5"})

@@ -21,8 +21,6 @@ IDLE_NUMBERS = {
     "autotune-steps-per-sample": "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE",
     "autotune-bayes-opt-max-samples": "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
     "autotune-gaussian-process-noise": "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
-    "stall-check-warning-time-seconds": "HOROVOD_STALL_CHECK_TIME_SECONDS",
-    "stall-check-shutdown-time-seconds": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
     "num-nccl-streams": "HOROVOD_NUM_NCCL_STREAMS",
     "thread-affinity": "HOROVOD_THREAD_AFFINITY",
 }
@@ -32,7 +30,6 @@ IDLE_WITH_A_TWIN = {
     "torus-allreduce": "HOROVOD_TORUS_ALLREDUCE",
     "autotune": "HOROVOD_AUTOTUNE",
     "timeline-mark-cycles": "HOROVOD_TIMELINE_MARK_CYCLES",
-    "stall-check": "HOROVOD_STALL_CHECK_DISABLE",
     "mpi-threads-disable": "HOROVOD_MPI_THREADS_DISABLE",
     "log-hide-timestamp": "HOROVOD_LOG_HIDE_TIME",
 }
@@ -44,6 +41,9 @@ _VARIABLES = {
     "autotune-log-file": "HOROVOD_AUTOTUNE_LOG",
     "timeline-filename": "HOROVOD_TIMELINE",
     "gloo-timeout-seconds": "HOROVOD_GLOO_TIMEOUT_SECONDS",
+    "stall-check": "HOROVOD_STALL_CHECK_DISABLE",
+    "stall-check-warning-time-seconds": "HOROVOD_STALL_CHECK_TIME_SECONDS",
+    "stall-check-shutdown-time-seconds": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
     "log-level": "HOROVOD_LOG_LEVEL",
     "tcp": "NCCL_IB_DISABLE",
 }
@@ -104,6 +104,9 @@ def parser() -> argparse.ArgumentParser:
     add("--timeline-filename", metavar="FILE", help="write a trace of the operations")
     add("--config-file", metavar="FILE", help="Horovod's YAML file of flags; those given here win")
     add("--tcp", action="store_const", const=True, help="keep NCCL off InfiniBand")
+    add("--stall-check", action=argparse.BooleanOptionalAction, help="report operations that wait for a rank")
+    for name, text in (("warning", "how often to report one"), ("shutdown", "when to fail it")):
+        add(f"--stall-check-{name}-time-seconds", type=_typed(_amount), metavar="SECONDS", help=text)
     add("--verbose", action="store_true", help="accepted, but has no effect")
     add("--log-level", type=str.upper, choices=LOG_LEVELS, help="sets HOROVOD_LOG_LEVEL, and no more")
     for name in IDLE_WITH_A_VALUE:

@@ -8,6 +8,7 @@ idle job exchanges nothing.
 import collections
 import contextlib
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +21,13 @@ from torch import Tensor
 from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.core import collectives, lanes, timeline
 from reconvene.horovod.core.negotiation import Key, Kind, Match, Negotiation, Request
+from reconvene.horovod.core.stall_check import StallCheck
 from reconvene.processes.console import say
 from reconvene.recovery import exchange, gpus
 from reconvene.recovery.errors import Interrupted
 from reconvene.recovery.runtime import Runtime
 
 MAX_FUSED = 64 * 1024 * 1024
-STALL = 60.0
 # Between rounds in which every rank waits and none has news. News of our own ends it.
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
 JOIN_DEADLINE = 3.0
@@ -53,11 +54,14 @@ class Operation:
 
 
 class Engine:
-    def __init__(self, name: str, ranks: Sequence[int], all_lanes: lanes.Lanes, run: Runtime) -> None:
+    def __init__(
+        self, name: str, ranks: Sequence[int], all_lanes: lanes.Lanes, run: Runtime, stall_check: StallCheck
+    ) -> None:
         self.ranks = ranks
         self._name = name
         self._lanes = all_lanes
         self._run = run
+        self._stall_check = stall_check
         self._changed = run.changed
         self._has_news = threading.Event()
         self._negotiation = Negotiation(ranks)
@@ -97,15 +101,26 @@ class Engine:
         return bool(operation.results is not None or operation.error or self._failure or self._run.has_ended)
 
     def wait(self, operation: Operation) -> list[Tensor]:
-        """With no deadline, as a peer's own code takes as long as it takes. A lost peer ends the wait."""
-        for minutes in itertools.count(1):
+        """Returns the operation's results. A lost peer ends the wait.
+
+        Only the user can give it a deadline, as a peer's own code takes as long as it takes.
+        """
+        # A rank that has joined waits for all the rest of the others' data.
+        deadline = math.inf if operation.key.kind is Kind.JOIN else self._stall_check.shut_down_after
+        waited = 0.0
+        while True:
+            pause = min(self._stall_check.warn_every, deadline - waited, threading.TIMEOUT_MAX)
             with self._changed:
-                if self._changed.wait_for(lambda: self.is_done(operation), STALL):
+                if self._changed.wait_for(lambda: self.is_done(operation), pause):
                     break
+            waited += pause
             missing = self._negotiation.missing(operation.key)
             whom = f"rank {', '.join(map(str, missing))}" if missing else "the other ranks"
-            waited = f"rank {dist.get_rank()} has waited {minutes * STALL:g} s"
-            say(f"{waited} for {whom} to ask for {operation.key}")
+            stall = f"rank {dist.get_rank()} has waited {waited:g} s for {whom} to ask for {operation.key}"
+            if waited < deadline:
+                say(stall)
+            else:
+                self._fail(HorovodInternalError(f"Horovod has been shut down by its stall check: {stall}"))
         if operation.error:
             raise HorovodInternalError(operation.error)
         if operation.results is None:
@@ -155,6 +170,8 @@ class Engine:
                 news, self._news = self._news, []
                 self._has_news.clear()
             items = exchange.gather([self._negotiation.item_for(o.request, o.key.serial) for o in news], lane)
+            if self._failure:  # The script has been told. The lane closes, which tells a rank that came late.
+                return
             for batch in _fused(self._negotiation.take_round(items)):
                 self._carry_out(batch, lane)
             pause = 0.0 if any(items) else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from reconvene.horovod.core import timeline
+from reconvene.horovod.core import stall_check, timeline
 from reconvene.horovod.core.engine import Engine, Operation
 from reconvene.horovod.core.lanes import Lanes
 from reconvene.horovod.core.negotiation import Kind, Request
@@ -34,6 +34,7 @@ class World:
         """Since the workers last changed."""
         self.stands_for_rank_0: int | None = None
         """While a state is synchronised: the rank that has the latest."""
+        self._stall_check = stall_check.from_environment()
         self._engines: dict[Slots, Engine] = {}
         self._removals: collections.Counter[Slots] = collections.Counter()
         self._lanes: Lanes | None = None
@@ -97,7 +98,8 @@ class World:
             assert self._lanes
             name = f"{slots}/{self._removals[slots]}"
             if slots not in self._engines:
-                self._engines[slots] = Engine(name, self.in_torch(ranks), self._lanes, self.run)
+                members = self.in_torch(ranks)
+                self._engines[slots] = Engine(name, members, self._lanes, self.run, self._stall_check)
         return self._engines[slots]
 
     def connect(self) -> None:
