@@ -206,8 +206,13 @@ def test_filters_signals_and_the_shutdown_variable():
 
 def test_flags_without_effect_are_accepted_and_the_noticeable_ones_say_so():
     assert not config("--monitor-interval=5 --start-method=fork --logs-specs=default s.py").remarks
-    for flag in ("--exit-barrier-timeout=5.5", "--event-log-handler=console"):
-        assert "has no effect" in config(f"{flag} s.py").remarks[0]
+    assert "has no effect" in config("--event-log-handler=console s.py").remarks[0]
+
+
+def test_the_exit_barrier_has_a_limit_only_if_the_flag_or_its_variable_gives_one():
+    variable = {"TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT": "30"}
+    made = [config("s.py"), config("s.py", **variable), config("--exit-barrier-timeout=0 s.py", **variable)]
+    assert [each.rendezvous.timings.exit_barrier for each in made] == [None, 30, 0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

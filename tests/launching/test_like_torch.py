@@ -14,7 +14,7 @@ from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 from torch.distributed.launcher import api as torchs
 
 import reconvene as rc
-from tests.support import without_waits
+from tests.support import until, without_waits
 
 
 def total(text):
@@ -68,6 +68,26 @@ def test_each_node_returns_its_own_ranks(config, port, backend):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         results = sorted(pool.map(node, [0, 1]), key=min)
     assert results == [{0: ("x", 10), 1: ("x", 10)}, {2: ("x", 10), 3: ("x", 10)}]
+
+
+@pytest.mark.slow
+def test_a_finished_node_returns_at_the_exit_barriers_timeout(config, port, tmp_path):
+    def work():
+        if os.environ["RANK"] == "1":
+            until((tmp_path / "go").exists, "node 0 to have returned")
+
+    def node(rank):
+        meeting = {
+            "rdzv_backend": "static",
+            "rdzv_endpoint": f"127.0.0.1:{port}",
+            "rdzv_configs": {"rank": rank},
+        }
+        results = rc.elastic_launch(config(2, 1, run_id="job", exit_barrier_timeout=0, **meeting), work)()
+        (tmp_path / "go").touch()
+        return results
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert list(pool.map(node, [0, 1])) == [{0: None}, {1: None}]
 
 
 def test_a_program_with_logs_and_without_the_rules_of_the_command_line(config, tmp_path, capsys, monkeypatch):

@@ -66,6 +66,16 @@ def test_jobs_that_share_an_endpoint_outlive_the_one_that_served_it(c10d, endpoi
     assert all('"again": 3' in job.out for job in running)
 
 
+@pytest.mark.parametrize(("first", "status"), [(0, 0), (1, 7)])
+def test_a_finished_node_leaves_at_the_exit_barriers_timeout(static, port, write, tmp_path, first, status):
+    script = write("w.py", f"import kit\nif kit.rank() != {first}: kit.wait_for('go'); exit({status})")
+    flags = (f"--master-port={port}", "--exit-barrier-timeout=0")
+    jobs = [static("127.0.0.1", 2, rank, *flags, script=script) for rank in range(2)]
+    assert "is done, and leaves after waiting 0 s" in jobs.pop(first).ends_with(0).err
+    (tmp_path / "go").touch()
+    jobs[0].ends_with(status)
+
+
 def test_a_rerun_with_the_same_id_starts_anew(c10d, endpoint, write):
     for status in (3, 0):
         script = write("w.py", f"exit({status})")

@@ -41,7 +41,9 @@ class Referee:
         world = self._world
         decree = agent.ledger.decree or self.latest.get(agent.peer.context.former_run)
         assert agent.outcome is None, "a second outcome"
-        if outcome.status == 0:
+        if outcome.status == 0 and "leaves after waiting" in outcome.reason:
+            assert agent.workers.succeeded_at + world.timings.exit_barrier * 0.9 <= world.now, "left early"
+        elif outcome.status == 0:
             group = world.groups[decree.run, decree.generation]
             working = sum(bool(assignment.local_ranks) for assignment in group.assignments.values())
             assert decree.outcome == outcome and group.succeeded == working, "a success that never was"

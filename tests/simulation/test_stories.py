@@ -5,13 +5,14 @@ import re
 
 import pytest
 
+from reconvene.errors import NODE_LOST
 from reconvene.membership.model import Terms, Timings
 from tests.simulation.recovering_workers import RecoveringWorkers
 from tests.simulation.world import World
 
 
-def formed(names, low, high, **terms):
-    world = World(Terms("job", low, high, **terms), Timings(last_call=0))
+def formed(names, low, high, exit_barrier=None, **terms):
+    world = World(Terms("job", low, high, **terms), Timings(last_call=0, exit_barrier=exit_barrier))
     agents = [world.start(name) for name in names]
     world.until(lambda: len(world.training) == min(len(names), high), 5, "the first generation")
     world.run(1)
@@ -55,6 +56,49 @@ def test_the_loss_of_a_node_that_is_done_does_not_restart_the_rest():
     c.workers.succeed(c.workers.group)
     world.run(0.1)
     assert (a.outcome.status, c.outcome.status, len(start_times(c))) == (0, 0, 1)
+
+
+@pytest.mark.parametrize("arbitrated", [False, True])
+@pytest.mark.parametrize("last", range(3))
+@pytest.mark.parametrize("status", [0, 7])
+def test_nodes_that_are_done_leave_at_the_exit_barriers_timeout(arbitrated, last, status):
+    world, agents = formed("ABC", 3, 3, exit_barrier=30, arbitrated=arbitrated)
+    working = agents.pop(last)
+    for agent in agents:
+        agent.workers.succeed(agent.workers.group)
+    world.run(28)
+    assert len(world.living) == 3
+    world.run(4)
+    assert [agent.outcome.status for agent in agents] == [0, 0]
+    world.run(3600)
+    if status:
+        working.workers.fail(status)
+    else:
+        working.workers.succeed(working.workers.group)
+    world.run(0.5)
+    assert (working.outcome.status, len(start_times(working))) == (status, 1)
+
+
+def test_a_restart_calls_back_a_node_that_waits_at_the_exit_barrier():
+    world, (a, b) = formed("AB", 2, 2, exit_barrier=30, max_restarts=1)
+    a.workers.succeed(a.workers.group)
+    world.run(20)
+    b.workers.fail(1)
+    world.run(100)
+    assert len(world.training) == 2
+
+
+@pytest.mark.parametrize(("restarts", "endings"), [(0, {7}), (1, {None, NODE_LOST})])
+def test_a_node_that_leaves_the_exit_barrier_never_makes_a_success_of_a_failure(restarts, endings):
+    seen = set()
+    for milliseconds in range(13, 22):
+        world, (a, b) = formed("AB", 2, 2, exit_barrier=0.02, max_restarts=restarts)
+        b.workers.succeed(b.workers.group)
+        world.run(milliseconds / 1000)
+        a.workers.fail(7)
+        world.run(700)
+        seen.add(a.outcome and a.outcome.status)
+    assert seen == endings
 
 
 def test_only_a_loop_of_quick_failures_backs_off():

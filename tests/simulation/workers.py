@@ -30,6 +30,7 @@ class Workers:
         self.assignment = None
         self.history = []
         self.stop_time = 0.2
+        self.succeeded_at = None
         self._ticket = 0
         self._exited = False
         self._ready_at = world.timeline.now + load_time
@@ -79,6 +80,7 @@ class Workers:
         if self.group is group and not self._exited:
             self._exited = group.done = True
             group.succeeded += 1
+            self.succeeded_at = self._timeline.now
             self._report(0, e.WorkersExited(self.assignment.generation))
 
     def _prepare(self, order):
@@ -93,7 +95,7 @@ class Workers:
         self.group = self._world.groups.setdefault(key, Group(assignment.node_count))
         self.assignment = self.group.assignments[self] = assignment
         self.history.append((self._timeline.now, assignment))
-        self._exited = False
+        self._exited, self.succeeded_at = False, None
         self._world.referee.started(self._agent, self.group)
         if self._world.work_is_done:
             self.wind_up()

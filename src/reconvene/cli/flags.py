@@ -49,7 +49,7 @@ FLAGS = (
     ),
     Flag("signals-to-handle", "signals that stop the job", "NAMES", str, "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
     Flag("shutdown-timeout", "grace before SIGKILL (default: 30)", "SECONDS", values.seconds),
-    Flag("exit-barrier-timeout", NO_EFFECT, "SECONDS", values.seconds),
+    Flag("exit-barrier-timeout", "how long a finished node waits for others", "SECONDS", values.seconds),
     Flag("virtual-local-rank", "LOCAL_RANK=0 for all, each with one visible GPU"),
     Flag("fatal-exit-codes", "statuses that end the job at once", "N,N-M", values.exit_codes, "", ours=True),
     Flag(

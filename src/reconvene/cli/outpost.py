@@ -29,7 +29,8 @@ def _configure(mission: Mission) -> Config:
     meeting = dataclasses.replace(
         config.rendezvous,
         terms=replace(config.rendezvous.terms, **mission.terms),
-        timings=replace(config.rendezvous.timings, **mission.timings),
+        # One command waits for all hosts, and takes the first agent's success for the job's.
+        timings=replace(config.rendezvous.timings, **mission.timings, exit_barrier=None),
     )
     config = dataclasses.replace(
         config, rendezvous=meeting, host_order=mission.order, first_local_rank=mission.first_local_rank

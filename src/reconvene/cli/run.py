@@ -26,6 +26,7 @@ from reconvene.processes.console import STDERR, STDOUT
 from reconvene.wire.addresses import Endpoint
 
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+EXIT_BARRIER_VARIABLE = "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT"
 
 
 def run(argv: Sequence[str]) -> int:
@@ -58,8 +59,12 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
     remarks = _without_effect(options)
     to_run = command(words, options, variables)
     meeting, master = rendezvous(options, variables, remarks)
-    grace = shutdown_timeout(options, variables)
-    meeting = dataclasses.replace(meeting, timings=replace(meeting.timings, grace=grace))
+    timings = replace(
+        meeting.timings,
+        grace=shutdown_timeout(options, variables),
+        exit_barrier=_seconds(options.exit_barrier_timeout, EXIT_BARRIER_VARIABLE, variables),
+    )
+    meeting = dataclasses.replace(meeting, timings=timings)
     workers = grammar.checked(worker_count, "--nproc-per-node", options.nproc_per_node)
     if meeting.terms.max_nodes == 1 and options.min_workers > workers:
         raise UsageError(f"--min-workers={options.min_workers} is more than the job's {workers}")
@@ -125,17 +130,20 @@ def signals_to_handle(text: str, remarks: list[str]) -> tuple[signal.Signals, ..
 
 
 def shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) -> float:
-    if options.shutdown_timeout is not None:
-        return float(options.shutdown_timeout)
-    text = variables.get(SHUTDOWN_VARIABLE)
-    return grammar.checked(values.seconds, SHUTDOWN_VARIABLE, text) if text else Timings().grace
+    given = _seconds(options.shutdown_timeout, SHUTDOWN_VARIABLE, variables)
+    return Timings().grace if given is None else given
+
+
+def _seconds(flag: float | None, variable: str, variables: Mapping[str, str]) -> float | None:
+    """Returns the flag's value, or else the variable's, or None if neither is given."""
+    if flag is None and (text := variables.get(variable)):
+        return grammar.checked(values.seconds, variable, text)
+    return flag
 
 
 def _without_effect(options: argparse.Namespace) -> list[str]:
     """Remarks for the flags whose absence the user could notice."""
     remarks = []
-    if options.exit_barrier_timeout is not None:
-        remarks.append("--exit-barrier-timeout has no effect: a node waits for as long as the others work")
     if options.event_log_handler != "null":
         remarks.append(
             "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"

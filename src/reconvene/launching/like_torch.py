@@ -23,6 +23,8 @@ from reconvene.launching.residents import Console
 from reconvene.membership.model import Outcome
 from reconvene.processes import with_local_rank
 
+_DEFAULT_EXIT_BARRIER = 300.0
+
 
 @dataclass
 class LaunchConfig:
@@ -62,7 +64,8 @@ class LaunchConfig:
         if self.shutdown_timeout < 0:
             raise ValueError(f"shutdown_timeout={self.shutdown_timeout}: expected a number of seconds")
         if self.exit_barrier_timeout is None:
-            self.exit_barrier_timeout = float(os.environ.get("TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT", 300))
+            given = os.environ.get("TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")
+            self.exit_barrier_timeout = float(given or _DEFAULT_EXIT_BARRIER)
         if self.exit_barrier_timeout < 0:
             raise ValueError(
                 f"exit_barrier_timeout={self.exit_barrier_timeout}: expected a number of seconds"
@@ -182,6 +185,8 @@ def _flags(config: LaunchConfig) -> list[str]:
         "duplicate-stdout-filters": _listed(config.duplicate_stdout_filters),
         "duplicate-stderr-filters": _listed(config.duplicate_stderr_filters),
     }
+    if config.exit_barrier_timeout != _DEFAULT_EXIT_BARRIER:  # Ours is to wait as long as the others work.
+        values["exit-barrier-timeout"] = config.exit_barrier_timeout
     if logs := config.logs_specs:
         values |= {
             "log-dir": logs.root_log_dir,

@@ -40,6 +40,7 @@ class Member:
         self._said = self._notice = ""
         self._stage = Stage.OUTSIDE
         self._released = (0, 0)
+        self._exited_at = 0.0
 
     def report(self, report: e.Report) -> None:
         state = self.state
@@ -66,6 +67,9 @@ class Member:
                 self.state = replace(state, profiles=profiles)
             case e.WorkersExited(state.generation) if self._running:
                 self.state = replace(state, exited=True)
+                self._exited_at = self._context.clock.awake
+                if (limit := self._context.timings.exit_barrier) is not None:
+                    self._context.clock.wake_in(limit)
             case e.RollCalled(roll):
                 self.state = replace(state, roll=roll)
             case e.Withdrawn(withdrawn) if withdrawn > state.withdrawn:
@@ -118,6 +122,15 @@ class Member:
     @property
     def is_gone(self) -> bool:
         return self.finished and (self.stopped or not self.has_run)
+
+    def exit_barrier_outcome(self) -> Outcome | None:
+        """Returns a success once this node has waited `--exit-barrier-timeout` for the others to end."""
+        limit = self._context.timings.exit_barrier
+        has_succeeded = self._running and self.state.exited and not self.state.failure
+        if limit is None or not has_succeeded or not self._context.clock.reached(self._exited_at + limit):
+            return None
+        name = self._context.node.name
+        return Outcome(0, f"{name} is done, and leaves after waiting {limit:g} s for the other nodes")
 
     def hear_of(self, straggler: str) -> None:
         if straggler and straggler != self.straggler:

@@ -87,6 +87,8 @@ class Timings(Value, frozen=True):
     """Added to `join` for libraries to load."""
     parting: float = 0.0
     """Added to `grace` for workers to reach a commit before their node leaves."""
+    exit_barrier: float | None = None
+    """How long a node whose workers have succeeded waits for the other nodes, if not until they end."""
 
 
 class Node(Value, frozen=True, array_like=True, gc=False):

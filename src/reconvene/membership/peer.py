@@ -179,6 +179,9 @@ class Peer:
         context, role = self.context, self.role
         clock = context.clock
         clock.wake_at = clock.now + HEARTBEAT
+        if len(context.ledger.voters) > 1 and (success := self.member.exit_barrier_outcome()):
+            context.say(success.reason)
+            self._report(e.Leave(success))
         if self._leave_by is not None and clock.reached(self._leave_by):
             self._end()
         elif reason := self.wait.tick():

@@ -48,13 +48,14 @@ def _while_running(review: Review) -> Decree | None:
     all_started = len(started) == len(voters)
     if all_started and not busy and not incidents.failed_among(review, working):
         return review.end(Outcome(0))
+    if review.gone and all(map(review.leaves_with_success, review.gone)):
+        # A node that has yet to start takes its ranks from the whole roster.
+        return _wind_down(review) if all_started else None
     if failed := incidents.failed_among(review, known):
         return incidents.after_failure(review, failed, all_exited=all_started and not busy)
     winding_down = decree.winding_down or len(busy) < len(working)
     if review.gone and all_started and winding_down and not any(e.node.id in busy for e in review.gone):
-        rest = tuple(entry for id, entry in voters.items() if id in review.staying)
-        roster = replace(review.ledger.roster, entries=rest).pack()
-        return replace(decree, roster=roster, winding_down=True, reason="")
+        return _wind_down(review)
     if review.gone:
         return _ride_out(review) if _could_return(review) else review.regroup(review.losses())
     at_work = [seat for seat in working if seat.node.id in busy]
@@ -67,6 +68,13 @@ def _while_running(review: Review) -> Decree | None:
     if any(seat.state.roll.declared for seat in working):
         return recovery.steer(review, working, joiners)
     return review.regroup(joiners) if joiners else None
+
+
+def _wind_down(review: Review) -> Decree:
+    """Drops the nodes that are done and gone, and lets the others work on."""
+    rest = tuple(entry for id, entry in review.ledger.voters.items() if id in review.staying)
+    roster = replace(review.ledger.roster, entries=rest).pack()
+    return replace(review.decree, roster=roster, winding_down=True, reason="")
 
 
 def _laggards(review: Review, members: list[Seat]) -> str:

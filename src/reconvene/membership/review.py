@@ -44,6 +44,11 @@ class Review:
         self.goodbyes = {id: seat.state.goodbye for id, seat in self.staying.items() if seat.state.goodbye}
         """Of nodes that would go once the state is safe."""
 
+    def leaves_with_success(self, entry: Entry) -> bool:
+        """Tells whether a voter's workers have succeeded, and it will not wait for the others any longer."""
+        seat = self.seats.present.get(entry.node.id)
+        return bool(seat and seat.state.leaving and not seat.state.leaving.status)
+
     def suffice(self, seats: Iterable[Seat]) -> bool:
         return self.terms.is_met_by([seat.node for seat in seats])
 
@@ -122,7 +127,7 @@ class Review:
         if last_goodbye and (short or not recovering):
             return self.end(last_goodbye)
         leaving = (seat.state.leaving for id, seat in self.seats.present.items() if id in ledger.voters)
-        if short and (outcome := next(filter(None, leaving), None)):
+        if short and (outcome := next((each for each in leaving if each and each.status), None)):
             return self.end(outcome)
         has_run = self.decree.store or self.decree.recovering
         if self.terms.charges_losses and self.gone and has_run and not recovering:
