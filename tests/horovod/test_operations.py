@@ -249,17 +249,20 @@ def test_a_long_wait_says_what_it_is_for(rank, monkeypatch, tmp_path):
 
 def shorten_the_stall_check(monkeypatch):
     """Only after the start, so that a slow machine cannot trip it."""
-    monkeypatch.setattr(world.current().engine(None, ""), "_stall_check", stall_check.StallCheck(0.1, 0.2))
+    monkeypatch.setattr(world.current().engine(None, ""), "_stall_check", stall_check.StallCheck(0.2, 0.2))
 
 
-def test_the_stall_check_fails_the_operation_on_all_ranks(rank, monkeypatch, tmp_path):
+@pytest.mark.parametrize("polls", [False, True])
+def test_the_stall_check_fails_the_operation_on_all_ranks(rank, monkeypatch, tmp_path, polls):
     if rank == 0:
         shorten_the_stall_check(monkeypatch)
     else:
         until((tmp_path / "0").exists, "rank 0 to give up")
-    cause = None if rank else "stall check: rank 0 has waited 0.2 s for .* to ask for allreduce 'late'"
+    cause = None if rank else "stall check: rank 0 has waited .* s for .* to ask for allreduce 'late'"
+    handle = hvd.allreduce_async_(value := tensor(1), name="late")
+    until(lambda: not polls or hvd.poll(handle), "the operation to fail")
     with pytest.raises(hvd.HorovodInternalError, match=cause):
-        hvd.allreduce_(value := tensor(1), name="late")
+        hvd.synchronize(handle)
     (tmp_path / str(rank)).touch()
     until(lambda: len(os.listdir(tmp_path)) == 3, "all to have raised")
     assert value == 1
@@ -268,10 +271,24 @@ def test_the_stall_check_fails_the_operation_on_all_ranks(rank, monkeypatch, tmp
 def test_the_stall_check_lets_a_joined_rank_wait(rank, monkeypatch, tmp_path):
     if rank == 0:
         shorten_the_stall_check(monkeypatch)
-        monkeypatch.setattr(engine, "say", lambda line: (tmp_path / line.split()[4]).touch())
+        monkeypatch.setattr(engine, "say", lambda _: (tmp_path / "warned").touch())
     else:
-        until((tmp_path / "0.4").exists, "rank 0 to have waited for twice its limit")
+        until((tmp_path / "warned").exists, "rank 0 to have waited for longer than its limit")
     assert handles.start(Kind.JOIN, [], None, hvd.global_process_set).wait() == []
+
+
+def test_the_stall_check_lets_an_operation_that_all_have_asked_for_take_its_time(monkeypatch):
+    said, real = [], collectives.allreduce
+
+    def slowly(*arguments):
+        shorten_the_stall_check(monkeypatch)
+        until(lambda: said, "a warning")
+        return real(*arguments)
+
+    monkeypatch.setattr(engine, "say", said.append)
+    monkeypatch.setattr(collectives, "allreduce", slowly)
+    assert hvd.allreduce(tensor(1), name="large", op=hvd.Sum) == 3
+    assert said[0].endswith("to finish allreduce 'large'")
 
 
 @pytest.mark.distributed(2, env={"HOROVOD_GLOO_TIMEOUT_SECONDS": "5"})

@@ -8,6 +8,7 @@ import re
 ABORTED = "an NCCL collective was aborted, as the job's workers have changed"
 NCCL_FAILED = "an NCCL communicator has failed"
 NCCL_TIMED_OUT = "an NCCL collective has timed out"
+HOROVOD_STALLED = "Horovod has been shut down by its stall check"
 
 LOST = re.compile(
     "|".join(
@@ -29,6 +30,7 @@ LOST = re.compile(
             # Our own.
             "workers have changed",
             NCCL_FAILED,
+            HOROVOD_STALLED,
         ]
     )
 )
@@ -41,6 +43,7 @@ TIMED_OUT = re.compile(
             "Watchdog caught collective operation timeout",
             "NCCL operation timed out",
             NCCL_TIMED_OUT,
+            HOROVOD_STALLED,
         ]
     )
 )

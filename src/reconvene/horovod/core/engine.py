@@ -8,7 +8,6 @@ idle job exchanges nothing.
 import collections
 import contextlib
 import itertools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,12 +21,14 @@ from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.core import collectives, lanes, timeline
 from reconvene.horovod.core.negotiation import Key, Kind, Match, Negotiation, Request
 from reconvene.horovod.core.stall_check import StallCheck
+from reconvene.processes import peer_errors
 from reconvene.processes.console import say
 from reconvene.recovery import exchange, gpus
 from reconvene.recovery.errors import Interrupted
 from reconvene.recovery.runtime import Runtime
 
 MAX_FUSED = 64 * 1024 * 1024
+STALL_POLL = 0.5
 # Between rounds in which every rank waits and none has news. News of our own ends it.
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
 JOIN_DEADLINE = 3.0
@@ -46,6 +47,8 @@ class Operation:
     results: list[Tensor] | None = None
     error: str = ""
     submitted: float = field(default_factory=time.time)
+    began: float = field(default_factory=time.monotonic)
+    warnings: int = 0
     gpu: torch.device | None = None
     """The GPU of its tensors, or for a join the one on which to stand in."""
     stream: torch.cuda.Stream | None = None
@@ -72,6 +75,8 @@ class Engine:
         self._standing_in: list[dist.Work] = []
         self._stream: torch.cuda.Stream | None = None
         """All of this engine's work on a GPU goes through it, and so runs beside the backward pass."""
+        self._idle_since: float | None = 0.0
+        """When it last finished carrying operations out, or None while it does so."""
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._work, name="reconvene-horovod", daemon=True)
         self._thread.start()
@@ -97,30 +102,25 @@ class Engine:
             self._has_news.set()
         return operation
 
-    def is_done(self, operation: Operation) -> bool:
+    def _is_done(self, operation: Operation) -> bool:
         return bool(operation.results is not None or operation.error or self._failure or self._run.has_ended)
+
+    def poll(self, operation: Operation) -> bool:
+        """Tells whether `wait` would return at once. Until then, each call applies the stall check."""
+        with self._changed:
+            warning = "" if self._is_done(operation) else self._check_for_stall(operation)
+        if warning:
+            say(warning)
+        return self._is_done(operation)
 
     def wait(self, operation: Operation) -> list[Tensor]:
         """Returns the operation's results. A lost peer ends the wait.
 
         Only the user can give it a deadline, as a peer's own code takes as long as it takes.
         """
-        # A rank that has joined waits for all the rest of the others' data.
-        deadline = math.inf if operation.key.kind is Kind.JOIN else self._stall_check.shut_down_after
-        waited = 0.0
-        while True:
-            pause = min(self._stall_check.warn_every, deadline - waited, threading.TIMEOUT_MAX)
+        while not self.poll(operation):
             with self._changed:
-                if self._changed.wait_for(lambda: self.is_done(operation), pause):
-                    break
-            waited += pause
-            missing = self._negotiation.missing(operation.key)
-            whom = f"rank {', '.join(map(str, missing))}" if missing else "the other ranks"
-            stall = f"rank {dist.get_rank()} has waited {waited:g} s for {whom} to ask for {operation.key}"
-            if waited < deadline:
-                say(stall)
-            else:
-                self._fail(HorovodInternalError(f"Horovod has been shut down by its stall check: {stall}"))
+                self._changed.wait_for(lambda: self._is_done(operation), STALL_POLL)
         if operation.error:
             raise HorovodInternalError(operation.error)
         if operation.results is None:
@@ -141,6 +141,27 @@ class Engine:
             raise HorovodInternalError("the job's workers have changed") from Interrupted()
         if self._failure:
             raise HorovodInternalError(str(self._failure)) from self._failure
+
+    def _check_for_stall(self, operation: Operation) -> str:
+        """Returns a warning if one is due, and fails the engine once the shutdown time has passed."""
+        now, check = time.monotonic(), self._stall_check
+        waited = now - operation.began
+        # A rank that has joined waits for all the rest of the others' data.
+        is_stalled = (
+            operation.key.kind is not Kind.JOIN
+            and self._idle_since is not None
+            and min(waited, now - self._idle_since) >= check.shut_down_after
+        )
+        if not is_stalled and waited // check.warn_every <= operation.warnings:
+            return ""
+        operation.warnings = int(waited // check.warn_every)
+        missing = self._negotiation.missing(operation.key)
+        whom = f"rank {', '.join(map(str, missing))}" if missing else "the other ranks"
+        what = "finish" if self._idle_since is None else "ask for"
+        text = f"rank {dist.get_rank()} has waited {waited:.0f} s for {whom} to {what} {operation.key}"
+        if is_stalled:
+            self._fail(HorovodInternalError(f"{peer_errors.HOROVOD_STALLED}: {text}"))
+        return "" if is_stalled else text
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:
@@ -170,10 +191,14 @@ class Engine:
                 news, self._news = self._news, []
                 self._has_news.clear()
             items = exchange.gather([self._negotiation.item_for(o.request, o.key.serial) for o in news], lane)
-            if self._failure:  # The script has been told. The lane closes, which tells a rank that came late.
-                return
-            for batch in _fused(self._negotiation.take_round(items)):
+            batches = _fused(self._negotiation.take_round(items))
+            with self._changed:
+                if self._failure:  # The script has been told. The lane closes, which tells a late rank.
+                    return
+                self._idle_since = None if batches else self._idle_since
+            for batch in batches:
                 self._carry_out(batch, lane)
+            self._idle_since = time.monotonic() if batches else self._idle_since
             pause = 0.0 if any(items) else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
 
     def _carry_out(self, batch: list[Match], lane: dist.ProcessGroup) -> None:

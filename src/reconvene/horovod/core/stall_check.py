@@ -1,5 +1,6 @@
 """Horovod's stall check: what a rank does about an operation that the others do not ask for."""
 
+import contextlib
 import math
 import os
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ class StallCheck:
 
 def from_environment() -> StallCheck:
     """Reads Horovod's variables, and raises ValueError if one is not a number."""
-    if _number(_DISABLE, 0):
+    if os.environ.get(_DISABLE, "").lower() not in ("", "0", "false"):
         return StallCheck()
     warn_every, shut_down_after = max(1, _number(_WARNING_TIME, 60)), _number(_SHUTDOWN_TIME, 0) or math.inf
     if shut_down_after < warn_every:
@@ -31,7 +32,7 @@ def from_environment() -> StallCheck:
 
 
 def _number(name: str, default: float) -> float:
-    try:
-        return float(os.environ.get(name) or default)
-    except ValueError:
-        raise ValueError(f"{name}={os.environ[name]!r}: expected a number") from None
+    with contextlib.suppress(ValueError):
+        if (number := float(os.environ.get(name) or default)) >= 0:
+            return number
+    raise ValueError(f"{name}={os.environ[name]!r}: expected a number, 0 or more")

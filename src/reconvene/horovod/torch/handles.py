@@ -80,7 +80,7 @@ def poll(handle: int) -> bool:
     if handle not in _pending:
         raise ValueError(f"the handle {handle!r} is unknown, or has been synchronized")
     pending = _pending[handle]
-    return pending.engine.is_done(pending.operation)
+    return pending.engine.poll(pending.operation)
 
 
 def synchronize(handle: int) -> Any:
