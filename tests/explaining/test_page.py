@@ -111,6 +111,14 @@ def test_a_job_that_never_formed_has_a_page_too(page, tmp_path):
     assert "gave up" in page.inner_text("#ending") and page.errors == []
 
 
+def test_a_node_that_left_before_the_end_does_not_say_that_the_job_succeeded(page, tmp_path):
+    header = events.Log(0.0, 1, "job", "train.py", "gpu0", 1, 0.0)
+    (tmp_path / "left.html").write_bytes(as_html(story.tell(header, [events.End(9.0, 0, "gpu0 is done")])))
+    page.goto((tmp_path / "left.html").as_uri())
+    assert page.inner_text("#state") == "this node ended with status 0"
+    assert "gpu0 is done" in page.inner_text("#ending")
+
+
 def test_the_dashboard_says_where_it_is_and_when_its_job_is_gone(launch, host, page):
     job = launch("--dashboard", SCRIPTS / "member.py", on=host)
     page.goto(job.wait_for(r"http://127\.0\.0\.1:\d+/")[0])

@@ -79,6 +79,17 @@ def test_nodes_that_are_done_leave_at_the_exit_barriers_timeout(arbitrated, last
     assert (working.outcome.status, len(start_times(working))) == (status, 1)
 
 
+def test_a_coordinator_that_leaves_the_exit_barrier_is_no_excuse_for_a_later_failure():
+    world, agents = formed("ABC", 2, 3, exit_barrier=1)
+    agents.sort(key=lambda agent: agent.workers.assignment.node_rank)
+    agents[0].workers.succeed(agents[0].workers.group)
+    world.run(60)
+    world.bugs += 1
+    agents[1].workers.fail(1, consequence=True)
+    world.run(60)
+    assert [agent.outcome and agent.outcome.status for agent in agents] == [0, 1, 1]
+
+
 def test_a_restart_calls_back_a_node_that_waits_at_the_exit_barrier():
     world, (a, b) = formed("AB", 2, 2, exit_barrier=30, max_restarts=1)
     a.workers.succeed(a.workers.group)

@@ -38,7 +38,8 @@ class Review:
         self.silent = silent
         self.since = since
         """When the coordinator learned the decree."""
-        self.had_outage = had_outage
+        # A coordinator that is done hands over as it leaves, which is no excuse to run the job again.
+        self.had_outage = had_outage and not self.decree.winding_down
         self.staying = {id: seat for id, seat in seats.present.items() if not seat.state.leaving}
         self.gone = [entry for id, entry in self.ledger.voters.items() if id not in self.staying]
         self.goodbyes = {id: seat.state.goodbye for id, seat in self.staying.items() if seat.state.goodbye}

@@ -31,7 +31,9 @@ function clock(at, digits = 0) {
 const workersOf = (span) => span.nodes.reduce((sum, node) => sum + node.workers, 0);
 
 function state() {
-  if (story.end) return story.end.status ? [`ended with status ${story.end.status}`, "bad"] : ["succeeded", "good"];
+  if (story.end?.status) return [`ended with status ${story.end.status}`, "bad"];
+  // Only a node that did not see the job's end gives a reason for its success.
+  if (story.end) return story.end.reason ? ["this node ended with status 0", ""] : ["succeeded", "good"];
   if (isCutOff) return ["no longer answers", "bad"];
   return story.is_live ? ["live", "good"] : ["no end on record", ""];
 }
@@ -64,8 +66,8 @@ function showSummary() {
     Restarts: String(story.restarts),
   };
   $("figures").replaceChildren(...Object.entries(figures).map(([name, value]) => element("div", element("dt", name), element("dd", value))));
-  $("ending").hidden = !end?.status;
-  if (end?.status) $("ending").replaceChildren(element("h2", "Why it ended"), element("p", end.reason), ...causeParts(end.cause));
+  $("ending").hidden = !(end?.status || end?.reason);
+  if (!$("ending").hidden) $("ending").replaceChildren(element("h2", "Why it ended"), element("p", end.reason), ...causeParts(end.cause));
   const notes = story.notes.slice(-MAX_NOTES);
   $("notes").hidden = !notes.length;
   $("notes").firstChild.textContent = `What the launcher said (${notes.length < story.notes.length ? "the last " : ""}${notes.length})`;
