@@ -92,7 +92,8 @@ class LastSaves:
         worker.was_signalled |= bool(signum)
         if signum and not worker.dismissed:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.node_is_stopping.wait(), SIGNAL_SPREAD)
+                async with asyncio.timeout(SIGNAL_SPREAD):
+                    await self.node_is_stopping.wait()
         if worker.dismissed:
             verdict = Verdict.SAVE if worker in self.underway and not self.are_skipped else Verdict.EXIT
         elif signum and self.node_is_stopping.is_set():

@@ -1,7 +1,6 @@
 """`--numa-binding`: the CPUs near each worker's GPU, by the rules of torchrun's four modes."""
 
 import asyncio
-import contextlib
 import os
 import re
 import subprocess
@@ -10,12 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from reconvene.agent import commands
 from reconvene.agent.config import Config, NumaMode
 
 SYSFS = Path("/sys")
 PROBE_DEADLINE = 300.0
-# A process that is stuck in the driver outlasts SIGKILL.
-KILL_DEADLINE = 5.0
 
 # Only the driver knows in which order a process sees the devices. Asking starts CUDA, after which a process
 # cannot fork workers, so a child asks that does nothing else.
@@ -151,15 +149,10 @@ async def _pci_addresses(variables: Mapping[str, str]) -> list[str]:
         start_new_session=True,
     )
     try:
-        async with asyncio.timeout(PROBE_DEADLINE):
+        async with commands.deadline(probe, PROBE_DEADLINE):
             out, err = (each.decode(errors="replace") for each in await probe.communicate())
     except TimeoutError:
         raise CannotBind(f"torch did not list its devices within {PROBE_DEADLINE:g} s") from None
-    finally:
-        if probe.returncode is None:
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                probe.kill()
-                await asyncio.wait_for(probe.wait(), KILL_DEADLINE)
     if probe.returncode:
         last_line = err.strip().rpartition("\n")[2]
         raise CannotBind(last_line or f"torch ended with status {probe.returncode} while listing its devices")

@@ -73,7 +73,8 @@ class Reception:
     async def _attend(self, caller: socket.socket) -> None:
         _, channel = await asyncio.get_running_loop().create_unix_connection(Channel, sock=caller)
         with contextlib.closing(channel), contextlib.suppress(WireError, TimeoutError):
-            query: Query = await asyncio.wait_for(channel.receive(Query), queries.ANSWER_DEADLINE)
+            async with asyncio.timeout(queries.ANSWER_DEADLINE):
+                query: Query = await channel.receive(Query)
             channel.send(await self._from_the_coordinator(query) or await self._snapshot(query))
 
     async def _answer(self, channel: Channel, query: Query) -> None:

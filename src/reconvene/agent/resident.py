@@ -93,7 +93,8 @@ class Resident:
                 except UsageError as error:
                     answer = {"refused": str(error)}
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._output.flushed(), FLUSH_DEADLINE)
+                    async with asyncio.timeout(FLUSH_DEADLINE):
+                        await self._output.flushed()
                 self._tell(answer)
         finally:
             if self._starter:
@@ -104,7 +105,8 @@ class Resident:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._caller, readable.set)
         try:
-            await asyncio.wait_for(readable.wait(), IDLE_LIFE)
+            async with asyncio.timeout(IDLE_LIFE):
+                await readable.wait()
             message, _ = link.receive(self._caller)
         except (EOFError, TimeoutError):
             return None

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import os
-import signal
 import socket
 import subprocess
 from collections.abc import Collection, Sequence
 
 import msgspec
 
-from reconvene.agent import failures
+from reconvene.agent import commands, failures
 from reconvene.agent.worker import Worker
 from reconvene.membership import sightings
 from reconvene.membership.sightings import Doing, Sighting
@@ -45,15 +43,10 @@ async def glimpse(workers: Sequence[Worker]) -> dict[Worker, Glimpse]:
             limit=MAX_ANSWER,
         )
         assert spy.stdout
-        try:
-            async with asyncio.timeout(DEADLINE):
-                for worker in workers:
-                    found[worker] = msgspec.json.decode(await spy.stdout.readline(), type=Glimpse)
-                await spy.wait()
-        finally:
-            if spy.returncode is None:
-                os.killpg(spy.pid, signal.SIGKILL)
-                await asyncio.wait_for(spy.wait(), 1)  # One that hangs on a file system may not die.
+        async with commands.deadline(spy, DEADLINE):
+            for worker in workers:
+                found[worker] = msgspec.json.decode(await spy.stdout.readline(), type=Glimpse)
+            await spy.wait()
     return found
 
 

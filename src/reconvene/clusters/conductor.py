@@ -128,7 +128,8 @@ class Conductor:
             if time.monotonic() > self._deadline:
                 self._give_up()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), discovery.INTERVAL)
+                async with asyncio.timeout(discovery.INTERVAL):
+                    await self._changed.wait()
 
     def _mourn(self, envoy: Envoy) -> None:
         assert envoy.status is not None

@@ -1,12 +1,11 @@
 """Runs the user's script that lists the hosts."""
 
 import asyncio
-import contextlib
 import os
-import signal
 import subprocess
 import tempfile
 
+from reconvene.agent import commands
 from reconvene.clusters import hosts
 from reconvene.errors import UsageError
 
@@ -22,14 +21,10 @@ async def discover(command: str) -> hosts.Hosts:
             command, stdin=subprocess.DEVNULL, stdout=printed, stderr=complaints, start_new_session=True
         )
         try:
-            await asyncio.wait_for(process.wait(), DEADLINE)
+            async with commands.deadline(process, DEADLINE):
+                await process.wait()
         except TimeoutError:
             raise UsageError(f"the discovery script did not end within {DEADLINE:g} s") from None
-        finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
         if process.returncode:
             last = os.pread(complaints.fileno(), hosts.MAX_TEXT, 0).decode(errors="replace").splitlines()[-1:]
             raise UsageError(

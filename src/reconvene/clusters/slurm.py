@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from reconvene.agent import devices
+from reconvene.agent import commands, devices
 from reconvene.agent.agent import Agent
 from reconvene.clusters.node_list import expand_counts, expand_nodes
 from reconvene.clusters.task import Task, number_in
@@ -122,14 +122,10 @@ async def _nodes_left(job: str) -> set[str] | None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            start_new_session=True,
         )
-        try:
-            async with asyncio.timeout(COMMAND_DEADLINE):
-                output, _ = await squeue.communicate()
-        finally:
-            if squeue.returncode is None:
-                squeue.kill()
-                await squeue.wait()
+        async with commands.deadline(squeue, COMMAND_DEADLINE):
+            output, _ = await squeue.communicate()
         # An array's id also lists its other elements.
         for words in map(str.split, output.decode().splitlines()):
             if words[:2] == [job, "RUNNING"] and len(words) == 3:
