@@ -159,9 +159,10 @@ class Engine:
         whom = f"rank {', '.join(map(str, missing))}" if missing else "the other ranks"
         what = "finish" if self._idle_since is None else "ask for"
         text = f"rank {dist.get_rank()} has waited {waited:.0f} s for {whom} to {what} {operation.key}"
-        if is_stalled:
-            self._fail(HorovodInternalError(f"{peer_errors.HOROVOD_STALLED}: {text}"))
-        return "" if is_stalled else text
+        if not is_stalled:
+            return text
+        self._fail(HorovodInternalError(f"{peer_errors.HOROVOD_STALLED}: {text}"))
+        return ""
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:
@@ -191,14 +192,14 @@ class Engine:
                 news, self._news = self._news, []
                 self._has_news.clear()
             items = exchange.gather([self._negotiation.item_for(o.request, o.key.serial) for o in news], lane)
-            batches = _fused(self._negotiation.take_round(items))
-            with self._changed:
-                if self._failure:  # The script has been told. The lane closes, which tells a late rank.
-                    return
-                self._idle_since = None if batches else self._idle_since
-            for batch in batches:
-                self._carry_out(batch, lane)
-            self._idle_since = time.monotonic() if batches else self._idle_since
+            if batches := _fused(self._negotiation.take_round(items)):
+                with self._changed:
+                    if self._failure:  # The script has been told. The lane closes, which tells a late rank.
+                        return
+                    self._idle_since = None
+                for batch in batches:
+                    self._carry_out(batch, lane)
+                self._idle_since = time.monotonic()
             pause = 0.0 if any(items) else min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
 
     def _carry_out(self, batch: list[Match], lane: dist.ProcessGroup) -> None:
