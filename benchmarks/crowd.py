@@ -14,15 +14,15 @@ import sys
 import threading
 import time
 
-from reconvene.control.config import Rendezvous
-from reconvene.control.session import Session
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
-from reconvene.membership.model import Node, Store, Terms
-from reconvene.wire.addresses import Endpoint
-from reconvene.wire.channel import Channel
-from reconvene.wire.connections import allow_many_connections
-from reconvene.wire.handshake import Credentials
+from reconvene.membership.model import JobPolicy, Node, StoreAddress
+from reconvene.net.addresses import Endpoint
+from reconvene.net.channel import Channel
+from reconvene.net.connections import allow_many_connections
+from reconvene.net.handshake import Credentials
+from reconvene.rendezvous.config import Rendezvous
+from reconvene.rendezvous.session import Session
 
 # Its default would add 30 s to the second rendezvous.
 TORCH_LAST_CALL = 3
@@ -52,7 +52,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
 
     async def agent(tasks: asyncio.TaskGroup, number: int) -> None:
         config = Rendezvous(
-            Terms("crowd", arguments.min, arguments.max),
+            JobPolicy("crowd", arguments.min, arguments.max),
             Endpoint("127.0.0.1", arguments.port),
             hosts_endpoint=arguments.serves,
             credentials=Credentials(b"token"),
@@ -64,8 +64,8 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
         session.report(e.Loaded())
         while True:
             match await session.orders.get():
-                case e.Prepare(ticket):
-                    session.report(e.Prepared(ticket, Store(1, served=True)))
+                case e.PrepareWorkers(ticket):
+                    session.report(e.Prepared(ticket, StoreAddress(1, served=True)))
                 case e.Start(assignment):
                     tally.started(assignment.generation, assignment.node_count)
                 case e.Finish(outcome):

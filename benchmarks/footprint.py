@@ -17,7 +17,7 @@ MEGABYTE = 1e6
 
 
 def measure(launcher: list[str], nodes: int) -> tuple[float, float, float]:
-    """The agent's resident MB and percent of a core, and its keeper's resident MB."""
+    """The agent's resident MB and percent of a core, and its reaper's resident MB."""
     with contextlib.ExitStack() as cleanup:
         reserved = cleanup.enter_context(socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -36,18 +36,18 @@ def measure(launcher: list[str], nodes: int) -> tuple[float, float, float]:
         for agent in agents:
             agent.cpu_percent()
         time.sleep(WATCH)
-        keepers = [child for child in agents[0].children() if child.name() == "reconvene-keep"]
+        reapers = [child for child in agents[0].children() if child.name() == "reconvene-reap"]
         return (
             max(agent.memory_info().rss for agent in agents) / MEGABYTE,
             max(agent.cpu_percent() for agent in agents),
-            sum(keeper.memory_info().rss for keeper in keepers) / MEGABYTE,
+            sum(reaper.memory_info().rss for reaper in reapers) / MEGABYTE,
         )
 
 
 def rows() -> Iterator[Row]:
     for nodes, job in ((1, "one node"), (2, "two nodes")):
         their_memory, their_cpu, _ = measure(LAUNCHERS["torchrun"], nodes)
-        memory, cpu, keeper = measure(LAUNCHERS["reconvene"], nodes)
+        memory, cpu, reaper = measure(LAUNCHERS["reconvene"], nodes)
         yield Row(f"The agent's memory, {job}", memory, " MB", "torchrun", their_memory, at_most=50)
         yield Row(f"Its idle CPU, {job}", cpu, "%", "torchrun", their_cpu, at_most=1)
-    yield Row("The keeper's memory", keeper, " MB")
+    yield Row("The reaper's memory", reaper, " MB")

@@ -12,17 +12,18 @@ import tracemalloc
 import msgspec
 import pytest
 
-from reconvene.clusters import hosts
-from reconvene.clusters.node_list import expand_counts, expand_nodes
+from reconvene.constants import MAX_WORKERS
+from reconvene.diagnosis import event_log, timeline
+from reconvene.diagnosis.page import page
 from reconvene.errors import UsageError
 from reconvene.membership import messages as m
-from reconvene.membership.decree import Decree, Entry, Roster, Standing
-from reconvene.membership.model import MAX_WORKERS, Failure, Node, Outcome, Route, Terms
-from reconvene.report import event_log, story
-from reconvene.report.page import page
-from reconvene.wire import addresses, handshake
-from reconvene.wire.channel import Channel
-from reconvene.wire.errors import WireError
+from reconvene.membership.model import Failure, JobPolicy, Node, Outcome, Route
+from reconvene.membership.state import Entry, JobState, Roster, Standing
+from reconvene.net import addresses, handshake
+from reconvene.net.channel import Channel
+from reconvene.net.errors import NetworkError
+from reconvene.schedulers.node_list import expand_counts, expand_nodes
+from reconvene.ssh import hosts
 from tests.support import ROOT
 
 MAX_MEMORY = 64 * 2**20
@@ -42,12 +43,14 @@ PIECES = [
     b"1e999",
     b"\xc3\xa9",
 ]
-NODE, TERMS = Node("id", "host", 1, 2), Terms("job", 1, 2)
+NODE, POLICY = Node("id", "host", 1, 2), JobPolicy("job", 1, 2)
 FAILURE = Failure(0, 0, "host", 1, 1, "trace")
-DECREE = Decree("run", 1, TERMS, Roster((Entry(NODE, "::1", 0),)).pack(), 1, outcome=Outcome(1, "", FAILURE))
+JOB_STATE = JobState(
+    "run", 1, POLICY, Roster((Entry(NODE, "::1", 0),)).pack(), 1, outcome=Outcome(1, "", FAILURE)
+)
 MESSAGES = [
-    m.Hello("id", Standing("run", 1), decree=DECREE),
-    m.Join(NODE, TERMS, Route("a", "b"), m.State(failure=FAILURE), "run", 1, False, 0.0, False, (), 0.0),
+    m.Hello("id", Standing("run", 1), job_state=JOB_STATE),
+    m.Join(NODE, POLICY, Route("a", "b"), m.NodeState(failure=FAILURE), "run", 1, False, 0.0, False, (), 0.0),
     m.Pulse(1.0, 2.0, "nodes", True, 0),
 ]
 
@@ -87,7 +90,7 @@ def survive(inputs, read, refusal):
             read(data)
             ends.add("read")
         except refusal as error:
-            assert type(error) is refusal or refusal is WireError, (data, error)
+            assert type(error) is refusal or refusal is NetworkError, (data, error)
             assert 0 < len(str(error)) < 2000, (data, error)
             ends.add("refused")
     assert ends == {"read", "refused"}
@@ -116,7 +119,7 @@ def after_receiving(runner, read):
 def test_frames(mutants):
     with asyncio.Runner() as runner:
         read = after_receiving(runner, lambda channel: channel.receive(m.AnyMessage))
-        survive(mutants(*map(framed, MESSAGES)), read, WireError)
+        survive(mutants(*map(framed, MESSAGES)), read, NetworkError)
 
 
 def test_handshakes_never_succeed_without_the_token(mutants):
@@ -131,7 +134,7 @@ def test_handshakes_never_succeed_without_the_token(mutants):
                     channel, b"job", handshake.Credentials(b"secret"), calling=calling
                 )
 
-            with pytest.raises(WireError) as refusal:
+            with pytest.raises(NetworkError) as refusal:
                 after_receiving(runner, shake)(data)
             refusals.add(str(refusal.value)[:14])
     assert {"its token is n", "another progra", "another reconv", "it speaks prot"} <= refusals
@@ -167,9 +170,9 @@ def test_node_lists(mutants, expand, sample):
 def test_event_logs(mutants, tmp_path):
     def read(data):
         path.write_bytes(data)
-        told = story.tell(*event_log.read(path)[:2])
+        told = timeline.build(*event_log.read(path)[:2])
         assert told.goodput is None or 0 <= told.goodput <= 1
         assert page(told).count(b"</script>") == 2
 
     path = tmp_path / "events.jsonl"
-    survive(mutants((ROOT / "tests/explaining/events-1.jsonl").read_bytes(), share=0.5), read, UsageError)
+    survive(mutants((ROOT / "tests/diagnosis/events-1.jsonl").read_bytes(), share=0.5), read, UsageError)

@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from reconvene.processes import memory_files, releases
+from reconvene._compat import linux
+from reconvene._compat.torch import releases
 from tests.support.jobs import COMMAND
 
 TOO_OLD = f"torch 2.6 or newer is needed, but {sys.executable} has 2.5.1+cu124"
@@ -52,8 +53,8 @@ def test_no_other_version_is_refused(launch, write, with_torch, version):
 @pytest.mark.releases
 def test_a_memory_file_has_no_path_and_can_be_opened_through_proc(monkeypatch, has_memfd):
     if not has_memfd:
-        monkeypatch.setattr(memory_files, "_memfd_create", None)
-    with open(memory_files.create("its-name"), "wb", buffering=0) as file:
+        monkeypatch.setattr(linux, "_memfd_create", None)
+    with open(linux.memory_file("its-name"), "wb", buffering=0) as file:
         file.write(b"text")
         link = f"/proc/self/fd/{file.fileno()}"
         assert "its-name" in os.readlink(link) and os.readlink(link).startswith("/memfd:") == has_memfd

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from reconvene.launching.api import launch
     from reconvene.launching.errors import GroupError, GroupTimeout
-    from reconvene.launching.like_torch import LaunchConfig, elastic_launch, launch_agent
-    from reconvene.processes.progress import heartbeat
+    from reconvene.launching.torch_api import LaunchConfig, elastic_launch, launch_agent
     from reconvene.recovery.api import (
         ElasticLoader,
         Member,
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
         init,
         slot,
     )
+    from reconvene.worker.heartbeat import heartbeat
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,10 +43,10 @@ __all__ = [
     "slot",
 ]
 _HOMES = {
-    "heartbeat": "processes.progress",
+    "heartbeat": "worker.heartbeat",
     "launch": "launching.api",
     **dict.fromkeys(["GroupError", "GroupTimeout"], "launching.errors"),
-    **dict.fromkeys(["LaunchConfig", "elastic_launch", "launch_agent"], "launching.like_torch"),
+    **dict.fromkeys(["LaunchConfig", "elastic_launch", "launch_agent"], "launching.torch_api"),
 }
 
 

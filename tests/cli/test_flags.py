@@ -10,8 +10,8 @@ from reconvene.cli.flags import FLAGS
 from reconvene.cli.main import main
 from reconvene.cli.run import configure
 from reconvene.errors import UsageError
-from reconvene.membership.model import Timings
-from reconvene.wire.addresses import Endpoint
+from reconvene.membership.model import Timeouts
+from reconvene.net.addresses import Endpoint
 from tests.support import ROOT
 
 C10D = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=head"
@@ -150,26 +150,26 @@ def test_a_link_local_address_is_refused_where_nodes_would_meet_at_it(flags):
 
 
 def test_standalone_jobs_get_a_fresh_id():
-    ids = {config(f"{line} --rdzv-id=a s.py").rendezvous.terms.job_id for line in ("", "", "--standalone")}
+    ids = {config(f"{line} --rdzv-id=a s.py").rendezvous.policy.job_id for line in ("", "", "--standalone")}
     assert len(ids - {"a"}) == 3
-    assert config("--master-port=7 --rdzv-id=a s.py").rendezvous.terms.job_id == "a"
+    assert config("--master-port=7 --rdzv-id=a s.py").rendezvous.policy.job_id == "a"
 
 
 def test_rendezvous_keys():
     conf = " join_timeout = 9, last_call_timeout=0,close_timeout=8,"
     conf += "keep_alive_interval=2,is_host=No,read_timeout=1,cas_backoff_max_seconds=0.5,x=1"
     made = configure([*C10D.split(), "--rdzv-conf", conf, "s.py"], {"RECONVENE_TOKEN": "t"})
-    assert made.rendezvous.timings == Timings(join=9, last_call=0, close=8)
-    assert made.rendezvous.terms.silence == 6
+    assert made.rendezvous.timeouts == Timeouts(join=9, last_call=0, close=8)
+    assert made.rendezvous.policy.heartbeat_timeout == 6
     assert made.rendezvous.hosts_endpoint is False
     assert made.remarks == ("--rdzv-conf: ignoring x",)
-    assert config("--nnodes=2 --rdzv-conf=timeout=4 s.py").rendezvous.timings.join == 4
+    assert config("--nnodes=2 --rdzv-conf=timeout=4 s.py").rendezvous.timeouts.join == 4
 
 
 @pytest.mark.parametrize("quote", ["'", '"'])
 def test_rendezvous_keys_that_are_still_in_their_quotes(quote):
     made = config(f"{C10D} --rdzv-conf {quote}join_timeout=9,close_timeout=8{quote} s.py")
-    assert made.rendezvous.timings == Timings(join=9, close=8)
+    assert made.rendezvous.timeouts == Timeouts(join=9, close=8)
     assert config(f"{C10D} --rdzv-conf={quote}{quote} s.py") == config(f"{C10D} s.py")
 
 
@@ -212,7 +212,7 @@ def test_flags_without_effect_are_accepted_and_the_noticeable_ones_say_so():
 def test_the_exit_barrier_has_a_limit_only_if_the_flag_or_its_variable_gives_one():
     variable = {"TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT": "30"}
     made = [config("s.py"), config("s.py", **variable), config("--exit-barrier-timeout=0 s.py", **variable)]
-    assert [each.rendezvous.timings.exit_barrier for each in made] == [None, 30, 0]
+    assert [each.rendezvous.timeouts.exit_barrier for each in made] == [None, 30, 0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -61,8 +61,8 @@ def test_a_pod_runs_what_was_asked_for_with_its_arguments_as_typed(kind, nnodes,
     main = container(made)
     assert main["command"] == ["reconvene", "run"]
     config = configure(list(map(as_the_kubelet_passes_it, main["args"])), variables)
-    terms = config.rendezvous.terms
-    assert (terms.nnodes, terms.max_restarts, config.workers) == (nnodes, 3, 8)
+    policy = config.rendezvous.policy
+    assert (policy.nnodes, policy.max_restarts, config.workers) == (nnodes, 3, 8)
     assert list(config.command.arguments) == ["--image", *AWKWARD]
 
 

@@ -98,7 +98,7 @@ def hold(folder):
     total()
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         if os.environ["RANK"] == "1":
-            # The rank, its incubator, the keeper, the agent, and then the Dask worker.
+            # The rank, its fork server, the reaper, the agent, and then the Dask worker.
             psutil.Process().parents()[3].kill()
         time.sleep(999)
     return total()
@@ -118,7 +118,10 @@ def test_a_plain_function_fails_with_its_worker_or_starts_again_on_all_the_rest(
 @pytest.mark.slow
 def test_the_loss_of_the_top_ranks_worker_just_after_success_is_an_error_and_no_short_list(dask_cluster):
     def die_with_the_results():
-        station, take_news = reconvene.dask.station._Station, reconvene.dask.station._Station.take_news
+        station, take_news = (
+            reconvene.dask.worker_agent._Station,
+            reconvene.dask.worker_agent._Station.take_news,
+        )
         station.take_news = lambda self: os._exit(1) if (news := take_news(self)).results else news
 
     client = dask_cluster(2)

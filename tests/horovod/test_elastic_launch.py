@@ -123,7 +123,7 @@ def test_the_only_agent_hands_over_to_its_heir_and_no_step_has_too_many(
 
 
 def over_ssh_that(horovodrun, cluster, folder, line, *flags):
-    """A job whose ssh is this line of bash, and a function that lists hosts until the conductor has acted."""
+    """A job whose ssh is this line of bash, and a function that lists hosts until the driver has acted."""
     (ssh := folder / "bin/ssh").parent.mkdir()
     ssh.write_text(f"#!/bin/bash\nwait='until [ -e go ]; do sleep 0.05; done'\n{line}\n")
     ssh.chmod(0o755)
@@ -140,7 +140,7 @@ def over_ssh_that(horovodrun, cluster, folder, line, *flags):
 
 
 @pytest.mark.slow
-def test_an_agent_that_has_joined_unknown_to_the_conductor_hands_over_too(horovodrun, cluster, tmp_path):
+def test_an_agent_that_has_joined_unknown_to_the_driver_hands_over_too(horovodrun, cluster, tmp_path):
     cluster.add("a")
     list_hosts(tmp_path, "a:2\n")
     lags = """exec 3>&1; "$SSH" "$@" 2>&1 >&3 | { read -r line; echo "$line"; eval "$wait"; cat; } >&2"""

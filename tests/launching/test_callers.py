@@ -137,6 +137,6 @@ def test_ctrl_c_ends_the_ranks_and_the_caller_can_launch_again(launch, write, tm
         job.signal(signal.SIGINT)
     job.wait_for("interrupted")
     assert not pids & {process.pid for process in job.processes()}
-    until(lambda: len(job.processes()) == 1, "the keeper to end")
+    until(lambda: len(job.processes()) == 1, "the reaper to end")
     job.process.communicate(b"\n")
     assert job.ends_with(0).out.endswith("[1, 1]\n")

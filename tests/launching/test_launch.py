@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import reconvene as rc
-from reconvene.launching import group, residents
+from reconvene.launching import daemon_pool, group
 from reconvene.launching.rank import MAX_TRACE
 from tests.scripts import living
 from tests.support import total, until, without_waits
@@ -125,14 +125,14 @@ def test_ranks_have_the_callers_variables_folder_and_path_as_they_are_now(monkey
         return os.environ.get("EARLY"), os.environ["LATE"], os.getcwd(), late_module.VALUE
 
     monkeypatch.setenv("EARLY", "1")
-    residents.dismiss_idle()
-    (incubator, _) = rc.launch(os.getppid, nproc=2)
+    daemon_pool.dismiss_idle()
+    (fork_server, _) = rc.launch(os.getppid, nproc=2)
     monkeypatch.delenv("EARLY")
     (tmp_path / "late_module.py").write_text("VALUE = 7")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     assert rc.launch(look, nproc=2, env={"LATE": "yes"})[0] == (None, "yes", str(tmp_path), 7)
-    assert rc.launch(os.getppid, nproc=3)[0] == incubator
+    assert rc.launch(os.getppid, nproc=3)[0] == fork_server
 
 
 def test_a_variable_that_libraries_read_at_import_takes_effect():
@@ -360,7 +360,7 @@ def test_a_function_that_fails_runs_once(tmp_path):
     assert len(os.listdir(tmp_path)) == 1
 
 
-@pytest.mark.parametrize("generations_up", [1, 2, 3], ids=["incubator", "keeper", "agent"])
+@pytest.mark.parametrize("generations_up", [1, 2, 3], ids=["fork_server", "reaper", "agent"])
 @pytest.mark.slow
 def test_the_loss_of_our_own_processes_fails_one_group_at_most(generations_up):
     def ancestor():

@@ -77,7 +77,7 @@ def test_no_command_is_left_out():
 
 @each("export")
 def test_export(shell, set_up, line, tmp_path):
-    shutil.copytree(ROOT / "tests/recovery/format_1", tmp_path / "checkpoints")
+    shutil.copytree(ROOT / "tests/recovery/checkpoint/format_1", tmp_path / "checkpoints")
     assert "wrote 2 tensors of model" in shell(line, set_up).ends_with(0).err
     assert (tmp_path / line.split()[3]).stat().st_size
 

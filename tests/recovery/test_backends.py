@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 from reconvene.agent import failures
-from reconvene.processes import peer_errors
+from reconvene.diagnosis import classify
 from reconvene.recovery import backends, gpus
 from reconvene.recovery.errors import is_lost_connection
-from reconvene.recovery.parts import Part
+from reconvene.recovery.partitions import Partition
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_a_tensor_with_no_counterpart_goes_to_the_gpu_that_the_rank_uses(
 def test_received_tensors_go_to_the_devices_of_their_counterparts(monkeypatch):
     live = [types.SimpleNamespace(device=torch.device(name)) for name in ("cuda:5", "cpu", "cuda:6")]
     monkeypatch.setattr(torch.Tensor, "to", lambda _, device: str(device))
-    monkeypatch.setattr(Part, "_taken_apart", lambda *_: types.SimpleNamespace(tensors=live))
-    part = Part()
+    monkeypatch.setattr(Partition, "_taken_apart", lambda *_: types.SimpleNamespace(tensors=live))
+    part = Partition()
     part.put("value", None)
     received = [torch.empty(1)] * 3
     assert part.move_to_own_devices("value", received, ["cuda", "cpu", "cuda"]) == ["cuda:5", "cpu", "cuda:6"]
@@ -82,8 +82,8 @@ def test_received_tensors_go_to_the_devices_of_their_counterparts(monkeypatch):
         "ncclInternalError: Internal check failed.",
         "[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value "
         "store by key '0', but store->get('0') got error: Broken pipe",
-        peer_errors.ABORTED,
-        peer_errors.NCCL_FAILED,
+        classify.ABORTED,
+        classify.NCCL_FAILED,
     ],
 )
 def test_a_worker_and_its_agent_agree_on_what_is_a_lost_peer(text):

@@ -130,7 +130,7 @@ def test_a_commit_reuses_its_buffers_and_needs_no_collective():
     state = rc.State(model=torch.nn.Linear(9, 9), grows=torch.zeros(1))
 
     def buffers():
-        (snapshot,) = state._holdings.main.snapshots
+        (snapshot,) = state._state_store.main.snapshots
         return [tensor.data_ptr() for tensor in snapshot.records["model"].tensors]
 
     @inside(state)

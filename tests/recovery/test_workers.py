@@ -239,7 +239,7 @@ def test_a_worker_stuck_in_a_teardown_is_replaced_at_no_cost(run):
 def test_a_worker_whose_operation_outlasts_the_cut_is_replaced_wherever_it_waits(run, wait):
     job = run(3, "--max-restarts=1", text=f"""
         import torch.distributed._functional_collectives as functional
-        from reconvene.recovery import wires
+        from reconvene.recovery import gloo
         rc.init()
         model = torch.nn.Linear(1, 1)
 
@@ -250,7 +250,7 @@ def test_a_worker_whose_operation_outlasts_the_cut_is_replaced_wherever_it_waits
                 if rc.slot() < 2:
                     ddp = torch.nn.parallel.DistributedDataParallel(model, process_group=pair)
                 if rc.slot() == 1:
-                    wires.Wires.cut = lambda _: None  # As if Gloo had lost the operation.
+                    gloo.GlooSockets.cut = lambda _: None  # As if Gloo had lost the operation.
                     kit.touch("waiting")
                     {wait}
                 kit.wait_for("waiting")
@@ -441,17 +441,17 @@ def test_loader_workers_that_outlive_their_rank_do_not_hide_its_death(run):
     assert [record["seen"] for record in job.ends_with(0).events("end")] == [28, 28]
 
 
-@pytest.mark.parametrize("helper", ["reconvene-store", "incubator"])
+@pytest.mark.parametrize("helper", ["reconvene-store", "fork_server"])
 @pytest.mark.slow
 def test_the_loss_of_one_of_our_own_processes_is_survived(launch, tmp_path, assert_undisturbed, helper):
     env = {"PAUSE": "0.01", "CHECKPOINTS": "saved", "EVERY": "5"}
     job = launch("--nproc-per-node=2", "--max-restarts=1", SCRIPTS / "regression.py", env=env)
     until(lambda: list(tmp_path.glob("saved/commit-*")), "a checkpoint")
     (store,) = living.named(job.processes(), "reconvene-store")
-    psutil.Process(store.ppid() if helper == "incubator" else store.pid).send_signal(signal.SIGKILL)
+    psutil.Process(store.ppid() if helper == "fork_server" else store.pid).send_signal(signal.SIGKILL)
     job.wait_for('"enter", "generation": 2', times=2)
     (tmp_path / "done").touch()
-    assert len(job.ends_with(0).events("start")) == (4 if helper == "incubator" else 2)
+    assert len(job.ends_with(0).events("start")) == (4 if helper == "fork_server" else 2)
     assert job.events("enter")[-1]["steps"] >= 5
     assert_undisturbed(job)
 

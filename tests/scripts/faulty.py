@@ -24,7 +24,7 @@ def raises():
 
 def raises_once_gloo_is_idle():
     """A cold worker that ends right after a collective may abort instead."""
-    from reconvene.processes.warm.gloo_threads import wait_until_idle
+    from reconvene.forkserver.gloo_threads import wait_until_idle
 
     wait_until_idle()
     raises()

@@ -41,7 +41,7 @@ class Agent:
         host.listeners[self._port] = self
         id = f"{random.getrandbits(16):04x}-{self.name}"
         node = Node(id, host.name, len(world.agents), workers, command=command, rank=rank, port=self._port)
-        self.peer = Peer(node, world.terms, world.timings, Listing("endpoint", b"job", False), self._now())
+        self.peer = Peer(node, world.policy, world.timeouts, Listing("endpoint", b"job", False), self._now())
         self.workers = world.kind_of_workers(world, self, workers, load_time)
         self._timeline.after(0, self.when_awake, self.step, TICK)
 
@@ -95,11 +95,11 @@ class Agent:
             self._world.endpoint.find_server()
 
     def step(self, event):
-        peer, decree = self.peer, self.peer.context.ledger.decree
+        peer, job_state = self.peer, self.peer.context.ledger.job_state
         effects = peer.step(self._now(), event)
         if self._timeline.trace:
             self._trace(event, effects)
-        if (latest := peer.context.ledger.decree) is not decree and latest:
+        if (latest := peer.context.ledger.job_state) is not job_state and latest:
             self._world.referee.learned(self, latest)
         for effect in effects:
             if self.trap and type(effect) is e.Send:
@@ -154,6 +154,6 @@ class Agent:
                 socket = self.sockets.get(getattr(item, "link", None))
                 other = f" [{socket.other.owner}]" if socket and socket.other else ""
                 text = re.sub(
-                    r"""terms=Terms\(.*?irreplaceable=\w+\), |roster=b(['"]).*?\1, """, "", repr(item)
+                    r"""policy=Policy\(.*?irreplaceable=\w+\), |roster=b(['"]).*?\1, """, "", repr(item)
                 )
                 self._timeline.note(self.name, f"{arrow}{other} {text}")

@@ -26,7 +26,7 @@ class Arbiter:
 
     def restart(self):
         self.served = True
-        self._lapses_at = self._timeline.now + self._world.terms.silence
+        self._lapses_at = self._timeline.now + self._world.policy.heartbeat_timeout
 
     def find_server(self):
         pass
@@ -60,6 +60,6 @@ class Arbiter:
                 tuple(self._revision if written else old for written, old in revisions),
             )
             if swap.record:
-                self._world.referee.learned(agent, swap.record.decree)
+                self._world.referee.learned(agent, swap.record.job_state)
         if swap.renews and self.books.office and self.books.office.id == (swap.office or swap.seen.office).id:
-            self._lapses_at = now + self._world.terms.silence + 0.5
+            self._lapses_at = now + self._world.policy.heartbeat_timeout + 0.5

@@ -2,7 +2,7 @@
 
 from reconvene.membership import events as e
 from reconvene.membership.directory import Directory, Elsewhere, NotYet
-from reconvene.wire.connections import CONNECT_DEADLINE
+from reconvene.net.connections import CONNECT_DEADLINE
 
 
 class Endpoint:

@@ -16,7 +16,7 @@ class Faults:
             *(self.crash, self.power_cut, self.terminate, self.crash_many, self.stall, self.lag),
             *(self.isolate, self.split, self.one_way, self.partial, self.ambush, self.ambush, self.bug),
             *(self.reset, self.restart_directory, self.reject, self.refuse_calls),
-            *([self.arrive] if rebirth and world.terms.min_nodes < world.terms.max_nodes else []),
+            *([self.arrive] if rebirth and world.policy.min_nodes < world.policy.max_nodes else []),
         ]
         # A few kinds in each scenario reach deeper than all kinds in all.
         self._kinds = self._random.sample(kinds, self._random.randint(1, 5))

@@ -2,10 +2,11 @@
 
 from collections import deque
 
+from reconvene.constants import LOOPBACK
 from reconvene.membership import events as e
-from reconvene.membership.model import LOOPBACK, Route
-from reconvene.wire.connections import CONNECT_DEADLINE
-from reconvene.wire.handshake import DEADLINE
+from reconvene.membership.model import Route
+from reconvene.net.connections import CONNECT_DEADLINE
+from reconvene.net.handshake import DEADLINE
 
 GREETING, GREETED, HANG_UP, RESET = "greeting", "greeted", "hang up", "reset"
 LONGEST_RETRANSMISSION = 1.5

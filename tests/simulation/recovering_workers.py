@@ -1,7 +1,7 @@
 """One node's workers, if they commit their state and outlive a generation."""
 
 from reconvene.membership import events as e
-from reconvene.membership.model import Goodbye, Roll, Stage
+from reconvene.membership.model import DrainRequest, LoopStage, WorkerSummary
 from tests.simulation.folder import Saver
 from tests.simulation.workers import Workers
 
@@ -14,12 +14,12 @@ class RecoveringWorkers(Workers):
         self._living = {}
         """By local rank: new, ready, or placed."""
         self._holders = set()
-        self._stage = Stage.OUTSIDE
+        self._stage = LoopStage.OUTSIDE
         self._attempt = 0
 
     @property
     def training(self):
-        return super().training and self._stage < Stage.STOPPED
+        return super().training and self._stage < LoopStage.STOPPED
 
     def obey(self, order):
         match order:
@@ -28,7 +28,7 @@ class RecoveringWorkers(Workers):
             case e.Advance(stage):
                 self._soon(0.3, self._reach, self.group, stage)
             case e.Release():
-                self._stage = Stage.OUTSIDE
+                self._stage = LoopStage.OUTSIDE
                 self._holders.clear()
                 self.group.done = True
                 self._soon(0.5, self.succeed, self.group)
@@ -38,7 +38,7 @@ class RecoveringWorkers(Workers):
 
     def terminate(self, outcome):
         if self._holders:
-            self._agent.step(e.Retire(Goodbye(outcome)))
+            self._agent.step(e.Drain(DrainRequest(outcome)))
         self._report(GRACE if self._holders else 0, e.Leave(outcome))
 
     def fail(self, exit_code, *, consequence=False):
@@ -56,7 +56,7 @@ class RecoveringWorkers(Workers):
     def wind_up(self):
         if self.training:
             for workers in self.group.assignments:
-                workers._soon(0.3, workers._reach, self.group, Stage.FINISHED)
+                workers._soon(0.3, workers._reach, self.group, LoopStage.FINISHED)
 
     def succeed(self, group):
         if self.group is group and self.assignment.local_ranks and not group.broken:
@@ -67,7 +67,7 @@ class RecoveringWorkers(Workers):
 
     def _halt(self, keep):
         self.stop()
-        self._stage, self._exited = Stage.OUTSIDE, False
+        self._stage, self._exited = LoopStage.OUTSIDE, False
         if keep is e.Keep.NONE:
             self._holders.clear()
         kept = self._living if keep is e.Keep.ALL else self._holders
@@ -96,7 +96,7 @@ class RecoveringWorkers(Workers):
             if rank in self._living or not assignment.heals:
                 self._living[rank] = "placed"
                 self._holders.add(rank)
-        self._stage, self._attempt = Stage.INSIDE, assignment.restarts
+        self._stage, self._attempt = LoopStage.INSIDE, assignment.restarts
         super()._start(assignment)
         if assignment.first_rank == 0 and assignment.local_ranks:
             Saver(self._world, self._agent)
@@ -112,15 +112,15 @@ class RecoveringWorkers(Workers):
             self._call_roll()
 
     def _call_roll(self):
-        roll = Roll(
+        roll = WorkerSummary(
             declared=bool(self._living),
             holds_state=bool(self._holders),
             ready=tuple(sorted(rank for rank, phase in self._living.items() if phase == "ready")),
             awaited=tuple(rank for rank, phase in self._living.items() if phase[0] == "awaited"),
             stage=self._stage,
-            finishes=int(self._stage is Stage.FINISHED),
+            finishes=int(self._stage is LoopStage.FINISHED),
         )
-        self._report(0, e.RollCalled(roll))
+        self._report(0, e.SummaryChanged(roll))
 
     def _soon(self, longest, action, *arguments):
         self._timeline.after(self._random.uniform(0, longest), self._agent.when_awake, action, *arguments)

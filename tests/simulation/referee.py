@@ -7,23 +7,25 @@ from tests.simulation.agent import GOODBYE
 class Referee:
     def __init__(self, world):
         self._world = world
-        self.decrees = {}
+        self.job_states = {}
         self.latest = {}
         """By run."""
 
-    def learned(self, agent, decree):
-        first = self.decrees.setdefault((decree.run, decree.number), decree)
-        assert first == decree, f"the run has forked at decree {decree.number}:\n{first}\n{decree}"
-        latest = self.latest.setdefault(decree.run, decree)
-        if decree.number > latest.number:
-            assert not latest.outcome, "a decree follows the outcome"
-            assert decree.generation >= latest.generation and decree.restarts >= latest.restarts
-            self.latest[decree.run] = decree
-        assert decree.restarts <= self._world.bugs, f"a restart was charged for no bug: {decree.reason}"
+    def learned(self, agent, job_state):
+        first = self.job_states.setdefault((job_state.run, job_state.number), job_state)
+        assert first == job_state, (
+            f"the run has forked at job_state {job_state.number}:\n{first}\n{job_state}"
+        )
+        latest = self.latest.setdefault(job_state.run, job_state)
+        if job_state.number > latest.number:
+            assert not latest.outcome, "a job_state follows the outcome"
+            assert job_state.generation >= latest.generation and job_state.restarts >= latest.restarts
+            self.latest[job_state.run] = job_state
+        assert job_state.restarts <= self._world.bugs, f"a restart was charged for no bug: {job_state.reason}"
 
     def started(self, agent, group):
-        terms, assignments = self._world.terms, group.assignments.values()
-        assert terms.min_nodes <= group.size <= terms.max_nodes
+        policy, assignments = self._world.policy, group.assignments.values()
+        assert policy.min_nodes <= group.size <= policy.max_nodes
         views = {(a.world_size, a.node_count, a.restarts, a.store, a.store_address) for a in assignments}
         assert len(views) == 1, f"nodes disagree on a generation: {views}"
         ranks, node_ranks = [], [assignment.node_rank for assignment in assignments]
@@ -39,22 +41,22 @@ class Referee:
 
     def finished(self, agent, outcome):
         world = self._world
-        decree = agent.ledger.decree or self.latest.get(agent.peer.context.former_run)
+        job_state = agent.ledger.job_state or self.latest.get(agent.peer.context.former_run)
         assert agent.outcome is None, "a second outcome"
         if outcome.status == 0 and "leaves after waiting" in outcome.reason:
-            assert agent.workers.succeeded_at + world.timings.exit_barrier * 0.9 <= world.now, "left early"
+            assert agent.workers.succeeded_at + world.timeouts.exit_barrier * 0.9 <= world.now, "left early"
         elif outcome.status == 0:
-            group = world.groups[decree.run, decree.generation]
+            group = world.groups[job_state.run, job_state.generation]
             working = sum(bool(assignment.local_ranks) for assignment in group.assignments.values())
-            assert decree.outcome == outcome and group.succeeded == working, "a success that never was"
+            assert job_state.outcome == outcome and group.succeeded == working, "a success that never was"
         elif outcome.cause:
-            assert decree.outcome == outcome
+            assert job_state.outcome == outcome
             assert world.bugs, f"the job failed for no bug: {outcome.reason}"
-            assert world.bugs > decree.restarts or outcome.status in world.terms.fatal_exit_codes
+            assert world.bugs > job_state.restarts or outcome.status in world.policy.fatal_exit_codes
         elif "before this node came" in outcome.reason or "went on without this node" in outcome.reason:
             assert any(each.outcome for each in self.latest.values()), "late for a job that has not ended"
         elif outcome.status in (NEVER_FORMED, NODE_LOST):
-            assert "has replaced" in outcome.reason or world.now > 0.9 * world.timings.join, (
+            assert "has replaced" in outcome.reason or world.now > 0.9 * world.timeouts.join, (
                 f"gave up early: {outcome.reason}"
             )
         else:

@@ -2,7 +2,7 @@
 
 import random
 
-from reconvene.membership.model import Terms, Timings
+from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.membership.penalties import FIRST_COOL_DOWN
 from tests.simulation.faults import FATAL, Faults
 from tests.simulation.recovering_workers import RecoveringWorkers
@@ -20,7 +20,7 @@ def play(seed, trace=None, *, arbitrated=False):
     static = dice.random() < 0.1
     high = size if static else max(2, size + dice.choice([-2, -1, 0, 0, 0, 1]))
     low = high if static else dice.randint(1, min(size, high))
-    terms = Terms(
+    policy = JobPolicy(
         "job",
         low,
         high,
@@ -31,9 +31,9 @@ def play(seed, trace=None, *, arbitrated=False):
         arbitrated=arbitrated,
     )
     world = World(
-        terms, Timings(JOIN_TIMEOUT, last_call=0.0), seed=seed, serve=dice.random() < 0.3, trace=trace
+        policy, Timeouts(JOIN_TIMEOUT, last_call=0.0), seed=seed, serve=dice.random() < 0.3, trace=trace
     )
-    world.timeline.note("", f"{terms}, static: {static}")
+    world.timeline.note("", f"{policy}, static: {static}")
     if dice.random() < 0.4:
         world.kind_of_workers = RecoveringWorkers
     world.busy = dice.choice([0.0, 0.5, 1.0, 1.0])
@@ -92,7 +92,7 @@ def _suffer(world, faults, dice):
 def _recover(world, static):
     """First with the nodes that are left, if they are enough. Then with replacements, which all must find."""
     patience = RECOVERY + _longest_cool_down(world)
-    if world.terms.arbitrated and not world.endpoint.served:
+    if world.policy.arbitrated and not world.endpoint.served:
         world.endpoint.restart()
     world.until(
         lambda: _has_ended(world) or world.training or not _could_go_on(world), patience, "a generation"
@@ -103,12 +103,12 @@ def _recover(world, static):
         world.endpoint.restart()
     if static:
         world.until(lambda: all(a.outcome is None for a in world.agents if a.alive), RECOVERY, "leavers")
-        for rank in set(range(world.terms.max_nodes)) - {agent.rank for agent in world.living}:
+        for rank in set(range(world.policy.max_nodes)) - {agent.rank for agent in world.living}:
             world.start("A", rank=rank)
         if not world.endpoint.served:
             return
     else:
-        while len(world.living) < world.terms.min_nodes or not _endpoint_stays(world):
+        while len(world.living) < world.policy.min_nodes or not _endpoint_stays(world):
             world.start("A")
 
     def calm_for_a_while():
@@ -134,12 +134,12 @@ def _end(world):
 
 def _longest_cool_down(world):
     """One that is being served, or that the faults' last effects may still bring."""
-    counts = [strikes.count for decree in world.referee.latest.values() for strikes in decree.strikes]
+    counts = [strikes.count for job_state in world.referee.latest.values() for strikes in job_state.strikes]
     return FIRST_COOL_DOWN * 2 ** (max(counts) - 1) if counts else 0
 
 
 def _has_ended(world):
-    return world.work_is_done or any(decree.outcome for decree in world.referee.latest.values())
+    return world.work_is_done or any(job_state.outcome for job_state in world.referee.latest.values())
 
 
 def _endpoint_stays(world):
@@ -148,15 +148,15 @@ def _endpoint_stays(world):
 
 def _could_go_on(world):
     """More than half of some run's latest roster lives, and that is enough. An arbiter needs no half."""
-    if world.terms.arbitrated:
-        return len(world.living) >= world.terms.min_nodes
+    if world.policy.arbitrated:
+        return len(world.living) >= world.policy.min_nodes
     for run in {agent.ledger.run for agent in world.living} - {""}:
         agents = [agent for agent in world.living if agent.ledger.run == run]
-        # A later decree that only the dead know cannot be learned without a quorum of this one.
-        decree = max((agent.ledger.decree for agent in agents), key=lambda decree: decree.number)
+        # A later job state that only the dead know cannot be learned without a quorum of this one.
+        job_state = max((agent.ledger.job_state for agent in agents), key=lambda job_state: job_state.number)
         living = {agent.id for agent in agents}
-        voters = {entry.node.id for entry in decree.unpack_roster().entries}
-        if len(voters & living) >= max(len(voters) // 2 + 1, world.terms.min_nodes):
+        voters = {entry.node.id for entry in job_state.unpack_roster().entries}
+        if len(voters & living) >= max(len(voters) // 2 + 1, world.policy.min_nodes):
             return True
     return False
 
@@ -177,13 +177,13 @@ def _is_stranded(world):
         is_known = agent.peer.veteran or agent.id in ledger.voters
         return is_known and not any(each.in_office for each in world.living) and not ledger.is_quorum(living)
 
-    return not world.terms.arbitrated and all(map(has_lost_it, world.living))
+    return not world.policy.arbitrated and all(map(has_lost_it, world.living))
 
 
 def _is_whole(world):
     living, training = world.living, world.training
     return (
-        len(training) == min(len(living), world.terms.max_nodes) > 0
+        len(training) == min(len(living), world.policy.max_nodes) > 0
         and len({id(agent.workers.group) for agent in training}) == 1
         and len({(agent.ledger.run, agent.ledger.number) for agent in living}) == 1
         and all(len(agent.workers.assignment.local_ranks) == agent.workers.count for agent in training)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from reconvene.membership import events as e
-from reconvene.membership.model import Failure, Store
+from reconvene.membership.model import Failure, StoreAddress
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Workers:
         match order:
             case e.Halt():
                 self.stop()
-            case e.Prepare():
+            case e.PrepareWorkers():
                 self._prepare(order)
             case e.Start(assignment):
                 self._start(assignment)
@@ -85,7 +85,7 @@ class Workers:
 
     def _prepare(self, order):
         self._ticket = order.ticket
-        store = Store(self._random.randrange(1024, 65536), True) if order.hosts_store else None
+        store = StoreAddress(self._random.randrange(1024, 65536), True) if order.hosts_store else None
         delay = max(self._ready_at - self._timeline.now, order.delay if order.refill else 0, 0.001)
         self._report(delay, e.Prepared(order.ticket, store))
 

@@ -2,7 +2,7 @@
 
 import random
 
-from reconvene.membership.model import Timings
+from reconvene.membership.model import Timeouts
 from tests.simulation.agent import Agent
 from tests.simulation.arbiter import Arbiter
 from tests.simulation.endpoint import Endpoint
@@ -18,13 +18,13 @@ LOOK_EVERY = 0.25
 class World:
     """The endpoint is host A. With `serve`, or as an arbiter, it is a host of its own."""
 
-    def __init__(self, terms, timings=None, *, seed=0, serve=False, trace=None):
-        self.terms = terms
-        self.timings = timings or Timings()
+    def __init__(self, policy, timeouts=None, *, seed=0, serve=False, trace=None):
+        self.policy = policy
+        self.timeouts = timeouts or Timeouts()
         self.random = random.Random(seed)
         self.timeline = Timeline(trace)
         self.network = Network(self.timeline, self.random)
-        if terms.arbitrated:
+        if policy.arbitrated:
             self.endpoint = Arbiter(self, self.network.host("etcd"))
         else:
             self.endpoint = Endpoint(self, self.network.host("serve" if serve else "A"), standalone=serve)

@@ -114,10 +114,10 @@ class Network:
         )
         host.run(f"ip addr add {address} dev {interface}; ip link set dev {interface} up")
 
-    def cut(self, host, *companions):
+    def cut(self, host, *tasks):
         """Silently drop all packets between these hosts and the rest, until `heal(host)`."""
         need("nft")
-        side = "{" + ", ".join(f'"main-{each.name}"' for each in (host, *companions)) + "}"
+        side = "{" + ", ".join(f'"main-{each.name}"' for each in (host, *tasks)) + "}"
         rules = f"iifname {side} oifname != {side} drop; iifname != {side} oifname {side} drop;"
         table = (
             f"table bridge cut_{host.name} {{ chain f {{ type filter hook forward priority 0; {rules} }}; }}"

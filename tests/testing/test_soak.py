@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from reconvene.launching.residents import dismiss_idle
+from reconvene.launching.daemon_pool import dismiss_idle
 from tests.scripts import living
 from tests.support import until
 
@@ -48,7 +48,7 @@ def footprint(agent):
         lasting = living.such_that(found, lambda each: each.name() != "reconvene-ahead")
         return len(lasting) == 3 and lasting
 
-    lasting = until(only_ours, "no more than the agent, the keeper and the incubator to be left")
+    lasting = until(only_ours, "no more than the agent, the reaper and the fork_server to be left")
     return [(each.pid, each.num_fds(), each.num_threads(), each.memory_info().rss / 1e6) for each in lasting]
 
 
@@ -65,7 +65,7 @@ def test_groups_in_a_row_under_load_neither_fail_nor_leak(distributed, request):
     print(before, after)
     assert request.node.user_properties == [], "a formation was tried again"
     for (pid, files, threads, megabytes), now in zip(before, after, strict=True):
-        # The incubator has up to two more sockets while it makes a fork ready.
+        # The fork server has up to two more sockets while it makes a fork ready.
         assert now[0] == pid and now[1] <= files + 2 and now[2] == threads and now[3] < megabytes + 20
 
 

@@ -1,1 +1,1 @@
-"""One node: its workers, incubator, store, logs and signals."""
+"""One node: its workers, fork server, store, logs and signals."""

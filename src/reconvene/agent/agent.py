@@ -9,44 +9,45 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from reconvene.agent import freezes, hangs, last_saves, stacks
-from reconvene.agent.children import Keeper
+from reconvene import log
+from reconvene.agent import hang_monitor, last_saves, stacks, stuck_workers
+from reconvene.agent.children import Reaper
 from reconvene.agent.config import Config
-from reconvene.agent.crew import Crew
-from reconvene.agent.departure import Departure
 from reconvene.agent.environment import Environment
+from reconvene.agent.file_timer import FileTimerServer
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
-from reconvene.agent.starter import Starter
+from reconvene.agent.shutdown import Shutdown
+from reconvene.agent.spawner import Spawner
 from reconvene.agent.store_process import StoreProcess
 from reconvene.agent.store_socket import StoreSocket
-from reconvene.agent.watchdog import Watchdog
 from reconvene.agent.worker import Process
-from reconvene.control.session import Session
+from reconvene.agent.worker_group import WorkerGroup
+from reconvene.constants import HEARTBEAT, PROFILE_WINDOW
 from reconvene.errors import LAUNCHER_FAILED, LauncherError
 from reconvene.membership import events as e
-from reconvene.membership.model import HEARTBEAT, Assignment, Node, Outcome
-from reconvene.membership.profiles import PROFILE_WINDOW
-from reconvene.wire import addresses
-from reconvene.wire.errors import Unreachable
-from reconvene.wire.resolver import Resolver
+from reconvene.membership.model import Assignment, Node, Outcome
+from reconvene.net import addresses
+from reconvene.net.errors import Unreachable
+from reconvene.net.resolver import Resolver
+from reconvene.rendezvous.session import Session
 
 # How long a node that leaves waits to hear what the others do, before it saves to be safe.
 ANSWER_TO_LEAVING = 1.0
 
-Companion = Callable[["Agent"], Coroutine[Any, Any, None]]
+AgentTask = Callable[["Agent"], Coroutine[Any, Any, None]]
 
 
 class Agent:
-    """For one job. The output, the keeper and the starter are lent to it, and may outlast it."""
+    """For one job. The output, the reaper and the spawner are lent to it, and may outlast it."""
 
     def __init__(
         self,
         config: Config,
         environment: Environment,
         output: Output,
-        keeper: Keeper,
-        starter: Starter,
+        reaper: Reaper,
+        spawner: Spawner,
         store_socket: StoreSocket,
         log_folder: LogFolder,
     ) -> None:
@@ -57,69 +58,76 @@ class Agent:
         self._environment = environment
         self.on_say: Callable[[str], None] = lambda _: None
         self.session = Session(config.rendezvous, self._node, self._say)
-        self._keeper = keeper
-        self._keeper.on_lost = self._give_up
-        self._starter = starter
+        self._reaper = reaper
+        self._reaper.on_lost = self._give_up
+        self._spawner = spawner
         self._tasks = asyncio.TaskGroup()
-        self.crew = Crew(
-            config, environment, starter, keeper, log_folder, output, self._spawn, self.session.report
+        self.worker_group = WorkerGroup(
+            config, environment, spawner, reaper, log_folder, output, self._spawn, self.session.report
         )
         self._work: set[asyncio.Task[None]] = set()
         self._store = StoreProcess(
-            store_socket, self._starter, self._output, lambda store: self._spawn(self.crew.watch(store))
+            store_socket,
+            self._spawner,
+            self._output,
+            lambda store: self._spawn(self.worker_group.watch(store)),
         )
         self._preparing = asyncio.Lock()
-        self._wanted: e.Prepare | None = None
+        self._wanted: e.PrepareWorkers | None = None
         self._loading: asyncio.Task[None] | None = None
         self.outcome: Outcome | None = None
-        self.departure = Departure(
-            config, self._node, self.crew, self._spawn, self.session.report, self._output.say
+        self.shutdown = Shutdown(
+            config, self._node, self.worker_group, self._spawn, self.session.report, self._output.say
         )
 
-    async def run(self, companions: Sequence[Companion] = ()) -> Outcome:
+    async def run(self, tasks: Sequence[AgentTask] = ()) -> Outcome:
         for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
             self._output.say(remark)
         with contextlib.ExitStack() as cleanup:
             if self._environment.job_wide.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
                 watchdog = cleanup.enter_context(
-                    contextlib.closing(Watchdog(self._keeper.pid, self._output.say))
+                    contextlib.closing(FileTimerServer(self._reaper.pid, self._output.say))
                 )
                 self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = watchdog.path
-            cleanup.callback(self.crew.switchboard.close)
+            cleanup.callback(self.worker_group.worker_server.close)
             async with self._tasks:
                 self._tasks.create_task(self.session.run())
-                for companion in companions:
-                    self._spawn(companion(self))
-                await self.crew.switchboard.open()
+                for task in tasks:
+                    self._spawn(task(self))
+                await self.worker_group.worker_server.open()
                 outcome = await self._follow_orders()
         return outcome
 
     async def _follow_orders(self) -> Outcome:
-        crew = self.crew
+        worker_group = self.worker_group
         self._load()
-        self._spawn(freezes.kill_frozen(self._recoverable_processes, self._config.rendezvous.terms.silence))
+        self._spawn(
+            stuck_workers.kill_frozen(
+                self._recoverable_processes, self._config.rendezvous.policy.heartbeat_timeout
+            )
+        )
         self._spawn(self._keep_watch())
         if self._config.hang_timeout:
-            self._spawn(hangs.watch(crew, self._config.hang_timeout, self.session.report))
+            self._spawn(hang_monitor.watch(worker_group, self._config.hang_timeout, self.session.report))
         while True:
             match order := await self.session.orders.get():
                 case e.Halt(keep):
                     self._wanted = None
-                    crew.halt(keep)
-                case e.Prepare(ticket, refill=refill):
-                    self._wanted, crew.ticket = order, ticket
-                    crew.halt(e.Keep.ALL if refill else e.Keep.SURVIVORS)
+                    worker_group.halt(keep)
+                case e.PrepareWorkers(ticket, refill=refill):
+                    self._wanted, worker_group.ticket = order, ticket
+                    worker_group.halt(e.Keep.ALL if refill else e.Keep.SURVIVORS)
                     self._spawn(self._prepare(order))
                 case e.Start(assignment):
                     await self._guard(self._start(assignment))
                 case e.Advance(stage):
-                    crew.advance(stage)
+                    worker_group.advance(stage)
                 case e.Release():
-                    crew.release()
-                case e.Post(notice):
-                    crew.post(notice)
-                case e.Inspect(inquiry):
-                    self._spawn(self._inspect(inquiry))
+                    worker_group.release()
+                case e.Announce(announcement):
+                    worker_group.post(announcement)
+                case e.Inspect(stack_request):
+                    self._spawn(self._inspect(stack_request))
                 case e.Finish(outcome):
                     await self._finish(outcome)
                     return outcome
@@ -128,38 +136,46 @@ class Agent:
         self._output.say(text)
         self.on_say(text)
 
-    async def _inspect(self, inquiry: str) -> None:
-        self.session.report(e.Inspected(inquiry, await stacks.sight(list(self.crew.workers.values()))))
+    async def _inspect(self, stack_request: str) -> None:
+        self.session.report(
+            e.Inspected(stack_request, await stacks.sight(list(self.worker_group.workers.values())))
+        )
 
     async def _keep_watch(self) -> None:
-        crew = self.crew
+        worker_group = self.worker_group
         while True:
             for _ in range(round(PROFILE_WINDOW / HEARTBEAT)):
                 await asyncio.sleep(HEARTBEAT)
-                crew.memory_kills.look()
-            if crew.generation:
-                working = (worker for worker in crew.workers.values() if worker.generation == crew.generation)
-                profiles = {worker.rank: profile for worker in working if (profile := worker.slate.profile)}
-                self.session.report(e.Profiled(crew.generation, profiles))
+                worker_group.memory_kills.look()
+            if worker_group.generation:
+                working = (
+                    worker
+                    for worker in worker_group.workers.values()
+                    if worker.generation == worker_group.generation
+                )
+                profiles = {
+                    worker.rank: profile for worker in working if (profile := worker.status_file.profile)
+                }
+                self.session.report(e.Profiled(worker_group.generation, profiles))
 
     def _load(self) -> asyncio.Task[None]:
         async def load() -> None:
-            await self._starter.load()
+            await self._spawner.load()
             self.session.report(e.Loaded())
 
         if self._loading is None or self._loading.done():
             self._loading = self._spawn(load())
         return self._loading
 
-    async def _prepare(self, order: e.Prepare) -> None:
+    async def _prepare(self, order: e.PrepareWorkers) -> None:
         """One at a time and to its end, so that we lose track of no process half-way through its start."""
-        crew = self.crew
+        worker_group = self.worker_group
         if order.refill:
             await asyncio.sleep(order.delay)
         async with self._preparing:
             if self._wanted is not order:
                 return
-            await crew.settle(self._store.pids)
+            await worker_group.settle(self._store.pids)
             if not order.refill:  # In a recovery each generation has its own prefix, which is quicker.
                 self._store.end_if_used()
             if self._wanted is order:
@@ -167,27 +183,29 @@ class Agent:
             if self._wanted is not order:
                 return
             if order.refill:
-                await crew.refill(order.refill, await self._interface(order.refill))
+                await worker_group.refill(order.refill, await self._interface(order.refill))
             store = await self._store.prepare(order.restarts, wanted=order.hosts_store)
             self.session.report(e.Prepared(order.ticket, store))
 
     async def _start(self, assignment: Assignment) -> None:
         if not assignment.heals:
-            self.crew.halt(e.Keep.SURVIVORS)
-            await self.crew.settle(self._store.pids)
+            self.worker_group.halt(e.Keep.SURVIVORS)
+            await self.worker_group.settle(self._store.pids)
         self._store.use(assignment)
-        await self.crew.start(assignment, await self._interface(assignment))
+        await self.worker_group.start(assignment, await self._interface(assignment))
 
     async def _finish(self, outcome: Outcome) -> None:
         self._wanted, self.outcome = None, outcome
-        self.departure.job_has_ended()
+        self.shutdown.job_has_ended()
         if self._loading:
             self._loading.cancel()
         saves = bool(outcome.status) and not await self._others_keep_the_state()
         async with self._preparing:
-            decree = self.session.decree
-            self.crew.halt(e.Keep.NONE, outcome.status, saves=saves, ends_job=bool(decree and decree.outcome))
-            await self.crew.settle(self._store.pids)
+            job_state = self.session.job_state
+            self.worker_group.halt(
+                e.Keep.NONE, outcome.status, saves=saves, ends_job=bool(job_state and job_state.outcome)
+            )
+            await self.worker_group.settle(self._store.pids)
         self.session.report(e.Stopped())
         await self._store.ended()
         for task in self._work:
@@ -196,23 +214,26 @@ class Agent:
     async def _others_keep_the_state(self) -> bool:
         """Tells whether the job goes on without this node, and with a worker that holds the state."""
         give_up = time.monotonic() + ANSWER_TO_LEAVING
-        while self.crew.last_saves.savers(self.crew.workers.values()) and time.monotonic() < give_up:
-            if (decree := self.session.decree) is None or decree.outcome:
+        while (
+            self.worker_group.last_saves.savers(self.worker_group.workers.values())
+            and time.monotonic() < give_up
+        ):
+            if (job_state := self.session.job_state) is None or job_state.outcome:
                 break
             if not self.session.is_member:
-                return decree.recovering
+                return job_state.recovering
             await asyncio.sleep(last_saves.POLL)
         return False
 
     def _recoverable_processes(self) -> list[Process]:
-        workers: list[Process] = [worker for worker in self.crew.workers.values() if worker.status]
+        workers: list[Process] = [worker for worker in self.worker_group.workers.values() if worker.status]
         return [*workers, self._store.process] if workers and self._store.process else workers
 
     async def _interface(self, assignment: Assignment) -> str | None:
         """The one that holds --local-addr, else the one that the rendezvous worked on."""
         chosen: list[str] = []
         if self._node.address:
-            with contextlib.suppress(Unreachable):
+            with log.suppress(Unreachable):
                 chosen = [
                     a for a in await Resolver(self._node.address).resolve() if not addresses.is_loopback(a)
                 ]

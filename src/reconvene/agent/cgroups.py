@@ -1,10 +1,11 @@
 """What this process's control groups say, in version 1 or 2."""
 
 import collections
-import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from reconvene import log
 
 # How many looks back a kill for memory still explains a death.
 RECENT_LOOKS = 6
@@ -15,7 +16,8 @@ def folders(controller: str, proc: Path = Path("/proc/self")) -> Iterator[Path]:
     try:
         memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
         mounts = [line.split() for line in (proc / "mountinfo").read_text(errors="replace").splitlines()]
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return
     for _, controllers, group in memberships:
         for _, _, _, root, mount_point, *_, kind, _, options in mounts:
@@ -57,7 +59,7 @@ class MemoryKills:
 
 
 def _number(path: Path, key: str = "") -> int | None:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         if found := re.search(rf"^{key}(\d+)$", path.read_text(), re.MULTILINE):
             return int(found[1])
     return None

@@ -1,8 +1,7 @@
-"""The agent's side of the keeper and the incubator: asking for processes, and hearing of their end."""
+"""The agent's side of the reaper and the fork server: asking for processes, and hearing of their end."""
 
 import asyncio
 import collections
-import contextlib
 import os
 import socket
 import subprocess
@@ -11,8 +10,11 @@ from dataclasses import dataclass
 
 import psutil
 
+from reconvene import log
 from reconvene.errors import LauncherError
-from reconvene.processes import link, python_calling
+from reconvene.forkserver import reaper
+from reconvene.ipc import untyped
+from reconvene.ipc.commands import python_command
 
 ANSWER_DEADLINE = 60.0
 SEND_DEADLINE = 10.0
@@ -29,14 +31,15 @@ class Child:
     def signal(self, signum: int) -> None:
         """To it alone."""
         if not self.exit_code.done():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with log.suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid, signum)
 
     def signal_group(self, signum: int) -> bool:
         """False if no process is left in the group. Only for a group that is known to be ours still."""
         try:
             os.killpg(self.pid, signum)
-        except (ProcessLookupError, PermissionError):
+        except (ProcessLookupError, PermissionError) as error:
+            log.swallowed(error)
             self.signal(signum)  # It may be too young to have a group.
             return not self.exit_code.done()
         return True
@@ -54,32 +57,43 @@ class ParentLink:
         self._socket = connection
         self._socket.settimeout(SEND_DEADLINE)
         self._loop = asyncio.get_running_loop()
-        self._answers: collections.deque[asyncio.Future[link.Message | None]] = collections.deque()
+        self._answers: collections.deque[asyncio.Future[untyped.Message | None]] = collections.deque()
         self._children: dict[int, Child] = {}
         self.gone = False
         self.on_lost: Callable[[ParentGone], None] = lambda _: None
         self._loop.add_reader(connection, self._read)
 
     async def ask(
-        self, request: link.Message, descriptors: Iterable[int] = (), deadline: float | None = ANSWER_DEADLINE
-    ) -> link.Message:
-        answer: asyncio.Future[link.Message | None] = self._loop.create_future()
+        self,
+        request: untyped.Message,
+        descriptors: Iterable[int] = (),
+        deadline: float | None = ANSWER_DEADLINE,
+    ) -> untyped.Message:
+        answer: asyncio.Future[untyped.Message | None] = self._loop.create_future()
         try:
-            link.send(self._socket, request, list(descriptors))
+            untyped.send(self._socket, request, list(descriptors))
             self._answers.append(answer)
             async with asyncio.timeout(deadline):
                 message = await asyncio.shield(answer)
-        except OSError:
+        except OSError as error:
+            log.swallowed(error)
             self.close()
             message = None
         if message is None:
             raise self._gone()
         return message
 
-    async def fork(self, request: link.Message, descriptors: Mapping[int, int], *, shielded: bool) -> Child:
-        """`descriptors` maps the child's numbers to ours. A shielded child ignores all but SIGKILL."""
+    async def fork(
+        self, request: untyped.Message, descriptors: Mapping[int, int], *, signals_blocked: bool
+    ) -> Child:
+        """`descriptors` maps the child's numbers to ours. A signals_blocked child ignores all but SIGKILL."""
         answer = await self.ask(
-            {**request, "targets": list(descriptors), "shielded": shielded, "agent": os.getpid()},
+            {
+                **request,
+                "targets": list(descriptors),
+                "signals_blocked": signals_blocked,
+                "agent": os.getpid(),
+            },
             descriptors.values(),
         )
         if "error" in answer:
@@ -103,8 +117,9 @@ class ParentLink:
 
     def _read(self) -> None:
         try:
-            message, _ = link.receive(self._socket)
-        except (EOFError, TimeoutError):
+            message, _ = untyped.receive(self._socket)
+        except (EOFError, TimeoutError) as error:
+            log.swallowed(error)
             self.on_lost(self._gone())
             self.close()
             return
@@ -119,18 +134,18 @@ class ParentLink:
         self._answers.popleft().set_result(message)
 
 
-class Keeper(ParentLink):
+class Reaper(ParentLink):
     def __init__(self, environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                python_calling("reconvene.processes.keeper", f"main({theirs.fileno()})"),
+                python_command(reaper.main, theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 start_new_session=True,
             )
         self.pid = self._process.pid
-        super().__init__("keeper", ours)
+        super().__init__("reaper", ours)
 
     async def execute(
         self,
@@ -138,12 +153,12 @@ class Keeper(ParentLink):
         environment: Mapping[str, str],
         descriptors: Mapping[int, int],
         *,
-        shielded: bool,
+        signals_blocked: bool,
         folder: str | None,
         cpus: list[int] | None = None,
     ) -> Child:
         request = {"argv": argv, "environment": dict(environment), "folder": folder, "cpus": cpus}
-        return await self.fork(request, descriptors, shielded=shielded)
+        return await self.fork(request, descriptors, signals_blocked=signals_blocked)
 
     async def sweep(self, spare: Iterable[int]) -> list[int]:
         """End all descendants but these. Returns those that cannot be killed."""
@@ -152,14 +167,14 @@ class Keeper(ParentLink):
 
     def process_groups(self) -> set[int]:
         groups = set()
-        with contextlib.suppress(psutil.Error):
+        with log.suppress(psutil.Error):
             for process in psutil.Process(self.pid).children(recursive=True):
-                with contextlib.suppress(ProcessLookupError):
+                with log.suppress(ProcessLookupError):
                     groups.add(os.getpgid(process.pid))
         return groups
 
     def dismiss(self) -> None:
         """It ends whatever is left, and then itself."""
         self.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with log.suppress(subprocess.TimeoutExpired):
             self._process.wait(ANSWER_DEADLINE)

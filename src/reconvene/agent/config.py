@@ -1,15 +1,15 @@
 """Everything that an agent is told, already checked."""
 
 import enum
-import os
 import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from reconvene import processes
-from reconvene.control.config import Rendezvous
-from reconvene.wire.addresses import Endpoint
+from reconvene.ipc.commands import with_local_rank
+from reconvene.net.addresses import Endpoint
+from reconvene.rendezvous.config import Rendezvous
+from reconvene.worker import run_path
 
 TOKEN_VARIABLE = "RECONVENE_TOKEN"
 ETCD_PASSWORD_VARIABLE = "RECONVENE_ETCD_PASSWORD"
@@ -51,13 +51,11 @@ class Command:
             case Form.MODULE:
                 return [self.python, "-u", "-m", self.target]
             case Form.RUN_PATH:
-                return [self.python, "-u", os.path.join(processes.__path__[0], "run_path.py"), self.target]
+                return [self.python, "-u", run_path.__file__, self.target]
         return [self.python, "-u", self.target]
 
     def arguments_of(self, local_rank: int) -> list[str]:
-        return (
-            list(self.arguments) if self.is_literal else processes.with_local_rank(self.arguments, local_rank)
-        )
+        return list(self.arguments) if self.is_literal else with_local_rank(self.arguments, local_rank)
 
 
 @dataclass(frozen=True)
@@ -111,4 +109,4 @@ class Config:
 
     @property
     def shutdown_timeout(self) -> float:
-        return self.rendezvous.timings.grace
+        return self.rendezvous.timeouts.grace

@@ -1,16 +1,16 @@
 """The variables that workers get."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
 
+from reconvene import log
 from reconvene.agent import devices
 from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Config
 from reconvene.errors import UsageError
+from reconvene.ipc.status_file import STATUS_FILE_VARIABLE
+from reconvene.ipc.worker_protocol import LINK_VARIABLE
 from reconvene.membership.model import Assignment
-from reconvene.processes.slate import SLATE_VARIABLE
-from reconvene.processes.status import LINK_VARIABLE
 
 _PER_WORKER = (
     "RANK",
@@ -27,7 +27,7 @@ _PER_WORKER = (
     "TORCHELASTIC_USE_AGENT_STORE",
     "TORCHELASTIC_ERROR_FILE",
     LINK_VARIABLE,
-    SLATE_VARIABLE,
+    STATUS_FILE_VARIABLE,
 )
 _HOROVODS = tuple(
     f"HOROVOD_{name}"
@@ -67,7 +67,7 @@ class Environment:
             **{name: value for name, value in self.own.items() if name not in self.per_worker},
             "LOCAL_WORLD_SIZE": str(on_host),
             "ROLE_NAME": config.role,
-            "TORCHELASTIC_RUN_ID": config.rendezvous.terms.job_id,
+            "TORCHELASTIC_RUN_ID": config.rendezvous.policy.job_id,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
         }
 
@@ -107,7 +107,7 @@ class Environment:
 def names_nccl_interface(variables: Mapping[str, str]) -> bool:
     """Tells whether the user has chosen one, in the variable or in a file that ours would override."""
     for path in (variables.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
+        with log.suppress(OSError), open(path, "rb") as file:
             if re.search(rb"^NCCL_SOCKET_IFNAME=", file.read(), re.MULTILINE):
                 return True
     return bool(variables.get(NCCL_INTERFACE))

@@ -1,7 +1,6 @@
 """What is known of a worker's failure."""
 
 import asyncio
-import contextlib
 import json
 import re
 import signal
@@ -9,12 +8,13 @@ import socket
 import time
 from typing import Any
 
+from reconvene import log
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
 from reconvene.agent.worker import Process, Worker
-from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, Kind, Outcome
-from reconvene.membership.wording import TRACEBACK, gist_of
-from reconvene.processes import peer_errors
+from reconvene.diagnosis import classify
+from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind, Outcome
+from reconvene.text import TRACEBACK, exception_summary
 
 MAX_ERROR_FILE = 1024 * 1024
 MAX_DETAIL = 16 * 1024
@@ -46,7 +46,9 @@ async def describe(
     """
     worker = process if isinstance(process, Worker) else None
     has_ended, noted, crash = (
-        (worker.slate.has_ended, worker.slate.trace, worker.slate.crash) if worker else (False, "", "")
+        (worker.status_file.has_ended, worker.status_file.trace, worker.status_file.crash)
+        if worker
+        else (False, "", "")
     )
     stdout, stderr = await _tails(output, worker.stdout if worker else None, process.stderr)
     before, printed = _split_at_traceback(stderr)
@@ -54,23 +56,32 @@ async def describe(
     may_have_raised = exit_code in (1, -signal.SIGABRT)
     trace = recorded or noted or (printed if may_have_raised and not has_ended else "")
     words = trace or "\n".join(stderr[-LAST_LINES:])
-    kind, gist = Kind.RAISED if trace else Kind.EXIT, gist_of(trace) if trace else ""
+    kind, summary = (
+        FailureKind.RAISED if trace else FailureKind.EXIT,
+        exception_summary(trace) if trace else "",
+    )
     was_killed = exit_code in (-signal.SIGKILL, _KILLED_STATUS) or _KILLED_CHILD.search(trace)
     if process.killed_for:
-        kind = Kind.EXIT
+        kind = FailureKind.EXIT
     elif memory is not None and was_killed:
-        kind, gist = Kind.OUT_OF_MEMORY, memory
+        kind, summary = FailureKind.OUT_OF_MEMORY, memory
     elif may_have_raised and is_symptom(trace or "\n".join(stderr if exit_code < 0 else [words])):
-        kind = Kind.TIMEOUT if peer_errors.TIMED_OUT.search(trace or "\n".join(stderr)) else Kind.PEER_LOSS
+        kind = (
+            FailureKind.TIMEOUT
+            if classify.TIMED_OUT.search(trace or "\n".join(stderr))
+            else FailureKind.PEER_LOSS
+        )
     elif -exit_code in _CRASHES and not trace:
-        kind = Kind.ABORT_AT_EXIT if has_ended else Kind.CRASH
+        kind = FailureKind.ABORT_AT_EXIT if has_ended else FailureKind.CRASH
     is_its_own = worker is not None and worker.has_raised
-    if is_its_own and kind in (Kind.PEER_LOSS, Kind.TIMEOUT):
-        kind = Kind.RAISED if trace else Kind.EXIT
+    if is_its_own and kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT):
+        kind = FailureKind.RAISED if trace else FailureKind.EXIT
     # On a terminal, there may have been words that we cannot read.
     is_unclear = not (trace or process.stderr) or bool(_BROKEN_CONNECTION.search(words))
     is_unclear &= may_have_raised and not is_its_own
-    maybe_consequence = process.rank == STORE_RANK or kind in (Kind.PEER_LOSS, Kind.TIMEOUT) or is_unclear
+    maybe_consequence = (
+        process.rank == STORE_RANK or kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT) or is_unclear
+    )
     excused = interrupted and (maybe_consequence or bool(process.killed_for) or exit_code == 0)
     expendable = worker is not None and worker.is_expendable
     last_lines = [*stdout[-LAST_LINES_OF_OUTPUT:], *(before[-LAST_LINES_OF_OUTPUT:] if trace else ())]
@@ -83,7 +94,7 @@ async def describe(
         detail=shortened(trace or f"{words}\n{crash * (-exit_code in _CRASHES)}".strip()),
         output=shortened("\n".join(last_lines)),
         kind=kind,
-        gist=gist,
+        summary=summary,
         error_file=process.error_file.encode(errors="replace").decode() if recorded else "",
         maybe_consequence=maybe_consequence,
         attempt=EXCUSED if excused or expendable else process.attempt,
@@ -102,7 +113,7 @@ def of_connection(worker: Process, error: str) -> Failure:
         pid=worker.child.pid,
         exit_code=1,
         detail=shortened(error),
-        kind=Kind.TIMEOUT if peer_errors.TIMED_OUT.search(error) else Kind.PEER_LOSS,
+        kind=FailureKind.TIMEOUT if classify.TIMED_OUT.search(error) else FailureKind.PEER_LOSS,
         maybe_consequence=True,
         attempt=worker.attempt,
         alive=True,
@@ -111,7 +122,7 @@ def of_connection(worker: Process, error: str) -> Failure:
 
 def is_symptom(words: str) -> bool:
     """A collective that misses a peer raises or aborts with these."""
-    return bool(peer_errors.LOST.search(words) or peer_errors.TIMED_OUT.search(words))
+    return bool(classify.LOST.search(words) or classify.TIMED_OUT.search(words))
 
 
 def shortened(text: str) -> str:
@@ -124,7 +135,7 @@ def shortened(text: str) -> str:
 
 
 async def _tails(output: Output, *streams: Stream | None) -> list[list[str]]:
-    with contextlib.suppress(TimeoutError):
+    with log.suppress(TimeoutError):
         async with asyncio.timeout(FLUSH_DEADLINE):
             await output.flushed(*filter(None, streams)) if any(streams) else None
     texts = (_NOISE.sub("", each.tail.decode(errors="replace")) if each else "" for each in streams)
@@ -170,5 +181,6 @@ def _read(path: str) -> Any:
     try:
         with open(path, "rb") as file:
             return json.loads(file.read(MAX_ERROR_FILE))
-    except (OSError, ValueError, RecursionError):
+    except (OSError, ValueError, RecursionError) as error:
+        log.swallowed(error)
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from reconvene.agent.worker import Worker
-from reconvene.processes.status import Rollback, Saves, Status
+from reconvene.ipc.worker_protocol import Rollback, SaveStatus, WorkerStatus
 
 
 class History:
@@ -18,8 +18,8 @@ class History:
         self.folder = ""
         """The checkpoint folder of the script's first State."""
         self.folder_is_finished = False
-        self.saves: Saves | None = None
-        self.on_news: Callable[[Saves | Rollback], None] = lambda _: None
+        self.saves: SaveStatus | None = None
+        self.on_news: Callable[[SaveStatus | Rollback], None] = lambda _: None
 
     def enter(self, run: str) -> None:
         """Notes the run that the next workers are in. A new one counts its generations from 1 again."""
@@ -28,11 +28,11 @@ class History:
 
     def look_at(self, workers: Iterable[Worker]) -> None:
         """Reads how far these workers have come, also if they are dead."""
-        self.reached = max([self.reached, *(worker.slate.commit for worker in workers)])
+        self.reached = max([self.reached, *(worker.status_file.commit for worker in workers)])
 
-    def hear(self, earlier: Status | None, status: Status) -> None:
+    def hear(self, earlier: WorkerStatus | None, status: WorkerStatus) -> None:
         """Takes the news from a worker's status. Several workers tell the same, and it is passed on once."""
-        earlier = earlier or Status()
+        earlier = earlier or WorkerStatus()
         if (status.folder, status.folder_is_finished) != (earlier.folder, earlier.folder_is_finished):
             self.folder, self.folder_is_finished = status.folder, status.folder_is_finished
         if status.saves and status.saves != earlier.saves and self._is_news(status.saves, earlier.saves):
@@ -43,7 +43,7 @@ class History:
             self._say(str(status.rollback))
             self.on_news(status.rollback)
 
-    def _is_news(self, saves: Saves, its_earlier: Saves | None) -> bool:
+    def _is_news(self, saves: SaveStatus, its_earlier: SaveStatus | None) -> bool:
         known = self.saves
         if known is None or saves.folder != known.folder:
             return True

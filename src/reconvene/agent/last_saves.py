@@ -6,9 +6,11 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
+from reconvene import log
 from reconvene.agent.worker import Worker
-from reconvene.membership.wording import rank_list
-from reconvene.processes.status import Order, Verdict
+from reconvene.ipc import worker_protocol as to_worker
+from reconvene.ipc.worker_protocol import ExitAction
+from reconvene.text import rank_list
 
 POLL = 0.005
 WORTH_SAYING = 2.0
@@ -40,7 +42,7 @@ class LastSaves:
         """Orders a save at once. The block is entered when it is done, and no commit comes until its end."""
         for worker in workers:
             worker.last_saves += 1
-            worker.line.send(Order.SAVE_LAST, ends_job)
+            worker.line.send(to_worker.SaveLastCommit(ends_job))
             worker.child.signal(signal.SIGCONT)
         self.underway += workers
         return self._saved({worker: worker.last_saves for worker in workers})
@@ -53,7 +55,7 @@ class LastSaves:
         finally:
             for worker in orders:
                 self.underway.remove(worker)
-                worker.line.send(Order.GO_ON)
+                worker.line.send(to_worker.ResumeCommits())
 
     async def _wait(self, orders: dict[Worker, int]) -> None:
         began, has_said = time.monotonic(), False
@@ -91,14 +93,14 @@ class LastSaves:
         """Answers a worker that is about to end by an exception, or by this signal."""
         worker.was_signalled |= bool(signum)
         if signum and not worker.dismissed:
-            with contextlib.suppress(TimeoutError):
+            with log.suppress(TimeoutError):
                 async with asyncio.timeout(SIGNAL_SPREAD):
                     await self.node_is_stopping.wait()
         if worker.dismissed:
-            verdict = Verdict.SAVE if worker in self.underway and not self.are_skipped else Verdict.EXIT
+            verdict = ExitAction.SAVE if worker in self.underway and not self.are_skipped else ExitAction.EXIT
         elif signum and self.node_is_stopping.is_set():
-            verdict = Verdict.STAY
+            verdict = ExitAction.STAY
         else:
-            verdict = Verdict.SAVE if self.is_sole_holder(worker, others()) else Verdict.EXIT
+            verdict = ExitAction.SAVE if self.is_sole_holder(worker, others()) else ExitAction.EXIT
             worker.is_exiting = True
-        worker.line.send(Order.VERDICT, verdict)
+        worker.line.send(to_worker.ExitAnswer(verdict))

@@ -1,6 +1,5 @@
 """torchrun's log layout, and where each worker's streams go."""
 
-import contextlib
 import os
 import re
 import socket
@@ -8,12 +7,13 @@ import string
 import tempfile
 from dataclasses import dataclass
 
+from reconvene import log
 from reconvene.agent.config import Config
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Filter, Sink, Stream
+from reconvene.console import STDERR, STDOUT
 from reconvene.errors import UsageError
 from reconvene.membership.model import Assignment
-from reconvene.processes.console import STDERR, STDOUT
 
 _NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
@@ -31,7 +31,7 @@ class LogFolder:
             if root is None:
                 root = self._temporary_root = tempfile.mkdtemp(prefix="torchelastic_")
             os.makedirs(root, exist_ok=True)
-            name = re.sub(r"[^\w.+=@-]", "_", config.rendezvous.terms.job_id, flags=re.ASCII)[:128]
+            name = re.sub(r"[^\w.+=@-]", "_", config.rendezvous.policy.job_id, flags=re.ASCII)[:128]
             self.path = os.path.abspath(tempfile.mkdtemp(prefix=f"{name}_", dir=root))
         except OSError as error:
             why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
@@ -42,7 +42,7 @@ class LogFolder:
         """A folder that no one asked for stays only if something was written there."""
         if self._temporary_root:
             for folder, _, _ in os.walk(self._temporary_root, topdown=False):
-                with contextlib.suppress(OSError):
+                with log.suppress(OSError):
                     os.rmdir(folder)
 
 
@@ -125,7 +125,7 @@ class AttemptLogs:
         if not self._path:
             return ""
         path = os.path.join(self._path, name)
-        with contextlib.suppress(OSError):  # Whoever opens the file reports it.
+        with log.suppress(OSError):  # Whoever opens the file reports it.
             os.makedirs(os.path.dirname(path), exist_ok=True)
         return path
 
@@ -137,6 +137,6 @@ class AttemptLogs:
     def _error_file(self, local_rank: int) -> str:
         path = self._place(f"{local_rank}/error.json")
         # A change of members keeps the attempt's number, and an old error must not pass for a new one.
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             os.rename(path, f"{path}.before_generation_{self._assignment.generation}")
         return path

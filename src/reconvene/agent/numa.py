@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from reconvene.agent import commands
+from reconvene._compat.linux import IS_LINUX
+from reconvene.agent import subprocesses
 from reconvene.agent.config import Config, NumaMode
 
 SYSFS = Path("/sys")
@@ -41,7 +42,7 @@ async def cpus_of_workers(
     if config.numa_binding is None:
         return {}
     try:
-        if sys.platform != "linux":
+        if not IS_LINUX:
             raise CannotBind("it needs Linux")
         machine = Machine(SYSFS, await _pci_addresses(variables), os.sched_getaffinity(0))
     except CannotBind as reason:
@@ -149,7 +150,7 @@ async def _pci_addresses(variables: Mapping[str, str]) -> list[str]:
         start_new_session=True,
     )
     try:
-        async with commands.deadline(probe, PROBE_DEADLINE):
+        async with subprocesses.deadline(probe, PROBE_DEADLINE):
             out, err = (each.decode(errors="replace") for each in await probe.communicate())
     except TimeoutError:
         raise CannotBind(f"torch did not list its devices within {PROBE_DEADLINE:g} s") from None

@@ -5,7 +5,6 @@ full one never reaches a worker, and what the agent says comes after what it has
 """
 
 import asyncio
-import contextlib
 import os
 import queue
 import selectors
@@ -13,9 +12,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from reconvene import log
 from reconvene.agent.streams import Sink, Stream
-from reconvene.membership.wording import printable
-from reconvene.processes.console import STDERR, STDOUT
+from reconvene.console import STDERR, STDOUT
+from reconvene.text import printable
 
 CHUNK = 1024 * 1024
 # Bounds the flush of a pipe that a stray process keeps filling. One read empties a full pipe.
@@ -79,7 +79,7 @@ class Output:
         def flush() -> None:
             for stream in streams:
                 self._flush(stream)
-            with contextlib.suppress(RuntimeError):  # The loop has ended meanwhile.
+            with log.suppress(RuntimeError):  # The loop has ended meanwhile.
                 loop.call_soon_threadsafe(done.set)
 
         self._later(flush)
@@ -87,7 +87,7 @@ class Output:
 
     def _later(self, task: Callable[[], object]) -> None:
         self._tasks.put(task)
-        with contextlib.suppress(BlockingIOError):
+        with log.suppress(BlockingIOError):
             os.write(self._wake, b".")
 
     def _run(self) -> None:
@@ -109,7 +109,8 @@ class Output:
     def _read(self, stream: Stream) -> bool:
         try:
             data = os.read(self._streams[stream], CHUNK)
-        except BlockingIOError:
+        except BlockingIOError as error:
+            log.swallowed(error)
             return False
         stream.feed(data) if data else self._remove(stream)
         return bool(data)

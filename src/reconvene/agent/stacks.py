@@ -1,18 +1,19 @@
 """Where this node's workers stand."""
 
 import asyncio
-import contextlib
 import socket
 import subprocess
 from collections.abc import Collection, Sequence
 
 import msgspec
 
-from reconvene.agent import commands, failures
+from reconvene import log
+from reconvene.agent import failures, subprocesses
 from reconvene.agent.worker import Worker
-from reconvene.membership import sightings
-from reconvene.membership.sightings import Doing, Sighting
-from reconvene.processes import python_calling
+from reconvene.diagnosis import stack_dump
+from reconvene.ipc.commands import python_command
+from reconvene.membership import stack_groups
+from reconvene.membership.stack_groups import RankActivity, StackGroup
 
 DEADLINE = 10.0
 MAX_ANSWER = 1024 * 1024
@@ -32,8 +33,11 @@ async def glimpse(workers: Sequence[Worker]) -> dict[Worker, Glimpse]:
     found = dict.fromkeys(workers, Glimpse(trouble=f"it could not be read within {DEADLINE:g} s"))
     if not workers:
         return found
-    command = [*python_calling("reconvene.processes.spy", "main()"), *(str(each.pid) for each in workers)]
-    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+    command = [
+        *python_command(stack_dump.main),
+        *(str(each.pid) for each in workers),
+    ]
+    with log.suppress(OSError, ValueError, msgspec.DecodeError):
         spy = await asyncio.create_subprocess_exec(
             *command,
             stdin=subprocess.DEVNULL,
@@ -43,14 +47,14 @@ async def glimpse(workers: Sequence[Worker]) -> dict[Worker, Glimpse]:
             limit=MAX_ANSWER,
         )
         assert spy.stdout
-        async with commands.deadline(spy, DEADLINE):
+        async with subprocesses.deadline(spy, DEADLINE):
             for worker in workers:
                 found[worker] = msgspec.json.decode(await spy.stdout.readline(), type=Glimpse)
             await spy.wait()
     return found
 
 
-async def sight(workers: Collection[Worker]) -> tuple[Sighting, ...]:
+async def sight(workers: Collection[Worker]) -> tuple[StackGroup, ...]:
     """Without those that have failed, or lost a peer and said so."""
     glimpses = await glimpse([worker for worker in workers if worker.alive])
     seen = []
@@ -58,22 +62,22 @@ async def sight(workers: Collection[Worker]) -> tuple[Sighting, ...]:
         has_failed = (
             worker.status and worker.status.broken if worker.alive else worker.child.exit_code.result()
         )
-        if not has_failed and not failures.is_symptom(worker.slate.trace):
+        if not has_failed and not failures.is_symptom(worker.status_file.trace):
             look = glimpses[worker] if worker.alive else Glimpse()
             doing, stack = _doing(worker, look)
-            holds_gil = look.holds_gil and doing is Doing.BUSY
+            holds_gil = look.holds_gil and doing is RankActivity.BUSY
             where = (socket.gethostname(), worker.local_rank, worker.child.pid)
-            seen.append(Sighting((worker.rank,), doing, stack, *where, holds_gil))
-    return sightings.at_most(sightings.MAX_PER_NODE, sightings.fold(seen))
+            seen.append(StackGroup((worker.rank,), doing, stack, *where, holds_gil))
+    return stack_groups.at_most(stack_groups.MAX_PER_NODE, stack_groups.fold(seen))
 
 
-def _doing(worker: Worker, look: Glimpse) -> tuple[Doing, str]:
+def _doing(worker: Worker, look: Glimpse) -> tuple[RankActivity, str]:
     if not worker.alive:
-        return Doing.EXITED, ""
-    if (trace := worker.slate.trace or worker.slate.pending) and not failures.is_symptom(trace):
-        return Doing.RAISED, failures.shortened(trace)
+        return RankActivity.EXITED, ""
+    if (trace := worker.status_file.trace or worker.status_file.pending) and not failures.is_symptom(trace):
+        return RankActivity.RAISED, failures.shortened(trace)
     if look.is_stopped:
-        return Doing.FROZEN, look.stack
+        return RankActivity.FROZEN, look.stack
     if look.trouble:
-        return Doing.UNSEEN, look.trouble
-    return Doing.WAITING if look.is_waiting else Doing.BUSY, look.stack
+        return RankActivity.UNSEEN, look.trouble
+    return RankActivity.WAITING if look.is_waiting else RankActivity.BUSY, look.stack

@@ -1,14 +1,13 @@
 """Ending workers: a signal, a grace, then SIGKILL."""
 
 import asyncio
-import contextlib
 import signal
 from collections.abc import Callable, Sequence
 
-from reconvene.agent.children import Keeper
+from reconvene import log
+from reconvene.agent.children import Reaper
 from reconvene.agent.worker import Worker
-from reconvene.membership.model import signal_name
-from reconvene.membership.wording import some
+from reconvene.text import short_list, signal_name
 
 # A process in an uninterruptible wait outlasts even SIGKILL.
 KILL_DEADLINE = 10.0
@@ -20,13 +19,13 @@ GROUP_POLL = 0.005
 class Stopping:
     """The grace is for each worker's whole group, as a shell wrapper ends before its script does."""
 
-    def __init__(self, workers: Sequence[Worker], keeper: Keeper, say: Callable[[str], None]) -> None:
+    def __init__(self, workers: Sequence[Worker], reaper: Reaper, say: Callable[[str], None]) -> None:
         self._say = say
         self._left = [worker for worker in workers if worker.alive]
         orphaned = [w for w in workers if not w.alive and w.child.exit_code.result()]
         if orphaned := [worker for worker in orphaned if worker.child.signal_group(0)]:
             # The number of a group that has ended may be another job's by now.
-            ours = keeper.process_groups()
+            ours = reaper.process_groups()
             self._left += [worker for worker in orphaned if worker.child.pid in ours]
 
     def signal(self, signum: int, *, but: Sequence[Worker] = ()) -> None:
@@ -46,7 +45,7 @@ class Stopping:
             await self._ended(KILL_DEADLINE)
 
     async def _ended(self, within: float) -> bool:
-        with contextlib.suppress(TimeoutError):
+        with log.suppress(TimeoutError):
             async with asyncio.timeout(within):
                 while True:
                     self._left = [worker for worker in self._left if worker.child.signal_group(0)]
@@ -56,4 +55,4 @@ class Stopping:
         return not self._left
 
     def _living(self) -> str:
-        return f"rank {some([worker.rank for worker in self._left])}"
+        return f"rank {short_list([worker.rank for worker in self._left])}"

@@ -6,20 +6,20 @@ import signal
 from collections.abc import Callable
 
 from reconvene.agent.output import Output
-from reconvene.agent.starter import Starter
+from reconvene.agent.spawner import Spawner
 from reconvene.agent.stopping import KILL_DEADLINE
 from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.streams import Stream
 from reconvene.agent.worker import Process
-from reconvene.membership.model import STORE_RANK, Assignment, Store
+from reconvene.membership.model import STORE_RANK, Assignment, StoreAddress
 
 
 class StoreProcess:
     def __init__(
-        self, socket: StoreSocket, starter: Starter, output: Output, watch: Callable[[Process], object]
+        self, socket: StoreSocket, spawner: Spawner, output: Output, watch: Callable[[Process], object]
     ) -> None:
         self._socket = socket
-        self._starter = starter
+        self._spawner = spawner
         self._output = output
         self._watch = watch
         self.process: Process | None = None
@@ -29,7 +29,7 @@ class StoreProcess:
     def pids(self) -> list[int]:
         return [self.process.child.pid] if self.process else []
 
-    async def prepare(self, attempt: int, *, wanted: bool) -> Store | None:
+    async def prepare(self, attempt: int, *, wanted: bool) -> StoreAddress | None:
         if not wanted or (self.process and not self.process.alive):
             self.end()
         if not wanted:
@@ -39,7 +39,7 @@ class StoreProcess:
             stderr = Stream()
             pipe = self._output.pipe_to(stderr)
             try:
-                child = await self._starter.start_store(self._socket.listener, pipe)
+                child = await self._spawner.start_store(self._socket.listener, pipe)
             finally:
                 os.close(pipe)
             self.process = Process(STORE_RANK, STORE_RANK, attempt, child, stderr)

@@ -1,17 +1,18 @@
 """The socket of each generation's store: bound here once, then handed over, so no one can take its port."""
 
-import contextlib
 import importlib.util
 import re
 import socket
 
+from reconvene import log
+from reconvene._compat.torch import releases
 from reconvene.agent.config import Command, Config, Form
+from reconvene.constants import LOOPBACK
 from reconvene.errors import LauncherError, UsageError
-from reconvene.membership.model import LOOPBACK, Store
-from reconvene.processes import releases
-from reconvene.processes.store import NO_LINGER
-from reconvene.wire import addresses
-from reconvene.wire.addresses import Endpoint
+from reconvene.forkserver.store import NO_LINGER
+from reconvene.membership.model import StoreAddress
+from reconvene.net import addresses
+from reconvene.net.addresses import Endpoint
 
 MAX_SCRIPT = 4 * 1024 * 1024
 
@@ -28,12 +29,12 @@ class StoreSocket:
         if config.master and config.master.port:
             self._take_master_port(config.master, config.command)
 
-    def reserve(self) -> Store:
+    def reserve(self) -> StoreAddress:
         try:
             self._socket = self._socket or self._bind(0)
         except OSError as error:
             raise LauncherError(f"cannot open a port for the store: {error.strerror}") from None
-        return Store(self._socket.getsockname()[1], self.served)
+        return StoreAddress(self._socket.getsockname()[1], self.served)
 
     @property
     def listener(self) -> socket.socket:
@@ -79,6 +80,6 @@ class StoreSocket:
 def _text_of(command: Command) -> str:
     text = " ".join(command.arguments)
     if command.form in (Form.SCRIPT, Form.RUN_PATH):
-        with contextlib.suppress(OSError), open(command.target, errors="replace") as file:
+        with log.suppress(OSError), open(command.target, errors="replace") as file:
             text += "\n" + file.read(MAX_SCRIPT)
     return text

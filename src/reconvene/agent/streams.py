@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from reconvene import log
+
 # An unfinished line waits for its end, so that ranks do not mix within a line. A prompt or a
 # progress bar shows once its writer pauses.
 PAUSE = 0.1
@@ -31,7 +33,8 @@ class Sink:
             while rest:
                 try:
                     rest = rest[os.write(self._descriptor, rest) :]
-                except BlockingIOError:
+                except BlockingIOError as error:
+                    log.swallowed(error)
                     writable = select.poll()
                     writable.register(self._descriptor, select.POLLOUT)
                     writable.poll()

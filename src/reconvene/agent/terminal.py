@@ -5,7 +5,8 @@ import os
 import termios
 from collections.abc import Iterator
 
-from reconvene.processes.console import STDOUT
+from reconvene import log
+from reconvene.console import STDOUT
 
 
 @contextlib.contextmanager
@@ -15,12 +16,13 @@ def terminal_restored() -> Iterator[None]:
         yield
     finally:
         if settings and _in_foreground():
-            with contextlib.suppress(termios.error):
+            with log.suppress(termios.error):
                 termios.tcsetattr(STDOUT, termios.TCSANOW, settings)
 
 
 def _in_foreground() -> bool:
     try:
         return os.tcgetpgrp(STDOUT) == os.getpgrp()
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return False

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from reconvene.agent.children import Child
 from reconvene.agent.logs import AttemptLogs
-from reconvene.agent.slates import Slate
 from reconvene.agent.streams import Stream
-from reconvene.agent.switchboard import Line
+from reconvene.agent.worker_server import WorkerConnection
+from reconvene.ipc.status_reader import StatusReader
+from reconvene.ipc.worker_protocol import WorkerPhase, WorkerRole, WorkerStatus
 from reconvene.membership.events import Keep
-from reconvene.membership.model import Roll, Stage
-from reconvene.processes.status import Duty, Phase, Status
+from reconvene.membership.model import LoopStage, WorkerSummary
 
 _STAGES = {
-    Phase.INSIDE: Stage.INSIDE,
-    Phase.FINISHED: Stage.FINISHED,
-    Phase.STOPPED: Stage.STOPPED,
-    Phase.SAVED: Stage.SAVED,
+    WorkerPhase.INSIDE: LoopStage.INSIDE,
+    WorkerPhase.FINISHED: LoopStage.FINISHED,
+    WorkerPhase.STOPPED: LoopStage.STOPPED,
+    WorkerPhase.SAVED: LoopStage.SAVED,
 }
 
 
@@ -43,15 +43,15 @@ class Process:
 
 @dataclass(eq=False, kw_only=True)
 class Worker(Process):
-    line: Line
+    line: WorkerConnection
     logs: AttemptLogs
-    slate: Slate
+    status_file: StatusReader
     stdout: Stream | None
     generation: int = 0
     """The last that it was given a place in."""
     alone: bool = False
     """It was told to go to the elastic function on its own."""
-    status: Status | None = None
+    status: WorkerStatus | None = None
     last_saves: int = 0
     """How many it has been ordered to make."""
     was_signalled: bool = False
@@ -70,12 +70,12 @@ class Worker(Process):
         return self.status is not None and self.status.raised
 
     @property
-    def duty(self) -> Duty | None:
-        return self.status.duty if self.status else None
+    def role(self) -> WorkerRole | None:
+        return self.status.role if self.status else None
 
     @property
     def is_expendable(self) -> bool:
-        return self.status is not None and self.duty is Duty.SERVANT and self.status.progressed
+        return self.status is not None and self.role is WorkerRole.HELPER and self.status.progressed
 
     @property
     def has_succeeded(self) -> bool:
@@ -83,7 +83,7 @@ class Worker(Process):
 
     @property
     def has_concluded(self) -> bool:
-        return self.duty is Duty.LEADER and self.has_succeeded
+        return self.role is WorkerRole.LEADER and self.has_succeeded
 
     @property
     def has_completed(self) -> bool:
@@ -103,16 +103,23 @@ class Worker(Process):
     @property
     def is_parked(self) -> bool:
         """It waits for orders, so one to exit is heard."""
-        waits = self.status is not None and self.status.phase in (Phase.WAITING, Phase.STOPPED, Phase.SAVED)
-        return waits or self.duty is Duty.SERVANT
+        waits = self.status is not None and self.status.phase in (
+            WorkerPhase.WAITING,
+            WorkerPhase.STOPPED,
+            WorkerPhase.SAVED,
+        )
+        return waits or self.role is WorkerRole.HELPER
 
     @property
     def at_gate(self) -> bool:
-        return self.status is not None and self.status.phase is Phase.GATE and not self.alone
+        return self.status is not None and self.status.phase is WorkerPhase.INITIALIZING and not self.alone
 
     @property
     def is_in_function(self) -> bool:
-        return self.status is not None and self.status.phase not in (Phase.GATE, Phase.OUTSIDE)
+        return self.status is not None and self.status.phase not in (
+            WorkerPhase.INITIALIZING,
+            WorkerPhase.OUTSIDE,
+        )
 
     @property
     def is_healable(self) -> bool:
@@ -121,29 +128,31 @@ class Worker(Process):
     def is_kept(self, keep: Keep) -> bool:
         if keep is Keep.NONE or not self.alive:
             return False
-        if self.duty is Duty.SERVANT or (self.alone and not self.generation):
+        if self.role is WorkerRole.HELPER or (self.alone and not self.generation):
             return keep is Keep.ALL and (self.status is None or self.status.recovers)
         return self.status is not None and self.status.recovers
 
 
-def call_roll(
+def summarize(
     workers: Collection[Worker], generation: int | None, *, concluded: bool, completed: bool
-) -> Roll:
+) -> WorkerSummary:
     """`generation` is the one that runs, if any."""
     living = [worker for worker in workers if worker.alive and not worker.dismissed]
     working = [worker for worker in workers if worker.generation == generation]
     current = [w.status for w in working if w.status and w.status.generation == generation and w.alive]
     all_current = bool(current) and len(current) == len(working)
-    return Roll(
-        declared=any(worker.duty is Duty.PEER for worker in living),
-        holds_state=any(w.is_healable and w.generation and w.duty is not Duty.SERVANT for w in living),
+    return WorkerSummary(
+        declared=any(worker.role is WorkerRole.PEER for worker in living),
+        holds_state=any(w.is_healable and w.generation and w.role is not WorkerRole.HELPER for w in living),
         ready=tuple(sorted(w.local_rank for w in living if w.is_healable and not w.is_placed)),
         awaited=() if generation else tuple(sorted(w.rank for w in living if w.is_placed)),
-        stage=min(_STAGES.get(s.phase, Stage.OUTSIDE) for s in current) if all_current else Stage.OUTSIDE,
+        stage=min(_STAGES.get(s.phase, LoopStage.OUTSIDE) for s in current)
+        if all_current
+        else LoopStage.OUTSIDE,
         finishes=min(status.finishes for status in current) if all_current else 0,
         failing=any(worker.has_raised for worker in workers if not worker.reported),
         progressed=any(status.progressed for status in current),
-        notice=next((w.status.notice for w in living if w.status and w.status.notice), ""),
+        announcement=next((w.status.announcement for w in living if w.status and w.status.announcement), ""),
         concluded=concluded,
         completed=completed,
     )

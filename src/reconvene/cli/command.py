@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
 
+from reconvene import log
 from reconvene.agent.config import Command, Form
 from reconvene.errors import UsageError
 
@@ -71,7 +72,8 @@ def _problem_with_first_line(path: str) -> str | None:
     try:
         with open(path, "rb") as file:
             start = file.read(256)
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return None  # A program can be executable without being readable.
     if not start.startswith(b"#!"):
         return None if b"\0" in start else "its first line must name its interpreter, as in #!/bin/sh"

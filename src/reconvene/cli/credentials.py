@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from reconvene.agent.config import TOKEN_VARIABLE
 from reconvene.errors import UsageError
-from reconvene.wire.handshake import Credentials, Tls, load_tls
-from reconvene.wire.text import as_utf8
+from reconvene.net.handshake import Credentials, Tls, load_tls
+from reconvene.net.text import as_utf8
 
 MAX_SECRET = 4096
 

@@ -14,24 +14,24 @@ import msgspec
 from msgspec.structs import replace
 from rich.table import Table
 
-from reconvene.agent import single
+from reconvene.agent import foreground
 from reconvene.agent.config import Config
 from reconvene.cli import grammar, over_ssh
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.run import configure_here, lists_hosts
-from reconvene.clusters import conductor
-from reconvene.clusters.console import Console
+from reconvene.diagnosis.terminal import show, text
 from reconvene.doctor import endpoint, findings
 from reconvene.doctor.findings import Finding, Grade
 from reconvene.errors import NEVER_FORMED, UsageError
-from reconvene.membership.wording import count
-from reconvene.processes import MAILBOX_VARIABLE
-from reconvene.report.terminal import show, text
+from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.ssh import driver
+from reconvene.ssh.merged_output import MergedOutput
+from reconvene.text import count
 
 UNWELL = 1
 JOIN_TIMEOUT = 120
 SUBJECTS = ("names", "ports", "job", "interfaces", "limits", "versions", "devices", "links", "all-reduce")
-BLURB = grammar.Blurb(
+BLURB = grammar.CommandHelp(
     "doctor",
     "Check that a job with these flags could run. Start it on every node, as you would the job.",
     "SCRIPT is not run, only compared between the nodes.",
@@ -77,7 +77,7 @@ def doctor(argv: Sequence[str]) -> int:
 def _over_ssh(argv: list[str], mailbox: str) -> int:
     plan = over_ssh.plan(argv)
     mission = dataclasses.replace(plan.mission, mailbox={}, job_id=_apart(plan.mission.job_id))
-    return conductor.conduct(dataclasses.replace(plan, mission=mission, mailbox=mailbox), Console()).status
+    return driver.drive(dataclasses.replace(plan, mission=mission, mailbox=mailbox), MergedOutput()).status
 
 
 def _on_this_node(argv: list[str], mailbox: str) -> tuple[list[Finding], int, bool]:
@@ -96,13 +96,13 @@ def _on_this_node(argv: list[str], mailbox: str) -> tuple[list[Finding], int, bo
     elif any(each.grade is Grade.ERROR for each in found):
         return found, 0, True
     os.environ[MAILBOX_VARIABLE] = mailbox
-    return found, single.run(config, single.Hooks()), not config.host_order
+    return found, foreground.run(config, foreground.Hooks()), not config.host_order
 
 
 def _kept_apart(config: Config) -> Config:
     meeting = config.rendezvous
-    terms = replace(meeting.terms, job_id=_apart(meeting.terms.job_id))
-    return dataclasses.replace(config, rendezvous=dataclasses.replace(meeting, terms=terms))
+    policy = replace(meeting.policy, job_id=_apart(meeting.policy.job_id))
+    return dataclasses.replace(config, rendezvous=dataclasses.replace(meeting, policy=policy))
 
 
 def _apart(job_id: str) -> str:

@@ -9,10 +9,10 @@ from reconvene.agent.config import ETCD_PASSWORD_VARIABLE
 from reconvene.cli import values
 from reconvene.cli.credentials import read_secret, tls_files
 from reconvene.cli.grammar import checked
-from reconvene.control.config import Etcd
 from reconvene.errors import UsageError
-from reconvene.wire.addresses import Endpoint, parse_endpoint
-from reconvene.wire.handshake import refuse_passphrase
+from reconvene.net.addresses import Endpoint, parse_endpoint
+from reconvene.net.handshake import refuse_passphrase
+from reconvene.rendezvous.config import Etcd
 
 BACKENDS = ("etcd", "etcd-v2")
 PORT = 2379

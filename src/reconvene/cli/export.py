@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from reconvene._compat.torch import releases
 from reconvene.cli.grammar import Parser
 from reconvene.errors import UsageError
-from reconvene.membership.wording import count, printable
-from reconvene.processes import releases
+from reconvene.text import count, printable
 
 SAFETENSORS = ".safetensors"
 TORCH = (".pt", ".pth", ".bin")

@@ -3,7 +3,7 @@
 from reconvene.agent.config import NumaMode
 from reconvene.cli import values
 from reconvene.cli.grammar import Flag
-from reconvene.wire.addresses import parse_host, parse_port
+from reconvene.net.addresses import parse_host, parse_port
 
 NO_EFFECT = "accepted, but has no effect"
 

@@ -38,7 +38,7 @@ class Flag:
 
 
 @dataclass(frozen=True)
-class Blurb:
+class CommandHelp:
     """What --help says besides the flags."""
 
     command: str
@@ -47,7 +47,7 @@ class Blurb:
     operands: str = "SCRIPT [arguments]"
 
 
-RUN = Blurb(
+RUN = CommandHelp(
     "run",
     "Start a training job, as torchrun does.",
     "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
@@ -73,7 +73,7 @@ def parse(
     variables: Mapping[str, str],
     *,
     defaults: bool = True,
-    blurb: Blurb = RUN,
+    blurb: CommandHelp = RUN,
 ) -> tuple[argparse.Namespace, list[str]]:
     """Each flag's value, and the script with its arguments. Without `defaults`, an open flag is None."""
     typed, command = read(flags, argv, blurb)
@@ -92,7 +92,9 @@ def parse(
     return options, command
 
 
-def read(flags: Sequence[Flag], argv: Sequence[str], blurb: Blurb) -> tuple[argparse.Namespace, list[str]]:
+def read(
+    flags: Sequence[Flag], argv: Sequence[str], blurb: CommandHelp
+) -> tuple[argparse.Namespace, list[str]]:
     """Each flag's text as typed, and the script with its arguments, which argparse never sees."""
     ours, command = _split(flags, list(argv))
     return _parser(flags, blurb).parse_args(ours), command
@@ -104,7 +106,7 @@ def words_for(flag: Flag, typed: str | list[str] | None) -> list[str]:
     return [f"--{flag.name}={text}" if flag.metavar else f"--{flag.name}" for text in texts]
 
 
-def _parser(flags: Sequence[Flag], blurb: Blurb) -> argparse.ArgumentParser:
+def _parser(flags: Sequence[Flag], blurb: CommandHelp) -> argparse.ArgumentParser:
     usage = f"%(prog)s [flags] {blurb.operands}"
     parser = Parser(f"reconvene {blurb.command}", usage, blurb.description, blurb.epilog)
     for flag in flags:

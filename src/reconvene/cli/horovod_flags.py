@@ -8,7 +8,7 @@ from typing import TypeVar
 from reconvene.cli import values
 from reconvene.cli.grammar import Parser, checked
 from reconvene.errors import UsageError
-from reconvene.wire.addresses import parse_port
+from reconvene.net.addresses import parse_port
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""`reconvene horovodrun`: a conductor and its agents, with Horovod's prefixes and variables."""
+"""`reconvene horovodrun`: a driver and its agents, with Horovod's prefixes and variables."""
 
 import argparse
 import base64
@@ -13,16 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from reconvene import __version__, horovod
+from reconvene._compat.linux import PR_SET_PDEATHSIG, prctl
 from reconvene.agent.config import DEFAULT_SIGNALS
-from reconvene.cli import horovod_flags, over_ssh, values
-from reconvene.clusters import hosts
-from reconvene.clusters.conductor import Plan, conduct
-from reconvene.clusters.console import Console
-from reconvene.clusters.placement import Limits
+from reconvene.cli import horovod_flags, over_ssh
+from reconvene.constants import MAX_NODES, UNLIMITED_RESTARTS
 from reconvene.errors import UsageError
-from reconvene.membership.model import UNLIMITED_RESTARTS
-from reconvene.processes import MAILBOX_VARIABLE
-from reconvene.processes.parent import PR_SET_PDEATHSIG, prctl
+from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.ssh import hosts
+from reconvene.ssh.driver import DriverPlan, drive
+from reconvene.ssh.merged_output import MergedOutput
+from reconvene.ssh.placement import Limits
 
 GRACE = 5.0
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
@@ -37,8 +37,8 @@ def horovodrun(argv: Sequence[str]) -> int:
         return 0
     plan = _plan(options)
     digits = len(str((options.max_np or options.num_proc) - 1))
-    console = Console(timestamps=options.timestamps, folder=options.output_filename, digits=digits)
-    ending = conduct(plan, console)
+    console = MergedOutput(timestamps=options.timestamps, folder=options.output_filename, digits=digits)
+    ending = drive(plan, console)
     return 1 if ending.status and ending.is_the_jobs else ending.status
 
 
@@ -50,7 +50,7 @@ def for_a_caller() -> None:
     sys.exit(main(["horovodrun", *sys.argv[1:]]))
 
 
-def _plan(options: argparse.Namespace) -> Plan:
+def _plan(options: argparse.Namespace) -> DriverPlan:
     assigned = list(itertools.takewhile(_ASSIGNMENT.match, options.command))
     command = options.command[len(assigned) :]
     if options.num_proc is None or not command:
@@ -59,23 +59,23 @@ def _plan(options: argparse.Namespace) -> Plan:
     listed = over_ssh.listed_hosts(options) or ({} if discovery else {"localhost": options.num_proc})
     is_elastic = bool(discovery or options.min_np)
     limits = _limits(options, listed, is_elastic)
-    count = values.MAX_NODES if discovery else len(listed)
+    count = MAX_NODES if discovery else len(listed)
     flags = [f"--shutdown-timeout={GRACE}", f"--rdzv-conf=join_timeout={options.elastic_timeout}"]
     flags += ["--tee=3", f"--log-dir={os.devnull}"]
-    terms: dict[str, object] = {}
+    policy: dict[str, object] = {}
     if is_elastic:
         flags += [f"--max-restarts={UNLIMITED_RESTARTS}", f"--min-workers={limits.least_slots}"]
-        terms = {"least_workers": limits.least_slots, "founding_workers": limits.first_slots}
-        terms |= {"max_resets": options.reset_limit, "needs_survivor": True}
+        policy = {"least_workers": limits.least_slots, "founding_workers": limits.first_slots}
+        policy |= {"max_resets": options.reset_limit, "needs_survivor": True}
     mailbox = os.environ.get(MAILBOX_VARIABLE) if horovod.CALL_RUNNER in options.command else None
-    return Plan(
+    return DriverPlan(
         mission=over_ssh.mission(
             [*flags, *_as_a_script(command)],
             _variables(options, is_elastic, dict(word.split("=", 1) for word in assigned)),
             (1 if is_elastic else count, count),
-            terms=terms,
+            policy=policy,
             # --elastic-timeout is for slots that are missing, and not for hosts that are slow to start.
-            timings={"arrival": options.start_timeout, "loading": PATIENCE, "parting": PATIENCE},
+            timeouts={"arrival": options.start_timeout, "loading": PATIENCE, "parting": PATIENCE},
             horovod=True,
             interfaces=[
                 name for text in options.network_interfaces or () for name in text.split(",") if name
@@ -111,7 +111,7 @@ def _limits(options: argparse.Namespace, listed: hosts.Hosts, is_elastic: bool) 
 
 
 def _cool_down(given: Sequence[float] | None) -> tuple[float, float]:
-    low, high = given or Plan.cool_down
+    low, high = given or DriverPlan.cool_down
     if not 1 <= low <= high <= 3600:
         raise UsageError(f"--blacklist-cooldown-range {low:g} {high:g}: expected 1 <= LOW <= HIGH <= 3600")
     return low, high

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from reconvene import __version__
+from reconvene import __version__, log
 from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError, signal_status
 
 HELP = """\
@@ -41,13 +41,14 @@ def main(argv: list[str] | None = None) -> int:
     except (UsageError, LauncherError, OSError) as error:
         _complain(str(error))
         return USAGE if isinstance(error, UsageError) else LAUNCHER_FAILED
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
+        log.swallowed(error)
         return signal_status(signal.SIGINT)
 
 
 def _be_init() -> int | None:
     """None in the child that is to carry out the command."""
-    from reconvene.processes.init import fork_command
+    from reconvene.cli.init_process import fork_command
 
     exit_code = fork_command()
     if exit_code is None or exit_code >= 0:
@@ -57,7 +58,7 @@ def _be_init() -> int | None:
 
 
 def _complain(text: str) -> None:
-    from reconvene.clusters.kubernetes import leave_termination_message
+    from reconvene.schedulers.kubernetes import leave_termination_message
 
     print(f"reconvene: {text}", file=sys.stderr)
     leave_termination_message(text)

@@ -13,9 +13,9 @@ from reconvene.cli import etcd, grammar, rendezvous, values
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.grammar import Flag, checked
 from reconvene.cli.run import shutdown_timeout
-from reconvene.clusters import kubernetes, manifests
+from reconvene.constants import MAX_WORKERS
 from reconvene.errors import UsageError
-from reconvene.membership.model import MAX_WORKERS
+from reconvene.schedulers import kubernetes, manifests
 
 # Leaves room for the longest suffix, a TrainJob's, within the 63 characters of a host's name.
 MAX_NAME = 45
@@ -78,7 +78,7 @@ REFUSED = (
 )
 TAKEN_OVER = ("nnodes", "nproc-per-node", "health-port")
 _IN_THE_OPEN = "would stand in every pod's description; mount a file with --secret, and give password_file="
-BLURB = grammar.Blurb(
+BLURB = grammar.CommandHelp(
     "manifest",
     "Write the YAML that runs a job on Kubernetes, for `kubectl apply -f -`.",
     "The flags from --nnodes on are those of `reconvene run`. SCRIPT is a path in the image.",

@@ -9,26 +9,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reconvene.agent.config import TOKEN_VARIABLE
-from reconvene.cli import etcd, grammar, values
+from reconvene.cli import etcd, grammar
 from reconvene.cli.command import working_folder
 from reconvene.cli.credentials import credentials
 from reconvene.cli.flags import FLAGS
-from reconvene.cli.rendezvous import timings
+from reconvene.cli.rendezvous import timeouts
 from reconvene.cli.run import shutdown_timeout, signals_to_handle
-from reconvene.clusters import hosts
-from reconvene.clusters.conductor import Plan, conduct
-from reconvene.clusters.console import Console
-from reconvene.clusters.mission import Mission
-from reconvene.clusters.placement import Limits
+from reconvene.constants import DEFAULT_JOB_ID, MAX_NODES
 from reconvene.errors import UsageError
-from reconvene.membership.model import DEFAULT_JOB_ID
+from reconvene.ssh import hosts
+from reconvene.ssh.driver import DriverPlan, drive
+from reconvene.ssh.merged_output import MergedOutput
+from reconvene.ssh.placement import Limits
+from reconvene.ssh.protocol import RemoteSpec
 
 
 def run_on_hosts(argv: Sequence[str]) -> int:
-    return conduct(plan(argv), Console()).status
+    return drive(plan(argv), MergedOutput()).status
 
 
-def plan(argv: Sequence[str]) -> Plan:
+def plan(argv: Sequence[str]) -> DriverPlan:
     flags = [dataclasses.replace(flag, default=None) if flag.name == "nnodes" else flag for flag in FLAGS]
     options, words = grammar.parse(flags, argv, os.environ)
     if not words:
@@ -40,21 +40,21 @@ def plan(argv: Sequence[str]) -> Plan:
     if options.rdzv_backend in etcd.BACKENDS and not options.rdzv_endpoint:
         raise UsageError(f"--rdzv-backend={options.rdzv_backend} needs --rdzv-endpoint")
     listed = listed_hosts(options)
-    everyone = (1, values.MAX_NODES) if options.host_discovery_script else (len(listed), len(listed))
+    everyone = (1, MAX_NODES) if options.host_discovery_script else (len(listed), len(listed))
     low, high = options.nnodes or everyone
     if listed and len(listed) < low:
         raise UsageError(f"--nnodes asks for at least {low} hosts, but {len(listed)} are listed")
     token = credentials(options, os.environ).token
     if options.host_discovery_script and high == 1:
         raise UsageError("--host-discovery-script needs room for more than one host in --nnodes")
-    return Plan(
+    return DriverPlan(
         mission=mission(
             argv,
             os.environ,
             (low, high),
             job_id="" if options.rdzv_id == DEFAULT_JOB_ID else options.rdzv_id,
             token=os.fsdecode(token),
-            conductor=options.local_addr or "",
+            driver=options.local_addr or "",
         ),
         listed=dict(list(listed.items())[:1]) if high == 1 else listed,
         discovery=options.host_discovery_script,
@@ -64,7 +64,7 @@ def plan(argv: Sequence[str]) -> Plan:
         needs_directory=high > 1 and not options.rdzv_endpoint,
         ssh=ssh_command(options),
         start_timeout=options.start_timeout,
-        join_timeout=timings(options.rdzv_conf, static=False).join,
+        join_timeout=timeouts(options.rdzv_conf, static=False).join,
         grace=shutdown_timeout(options, os.environ),
         signals=signals_to_handle(options.signals_to_handle, []),
         checkpoint_signal=options.checkpoint_signal,
@@ -104,7 +104,7 @@ def mission(
     job_id: str = "",
     token: str = "",
     **rest: Any,
-) -> Mission:
+) -> RemoteSpec:
     variables = {name: value for name, value in variables.items() if name != TOKEN_VARIABLE}
     token, job_id = token or secrets.token_hex(32), job_id or str(uuid.uuid4())
-    return Mission(list(argv), variables, working_folder(), token, job_id, nnodes, **rest)
+    return RemoteSpec(list(argv), variables, working_folder(), token, job_id, nnodes, **rest)

@@ -9,12 +9,13 @@ from typing import TypeVar
 from reconvene.cli import etcd, values
 from reconvene.cli.credentials import credentials
 from reconvene.cli.grammar import checked
-from reconvene.control.config import Rendezvous
+from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID, HEARTBEAT
 from reconvene.errors import UsageError
-from reconvene.membership.model import DEFAULT_JOB_ID, DEFAULT_SILENCE, HEARTBEAT, Terms, Timings
-from reconvene.membership.wording import count
-from reconvene.wire.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
-from reconvene.wire.handshake import Credentials
+from reconvene.membership.model import JobPolicy, Timeouts
+from reconvene.net.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
+from reconvene.net.handshake import Credentials
+from reconvene.rendezvous.config import Rendezvous
+from reconvene.text import count
 
 T = TypeVar("T")
 
@@ -41,14 +42,14 @@ def rendezvous(
     conf: dict[str, str] = options.rdzv_conf
     low, high = options.nnodes
     static = options.rdzv_backend == "static" and not options.standalone
-    times, secrets = timings(conf, static), credentials(options, variables)
-    terms = functools.partial(
-        Terms,
+    times, secrets = timeouts(conf, static), credentials(options, variables)
+    policy = functools.partial(
+        JobPolicy,
         max_restarts=options.max_restarts,
         fatal_exit_codes=options.fatal_exit_codes,
         max_backoff=options.max_backoff,
         min_workers=options.min_workers,
-        silence=_silence(conf),
+        heartbeat_timeout=_silence(conf),
     )
     on_etcd = options.rdzv_backend in etcd.BACKENDS
     if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS + etcd.KEYS * on_etcd]:
@@ -64,7 +65,7 @@ def rendezvous(
     if options.standalone and low > 1:
         raise UsageError(f"--standalone means one node, but --nnodes asks for at least {low}")
     if options.standalone or implicitly_alone:
-        return Rendezvous(terms(str(uuid.uuid4()), 1, 1), timings=times), None
+        return Rendezvous(policy(str(uuid.uuid4()), 1, 1), timeouts=times), None
 
     job_id = options.rdzv_id or DEFAULT_JOB_ID
     if on_etcd and high > 1:
@@ -72,15 +73,15 @@ def rendezvous(
         arbiter = etcd.etcd(options.rdzv_endpoint, conf, variables)
         _refuse_link_local(*(member.host for member in arbiter.members), options.local_addr)
         return Rendezvous(
-            terms=terms(job_id, low, high, arbitrated=True),
+            policy=policy(job_id, low, high, arbitrated=True),
             etcd=arbiter,
             local_address=options.local_addr,
-            timings=times,
+            timeouts=times,
             credentials=secrets,
         ), None
     endpoint = _static_endpoint(options) if static else _dynamic_endpoint(options, alone=high == 1)
     if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
-        return Rendezvous(terms(job_id, 1, 1), timings=times), endpoint if static else None
+        return Rendezvous(policy(job_id, 1, 1), timeouts=times), endpoint if static else None
     if endpoint.port == 0:
         raise UsageError(f"the other nodes cannot find the endpoint {endpoint}; give it a port")
     local_address = None if is_loopback(endpoint.host) else options.local_addr
@@ -91,19 +92,19 @@ def rendezvous(
         )
     remarks += _about_secrets(secrets)
     return Rendezvous(
-        terms=terms(job_id, high if static else low, high),
+        policy=policy(job_id, high if static else low, high),
         endpoint=endpoint,
         node_rank=options.node_rank if static else None,
         local_address=local_address,
         hosts_endpoint=_key(conf, "is_host", values.boolean),
-        timings=times,
+        timeouts=times,
         credentials=secrets,
     ), None
 
 
 def check_conf(conf: Mapping[str, str]) -> None:
     """For a job that is to run elsewhere."""
-    timings(conf, static=False)
+    timeouts(conf, static=False)
     _silence(conf)
     _key(conf, "is_host", values.boolean)
     _key(conf, "store_type", values.one_of("tcp"))
@@ -150,10 +151,10 @@ def _key(conf: Mapping[str, str], key: str, parse: Callable[[str], T]) -> T | No
     return checked(parse, f"--rdzv-conf {key}", conf[key]) if key in conf else None
 
 
-def timings(conf: Mapping[str, str], static: bool) -> Timings:
-    default = Timings()
+def timeouts(conf: Mapping[str, str], static: bool) -> Timeouts:
+    default = Timeouts()
     join, timeout = (_key(conf, key, values.positive_number) for key in ("join_timeout", "timeout"))
-    return Timings(
+    return Timeouts(
         join=join or timeout or (900.0 if static else default.join),
         last_call=_key(conf, "last_call_timeout", values.seconds),
         close=_key(conf, "close_timeout", values.positive_number) or default.close,
@@ -164,5 +165,5 @@ def _silence(conf: Mapping[str, str]) -> float:
     interval = _key(conf, "keep_alive_interval", values.positive_number)
     attempts = _key(conf, "keep_alive_max_attempt", values.positive_number)
     if not (interval or attempts):
-        return DEFAULT_SILENCE
+        return DEFAULT_HEARTBEAT_TIMEOUT
     return max((interval or TORCHRUN_KEEP_ALIVE[0]) * (attempts or TORCHRUN_KEEP_ALIVE[1]), 3 * HEARTBEAT)

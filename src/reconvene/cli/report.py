@@ -5,18 +5,19 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from reconvene import log
 from reconvene.cli.grammar import Parser
+from reconvene.diagnosis import event_log, timeline
+from reconvene.diagnosis.page import page
 from reconvene.errors import UsageError
-from reconvene.membership.wording import count, printable
-from reconvene.report import event_log, story
-from reconvene.report.page import page
+from reconvene.text import count, printable
 
 
 def report(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
     source = _find(options.log)
     header, events, unreadable = event_log.read(source)
-    told = story.tell(header, events)
+    told = timeline.build(header, events)
     told.unreadable = unreadable
     if options.output == "-":
         sys.stdout.buffer.write(page(told))
@@ -42,17 +43,20 @@ def _find(wanted: str | None) -> Path:
         return max(found, key=lambda each: each.stat().st_mtime)
     if wanted and path.exists() and path.suffix != ".py":
         return path
-    for each in reversed(event_log.shelved()):
+    for each in reversed(event_log.recent_logs()):
         if each.exists() and (not wanted or wanted in _names_of(each)):
             return each
     what = f"{wanted!r} is no event log, and no job with that id or script has" if wanted else "no job has"
-    raise UsageError(f"{what} left an event log in {event_log.shelf()}; give a log, or a job's --log-dir")
+    raise UsageError(
+        f"{what} left an event log in {event_log.state_directory()}; give a log, or a job's --log-dir"
+    )
 
 
 def _names_of(path: Path) -> tuple[str, ...]:
     try:
         header = event_log.read(path)[0]
-    except UsageError:
+    except UsageError as error:
+        log.swallowed(error)
         return ()
     return header.job, header.script, Path(header.script).name
 

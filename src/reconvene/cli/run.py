@@ -10,20 +10,21 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from reconvene.agent import single
+from reconvene.agent import foreground
 from reconvene.agent.config import Config, Form, Logs, NumaMode
 from reconvene.cli import grammar, values
 from reconvene.cli.command import command
 from reconvene.cli.completion import PRINT_COMPLETION, print_completion
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.rendezvous import rendezvous
-from reconvene.cli.scheduled import Surroundings, surroundings
+from reconvene.cli.scheduler_defaults import SchedulerEnv, scheduler_env
 from reconvene.cli.scheduler_hooks import scheduler_hooks
 from reconvene.cli.worker_count import worker_count
+from reconvene.console import STDERR, STDOUT
+from reconvene.constants import LOOPBACK
 from reconvene.errors import UsageError
-from reconvene.membership.model import LOOPBACK, Terms, Timings
-from reconvene.processes.console import STDERR, STDOUT
-from reconvene.wire.addresses import Endpoint
+from reconvene.membership.model import JobPolicy, Timeouts
+from reconvene.net.addresses import Endpoint
 
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 EXIT_BARRIER_VARIABLE = "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT"
@@ -40,12 +41,12 @@ def run(argv: Sequence[str]) -> int:
         return run_on_hosts(argv)
     around, config = configure_here(argv, given)
     with contextlib.ExitStack() as cleanup:
-        return single.run(config, scheduler_hooks(given, around, config, cleanup))
+        return foreground.run(config, scheduler_hooks(given, around, config, cleanup))
 
 
-def configure_here(argv: Sequence[str], given: argparse.Namespace) -> tuple[Surroundings, Config]:
+def configure_here(argv: Sequence[str], given: argparse.Namespace) -> tuple[SchedulerEnv, Config]:
     """With the defaults of whatever has started this process."""
-    around = surroundings(given, os.environ)
+    around = scheduler_env(given, os.environ)
     return around, around.adapt(configure(argv, {**os.environ, **around.variables(given)}))
 
 
@@ -59,17 +60,19 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
     remarks = _without_effect(options)
     to_run = command(words, options, variables)
     meeting, master = rendezvous(options, variables, remarks)
-    timings = replace(
-        meeting.timings,
+    timeouts = replace(
+        meeting.timeouts,
         grace=shutdown_timeout(options, variables),
         exit_barrier=_seconds(options.exit_barrier_timeout, EXIT_BARRIER_VARIABLE, variables),
     )
-    meeting = dataclasses.replace(meeting, timings=timings)
+    meeting = dataclasses.replace(meeting, timeouts=timeouts)
     workers = grammar.checked(worker_count, "--nproc-per-node", options.nproc_per_node)
-    if meeting.terms.max_nodes == 1 and options.min_workers > workers:
+    if meeting.policy.max_nodes == 1 and options.min_workers > workers:
         raise UsageError(f"--min-workers={options.min_workers} is more than the job's {workers}")
     if options.world_sizes:
-        meeting = dataclasses.replace(meeting, terms=_with_sizes(meeting.terms, options.world_sizes, workers))
+        meeting = dataclasses.replace(
+            meeting, policy=_with_sizes(meeting.policy, options.world_sizes, workers)
+        )
     if options.local_ranks_filter and min(options.local_ranks_filter) >= workers:
         remarks.append(f"--local-ranks-filter hides all output, as the local ranks here end at {workers - 1}")
     if workers > 1 and "OMP_NUM_THREADS" not in variables:
@@ -99,15 +102,15 @@ def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: ob
     )
 
 
-def _with_sizes(terms: Terms, sizes: frozenset[int], workers: int) -> Terms:
-    if terms.min_workers:
+def _with_sizes(policy: JobPolicy, sizes: frozenset[int], workers: int) -> JobPolicy:
+    if policy.min_workers:
         raise UsageError("--world-sizes cannot go with --min-workers, which lets a job run at any size")
-    counts = frozenset(count for count in range(1, terms.max_nodes + 1) if count * workers in sizes)
-    if not (in_range := [count for count in counts if count >= terms.min_nodes]):
+    counts = frozenset(count for count in range(1, policy.max_nodes + 1) if count * workers in sizes)
+    if not (in_range := [count for count in counts if count >= policy.min_nodes]):
         raise UsageError(
-            f"--world-sizes has none that --nnodes={terms.nnodes} can make with {workers} workers on each"
+            f"--world-sizes has none that --nnodes={policy.nnodes} can make with {workers} workers on each"
         )
-    return replace(terms, min_nodes=min(in_range), max_nodes=max(in_range), node_counts=counts)
+    return replace(policy, min_nodes=min(in_range), max_nodes=max(in_range), node_counts=counts)
 
 
 def _logs(options: argparse.Namespace, variables: Mapping[str, str]) -> Logs:
@@ -131,7 +134,7 @@ def signals_to_handle(text: str, remarks: list[str]) -> tuple[signal.Signals, ..
 
 def shutdown_timeout(options: argparse.Namespace, variables: Mapping[str, str]) -> float:
     given = _seconds(options.shutdown_timeout, SHUTDOWN_VARIABLE, variables)
-    return Timings().grace if given is None else given
+    return Timeouts().grace if given is None else given
 
 
 def _seconds(flag: float | None, variable: str, variables: Mapping[str, str]) -> float | None:

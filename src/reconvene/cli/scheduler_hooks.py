@@ -6,38 +6,38 @@ import functools
 import os
 import sys
 
-from reconvene.agent.agent import Agent, Companion
+from reconvene.agent.agent import Agent, AgentTask
 from reconvene.agent.config import Config
-from reconvene.agent.single import Hooks
+from reconvene.agent.foreground import Hooks
 from reconvene.cli import grammar, values
-from reconvene.cli.scheduled import Surroundings
-from reconvene.clusters import health, kubernetes, slurm
+from reconvene.cli.scheduler_defaults import SchedulerEnv
 from reconvene.errors import UsageError, signal_status
-from reconvene.membership.model import Stage
-from reconvene.wire import http
+from reconvene.membership.model import LoopStage
+from reconvene.net import http
+from reconvene.schedulers import health, kubernetes, slurm
 
 HEALTH_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 
 
 def scheduler_hooks(
-    given: argparse.Namespace, around: Surroundings, config: Config, cleanup: contextlib.ExitStack
+    given: argparse.Namespace, around: SchedulerEnv, config: Config, cleanup: contextlib.ExitStack
 ) -> Hooks:
-    step, companions = around.step, list[Companion]()
+    step, tasks = around.step, list[AgentTask]()
     if given.requeue and not step:
         raise UsageError("--requeue is for a command that srun has started")
-    if step and config.rendezvous.terms.irreplaceable and config.rendezvous.node_rank is None:
-        companions.append(functools.partial(slurm.report_lost_nodes, step))
+    if step and config.rendezvous.policy.irreplaceable and config.rendezvous.node_rank is None:
+        tasks.append(functools.partial(slurm.report_lost_nodes, step))
     is_first_on_host = around.task is None or around.task.local_number == 0
     if is_first_on_host and (port := _health_port(given)):
         listener = cleanup.enter_context(http.listen(None, port, "answer health checks"))
-        companions.append(functools.partial(health.serve, listener))
+        tasks.append(functools.partial(health.serve, listener))
 
     def on_failure(agent: Agent, summary: str) -> None:
         kubernetes.leave_termination_message(summary)
         if step and given.requeue and (news := _requeue(step, agent, config)):
             print(f"reconvene: {news}", file=sys.stderr)
 
-    return Hooks(companions=companions, on_failure=on_failure)
+    return Hooks(tasks=tasks, on_failure=on_failure)
 
 
 def _health_port(given: argparse.Namespace) -> int | None:
@@ -45,15 +45,15 @@ def _health_port(given: argparse.Namespace) -> int | None:
     return given.health_port or (grammar.checked(values.fixed_port, HEALTH_VARIABLE, text) if text else None)
 
 
-def _requeue(step: slurm.Step, agent: Agent, config: Config) -> str | None:
+def _requeue(step: slurm.SlurmStep, agent: Agent, config: Config) -> str | None:
     """What to tell the user. A job that saves nothing would be requeued without end."""
-    decree, signum = agent.session.decree, config.checkpoint_signal
+    job_state, signum = agent.session.job_state, config.checkpoint_signal
     if not (signum and agent.outcome and agent.outcome.status == signal_status(signum)):
         return None
-    if decree and decree.outcome and decree.stage is Stage.SAVED:
+    if job_state and job_state.outcome and job_state.stage is LoopStage.SAVED:
         if not agent.session.coordinates:
             return None
-        if agent.crew.has_checkpoint:
+        if agent.worker_group.has_checkpoint:
             return slurm.requeue(step.job)
         why = "the script does not call `checkpoint_to`"
     else:

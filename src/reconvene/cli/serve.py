@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from reconvene.cli.grammar import Parser, checked
 from reconvene.cli.rendezvous import C10D_PORT
-from reconvene.control.server import serve_directory
 from reconvene.errors import UsageError
-from reconvene.wire import addresses
-from reconvene.wire.connections import allow_many_connections
+from reconvene.net import addresses
+from reconvene.net.connections import allow_many_connections
+from reconvene.rendezvous.server import serve_directory
 
 
 def serve(argv: Sequence[str]) -> None:

@@ -13,22 +13,23 @@ import msgspec
 from rich.console import Group, RenderableType
 from rich.live import Live
 
+from reconvene import log
 from reconvene.cli import etcd, grammar, rendezvous
 from reconvene.cli.credentials import credentials
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.grammar import Flag
-from reconvene.control import queries
-from reconvene.control.config import Rendezvous
-from reconvene.control.finding import find_coordinator
-from reconvene.control.queries import Query
+from reconvene.diagnosis import terminal
+from reconvene.diagnosis.snapshot import JobStatus
 from reconvene.errors import UsageError
-from reconvene.membership.model import Terms
-from reconvene.membership.wording import printable
-from reconvene.report import terminal
-from reconvene.report.snapshot import Snapshot
-from reconvene.wire.connections import dial
-from reconvene.wire.errors import WireError
-from reconvene.wire.handshake import DEADLINE
+from reconvene.membership.model import JobPolicy
+from reconvene.net.connections import dial
+from reconvene.net.errors import NetworkError
+from reconvene.net.handshake import DEADLINE
+from reconvene.rendezvous import queries
+from reconvene.rendezvous.config import Rendezvous
+from reconvene.rendezvous.finding import find_coordinator
+from reconvene.rendezvous.queries import Query
+from reconvene.text import printable
 
 NOT_FOUND = 1
 REFRESH = 1.0
@@ -49,7 +50,7 @@ OWN_FLAGS = (
     Flag("stacks", "also show where every rank stands"),
     *(flag for flag in FLAGS if flag.name in _OF_RUN),
 )
-BLURB = grammar.Blurb(
+BLURB = grammar.CommandHelp(
     "status",
     "Show your jobs on this machine, or with --rdzv-endpoint any job whose id and token you have.",
     "JOB is a job's id, its script, or the pid of an agent.",
@@ -59,7 +60,7 @@ BLURB = grammar.Blurb(
 
 @dataclass
 class Survey:
-    jobs: list[Snapshot] = field(default_factory=list)
+    jobs: list[JobStatus] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)
 
 
@@ -78,7 +79,7 @@ def status(argv: Sequence[str]) -> int:
     def survey() -> Awaitable[Survey]:
         return _at_endpoint(meeting, query) if meeting else _here(wanted, query)
 
-    with contextlib.suppress(BrokenPipeError):
+    with log.suppress(BrokenPipeError):
         return asyncio.run(_show(survey, as_json=options.json, watch=options.watch))
     return 0
 
@@ -106,19 +107,19 @@ def _print(found: Survey, *, as_json: bool) -> None:
         print(printable(f"reconvene: {trouble}"), file=sys.stderr)
 
 
-def _drawn(jobs: Sequence[Snapshot], troubles: Sequence[str]) -> RenderableType:
+def _drawn(jobs: Sequence[JobStatus], troubles: Sequence[str]) -> RenderableType:
     parts = [part for job in jobs for part in (terminal.draw(job), "")]
     return Group(*parts[:-1], *(terminal.text(each, "yellow") for each in troubles))
 
 
 async def _here(wanted: str | None, query: Query) -> Survey:
-    async def ask(name: str, pid: int, query: Query) -> Snapshot | None:
+    async def ask(name: str, pid: int, query: Query) -> JobStatus | None:
         try:
             # The agent may first try its coordinator.
             return await queries.ask(
-                await queries.dial_local(name), query, Snapshot, 2 * query.deadline + DEADLINE
+                await queries.dial_local(name), query, JobStatus, 2 * query.deadline + DEADLINE
             )
-        except WireError as error:
+        except NetworkError as error:
             survey.troubles.append(f"the agent with pid {pid} does not answer: {error}")
             return None
 
@@ -148,17 +149,17 @@ async def _at_endpoint(meeting: Rendezvous, query: Query) -> Survey:
         place = await find_coordinator(meeting)
         whom = f"the job's coordinator at {place}"
         channel = await dial([place.host], place.port, meeting.job_key, meeting.credentials)
-        return Survey([await queries.ask(channel, query, Snapshot, query.deadline)])
-    except WireError as error:
+        return Survey([await queries.ask(channel, query, JobStatus, query.deadline)])
+    except NetworkError as error:
         return Survey([], [f"{whom}: {error}"])
 
 
 def _meeting(options: argparse.Namespace) -> Rendezvous:
-    terms, secrets = Terms(options.rdzv_id, 1, 1), credentials(options, os.environ)
+    policy, secrets = JobPolicy(options.rdzv_id, 1, 1), credentials(options, os.environ)
     if options.rdzv_backend in etcd.BACKENDS:
         return Rendezvous(
-            terms, etcd=etcd.etcd(options.rdzv_endpoint, options.rdzv_conf, os.environ), credentials=secrets
+            policy, etcd=etcd.etcd(options.rdzv_endpoint, options.rdzv_conf, os.environ), credentials=secrets
         )
     return Rendezvous(
-        terms, rendezvous.parsed_endpoint(options.rdzv_endpoint, rendezvous.C10D_PORT), credentials=secrets
+        policy, rendezvous.parsed_endpoint(options.rdzv_endpoint, rendezvous.C10D_PORT), credentials=secrets
     )

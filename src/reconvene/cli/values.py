@@ -5,11 +5,11 @@ import re
 import signal
 from collections.abc import Callable
 
+from reconvene import log
 from reconvene.agent.config import Streams
-from reconvene.membership.model import LOOPBACK
-from reconvene.wire.addresses import Endpoint, parse_endpoint, parse_port
+from reconvene.constants import LOOPBACK, MAX_NODES
+from reconvene.net.addresses import Endpoint, parse_endpoint, parse_port
 
-MAX_NODES = 4096
 MAX_NAME = 512
 
 
@@ -31,7 +31,8 @@ def whole_number(text: str) -> int:
 def seconds(text: str) -> float:
     try:
         value = float(text)
-    except ValueError:
+    except ValueError as error:
+        log.swallowed(error)
         value = math.nan
     if not 0 <= value < math.inf:
         raise ValueError("expected a number of seconds, 0 or more")
@@ -42,8 +43,8 @@ def positive_number(text: str) -> float:
     try:
         if value := seconds(text):
             return value
-    except ValueError:
-        pass
+    except ValueError as error:
+        log.swallowed(error)
     raise ValueError("expected a number above 0")
 
 

@@ -1,15 +1,15 @@
 """`--nproc-per-node` as a number."""
 
-import contextlib
 import math
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+from reconvene import log
 from reconvene.agent import cgroups
 from reconvene.cli import values
-from reconvene.membership.model import MAX_WORKERS
+from reconvene.constants import MAX_WORKERS
 
 PROBE_DEADLINE = 300.0
 
@@ -32,7 +32,7 @@ def worker_count(text: str) -> int:
         if count := _device_count(kind):
             return count
         raise ValueError(f"torch finds no {kind} device here; expected a number, cpu, gpu, xpu or auto")
-    with contextlib.suppress(ValueError):
+    with log.suppress(ValueError):
         if 0 < (count := values.whole_number(kind)) <= MAX_WORKERS:
             return count
     raise ValueError(f"expected a number from 1 to {MAX_WORKERS}, cpu, gpu, xpu or auto")
@@ -47,7 +47,7 @@ def usable_cpus(proc: Path = Path("/proc/self")) -> int:
 
 def _quota(folder: Path) -> float | None:
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
+        with log.suppress(OSError, ValueError):
             quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
             return quota / period if quota > 0 else None
     return None
@@ -58,7 +58,8 @@ def _torch_may_have_devices() -> bool:
 
     try:
         cpu_build = importlib.metadata.version("torch").endswith("+cpu")
-    except importlib.metadata.PackageNotFoundError:
+    except importlib.metadata.PackageNotFoundError as error:
+        log.swallowed(error)
         return False
     return not cpu_build or bool(importlib.metadata.entry_points(group="torch.backends"))
 

@@ -8,8 +8,8 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from reconvene.dask.joined import connect
-from reconvene.dask.local import cluster
+from reconvene.dask.in_job import connect
+from reconvene.dask.local_cluster import cluster
 from reconvene.dask.torch_group import launch
 
 __all__ = ["cluster", "connect", "launch"]

@@ -10,6 +10,7 @@ from distributed import Security
 from distributed.utils import LoopRunner
 from tornado.ioloop import IOLoop
 
+from reconvene import log
 from reconvene.dask import ucx
 from reconvene.dask.settings import CLOSE_DEADLINE
 
@@ -56,5 +57,5 @@ def connected(address: str, security: Security, loop: IOLoop, **options: Any) ->
         yield client
     finally:
         # Also after the user's own `close`, or one that the scheduler's end has begun.
-        with contextlib.suppress(TimeoutError):
+        with log.suppress(TimeoutError):
             client.close(CLOSE_DEADLINE)

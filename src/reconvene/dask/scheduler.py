@@ -7,9 +7,10 @@ from collections.abc import Callable
 import distributed
 from distributed.core import Status
 
+from reconvene import log
 from reconvene.dask import ucx
 from reconvene.dask.settings import CLOSE_DEADLINE
-from reconvene.membership.wording import some
+from reconvene.text import short_list
 
 DISMISS = "reconvene-dismiss"
 LOOK_EVERY = 0.005
@@ -34,7 +35,8 @@ class Scheduler(distributed.Scheduler, ucx.StopsListenersLast):
             await self._dismiss_workers()
         try:
             await asyncio.wait_for(super().close(reason=reason), CLOSE_DEADLINE)
-        except TimeoutError:
+        except TimeoutError as error:
+            log.swallowed(error)
             logger.warning("reconvene: the scheduler did not close within %g s", CLOSE_DEADLINE)
         await self.see_last_calls_out()
 
@@ -46,7 +48,7 @@ class Scheduler(distributed.Scheduler, ucx.StopsListenersLast):
                 dismissed.add(address)
                 self.worker_send(address, {"op": DISMISS})
             if self.loop.time() > give_up:
-                slow = some(sorted(self.workers))
+                slow = short_list(sorted(self.workers))
                 logger.warning("reconvene: %s did not close within %g s", slow, CLOSE_DEADLINE)
                 return
             await asyncio.sleep(LOOK_EVERY)

@@ -11,7 +11,7 @@ import dask
 from distributed import Security
 from distributed.utils import silence_logging_cmgr
 
-from reconvene.wire.addresses import Endpoint
+from reconvene.net.addresses import Endpoint
 
 DEFAULT_TIMEOUT = 600.0
 # For each step of the end: the client, the workers, the scheduler.

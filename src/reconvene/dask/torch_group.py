@@ -1,6 +1,5 @@
 """`reconvene.dask.launch`: the caller's side."""
 
-import contextlib
 import math
 import os
 import queue
@@ -13,17 +12,18 @@ from typing import Any, TypeVar
 
 from distributed import Client
 
+from reconvene import log
 from reconvene.agent.config import TOKEN_VARIABLE
-from reconvene.dask import station
+from reconvene.dask import worker_agent
 from reconvene.dask.settings import CLOSE_DEADLINE
-from reconvene.dask.station import Charge, News
+from reconvene.dask.worker_agent import Charge, News
 from reconvene.errors import USAGE
-from reconvene.launching import parcels, preloads, verdict
-from reconvene.launching.brief import Manner, Work
+from reconvene.launching import failure_report, preloads, serialization
+from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.launching.errors import GroupError, GroupTimeout
-from reconvene.launching.line import now
-from reconvene.launching.options import Options
-from reconvene.launching.residents import Console
+from reconvene.launching.options import GroupOptions
+from reconvene.launching.payload import InitOptions, Work
+from reconvene.launching.rank_protocol import now
 from reconvene.membership.model import Outcome
 
 T = TypeVar("T")
@@ -46,17 +46,17 @@ def launch(
 ) -> list[T]:
     """As `rc.launch`, with the `nproc` ranks spread evenly over the cluster's workers, or over these."""
     __tracebackhide__ = True
-    options = Options(nproc, backend, timeout, max_restarts, (), env, init)
+    options = GroupOptions(nproc, backend, timeout, max_restarts, (), env, init)
     if not isinstance(client, Client) or client.asynchronous:
         raise TypeError(
             f"the first argument is a distributed.Client that is not asynchronous, not {client!r}"
         )
     if not callable(function):
         raise TypeError(f"the second argument is the function to run, not {function!r}")
-    work, contents = Work(function, arguments), parcels.Contents()
+    work, contents = Work(function, arguments), serialization.Contents()
     try:
-        with parcels.pack(work, contents=contents) as parcel:
-            packed = parcels.as_bytes(parcel)
+        with serialization.pack(work, contents=contents) as parcel:
+            packed = serialization.as_bytes(parcel)
     except Exception:
         work.refuse_flaws()
         raise
@@ -91,7 +91,7 @@ def _choose(client: Client, wanted: Sequence[str] | None, nproc: int) -> list[st
 
 
 class _Group:
-    def __init__(self, client: Client, addresses: list[str], options: Options) -> None:
+    def __init__(self, client: Client, addresses: list[str], options: GroupOptions) -> None:
         self._client = client
         self._options = options
         self._job = f"dask-{uuid.uuid4()}"
@@ -103,31 +103,31 @@ class _Group:
 
     def start(self, work: bytes, preload: Sequence[str]) -> None:
         options, addresses = self._options, list(self._latest)
-        endpoint = self._client.run(station.open_station, self._job, workers=addresses)[addresses[0]]
+        endpoint = self._client.run(worker_agent.open_station, self._job, workers=addresses)[addresses[0]]
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
         variables = {**threads, **(options.env or {}), TOKEN_VARIABLE: secrets.token_hex(32)}
-        terms = {"founding_workers": options.nproc, "charges_losses": True}
-        manner = Manner(options.init, options.backend)
+        policy = {"founding_workers": options.nproc, "charges_losses": True}
+        manner = InitOptions(options.init, options.backend)
         for order, address in enumerate(addresses):
             flags = [
                 *("--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={self._job}"),
-                f"--rdzv-conf=is_host={order == 0},join_timeout={station.LEASE}",
+                f"--rdzv-conf=is_host={order == 0},join_timeout={worker_agent.LEASE}",
                 f"--nnodes=1:{len(addresses)}",
                 f"--nproc-per-node={len(range(order, options.nproc, len(addresses)))}",
                 *(f"--max-restarts={options.max_restarts}", "--max-backoff=0", f"--log-dir={os.devnull}"),
             ]
-            charge = Charge(work, manner, preload, flags, variables, terms, order)
-            self._client.run(station.start, self._job, charge, workers=[address])
+            charge = Charge(work, manner, preload, flags, variables, policy, order)
+            self._client.run(worker_agent.start, self._job, charge, workers=[address])
             threading.Thread(
                 target=self._listen, args=[address], name="reconvene-launch", daemon=True
             ).start()
 
     def results(self) -> list[Any]:
         __tracebackhide__ = True
-        timeout, console, is_released = self._options.timeout, Console(), False
+        timeout, console, is_released = self._options.timeout, CallerConsole(), False
         give_up, next_roll_call = now() + (timeout or math.inf), now() + LOOK_EVERY
         while not self._has_ended():
-            with contextlib.suppress(queue.Empty):
+            with log.suppress(queue.Empty):
                 address, news = self._inbox.get(timeout=LOOK_EVERY)
                 for which, data in news.output:
                     console.write(which, data)
@@ -140,12 +140,12 @@ class _Group:
                 self._call_roll()
             if not is_released and all(news.is_through or news.outcome for news in self._latest.values()):
                 is_released = True
-                self._on_each(station.release)
+                self._on_each(worker_agent.release)
         return self._open()
 
     def close(self) -> None:
         self._is_closed = True
-        for thread in self._on_each(station.close):
+        for thread in self._on_each(worker_agent.close):
             thread.join(CLOSE_DEADLINE)
 
     def _has_ended(self) -> bool:
@@ -173,7 +173,7 @@ class _Group:
             size = max(1, *(news.world_size for news in latest))
             if missing := set(range(size)) - results.keys():
                 raise GroupError(f"{lost}the result of rank {min(missing)} never came")
-            return [parcels.unpack_bytes(results[rank]) for rank in sorted(results)]
+            return [serialization.unpack_bytes(results[rank]) for rank in sorted(results)]
         outcome = min(outcomes, key=lambda outcome: outcome.cause is None)
         raise _error_of(outcome, next(filter(None, (news.exception for news in latest)), None), lost)
 
@@ -181,8 +181,11 @@ class _Group:
         news = News()
         while not (news.outcome or self._is_closed) and address in self._latest:
             try:
-                news = self._client.run(station.ask, self._job, news.is_through, workers=[address])[address]
-            except OSError:  # The roll call says whether the worker is lost.
+                news = self._client.run(worker_agent.ask, self._job, news.is_through, workers=[address])[
+                    address
+                ]
+            except OSError as error:  # The roll call says whether the worker is lost.
+                log.swallowed(error)
                 time.sleep(LOOK_EVERY)
                 continue
             except Exception as error:
@@ -193,7 +196,7 @@ class _Group:
         """Apart, since a call to a worker that has just been lost takes its time to fail."""
 
         def call(address: str) -> None:
-            with contextlib.suppress(Exception):
+            with log.suppress(Exception):
                 self._client.run(function, self._job, workers=[address])
 
         threads = [threading.Thread(target=call, args=[address], daemon=True) for address in self._latest]
@@ -214,4 +217,4 @@ def _error_of(outcome: Outcome, exception: bytes | None, lost: str) -> BaseExcep
     error = GroupError(f"{lost}{reason}\n{outcome.cause.detail if outcome.cause else ''}".rstrip())
     if outcome.cause:
         error.rank, error.exit_code = outcome.cause.rank, outcome.cause.exit_code
-    return verdict.own_or(error, lambda: exception and parcels.unpack_bytes(exception))
+    return failure_report.own_or(error, lambda: exception and serialization.unpack_bytes(exception))

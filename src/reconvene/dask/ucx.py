@@ -1,7 +1,6 @@
 """Starting UCX, also on a host with no GPU, and stopping its listeners."""
 
 import asyncio
-import contextlib
 import ctypes
 import functools
 import importlib
@@ -11,6 +10,8 @@ from typing import Any
 import dask
 from dask.utils import parse_timedelta
 from distributed.core import Server
+
+from reconvene import log
 
 _POOL_SIZES = ("distributed-ucxx.rmm.pool-size", "distributed.rmm.pool-size")
 LAST_CALLS = 3.0
@@ -66,7 +67,7 @@ class StopsListenersLast(Server):
                 listener.stop()
 
     async def _calls_ended(self) -> None:
-        with contextlib.suppress(TimeoutError):
+        with log.suppress(TimeoutError):
             async with asyncio.timeout(LAST_CALLS):
                 while any(map(_is_in_a_call, self.listeners)):
                     await asyncio.sleep(LOOK_EVERY)
@@ -74,7 +75,7 @@ class StopsListenersLast(Server):
 
 def _drop_calls(listener: Any) -> None:
     """UCX has no public way. In a release without this one, it only warns."""
-    with contextlib.suppress(AttributeError):
+    with log.suppress(AttributeError):
         for call in list(listener.ucxx_server._handler_tracker._futures):
             call.cancel()
 
@@ -86,6 +87,7 @@ def _is_in_a_call(listener: object) -> bool:
 def _has_gpu() -> bool:
     try:
         driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return False
     return not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0

@@ -2,14 +2,15 @@
 
 import socket
 
-from reconvene.control.config import Rendezvous
-from reconvene.control.directory import SERVICE
+from reconvene import log
 from reconvene.doctor.findings import Finding, Grade
-from reconvene.wire import addresses
-from reconvene.wire.connections import connect
-from reconvene.wire.errors import Refused, WireError
-from reconvene.wire.handshake import Credentials, shake_hands
-from reconvene.wire.resolver import Resolver
+from reconvene.net import addresses
+from reconvene.net.connections import connect
+from reconvene.net.errors import NetworkError, Refused
+from reconvene.net.handshake import Credentials, shake_hands
+from reconvene.net.resolver import Resolver
+from reconvene.rendezvous.config import Rendezvous
+from reconvene.rendezvous.directory import SERVICE
 
 
 async def check(meeting: Rendezvous) -> list[Finding]:
@@ -19,7 +20,7 @@ async def check(meeting: Rendezvous) -> list[Finding]:
     is_ours = bool(meeting.hosts_endpoint) or addresses.is_own_name(endpoint.host)
     try:
         hosts = await Resolver("localhost" if is_ours else endpoint.host).resolve()
-    except WireError as error:
+    except NetworkError as error:
         mend = f"give an address, or add {endpoint.host} to DNS or to /etc/hosts on {here}"
         return [Finding("names", Grade.ERROR, f"{here} cannot look up {endpoint.host}: {error}", mend)]
     if not is_ours and all(map(addresses.is_loopback, hosts)):
@@ -37,14 +38,15 @@ async def check(meeting: Rendezvous) -> list[Finding]:
 async def _port(hosts: list[str], endpoint: addresses.Endpoint, here: str) -> Finding:
     try:
         channel = await connect(hosts, endpoint.port)
-    except Refused:
+    except Refused as error:
+        log.swallowed(error)
         return Finding("ports", Grade.OK, f"{endpoint} can be reached from {here}, and is free")
-    except WireError as error:
+    except NetworkError as error:
         mend = f"check that {endpoint.host} is up, and open TCP port {endpoint.port} to {here}"
         return Finding("ports", Grade.ERROR, f"{here} cannot reach {endpoint}: {error}", mend)
     try:
         await shake_hands(channel, SERVICE, Credentials(), calling=True)
-    except WireError as error:
+    except NetworkError as error:
         return Finding("ports", Grade.ERROR, f"{endpoint}: {error}", "give the endpoint another port")
     channel.abort()
     return Finding("ports", Grade.OK, f"{endpoint} can be reached from {here}, and is served")

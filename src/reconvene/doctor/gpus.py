@@ -1,6 +1,5 @@
 """The GPUs' driver and NCCL, and whether each rank has a GPU of its own."""
 
-import contextlib
 import ctypes
 import os
 import socket
@@ -11,8 +10,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from reconvene import log
 from reconvene.doctor.findings import Finding, Grade
-from reconvene.membership.wording import rank_list
+from reconvene.text import rank_list
 
 ABSENT = "absent"
 NVML_VERSION_SIZE = 80
@@ -49,7 +49,7 @@ def _nccl() -> str:
     if not dist.is_nccl_available():
         return ""
     # torch knows only the version that it was built with, which is right if it is linked statically.
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         loaded = ctypes.CDLL("librccl.so.1" if torch.version.hip else "libnccl.so.2", os.RTLD_NOLOAD)
         loaded.ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
         return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
@@ -60,7 +60,8 @@ def _nvidia_driver() -> str:
     """Asks the driver's library, since a container may show neither /proc/driver nor /sys/module."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
+    except OSError as error:
+        log.swallowed(error)
         return ""
     if status := nvml.nvmlInit_v2():
         return f"not working (NVML error {status})"
@@ -74,6 +75,6 @@ def _amd_driver() -> str:
     module = Path("/sys/module/amdgpu")
     if not (torch.version.hip and module.exists()):
         return ""
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         return (module / "version").read_text().strip()
     return f"that of Linux {os.uname().release}"  # The kernel's own has no version.

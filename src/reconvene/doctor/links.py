@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from reconvene import log
 from reconvene.doctor.findings import Finding, Grade
 from reconvene.doctor.node import Node
-from reconvene.membership.wording import count, some
+from reconvene.text import count, short_list
 
 DEADLINE = 5.0
 AT_ONCE = 64
@@ -36,7 +37,7 @@ class Calls(Struct, frozen=True):
 
 async def answer(listener: socket.socket, name: bytes) -> asyncio.Server:
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
+        with contextlib.closing(writer), log.suppress(OSError, EOFError, asyncio.CancelledError):
             async with asyncio.timeout(3 * DEADLINE):
                 writer.write(name)
                 left = min(_SIZE.unpack(await reader.readexactly(_SIZE.size))[0], LARGE)
@@ -84,7 +85,8 @@ async def _call(node: Node, index: int, size: int) -> str:
                 await reader.readexactly(1)
             finally:
                 writer.transport.abort()
-    except TimeoutError:
+    except TimeoutError as error:
+        log.swallowed(error)
         return stage
     except (OSError, EOFError) as error:
         number = getattr(error, "errno", None)
@@ -117,7 +119,7 @@ def judge(nodes: Sequence[Node], calls: Sequence[Calls]) -> Iterator[Finding]:
             if each.speed and each.speed < min(usual / SLOW, SLOW_AT_MOST)
         ]
         if slow:
-            text = f"slow: {some(slow)}, where {rate(usual)} is usual"
+            text = f"slow: {short_list(slow)}, where {rate(usual)} is usual"
             yield Finding("links", Grade.WARNING, text, "check those cables, ports and interfaces' speeds")
         pairs = count(len(nodes) * (len(nodes) - 1) // 2, "pair")
         yield Finding("links", Grade.OK, f"{pairs} of nodes, both ways; neighbours at {rate(usual)}")

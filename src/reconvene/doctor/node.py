@@ -1,6 +1,5 @@
 """What can be checked on one node, and then compared between nodes."""
 
-import contextlib
 import hashlib
 import os
 import platform
@@ -17,10 +16,11 @@ import torch
 from msgspec import Struct
 
 import reconvene
+from reconvene import log
 from reconvene.doctor.findings import Finding, Grade
 from reconvene.doctor.gpus import ABSENT, gpu_versions
-from reconvene.membership.wording import count, some
-from reconvene.wire import addresses
+from reconvene.net import addresses
+from reconvene.text import count, short_list
 
 MIB = 2**20
 LEAST_SHARED_MEMORY, LEAST_SCRATCH = 512 * MIB, 100 * MIB
@@ -52,7 +52,7 @@ def examine(script: str | None, *, has_own_gpu: bool) -> Node:
     }
     gpus, findings = torch.cuda.device_count(), list(_limits(host))
     if not (address and state and state.isup):
-        text = f"{host} has no working interface {interface!r}; it has {some(sorted(psutil.net_if_addrs()))}"
+        text = f"{host} has no working interface {interface!r}; it has {short_list(sorted(psutil.net_if_addrs()))}"
         findings.append(
             Finding("interfaces", Grade.ERROR, text, f"correct or unset {INTERFACE_VARIABLE} there")
         )
@@ -91,7 +91,7 @@ def compare(nodes: Sequence[Node]) -> Iterator[Finding]:
 def well(nodes: Sequence[Node]) -> Iterator[Finding]:
     """For each subject, if nothing else is found."""
     used = list(dict.fromkeys(f"{node.host} {node.interface} {node.address}" for node in nodes))
-    yield Finding("interfaces", Grade.OK, some(used))
+    yield Finding("interfaces", Grade.OK, short_list(used))
     yield Finding("limits", Grade.OK, "enough open files, shared memory and temporary space")
     present = (f"{name} {each}" for name, each in nodes[0].versions.items() if each != ABSENT)
     yield Finding("versions", Grade.OK, ", ".join(present))
@@ -107,7 +107,9 @@ def _spread(values: Sequence[tuple[str, str]]) -> str:
         hosts[value].append(host)
     groups = sorted(hosts.items(), key=lambda group: len(group[1]))
     return (
-        ", but ".join(f"{value} on {some(names)}" for value, names in groups[:4]) if len(groups) > 1 else ""
+        ", but ".join(f"{value} on {short_list(names)}" for value, names in groups[:4])
+        if len(groups) > 1
+        else ""
     )
 
 
@@ -130,7 +132,7 @@ def _limits(host: str) -> Iterator[Finding]:
         ),
         (tempfile.gettempdir(), LEAST_SCRATCH, "free some, or set TMPDIR"),
     ):
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             if (free := shutil.disk_usage(folder).free) < least:
                 yield Finding("limits", Grade.WARNING, f"{host} has {free // MIB} MiB free in {folder}", mend)
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]

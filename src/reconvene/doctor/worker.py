@@ -18,8 +18,8 @@ from msgspec.structs import replace
 
 from reconvene.doctor import findings, gpus, links, node
 from reconvene.doctor.findings import Finding, Grade
-from reconvene.processes import MAILBOX_VARIABLE
-from reconvene.wire import addresses
+from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.net import addresses
 
 T = TypeVar("T")
 

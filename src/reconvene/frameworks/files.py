@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from reconvene.processes.console import say
+from reconvene import log
+from reconvene.console import say
 from reconvene.recovery.checkpoint import location
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import Download
@@ -56,7 +57,8 @@ def is_whole(storage: Storage, name: str, size: int) -> bool:
     file = Download(storage, name, size)
     try:
         verdict = _is_whole(file, posixpath.splitext(name)[1], size)
-    except (ValueError, KeyError, struct.error, FileNotFoundError):
+    except (ValueError, KeyError, struct.error, FileNotFoundError) as error:
+        log.swallowed(error)
         return False
     if file.error:  # zipfile takes a failure to read for a bad file.
         raise file.error

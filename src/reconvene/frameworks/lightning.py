@@ -1,6 +1,5 @@
 """For Lightning's `Trainer`."""
 
-import contextlib
 import fnmatch
 import os
 import re
@@ -10,10 +9,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from reconvene import log
 from reconvene.frameworks import files
-from reconvene.frameworks.guest import guest
-from reconvene.processes.progress import heartbeat
+from reconvene.frameworks.callback_client import callback_client
 from reconvene.recovery.checkpoint.storage import Listing, Storage
+from reconvene.worker.heartbeat import heartbeat
 
 _OURS = "stopped-step={}.ckpt"
 # A sharded checkpoint is a directory. FSDP writes the first of these files last, and DeepSpeed the second.
@@ -30,23 +30,23 @@ class ReconveneCallback(Callback):
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self._step = trainer.global_step
         # Lightning's handler starts a collective, which waits out the grace if a peer has gone silent.
-        if guest().link and threading.current_thread() is threading.main_thread():
+        if callback_client().link and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        guest().begin(trainer.global_step)
+        callback_client().begin(trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if not has_stepped:
             heartbeat()
-        elif guest().step():
+        elif callback_client().step():
             self._save(trainer)
-            guest().stay()
+            callback_client().stay()
 
     def on_train_end(self, *_: Any) -> None:
-        guest().end()
+        callback_client().end()
 
     def on_exception(self, *_: Any) -> None:
-        guest().end()
+        callback_client().end()
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         heartbeat()
@@ -93,6 +93,6 @@ def _recency(storage: Storage, name: str, listing: Listing) -> tuple[float, list
     inside = [name] if name in listing.sizes else [f"{name}/{file}" for file in storage.list(name).sizes]
     times = []
     for file in inside:
-        with contextlib.suppress(FileNotFoundError):  # It is being removed, or is a link to nothing.
+        with log.suppress(FileNotFoundError):  # It is being removed, or is a link to nothing.
             times.append(storage.modified(file))
     return max(times, default=0.0), [int(number) for number in re.findall(r"[0-9]+", name)]

@@ -7,9 +7,9 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from reconvene.frameworks import files
-from reconvene.frameworks.guest import guest
-from reconvene.processes.progress import heartbeat
+from reconvene.frameworks.callback_client import callback_client
 from reconvene.recovery.checkpoint import location
+from reconvene.worker.heartbeat import heartbeat
 
 # Trainer writes this last.
 _STATE = "trainer_state.json"
@@ -21,22 +21,22 @@ class ReconveneCallback(TrainerCallback):
     _is_stopping = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        guest().begin(state.global_step)
+        callback_client().begin(state.global_step)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if guest().step():
+        if callback_client().step():
             self._is_stopping = control.should_save = True
             control.should_evaluate = False  # There may be no time for it.
 
     def on_save(self, *_: Any, **__: Any) -> None:
         heartbeat()
         if self._is_stopping:
-            guest().stay()
+            callback_client().stay()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        guest().end()
+        callback_client().end()
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         heartbeat()

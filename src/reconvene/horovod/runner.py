@@ -15,8 +15,8 @@ from typing import Any
 
 from reconvene.errors import USAGE
 from reconvene.horovod import CALL_RUNNER
-from reconvene.launching import parcels
-from reconvene.processes import MAILBOX_VARIABLE, python_calling
+from reconvene.ipc.commands import MAILBOX_VARIABLE, python_calling
+from reconvene.launching import serialization
 
 
 def run(
@@ -82,7 +82,7 @@ def run(
     flags += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
     with tempfile.TemporaryDirectory(prefix="reconvene_") as mailbox:
         Path(mailbox, "path").write_bytes(pickle.dumps(sys.path))
-        _put((func, args, kwargs or {}), Path(mailbox, "call"), parcels.Contents())
+        _put((func, args, kwargs or {}), Path(mailbox, "call"), serialization.Contents())
         _launch([*flags, *shlex.split(executable or shlex.quote(sys.executable)), CALL_RUNNER], mailbox)
         results = sorted(Path(mailbox).glob("result.*"), key=lambda path: int(path.suffix[1:]))
         is_elastic = least or host_discovery_script
@@ -114,12 +114,12 @@ def _launch(words: list[str], mailbox: str) -> None:
         raise kind(f"the Horovod job ended with status {status}; its standard error says why")
 
 
-def _put(value: object, path: Path, contents: parcels.Contents | None) -> None:
-    with parcels.pack(value, contents=contents) as parcel, path.open("wb") as file:
+def _put(value: object, path: Path, contents: serialization.Contents | None) -> None:
+    with serialization.pack(value, contents=contents) as parcel, path.open("wb") as file:
         parcel.seek(0)
         shutil.copyfileobj(parcel, file)
 
 
 def _get(path: Path, *, in_rank: bool = False) -> Any:
     with path.open("rb") as file:
-        return parcels.unpack(file, in_rank=in_rank)
+        return serialization.unpack(file, in_rank=in_rank)

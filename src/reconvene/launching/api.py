@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from reconvene.launching import group
-from reconvene.launching.brief import Stage, Work
+from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.launching.faults import Fault
-from reconvene.launching.options import Options
-from reconvene.launching.residents import Console
+from reconvene.launching.options import GroupOptions
+from reconvene.launching.payload import RankHooks, Work
 
 T = TypeVar("T")
 
@@ -29,5 +29,5 @@ def launch(
     Raises the first real error, with a `GroupError` that has the rank and its traceback as the cause. With
     `init=False` the function forms the group itself.
     """
-    options = Options(nproc, backend, timeout, max_restarts, faults, env, init)
-    return group.run(Work(function, arguments), options, Stage(), Console(), options.variables())
+    options = GroupOptions(nproc, backend, timeout, max_restarts, faults, env, init)
+    return group.run(Work(function, arguments), options, RankHooks(), CallerConsole(), options.variables())

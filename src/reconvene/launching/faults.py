@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Moment:
+class Trigger:
     """With neither a function nor a time, it is just before the rank's own function."""
 
     before: Function | None = None
@@ -63,7 +63,7 @@ class Moment:
 class Fault:
     name: str
     rank: int
-    moment: Moment
+    moment: Trigger
     signal: int | None
     seconds: float
     """How long the rank is held."""
@@ -137,9 +137,9 @@ def disarm() -> None:
     sys.setprofile(None)
 
 
-def _moment(before: Function | None, after: Function | None, call: int, at: float | None) -> Moment:
+def _moment(before: Function | None, after: Function | None, call: int, at: float | None) -> Trigger:
     """A method stands for its function, on whichever object."""
-    return Moment(getattr(before, "__func__", before), getattr(after, "__func__", after), call, at)
+    return Trigger(getattr(before, "__func__", before), getattr(after, "__func__", after), call, at)
 
 
 def _check_seconds(name: str, value: object) -> float:

@@ -9,14 +9,14 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
-from reconvene.processes.warm import modules
-from reconvene.processes.warm.plan import lineage
+from reconvene.forkserver import modules
+from reconvene.forkserver.import_plan import lineage
 
 in_progress = False
 """This process is a rank, and is importing what its function needs."""
 
 
-class Place(NamedTuple):
+class ModuleLocation(NamedTuple):
     file: str | None
     folders: list[str] | None
     """Of a package."""
@@ -42,20 +42,20 @@ def users_modules() -> list[str]:
     return _users_among(tuple(sys.modules))
 
 
-def places(also: Collection[str]) -> dict[str, Place]:
+def places(also: Collection[str]) -> dict[str, ModuleLocation]:
     """Of the modules that the caller has imported. It may have used more than `sys.path` to find them."""
     found = {}
     for name in (*users_modules(), *also):
         if str(file := file_of(name)).endswith(".py"):
-            found[name] = Place(file, _folders(name))
+            found[name] = ModuleLocation(file, _folders(name))
             for parent in lineage(name.rpartition(".")[0]):
                 if not file_of(parent):
-                    found[parent] = Place(None, _folders(parent) or [])
+                    found[parent] = ModuleLocation(None, _folders(parent) or [])
     return found
 
 
 class Finder:
-    def __init__(self, known: Mapping[str, Place], loader: Callable[[str, str], Loader]) -> None:
+    def __init__(self, known: Mapping[str, ModuleLocation], loader: Callable[[str, str], Loader]) -> None:
         self._known = known
         self._loader = loader
 

@@ -10,7 +10,7 @@ OURS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "
 
 
 @dataclass(frozen=True)
-class Options:
+class GroupOptions:
     nproc: int
     backend: str | None = None
     timeout: float | None = None

@@ -1,6 +1,5 @@
-"""Which libraries the incubator imports: those that the function, or a user's module behind it, refers to."""
+"""Which libraries the fork server imports: those that the function, or a user's module behind it, refers to."""
 
-import contextlib
 import functools
 import re
 import sys
@@ -8,9 +7,10 @@ import threading
 import types
 from collections.abc import Iterable, Iterator
 
+from reconvene import log
+from reconvene.forkserver.script_analysis import TRAINING_NAMES
 from reconvene.launching import imports
-from reconvene.launching.parcels import Contents
-from reconvene.processes.warm.survey import TRAINING_NAMES
+from reconvene.launching.serialization import Contents
 
 BASE = ("reconvene.launching.rank",)
 GROUP = ("torch", "torch.distributed", "reconvene.recovery.api")
@@ -24,13 +24,13 @@ _surveyed: set[str] = set()
 
 
 def want(modules: Iterable[str]) -> None:
-    """Ahead of need, so that one incubator serves all that is to come."""
+    """Ahead of need, so that one fork server serves all that is to come."""
     with _lock:
         _survey(list(modules))
 
 
 def choose(contents: Contents, *, forms_group: bool) -> list[str]:
-    """The list changes only for a new package, since each change costs a new incubator."""
+    """The list changes only for a new package, since each change costs a new fork server."""
     with _lock:
         names = [*contents.modules, *(name for code in contents.code for name in _names_in(code))]
         _survey([*(GROUP if forms_group else ()), *contents.modules], trains=_TRAINS.search(" ".join(names)))
@@ -76,6 +76,6 @@ def _referred_to_by(name: str) -> Iterator[str]:
 
 @functools.cache
 def _mentions_training(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+    with log.suppress(OSError), open(path, errors="replace") as file:
         return path.endswith(".py") and bool(_TRAINS.search(file.read()))
     return False

@@ -1,35 +1,36 @@
 """The life of a rank: load, form the group, set up, a barrier, the function, a barrier, tear down."""
 
-import atexit
 import collections
 import contextlib
 import faulthandler
 import linecache
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NoReturn
 
-from reconvene.launching import faults, imports, measuring, parcels, stacks
-from reconvene.launching.brief import Brief, Manner, Raised, Work
-from reconvene.launching.line import Line, Phase, now
-from reconvene.processes import console, run_path
-from reconvene.processes.parent import HANDED_OVER
-from reconvene.processes.status import LINK_VARIABLE
-from reconvene.processes.warm import heap
+from reconvene import console, log
+from reconvene._compat import cpython
+from reconvene._compat.linux import IS_LINUX
+from reconvene.forkserver import heap
+from reconvene.forkserver.parent import HANDED_OVER
+from reconvene.ipc.worker_protocol import LINK_VARIABLE
+from reconvene.launching import faults, imports, rank_coverage, serialization, stacks
+from reconvene.launching.payload import InitOptions, Raised, RankSpec, Work
+from reconvene.launching.rank_protocol import CallerConnection, RankPhase, now
+from reconvene.worker import run_path
 
 MAX_TRACE = 256 * 1024
 
 
 def main() -> NoReturn:
-    line = Line(HANDED_OVER)
+    line = CallerConnection(HANDED_OVER)
     brief_file, work_file, stack_file = line.call({"hello": True})[1]
     faulthandler.enable(stack_file)
     faulthandler.register(stacks.SIGNAL, stack_file, chain=True)
     with brief_file:
-        brief: Brief = parcels.unpack(brief_file, in_rank=True)
+        brief: RankSpec = serialization.unpack(brief_file, in_rank=True)
     os.chdir(brief.folder)
     sys.path[:], sys.argv[:] = brief.path, brief.argv
     sys.meta_path.insert(0, imports.Finder(brief.modules, brief.stage.loader))
@@ -37,13 +38,13 @@ def main() -> NoReturn:
     if brief.main_file:  # What the function spawns looks there for the script's classes.
         sys.modules["__main__"].__file__ = brief.main_file
     rank = Rank(line, brief)
-    with measuring.measured(brief.coverage, line), brief.stage.open(line):
+    with rank_coverage.measured(brief.coverage, line), brief.stage.open(line):
         rank.live(work_file)
     rank.exit()
 
 
 class Rank:
-    def __init__(self, line: Line, brief: Brief) -> None:
+    def __init__(self, line: CallerConnection, brief: RankSpec) -> None:
         self._line = line
         self._brief = brief
         self._status = 0
@@ -62,24 +63,24 @@ class Rank:
     def exit(self) -> NoReturn:
         """As Python would, but for taking torch's modules and operators apart, which outlasts most tests."""
         if not self._status:
-            threading._shutdown()  # type: ignore[attr-defined]
+            cpython.join_threads()
         heap.leave_operators_registered()
-        if sys.platform == "linux" and "torch.distributed" in sys.modules:
-            from reconvene.recovery.wires import reset_gloo_on_close
+        if IS_LINUX and "torch.distributed" in sys.modules:
+            from reconvene.recovery.gloo import reset_gloo_on_close
 
             reset_gloo_on_close()
-        atexit._run_exitfuncs()
+        cpython.run_exit_handlers()
         console.flush()
         os._exit(self._status)
 
     def _work(self, work_file: BinaryIO, cleanup: contextlib.ExitStack) -> None:
         work, planned = _load(work_file)
-        self._line.tell({"phase": Phase.FORMING})
+        self._line.tell({"phase": RankPhase.FORMING})
         _keep_formations_apart()
         _form(self._brief.manner)
-        self._line.tell({"phase": Phase.SETTING_UP})
+        self._line.tell({"phase": RankPhase.SETTING_UP})
         work.set_up(cleanup)
-        orders, _ = self._line.call({"phase": Phase.READY})
+        orders, _ = self._line.call({"phase": RankPhase.READY})
         if "faults" not in orders:
             return
         armed = {number: planned[number] for number in orders["faults"]}
@@ -93,7 +94,7 @@ class Rank:
         _ask_for_plain_restarts()
         with _packed_result(result) as parcel:
             place = {"rank": os.environ.get("RANK"), "size": os.environ.get("WORLD_SIZE")}
-            self._line.call({"phase": Phase.RETURNED, **place}, parcel)
+            self._line.call({"phase": RankPhase.RETURNED, **place}, parcel)
 
     def _report(self, error: BaseException) -> None:
         if self._status:
@@ -114,19 +115,19 @@ class Rank:
         if self._brief.manner.is_judged:
             os.write(2, trace.encode(errors="backslashreplace"))
             run_path.record(summary, trace)
-        with parcels.pack(raised) as report, parcels.pack(_portable(error)) as exception:
+        with serialization.pack(raised) as report, serialization.pack(_portable(error)) as exception:
             self._line.tell({"raised": True}, report, exception)
 
 
 def _load(file: BinaryIO) -> tuple[Work, Sequence[faults.Fault]]:
     imports.in_progress = True
     with file:
-        work, planned = parcels.unpack(file, in_rank=True)
+        work, planned = serialization.unpack(file, in_rank=True)
     imports.in_progress = False
     return work, planned
 
 
-def _form(manner: Manner) -> None:
+def _form(manner: InitOptions) -> None:
     """With `rc.init`, so that the function may call that too. It ends with an exchange among all ranks."""
     if not manner.init:
         return
@@ -164,7 +165,7 @@ def _keep_formations_apart() -> None:
 def _ask_for_plain_restarts() -> None:
     """Until it enters an elastic function, which this function may never do."""
     if (runtime := sys.modules.get("reconvene.recovery.runtime")) and runtime.is_started():
-        runtime.current().tell(heals=False)
+        runtime.current().update_status(heals=False)
 
 
 def _is_lost_peer(error: BaseException) -> bool:
@@ -177,7 +178,7 @@ def _is_lost_peer(error: BaseException) -> bool:
 
 def _packed_result(result: object) -> BinaryIO:
     try:
-        return parcels.pack(result)
+        return serialization.pack(result)
     except Exception as error:
         raise TypeError(f"the function's result cannot be sent to the caller: {error!r}") from None
 
@@ -185,8 +186,8 @@ def _packed_result(result: object) -> BinaryIO:
 def _portable(error: BaseException) -> object:
     """What the caller can make the same exception from, if anything."""
     for candidate in (error, _Bare(error)):
-        with contextlib.suppress(Exception):
-            copy = parcels.round_trip(candidate, in_rank=True)
+        with log.suppress(Exception):
+            copy = serialization.round_trip(candidate, in_rank=True)
             if type(copy) is type(error) and str(copy) == str(error):
                 return candidate
     return None

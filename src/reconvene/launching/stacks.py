@@ -17,7 +17,7 @@ MAX_DUMP = 1024 * 1024
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(os.path.join(_PACKAGE, name, "") for name in ("launching", "testing"))
-_OUR_THREAD = os.path.join(_PACKAGE, "processes", "agent_link.py")
+_OUR_THREAD = os.path.join(_PACKAGE, "worker", "client.py")
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 

@@ -2,42 +2,43 @@
 
 from collections.abc import Collection
 
+from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.errors import NODE_LOST
-from reconvene.membership.decree import Roster
 from reconvene.membership.directory import WARM_UP
-from reconvene.membership.model import DEFAULT_JOB_ID, Node, Outcome, Terms, Timings
+from reconvene.membership.model import JobPolicy, Node, Outcome, Timeouts
+from reconvene.membership.state import Roster
 
 MAJORITY_LAST_CALL = 5.0
 # Outlasts the 30 s for which DNS servers commonly remember that a name did not exist.
 MINORITY_LAST_CALL = 35.0
 
 
-def last_call(present: int, terms: Terms, timings: Timings) -> float:
+def last_call(present: int, policy: JobPolicy, timeouts: Timeouts) -> float:
     """How long after the latest arrival a job with at least its minimum is founded."""
-    if present >= terms.max_nodes:
+    if present >= policy.max_nodes:
         return 0.0
-    if timings.last_call is not None:
-        return max(timings.last_call, WARM_UP)  # A job that already runs needs that long to knock.
-    return MAJORITY_LAST_CALL if 2 * present > terms.max_nodes else MINORITY_LAST_CALL
+    if timeouts.last_call is not None:
+        return max(timeouts.last_call, WARM_UP)  # A job that already runs needs that long to knock.
+    return MAJORITY_LAST_CALL if 2 * present > policy.max_nodes else MINORITY_LAST_CALL
 
 
-def disagreement(ours: Node, our_terms: Terms, theirs: Node, their_terms: Terms) -> str | None:
+def disagreement(ours: Node, our_policy: JobPolicy, theirs: Node, their_policy: JobPolicy) -> str | None:
     if (ours.rank is None) != (theirs.rank is None):
         static, dynamic = (theirs, ours) if ours.rank is None else (ours, theirs)
         return f"nodes disagree on --rdzv-backend: {static.name} has static, {dynamic.name} has c10d"
-    if our_terms.node_counts != their_terms.node_counts:
+    if our_policy.node_counts != their_policy.node_counts:
         return f"{ours.name} and {theirs.name} differ in --world-sizes or in --nproc-per-node"
-    if our_terms.nnodes != their_terms.nnodes:
+    if our_policy.nnodes != their_policy.nnodes:
         return (
-            f"nodes disagree on --nnodes: {ours.name} has {our_terms.nnodes}, "
-            f"{theirs.name} has {their_terms.nnodes}"
+            f"nodes disagree on --nnodes: {ours.name} has {our_policy.nnodes}, "
+            f"{theirs.name} has {their_policy.nnodes}"
         )
     return None
 
 
-def another_job(ours: Node, terms: Terms, commands: Collection[str], theirs: Node) -> str | None:
+def another_job(ours: Node, policy: JobPolicy, commands: Collection[str], theirs: Node) -> str | None:
     """Jobs that were given no id are told apart by what they run."""
-    if terms.job_id != DEFAULT_JOB_ID or theirs.command in commands:
+    if policy.job_id != DEFAULT_JOB_ID or theirs.command in commands:
         return None
     return (
         f"{ours.name} already runs a job at this endpoint, and {theirs.name} came with "
@@ -45,9 +46,9 @@ def another_job(ours: Node, terms: Terms, commands: Collection[str], theirs: Nod
     )
 
 
-def is_rerun(present: Collection[Node], terms: Terms, finished: Roster) -> bool:
+def is_rerun(present: Collection[Node], policy: JobPolicy, finished: Roster) -> bool:
     """Whether those who come after a success mean to run the job again, and are not just late for it."""
-    if len(present) >= terms.max_nodes or all(node.command not in finished.commands for node in present):
+    if len(present) >= policy.max_nodes or all(node.command not in finished.commands for node in present):
         return True
     saw_the_end = {entry.node.host for entry in finished.entries}
     return len(present) >= len(finished.entries) and any(node.host in saw_the_end for node in present)

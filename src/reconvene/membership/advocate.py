@@ -1,4 +1,4 @@
-"""A coordinator's dealings with the arbiter: taking the office, recording decrees, and reading the news.
+"""A coordinator's dealings with the arbiter: taking the office, recording job states, and reading the news.
 
 The office keeps coordinators from duelling and lets newcomers find the job. Safety needs only that the
 record never goes back within a run; see `consensus`.
@@ -6,6 +6,7 @@ record never goes back within a run; see `consensus`.
 
 from msgspec.structs import replace
 
+from reconvene.constants import LOOPBACK
 from reconvene.errors import NEVER_FORMED, NODE_LOST, USAGE
 from reconvene.membership import admission, arbiter, directory
 from reconvene.membership import events as e
@@ -13,10 +14,10 @@ from reconvene.membership.arbiter import Books, Office, Record
 from reconvene.membership.consensus import NEVER
 from reconvene.membership.context import Context
 from reconvene.membership.coordinator import Coordinator
-from reconvene.membership.decree import Roster
 from reconvene.membership.knocker import RETRY, TAKEOVER, Listing
-from reconvene.membership.model import LOOPBACK, Outcome, Value
+from reconvene.membership.model import Outcome, Value
 from reconvene.membership.search import ANSWER_MARGIN, MAX_CALLS, Search
+from reconvene.membership.state import Roster
 
 # An answer that takes longer is an outage, until it comes.
 PATIENCE = 1.0
@@ -60,7 +61,7 @@ class Advocate:
         if not is_our_turn and not clock.reached(coordinator.out_of_office_since + TAKEOVER):
             return
         swap = self._wanted_swap(coordinator)
-        refresh = min(directory.REFRESH, context.ledger.terms.silence / 3)
+        refresh = min(directory.REFRESH, context.ledger.policy.heartbeat_timeout / 3)
         pause = refresh if coordinator.has_mandate else RETRY
         if ((swap.office or swap.record) and not self._failed) or clock.reached(self._asked_at + pause):
             self._asked_at, self._asked_in = clock.awake, context.ledger.run
@@ -111,69 +112,71 @@ class Advocate:
             self._holder_since = now
         if books.record and books.revisions[1] != before.revisions[1]:
             self._record_since = now
-            if not before.record or books.record.decree.roster != before.record.decree.roster:
-                self._roster = books.record.decree.unpack_roster()
+            if not before.record or books.record.job_state.roster != before.record.job_state.roster:
+                self._roster = books.record.job_state.unpack_roster()
         self._books = books
 
     def _wanted_swap(self, coordinator: Coordinator) -> arbiter.Swap:
         context, books = self._context, self._books
         ledger, node, holder = context.ledger, context.node, books.office
-        recorded = books.record and books.record.decree
+        recorded = books.record and books.record.job_state
         is_behind = (
             recorded and ledger.run and (recorded.run != ledger.run or recorded.number > ledger.number)
         )
         if books == Books() or is_behind or (ledger.run and node.id not in ledger.voters):
             return arbiter.Swap(books)
         willing = [seat.node for seat in coordinator.seats.present.values() if not seat.state.leaving]
-        enough = ledger.terms.is_met_by(willing)
+        enough = ledger.policy.is_met_by(willing)
         ours = Office(node.id, node.host, node.port, ledger.run, enough, self._listing.confined)
         if holder and holder.id != node.id and not self._displaces(ours, holder, coordinator):
             return arbiter.Swap(books)
         # After an outage, the record lacks what all the members have decided without it.
-        lacking = ledger.decree if not recorded or recorded.number < ledger.number else None
-        decree = coordinator.motion or lacking
-        record = Record(decree, ledger.age) if decree else None
+        lacking = ledger.job_state if not recorded or recorded.number < ledger.number else None
+        job_state = coordinator.motion or lacking
+        record = Record(job_state, ledger.age) if job_state else None
         is_listed = holder is not None and replace(holder, address="") == ours
         return arbiter.Swap(books, None if is_listed else ours, record, renews=True)
 
     def _displaces(self, ours: Office, holder: Office, coordinator: Coordinator) -> bool:
         ledger, record = self._context.ledger, self._books.record
         on_roster = (entry.node.id for entry in self._roster.entries)
-        has_left = holder.run and record and (record.decree.outcome or holder.id not in on_roster)
+        has_left = holder.run and record and (record.job_state.outcome or holder.id not in on_roster)
         if has_left or holder.id in ledger.dead or holder.id in coordinator.seats.present:
             return True
         if ours.enough:
             return not holder.enough or bool(ours.run and not holder.run)
         # Two groups that are too small take turns, until one can reach and follow the other.
-        waited = self._context.clock.awake > self._holder_since + ledger.terms.silence
+        waited = self._context.clock.awake > self._holder_since + ledger.policy.heartbeat_timeout
         return waited and not holder.enough and not (ours.run and holder.run)
 
     def _in_a_run(self, coordinator: Coordinator) -> Verdict:
         context, ledger, books = self._context, self._context.ledger, self._books
-        if books.record and books.record.decree.run != ledger.run:
+        if books.record and books.record.job_state.run != ledger.run:
             return Superseded("etcd has another run of this job on record; this one stops and joins it")
-        if books.record and books.record.decree.number > ledger.number:
+        if books.record and books.record.job_state.number > ledger.number:
             return books.record
         if context.node.id in ledger.voters or (books.office and books.office.enough and books.office.run):
             return None
-        if context.clock.reached(coordinator.out_of_office_since + ledger.terms.silence + ANSWER_MARGIN):
+        if context.clock.reached(
+            coordinator.out_of_office_since + ledger.policy.heartbeat_timeout + ANSWER_MARGIN
+        ):
             return Superseded("too few of the job's members are left, so this node looks for others")
         return None
 
     def _without_a_run(self, coordinator: Coordinator, search: Search) -> Verdict:
         context, record = self._context, self._books.record
         coordinator.may_found, coordinator.too_early = coordinator.has_mandate, False
-        coordinator.hint, coordinator.is_unfinished = "", bool(record and not record.decree.outcome)
+        coordinator.hint, coordinator.is_unfinished = "", bool(record and not record.job_state.outcome)
         if record is None:
             return None
         if any(entry.node.id == context.node.id for entry in self._roster.entries):
             return record
-        if record.decree.outcome:
-            return self._after_the_end(coordinator, record.decree.run, record.decree.outcome)
+        if record.job_state.outcome:
+            return self._after_the_end(coordinator, record.job_state.run, record.job_state.outcome)
         if coordinator.has_mandate:
             # The run may be alive and only cut off from etcd.
             quiet_since = max(self._holder_since, self._record_since)
-            patience = context.ledger.terms.silence + ANSWER_MARGIN
+            patience = context.ledger.policy.heartbeat_timeout + ANSWER_MARGIN
             coordinator.too_early = not context.clock.reached(quiet_since + patience)
             for entry in self._roster.entries[:MAX_CALLS]:
                 if entry.address != LOOPBACK or entry.node.host == context.node.host:
@@ -189,11 +192,11 @@ class Advocate:
             elsewhere = Outcome(NODE_LOST, f"the job went on without this node, and {ending}")
             return Late(outcome if run == context.former_run else elsewhere)
         coordinator.hint = f"etcd has on record that the last run with this id {ending}"
-        present, terms = [seat.node for seat in seats.present.values()], context.ledger.terms
-        if outcome.status or admission.is_rerun(present, terms, self._roster):
+        present, policy = [seat.node for seat in seats.present.values()], context.ledger.policy
+        if outcome.status or admission.is_rerun(present, policy, self._roster):
             return None
         coordinator.too_early = True
-        last_call = min(admission.last_call(0, terms, context.timings), context.timings.join)
+        last_call = min(admission.last_call(0, policy, context.timeouts), context.timeouts.join)
         if coordinator.has_mandate and context.clock.reached(seats.last_arrival + last_call):
             reason = "the job had succeeded before this node came; to run it again, give another --rdzv-id"
             return Outcome(NEVER_FORMED, reason)

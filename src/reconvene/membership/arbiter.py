@@ -1,7 +1,7 @@
 """What a job keeps at an arbiter such as etcd, and the one operation on it: compare and swap."""
 
-from reconvene.membership.decree import Decree
 from reconvene.membership.model import Value
+from reconvene.membership.state import JobState
 
 
 class Office(Value, frozen=True):
@@ -19,9 +19,9 @@ class Office(Value, frozen=True):
 
 
 class Record(Value, frozen=True):
-    """The latest decree of the latest run. It outlasts the job."""
+    """The latest job state of the latest run. It outlasts the job."""
 
-    decree: Decree
+    job_state: JobState
     age: float
     address: str = ""
     """Of its writer, which the driver fills in. A roster of one host has no other."""
@@ -35,7 +35,7 @@ class Books(Value, frozen=True):
 
     def lacks(self, record: Record) -> bool:
         """Not if another run has taken its place."""
-        ours, theirs = record.decree, self.record.decree if self.record else None
+        ours, theirs = record.job_state, self.record.job_state if self.record else None
         return theirs is None or (theirs.run == ours.run and theirs.number < ours.number)
 
 

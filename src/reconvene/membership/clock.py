@@ -1,6 +1,6 @@
 """Time as one process can vouch for it."""
 
-from reconvene.membership.model import HEARTBEAT
+from reconvene.constants import HEARTBEAT
 
 # A longer gap between two steps means that we were not running.
 LONGEST_STEP = 2 * HEARTBEAT

@@ -1,6 +1,6 @@
 """Why a run never forks. All that safety rests on is in this file.
 
-Each decree is one single-decree Paxos decision among the nodes on the previous one's roster. Votes
+Each job state is one single-job state Paxos decision among the nodes on the previous one's roster. Votes
 live in an agent's memory, so a restarted agent is a new node, and a dead one never votes again.
 What proves a death is in `watches`.
 
@@ -31,8 +31,8 @@ from dataclasses import dataclass, field
 
 from reconvene.membership import messages as m
 from reconvene.membership.clock import Clock
-from reconvene.membership.decree import Ballot, Decree, Entry, Proposal, Roster, Standing
-from reconvene.membership.model import Terms
+from reconvene.membership.model import JobPolicy
+from reconvene.membership.state import Ballot, Entry, JobState, Proposal, Roster, Standing
 
 # Leaves room for clocks that run at different rates.
 LEASE_SHARE = 0.9
@@ -40,12 +40,12 @@ NEVER = -math.inf
 
 
 class Ledger:
-    """One node's knowledge of its run, and its vote on the next decree."""
+    """One node's knowledge of its run, and its vote on the next job state."""
 
-    def __init__(self, clock: Clock, terms: Terms) -> None:
+    def __init__(self, clock: Clock, policy: JobPolicy) -> None:
         self._clock = clock
-        self.terms = terms
-        self.decree: Decree | None = None
+        self.policy = policy
+        self.job_state: JobState | None = None
         self.number = 0
         self.promised: Ballot = (0, "")
         self.accepted: Proposal | None = None
@@ -58,17 +58,17 @@ class Ledger:
 
     @property
     def run(self) -> str:
-        return self.decree.run if self.decree else ""
+        return self.job_state.run if self.job_state else ""
 
     @property
     def age(self) -> float:
-        return self._clock.now - self._born if self.decree else 0.0
+        return self._clock.now - self._born if self.job_state else 0.0
 
     @property
     def roster(self) -> Roster:
         if self._roster is None:
-            assert self.decree
-            self._roster = self.decree.unpack_roster()
+            assert self.job_state
+            self._roster = self.job_state.unpack_roster()
         return self._roster
 
     @property
@@ -80,13 +80,13 @@ class Ledger:
     def standing(self, in_office: bool) -> Standing:
         return Standing(self.run, self.number, self.age, in_office)
 
-    def learn(self, decree: Decree, age: float) -> None:
-        assert decree.number > self.number and self.run in ("", decree.run)
-        if self.decree is None:
+    def learn(self, job_state: JobState, age: float) -> None:
+        assert job_state.number > self.number and self.run in ("", job_state.run)
+        if self.job_state is None:
             self._born = self._clock.now - age
-        if self.decree is None or decree.roster != self.decree.roster:
+        if self.job_state is None or job_state.roster != self.job_state.roster:
             self._roster = self._voters = None
-        self.decree, self.number, self.terms = decree, decree.number, decree.terms
+        self.job_state, self.number, self.policy = job_state, job_state.number, job_state.policy
         self.promised, self.accepted = (0, ""), None
         self.dead = set()
         # Leases from the old roster's quorums were all granted before now.
@@ -112,7 +112,7 @@ class Ledger:
     def is_decisive(self, votes: Collection[str], silent: Collection[str]) -> bool:
         """With an arbiter, only enough to put the proposal to it."""
         absent = (node for node in self.voters if node not in votes and node not in self.dead)
-        if self.terms.arbitrated or self.is_quorum(votes):
+        if self.policy.arbitrated or self.is_quorum(votes):
             return all(node in silent for node in absent)
         return next(absent, None) is None and self._clock.now < self.lease
 
@@ -122,13 +122,13 @@ class Ledger:
         half = len(self.voters) // 2
         for count in (half, half + 1):
             if 0 < count <= len(latest_first) and self.is_quorum(latest_first[:count]):
-                return vouched[latest_first[count - 1]] + LEASE_SHARE * self.terms.silence
+                return vouched[latest_first[count - 1]] + LEASE_SHARE * self.policy.heartbeat_timeout
         return NEVER
 
 
 @dataclass
 class Round:
-    """A coordinator's attempt at the next decree: first promises, then votes."""
+    """A coordinator's attempt at the next job state: first promises, then votes."""
 
     ballot: Ballot
     promises: dict[str, Proposal | None] = field(default_factory=dict)
@@ -138,7 +138,7 @@ class Round:
     def is_unanimous(self, ledger: "Ledger") -> bool:
         return not self.inherited() and ledger.is_everyone(self.promises.keys() & self.votes)
 
-    def inherited(self) -> Decree | None:
+    def inherited(self) -> JobState | None:
         """What may have been decided already, and so must be proposed again."""
         earlier = [proposal for proposal in self.promises.values() if proposal]
-        return max(earlier, key=lambda proposal: proposal.ballot).decree if earlier else None
+        return max(earlier, key=lambda proposal: proposal.ballot).job_state if earlier else None

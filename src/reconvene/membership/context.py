@@ -9,19 +9,19 @@ from reconvene.membership import events as e
 from reconvene.membership.clock import Clock
 from reconvene.membership.consensus import Ledger
 from reconvene.membership.messages import AnyMessage
-from reconvene.membership.model import Node, Terms, Timings
+from reconvene.membership.model import JobPolicy, Node, Timeouts
 
 # Joins a node's member to its own coordinator.
 OWN_LINK = 0
 
 
 class Context:
-    def __init__(self, node: Node, terms: Terms, timings: Timings, now: float) -> None:
+    def __init__(self, node: Node, policy: JobPolicy, timeouts: Timeouts, now: float) -> None:
         self.node = node
-        self.own_terms = terms
-        self.timings = timings
+        self.own_policy = policy
+        self.timeouts = timeouts
         self.clock = Clock(now)
-        self.ledger = Ledger(self.clock, terms)
+        self.ledger = Ledger(self.clock, policy)
         self.coordinator_address: str | None = None
         """Where the last coordinator that this node followed was."""
         self.spares = 0
@@ -61,4 +61,4 @@ class Context:
         self.node = msgspec.structs.replace(self.node, id=next(self._lives))
         self.former_run = self.ledger.run
         self.former_commands = (self.node.command, *self.ledger.roster.commands)
-        self.ledger = Ledger(self.clock, self.own_terms)
+        self.ledger = Ledger(self.clock, self.own_policy)

@@ -1,4 +1,4 @@
-"""The role that proposes decrees.
+"""The role that proposes job states.
 
 Every node that follows no one coordinates, if only itself. It is in office once the nodes that
 follow it could decide. Until then, its `Search` looks for a better coordinator to follow.
@@ -7,15 +7,15 @@ Messages only record what they say. `review` acts on all of it at once, so the w
 stays constant in a job of any size.
 """
 
+from reconvene.constants import HEARTBEAT
 from reconvene.membership import founding, penalties, policy, ranks, waiting
 from reconvene.membership import messages as m
 from reconvene.membership.consensus import NEVER, Round
 from reconvene.membership.context import OWN_LINK, Context
-from reconvene.membership.decree import Ballot, Decree, Entry, Proposal
-from reconvene.membership.inquiry import Inquiry
-from reconvene.membership.model import HEARTBEAT
 from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat, Seats
+from reconvene.membership.stack_request import StackRequest
+from reconvene.membership.state import Ballot, Entry, JobState, Proposal
 from reconvene.membership.stragglers import Stragglers
 
 # A review looks at every node, so a larger job has them less often.
@@ -28,7 +28,7 @@ class Coordinator:
         self._clock = context.clock
         self._ledger = context.ledger
         self.seats = Seats(context)
-        self.inquiry = Inquiry(context, self.seats)
+        self.stack_request = StackRequest(context, self.seats)
         self._stragglers = Stragglers(context, self.seats)
         self.may_found = False
         self.too_early = False
@@ -40,7 +40,7 @@ class Coordinator:
         """The arbiter has a run on record that never ended."""
         self.has_mandate = False
         """It holds the arbiter's office."""
-        self.motion: Decree | None = None
+        self.motion: JobState | None = None
         """Decided as soon as the arbiter has recorded it."""
         self.arbiter_trouble = ""
         self.in_office = False
@@ -81,14 +81,14 @@ class Coordinator:
     def review_soon(self) -> None:
         self._clock.wake_in(len(self.seats.present) * REVIEW_DELAY_PER_NODE)
 
-    def review(self) -> Decree | None:
-        """The next decree, once it is decided. The caller learns it, and then calls `announce`."""
+    def review(self) -> JobState | None:
+        """The next job state, once it is decided. The caller learns it, and then calls `announce`."""
         self.seats.drop_silent()
         ledger, present = self._ledger, self.seats.present
         ledger.dead.update(id for seat in present.values() for id in seat.state.dead)
         self.missing = [e for id, e in ledger.voters.items() if id not in present and id not in ledger.dead]
         in_office = bool(ledger.run) and self.can_be_followed and ledger.is_decisive(present, ledger.voters)
-        if ledger.terms.arbitrated and not self.has_mandate:
+        if ledger.policy.arbitrated and not self.has_mandate:
             in_office = in_office and ledger.is_everyone(present)
         if in_office or self.in_office:
             self.out_of_office_since = self._clock.awake
@@ -99,23 +99,23 @@ class Coordinator:
             if in_office and ledger.roster.entries[0].node.id != self._context.node.id:
                 self._context.say("this node coordinates the job now")
         self._greet([seat for seat in present.values() if not seat.greeted])
-        decree = None
+        job_state = None
         if in_office:
-            decree = self._deliberate()
+            job_state = self._deliberate()
         elif not ledger.run and self.may_found and not self.too_early:
-            decree = founding.found(self._context, self.seats, is_unfinished=self.is_unfinished)
-        if not ledger.terms.arbitrated:
-            return decree
-        self.motion = decree
+            job_state = founding.found(self._context, self.seats, is_unfinished=self.is_unfinished)
+        if not ledger.policy.arbitrated:
+            return job_state
+        self.motion = job_state
         can_do_without = self._round is not None and self._round.is_unanimous(ledger)
-        return decree if self.arbiter_trouble and can_do_without else None
+        return job_state if self.arbiter_trouble and can_do_without else None
 
-    def has_proposed(self, decree: Decree) -> bool:
+    def has_proposed(self, job_state: JobState) -> bool:
         proposal = self._round.proposal if self._round else None
-        return decree == (proposal.decree if proposal else self.motion)
+        return job_state == (proposal.job_state if proposal else self.motion)
 
     def announce(self, *, news: bool) -> None:
-        """Pass on the ledger's new decree. It is news unless we proposed it ourselves."""
+        """Pass on the ledger's new job state. It is news unless we proposed it ourselves."""
         voted = self._round.votes if self._round and not news else set()
         inherited = self._round is not None and self._round.inherited() is not None
         if news or inherited:
@@ -140,7 +140,7 @@ class Coordinator:
 
     def _note(self, seat: Seat, message: m.ToCoordinator) -> None:
         match message:
-            case m.State():
+            case m.NodeState():
                 if not seat.state.failure or seat.state.pause != message.pause:
                     seat.failure_seen = self._clock.awake
                 if not seat.state.stalled:
@@ -158,19 +158,19 @@ class Coordinator:
             self._highest, self._round = ballot[0], None
         return self._round if self._round and ballot == self._round.ballot else None
 
-    def _deliberate(self) -> Decree | None:
+    def _deliberate(self) -> JobState | None:
         ledger, round = self._ledger, self._round
         silent = {entry.node.id for entry in self.missing if self._clock.reached(self._silent_at(entry))}
         if round and round.proposal:
-            return round.proposal.decree if ledger.is_decisive(round.votes, silent) else None
+            return round.proposal.job_state if ledger.is_decisive(round.votes, silent) else None
         if len(silent) < len(self.missing) or (round and not ledger.is_decisive(round.promises, silent)):
             return None
         # Asked again after the promises, by which time a node that died with its workers is known as lost.
-        review = Review(self._context, self.seats, self.inquiry, silent, self._since, self._had_outage)
-        decree = (round and round.inherited()) or policy.successor(review)
-        if round and decree:
-            round.proposal = Proposal(round.ballot, decree)
-        elif decree or any(seat.undecided for seat in self._voting_seats()):
+        review = Review(self._context, self.seats, self.stack_request, silent, self._since, self._had_outage)
+        job_state = (round and round.inherited()) or policy.successor(review)
+        if round and job_state:
+            round.proposal = Proposal(round.ballot, job_state)
+        elif job_state or any(seat.undecided for seat in self._voting_seats()):
             self._highest += 1
             self._round = Round((self._highest, self._context.node.id))
         else:
@@ -180,16 +180,19 @@ class Coordinator:
 
     def _silent_at(self, entry: Entry) -> float:
         seat = self.seats.known.get(entry.node.id)
-        return max(seat.heard if seat else NEVER, self.seats.vouched_elsewhere) + self._ledger.terms.silence
+        return (
+            max(seat.heard if seat else NEVER, self.seats.vouched_elsewhere)
+            + self._ledger.policy.heartbeat_timeout
+        )
 
     def _voting_seats(self) -> list[Seat]:
         return [seat for id, seat in self.seats.present.items() if id in self._ledger.voters]
 
     def _ask(self, seats: list[Seat]) -> None:
-        if (round := self._round) and (decree := self._ledger.decree):
-            question: m.ToMember = m.Canvass(decree.number + 1, round.ballot)
+        if (round := self._round) and (job_state := self._ledger.job_state):
+            question: m.ToMember = m.Canvass(job_state.number + 1, round.ballot)
             if round.proposal:
-                question = m.Propose(round.proposal.in_brief(decree))
+                question = m.Propose(round.proposal.in_brief(job_state))
             for seat in seats:
                 self._context.send(seat.link, question)
 
@@ -198,15 +201,15 @@ class Coordinator:
         if not seats:
             return
         ledger = self._ledger
-        if decree := ledger.decree:
+        if job_state := ledger.job_state:
             lone = not self.in_office and len(self.seats.present) == 1
-            assignments = {} if lone else ranks.assign(decree, ledger.roster)
+            assignments = {} if lone else ranks.assign(job_state, ledger.roster)
             for seat in seats:
                 entry = ledger.voters.get(seat.node.id)
-                news = decree if seat.number < decree.number else None
+                news = job_state if seat.number < job_state.number else None
                 rank, assignment = entry.node_rank if entry else None, assignments.get(seat.node.id)
-                self._context.send(seat.link, m.Commit(news, decree.number, ledger.age, rank, assignment))
-                seat.number = decree.number
+                self._context.send(seat.link, m.Commit(news, job_state.number, ledger.age, rank, assignment))
+                seat.number = job_state.number
             self._ask([seat for seat in seats if seat.node.id in ledger.voters])
         for seat in seats:
             seat.greeted = True
@@ -241,36 +244,36 @@ class Coordinator:
             return self.arbiter_trouble + (
                 "; without it, every member must be here" if ledger.run else ""
             ), False
-        if not ledger.decree:
+        if not ledger.job_state:
             if present and all(seat.join.veteran for seat in present.values()) and not self.is_unfinished:
                 cut_off = "the job that this node was cut off from, or a new node to start it again with"
                 return cut_off if self.may_found else f"{cut_off}; {self.obstacle}", False
             if not self.may_found:
                 return self.obstacle, False
-            if len(present) >= ledger.terms.max_nodes:
+            if len(present) >= ledger.policy.max_nodes:
                 return "", True
-            short = not ledger.terms.is_met_by([seat.node for seat in present.values()], founding=True)
+            short = not ledger.policy.is_met_by([seat.node for seat in present.values()], founding=True)
             text = (
-                waiting.headcount(context, self.seats) if short or not ledger.terms.founding_workers else ""
+                waiting.headcount(context, self.seats) if short or not ledger.policy.founding_workers else ""
             )
             return f"{text}; {self.hint}" if self.hint and (short or self.too_early) else text, not short
-        if not self.in_office and ledger.terms.arbitrated:
+        if not self.in_office and ledger.policy.arbitrated:
             return self.obstacle, False
         if not self.in_office:
             silence = waiting.silence_of(self.missing) if self.missing else "the job's other nodes"
             return f"{silence}: too few are here to go on safely", False
         if self.missing:
             return waiting.silence_of(self.missing), True
-        if not (ledger.decree.store or ledger.terms.is_met_by([e.node for e in ledger.voters.values()])):
+        if not (ledger.job_state.store or ledger.policy.is_met_by([e.node for e in ledger.voters.values()])):
             return waiting.headcount(context, self.seats), True
-        if ledger.decree.store:
+        if ledger.job_state.store:
             return "", True
         if unprepared := waiting.unprepared(context, self.seats):
             return unprepared if self._clock.awake - self._since >= waiting.SLOW_PREPARATION else "", True
         return waiting.busy_workers(context, self.seats), True
 
     def _spare_waits_for(self, seat: Seat) -> str:
-        assert self._ledger.decree
-        if strikes := penalties.cooling(self._ledger.decree, self._ledger.age).get(seat.node.host):
+        assert self._ledger.job_state
+        if strikes := penalties.cooling(self._ledger.job_state, self._ledger.age).get(seat.node.host):
             return f"a cool-down to end: {penalties.describe(strikes)}"
         return "a place in the job: this node is a spare" if seat.state.loaded else ""

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import msgspec
 
-from reconvene.membership.decree import Standing
-from reconvene.membership.messages import Message
-from reconvene.membership.model import LOOPBACK
+from reconvene.constants import LOOPBACK
+from reconvene.membership.messages import PeerMessage
+from reconvene.membership.state import Standing
 
 MAX_JOBS = 1024
 REFRESH = 1.0
@@ -21,7 +21,7 @@ EXPIRY = 6.0
 WARM_UP = 1.5
 
 
-class Claim(Message, frozen=True):
+class Claim(PeerMessage, frozen=True):
     job: bytes
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
     host: str
@@ -31,13 +31,13 @@ class Claim(Message, frozen=True):
     standing: Standing
 
 
-class Lookup(Message, frozen=True):
+class Lookup(PeerMessage, frozen=True):
     """From someone who is no node, and claims nothing."""
 
     job: bytes
 
 
-class Yours(Message, frozen=True):
+class Yours(PeerMessage, frozen=True):
     others_forming: int
     outsider: Claim | None
     """The last agent on another host that asked for this confined job."""
@@ -45,17 +45,17 @@ class Yours(Message, frozen=True):
     """A run of this job may exist that has yet to register."""
 
 
-class Elsewhere(Message, frozen=True):
+class Elsewhere(PeerMessage, frozen=True):
     address: str | None
     """None for the directory's own host, at whichever address the asker reached it."""
     port: int
 
 
-class Confined(Message, frozen=True):
+class Confined(PeerMessage, frozen=True):
     host: str
 
 
-class NotYet(Message, frozen=True):
+class NotYet(PeerMessage, frozen=True):
     reason: str
 
 

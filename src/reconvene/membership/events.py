@@ -6,12 +6,22 @@ those that it accepts from -1 down.
 
 import enum
 
+from reconvene.constants import Profile
 from reconvene.membership import arbiter
 from reconvene.membership.directory import Answer, Claim
 from reconvene.membership.messages import AnyMessage
-from reconvene.membership.model import Assignment, Failure, Goodbye, Outcome, Roll, Route, Stage, Store, Value
-from reconvene.membership.profiles import Profile
-from reconvene.membership.sightings import Sighting
+from reconvene.membership.model import (
+    Assignment,
+    DrainRequest,
+    Failure,
+    LoopStage,
+    Outcome,
+    Route,
+    StoreAddress,
+    Value,
+    WorkerSummary,
+)
+from reconvene.membership.stack_groups import StackGroup
 
 
 class Tick(Value, frozen=True):
@@ -60,12 +70,12 @@ class Loaded(Value, frozen=True):
 
 class Prepared(Value, frozen=True):
     ticket: int
-    store: Store | None
+    store: StoreAddress | None
 
 
 class WorkerFailed(Value, frozen=True):
     ticket: int
-    """Of the last `Prepare` that the agent had seen. It deals with earlier failures at the next."""
+    """Of the last `PrepareWorkers` that the agent had seen. It deals with earlier failures at the next."""
     failure: Failure
 
 
@@ -73,8 +83,8 @@ class WorkersExited(Value, frozen=True):
     generation: int
 
 
-class RollCalled(Value, frozen=True):
-    roll: Roll
+class SummaryChanged(Value, frozen=True):
+    summary: WorkerSummary
 
 
 class Stalled(Value, frozen=True):
@@ -84,8 +94,8 @@ class Stalled(Value, frozen=True):
 
 
 class Inspected(Value, frozen=True):
-    inquiry: str
-    sightings: tuple[Sighting, ...]
+    stack_request: str
+    stack_groups: tuple[StackGroup, ...]
 
 
 class Profiled(Value, frozen=True):
@@ -93,7 +103,7 @@ class Profiled(Value, frozen=True):
     profiles: dict[int, Profile]
 
 
-class Withdrawn(Value, frozen=True):
+class NodesWithdrawn(Value, frozen=True):
     """So many of the job's nodes in all have been taken away by its scheduler."""
 
     count: int
@@ -105,8 +115,8 @@ class SawDeaths(Value, frozen=True):
     ids: tuple[str, ...]
 
 
-class Retire(Value, frozen=True):
-    goodbye: Goodbye
+class Drain(Value, frozen=True):
+    goodbye: DrainRequest
 
 
 class Leave(Value, frozen=True):
@@ -123,10 +133,10 @@ Report = (
     | Prepared
     | WorkerFailed
     | WorkersExited
-    | RollCalled
-    | Withdrawn
+    | SummaryChanged
+    | NodesWithdrawn
     | SawDeaths
-    | Retire
+    | Drain
     | Leave
     | Stopped
     | Observation
@@ -183,7 +193,7 @@ class Halt(Value, frozen=True):
     keep: Keep
 
 
-class Prepare(Value, frozen=True):
+class PrepareWorkers(Value, frozen=True):
     """Answer `Prepared` once the workers that are not kept are gone, and libraries are loaded."""
 
     ticket: int
@@ -200,28 +210,28 @@ class Start(Value, frozen=True):
 
 
 class Advance(Value, frozen=True):
-    stage: Stage
+    stage: LoopStage
 
 
 class Release(Value, frozen=True):
     """Every worker has finished the elastic function, so it may return."""
 
 
-class Post(Value, frozen=True):
+class Announce(Value, frozen=True):
     """For all workers, also those that start later."""
 
-    notice: str
+    announcement: str
 
 
 class Inspect(Value, frozen=True):
     """Answer `Inspected`."""
 
-    inquiry: str
+    stack_request: str
 
 
 class Finish(Value, frozen=True):
     outcome: Outcome
 
 
-Order = Halt | Prepare | Start | Advance | Release | Post | Inspect | Finish
+Order = Halt | PrepareWorkers | Start | Advance | Release | Announce | Inspect | Finish
 Effect = Dial | Send | Close | Ask | Petition | Withdraw | Say | Order

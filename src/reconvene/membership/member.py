@@ -1,4 +1,4 @@
-"""One node's workers: the orders that decrees mean for them, and their state for the coordinator."""
+"""One node's workers: the orders that job states mean for them, and their state for the coordinator."""
 
 import textwrap
 
@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
-from reconvene.membership.decree import Decree
-from reconvene.membership.model import Assignment, Failure, Kind, Outcome, Stage
-from reconvene.membership.wording import count
+from reconvene.membership.model import Assignment, Failure, FailureKind, LoopStage, Outcome
+from reconvene.membership.state import JobState
+from reconvene.text import count
 
 MAX_FAILED_RANKS = 64
 MAX_COINCIDENT = 4
@@ -17,7 +17,7 @@ MAX_COINCIDENT = 4
 
 def _stacks(cause: Failure | None) -> str:
     """No worker has printed these."""
-    if not cause or cause.kind not in (Kind.HANG, Kind.ABSENT):
+    if not cause or cause.kind not in (FailureKind.HANG, FailureKind.ABSENT):
         return ""
     return (
         f"\n{textwrap.indent(cause.detail, '  | ')}".rstrip()
@@ -25,10 +25,10 @@ def _stacks(cause: Failure | None) -> str:
     )
 
 
-class Member:
+class LocalWorkers:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.state = m.State()
+        self.state = m.NodeState()
         self.has_run = False
         self.finished = False
         self.stopped = False
@@ -37,8 +37,8 @@ class Member:
         """Its agent has been told to prepare or start, and not to halt since."""
         self._running = False
         self._ticket = 0
-        self._said = self._notice = ""
-        self._stage = Stage.OUTSIDE
+        self._said = self._announcement = ""
+        self._stage = LoopStage.OUTSIDE
         self._released = (0, 0)
         self._exited_at = 0.0
 
@@ -61,24 +61,24 @@ class Member:
                 )
             case e.Stalled(state.generation, seconds) if seconds != state.stalled:
                 self.state = replace(state, stalled=seconds)
-            case e.Inspected(inquiry, sightings):
-                self.state = replace(state, inquiry=inquiry, sightings=sightings)
+            case e.Inspected(stack_request, stack_groups):
+                self.state = replace(state, stack_request=stack_request, stack_groups=stack_groups)
             case e.Profiled(state.generation, profiles) if profiles != state.profiles:
                 self.state = replace(state, profiles=profiles)
             case e.WorkersExited(state.generation) if self._running:
                 self.state = replace(state, exited=True)
                 self._exited_at = self._context.clock.awake
-                if (limit := self._context.timings.exit_barrier) is not None:
+                if (limit := self._context.timeouts.exit_barrier) is not None:
                     self._context.clock.wake_in(limit)
-            case e.RollCalled(roll):
-                self.state = replace(state, roll=roll)
-            case e.Withdrawn(withdrawn) if withdrawn > state.withdrawn:
+            case e.SummaryChanged(roll):
+                self.state = replace(state, summary=roll)
+            case e.NodesWithdrawn(withdrawn) if withdrawn > state.withdrawn:
                 self.state = replace(state, withdrawn=withdrawn)
             case e.SawDeaths(ids):
                 self.state = replace(state, dead=ids)
             case e.Stopped():
                 self.stopped = True
-            case e.Retire(goodbye) if not self.finished:
+            case e.Drain(goodbye) if not self.finished:
                 self.state = replace(state, goodbye=goodbye)
                 if self._context.node.id not in self._context.ledger.voters:
                     self.let_go()
@@ -86,38 +86,42 @@ class Member:
                 self.state = replace(state, leaving=outcome)
                 self.finish(outcome)
 
-    def obey(self, decree: Decree) -> None:
+    def obey(self, job_state: JobState) -> None:
         effects = self._context.effects
-        if decree.reason and decree.reason != self._said and not (self.finished or decree.outcome):
-            self._context.say(decree.reason + _stacks(decree.cause))
-        self._said = decree.reason
-        self._post(decree.notice)
-        if self._running and decree.released[0] == self.state.generation and decree.released > self._released:
-            self._released = decree.released
+        if job_state.reason and job_state.reason != self._said and not (self.finished or job_state.outcome):
+            self._context.say(job_state.reason + _stacks(job_state.cause))
+        self._said = job_state.reason
+        self._post(job_state.announcement)
+        if (
+            self._running
+            and job_state.released[0] == self.state.generation
+            and job_state.released > self._released
+        ):
+            self._released = job_state.released
             effects.append(e.Release())
-        if decree.outcome:
-            self.finish(decree.outcome)
-        elif decree.pause != self.state.pause:
-            self._halt(e.Keep.ALL if decree.recovering else e.Keep.SURVIVORS)
+        if job_state.outcome:
+            self.finish(job_state.outcome)
+        elif job_state.pause != self.state.pause:
+            self._halt(e.Keep.ALL if job_state.recovering else e.Keep.SURVIVORS)
         elif self._running:
-            self._advance(decree)
+            self._advance(job_state)
 
     def take_part(self, commit: m.Commit) -> None:
-        decree, assignment, state = self._context.ledger.decree, commit.assignment, self.state
+        job_state, assignment, state = self._context.ledger.job_state, commit.assignment, self.state
         if commit.node_rank is None:
             self.let_go()
-        elif self.finished or decree is None or (decree.recovering and assignment is None):
+        elif self.finished or job_state is None or (job_state.recovering and assignment is None):
             return  # A node that coordinates only itself works out no assignments.
-        elif decree.store is None and state.pause != decree.pause:
+        elif job_state.store is None and state.pause != job_state.pause:
             self._active, self._ticket = True, self._ticket + 1
-            state = replace(state, failure=None, failed_ranks=(), coincident={}, sightings=())
-            self.state = replace(state, pause=decree.pause, prepared=False)
-            delay = max(0.0, decree.resume - commit.age)
+            state = replace(state, failure=None, failed_ranks=(), coincident={}, stack_groups=())
+            self.state = replace(state, pause=job_state.pause, prepared=False)
+            delay = max(0.0, job_state.resume - commit.age)
             self._context.effects.append(
-                e.Prepare(self._ticket, decree.restarts, commit.node_rank == 0, assignment, delay)
+                e.PrepareWorkers(self._ticket, job_state.restarts, commit.node_rank == 0, assignment, delay)
             )
-        elif decree.store and assignment and assignment.generation > state.generation:
-            self._start(decree, assignment)
+        elif job_state.store and assignment and assignment.generation > state.generation:
+            self._start(job_state, assignment)
 
     @property
     def is_gone(self) -> bool:
@@ -125,7 +129,7 @@ class Member:
 
     def exit_barrier_outcome(self) -> Outcome | None:
         """Returns a success once this node has waited `--exit-barrier-timeout` for the others to end."""
-        limit = self._context.timings.exit_barrier
+        limit = self._context.timeouts.exit_barrier
         has_succeeded = self._running and self.state.exited and not self.state.failure
         if limit is None or not has_succeeded or not self._context.clock.reached(self._exited_at + limit):
             return None
@@ -149,36 +153,36 @@ class Member:
         self._halt(e.Keep.NONE)
         self._post("")
         self._released = (0, 0)
-        self.state = m.State(loaded=self.state.loaded)
+        self.state = m.NodeState(loaded=self.state.loaded)
 
     def finish(self, outcome: Outcome) -> None:
         if not self.finished:
             self.finished, self._active, self._running = True, False, False
             self._context.effects.append(e.Finish(outcome))
 
-    def _start(self, decree: Decree, assignment: Assignment) -> None:
+    def _start(self, job_state: JobState, assignment: Assignment) -> None:
         self._running = self.has_run = True
-        self._stage = Stage.OUTSIDE
+        self._stage = LoopStage.OUTSIDE
         self.state = replace(
             self.state, loaded=True, generation=assignment.generation, exited=False, stalled=0.0, profiles={}
         )
-        if assignment.generation > 1 and decree.terms.max_nodes > 1:
+        if assignment.generation > 1 and job_state.policy.max_nodes > 1:
             size = f"{count(assignment.world_size, 'worker')} on {count(assignment.node_count, 'node')}"
             self._context.say(f"going on with {size}; this is node {assignment.node_rank}")
-        elif assignment.generation > 1 and decree.terms.min_workers:
+        elif assignment.generation > 1 and job_state.policy.min_workers:
             self._context.say(f"going on with {count(assignment.world_size, 'worker')}")
         self._context.effects.append(e.Start(assignment))
-        self._advance(decree)
+        self._advance(job_state)
 
-    def _post(self, notice: str) -> None:
-        if notice != self._notice:
-            self._notice = notice
-            self._context.effects.append(e.Post(notice))
+    def _post(self, announcement: str) -> None:
+        if announcement != self._announcement:
+            self._announcement = announcement
+            self._context.effects.append(e.Announce(announcement))
 
-    def _advance(self, decree: Decree) -> None:
-        if decree.stage > self._stage:
-            self._stage = decree.stage
-            self._context.effects.append(e.Advance(decree.stage))
+    def _advance(self, job_state: JobState) -> None:
+        if job_state.stage > self._stage:
+            self._stage = job_state.stage
+            self._context.effects.append(e.Advance(job_state.stage))
 
     def _halt(self, keep: e.Keep) -> None:
         if self._running and not self._said and self._context.node.id not in self._context.ledger.voters:

@@ -1,33 +1,27 @@
 """The values that membership reasons about."""
 
 import enum
-import signal
 from collections.abc import Collection
 
 from msgspec import Struct
 
+from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT
 from reconvene.errors import HUNG, LAUNCHER_FAILED, signal_status
+from reconvene.text import signal_name
 
-DEFAULT_JOB_ID = "none"
 STORE_RANK = -1
 # Of a node's loss, or of a hang in which no rank stands out.
 NO_RANK = -2
 # The attempt of a failure that costs nothing.
 EXCUSED = -1
-HEARTBEAT = 0.5
-DEFAULT_SILENCE = 3.0
-# On one node.
-MAX_WORKERS = 4096
-UNLIMITED_RESTARTS = 10**9
-LOOPBACK = "127.0.0.1"
 
 
 class Value(Struct, frozen=True):
     pass
 
 
-class Terms(Value, frozen=True):
-    """What a node believes the job to be. The founder's terms hold for the whole run."""
+class JobPolicy(Value, frozen=True):
+    """What a node believes the job to be. The founder's policy hold for the whole run."""
 
     job_id: str
     min_nodes: int
@@ -35,7 +29,7 @@ class Terms(Value, frozen=True):
     max_restarts: int = 0
     fatal_exit_codes: frozenset[int] = frozenset()
     max_backoff: float = 30.0
-    silence: float = DEFAULT_SILENCE
+    heartbeat_timeout: float = DEFAULT_HEARTBEAT_TIMEOUT
     """Seconds without a word after which a node may be left out."""
     min_workers: int = 0
     """With this many ready, a recovery does not wait for the rest. 0 waits for all."""
@@ -50,7 +44,7 @@ class Terms(Value, frozen=True):
     charges_losses: bool = False
     """Starting all workers again for a lost node counts as a restart."""
     arbitrated: bool = False
-    """Decrees are recorded at an arbiter, which takes the place of a majority."""
+    """JobStates are recorded at an arbiter, which takes the place of a majority."""
     irreplaceable: bool = False
     """No node will come in the place of one that has ended."""
     withdrawn: int = 0
@@ -73,7 +67,7 @@ class Terms(Value, frozen=True):
         )
 
 
-class Timings(Value, frozen=True):
+class Timeouts(Value, frozen=True):
     """Seconds, on the monotonic clock of whoever waits."""
 
     join: float = 600.0
@@ -126,7 +120,7 @@ class Route(Value, frozen=True):
         return self.near == self.far or self.near.startswith("127.") or self.near == "::1"
 
 
-class Store(Value, frozen=True):
+class StoreAddress(Value, frozen=True):
     port: int
     served: bool
     """False when the port is only reserved, and rank 0 must serve it."""
@@ -147,7 +141,7 @@ class Assignment(Value, frozen=True):
     role_size: int
     address: str
     store_address: str
-    store: Store
+    store: StoreAddress
     local_ranks: tuple[int, ...]
     """The workers that take part, which have the ranks from `first_rank` on."""
     slots: tuple[int, ...]
@@ -164,7 +158,7 @@ class Assignment(Value, frozen=True):
         return self.first_rank + self.local_ranks.index(local_rank)
 
 
-class Stage(enum.IntEnum):
+class LoopStage(enum.IntEnum):
     """Where workers are, as seen from the elastic function."""
 
     OUTSIDE = 0
@@ -175,7 +169,7 @@ class Stage(enum.IntEnum):
     SAVED = 4
 
 
-class Roll(Value, frozen=True):
+class WorkerSummary(Value, frozen=True):
     """A node's workers, as far as they have called `rc.init`."""
 
     declared: bool = False
@@ -185,14 +179,14 @@ class Roll(Value, frozen=True):
     """The local ranks that wait at the elastic function."""
     awaited: tuple[int, ...] = ()
     """Ranks that have yet to notice that their generation has ended."""
-    stage: Stage = Stage.OUTSIDE
+    stage: LoopStage = LoopStage.OUTSIDE
     """Of the slowest."""
     finishes: int = 0
     """How often all have finished an elastic function in this generation."""
     progressed: bool = False
     failing: bool = False
     """One has raised an error of its own, and has yet to exit."""
-    notice: str = ""
+    announcement: str = ""
     """What a worker that leads the others wants them to know."""
     concluded: bool = False
     """Such a worker has succeeded."""
@@ -200,7 +194,7 @@ class Roll(Value, frozen=True):
     """One has finished its training and succeeded, and new workers would do that training again."""
 
 
-class Kind(enum.StrEnum):
+class FailureKind(enum.StrEnum):
     EXIT = enum.auto()
     """With a code or by a signal, and nothing more is known."""
     RAISED = enum.auto()
@@ -239,8 +233,8 @@ class Failure(Value, frozen=True):
     """Why its agent killed it."""
     expendable: bool = False
     """It only served another worker."""
-    kind: Kind = Kind.EXIT
-    gist: str = ""
+    kind: FailureKind = FailureKind.EXIT
+    summary: str = ""
     """What the headline says besides the kind."""
     output: str = ""
     """Its last lines before `detail`."""
@@ -254,20 +248,24 @@ class Failure(Value, frozen=True):
     @property
     def precedence(self) -> tuple[int, bool, bool]:
         """The lowest is the likeliest cause. A rank that times out hangs up on its other peers."""
-        return -self.attempt, self.maybe_consequence, self.maybe_consequence and self.kind is not Kind.TIMEOUT
+        return (
+            -self.attempt,
+            self.maybe_consequence,
+            self.maybe_consequence and self.kind is not FailureKind.TIMEOUT,
+        )
 
     @property
     def status(self) -> int:
         if self.rank == STORE_RANK:
             return LAUNCHER_FAILED
-        if self.kind is Kind.HANG:
+        if self.kind is FailureKind.HANG:
             return HUNG
         return signal_status(-self.exit_code) if self.exit_code < 0 else self.exit_code or 1
 
     @property
     def headline(self) -> str:
         if self.rank == NO_RANK:
-            return f"the job made {self.gist}, and no rank stands out"
+            return f"the job made {self.summary}, and no rank stands out"
         if self.rank == STORE_RANK:
             return f"the workers' store (on {self.host}, pid {self.pid}) {self.how}"
         return f"rank {self.rank} (local rank {self.local_rank} on {self.host}, pid {self.pid}) {self.how}"
@@ -281,20 +279,20 @@ class Failure(Value, frozen=True):
         code = self.exit_code
         ended = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
         match self.kind:
-            case Kind.RAISED:
-                return f"raised {self.gist}"
-            case Kind.OUT_OF_MEMORY:
-                return f"ran out of memory, and {ended}" + f"; {self.gist}" * bool(self.gist)
-            case Kind.CRASH:
+            case FailureKind.RAISED:
+                return f"raised {self.summary}"
+            case FailureKind.OUT_OF_MEMORY:
+                return f"ran out of memory, and {ended}" + f"; {self.summary}" * bool(self.summary)
+            case FailureKind.CRASH:
                 return f"crashed in native code, and {ended}"
-            case Kind.ABORT_AT_EXIT:
+            case FailureKind.ABORT_AT_EXIT:
                 return f"{ended} while Python exited, after its script had ended"
-            case Kind.PEER_LOSS:
+            case FailureKind.PEER_LOSS:
                 return "lost its connection to a peer"
-            case Kind.TIMEOUT:
+            case FailureKind.TIMEOUT:
                 return "timed out waiting for a peer"
-            case Kind.LEFT_EARLY | Kind.ABSENT | Kind.HANG:
-                return self.gist
+            case FailureKind.LEFT_EARLY | FailureKind.ABSENT | FailureKind.HANG:
+                return self.summary
         return f"was killed for being {self.killed_for}" if self.killed_for else ended
 
 
@@ -309,15 +307,8 @@ class Outcome(Value, frozen=True):
     world_size: int = 0
 
 
-class Goodbye(Value, frozen=True):
+class DrainRequest(Value, frozen=True):
     """A node's wish to go once its workers have stopped at a commit."""
 
     outcome: Outcome
     ends_job: bool = False
-
-
-def signal_name(signum: int) -> str:
-    try:
-        return signal.Signals(signum).name
-    except ValueError:
-        return f"signal {signum}"

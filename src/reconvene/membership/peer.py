@@ -6,6 +6,7 @@ coordinator, and follows as soon as it meets one that takes `precedence`.
 
 from dataclasses import dataclass
 
+from reconvene.constants import HEARTBEAT
 from reconvene.errors import NEVER_FORMED, NODE_LOST, USAGE
 from reconvene.membership import arbiter, directory, precedence
 from reconvene.membership import events as e
@@ -13,11 +14,11 @@ from reconvene.membership import messages as m
 from reconvene.membership.advocate import Advocate, Late, Superseded
 from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.coordinator import Coordinator
-from reconvene.membership.decree import Decree
 from reconvene.membership.knocker import Knocker, Listing
-from reconvene.membership.member import Member
-from reconvene.membership.model import HEARTBEAT, Node, Outcome, Route, Terms, Timings
+from reconvene.membership.member import LocalWorkers
+from reconvene.membership.model import JobPolicy, Node, Outcome, Route, Timeouts
 from reconvene.membership.search import Call, Search
+from reconvene.membership.state import JobState
 from reconvene.membership.waiting import Wait
 from reconvene.membership.watches import Watches
 
@@ -44,17 +45,17 @@ class Following:
 
 class Peer:
     def __init__(
-        self, node: Node, terms: Terms, timings: Timings, listing: Listing | None, now: float
+        self, node: Node, policy: JobPolicy, timeouts: Timeouts, listing: Listing | None, now: float
     ) -> None:
         """A one-node job has no listing."""
-        self.context = context = Context(node, terms, timings, now)
-        self.member = Member(context)
+        self.context = context = Context(node, policy, timeouts, now)
+        self.member = LocalWorkers(context)
         self.veteran = False
         """It has been part of a working run."""
         self.done = False
         """It has nothing more to say to anyone."""
         self.role: Leading | Following
-        self._knocker = listing and (Advocate if terms.arbitrated else Knocker)(context, listing)
+        self._knocker = listing and (Advocate if policy.arbitrated else Knocker)(context, listing)
         self.wait = Wait(context)
         self._watches = Watches(context)
         self._firewalled: set[str] = set()
@@ -161,7 +162,7 @@ class Peer:
         context, ledger = self.context, self.context.ledger
         return m.Join(
             node=context.node,
-            terms=context.own_terms,
+            policy=context.own_policy,
             route=route,
             state=self.member.state,
             run=ledger.run,
@@ -191,14 +192,14 @@ class Peer:
             )
         elif isinstance(role, Leading):
             self._coordinate(role.coordinator, role.search)
-        elif clock.reached(role.heard + context.ledger.terms.silence):
+        elif clock.reached(role.heard + context.ledger.policy.heartbeat_timeout):
             self._lose_coordinator(role, silent=True)
 
     def _coordinate(self, coordinator: Coordinator, search: Search) -> None:
         if conflict := coordinator.seats.conflict:
             self._end(conflict, for_all=conflict.status == USAGE)
-        elif decree := coordinator.review():
-            self._learn(decree, self.context.ledger.age, news=False)
+        elif job_state := coordinator.review():
+            self._learn(job_state, self.context.ledger.age, news=False)
         elif self._is_stranded(coordinator, search):
             self._give_up_run("the job's other nodes have ended, and may have gone on without this one first")
         else:
@@ -224,7 +225,7 @@ class Peer:
         Refused calls may be a firewall's doing, so they count only once a new node waits to start again.
         """
         ledger = self.context.ledger
-        if not ledger.run or ledger.terms.arbitrated or coordinator.in_office:
+        if not ledger.run or ledger.policy.arbitrated or coordinator.in_office:
             return False
         seats = coordinator.seats.present.items()
         has_newcomer = any(id not in ledger.voters and not seat.join.veteran for id, seat in seats)
@@ -235,19 +236,19 @@ class Peer:
 
     def _adrift(self, coordinator: Coordinator) -> bool:
         """Out of office for longer than a takeover explains."""
-        deadline = coordinator.out_of_office_since + self.context.ledger.terms.silence
+        deadline = coordinator.out_of_office_since + self.context.ledger.policy.heartbeat_timeout
         return not coordinator.in_office and self.context.clock.reached(deadline)
 
-    # Decrees.
+    # JobStates.
 
-    def _learn(self, decree: Decree, age: float, *, news: bool = True) -> None:
+    def _learn(self, job_state: JobState, age: float, *, news: bool = True) -> None:
         context, role = self.context, self.role
-        context.ledger.learn(decree, age)
-        self.member.obey(decree)
+        context.ledger.learn(job_state, age)
+        self.member.obey(job_state)
         if isinstance(role, Leading):
             role.coordinator.announce(news=news)
             role.search.start_over()
-        if decree.outcome:
+        if job_state.outcome:
             self._end()
         elif isinstance(role, Leading) and not role.coordinator.can_be_followed:
             self._quit_role()
@@ -270,8 +271,8 @@ class Peer:
                 context.effects.append(e.Inspect(name))
             case m.Canvass(number, ballot) if number == ledger.number + 1:
                 context.send(link, ledger.promise(ballot))
-            case m.Propose(proposal) if ledger.decree and proposal.decree.number == ledger.number + 1:
-                context.send(link, ledger.vote(proposal.in_full(ledger.decree)))
+            case m.Propose(proposal) if ledger.job_state and proposal.job_state.number == ledger.number + 1:
+                context.send(link, ledger.vote(proposal.in_full(ledger.job_state)))
             case m.Commit():
                 self._commit(link, message)
             case m.Dismiss(outcome):
@@ -282,9 +283,9 @@ class Peer:
     def _commit(self, link: int, commit: m.Commit) -> None:
         ledger = self.context.ledger
         if commit.number > ledger.number and (
-            decree := commit.decree or (ledger.accepted and ledger.accepted.decree)
+            job_state := commit.job_state or (ledger.accepted and ledger.accepted.job_state)
         ):
-            self._learn(decree, commit.age)
+            self._learn(job_state, commit.age)
         if self.done or commit.number != ledger.number:
             return
         state = self.member.state
@@ -300,8 +301,8 @@ class Peer:
         if self.member.state is not state:
             context.send(self.role.link if isinstance(self.role, Following) else OWN_LINK, self.member.state)
         if self.member.is_gone and self._leave_by is None:
-            # A voter stays until a decree leaves it out, so that the others keep their quorum.
-            self._leave_by = context.clock.awake + context.timings.close
+            # A voter stays until a job state leaves it out, so that the others keep their quorum.
+            self._leave_by = context.clock.awake + context.timeouts.close
             if context.node.id not in context.ledger.voters:
                 self._end()
 
@@ -319,7 +320,7 @@ class Peer:
                 role.callers[link] = message
             elif isinstance(message, m.News) and not self.context.ledger.run:
                 self._lose_coordinator(role, silent=False)
-                self._hear_news(message.decree, message.age)
+                self._hear_news(message.job_state, message.age)
             else:
                 self.context.close(link)
         elif isinstance(message, m.ToCoordinator):
@@ -331,7 +332,7 @@ class Peer:
         elif isinstance(message, m.Hello) and link < OWN_LINK:
             self._answer(link, message)
         elif isinstance(message, m.News):
-            self._hear_news(message.decree, message.age)
+            self._hear_news(message.job_state, message.age)
 
     def _closed(self, event: e.Closed) -> None:
         role, link = self.role, event.link
@@ -351,20 +352,20 @@ class Peer:
 
     def _answer(self, link: int, caller: m.Hello) -> None:
         context, role, ledger = self.context, self.role, self.context.ledger
-        decree = precedence.decree_for(ledger, caller.standing)
+        job_state = precedence.job_state_for(ledger, caller.standing)
         if isinstance(role, Leading):
             standing = ledger.standing(role.coordinator.in_office)
             context.send(
-                link, m.Hello(context.node.id, standing, role.coordinator.can_be_followed, None, decree)
+                link, m.Hello(context.node.id, standing, role.coordinator.can_be_followed, None, job_state)
             )
         else:
             call = role.call
             follows = (None if call.route and call.route.within_one_host else call.address, call.port)
-            context.send(link, m.Hello(context.node.id, ledger.standing(False), False, follows, decree))
+            context.send(link, m.Hello(context.node.id, ledger.standing(False), False, follows, job_state))
 
-    def _hear_news(self, decree: Decree, age: float) -> None:
-        if precedence.is_news(self.context, decree):
-            self._learn(decree, age)
+    def _hear_news(self, job_state: JobState, age: float) -> None:
+        if precedence.is_news(self.context, job_state):
+            self._learn(job_state, age)
 
     def _meet(self, role: Leading, link: int, hello: m.Hello) -> None:
         """The answer to a call of ours."""
@@ -379,10 +380,10 @@ class Peer:
                 self._give_up_run(
                     f"another run of this job goes on at {call.address}; this one stops and joins it"
                 )
-        elif hello.decree and ledger.run:
-            self._hear_news(hello.decree, theirs.age)
-        elif ledger.decree and theirs.number < ledger.number and hello.id in ledger.voters:
-            context.send(link, m.News(ledger.decree, ledger.age))
+        elif hello.job_state and ledger.run:
+            self._hear_news(hello.job_state, theirs.age)
+        elif ledger.job_state and theirs.number < ledger.number and hello.id in ledger.voters:
+            context.send(link, m.News(ledger.job_state, ledger.age))
         if self.done or not isinstance(self.role, Leading):
             context.close(link)
         elif precedence.should_follow(context, self.role.coordinator.in_office, hello):
@@ -411,8 +412,8 @@ class Peer:
             self._knocker.note(answer)
             return
         match self._knocker.answered(answer, role.coordinator, role.search):
-            case arbiter.Record(decree, age):
-                self._learn(decree, age, news=not role.coordinator.has_proposed(decree))
+            case arbiter.Record(job_state, age):
+                self._learn(job_state, age, news=not role.coordinator.has_proposed(job_state))
             case Superseded(reason):
                 self._give_up_run(reason)
             case Late(outcome):

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from reconvene.membership.decree import Decree, Strikes
-from reconvene.membership.model import NO_RANK, UNLIMITED_RESTARTS, Failure
+from reconvene.constants import UNLIMITED_RESTARTS
+from reconvene.membership.model import NO_RANK, Failure
+from reconvene.membership.state import JobState, Strikes
 
 # We cannot see an unmodified script's progress. A generation that lasts this long is taken to have made some.
 PROGRESS = 5.0
@@ -19,64 +20,68 @@ FORGIVEN = 600.0
 MAX_HOSTS_WITH_STRIKES = 256
 
 
-def charge(decree: Decree, cause: Failure, age: float, in_process: bool, progressed: bool) -> Decree:
-    quick = 0 if progressed or age - decree.started >= PROGRESS else decree.quick_failures + 1
-    backoff = _doubling(quick - QUICK_FAILURES_WITHOUT_BACKOFF, FIRST_BACKOFF, decree.terms.max_backoff)
+def charge(job_state: JobState, cause: Failure, age: float, in_process: bool, progressed: bool) -> JobState:
+    quick = 0 if progressed or age - job_state.started >= PROGRESS else job_state.quick_failures + 1
+    backoff = _doubling(quick - QUICK_FAILURES_WITHOUT_BACKOFF, FIRST_BACKOFF, job_state.policy.max_backoff)
     remedy = "recovery" if in_process else "restart"
-    reason = f"{cause.headline}; {remedy} {decree.restarts + 1}"
-    if decree.terms.max_restarts < UNLIMITED_RESTARTS:
-        reason += f" of {decree.terms.max_restarts}"
+    reason = f"{cause.headline}; {remedy} {job_state.restarts + 1}"
+    if job_state.policy.max_restarts < UNLIMITED_RESTARTS:
+        reason += f" of {job_state.policy.max_restarts}"
     if backoff:
         reason += f" in {backoff:g} s, as {quick} starts in a row failed within {PROGRESS:g} s"
     return replace(
-        blame(decree, cause, age),
+        blame(job_state, cause, age),
         reason=reason,
-        restarts=decree.restarts + 1,
+        restarts=job_state.restarts + 1,
         quick_failures=quick,
         resume=age + backoff,
         started=age + backoff,
     )
 
 
-def credit(decree: Decree, age: float) -> Decree:
+def credit(job_state: JobState, age: float) -> JobState:
     """For a generation that ends without a failure."""
-    return replace(decree, quick_failures=0) if decree.store and age - decree.started >= PROGRESS else decree
+    return (
+        replace(job_state, quick_failures=0)
+        if job_state.store and age - job_state.started >= PROGRESS
+        else job_state
+    )
 
 
-def blame(decree: Decree, cause: Failure, age: float) -> Decree:
+def blame(job_state: JobState, cause: Failure, age: float) -> JobState:
     """A failure that follows its rank from a benched host to another is no host's fault."""
     if cause.rank == NO_RANK:
-        return decree
+        return job_state
     symptom = (cause.rank, cause.exit_code)
-    wronged = [s for s in cooling(decree, age).values() if s.symptom == symptom and s.host != cause.host]
+    wronged = [s for s in cooling(job_state, age).values() if s.symptom == symptom and s.host != cause.host]
     if wronged:
-        return replace(decree, strikes=tuple(each for each in decree.strikes if each not in wronged))
-    return strike(decree, [cause.host], age, symptom)
+        return replace(job_state, strikes=tuple(each for each in job_state.strikes if each not in wronged))
+    return strike(job_state, [cause.host], age, symptom)
 
 
 def strike(
-    decree: Decree, hosts: Iterable[str], age: float, symptom: tuple[int, int] | None = None
-) -> Decree:
+    job_state: JobState, hosts: Iterable[str], age: float, symptom: tuple[int, int] | None = None
+) -> JobState:
     """A host's first strike costs it nothing."""
-    strikes = _current(decree, age)
+    strikes = _current(job_state, age)
     for host in hosts:
         count = strikes.pop(host).count + 1 if host in strikes else 1
         until = age + _doubling(count - 1, FIRST_COOL_DOWN, MAX_COOL_DOWN)
         strikes[host] = Strikes(host, count, age, until, symptom)
-    return replace(decree, strikes=tuple(strikes.values())[-MAX_HOSTS_WITH_STRIKES:])
+    return replace(job_state, strikes=tuple(strikes.values())[-MAX_HOSTS_WITH_STRIKES:])
 
 
-def has_sat_out(decree: Decree, host: str, age: float) -> bool:
-    strikes = _current(decree, age).get(host)
+def has_sat_out(job_state: JobState, host: str, age: float) -> bool:
+    strikes = _current(job_state, age).get(host)
     return strikes is not None and strikes.count > 1
 
 
-def _current(decree: Decree, age: float) -> dict[str, Strikes]:
-    return {each.host: each for each in decree.strikes if age - each.until < FORGIVEN}
+def _current(job_state: JobState, age: float) -> dict[str, Strikes]:
+    return {each.host: each for each in job_state.strikes if age - each.until < FORGIVEN}
 
 
-def cooling(decree: Decree, age: float) -> dict[str, Strikes]:
-    return {strikes.host: strikes for strikes in decree.strikes if strikes.until > max(age, strikes.last)}
+def cooling(job_state: JobState, age: float) -> dict[str, Strikes]:
+    return {strikes.host: strikes for strikes in job_state.strikes if strikes.until > max(age, strikes.last)}
 
 
 def describe(strikes: Strikes) -> str:

@@ -1,4 +1,4 @@
-"""What the next decree should be, if any. Nothing here matters for safety."""
+"""What the next job state should be, if any. Nothing here matters for safety."""
 
 import zlib
 
@@ -6,44 +6,46 @@ from msgspec.structs import replace
 
 from reconvene.errors import NODE_LOST
 from reconvene.membership import incidents, ranks, recovery
-from reconvene.membership.decree import Decree
-from reconvene.membership.model import EXCUSED, Kind, Outcome
+from reconvene.membership.model import EXCUSED, FailureKind, Outcome
 from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat
+from reconvene.membership.state import JobState
 from reconvene.membership.waiting import headcount, silence_of, unprepared
-from reconvene.membership.wording import some
+from reconvene.text import short_list
 
 # How long a scheduler gets to notice a node's end, where no other can come in its place.
 LAST_WORD = 20.0
 
 
-def successor(review: Review) -> Decree | None:
-    decree: Decree | None
+def successor(review: Review) -> JobState | None:
+    job_state: JobState | None
     states = [seat.state for seat in review.seats.present.values()]
-    if any(state.roll.concluded for state in states):
-        decree = review.end(Outcome(0))
-    elif (withdrawn := max(state.withdrawn for state in states)) > review.terms.withdrawn:
+    if any(state.summary.concluded for state in states):
+        job_state = review.end(Outcome(0))
+    elif (withdrawn := max(state.withdrawn for state in states)) > review.policy.withdrawn:
         reason = "the scheduler has taken a node from the job, and lets the rest run"
-        decree = replace(review.decree, terms=replace(review.terms, withdrawn=withdrawn), reason=reason)
-    elif (notice := _notice(review)) != review.decree.notice:
-        decree = replace(review.decree, notice=notice)
+        job_state = replace(
+            review.job_state, policy=replace(review.policy, withdrawn=withdrawn), reason=reason
+        )
+    elif (announcement := _notice(review)) != review.job_state.announcement:
+        job_state = replace(review.job_state, announcement=announcement)
     else:
-        decree = _while_running(review) if review.decree.store else _while_paused(review)
-    return decree and replace(decree, number=review.decree.number + 1)
+        job_state = _while_running(review) if review.job_state.store else _while_paused(review)
+    return job_state and replace(job_state, number=review.job_state.number + 1)
 
 
 def _notice(review: Review) -> str:
     """Only node 0's counts. A leader that was cut off may come back to find another in its place."""
     first = next((id for id, entry in review.ledger.voters.items() if entry.node_rank == 0), "")
     seat = review.seats.present.get(first)
-    return seat.state.roll.notice if seat else ""
+    return seat.state.summary.announcement if seat else ""
 
 
-def _while_running(review: Review) -> Decree | None:
-    decree, voters = review.decree, review.ledger.voters
+def _while_running(review: Review) -> JobState | None:
+    job_state, voters = review.job_state, review.ledger.voters
     known = list(filter(None, map(review.seats.known.get, voters)))
-    started = [seat for seat in known if seat.state.generation == decree.generation]
-    working = [seat for seat in started if not decree.is_idle(seat.node)]
+    started = [seat for seat in known if seat.state.generation == job_state.generation]
+    working = [seat for seat in started if not job_state.is_idle(seat.node)]
     busy = {seat.node.id for seat in working if not seat.state.exited}
     all_started = len(started) == len(voters)
     if all_started and not busy and not incidents.failed_among(review, working):
@@ -53,7 +55,7 @@ def _while_running(review: Review) -> Decree | None:
         return _wind_down(review) if all_started else None
     if failed := incidents.failed_among(review, known):
         return incidents.after_failure(review, failed, all_exited=all_started and not busy)
-    winding_down = decree.winding_down or len(busy) < len(working)
+    winding_down = job_state.winding_down or len(busy) < len(working)
     if review.gone and all_started and winding_down and not any(e.node.id in busy for e in review.gone):
         return _wind_down(review)
     if review.gone:
@@ -63,18 +65,18 @@ def _while_running(review: Review) -> Decree | None:
         return incidents.after_hang(review, at_work)
     if winding_down or not all_started:
         return None
-    has_room = len(voters) < min(review.terms.max_nodes, len(review.staying))
+    has_room = len(voters) < min(review.policy.max_nodes, len(review.staying))
     joiners = review.joiners(review.members()) if has_room else ""
-    if any(seat.state.roll.declared for seat in working):
+    if any(seat.state.summary.declared for seat in working):
         return recovery.steer(review, working, joiners)
     return review.regroup(joiners) if joiners else None
 
 
-def _wind_down(review: Review) -> Decree:
+def _wind_down(review: Review) -> JobState:
     """Drops the nodes that are done and gone, and lets the others work on."""
     rest = tuple(entry for id, entry in review.ledger.voters.items() if id in review.staying)
     roster = replace(review.ledger.roster, entries=rest).pack()
-    return replace(review.decree, roster=roster, winding_down=True, reason="")
+    return replace(review.job_state, roster=roster, winding_down=True, reason="")
 
 
 def _laggards(review: Review, members: list[Seat]) -> str:
@@ -84,7 +86,7 @@ def _laggards(review: Review, members: list[Seat]) -> str:
         for id, e in review.ledger.voters.items()
         if id not in chosen and not review.staying[id].state.loaded
     ]
-    return f"starting without {some(names)}, still loading libraries" if names else ""
+    return f"starting without {short_list(names)}, still loading libraries" if names else ""
 
 
 def _could_return(review: Review) -> bool:
@@ -93,22 +95,22 @@ def _could_return(review: Review) -> bool:
     return only_silent and not review.suffice(review.staying.values())
 
 
-def _ride_out(review: Review) -> Decree | None:
+def _ride_out(review: Review) -> JobState | None:
     known = review.seats.known
     heard = min(known[e.node.id].heard if e.node.id in known else review.since for e in review.gone)
     return review.give_up(heard, silence_of(review.gone))
 
 
-def _instead_of_training_again(review: Review) -> Decree | None:
+def _instead_of_training_again(review: Review) -> JobState | None:
     """Ends a job that has lost a node after its training, once the remaining workers have ended."""
-    cause, rolls = review.decree.cause, [seat.state.roll for seat in review.seats.present.values()]
+    cause, rolls = review.job_state.cause, [seat.state.summary for seat in review.seats.present.values()]
     is_prepared = not unprepared(review.context, review.seats)
     if not (review.has_returned and is_prepared) or any(roll.holds_state or roll.awaited for roll in rolls):
         return None
-    has_failed = cause is not None and cause.kind is not Kind.NODE_LOST and cause.attempt != EXCUSED
+    has_failed = cause is not None and cause.kind is not FailureKind.NODE_LOST and cause.attempt != EXCUSED
     if has_failed or not any(roll.completed for roll in rolls):
-        return review.without_survivor() if review.terms.needs_survivor else None
-    if review.terms.needs_survivor:  # As in Horovod, the workers that are left are the job.
+        return review.without_survivor() if review.policy.needs_survivor else None
+    if review.policy.needs_survivor:  # As in Horovod, the workers that are left are the job.
         return review.end(Outcome(0))
     reason = (
         "a node was lost after training had finished, but before its workers had; the job is not run again"
@@ -116,8 +118,8 @@ def _instead_of_training_again(review: Review) -> Decree | None:
     return review.end(Outcome(NODE_LOST, reason))
 
 
-def _while_paused(review: Review) -> Decree | None:
-    decree, terms, context = review.decree, review.terms, review.context
+def _while_paused(review: Review) -> JobState | None:
+    job_state, policy, context = review.job_state, review.policy, review.context
     members = review.members()
     if failed := incidents.failed_among(review, members):
         return incidents.after_failure(review, failed)
@@ -126,44 +128,44 @@ def _while_paused(review: Review) -> Decree | None:
     if review.gone or {seat.node.id for seat in members} != review.ledger.voters.keys():
         return review.regroup(review.losses() or review.joiners(members) or _laggards(review, members))
     short = not review.suffice(members)
-    if review.goodbyes and (short or not decree.recovering or not review.last_goodbye()):
+    if review.goodbyes and (short or not job_state.recovering or not review.last_goodbye()):
         return review.regroup("")
-    if short and terms.irreplaceable:
+    if short and policy.irreplaceable:
         return review.give_up(
-            review.since, f"the scheduler to let the job shrink: {decree.reason}", LAST_WORD
+            review.since, f"the scheduler to let the job shrink: {job_state.reason}", LAST_WORD
         )
     if short:
-        why = f"; {decree.reason}" * bool(decree.reason)
+        why = f"; {job_state.reason}" * bool(job_state.reason)
         return review.give_up(review.since, headcount(context, review.seats) + why)
     if slow := unprepared(context, review.seats):
-        stopping_takes = context.timings.grace if decree.generation else 0.0
-        return review.give_up(review.since + stopping_takes + context.timings.loading, slow)
-    if decree.recovering != any(seat.state.roll.holds_state for seat in members):
+        stopping_takes = context.timeouts.grace if job_state.generation else 0.0
+        return review.give_up(review.since + stopping_takes + context.timeouts.loading, slow)
+    if job_state.recovering != any(seat.state.summary.holds_state for seat in members):
         return review.regroup(
-            "no worker is left to heal from, so all start again" if decree.recovering else ""
+            "no worker is left to heal from, so all start again" if job_state.recovering else ""
         )
     # No deadline: these workers are alive, and the user's own code takes as long as it takes.
-    if any(seat.state.roll.awaited for seat in members):
+    if any(seat.state.summary.awaited for seat in members):
         return None
-    if (shares := recovery.shares(review, members) if decree.recovering else {}) is None:
+    if (shares := recovery.shares(review, members) if job_state.recovering else {}) is None:
         return None
-    if len(members) < terms.max_nodes and review.seats.spares_are_on_their_way():
+    if len(members) < policy.max_nodes and review.seats.spares_are_on_their_way():
         return None
-    if review.seats.still_stopping(decree.leavers):
+    if review.seats.still_stopping(job_state.leavers):
         return None
     age = review.ledger.age
-    if not context.clock.reached(context.clock.awake + decree.resume - age):
+    if not context.clock.reached(context.clock.awake + job_state.resume - age):
         return None
-    lineup = zlib.crc32(repr((decree.restarts, sorted(review.ledger.voters))).encode())
-    resets = decree.resets + bool(decree.generation and lineup != decree.lineup)
-    if terms.max_resets is not None and resets > terms.max_resets:
-        return review.end(Outcome(1, f"{decree.reason}, which exceeds --reset-limit={terms.max_resets}"))
+    lineup = zlib.crc32(repr((job_state.restarts, sorted(review.ledger.voters))).encode())
+    resets = job_state.resets + bool(job_state.generation and lineup != job_state.lineup)
+    if policy.max_resets is not None and resets > policy.max_resets:
+        return review.end(Outcome(1, f"{job_state.reason}, which exceeds --reset-limit={policy.max_resets}"))
     roster = review.ledger.roster
-    keeps_roster = decree.recovering or not roster.entries[0].slots
+    keeps_roster = job_state.recovering or not roster.entries[0].slots
     return replace(
-        decree,
-        roster=decree.roster if keeps_roster else ranks.without_slots(roster).pack(),
-        generation=decree.generation + 1,
+        job_state,
+        roster=job_state.roster if keeps_roster else ranks.without_slots(roster).pack(),
+        generation=job_state.generation + 1,
         store=members[0].state.store,
         shares=shares,
         started=age,

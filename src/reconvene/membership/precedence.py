@@ -3,8 +3,8 @@
 from reconvene.membership import admission
 from reconvene.membership.consensus import Ledger
 from reconvene.membership.context import Context
-from reconvene.membership.decree import Decree, Standing
 from reconvene.membership.messages import Hello
+from reconvene.membership.state import JobState, Standing
 
 
 def should_follow(context: Context, in_office: bool, hello: Hello) -> bool:
@@ -21,27 +21,27 @@ def should_follow(context: Context, in_office: bool, hello: Hello) -> bool:
 
 def should_yield(context: Context, in_office: bool, hello: Hello) -> bool:
     """To another run, if it is of the same job and outranks ours. An arbiter's record says that better."""
-    if context.ledger.terms.arbitrated:
+    if context.ledger.policy.arbitrated:
         return False
-    if not hello.decree or not hello.standing.outranks(context.ledger.standing(in_office)):
+    if not hello.job_state or not hello.standing.outranks(context.ledger.standing(in_office)):
         return False
-    terms, roster = hello.decree.terms, hello.decree.unpack_roster()
+    policy, roster = hello.job_state.policy, hello.job_state.unpack_roster()
     other = roster.entries[0].node
     return not (
-        admission.disagreement(other, terms, context.node, context.own_terms)
-        or admission.another_job(other, terms, roster.commands, context.node)
+        admission.disagreement(other, policy, context.node, context.own_policy)
+        or admission.another_job(other, policy, roster.commands, context.node)
     )
 
 
-def decree_for(ledger: Ledger, caller: Standing) -> Decree | None:
+def job_state_for(ledger: Ledger, caller: Standing) -> JobState | None:
     """Ours, for a caller who is behind or in another run."""
     needs_it = caller.run and (caller.run != ledger.run or caller.number < ledger.number)
-    return ledger.decree if needs_it else None
+    return ledger.job_state if needs_it else None
 
 
-def is_news(context: Context, decree: Decree) -> bool:
+def is_news(context: Context, job_state: JobState) -> bool:
     ledger = context.ledger
     if ledger.run:
-        return decree.run == ledger.run and decree.number > ledger.number
+        return job_state.run == ledger.run and job_state.number > ledger.number
     # The founder may have died before it could tell us.
-    return any(entry.node.id == context.node.id for entry in decree.unpack_roster().entries)
+    return any(entry.node.id == context.node.id for entry in job_state.unpack_roster().entries)

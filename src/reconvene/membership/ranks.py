@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from reconvene.membership.decree import Decree, Entry, Roster
+from reconvene.constants import LOOPBACK
 from reconvene.membership.messages import Join
-from reconvene.membership.model import LOOPBACK, Assignment, Node, Store
+from reconvene.membership.model import Assignment, Node, StoreAddress
+from reconvene.membership.state import Entry, JobState, Roster
 
 MAX_COMMANDS = 4096
-NO_STORE = Store(0, served=True)
+NO_STORE = StoreAddress(0, served=True)
 
 
 def founding_order(node: Node) -> tuple[int, list[str | int], str, int]:
@@ -57,12 +58,12 @@ def without_slots(roster: Roster) -> Roster:
     return replace(roster, entries=tuple(replace(entry, slots=()) for entry in roster.entries))
 
 
-def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
+def assign(job_state: JobState, roster: Roster) -> dict[str, Assignment]:
     """By node id. In a recovery's pause, what new workers are to assume until they are healed."""
-    if not (decree.store or decree.recovering) or decree.winding_down or decree.outcome:
+    if not (job_state.store or job_state.recovering) or job_state.winding_down or job_state.outcome:
         return {}
     entries = roster.by_rank()
-    slots, shares = _slots(entries), decree.shares if decree.store else {}
+    slots, shares = _slots(entries), job_state.shares if job_state.store else {}
     parts = [shares.get(entry.node.id, tuple(range(entry.node.workers))) for entry in entries]
     role_sizes: Counter[str] = Counter()
     for entry, local_ranks in zip(entries, parts, strict=True):
@@ -74,10 +75,10 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
     for entry, local_ranks in zip(entries, parts, strict=True):
         node = entry.node
         assignments[node.id] = Assignment(
-            run=decree.run,
-            generation=decree.generation,
-            restarts=decree.restarts,
-            max_restarts=decree.terms.max_restarts,
+            run=job_state.run,
+            generation=job_state.generation,
+            restarts=job_state.restarts,
+            max_restarts=job_state.policy.max_restarts,
             node_rank=entry.node_rank,
             node_count=len(entries),
             first_rank=ranks_given.total(),
@@ -86,10 +87,10 @@ def assign(decree: Decree, roster: Roster) -> dict[str, Assignment]:
             role_size=role_sizes[node.role],
             address=entry.address,
             store_address=entries[0].node.address or entries[0].address,
-            store=decree.store or NO_STORE,
+            store=job_state.store or NO_STORE,
             local_ranks=local_ranks,
             slots=slots[node.id],
-            heals=decree.recovering,
+            heals=job_state.recovering,
             peers_across=tuple((columns_given[each], columns[each]) for each in range(node.workers)),
             host_rank=hosts[node.host],
             host_count=len(hosts),

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership import penalties, ranks, selection
 from reconvene.membership.context import Context
-from reconvene.membership.decree import Decree, Entry
-from reconvene.membership.inquiry import Inquiry
-from reconvene.membership.model import NO_RANK, Failure, Kind, Outcome, Stage
+from reconvene.membership.model import NO_RANK, Failure, FailureKind, LoopStage, Outcome
 from reconvene.membership.seats import Seat, Seats
+from reconvene.membership.stack_request import StackRequest
+from reconvene.membership.state import Entry, JobState
 from reconvene.membership.waiting import gave_up
-from reconvene.membership.wording import some
+from reconvene.text import short_list
 
 LOADING_PATIENCE = 60.0
 
@@ -23,23 +23,23 @@ class Review:
         self,
         context: Context,
         seats: Seats,
-        inquiry: Inquiry,
+        stack_request: StackRequest,
         silent: Collection[str],
         since: float,
         had_outage: bool,
     ) -> None:
-        assert context.ledger.decree
+        assert context.ledger.job_state
         self.context = context
         self.ledger = context.ledger
-        self.decree = context.ledger.decree
-        self.terms = self.decree.terms
+        self.job_state = context.ledger.job_state
+        self.policy = self.job_state.policy
         self.seats = seats
-        self.inquiry = inquiry
+        self.stack_request = stack_request
         self.silent = silent
         self.since = since
-        """When the coordinator learned the decree."""
+        """When the coordinator learned the job state."""
         # A coordinator that is done hands over as it leaves, which is no excuse to run the job again.
-        self.had_outage = had_outage and not self.decree.winding_down
+        self.had_outage = had_outage and not self.job_state.winding_down
         self.staying = {id: seat for id, seat in seats.present.items() if not seat.state.leaving}
         self.gone = [entry for id, entry in self.ledger.voters.items() if id not in self.staying]
         self.goodbyes = {id: seat.state.goodbye for id, seat in self.staying.items() if seat.state.goodbye}
@@ -51,37 +51,42 @@ class Review:
         return bool(seat and seat.state.leaving and not seat.state.leaving.status)
 
     def suffice(self, seats: Iterable[Seat]) -> bool:
-        return self.terms.is_met_by([seat.node for seat in seats])
+        return self.policy.is_met_by([seat.node for seat in seats])
 
     def members(self) -> list[Seat]:
         return list(
-            filter(None, selection.places(self.decree, self.ledger, self._without_laggards(self.staying)))
+            filter(None, selection.places(self.job_state, self.ledger, self._without_laggards(self.staying)))
         )
 
     def _without_laggards(self, willing: dict[str, Seat]) -> dict[str, Seat]:
         """Nodes whose imports hang are left out, if the job can start without them. They join when loaded."""
         loaded = {id: seat for id, seat in willing.items() if seat.state.loaded}
-        patience = min(LOADING_PATIENCE, self.context.timings.join)
-        can_do = self.suffice(loaded.values()) and len(loaded) < len(willing) and not self.decree.store
+        patience = min(LOADING_PATIENCE, self.context.timeouts.join)
+        can_do = self.suffice(loaded.values()) and len(loaded) < len(willing) and not self.job_state.store
         return loaded if can_do and self.context.clock.reached(self.since + patience) else willing
 
     def joiners(self, members: list[Seat]) -> str:
         names = [seat.node.name for seat in members if seat.node.id not in self.ledger.voters]
-        return f"{some(names)} joined" if names else ""
+        return f"{short_list(names)} joined" if names else ""
 
     def losses(self) -> str:
         def describe(entry: Entry) -> str:
             if (seat := self.seats.present.get(entry.node.id)) and seat.state.leaving:
                 return seat.state.leaving.reason
-            why = f"silent for {self.terms.silence:g} s" if entry.node.id in self.silent else "it has ended"
+            why = (
+                f"silent for {self.policy.heartbeat_timeout:g} s"
+                if entry.node.id in self.silent
+                else "it has ended"
+            )
             return f"lost {entry.node.name}: {why}"
 
-        return some(self.gone, describe)
+        return short_list(self.gone, describe)
 
     def _lost_node(self) -> Failure | None:
         lost = (entry.node for entry in self.gone if entry.node.id not in self.seats.present)
         return next(
-            (Failure(NO_RANK, NO_RANK, node.host, node.pid, 0, kind=Kind.NODE_LOST) for node in lost), None
+            (Failure(NO_RANK, NO_RANK, node.host, node.pid, 0, kind=FailureKind.NODE_LOST) for node in lost),
+            None,
         )
 
     def last_goodbye(self) -> Outcome | None:
@@ -94,23 +99,23 @@ class Review:
     @property
     def has_returned(self) -> bool:
         """Tells whether an elastic function has been allowed to return in the latest generation."""
-        return self.decree.released[0] == self.decree.generation > 0
+        return self.job_state.released[0] == self.job_state.generation > 0
 
-    def without_survivor(self) -> Decree:
+    def without_survivor(self) -> JobState:
         """Ends a job that must not start all its workers again."""
-        return self.end(Outcome(1, "; ".join(filter(None, [self.decree.reason, "no worker is left"]))))
+        return self.end(Outcome(1, "; ".join(filter(None, [self.job_state.reason, "no worker is left"]))))
 
-    def end(self, outcome: Outcome) -> Decree:
-        return replace(self.decree, outcome=outcome)
+    def end(self, outcome: Outcome) -> JobState:
+        return replace(self.job_state, outcome=outcome)
 
-    def give_up(self, since: float, waiting_for: str, at_most: float = math.inf) -> Decree | None:
-        patience = min(self.context.timings.join, at_most)
+    def give_up(self, since: float, waiting_for: str, at_most: float = math.inf) -> JobState | None:
+        patience = min(self.context.timeouts.join, at_most)
         if not self.context.clock.reached(since + patience):
             return None
-        status = NODE_LOST if self.decree.generation else NEVER_FORMED
+        status = NODE_LOST if self.job_state.generation else NEVER_FORMED
         return self.end(Outcome(status, gave_up(patience, waiting_for)))
 
-    def regroup(self, reason: str, charged: Decree | None = None) -> Decree:
+    def regroup(self, reason: str, charged: JobState | None = None) -> JobState:
         """A pause, or the end if that is what a goodbye leads to."""
         ledger, last_goodbye = self.ledger, self.last_goodbye()
         # A job that has to stop goes on for one more commit, to save it.
@@ -118,43 +123,45 @@ class Review:
         # A host whose network comes and goes would otherwise restart the job without end.
         unreachable = {entry.node.host for entry in self.gone if entry.node.id in self.silent}
         unreachable -= {seat.node.host for seat in willing.values()}
-        decree = penalties.strike(
-            charged or penalties.credit(self.decree, ledger.age), sorted(unreachable), ledger.age
+        job_state = penalties.strike(
+            charged or penalties.credit(self.job_state, ledger.age), sorted(unreachable), ledger.age
         )
-        places = selection.places(decree, ledger, self._without_laggards(willing))
+        places = selection.places(job_state, ledger, self._without_laggards(willing))
         members = list(filter(None, places))
-        recovering = any(seat.state.roll.holds_state for seat in members)
+        recovering = any(seat.state.summary.holds_state for seat in members)
         short = not self.suffice(members)
         if last_goodbye and (short or not recovering):
             return self.end(last_goodbye)
         leaving = (seat.state.leaving for id, seat in self.seats.present.items() if id in ledger.voters)
         if short and (outcome := next((each for each in leaving if each and each.status), None)):
             return self.end(outcome)
-        has_run = self.decree.store or self.decree.recovering
-        if self.terms.charges_losses and self.gone and has_run and not recovering:
-            if decree.restarts >= self.terms.max_restarts:
+        has_run = self.job_state.store or self.job_state.recovering
+        if self.policy.charges_losses and self.gone and has_run and not recovering:
+            if job_state.restarts >= self.policy.max_restarts:
                 return self.end(Outcome(NODE_LOST, f"{reason}, and no restart is left"))
-            decree = replace(decree, restarts=decree.restarts + 1)
+            job_state = replace(job_state, restarts=job_state.restarts + 1)
         # Workers whose elastic function has returned hold no state, but may be about to succeed.
-        if self.terms.needs_survivor and self.decree.recovering and not (recovering or self.has_returned):
+        if self.policy.needs_survivor and self.job_state.recovering and not (recovering or self.has_returned):
             return self.without_survivor()
 
         benched = {entry.node.host for entry in ledger.roster.entries} - {seat.node.host for seat in members}
-        cooling = penalties.cooling(decree, ledger.age)
+        cooling = penalties.cooling(job_state, ledger.age)
         notes = [
             reason,
-            some([goodbye.outcome.reason for id, goodbye in self.goodbyes.items() if id not in willing]),
+            short_list(
+                [goodbye.outcome.reason for id, goodbye in self.goodbyes.items() if id not in willing]
+            ),
             *(penalties.describe(strikes) for host, strikes in cooling.items() if host in benched),
         ]
         roster = ranks.enrol([seat.join for seat in members], self.context.node.id, ledger.roster)
-        if any(seat.state.roll.declared for seat in members):
+        if any(seat.state.summary.declared for seat in members):
             roster = ranks.with_slots(roster, ledger.roster)
-        idle = (s.node for s in members if s.node.id not in ledger.voters or decree.is_idle(s.node))
+        idle = (s.node for s in members if s.node.id not in ledger.voters or job_state.is_idle(s.node))
         return replace(
-            decree,
+            job_state,
             roster=roster.pack(),
-            pause=decree.number + 1,
-            cause=decree.cause or self._lost_node(),
+            pause=job_state.number + 1,
+            cause=job_state.cause or self._lost_node(),
             gaps=tuple(rank for rank, seat in enumerate(places) if seat is None),
             reason="; ".join(filter(None, notes)),
             leavers=tuple(
@@ -164,5 +171,5 @@ class Review:
             winding_down=False,
             recovering=recovering,
             shares={node.id: () for node in idle} if recovering else {},
-            stage=Stage.OUTSIDE,
+            stage=LoopStage.OUTSIDE,
         )

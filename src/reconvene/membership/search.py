@@ -8,11 +8,12 @@ office, calls all who are missing: to be found by them, and to learn which have 
 from collections import deque
 from dataclasses import dataclass
 
+from reconvene.constants import LOOPBACK
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
 from reconvene.membership.coordinator import Coordinator
-from reconvene.membership.decree import Entry
-from reconvene.membership.model import LOOPBACK, Route
+from reconvene.membership.model import Route
+from reconvene.membership.state import Entry
 
 # How long an heir may take to answer before the next is tried as well.
 HEIR_PATIENCE = 0.9
@@ -72,7 +73,10 @@ class Search:
 
     def connected(self, link: int, route: Route) -> None:
         context, call = self._context, self.calls[link]
-        call.route, call.deadline = route, context.clock.awake + context.ledger.terms.silence + ANSWER_MARGIN
+        call.route, call.deadline = (
+            route,
+            context.clock.awake + context.ledger.policy.heartbeat_timeout + ANSWER_MARGIN,
+        )
         context.send(link, m.Hello(context.node.id, context.ledger.standing(self._coordinator.in_office)))
 
     def end(self, link: int, *, dead: bool = False, refused: bool = False) -> Call:

@@ -19,12 +19,12 @@ class Seat:
     link: int
     join: m.Join
     node: Node
-    state: m.State
+    state: m.NodeState
     heard: float
     stamp: float
     undecided: bool
     number: int
-    """The last decree that it is known to hold."""
+    """The last job state that it is known to hold."""
     echoed: float = NEVER
     failure_seen: float = NEVER
     stall_seen: float = NEVER
@@ -70,9 +70,11 @@ class Seats:
         ledger, now = context.ledger, context.clock.awake
         if earlier := self.present.get(node.id):
             self.drop(earlier.link)
-        reason = admission.disagreement(context.node, ledger.terms, node, join.terms)
+        reason = admission.disagreement(context.node, ledger.policy, node, join.policy)
         if ledger.run and not join.run and node.id not in ledger.voters:
-            reason = admission.another_job(context.node, ledger.terms, ledger.roster.commands, node) or reason
+            reason = (
+                admission.another_job(context.node, ledger.policy, ledger.roster.commands, node) or reason
+            )
         own = self.by_link.get(OWN_LINK)
         ours = ledger.roster.commands or (own and own.join.former_commands) or (context.node.command,)
         theirs = join.former_commands or (node.command,)
@@ -117,7 +119,7 @@ class Seats:
 
     def drop_silent(self) -> None:
         """They call again if they can, which is quicker than waiting for TCP to recover."""
-        clock, silence = self._context.clock, self._context.ledger.terms.silence
+        clock, silence = self._context.clock, self._context.ledger.policy.heartbeat_timeout
         limit = clock.awake - silence + 1.0  # Only these are worth setting an alarm for.
         for seat in [seat for seat in self.by_link.values() if seat.heard < limit]:
             if seat.link != OWN_LINK and clock.reached(seat.heard + silence):

@@ -8,10 +8,10 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from reconvene.constants import IN_A_COLLECTIVE, PROFILE_WINDOW, Profile
 from reconvene.membership.context import Context
-from reconvene.membership.profiles import IN_A_COLLECTIVE, PROFILE_WINDOW, Profile
 from reconvene.membership.seats import Seats
-from reconvene.membership.wording import rank_list
+from reconvene.text import rank_list
 
 # In percent of the time.
 LEAD = 20

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
-from reconvene.membership.decree import Entry, Roster
 from reconvene.membership.model import Node
+from reconvene.membership.state import Entry, Roster
 
 # Up to this many voters all watch each other. In a larger job each watches a few, and passes on what it sees.
 ALL_WATCH_ALL = 16

@@ -1,5 +1,5 @@
 """Inside a worker: state that outlives a generation, and groups that are cut and formed again."""
 
-from reconvene.processes import releases
+from reconvene._compat.torch import releases
 
 releases.require_supported(ImportError)

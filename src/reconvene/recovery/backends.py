@@ -1,11 +1,11 @@
 """Chooses the default group's backend for a script that names none."""
 
-import contextlib
 import os
 
 import torch
 import torch.distributed as dist
 
+from reconvene import log
 from reconvene.recovery import gpus
 
 GLOO = "gloo"
@@ -29,7 +29,7 @@ def _view() -> str:
     # A scheduler may hide GPUs by variables, or by control groups. Then each rank calls its own number 0.
     list_uuids = getattr(torch.cuda, f"_raw_device_uuid_{'amdsmi' if torch.version.hip else 'nvml'}", list)
     uuids: list[str] | None = None
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         uuids = list_uuids()
     return "/".join(
         [gpus.host_id(), *(os.environ.get(name, "") for name in _VISIBLE_DEVICES), *(uuids or ())]

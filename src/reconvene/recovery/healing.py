@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reconvene.processes.console import say
-from reconvene.processes.status import Rollback
+from reconvene.console import say
+from reconvene.ipc.worker_protocol import Rollback
+from reconvene.recovery.flat_values import FlatValue, forms_of
 from reconvene.recovery.members import Member
-from reconvene.recovery.parts import Part, Snapshot
-from reconvene.recovery.records import Record, forms_of
+from reconvene.recovery.partitions import Partition, Snapshot
 from reconvene.recovery.runtime import Runtime
-from reconvene.recovery.state import EVERYONE, SETS, Holdings
+from reconvene.recovery.state import EVERYONE, SETS, StateStore
 
 if TYPE_CHECKING:
     from reconvene.recovery.checkpoint import checkpoints
@@ -71,73 +71,73 @@ def choose_sources(offers: Sequence[Offer]) -> dict[str, Source]:
     return sources
 
 
-def heal(run: Runtime, holdings: Holdings, *, is_current: bool) -> Healed:
+def heal(run: Runtime, state_store: StateStore, *, is_current: bool) -> Healed:
     """`is_current` if this rank has just captured its state, and so has nothing to roll back."""
-    holdings.find_parts()
-    offers: list[Offer] = run.gather(_offer(run, holdings))
+    state_store.find_parts()
+    offers: list[Offer] = run.gather(_offer(run, state_store))
     run.members = [offer.member for offer in offers]
     run.id = run.id or offers[0].token
     sources = choose_sources(offers)
-    holdings.depth = 2 if len(sources) > 1 else 1
+    state_store.depth = 2 if len(sources) > 1 else 1
     restored = bool(sources[EVERYONE].donors)
-    holdings.commits = sources[EVERYONE].commit if restored else holdings.commits
+    state_store.commits = sources[EVERYONE].commit if restored else state_store.commits
     lacking = [name for name, source in sources.items() if not source.donors]
     _say_if_commits_differ(sources)
     declared = list(run.sets.definitions)
 
     resumed = False
-    if checkpoints := holdings.checkpoints:
+    if checkpoints := state_store.checkpoints:
         writes = {name for name, source in sources.items() if source.sharers[0] == dist.get_rank()}
-        checkpoints.join(run, holdings, [offer.saving for offer in offers if offer.saving], writes)
-        if holdings.number == 0:
-            run.tell(folder=checkpoints.ownership.url, folder_is_finished=False)
-    if lacking and not (holdings.sharded and is_current):
-        resumed = _make_up_for(lacking, sources, run, holdings, announce=restored)
-    for name, part in () if holdings.sharded else holdings.parts.items():
+        checkpoints.join(run, state_store, [offer.saving for offer in offers if offer.saving], writes)
+        if state_store.number == 0:
+            run.update_status(folder=checkpoints.ownership.url, folder_is_finished=False)
+    if lacking and not (state_store.sharded and is_current):
+        resumed = _make_up_for(lacking, sources, run, state_store, announce=restored)
+    for name, part in () if state_store.sharded else state_store.parts.items():
         made_here = name in lacking and dist.get_rank() in sources[name].donors
         share(
             part,
             sources[name],
             run,
-            holdings.commits,
+            state_store.commits,
             up_to_date=made_here or (is_current and name not in lacking),
         )
 
-    if holdings.generation != run.generation:
-        _say_if_gone_back(run, holdings, max(offer.reached for offer in offers), restored, resumed)
-    run.connect_gpus(holdings.main.first_device("cuda"))
-    run.sets.definitions = list(holdings.main.values[SETS])
+    if state_store.generation != run.generation:
+        _say_if_gone_back(run, state_store, max(offer.reached for offer in offers), restored, resumed)
+    run.connect_gpus(state_store.main.first_device("cuda"))
+    run.sets.definitions = list(state_store.main.values[SETS])
     run.sets.add(() if restored else declared)
     run.sets.make_groups(run.members)
     return Healed(restored or resumed, offers[0].token)
 
 
-def _offer(run: Runtime, holdings: Holdings) -> Offer:
+def _offer(run: Runtime, state_store: StateStore) -> Offer:
     versions = {
-        name: [(s.generation, s.commit) for s in part.snapshots] for name, part in holdings.parts.items()
+        name: [(s.generation, s.commit) for s in part.snapshots] for name, part in state_store.parts.items()
     }
-    saving = holdings.checkpoints.offer(run, holdings) if holdings.checkpoints else None
-    generation, number, commit = run.orders.place.reached if run.orders else (0, 0, 0)
+    saving = state_store.checkpoints.offer(run, state_store) if state_store.checkpoints else None
+    generation, number, commit = run.orders.assignment.reached if run.orders else (0, 0, 0)
     return Offer(run.me, versions, saving, (generation, number, commit), secrets.token_hex(8))
 
 
 def _say_if_gone_back(
-    run: Runtime, holdings: Holdings, reached: tuple[int, int, int], restored: bool, resumed: bool
+    run: Runtime, state_store: StateStore, reached: tuple[int, int, int], restored: bool, resumed: bool
 ) -> None:
     _, number, commit = reached
     if restored:
         # One commit is what a worker can be ahead of its peers when it dies.
-        has_lost_work = number == holdings.number and commit > holdings.commits + 1
+        has_lost_work = number == state_store.number and commit > state_store.commits + 1
         reason = "the workers that were further did not survive"
     else:
-        is_done_again = number > holdings.number == 0 and not resumed
-        has_lost_work = is_done_again or (number == holdings.number and commit > holdings.commits)
+        is_done_again = number > state_store.number == 0 and not resumed
+        has_lost_work = is_done_again or (number == state_store.number and commit > state_store.commits)
         cause = "no worker that held the state is left"
-        if holdings.sharded:
+        if state_store.sharded:
             cause = "no worker can heal a sharded state"
         elif number:
             cause = "all workers have started again, as the failure was not in the first elastic function"
-        place, checkpoints = run.orders and run.orders.place, holdings.checkpoints
+        place, checkpoints = run.orders and run.orders.assignment, state_store.checkpoints
         if place and place.folder_is_finished and checkpoints and place.folder != checkpoints.ownership.url:
             reason = "that training had finished and is saved, and the script now names another folder"
         elif resumed:
@@ -147,7 +147,7 @@ def _say_if_gone_back(
         else:
             reason = f"{cause}, and the script does not call checkpoint_to"
     if has_lost_work:
-        run.tell(rollback=Rollback(run.generation, commit, holdings.commits, reason))
+        run.update_status(rollback=Rollback(run.generation, commit, state_store.commits, reason))
 
 
 def _say_if_commits_differ(sources: dict[str, Source]) -> None:
@@ -158,36 +158,36 @@ def _say_if_commits_differ(sources: dict[str, Source]) -> None:
 
 
 def _make_up_for(
-    lacking: list[str], sources: dict[str, Source], run: Runtime, holdings: Holdings, *, announce: bool
+    lacking: list[str], sources: dict[str, Source], run: Runtime, state_store: StateStore, *, announce: bool
 ) -> bool:
     """A part that no one holds comes from the last checkpoint, or else from its first rank's script."""
     for name in lacking:
         sources[name].donors = sources[name].sharers[:1]
     ours = {
         name: part
-        for name, part in holdings.parts.items()
-        if name in lacking and (holdings.sharded or dist.get_rank() in sources[name].donors)
+        for name, part in state_store.parts.items()
+        if name in lacking and (state_store.sharded or dist.get_rank() in sources[name].donors)
     }
     if EVERYONE in lacking:
-        holdings.note_sets()
-    checkpoint, origins = holdings.checkpoints.resume(run, ours) if holdings.checkpoints else (None, {})
+        state_store.note_sets()
+    checkpoint, origins = state_store.checkpoints.resume(run, ours) if state_store.checkpoints else (None, {})
     if checkpoint and EVERYONE in lacking:
-        holdings.commits = checkpoint.commit
+        state_store.commits = checkpoint.commit
     for name in lacking:
-        sources[name].commit = holdings.commits
+        sources[name].commit = state_store.commits
     for name, part in ours.items():
         origin = origins.get(name)
         is_behind = checkpoint is not None and (origin is None or origin.commit != checkpoint.commit)
         if name != EVERYONE and dist.get_rank() in sources[name].donors and (announce or is_behind):
-            folder = holdings.checkpoints.reporter.saves.folder if holdings.checkpoints else ""
+            folder = state_store.checkpoints.reporter.saves.folder if state_store.checkpoints else ""
             where = f"checkpoint {folder}/{origin.name}" if origin else "its first values"
             say(f"no member of {name} has survived, so its state starts again from {where}")
-        if not holdings.sharded:
-            part.capture(run.generation, holdings.commits, depth=1)
+        if not state_store.sharded:
+            part.capture(run.generation, state_store.commits, depth=1)
     return checkpoint is not None
 
 
-def share(part: Part, source: Source, run: Runtime, commit: int, *, up_to_date: bool) -> None:
+def share(part: Partition, source: Source, run: Runtime, commit: int, *, up_to_date: bool) -> None:
     """Each round doubles the ranks that have it. A rank keeps its snapshot until it has all of the new."""
     rank, donors = dist.get_rank(), list(source.donors)
     needy = [each for each in source.sharers if each not in source.donors]
@@ -205,7 +205,7 @@ def share(part: Part, source: Source, run: Runtime, commit: int, *, up_to_date: 
         part.restore(records)
 
 
-def _send(records: dict[str, Record], target: int, run: Runtime) -> None:
+def _send(records: dict[str, FlatValue], target: int, run: Runtime) -> None:
     outline = {
         name: (
             record.skeleton,
@@ -218,7 +218,7 @@ def _send(records: dict[str, Record], target: int, run: Runtime) -> None:
     _complete(dist.isend(_bytes_of(tensor.cpu()), target, run.control, TAG) for tensor in tensors)
 
 
-def _receive(donor: int, run: Runtime, part: Part) -> dict[str, Record]:
+def _receive(donor: int, run: Runtime, part: Partition) -> dict[str, FlatValue]:
     box: list[dict[str, tuple[bytes, list[tuple[torch.Size, torch.dtype, str]]]]] = [{}]
     dist.recv_object_list(box, donor, run.control, device=torch.device("cpu"))
     records = {}
@@ -228,7 +228,7 @@ def _receive(donor: int, run: Runtime, part: Part) -> dict[str, Record]:
             dist.irecv(_bytes_of(tensor), donor, run.control, TAG) for tensor in tensors if tensor.numel()
         )
         tensors = part.move_to_own_devices(name, tensors, [kind for *_, kind in outlines])
-        records[name] = Record(skeleton, tensors, forms_of(tensors))
+        records[name] = FlatValue(skeleton, tensors, forms_of(tensors))
     return records
 
 

@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 from typing import ParamSpec, TypeVar
 
 import reconvene
+from reconvene import log
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -73,7 +74,8 @@ def _handle(_: int, frame: FrameType | None) -> None:
         return
     try:
         error = outcome.result(LONGEST_HOLD)
-    except TimeoutError:
+    except TimeoutError as other:
+        log.swallowed(other)
         return
     if error and not _is_fragile(frame):
         raise error

@@ -9,13 +9,14 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import peer_errors, progress
-from reconvene.processes.status import Phase
-from reconvene.recovery import healing, interruption, records, runtime
+from reconvene.diagnosis import classify
+from reconvene.ipc.worker_protocol import WorkerPhase
+from reconvene.recovery import flat_values, healing, interruption, runtime
 from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
-from reconvene.recovery.meeting import Meeting
 from reconvene.recovery.runtime import Runtime
-from reconvene.recovery.state import Holdings, State
+from reconvene.recovery.state import State, StateStore
+from reconvene.recovery.step_agreement import StepAgreement
+from reconvene.worker import heartbeat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,13 +34,13 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
     def run_until_finished(state: State, /, *arguments: P.args, **keywords: P.kwargs) -> R:
         if not isinstance(state, State):
             raise TypeError(f"the first argument of {function.__name__}() must be an rc.State")
-        run, holdings = runtime.current(), state._holdings
-        with _entered(run, holdings, getattr(function, "__code__", function)) as is_current:
+        run, state_store = runtime.current(), state._state_store
+        with _entered(run, state_store, getattr(function, "__code__", function)) as is_current:
             while True:
                 with run.surviving():
                     if run.agent and (run.orders is None or run.has_ended):
                         run.join_next()
-                    with contextlib.closing(Stint(run, holdings)) as stint:
+                    with contextlib.closing(Attempt(run, state_store)) as stint:
                         stint.begin(is_current)
                         result = interruption.call(function, state, *arguments, **keywords)
                         stint.finish()
@@ -50,43 +51,43 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
 
 
 @contextlib.contextmanager
-def _entered(run: Runtime, holdings: Holdings, code: object) -> Iterator[bool]:
+def _entered(run: Runtime, state_store: StateStore, code: object) -> Iterator[bool]:
     """Yields whether the state has been in an elastic function before, and is committed as it is now."""
     if run.in_function:
         raise RecoveryError("an elastic function cannot call another")
-    parts = [holdings.main, *holdings.of_sets.values()]
-    been_here = bool(holdings.parts)
+    parts = [state_store.main, *state_store.of_sets.values()]
+    been_here = bool(state_store.parts)
     _confirm_before_entry(run)
     if been_here:
-        holdings.capture(depth=1)
+        state_store.capture(depth=1)
     else:
-        holdings.number, run.states = run.states, run.states + 1
+        state_store.number, run.states = run.states, run.states + 1
         tensors = (
             tensor for part in parts for record in part.take_apart().values() for tensor in record.tensors
         )
-        holdings.sharded = any(map(records.is_sharded, tensors))
+        state_store.sharded = any(map(flat_values.is_sharded, tensors))
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
-    run.first_call = run.first_call or (code, holdings)
-    heals = run.first_call == (code, holdings) and not holdings.sharded
+    run.first_call = run.first_call or (code, state_store)
+    heals = run.first_call == (code, state_store) and not state_store.sharded
     run.in_function, run.is_failing = True, False
-    phase = Phase.INSIDE if run.orders and not run.has_ended else Phase.OUTSIDE
-    run.tell(heals=heals, raised=False, has_returned=False, phase=phase)
+    phase = WorkerPhase.INSIDE if run.orders and not run.has_ended else WorkerPhase.OUTSIDE
+    run.update_status(heals=heals, raised=False, has_returned=False, phase=phase)
     for part in parts:
         part.sealed = True
     try:
-        with _saved_however_it_ends(run, holdings):
+        with _saved_however_it_ends(run, state_store):
             try:
                 yield been_here
             except BaseException as error:
                 run.is_failing = isinstance(error, SystemExit) and bool(error.code)
-                run.tell(raised=True)
+                run.update_status(raised=True)
                 raise
-        run.tell(has_returned=not holdings.checkpoints, folder_is_finished=True)
+        run.update_status(has_returned=not state_store.checkpoints, folder_is_finished=True)
     finally:
         for part in parts:
             part.sealed = False
         run.in_function = False
-        run.tell(phase=Phase.OUTSIDE, heals=True)
+        run.update_status(phase=WorkerPhase.OUTSIDE, heals=True)
 
 
 def _confirm_before_entry(run: Runtime) -> None:
@@ -96,38 +97,39 @@ def _confirm_before_entry(run: Runtime) -> None:
         try:
             run.confirm()
         except Interrupted:
-            raise Aborted(peer_errors.ABORTED) from None
+            raise Aborted(classify.ABORTED) from None
 
 
-def _saved_however_it_ends(run: Runtime, holdings: Holdings) -> contextlib.AbstractContextManager[None]:
-    if not holdings.checkpoints:
+def _saved_however_it_ends(run: Runtime, state_store: StateStore) -> contextlib.AbstractContextManager[None]:
+    if not state_store.checkpoints:
         return contextlib.nullcontext()
     from reconvene.recovery.checkpoint.last_save import LastSave  # Slow to load.
 
-    return LastSave(run, holdings, holdings.checkpoints).watching()
+    return LastSave(run, state_store, state_store.checkpoints).watching()
 
 
-class Stint:
+class Attempt:
     """One entry of the elastic function."""
 
-    def __init__(self, run: Runtime, holdings: Holdings) -> None:
+    def __init__(self, run: Runtime, state_store: StateStore) -> None:
         self._run = run
-        self._holdings = holdings
-        self._checkpoints = holdings.checkpoints
+        self._state_store = state_store
+        self._checkpoints = state_store.checkpoints
         self._token = ""
-        self._meetings: dict[str, Meeting] = {}
+        self._meetings: dict[str, StepAgreement] = {}
         self._timed_saves = 0
         self._progressed = False
 
     def begin(self, is_current: bool) -> None:
-        run, holdings = self._run, self._holdings
-        changed = run.generation != holdings.generation
-        healed = healing.heal(run, holdings, is_current=is_current)
-        self._token, holdings.generation, holdings.commit = healed.token, run.generation, self._commit
-        progress.note_commit(run.generation, holdings.number, holdings.commits)
+        run, state_store = self._run, self._state_store
+        changed = run.generation != state_store.generation
+        healed = healing.heal(run, state_store, is_current=is_current)
+        self._token, state_store.generation, state_store.commit = healed.token, run.generation, self._commit
+        heartbeat.note_commit(run.generation, state_store.number, state_store.commits)
         if self._checkpoints:
-            run.tell(
-                saves_at_stop=holdings.sharded, parts_to_save=() if holdings.sharded else (*holdings.parts,)
+            run.update_status(
+                saves_at_stop=state_store.sharded,
+                parts_to_save=() if state_store.sharded else (*state_store.parts,),
             )
             self._set_timer()
         with run.changed:
@@ -135,7 +137,7 @@ class Stint:
             if run.orders and run.orders.stop:
                 self._arrange_stop()
         if healed.restored and changed:
-            for callback in holdings.reset_callbacks:
+            for callback in state_store.reset_callbacks:
                 callback()
 
     def finish(self) -> None:
@@ -143,11 +145,11 @@ class Stint:
         run.confirm()
         if self._checkpoints:
             run.check()
-            if self._progressed or self._checkpoints.lacks(self._holdings.commits):
-                self._checkpoints.save_now(run, self._holdings, has_begun=False)
+            if self._progressed or self._checkpoints.lacks(self._state_store.commits):
+                self._checkpoints.save_now(run, self._state_store, has_begun=False)
         if agent and orders:
             finishes = agent.status.finishes + 1
-            agent.tell(phase=Phase.FINISHED, finishes=finishes)
+            agent.update_status(phase=WorkerPhase.FINISHED, finishes=finishes)
             agent.wait_for(lambda: orders.releases >= finishes or orders.stop or orders.ended)
             if orders.releases < finishes:
                 run.check()
@@ -157,27 +159,27 @@ class Stint:
         run = self._run
         with run.changed:
             run.on_stop = lambda: None
-        self._holdings.commit = None
+        self._state_store.commit = None
         for meeting in self._meetings.values():
             meeting.call_off()
 
     def _commit(self) -> None:
-        run, holdings = self._run, self._holdings
+        run, state_store = self._run, self._state_store
         run.confirm()
         run.check()
         with run.changed:
-            holdings.commits += 1
-        holdings.capture()
-        progress.beat(is_first=not self._progressed)
+            state_store.commits += 1
+        state_store.capture()
+        heartbeat.beat(is_first=not self._progressed)
         if not self._progressed:
             self._progressed = True
-            run.tell(progressed=True)
+            run.update_status(progressed=True)
         has_begun = False
         if checkpoints := self._checkpoints:
             checkpoints.raise_if_failed()
             on_time = self._meets("timer")
-            if has_begun := on_time or checkpoints.is_due(holdings.commits):
-                checkpoints.save(run, holdings)
+            if has_begun := on_time or checkpoints.is_due(state_store.commits):
+                checkpoints.save(run, state_store)
             if on_time:
                 checkpoints.restart_clock()
                 self._set_timer()
@@ -186,14 +188,14 @@ class Stint:
 
     def _meets(self, purpose: str) -> bool:
         meeting = self._meetings.get(purpose)
-        met = meeting is not None and meeting.is_at(self._holdings.commits, lambda: self._run.has_ended)
+        met = meeting is not None and meeting.is_at(self._state_store.commits, lambda: self._run.has_ended)
         self._run.check()
         return met
 
     def _arrange(self, purpose: str, key: str, after: float = 0.0) -> None:
         store = dist.PrefixStore(f"reconvene/{self._token}/{key}", c10d._get_default_store())
-        self._meetings[purpose] = Meeting(
-            store, dist.get_world_size(), lambda: self._holdings.commits, self._run.changed, after=after
+        self._meetings[purpose] = StepAgreement(
+            store, dist.get_world_size(), lambda: self._state_store.commits, self._run.changed, after=after
         )
 
     def _arrange_stop(self) -> None:
@@ -209,13 +211,16 @@ class Stint:
         """Every rank is here, and stays until the generation ends."""
         agent, orders = self._run.agent, self._run.orders
         assert agent and orders
-        agent.tell(phase=Phase.STOPPED)
+        agent.update_status(phase=WorkerPhase.STOPPED)
         agent.wait_for(lambda: orders.save or orders.ended)
         self._run.check()
         if self._checkpoints and not is_saved:
-            self._checkpoints.save_now(self._run, self._holdings, has_begun=has_begun)
-        for callback in self._holdings.stop_callbacks:
+            self._checkpoints.save_now(self._run, self._state_store, has_begun=has_begun)
+        for callback in self._state_store.stop_callbacks:
             callback()
-        agent.tell(phase=Phase.SAVED, has_checkpoint=bool(self._checkpoints or self._holdings.stop_callbacks))
+        agent.update_status(
+            phase=WorkerPhase.SAVED,
+            has_checkpoint=bool(self._checkpoints or self._state_store.stop_callbacks),
+        )
         agent.wait_for(lambda: orders.ended)
         raise Interrupted

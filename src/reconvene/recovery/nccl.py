@@ -6,7 +6,6 @@ anything has happened. So a rank leaves a mark in the store before it aborts, an
 GPU has finished it and the store then has no mark. A store that is gone counts as marked.
 """
 
-import contextlib
 import functools
 import math
 import os
@@ -19,10 +18,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import peer_errors, threads
+from reconvene import log
+from reconvene.diagnosis import classify
 from reconvene.recovery import gpus, interruption
 from reconvene.recovery.errors import Aborted
-from reconvene.recovery.wires import Wires
+from reconvene.recovery.gloo import GlooSockets
+from reconvene.worker import threads
 
 POLL_EVERY = 0.1
 # How long a GPU has to finish its work before that counts as stuck, and how long peers have to find out so.
@@ -86,7 +87,8 @@ def backend_of(group: dist.ProcessGroup) -> Any:
     """Returns the group's backend for GPUs, of whatever class, or None if that is Gloo or missing."""
     try:
         backend = group._get_backend(torch.device("cuda"))
-    except RuntimeError:
+    except RuntimeError as error:
+        log.swallowed(error)
         return None
     backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
     return None if isinstance(backend, dist.ProcessGroupGloo) else backend
@@ -108,7 +110,7 @@ def new_backend(group: dist.ProcessGroup, store: dist.Store, device: torch.devic
 class Communicators:
     """This rank's NCCL communicators in one generation."""
 
-    def __init__(self, store: dist.Store, connection: Wires | None = None) -> None:
+    def __init__(self, store: dist.Store, connection: GlooSockets | None = None) -> None:
         """`connection` is the store's. Without an agent there is none, and the store may end before us."""
         self._store = store
         self._connection = connection
@@ -169,7 +171,7 @@ class Communicators:
         self._join_helpers()
         self._has_ended.set()
 
-    def connect(self, group: dist.ProcessGroup, device: torch.device, wires: Wires) -> None:
+    def connect(self, group: dist.ProcessGroup, device: torch.device, wires: GlooSockets) -> None:
         """Forms the group's communicator in a thread that can be left behind, as nothing wakes NCCL there."""
         backend = backend_of(group)
         if id(backend) in self._is_connected:
@@ -204,7 +206,7 @@ class Communicators:
         if error := self._error():
             raise Aborted(error)
         if self._is_ending.is_set() or self._is_marked():
-            raise Aborted(peer_errors.ABORTED)
+            raise Aborted(classify.ABORTED)
 
     def watch(self, on_error: Callable[[str], None]) -> None:
         """Reports the first error or timeout of a communicator, from another thread."""
@@ -223,7 +225,7 @@ class Communicators:
         if not self._is_ending.is_set():
             self._abort_began = time.monotonic()
             self._is_ending.set()
-            threads.start_deaf("reconvene-nccl-abort", lambda: self._abort_all(interrupt_with))
+            threads.start_thread("reconvene-nccl-abort", lambda: self._abort_all(interrupt_with))
 
     def wait_for_abort(self, seconds: float | None = None) -> bool:
         """Returns whether the abort is over. Without a limit here, the agent keeps the deadline."""
@@ -254,7 +256,7 @@ class Communicators:
             self._mark()
         # All at once, as an abort waits for the whole GPU, and so for the kernels of other communicators.
         aborts = [
-            threads.start_deaf("reconvene-nccl-abort", lambda backend=backend: _abort(backend))  # type: ignore[misc]
+            threads.start_thread("reconvene-nccl-abort", lambda backend=backend: _abort(backend))  # type: ignore[misc]
             for backend in self.backends
         ]
         for thread in aborts:
@@ -265,7 +267,7 @@ class Communicators:
         has_finished = threading.Event()
 
         def wait() -> None:
-            with contextlib.suppress(RuntimeError):  # CUDA has failed, or the script is capturing a graph.
+            with log.suppress(RuntimeError):  # CUDA has failed, or the script is capturing a graph.
                 for stream in self._streams or gpus.current_streams():
                     stream.synchronize()
                 has_finished.set()
@@ -278,7 +280,7 @@ class Communicators:
         return not has_finished.wait(GRACE)
 
     def _start_helper(self, name: str, work: Callable[[], None]) -> threading.Thread:
-        self._helpers.append(thread := threads.start_deaf(f"reconvene-nccl-{name}", work))
+        self._helpers.append(thread := threads.start_thread(f"reconvene-nccl-{name}", work))
         return thread
 
     def _join_helpers(self) -> None:
@@ -294,29 +296,31 @@ class Communicators:
             return float(
                 _receives_and_replays + sum(each._get_sequence_number_for_group() for each in listed)
             )
-        except RuntimeError:  # A backend that does not count may always have more.
+        except RuntimeError as error:  # A backend that does not count may always have more.
+            log.swallowed(error)
             return math.nan
 
     def _error(self) -> str:
         errors = set()
         for backend in self.backends:
-            with contextlib.suppress(AttributeError, RuntimeError):  # Not every backend can tell.
+            with log.suppress(AttributeError, RuntimeError):  # Not every backend can tell.
                 errors |= {backend.get_error().name} - {"SUCCESS"}
         if not errors:
             return ""
-        return peer_errors.NCCL_TIMED_OUT if "TIMEOUT" in errors else peer_errors.NCCL_FAILED
+        return classify.NCCL_TIMED_OUT if "TIMEOUT" in errors else classify.NCCL_FAILED
 
     def _is_marked(self) -> bool:
         if self._connection and self._connection.has_hung_up():  # Asking would make torch log a stack.
             return True
         try:
             return bool(self._store.add(_MARK, 0))
-        except RuntimeError:
+        except RuntimeError as error:
+            log.swallowed(error)
             return self._connection is not None
 
     def _mark(self) -> None:
         def mark() -> None:
-            with contextlib.suppress(RuntimeError):  # A store that is gone needs none.
+            with log.suppress(RuntimeError):  # A store that is gone needs none.
                 self._store.add(_MARK, 1)
 
         if not (self._connection and self._connection.has_hung_up()):
@@ -325,5 +329,5 @@ class Communicators:
 
 def _abort(backend: Any) -> None:
     # A communicator that has failed may say so once more. If its kernels are left, the teardown is stuck.
-    with contextlib.suppress(RuntimeError):
+    with log.suppress(RuntimeError):
         backend.abort()

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 
 import torch.distributed as dist
 
-from reconvene.recovery import alone, runtime, set_table
+from reconvene.recovery import placeholder_group, runtime, set_table
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import Definition, Rule
@@ -62,7 +62,7 @@ class ProcessSet:
         """Good for this generation only. On other ranks it is torch's marker for a non-member."""
         run = runtime.current()
         if run.is_alone:
-            alone.refuse(f"{self}.group")
+            placeholder_group.refuse(f"{self}.group")
         if self._definition not in run.sets.definitions:
             raise RecoveryError(f"{self} has been removed")
         if not (callable(self._definition) or self.active):

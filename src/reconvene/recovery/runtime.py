@@ -16,16 +16,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from reconvene.processes import peer_errors, releases, slate, threads
-from reconvene.processes.agent_link import AgentLink, Orders
-from reconvene.processes.console import say
-from reconvene.processes.status import LINK_VARIABLE, Order, Phase
-from reconvene.recovery import alone, backends, exchange, gpus, interruption, members, nccl
+from reconvene import log
+from reconvene._compat.torch import releases
+from reconvene.console import say
+from reconvene.diagnosis import classify
+from reconvene.ipc import status_file
+from reconvene.ipc.worker_protocol import LINK_VARIABLE, JoinMode, WorkerPhase
+from reconvene.recovery import backends, exchange, gpus, interruption, members, nccl, placeholder_group
 from reconvene.recovery.errors import Aborted, CheckpointError, Interrupted, RecoveryError, is_lost_connection
+from reconvene.recovery.gloo import GlooSockets, watch_backends
 from reconvene.recovery.members import Member
 from reconvene.recovery.set_table import SetTable
 from reconvene.recovery.waits import Stalls, show_waits
-from reconvene.recovery.wires import Wires, watch_backends
+from reconvene.worker import threads
+from reconvene.worker.client import AgentClient, Orders
 
 # The store listens before we are told of it, so this is only ever reached if it is gone.
 STORE_DEADLINE = datetime.timedelta(seconds=20)
@@ -37,7 +41,7 @@ class Runtime:
     def __init__(self, backend: str | None, options: dict[str, Any]) -> None:
         self.changed = threading.Condition()
         """Guards all that threads share, and announces every change of it."""
-        self.agent: AgentLink | None = None
+        self.agent: AgentClient | None = None
         self.orders: Orders | None = None
         """None without an agent, and while alone or between generations."""
         self.id = ""
@@ -63,9 +67,9 @@ class Runtime:
         self._before_teardown: dict[Callable[[], None], None] = {}
         self._backend = backend
         self._options = options
-        self._wires: Wires | None = None
-        self._old_wires: Wires | None = None
-        self._connecting: Wires | None = None
+        self._wires: GlooSockets | None = None
+        self._old_wires: GlooSockets | None = None
+        self._connecting: GlooSockets | None = None
         self._given: dict[str, str] = {}
         self._has_explained_gloo = False
         self._stalls = Stalls()
@@ -105,9 +109,9 @@ class Runtime:
         self._init_group(store, rank, world_size)
         self._meet()
 
-    def tell(self, **changes: Any) -> None:
+    def update_status(self, **changes: Any) -> None:
         if self.agent:
-            self.agent.tell(**changes)
+            self.agent.update_status(**changes)
 
     def check(self) -> None:
         if self.has_ended:
@@ -144,7 +148,7 @@ class Runtime:
         if not (self.agent and self.agent.status.can_cut) or nccl.reports_errors():
             return
         if self.communicators and self.communicators.are_in_use:
-            self.tell(can_cut=False)
+            self.update_status(can_cut=False)
             if dist.get_rank() == 0:
                 say("a failure restarts all workers, as recovering from NCCL needs torch 2.7 or newer")
 
@@ -152,8 +156,8 @@ class Runtime:
         """Wait at the elastic function for a generation, and form its default group."""
         assert self.agent
         self._tear_down()
-        self.agent.tell(phase=Phase.WAITING, left=self.agent.status.generation, freeing=False)
-        self._form(self.agent.next_orders(), Phase.INSIDE)
+        self.agent.update_status(phase=WorkerPhase.WAITING, left=self.agent.status.generation, freeing=False)
+        self._form(self.agent.next_orders(), WorkerPhase.INSIDE)
 
     @contextlib.contextmanager
     def surviving(self) -> Iterator[None]:
@@ -164,7 +168,7 @@ class Runtime:
             if not (self.agent and self._is_consequence(error)):
                 raise
             if not (self.has_ended or isinstance(error, Interrupted)):
-                self.agent.tell(broken="".join(traceback.format_exception(error)[-4:]).rstrip())
+                self.agent.update_status(broken="".join(traceback.format_exception(error)[-4:]).rstrip())
             if (orders := self.orders) and self.communicators and self.communicators.are_in_use:
                 # An abort hands wrong results to peers, so they should have been told to stop.
                 self.agent.wait_for(lambda: orders.ended)
@@ -186,17 +190,18 @@ class Runtime:
         if self.communicators and isinstance(error, Exception) and not isinstance(error, RecoveryError):
             try:
                 self.communicators.check()
-            except Aborted:
+            except Aborted as other:
+                log.swallowed(other)
                 return True
         return False
 
     def _start_under_agent(self, variable: str) -> None:
         os.environ["TORCH_GLOO_LAZY_INIT"] = "0"  # Gloo's sockets must exist when we look for them.
         nccl.configure(may_recover=True)
-        if own := slate.own():
+        if own := status_file.own():
             own.equip()
         try:
-            self.agent = agent = AgentLink(variable, self.changed)
+            self.agent = agent = AgentClient(variable, self.changed)
         except ConnectionError as error:
             raise RecoveryError(f"rc.init() {error}") from None
         agent.on_order = self._obey
@@ -205,42 +210,42 @@ class Runtime:
         agent.outlive_checkpoint_signal()
         watch_backends(lambda: self._wires)
         show_waits(self._raise_if_aborted)
-        while (orders := agent.next_orders()).kind is Order.FOUND:
+        while (orders := agent.next_orders()).mode is JoinMode.FORM_GROUP:
             with self.surviving():
-                self._form(orders, Phase.GATE)
+                self._form(orders, WorkerPhase.INITIALIZING)
                 self._meet()
-                agent.tell(phase=Phase.OUTSIDE)
+                agent.update_status(phase=WorkerPhase.OUTSIDE)
                 return
             self._tear_down()
-            agent.tell(left=agent.status.generation, freeing=False)
+            agent.update_status(left=agent.status.generation, freeing=False)
         self._take_place(orders)
         self.is_alone = True
         world_size = int(os.environ["WORLD_SIZE"])
         with _one_rank_prefix():
-            alone.init_alone(int(os.environ["RANK"]), world_size)
-        self.members = members.assumed(world_size, {int(r): s for r, s in orders.place.neighbours.items()})
-        agent.tell(phase=Phase.OUTSIDE, generation=0, left=0)
+            placeholder_group.init_alone(int(os.environ["RANK"]), world_size)
+        self.members = members.assumed(world_size, orders.assignment.neighbours)
+        agent.update_status(phase=WorkerPhase.OUTSIDE, generation=0, left=0)
 
     def _take_place(self, orders: Orders) -> None:
         assert self.agent and self.agent.first
-        given = self._given or self.agent.first.place.variables
-        for name, value in orders.place.variables.items():
+        given = self._given or self.agent.first.assignment.variables
+        for name, value in orders.assignment.variables.items():
             is_the_scripts = name.endswith("_SOCKET_IFNAME") and os.environ.get(name) != given.get(name)
             if not is_the_scripts:
                 os.environ[name] = value
-        self._given = {**given, **orders.place.variables}
-        self.generation, self.slot = orders.place.generation, orders.place.slot
-        self.id = orders.place.run
-        self.has_trained_before = orders.kind is not Order.FOUND or bool(orders.place.folder)
+        self._given = {**given, **orders.assignment.variables}
+        self.generation, self.slot = orders.assignment.generation, orders.assignment.slot
+        self.id = orders.assignment.run
+        self.has_trained_before = orders.mode is not JoinMode.FORM_GROUP or bool(orders.assignment.folder)
 
-    def _form(self, orders: Orders, phase: Phase) -> None:
+    def _form(self, orders: Orders, phase: WorkerPhase) -> None:
         self._take_place(orders)
         self.is_alone = False
         if self._old_wires:
             self._old_wires.release()
-        self.tell(phase=phase, generation=self.generation, progressed=False, finishes=0, broken="")
+        self.update_status(phase=phase, generation=self.generation, progressed=False, finishes=0, broken="")
         with self.changed:
-            self.orders, self._wires = orders, (wires := Wires(self.changed))
+            self.orders, self._wires = orders, (wires := GlooSockets(self.changed))
             self.check()
         if os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True":
             raise RecoveryError("recovery needs torch to be installed where `reconvene` itself is")
@@ -249,7 +254,7 @@ class Runtime:
             self._watch_nccl()
         self._init_group(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
-    def _connect_store(self, wires: Wires) -> dist.Store:
+    def _connect_store(self, wires: GlooSockets) -> dist.Store:
         store = wires.connect_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), STORE_DEADLINE)
         store.set_timeout(self._timeout)
         return dist.PrefixStore(f"generation {self.generation}", store)
@@ -268,13 +273,13 @@ class Runtime:
         self._prepare_for_gpus()
         interruption.install()
         # The store is needed once more after the cut, and the script may be blocked on the first connection.
-        self._connecting = connection = Wires(self.changed)
+        self._connecting = connection = GlooSockets(self.changed)
         self.check()
         communicators = nccl.Communicators(self._connect_store(connection), connection)
         with self.changed:
             self._connecting, self.communicators = None, communicators
             self.check()
-        communicators.watch(lambda error: self.tell(broken=error))
+        communicators.watch(lambda error: self.update_status(broken=error))
 
     def _init_group(self, store: dist.Store, rank: int, world_size: int) -> None:
         backend = self._backend or backends.choose(store, world_size)
@@ -293,7 +298,7 @@ class Runtime:
     def gather(self, value: Any) -> list[Any]:
         values = exchange.gather(value, self.control)
         if self._wires and not self._wires.can_cut():
-            self.tell(can_cut=False)
+            self.update_status(can_cut=False)
         return values
 
     def _obey(self, orders: Orders) -> None:
@@ -307,7 +312,7 @@ class Runtime:
     def _raise_if_aborted(self) -> None:
         """Makes a wait for an asynchronous collective fail after an abort, as it does with Gloo."""
         if self.communicators and self.communicators.are_aborted:
-            raise Aborted(peer_errors.ABORTED)
+            raise Aborted(classify.ABORTED)
 
     def _unfinished_operation(self, trainer: int) -> object:
         """Returns something that stays the same for as long as this rank is stuck."""
@@ -319,7 +324,7 @@ class Runtime:
     def _cut(self) -> None:
         with self.changed:
             if self.communicators:
-                self.communicators.abort(Interrupted() if self.in_function else Aborted(peer_errors.ABORTED))
+                self.communicators.abort(Interrupted() if self.in_function else Aborted(classify.ABORTED))
             for wires in filter(None, (self._connecting, self._wires)):
                 wires.cut()
 
@@ -332,7 +337,7 @@ class Runtime:
             gc.collect()  # An old DistributedDataParallel would go on hooking into the gradients.
         if self.communicators:
             self.communicators.wait_for_abort()
-        self.tell(freeing=True)
+        self.update_status(freeing=True)
         self._destroy_groups()
         self.communicators = self._connecting = None
         c10d._world.group_count = 0  # A formation that was interrupted has counted, too.
@@ -361,19 +366,19 @@ class Runtime:
             return
         error = getattr(sys, "last_value", None)
         if error and not self._is_consequence(error):
-            self.tell(raised=True, is_fatal=isinstance(error, CheckpointError))
+            self.update_status(raised=True, is_fatal=isinstance(error, CheckpointError))
         uses_nccl = self.communicators and self.communicators.are_in_use
         if error or self.is_failing or self.has_ended:
             self._cut()
             if self.communicators and not self.communicators.wait_for_abort(nccl.ABORT_DEADLINE):
-                self.tell(freeing=True)
+                self.update_status(freeing=True)
         elif uses_nccl:
             gpus.synchronize()  # Peers need our part in what is still queued.
         if error and not self.agent:
             return  # Nothing has cut Gloo, whose end would wait for peers.
         self._release_groups()
         if uses_nccl:
-            threads.start_deaf("reconvene-shutdown", self._destroy_groups).join(SHUTDOWN_DEADLINE)
+            threads.start_thread("reconvene-shutdown", self._destroy_groups).join(SHUTDOWN_DEADLINE)
         else:
             self._destroy_groups()
 

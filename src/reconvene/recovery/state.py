@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from reconvene.processes import progress
 from reconvene.recovery import gpus, runtime
 from reconvene.recovery.errors import RecoveryError
-from reconvene.recovery.parts import Part
+from reconvene.recovery.partitions import Partition
 from reconvene.recovery.process_sets import ProcessSet, name_of_part
+from reconvene.worker import heartbeat
 
 if TYPE_CHECKING:
     from reconvene.recovery.checkpoint.checkpoints import Checkpoints
@@ -26,9 +26,9 @@ SETS = "_process_sets"
 class Values:
     """Its attributes are a part's values."""
 
-    _part: Part
+    _part: Partition
 
-    def __init__(self, part: Part, values: dict[str, Any]) -> None:
+    def __init__(self, part: Partition, values: dict[str, Any]) -> None:
         vars(self)["_part"] = part
         for name, value in values.items():
             setattr(self, name, value)
@@ -51,12 +51,12 @@ class Values:
         return f"{type(self).__name__}({', '.join(name for name in self._part.values if name != SETS)})"
 
 
-class Holdings:
+class StateStore:
     """A State as the rest of recovery sees it."""
 
     def __init__(self) -> None:
-        self.main = Part()
-        self.of_sets: dict[ProcessSet, Part] = {}
+        self.main = Partition()
+        self.of_sets: dict[ProcessSet, Partition] = {}
         self.number = 0
         """Its place among the script's States, in the order in which they first enter an elastic function."""
         self.lock = threading.RLock()
@@ -74,7 +74,7 @@ class Holdings:
         self.stop_callbacks: list[Callable[[], object]] = []
         self.commit: Callable[[], None] | None = None
         """Set while an elastic function runs."""
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, Partition] = {}
         """Those that this rank shares in this generation."""
 
     def find_parts(self) -> None:
@@ -97,34 +97,34 @@ class Holdings:
                 part.capture(generation, self.commits, depth or self.depth)
             if self.checkpoints:
                 self.captured = gpus.record_events()
-            progress.note_commit(generation, self.number, self.commits)
+            heartbeat.note_commit(generation, self.number, self.commits)
 
 
 class State(Values):
     """Modules, optimizers, anything else with `state_dict`, and plain values, as attributes."""
 
-    _holdings: Holdings
+    _state_store: StateStore
 
     def __init__(self, **values: Any) -> None:
-        vars(self)["_holdings"] = holdings = Holdings()
-        super().__init__(holdings.main, values)
+        vars(self)["_state_store"] = state_store = StateStore()
+        super().__init__(state_store.main, values)
 
     @property
     def commits(self) -> int:
         """How many the job has made, over all restarts from a checkpoint."""
-        return self._holdings.commits
+        return self._state_store.commits
 
     def commit(self) -> None:
         """Make this the point to come back to. Every rank commits equally often, but none waits for another.
 
         Outside the elastic function it does nothing, as entering that commits.
         """
-        if self._holdings.commit:
-            self._holdings.commit()
+        if self._state_store.commit:
+            self._state_store.commit()
 
     def rollback(self) -> None:
         """Go back to the last commit, on this rank."""
-        parts = self._holdings.parts.values()
+        parts = self._state_store.parts.values()
         if not (parts and all(part.snapshots for part in parts)):
             raise RecoveryError(
                 "there is no commit in memory: the state is sharded, or training has not begun"
@@ -134,20 +134,20 @@ class State(Values):
 
     def part(self, process_set: ProcessSet, /, **values: Any) -> Values:
         """Values that only this set's members share and heal. Other ranks need not call it."""
-        if self._holdings.commit:
+        if self._state_store.commit:
             raise RecoveryError(
                 "call state.part() before the elastic function, so that a new worker has it too"
             )
-        return Values(self._holdings.of_sets.setdefault(process_set, Part()), values)
+        return Values(self._state_store.of_sets.setdefault(process_set, Partition()), values)
 
     def on_reset(self, callback: Callback) -> Callback:
         """Called on every rank once the state is healed or resumed, before the elastic function."""
-        self._holdings.reset_callbacks.append(callback)
+        self._state_store.reset_callbacks.append(callback)
         return callback
 
     def on_stop(self, callback: Callback) -> Callback:
         """Called on every rank when all have stopped at one commit and are about to be ended."""
-        self._holdings.stop_callbacks.append(callback)
+        self._state_store.stop_callbacks.append(callback)
         return callback
 
     def checkpoint_to(
@@ -175,8 +175,8 @@ class State(Values):
         """
         from reconvene.recovery.checkpoint.checkpoints import Checkpoints  # Slow to load.
 
-        if self._holdings.commit:
+        if self._state_store.commit:
             raise RecoveryError("call state.checkpoint_to() before the elastic function")
-        self._holdings.checkpoints = Checkpoints(
+        self._state_store.checkpoints = Checkpoints(
             folder, every_commits, every_seconds, keep, storage_options, timeout
         )

@@ -4,9 +4,7 @@ torch's flight recorder cannot: it has no Gloo before 2.8, is off by default in 
 lists an operation that has failed as one that is still running.
 """
 
-import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from reconvene.processes.places import COLLECTIVES
+from reconvene import log
+from reconvene._compat import cpython
+from reconvene.diagnosis.frames import COLLECTIVES
 
 # These also compute, so a thread is blocked there only if it uses no CPU.
 _BACKWARD, _OPERATORS = "torch/autograd/graph.py", "torch/_ops.py"
@@ -60,7 +60,7 @@ class Stalls:
         native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
         places: set[tuple[int, ...]] = {
             (ident, id(frame), frame.f_lasti, ticks.get(native_ids.get(ident) or 0, 0) + on_devices)
-            for ident, frame in sys._current_frames().items()
+            for ident, frame in cpython.current_frames().items()
             if ident != threading.get_ident() and _may_wait_for_peers(frame.f_code, ident == trainer)
         }
         earlier, self._earlier = self._earlier, places
@@ -77,7 +77,7 @@ def _cpu_ticks() -> tuple[dict[int, int], int]:
     """Returns each thread's CPU time, and the sum for those that run `backward` while its caller sleeps."""
     ticks, on_devices = {}, 0
     for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             name, _, fields = (task / "stat").read_bytes().rpartition(b")")
             ticks[int(task.name)] = used = sum(map(int, fields.split()[11:13]))
             on_devices += used * (b"(pt_autograd" in name)

@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from reconvene.launching.brief import Work
+from reconvene.launching.payload import Work
 from reconvene.testing.each_rank import FUNCTIONS, Deferred
 from reconvene.testing.effects import Call, Patch
 from reconvene.testing.stand_ins import STAND_INS

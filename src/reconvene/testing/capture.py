@@ -5,15 +5,15 @@ import re
 
 import pytest
 
-from reconvene.launching.residents import Console
-from reconvene.processes.console import STDOUT
+from reconvene.console import STDOUT
+from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.testing.plugin import RETRIED
 
 FLAGS = ("--role=rank", "--tee=3")
 _PREFIX = re.compile(rb"\[rank(\d+)\]:")
 
 
-class Capture(Console):
+class Capture(CallerConsole):
     """With capturing turned off, lines are shown as they come, each with its rank."""
 
     def __init__(self, item: pytest.Item) -> None:

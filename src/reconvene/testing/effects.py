@@ -15,8 +15,9 @@ from unittest import mock
 
 import pytest
 
+from reconvene import log
+from reconvene.forkserver.patches import observe
 from reconvene.launching import imports
-from reconvene.processes.warm.patches import observe
 from reconvene.testing import stand_ins
 
 SETTINGS = {
@@ -77,7 +78,7 @@ class Patch:
         elif self.is_item:
             self.target.pop(self.name, None)
         else:
-            with contextlib.suppress(AttributeError):
+            with log.suppress(AttributeError):
                 delattr(self.target, self.name)
 
 
@@ -141,7 +142,7 @@ class Effects:
         *_value: Any,
         **others: Any,
     ) -> None:
-        with contextlib.suppress(Exception):  # pytest reports what is wrong with the call.
+        with log.suppress(Exception):  # pytest reports what is wrong with the call.
             target = others.get("dic", target)
             if isinstance(target, str):
                 path, _, name = target.rpartition(".")

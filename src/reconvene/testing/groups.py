@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import pytest
 
+from reconvene import log
 from reconvene.launching import group
-from reconvene.launching.brief import Work
-from reconvene.launching.options import Options
+from reconvene.launching.options import GroupOptions
+from reconvene.launching.payload import Work
 from reconvene.testing import capture
 from reconvene.testing.stage import PytestStage
 
@@ -26,7 +27,7 @@ class Group:
         elif "timeout" not in keywords:
             keywords["timeout"] = _seconds("distributed_timeout", item.config.getini("distributed_timeout"))
         self._item = item
-        self._options = Options(world_size, **keywords)
+        self._options = GroupOptions(world_size, **keywords)
 
     def run(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> list[T]:
         """The results by rank. That of a rank which a fault has killed or frozen for good is None."""
@@ -40,7 +41,7 @@ class Group:
         options = self._options
         if options.backend and "nccl" in options.backend:
             _skip_without_gpus(options.nproc)
-        # One thread at any size, so that one incubator serves all tests.
+        # One thread at any size, so that one fork server serves all tests.
         variables = {"OMP_NUM_THREADS": "1", **options.variables()}
         with contextlib.closing(capture.Capture(self._item)) as console:
             return group.run(
@@ -49,7 +50,7 @@ class Group:
 
 
 def _seconds(source: str, text: str) -> float | None:
-    with contextlib.suppress(ValueError):
+    with log.suppress(ValueError):
         if 0 <= (seconds := float(text)) < math.inf:
             return seconds or None
     raise ValueError(f"{source}={text!r}: expected a number of seconds, or 0 for none")

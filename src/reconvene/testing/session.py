@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from reconvene.launching import imports, preloads, residents
+from reconvene.launching import daemon_pool, imports, preloads
 from reconvene.launching.errors import GroupError
 from reconvene.testing import body, each_rank, marker, reports
 from reconvene.testing.effects import Effects, lifted
@@ -88,7 +88,7 @@ class Session:
         return report
 
     def pytest_sessionfinish(self) -> None:
-        residents.dismiss_idle()
+        daemon_pool.dismiss_idle()
 
     def _run(self, item: pytest.Function, test: Callable[..., Any], arguments: dict[str, Any]) -> None:
         __tracebackhide__ = True

@@ -22,9 +22,10 @@ import pytest
 from _pytest._code import Traceback
 from _pytest.assertion import rewrite, util
 
+from reconvene import log
 from reconvene.launching import imports
-from reconvene.launching.brief import Stage
-from reconvene.launching.line import Line
+from reconvene.launching.payload import RankHooks
+from reconvene.launching.rank_protocol import CallerConnection
 
 MAX_WARNINGS = 1000
 _OUTCOMES: dict[str, Any] = {
@@ -36,7 +37,7 @@ _shown: set[object] = set()
 """The warnings of this group, of which each rank sends its own copy."""
 
 
-class PytestStage(Stage):
+class PytestStage(RankHooks):
     """Made in pytest's process, with the settings that hold for this test."""
 
     def __init__(self, item: pytest.Item) -> None:
@@ -55,7 +56,7 @@ class PytestStage(Stage):
         self._root = config.invocation_params.dir
 
     @contextlib.contextmanager
-    def open(self, line: Line) -> Iterator[None]:
+    def open(self, line: CallerConnection) -> Iterator[None]:
         self._line = line
         # It needs pytest's settings and the conftests' hooks, so that process compares.
         util._reprcompare = functools.partial(line.ask, _explain_comparison)
@@ -93,7 +94,7 @@ class PytestStage(Stage):
         if self.is_minor(error) or not error.__traceback__:
             return None
         style: Any = "long" if self._style == "auto" or self._is_full else self._style
-        with contextlib.suppress(Exception):  # The plain traceback will do.
+        with log.suppress(Exception):  # The plain traceback will do.
             return pytest.ExceptionInfo.from_exception(error).getrepr(
                 funcargs=True,
                 abspath=pathlib.Path.cwd() != self._root,
@@ -118,7 +119,7 @@ class PytestStage(Stage):
 
 
 class _RewritingLoader(SourceFileLoader):
-    def __init__(self, name: str, file: str, line: Line) -> None:
+    def __init__(self, name: str, file: str, line: CallerConnection) -> None:
         super().__init__(name, file)
         self._line = line
 

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from reconvene import log
 from reconvene.horovod import MOST_WORKERS_VARIABLE
 from reconvene.horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 from reconvene.horovod.core import world
-from reconvene.processes.status import Phase
+from reconvene.ipc.worker_protocol import WorkerPhase
 from reconvene.recovery import interruption, loop, runtime
 from reconvene.recovery.errors import Aborted, Interrupted
 from reconvene.recovery.state import State as Ledger
@@ -34,7 +35,7 @@ def _as_horovods_errors() -> Iterator[None]:
 def _has_stopped() -> bool:
     """Tells whether all ranks have stopped at one commit, by which point the GPUs had finished."""
     agent = runtime.current().agent
-    return agent is not None and agent.status.phase in (Phase.STOPPED, Phase.SAVED)
+    return agent is not None and agent.status.phase in (WorkerPhase.STOPPED, WorkerPhase.SAVED)
 
 
 def _confirm() -> None:
@@ -124,7 +125,7 @@ class ObjectState(State):
     def _copies(self, values: dict[str, Any]) -> dict[str, Any]:
         copies = dict(values)
         for name, value in values.items():
-            with contextlib.suppress(Exception):  # Such as a loss with its graph. It is kept as it is.
+            with log.suppress(Exception):  # Such as a loss with its graph. It is kept as it is.
                 copies[name] = copy.deepcopy(value, {id(each): each for each in self._not_to_copy()})
         return copies
 
@@ -159,7 +160,8 @@ def _stint(state: State, function: Callable[[], R], _ledger: Ledger) -> R:
                 state.check_host_updates()
                 time.sleep(HANDOVER_PAUSE)
             return function()
-        except HostsUpdatedInterrupt:
+        except HostsUpdatedInterrupt as error:
+            log.swallowed(error)
             _confirm()
             state._keep()
             run.check()

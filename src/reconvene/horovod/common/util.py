@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from reconvene import log
+
 T = TypeVar("T")
 
 EXTENSIONS = ["tensorflow", "torch", "mxnet"]
@@ -55,7 +57,7 @@ def num_rank_is_power_2(num_rank: int) -> bool:
 
 
 def is_iterable(x: Any) -> bool:
-    with contextlib.suppress(TypeError):
+    with log.suppress(TypeError):
         iter(x)
         return True
     return False

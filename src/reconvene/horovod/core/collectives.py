@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reconvene.horovod.core.lanes import wait_limited
+from reconvene.horovod.core.groups import wait_limited
 from reconvene.horovod.core.negotiation import Form, Match, Op, Request
 
 _REDUCTIONS = {Op.Min: dist.ReduceOp.MIN, Op.Max: dist.ReduceOp.MAX, Op.Product: dist.ReduceOp.PRODUCT}

@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from reconvene.console import say
+from reconvene.diagnosis import classify
 from reconvene.horovod.common.exceptions import HorovodInternalError
-from reconvene.horovod.core import collectives, lanes, timeline
+from reconvene.horovod.core import collectives, groups, timeline
 from reconvene.horovod.core.negotiation import Key, Kind, Match, Negotiation, Request
 from reconvene.horovod.core.stall_check import StallCheck
-from reconvene.processes import peer_errors
-from reconvene.processes.console import say
 from reconvene.recovery import exchange, gpus
 from reconvene.recovery.errors import Interrupted
 from reconvene.recovery.runtime import Runtime
@@ -58,7 +58,7 @@ class Operation:
 
 class Engine:
     def __init__(
-        self, name: str, ranks: Sequence[int], all_lanes: lanes.Lanes, run: Runtime, stall_check: StallCheck
+        self, name: str, ranks: Sequence[int], all_lanes: groups.Lanes, run: Runtime, stall_check: StallCheck
     ) -> None:
         self.ranks = ranks
         self._name = name
@@ -161,7 +161,7 @@ class Engine:
         text = f"rank {dist.get_rank()} has waited {waited:.0f} s for {whom} to {what} {operation.key}"
         if not is_stalled:
             return text
-        self._fail(HorovodInternalError(f"{peer_errors.HOROVOD_STALLED}: {text}"))
+        self._fail(HorovodInternalError(f"{classify.HOROVOD_STALLED}: {text}"))
         return ""
 
     def _fail(self, error: BaseException) -> None:
@@ -254,7 +254,7 @@ class Engine:
             case Kind.JOIN:
                 self._serials.clear()  # Those that joined early have counted fewer calls.
                 while self._standing_in:
-                    lanes.wait(self._standing_in.pop())
+                    groups.wait(self._standing_in.pop())
         return []
 
     def _open_gradients(self, match: Match, operation: Operation | None, zeros: list[Tensor]) -> None:

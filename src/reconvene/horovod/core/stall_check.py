@@ -1,11 +1,11 @@
 """Horovod's stall check: what a rank does about an operation that the others do not ask for."""
 
-import contextlib
 import math
 import os
 from dataclasses import dataclass
 
-from reconvene.processes.console import say
+from reconvene import log
+from reconvene.console import say
 
 _DISABLE = "HOROVOD_STALL_CHECK_DISABLE"
 _WARNING_TIME = "HOROVOD_STALL_CHECK_TIME_SECONDS"
@@ -32,7 +32,7 @@ def from_environment() -> StallCheck:
 
 
 def _number(name: str, default: float) -> float:
-    with contextlib.suppress(ValueError):
+    with log.suppress(ValueError):
         if (number := float(os.environ.get(name) or default)) >= 0:
             return number
     raise ValueError(f"{name}={os.environ[name]!r}: expected a number, 0 or more")

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from reconvene.horovod.core import stall_check, timeline
 from reconvene.horovod.core.engine import Engine, Operation
-from reconvene.horovod.core.lanes import Lanes
+from reconvene.horovod.core.groups import Lanes
 from reconvene.horovod.core.negotiation import Kind, Request
-from reconvene.recovery import alone, backends, runtime, set_table
+from reconvene.recovery import backends, placeholder_group, runtime, set_table
 from reconvene.recovery.members import Member
 
 # A set names slots, so that it outlives its workers. None is everyone.
@@ -87,7 +87,7 @@ class World:
         if engine := self._engines.get(slots):
             return engine
         if self.run.is_alone:
-            alone.refuse(f"hvd.{operation}", "@hvd.elastic.run")
+            placeholder_group.refuse(f"hvd.{operation}", "@hvd.elastic.run")
         if self.id_of(slots) is None:
             raise ValueError("that process set is not registered; see hvd.init and hvd.add_process_set")
         if self.rank not in (ranks := self.ranks_of(slots)):

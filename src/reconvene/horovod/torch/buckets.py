@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reconvene.horovod.common.exceptions import HorovodInternalError
-from reconvene.horovod.core import collectives, lanes
+from reconvene.horovod.core import collectives, groups
 from reconvene.horovod.core.engine import Engine, Operation
 from reconvene.horovod.core.negotiation import Kind, Op, Request
 
@@ -115,7 +115,7 @@ class Step:
         divisor = len(self.engine.ranks) if self._op is Op.Average else 1
         for bucket, work in zip(self._layout.buckets, self._works, strict=True):
             try:
-                lanes.wait(work)
+                groups.wait(work)
             except RuntimeError as error:
                 raise HorovodInternalError(str(error)) from error
             with torch.no_grad():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
 from reconvene.horovod.core import world
-from reconvene.horovod.torch import movements
+from reconvene.horovod.torch import data_movement
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Sequence[Any], root_rank: int) -> None:
@@ -24,7 +24,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Sequence[Any], root_rank: i
         return
     tensors = [tensor.data for _, tensor in named if isinstance(tensor, Tensor)]
     dense = [tensor.contiguous() for tensor in tensors]
-    movements.start_broadcast(dense, root_rank, None, global_process_set, in_place=True).wait()
+    data_movement.start_broadcast(dense, root_rank, None, global_process_set, in_place=True).wait()
     for tensor, copy in zip(tensors, dense, strict=True):
         if copy is not tensor:
             tensor.copy_(copy)
@@ -45,7 +45,7 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, 
         if optimizer.state:
             _fill_gradients_with_zeros(optimizer, model)
         getattr(optimizer, "step_locally", optimizer.step)()
-    is_root = world.current().rank == movements.real_root(root_rank, global_process_set)
+    is_root = world.current().rank == data_movement.real_root(root_rank, global_process_set)
     state = broadcast_object(_on_the_cpu(optimizer.state_dict()) if is_root else None, root_rank)
     if not is_root:
         optimizer.load_state_dict(state)
@@ -54,19 +54,21 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, 
 def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
-    is_root = world.current().rank == movements.real_root(root_rank, process_set)
+    is_root = world.current().rank == data_movement.real_root(root_rank, process_set)
     data = _as_tensor(obj) if is_root else None
-    length = movements.broadcast(
+    length = data_movement.broadcast(
         torch.tensor([0 if data is None else len(data)], device="cpu"), root_rank, name, process_set
     )
     data = torch.empty(int(length), dtype=torch.uint8, device="cpu") if data is None else data
-    movements.broadcast_(data, root_rank, name, process_set)
+    data_movement.broadcast_(data, root_rank, name, process_set)
     return obj if is_root else _as_object(data)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     data = _as_tensor(obj)
-    lengths, everything = movements.grouped_allgather([torch.tensor([len(data)], device="cpu"), data], name)
+    lengths, everything = data_movement.grouped_allgather(
+        [torch.tensor([len(data)], device="cpu"), data], name
+    )
     return [_as_object(piece) for piece in everything.split(lengths.tolist())]
 
 

@@ -34,8 +34,7 @@ from reconvene.horovod.torch.basics import (
     stop_timeline,
 )
 from reconvene.horovod.torch.compression import Compression
-from reconvene.horovod.torch.handles import poll, synchronize
-from reconvene.horovod.torch.movements import (
+from reconvene.horovod.torch.data_movement import (
     allgather,
     allgather_async,
     alltoall,
@@ -49,6 +48,7 @@ from reconvene.horovod.torch.movements import (
     grouped_allgather_async,
     join,
 )
+from reconvene.horovod.torch.handles import poll, synchronize
 from reconvene.horovod.torch.reductions import (
     allreduce,
     allreduce_,

@@ -10,7 +10,7 @@ from torch import Tensor
 from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
 from reconvene.horovod.core.negotiation import Kind, Op
-from reconvene.horovod.torch import handles, movements
+from reconvene.horovod.torch import data_movement, handles
 from reconvene.horovod.torch.compression import Compression
 from reconvene.horovod.torch.differentiable import differentiable
 
@@ -130,7 +130,7 @@ def grouped_reducescatter(
 
     def backward(gradients: list[Tensor]) -> list[Tensor]:
         factor = prescale_factor * postscale_factor * (len(process_set.ranks) if op == Op.Sum else 1)
-        return movements.grouped_allgather([each * factor for each in gradients], process_set=process_set)
+        return data_movement.grouped_allgather([each * factor for each in gradients], process_set=process_set)
 
     return _compressed(compression, tensors, lambda given: differentiable(forward, backward, given))
 

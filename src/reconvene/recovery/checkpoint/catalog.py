@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from reconvene import log
 from reconvene.recovery.checkpoint import manifest, streams
 from reconvene.recovery.checkpoint.manifest import Manifest
 from reconvene.recovery.checkpoint.storage import Storage
@@ -98,7 +99,8 @@ def add(catalog: Catalog, storage: Storage, name: str) -> None:
                 f"{storage}/{name} has format {newer}, from a newer reconvene; "
                 f"this one reads {manifest.FORMAT}"
             ) from None
-        except FileNotFoundError:  # It is being removed.
+        except FileNotFoundError as error:  # It is being removed.
+            log.swallowed(error)
             return
     named = DIRECTORY.fullmatch(name)
     if found and manifest.METADATA in found.files and not (named and int(named[1]) != found.commit):

@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reconvene.processes.console import say
-from reconvene.processes.status import Saves
-from reconvene.recovery import records, runtime
+from reconvene.console import say
+from reconvene.ipc.worker_protocol import SaveStatus
+from reconvene.recovery import flat_values, runtime
 from reconvene.recovery.checkpoint import catalog, layout, location, ownership
 from reconvene.recovery.checkpoint.catalog import Catalog, Checkpoint
 from reconvene.recovery.checkpoint.folder import Contents, Folder
@@ -24,10 +24,10 @@ from reconvene.recovery.checkpoint.reporting import Reporter
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.writer import Save, Writer
 from reconvene.recovery.errors import CheckpointError, Interrupted
-from reconvene.recovery.parts import Part
-from reconvene.recovery.records import Record
+from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.partitions import Partition
 from reconvene.recovery.runtime import Runtime
-from reconvene.recovery.state import EVERYONE, Holdings
+from reconvene.recovery.state import EVERYONE, StateStore
 
 # How long training waits for the save before, if saving works and if not. Then the new one is skipped.
 PATIENCE = 10.0
@@ -79,7 +79,7 @@ class Checkpoints:
         self._clock_started = self._clock_was_started = time.monotonic()
         self._writer: Writer | None = None
         self._writes: set[str] = set()
-        self._buffers: dict[tuple[str, str], Record] = {}
+        self._buffers: dict[tuple[str, str], FlatValue] = {}
         self._staged: Save | None = None
         """The last save whose state was copied into the buffers."""
         self._newest: Save | None = None
@@ -103,14 +103,14 @@ class Checkpoints:
 
     # The start and the end of a generation.
 
-    def offer(self, run: Runtime, holdings: Holdings) -> Offer:
+    def offer(self, run: Runtime, state_store: StateStore) -> Offer:
         """Returns this rank's part of the exchange that `join` concludes."""
         saves = self.reporter.saves
-        claim = self.ownership.claim(run, is_first_state=holdings.number == 0)
+        claim = self.ownership.claim(run, is_first_state=state_store.number == 0)
         saved = None if saves.commit is None else (saves.commit, saves.at)
         return Offer(claim, saved, self.continues, time.monotonic() - self._clock_started)
 
-    def join(self, run: Runtime, holdings: Holdings, offers: Sequence[Offer], writes: set[str]) -> None:
+    def join(self, run: Runtime, state_store: StateStore, offers: Sequence[Offer], writes: set[str]) -> None:
         """Agrees with the other ranks, and takes the lease if none has it. This rank writes these parts.
 
         A save that the last generation did not finish is due again.
@@ -119,7 +119,7 @@ class Checkpoints:
         latest = max(offers, key=lambda offer: offer.saved or (-1, 0.0))
         commit, at = latest.saved or (None, 0.0)
         error = self.reporter.saves.error if commit == self.reporter.saves.commit else ""
-        self.reporter.begin(run, Saves(location.without_password(self.ownership.url), commit, at, error))
+        self.reporter.begin(run, SaveStatus(location.without_password(self.ownership.url), commit, at, error))
         self.continues, self._begun, self._writes = latest.continues, self.saved_commit, writes
         self._clock_started = time.monotonic() - max(offer.elapsed for offer in offers)
         if self._writer is None:  # It has a group of its own, as its collectives run beside the training's.
@@ -131,7 +131,7 @@ class Checkpoints:
         if not self.ownership.is_held:
             with self._blocking(run, "open") as waiting:
                 self.ownership.take(self._writer.ranks, **waiting)
-        self.ownership.keep_renewed(holdings, lambda each: each.commits)
+        self.ownership.keep_renewed(state_store, lambda each: each.commits)
 
     def _disconnect(self) -> None:
         if self._writer:
@@ -143,7 +143,7 @@ class Checkpoints:
     # Resuming.
 
     def resume(
-        self, run: Runtime, parts: Mapping[str, Part]
+        self, run: Runtime, parts: Mapping[str, Partition]
     ) -> tuple[Checkpoint | None, dict[str, Checkpoint]]:
         """Finds the latest whole checkpoint, on all ranks together, and loads these parts on this one.
 
@@ -175,7 +175,7 @@ class Checkpoints:
         def on_trouble(text: str) -> None:
             self.reporter.trouble(f"waiting to {purpose} {folder}: {text}", purpose)
 
-        run.tell(waits_for_storage=True)
+        run.update_status(waits_for_storage=True)
         try:
             yield {"retries": True, "is_cancelled": lambda: run.has_ended, "on_trouble": on_trouble}
         except OSError as error:
@@ -183,7 +183,7 @@ class Checkpoints:
                 raise Interrupted from None
             raise CheckpointError(f"cannot {purpose} {folder}: {error.strerror}") from None
         finally:
-            run.tell(waits_for_storage=False)
+            run.update_status(waits_for_storage=False)
         self.reporter.begin(run, before)
 
     # Saving.
@@ -203,7 +203,7 @@ class Checkpoints:
         if error := self.ownership.loss or (self._writer and self._writer.error):
             raise error
 
-    def save(self, run: Runtime, holdings: Holdings) -> None:
+    def save(self, run: Runtime, state_store: StateStore) -> None:
         """Starts a save in the background. All ranks call it at one commit."""
         with run.changed:
             if (earlier := self._staged) and earlier.is_in_use and earlier is self._newest:
@@ -213,12 +213,14 @@ class Checkpoints:
             if is_free:
                 self._supersede(run)
         if not is_free:
-            text = f"skipping the checkpoint of commit {holdings.commits}, as the one before is not finished"
+            text = (
+                f"skipping the checkpoint of commit {state_store.commits}, as the one before is not finished"
+            )
             self.reporter.trouble(text, "skipped", on_all_ranks=True)
-        self._add(run, holdings, is_staged=is_free, is_required=False)
+        self._add(run, state_store, is_staged=is_free, is_required=False)
 
-    def save_now(self, run: Runtime, holdings: Holdings, *, has_begun: bool) -> None:
-        """Saves, and returns when that is done. `has_begun` if `save` was called for this very state.
+    def save_now(self, run: Runtime, state_store: StateStore, *, has_begun: bool) -> None:
+        """SaveStatus, and returns when that is done. `has_begun` if `save` was called for this very state.
 
         Raises CheckpointError once the storage has failed for the whole timeout.
         """
@@ -226,7 +228,7 @@ class Checkpoints:
         while not (save and self._insist(run, save)):
             self._supersede(run)
             self._wait(run, lambda: not (self._staged and self._staged.is_in_use))
-            save = self._add(run, holdings, is_staged=True, is_required=True)
+            save = self._add(run, state_store, is_staged=True, is_required=True)
 
     def _insist(self, run: Runtime, save: Save) -> bool:
         """Waits for a save. Returns False if a rank has skipped or cancelled it."""
@@ -260,12 +262,14 @@ class Checkpoints:
         self.continues = checkpoint.manifest.identity
         self.reporter.saved(checkpoint.commit)
 
-    def _add(self, run: Runtime, holdings: Holdings, *, is_staged: bool, is_required: bool) -> Save:
+    def _add(self, run: Runtime, state_store: StateStore, *, is_staged: bool, is_required: bool) -> Save:
         assert self._writer
-        save = self._newest = Save(holdings.commits, None, is_in_use=is_staged, is_required=is_required)
+        save = self._newest = Save(state_store.commits, None, is_in_use=is_staged, is_required=is_required)
         if is_staged:
-            with holdings.lock:  # A save of the last commit, which this one would disturb, may be going on.
-                self._stage(holdings)
+            with (
+                state_store.lock
+            ):  # A save of the last commit, which this one would disturb, may be going on.
+                self._stage(state_store)
                 save.contents = Contents(
                     run.generation, save.commit, self._buffers, self._writes, self.continues
                 )
@@ -276,26 +280,26 @@ class Checkpoints:
         self._writer.add(save)
         return save
 
-    def _stage(self, holdings: Holdings) -> None:
+    def _stage(self, state_store: StateStore) -> None:
         """Copies what this rank writes to the CPU, into the buffers of the save before."""
-        holdings.note_sets()
+        state_store.note_sets()
         old, self._buffers = self._buffers, {}
-        for part_name, part in holdings.parts.items():
-            if holdings.sharded or part_name in self._writes:
+        for part_name, part in state_store.parts.items():
+            if state_store.sharded or part_name in self._writes:
                 for name, record in part.take_apart().items():
                     earlier = old.pop((part_name, name), None)
-                    self._buffers[part_name, name] = records.copy_of(record, earlier, "cpu")
+                    self._buffers[part_name, name] = flat_values.copy_of(record, earlier, "cpu")
 
     def _wait(self, run: Runtime, condition: Callable[[], bool], seconds: float | None = None) -> None:
         """Waits for the writer, whose calls into the storage have deadlines and say what they wait for."""
         writer = self._writer
         assert writer
-        run.tell(waits_for_storage=True)
+        run.update_status(waits_for_storage=True)
         try:
             with run.changed:
                 run.changed.wait_for(lambda: condition() or run.has_ended or writer.error, seconds)
         finally:
-            run.tell(waits_for_storage=False)
+            run.update_status(waits_for_storage=False)
         run.check()
         self.raise_if_failed()
 
@@ -328,7 +332,7 @@ def _refuse_to_miss(literal: Path, url: str) -> None:
 
 
 def _load(
-    storage: Storage, latest: Checkpoint, found: Catalog, parts: Mapping[str, Part]
+    storage: Storage, latest: Checkpoint, found: Catalog, parts: Mapping[str, Partition]
 ) -> Iterator[tuple[str, Checkpoint]]:
     """Loads each part from the last checkpoint that has it, as its set may have been inactive since."""
     for name, part in parts.items():

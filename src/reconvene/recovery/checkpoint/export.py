@@ -14,15 +14,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from reconvene.console import say
 from reconvene.errors import UsageError
-from reconvene.processes.console import say
 from reconvene.recovery.checkpoint import catalog, layout, location, manifest, ownership
 from reconvene.recovery.checkpoint.catalog import Catalog, Checkpoint
 from reconvene.recovery.checkpoint.layout import Placeholder, StoredPart
 from reconvene.recovery.checkpoint.lease import LeaseFiles, Owner
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.parts import STATEFUL
+from reconvene.recovery.partitions import STATEFUL
 
 TIMEOUT = 60.0
 # `torch.compile` puts this into the keys of what it wraps.

@@ -5,7 +5,6 @@ last file to come and the first to go. So a directory with a manifest is a check
 can be cleared away, and one with neither has been damaged.
 """
 
-import contextlib
 import datetime
 import errno
 import functools
@@ -16,7 +15,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from reconvene.processes.console import say
+from reconvene import log
+from reconvene.console import say
 from reconvene.recovery.checkpoint import catalog, layout, manifest
 from reconvene.recovery.checkpoint.catalog import Catalog, Checkpoint
 from reconvene.recovery.checkpoint.lease import Owner, Tenure
@@ -25,7 +25,7 @@ from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import Digest
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.records import Record
+from reconvene.recovery.flat_values import FlatValue
 
 # For clearing up after a failure, which the next save does too.
 CLEAN_UP_TIMEOUT = 5.0
@@ -38,7 +38,7 @@ class Contents:
 
     generation: int
     commit: int
-    records: Mapping[tuple[str, str], Record]
+    records: Mapping[tuple[str, str], FlatValue]
     """The values to save, by their part and their name."""
     parts: Collection[str]
     """Those that this rank writes. Of any other, it writes only its shards."""
@@ -158,7 +158,7 @@ class Folder:
         if problem := catalog.missing_bytes(self.storage, checkpoint):
             raise OSError(errno.EIO, f"{problem} in {name}")
         self.storage.write(f"{name}/{manifest.NAME}", described.encode(), exclusive=True)
-        with contextlib.suppress(OSError):  # It is published, with a marker and under any name.
+        with log.suppress(OSError):  # It is published, with a marker and under any name.
             self.storage.remove(f"{name}/{draft.marker}")
             if name != draft.final_name:
                 self._move(name, draft.final_name, checkpoint.era)
@@ -168,7 +168,7 @@ class Folder:
     def _give_up(self, draft: Draft) -> None:
         """Frees the space of a save that has failed, unless the directory has become another's."""
         storage = replace(self.storage, timeout=min(self.storage.timeout, CLEAN_UP_TIMEOUT))
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             if draft.marker in storage.list(draft.name).sizes:
                 _empty(storage, draft.name)
 

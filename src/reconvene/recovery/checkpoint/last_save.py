@@ -15,9 +15,10 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from reconvene.processes import liveness, signal_guard, threads
-from reconvene.processes.console import say
-from reconvene.processes.status import Verdict
+from reconvene import log
+from reconvene._compat import linux
+from reconvene.console import say
+from reconvene.ipc.worker_protocol import ExitAction
 from reconvene.recovery import gpus
 from reconvene.recovery.checkpoint import catalog, lease, ownership
 from reconvene.recovery.checkpoint.checkpoints import Checkpoints
@@ -26,9 +27,10 @@ from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import pauses
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.parts import Snapshot
+from reconvene.recovery.partitions import Snapshot
 from reconvene.recovery.runtime import Runtime
-from reconvene.recovery.state import EVERYONE, Holdings
+from reconvene.recovery.state import EVERYONE, StateStore
+from reconvene.worker import signal_guard, threads
 
 TURNS = f"{ownership.DIRECTORY}/last-save"
 TURN_TERM = 10.0
@@ -41,9 +43,9 @@ MAX_INTERRUPTIONS = 1000
 class LastSave:
     """Watches over one State while its elastic function runs."""
 
-    def __init__(self, run: Runtime, holdings: Holdings, checkpoints: Checkpoints) -> None:
+    def __init__(self, run: Runtime, state_store: StateStore, checkpoints: Checkpoints) -> None:
         self._run = run
-        self._holdings = holdings
+        self._state_store = state_store
         self._checkpoints = checkpoints
         self._tried: int | None = None
         """The last commit that this worker has saved alone, or has given up on."""
@@ -57,7 +59,7 @@ class LastSave:
         with contextlib.ExitStack() as cleanup:
             if run.agent:
                 cleanup.enter_context(run.agent.saving_with(self._on_order, self._checkpoints.timeout))
-            if run.agent or not self._holdings.sharded:
+            if run.agent or not self._state_store.sharded:
                 cleanup.enter_context(signal_guard.guarded(self._on_signal))
             try:
                 yield
@@ -70,47 +72,49 @@ class LastSave:
 
     @contextlib.contextmanager
     def _on_order(self, ends_job: bool) -> Iterator[None]:
-        with self._holdings.lock:  # It is held until the agent has sent its signal, so no commit comes after.
+        with (
+            self._state_store.lock
+        ):  # It is held until the agent has sent its signal, so no commit comes after.
             self._save("before the workers stop")
             if ends_job:
                 self._checkpoints.ownership.release()
             yield
 
     def _on_exception(self, name: str) -> None:
-        if self._unsaved() and self._verdict(0) is Verdict.SAVE:
+        if self._unsaved() and self._verdict(0) is ExitAction.SAVE:
             self._save(f"as rank {os.environ.get('RANK', 0)} stops with {name}")
 
     def _on_signal(self, signum: int) -> None:
-        if (verdict := self._verdict(signum)) is Verdict.SAVE:
-            with self._holdings.lock:
+        if (verdict := self._verdict(signum)) is ExitAction.SAVE:
+            with self._state_store.lock:
                 try:
                     self._save(f"as rank {os.environ.get('RANK', 0)} has been told to stop")
                     if not self._run.agent:
                         self._checkpoints.ownership.release()
                 finally:
                     signal_guard.die(signum)
-        elif verdict is Verdict.EXIT:
+        elif verdict is ExitAction.EXIT:
             signal_guard.die(signum)
 
-    def _verdict(self, signum: int) -> Verdict:
-        return self._run.agent.ask_to_exit(signum) if self._run.agent else Verdict.SAVE
+    def _verdict(self, signum: int) -> ExitAction:
+        return self._run.agent.ask_to_exit(signum) if self._run.agent else ExitAction.SAVE
 
     def _unsaved(self) -> int | None:
         """Returns the last commit, if it is in memory and not known to be in the folder."""
-        snapshots = self._holdings.main.snapshots[-1:]
+        snapshots = self._state_store.main.snapshots[-1:]
         is_new = snapshots and snapshots[0].commit > self._checkpoints.saved_commit
         return snapshots[0].commit if is_new and self._checkpoints.ownership.is_held else None
 
     def _save(self, occasion: str) -> None:
         checkpoints, reporter = self._checkpoints, self._checkpoints.reporter
-        with self._holdings.lock:
+        with self._state_store.lock:
             if (commit := self._unsaved()) in (None, self._tried):
                 return
             self._tried = commit
             checkpoints.cancel(self._run)
             failure = f"cannot save commit {commit} in {reporter.saves.folder}"
             give_up = time.monotonic() + checkpoints.timeout
-            self._run.tell(waits_for_storage=True)
+            self._run.update_status(waits_for_storage=True)
             try:
                 for pause in pauses():
                     try:
@@ -126,7 +130,7 @@ class LastSave:
                 reason = getattr(error, "strerror", None) or error
                 reporter.trouble(f"{failure}: {reason}; it is lost", "lost")
             finally:
-                self._run.tell(waits_for_storage=False)
+                self._run.update_status(waits_for_storage=False)
 
     def _try(self, occasion: str, give_up: float) -> None:
         checkpoints = self._checkpoints
@@ -136,14 +140,14 @@ class LastSave:
 
         seconds_left = max(1, round(give_up - time.monotonic()))
         folder = checkpoints.folder(reclaim=False, on_trouble=on_slow, timeout=seconds_left)
-        me = (liveness.name_of(os.getpid()),)
+        me = (linux.process_identity(os.getpid()),)
         owner = replace(checkpoints.ownership.owner, run=secrets.token_hex(8), processes=me, slurm=None)
         turns = LeaseFiles(folder.storage, TURNS, owner)
         applicant = Applicant(turns, term=TURN_TERM)
         pause = max(LOOK_EVERY, int(os.environ.get("WORLD_SIZE", 1)) / LOOKS_PER_SECOND)
         while self._missing(folder):
             rival = applicant.rival and applicant.rival.lease
-            ended = [name for name in rival.owner.processes if liveness.has_ended(name)] if rival else []
+            ended = [name for name in rival.owner.processes if linux.has_ended(name)] if rival else []
             try:
                 turn = applicant.take(time.monotonic(), ended)
             except OSError as error:
@@ -165,7 +169,7 @@ class LastSave:
                 f"commit {commit}" if EVERYONE in snapshots else f"{', '.join(snapshots)} of commit {commit}"
             )
             say(f"saving {what} in {folder.storage}, {occasion}")
-            with gpus.side_streams(self._holdings.captured):
+            with gpus.side_streams(self._state_store.captured):
                 values = {
                     (part, name): record._replace(tensors=[tensor.cpu() for tensor in record.tensors])
                     for part, snapshot in snapshots.items()
@@ -175,8 +179,8 @@ class LastSave:
             checkpoint = folder.write(contents, Ranks())
             if EVERYONE in snapshots:
                 checkpoints.published(checkpoint)
-            if self._holdings.depth == 1:  # With process sets, the other workers' parts are still to come.
-                with contextlib.suppress(OSError):  # The commit is safe, and the next run prunes.
+            if self._state_store.depth == 1:  # With process sets, the other workers' parts are still to come.
+                with log.suppress(OSError):  # The commit is safe, and the next run prunes.
                     folder.prune(checkpoint)
 
     def _missing(self, folder: Folder) -> dict[tuple[int, int], dict[str, Snapshot]]:
@@ -188,12 +192,12 @@ class LastSave:
         found = catalog.read(folder.storage, tenure.discarded)
         latest = next(iter(found.candidates()), None)
         missing: dict[tuple[int, int], dict[str, Snapshot]] = {}
-        for name, part in self._holdings.parts.items():
+        for name, part in self._state_store.parts.items():
             for snapshot in part.snapshots:
                 era = (tenure.epoch, snapshot.generation)
                 is_outdated = latest is not None and (
                     latest.era > era
-                    or (latest.era == era and latest.commit >= snapshot.commit + self._holdings.depth)
+                    or (latest.era == era and latest.commit >= snapshot.commit + self._state_store.depth)
                 )
                 if not is_outdated and name not in found.parts_at(era, snapshot.commit):
                     missing.setdefault((snapshot.generation, snapshot.commit), {})[name] = snapshot
@@ -208,8 +212,8 @@ def _shielded(work: Callable[[], None]) -> None:
     """
     thread = None
     for _ in range(MAX_INTERRUPTIONS):
-        with contextlib.suppress(Exception):
-            thread = thread or threads.start_deaf("reconvene-last-save", work)
+        with log.suppress(Exception):
+            thread = thread or threads.start_thread("reconvene-last-save", work)
             while thread.is_alive():  # A `join` that a handler has interrupted returns at once ever after.
                 time.sleep(LOOK_EVERY / 10)
             return
@@ -222,14 +226,14 @@ def _renewed(turns: LeaseFiles, turn: Tenure) -> Iterator[None]:
 
     def renew() -> None:
         while not is_over.wait(lease.RENEW_EVERY):
-            with writing, contextlib.suppress(OSError, LeaseLost):
+            with writing, log.suppress(OSError, LeaseLost):
                 if not is_over.is_set():
                     turns.renew(turn)
 
-    threads.start_deaf("reconvene-lease", renew)
+    threads.start_thread("reconvene-lease", renew)
     try:
         yield
     finally:
         is_over.set()
-        with writing, contextlib.suppress(OSError, LeaseLost):  # A turn that is not released runs out.
+        with writing, log.suppress(OSError, LeaseLost):  # A turn that is not released runs out.
             turns.renew(turn, release=True)

@@ -16,13 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reconvene.recovery import records
+from reconvene.recovery import flat_values
 from reconvene.recovery.checkpoint import format_1, torch_files
 from reconvene.recovery.checkpoint.catalog import Checkpoint
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import Digest
-from reconvene.recovery.parts import STATEFUL, Part
-from reconvene.recovery.records import Record
+from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.partitions import STATEFUL, Partition
 
 OUTLINE = "_outline"
 PACKED = "_packed"
@@ -57,7 +57,7 @@ class Placeholder(NamedTuple):
 def save(
     storage: Storage,
     directory: str,
-    staged: Mapping[tuple[str, str], Record],
+    staged: Mapping[tuple[str, str], FlatValue],
     parts: Collection[str],
     group: dist.ProcessGroup | None,
 ) -> dict[str, Digest]:
@@ -71,7 +71,7 @@ def save(
     return torch_files.save(storage, directory, flat, group)
 
 
-def _flatten(part: str, values: Mapping[str, Record]) -> dict[str, Tensor]:
+def _flatten(part: str, values: Mapping[str, FlatValue]) -> dict[str, Tensor]:
     small = {
         name: [type(tensor) is Tensor and tensor.nbytes < SMALL for tensor in record.tensors]
         for name, record in values.items()
@@ -88,7 +88,7 @@ def _flatten(part: str, values: Mapping[str, Record]) -> dict[str, Tensor]:
         kinds = {device: device.type for device in {form[2] for form in record.forms}}
         outline.values[name] = Value(record.skeleton, keys, [kinds[form[2]] for form in record.forms])
     for key, tensors in packer.packs.items():
-        shapes: list[tuple[int, ...]] = [shape for shape, _, _ in records.forms_of(tensors)]
+        shapes: list[tuple[int, ...]] = [shape for shape, _, _ in flat_values.forms_of(tensors)]
         outline.packs[key] = shapes
         is_uniform = shapes[0] and shapes.count(shapes[0]) == len(shapes)
         flat[key] = torch.cat(tensors if is_uniform else [tensor.view(-1) for tensor in tensors]).view(-1)
@@ -128,7 +128,7 @@ class StoredPart:
         else:
             self.outline = msgspec.msgpack.decode(data, type=Outline)
 
-    def restore(self, part: Part) -> None:
+    def restore(self, part: Partition) -> None:
         """Loads it into the script's objects. What the script has gained since keeps its first value."""
         values = self.outline.values
         wanted = [name for name in values if name in part.values or not _was_stateful(values[name].skeleton)]
@@ -137,7 +137,7 @@ class StoredPart:
             record.tensors[:] = part.move_to_own_devices(name, record.tensors, values[name].devices)
         part.restore(saved, from_disk=True)
 
-    def read(self, names: Collection[str], shards: Mapping[str, Tensor]) -> dict[str, Record]:
+    def read(self, names: Collection[str], shards: Mapping[str, Tensor]) -> dict[str, FlatValue]:
         """Reads these values. A tensor is sharded like the one under its key in `shards`, or else whole."""
         values, packs = self.outline.values, self.outline.packs
         keys = dict.fromkeys(key for name in names for key in values[name].keys)
@@ -151,7 +151,7 @@ class StoredPart:
         ) in values.items():  # Also those that are not wanted, which have their places in packs.
             its = [next(unpacked[key]) if key in unpacked else tensors.get(key) for key in value.keys]
             if name in names:
-                saved[name] = Record(value.skeleton, its)  # type: ignore[arg-type]
+                saved[name] = FlatValue(value.skeleton, its)  # type: ignore[arg-type]
         return saved
 
     def _empty(self, key: str, like: Tensor | None) -> Tensor:
@@ -169,31 +169,31 @@ def _unpack(pack: Tensor, shapes: list[tuple[int, ...]]) -> Collection[Tensor]:
 
 
 def _was_stateful(skeleton: bytes) -> bool:
-    return bool(records.put_together(skeleton, Placeholder)[0] == STATEFUL)
+    return bool(flat_values.put_together(skeleton, Placeholder)[0] == STATEFUL)
 
 
-def _shards(part: str, name: str, record: Record) -> Iterator[tuple[str, Tensor]]:
-    if any(map(records.is_sharded, record.tensors)):
+def _shards(part: str, name: str, record: FlatValue) -> Iterator[tuple[str, Tensor]]:
+    if any(map(flat_values.is_sharded, record.tensors)):
         for key, tensor in zip(_keys(part, name, record), record.tensors, strict=True):
-            if records.is_sharded(tensor):
+            if flat_values.is_sharded(tensor):
                 yield key, tensor
 
 
-def _shardings(part_name: str, part: Part) -> Iterator[tuple[str, Tensor]]:
+def _shardings(part_name: str, part: Partition) -> Iterator[tuple[str, Tensor]]:
     """Yields a model for each tensor that is sharded here. For a new optimizer's, that is their parameter."""
-    if not records.may_be_sharded():
+    if not flat_values.may_be_sharded():
         return
     for name, record in part.take_apart().items():
         yield from _shards(part_name, name, record)
         for path, optimizer in leaves(part.values[name], torch.optim.Optimizer):
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             for index, parameter in enumerate(parameters):
-                if records.is_sharded(parameter):
+                if flat_values.is_sharded(parameter):
                     yield key_of(part_name, (name, *path, "state", index)), parameter
 
 
-def _keys(part: str, name: str, record: Record) -> list[str]:
-    _, content, _ = records.put_together(record.skeleton, Placeholder)
+def _keys(part: str, name: str, record: FlatValue) -> list[str]:
+    _, content, _ = flat_values.put_together(record.skeleton, Placeholder)
     paths = {index.number: path for path, index in leaves(content, Placeholder)}
     keys: dict[str, None] = {}
     for number in range(len(record.tensors)):

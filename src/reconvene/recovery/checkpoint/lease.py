@@ -11,7 +11,6 @@ at the lease before it publishes or prunes, and whatever it writes after all car
 Nothing here reads a clock or starts a thread, so the simulator runs this code.
 """
 
-import contextlib
 import errno
 import re
 from collections.abc import Collection
@@ -21,6 +20,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from reconvene import log
 from reconvene.recovery.checkpoint.storage import Listing
 
 TERM = 15.0
@@ -103,12 +103,13 @@ class LeaseFiles:
             return None
         try:
             return Found(epoch, msgspec.json.decode(self._files.read(self._name(epoch)), type=Lease))
-        except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError):
+        except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError) as error:
+            log.swallowed(error)
             return Found(epoch, None)
 
     def age(self, found: Found) -> float:
         """Returns the seconds since the lease was last renewed."""
-        with contextlib.suppress(FileNotFoundError):
+        with log.suppress(FileNotFoundError):
             return self._files.age(self._name(found.epoch))
         return 0.0
 
@@ -117,7 +118,8 @@ class LeaseFiles:
         lease = Lease(self.owner, tenure)
         try:
             self._files.write(self._name(tenure.epoch), msgspec.json.encode(lease), exclusive=True)
-        except FileExistsError:
+        except FileExistsError as error:
+            log.swallowed(error)
             return False
         # The file may have been free only because a later owner had cleared it away.
         if self.read() != Found(tenure.epoch, lease):
@@ -184,7 +186,7 @@ class Applicant:
         found = self._files.read()
         lease = found.lease if found else None
         if lease and lease.owner.run == self._files.owner.run:
-            with contextlib.suppress(LeaseLost):
+            with log.suppress(LeaseLost):
                 return self._files.renew(lease.tenure)
             return None
         if found and not self._is_free(found, now, ended):

@@ -3,6 +3,7 @@
 import msgspec
 from msgspec import Struct
 
+from reconvene import log
 from reconvene.recovery.checkpoint.streams import Digest
 
 FORMAT = 2
@@ -51,5 +52,6 @@ def decode(data: bytes) -> Manifest | None:
         if (version := msgspec.json.decode(data, type=_Version).format) > FORMAT:
             raise NewerFormat(version)
         return msgspec.json.decode(data, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        log.swallowed(error)
         return None

@@ -1,6 +1,5 @@
 """Finds the job's folder, takes its lease for the job's workers, and keeps that lease renewed."""
 
-import contextlib
 import getpass
 import os
 import socket
@@ -14,15 +13,17 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from reconvene.membership.wording import encodable
-from reconvene.processes import liveness, threads
-from reconvene.processes.console import say
+from reconvene import log
+from reconvene._compat import linux
+from reconvene.console import say
 from reconvene.recovery.checkpoint import catalog, lease
 from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Owner, Tenure
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
 from reconvene.recovery.runtime import Runtime
+from reconvene.text import encodable
+from reconvene.worker import threads
 
 DIRECTORY = ".lease"
 LOOK_EVERY = 0.25
@@ -73,9 +74,9 @@ class Ownership:
         """Returns this rank's part of the exchange that `join` concludes."""
         earlier = ""
         # After a finished function, another folder may be the next trial of a sweep.
-        if run.orders and is_first_state and not run.orders.place.folder_is_finished:
-            earlier = run.orders.place.folder
-        process = run.orders.place.agent if run.orders else liveness.name_of(os.getpid())
+        if run.orders and is_first_state and not run.orders.assignment.folder_is_finished:
+            earlier = run.orders.assignment.folder
+        process = run.orders.assignment.agent if run.orders else linux.process_identity(os.getpid())
         return Claim(self.url, self._tenure, process, earlier)
 
     def join(self, run: Runtime, claims: Sequence[Claim]) -> None:
@@ -99,7 +100,7 @@ class Ownership:
             if tenure:
                 break
             # Each rank can tell only for its own machine.
-            ended = ranks.gather({name for name in processes if liveness.has_ended(name)})
+            ended = ranks.gather({name for name in processes if linux.has_ended(name)})
             application.ended = set().union(*ended)
         ranks.each(lambda: self._check_shared(self.storage(**waiting)))
         self._tenure = tenure
@@ -133,7 +134,7 @@ class Ownership:
         reference = weakref.ref(holder)
         self._commits = lambda: None if (alive := reference()) is None else commits(alive)
         if self._renews and not self._renewer:
-            self._renewer = threads.start_deaf("reconvene-lease", self._renew)
+            self._renewer = threads.start_thread("reconvene-lease", self._renew)
             pid = os.getpid()
             # Ordinary exit handlers run too late to start a thread, or for a driver to look a name up.
             threading._register_atexit(  # type: ignore[attr-defined]
@@ -146,7 +147,7 @@ class Ownership:
             return
         self._released.set()
         if self._writing.acquire(timeout=RELEASE_TIMEOUT):
-            with contextlib.suppress(OSError, LeaseLost):
+            with log.suppress(OSError, LeaseLost):
                 self._files(self.storage(timeout=RELEASE_TIMEOUT)).renew(self._tenure, release=True)
 
     def _renew(self) -> None:
@@ -163,8 +164,8 @@ class Ownership:
             except LeaseLost as rival:
                 if is_training:
                     self.loss = _taken(self._storage, rival)
-            except OSError:
-                pass  # The next save reports storage that fails, and the next renewal tries again.
+            except OSError as error:
+                log.swallowed(error)
 
     def _check_shared(self, storage: Storage) -> None:
         give_up = time.monotonic() + VISIBLE_WITHIN
@@ -227,10 +228,11 @@ def _taken(storage: Storage, rival: LeaseLost) -> CheckpointError:
 
 def _describe(run: Runtime, processes: tuple[str, ...]) -> Owner:
     job = os.environ.get("TORCHELASTIC_RUN_ID", run.id) if run.agent else run.id
-    pid = run.orders.place.agent_pid if run.orders else os.getpid()
+    pid = run.orders.assignment.agent_pid if run.orders else os.getpid()
     try:
         user = getpass.getuser()
-    except (KeyError, OSError):  # A container's user often has no name.
+    except (KeyError, OSError) as error:  # A container's user often has no name.
+        log.swallowed(error)
         user = str(os.getuid())
     script = os.path.basename(sys.argv[0]) or "python"
     description = f"{user}'s {script} on {socket.gethostname()} (pid {pid}, job {job})"

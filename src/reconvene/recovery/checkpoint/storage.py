@@ -17,8 +17,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
-from reconvene.processes import threads
+from reconvene import log
 from reconvene.recovery.checkpoint import location
+from reconvene.worker import threads
 
 T = TypeVar("T")
 
@@ -100,7 +101,8 @@ class Storage:
         path, listing = self.path(directory), Listing({}, [])
         try:
             entries = self.call(f"listing {directory or 'the folder'}", lambda: self.fs.ls(path, detail=True))
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            log.swallowed(error)
             return listing
         for entry in entries:
             if entry["name"].strip("/") == path.strip("/"):  # Some tools store a directory as an object.
@@ -137,13 +139,13 @@ class Storage:
 
     def remove(self, name: str) -> None:
         """Removes a file, if it is there."""
-        with contextlib.suppress(FileNotFoundError):
+        with log.suppress(FileNotFoundError):
             self.call(f"removing {name}", lambda: self.fs.rm_file(self.path(name)))
 
     def remove_directory(self, name: str) -> None:
         """Removes a directory if it is empty."""
         if self._has_directories:
-            with contextlib.suppress(OSError):  # One that stays does no harm.
+            with log.suppress(OSError):  # One that stays does no harm.
                 self.call(f"removing {name}", lambda: self.fs.rmdir(self.path(name)))
 
     def check_writable(self, directory: str) -> None:
@@ -196,7 +198,7 @@ class Storage:
                 result.set_exception(_explained(doing, error))
 
         self._raise_if_cancelled()
-        threads.start_deaf("reconvene-storage", run)
+        threads.start_thread("reconvene-storage", run)
         slow_at = time.monotonic() + SLOW
         while not wait([result], POLL).done:
             self._raise_if_cancelled()
@@ -251,7 +253,7 @@ def _write_in_place(path: str, data: bytes, exclusive: bool) -> None:
         os.fsync(file.fileno())
     directory = os.path.dirname(path)
     for each in (directory, os.path.dirname(directory)):  # The directory may be new too.
-        with contextlib.suppress(OSError):  # Some file systems cannot sync a directory.
+        with log.suppress(OSError):  # Some file systems cannot sync a directory.
             descriptor = os.open(each, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

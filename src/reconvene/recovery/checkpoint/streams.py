@@ -1,6 +1,5 @@
 """Large files in a `Storage`, read and written in blocks, so that each block has its own deadline."""
 
-import contextlib
 import functools
 import io
 import os
@@ -9,8 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from reconvene.processes import threads
+from reconvene import log
 from reconvene.recovery.checkpoint.storage import Storage
+from reconvene.worker import threads
 
 BLOCK = 8 * 1024 * 1024
 CACHED_BLOCKS = 4
@@ -63,14 +63,14 @@ class Upload(io.RawIOBase):
         """Drops the file in the background, as the storage may not answer."""
 
         def drop() -> None:
-            with contextlib.suppress(Exception):
+            with log.suppress(Exception):
                 if self._storage.is_local:
                     self._file.close()
                 else:
                     self._file.closed = True  # Or fsspec would complete the upload when it is collected.
                     self._file.discard()
 
-        threads.start_deaf("reconvene-storage", drop)
+        threads.start_thread("reconvene-storage", drop)
 
     def _send(self, *, is_last: bool) -> None:
         block, self._block = self._block, bytearray()

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan
 
-from reconvene.processes import releases
+from reconvene._compat.torch import releases
 from reconvene.recovery.checkpoint.manifest import METADATA
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import Digest, Download, Upload

@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from reconvene.processes import threads
 from reconvene.recovery.checkpoint.catalog import Checkpoint
 from reconvene.recovery.checkpoint.folder import Contents, Folder
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.reporting import Reporter
 from reconvene.recovery.checkpoint.storage import pauses
+from reconvene.worker import threads
 
 # The thread is in no wait that outlasts a cut, unless its peer has stopped taking part.
 CLOSE_DEADLINE = 2.0
@@ -64,7 +64,7 @@ class Writer:
         self._timeout = timeout
         self._saves: queue.SimpleQueue[Save | None] = queue.SimpleQueue()
         self._is_closed = False
-        self._thread = threads.start_deaf("reconvene-checkpoint", self._work)
+        self._thread = threads.start_thread("reconvene-checkpoint", self._work)
 
     def add(self, save: Save) -> None:
         """Queues a save. Every rank must add one for the same commits."""

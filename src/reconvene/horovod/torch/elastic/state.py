@@ -10,11 +10,11 @@ import torch
 from reconvene.horovod.common.elastic import ObjectState
 from reconvene.horovod.common.process_sets import global_process_set
 from reconvene.horovod.core import world
-from reconvene.horovod.torch import basics, movements
+from reconvene.horovod.torch import basics, data_movement
 from reconvene.horovod.torch.elastic.sampler import ElasticSampler
 from reconvene.horovod.torch.functions import broadcast_object
-from reconvene.recovery import entries, gpus, healing
-from reconvene.recovery.parts import Part
+from reconvene.recovery import gpus, healing, stateful
+from reconvene.recovery.partitions import Partition
 
 
 class StateHandler:
@@ -42,7 +42,7 @@ class StateDictHandler(StateHandler):
         self.set_value(value)
 
     def set_value(self, value: Any) -> None:
-        self._part = Part()
+        self._part = Partition()
         self._part.put("value", value)
         super().set_value(value)
 
@@ -54,7 +54,7 @@ class StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         here = world.current()
-        (donor,) = here.in_torch([movements.real_root(0, global_process_set)])
+        (donor,) = here.in_torch([data_movement.real_root(0, global_process_set)])
         if is_donor := here.me.rank == donor:
             self.save()
         source = healing.Source([member.rank for member in here.members], [donor])
@@ -121,7 +121,7 @@ class TorchState(ObjectState):
 
 def _broadcast_to_own_device(values: dict[str, Any]) -> Any:
     """Broadcasts values. Plain pickling would put their tensors on the GPU with the root's number."""
-    if basics.rank() == movements.real_root(0, global_process_set):
+    if basics.rank() == data_movement.real_root(0, global_process_set):
         torch.save(values, file := io.BytesIO(), pickle_module=cloudpickle)
         broadcast_object(file.getvalue())
         return values
@@ -137,5 +137,5 @@ def _handler_for(value: object) -> StateHandler | None:
         if isinstance(value, kind):
             return handler(value)
     # A scheduler, say. A copy of it would steer a copy of the optimizer.
-    has_state = entries.is_stateful(value) and hasattr(value, "state_dict")
+    has_state = stateful.is_stateful(value) and hasattr(value, "state_dict")
     return StateDictHandler(value) if has_state else None

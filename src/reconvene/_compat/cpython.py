@@ -1,0 +1,40 @@
+"""The private names of CPython that workers and ranks rely on."""
+
+import _signal  # type: ignore[import-not-found]
+import atexit
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from types import FrameType
+
+from reconvene._compat import require
+
+require(sys, "_current_frames", feature="reconvene")
+require(threading, "_shutdown", "_register_atexit", feature="reconvene")
+require(atexit, "_run_exitfuncs", feature="reconvene")
+require(_signal, "pthread_sigmask", feature="reconvene")
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Returns the innermost frame of each thread, by its identifier."""
+    return sys._current_frames()
+
+
+def before_threads_are_joined(handler: Callable[[], object]) -> None:
+    """Registers an exit handler that runs before all others. Raises RuntimeError if Python is exiting."""
+    threading._register_atexit(handler)  # type: ignore[attr-defined]
+
+
+def join_threads() -> None:
+    """Waits for the threads that are no daemons, as Python does when it exits."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    """Runs what was registered with `atexit`."""
+    atexit._run_exitfuncs()
+
+
+def block_signals(signals: Iterable[int]) -> None:
+    """Blocks signals in this thread, without the enum for each that makes the public function slow."""
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, signals)

@@ -1,0 +1,1 @@
+"""The private parts of torch that reconvene relies on, by topic."""

@@ -1,0 +1,64 @@
+"""The pipe behind torch's FileTimerClient: a worker's timer that runs out gets it signalled."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections.abc import Callable
+
+import msgspec
+import psutil
+
+from reconvene import log
+
+MAX_TIMERS = 10_000
+MAX_REQUEST = 4096
+
+
+class Request(msgspec.Struct):
+    pid: int
+    scope_id: str
+    expiration_time: float
+    """Epoch seconds. Negative releases the timer."""
+    signal: int = 0
+
+
+class FileTimerServer:
+    def __init__(self, ancestor: int, say: Callable[[str], None]) -> None:
+        self._ancestor = ancestor
+        self._say = say
+        self._folder = tempfile.TemporaryDirectory(prefix="reconvene_")
+        self.path = os.path.join(self._folder.name, "timers")
+        os.mkfifo(self.path, 0o600)
+        self._pipe = os.open(self.path, os.O_RDWR | os.O_NONBLOCK)
+        self._unfinished = b""
+        self._timers: dict[tuple[int, str], asyncio.TimerHandle] = {}
+        asyncio.get_running_loop().add_reader(self._pipe, self._read)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._pipe)
+        os.close(self._pipe)
+        self._folder.cleanup()
+
+    def _read(self) -> None:
+        *lines, rest = (self._unfinished + os.read(self._pipe, 16 * MAX_REQUEST)).split(b"\n")
+        self._unfinished = rest[-MAX_REQUEST:]
+        for line in lines:
+            with log.suppress(msgspec.DecodeError):
+                self._take(msgspec.json.decode(line, type=Request))
+
+    def _take(self, request: Request) -> None:
+        key = (request.pid, request.scope_id)
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if request.expiration_time >= 0 and len(self._timers) < MAX_TIMERS:
+            delay = request.expiration_time - time.time()
+            self._timers[key] = asyncio.get_running_loop().call_later(delay, self._expire, request)
+
+    def _expire(self, request: Request) -> None:
+        del self._timers[request.pid, request.scope_id]
+        with log.suppress(psutil.Error, OSError, ValueError):
+            process = psutil.Process(request.pid)
+            if request.signal > 0 and self._ancestor in (parent.pid for parent in process.parents()):
+                self._say(f"the timer {request.scope_id!r} of pid {request.pid} ran out")
+                process.send_signal(request.signal)

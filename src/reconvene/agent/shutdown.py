@@ -1,0 +1,110 @@
+"""How this node leaves the job when a signal tells it to."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+
+from reconvene.agent.config import Config
+from reconvene.agent.worker_group import WorkerGroup
+from reconvene.errors import signal_status
+from reconvene.membership import events as e
+from reconvene.membership.model import DrainRequest, Node, Outcome
+from reconvene.rendezvous.links import Spawn
+from reconvene.text import signal_name
+
+# After this share of --shutdown-timeout with no next commit, the last one is saved while there is time.
+WAIT_FOR_A_COMMIT = 1 / 3
+
+
+class Shutdown:
+    def __init__(
+        self,
+        config: Config,
+        node: Node,
+        worker_group: WorkerGroup,
+        spawn: Spawn,
+        report: Callable[[e.Report], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._config = config
+        self._node = node
+        self._worker_group = worker_group
+        self._spawn = spawn
+        self._report = report
+        self._say = say
+        self._grace: asyncio.TimerHandle | None = None
+        self._ends_job = False
+        self.told_to_stop = asyncio.Event()
+
+    def stop(self, signum: int) -> None:
+        statuses = [worker.status for worker in self._worker_group.workers.values() if worker.status]
+        stops_at_a_commit = signum == signal.SIGTERM or any(status.saves_at_stop for status in statuses)
+        if stops_at_a_commit and self._commits_state() and not self._worker_group.last_saves.are_skipped:
+            self._retire(signum)
+        else:
+            self._leave(signum)
+
+    def withdraw(self) -> None:
+        """Leaves when the job can spare this node. Workers that have finished training may end first."""
+        if any(worker.status and worker.status.finishes for worker in self._worker_group.workers.values()):
+            self._retire(signal.SIGTERM)
+        else:
+            self.stop(signal.SIGTERM)
+
+    def checkpoint(self, signum: int) -> None:
+        if self._commits_state():
+            self._ends_job = True
+            self._retire(signum)
+        elif (
+            self._worker_group.summary.declared
+            or signum in self._config.signals
+            or not self._worker_group.workers
+        ):
+            self._leave(signum)
+        else:
+            self._worker_group.forward(signum)
+
+    def job_has_ended(self) -> None:
+        if self._grace:
+            self._grace.cancel()
+            self.told_to_stop.set()
+
+    def _commits_state(self) -> bool:
+        return self._worker_group.summary.declared and any(
+            w.is_in_function for w in self._worker_group.workers.values()
+        )
+
+    def _retire(self, signum: int) -> None:
+        def out_of_time() -> None:
+            self._say(f"the workers did not stop and save within {grace:g} s; see --shutdown-timeout")
+            self._worker_group.last_saves.are_skipped = True
+            self._leave(signum)
+
+        grace = self._config.shutdown_timeout + self._config.rendezvous.timeouts.parting
+        if not (self._grace or self.told_to_stop.is_set()):
+            self._say(
+                f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"
+            )
+            self._grace = asyncio.get_running_loop().call_later(grace, out_of_time)
+            self._worker_group.last_saves.node_is_stopping.set()
+            self._spawn(self._save_in_time())
+        self._report(e.Drain(DrainRequest(self._outcome(signum), self._ends_job)))
+
+    async def _save_in_time(self) -> None:
+        await asyncio.sleep(self._config.shutdown_timeout * WAIT_FOR_A_COMMIT)
+        worker_group = self._worker_group
+        if not worker_group.is_saving:
+            async with worker_group.last_saves.order(
+                worker_group.last_saves.savers(worker_group.workers.values()), ends_job=False
+            ):
+                pass
+
+    def _leave(self, signum: int) -> None:
+        if not self.told_to_stop.is_set():
+            self._worker_group.last_saves.node_is_stopping.set()
+            self.told_to_stop.set()
+            self._worker_group.stop_signal = signum if signum in self._config.signals else signal.SIGTERM
+            self._report(e.Leave(self._outcome(signum)))
+
+    def _outcome(self, signum: int) -> Outcome:
+        return Outcome(signal_status(signum), f"stopped by {signal_name(signum)} to {self._node.name}")

@@ -1,1 +1,0 @@
-"""Starting a job on other hosts: one conductor on this machine, and over ssh an outpost on each."""

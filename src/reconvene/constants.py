@@ -1,0 +1,20 @@
+"""Values that the pure core, the agents and the workers all go by."""
+
+LOOPBACK = "127.0.0.1"
+# The --rdzv-id of a job that was given none, as under torchrun.
+DEFAULT_JOB_ID = "none"
+MAX_NODES = 4096
+# On one node.
+MAX_WORKERS = 4096
+UNLIMITED_RESTARTS = 10**9
+
+# Seconds between two heartbeats of an agent.
+HEARTBEAT = 0.5
+DEFAULT_HEARTBEAT_TIMEOUT = 3.0
+# Seconds after which a process says again what it is waiting for.
+REMINDER = 30.0
+
+# Where a worker spends its time: the percent of one window that it was at each place.
+Profile = dict[str, int]
+PROFILE_WINDOW = 4.0
+IN_A_COLLECTIVE = "a collective"

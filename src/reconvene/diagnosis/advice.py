@@ -1,0 +1,70 @@
+"""What to try after a failure."""
+
+import re
+import signal
+
+from reconvene.errors import NEVER_FORMED, NODE_LOST
+from reconvene.membership.model import NO_RANK, STORE_RANK, Failure, FailureKind, Outcome
+
+_SAME_COLLECTIVES = "every rank must make the same collectives in the same order"
+_BY_KIND = {
+    FailureKind.OUT_OF_MEMORY: "give the job more memory, or use fewer DataLoader workers or a smaller batch",
+    FailureKind.CRASH: "suspect the compiled library that it was in, or one that was built for another torch",
+    FailureKind.ABORT_AT_EXIT: "call destroy_process_group() and join all threads before the script ends",
+    FailureKind.PEER_LOSS: "no worker is known to have failed first, so check the links with `reconvene doctor`",
+    FailureKind.TIMEOUT: f"{_SAME_COLLECTIVES}; if they do, `reconvene doctor` with these flags checks the links",
+    FailureKind.LEFT_EARLY: f"{_SAME_COLLECTIVES}; look for uneven data, or a `break` or `return` on one rank",
+    FailureKind.ABSENT: f"{_SAME_COLLECTIVES}; if this one is only slow, raise init_process_group's timeout",
+    FailureKind.HANG: "if that is honest work, raise --hang-timeout or call rc.heartbeat() in it",
+}
+_BY_WORDS = {
+    r"(CUDA|HIP|XPU) out of memory|OutOfMemoryError": "use a smaller batch, or activation checkpointing",
+    r"^MemoryError|can't allocate memory": _BY_KIND[FailureKind.OUT_OF_MEMORY],
+    r"Too many open files": "raise `ulimit -n`",
+    r"out of shared memory|insufficient shared memory|unable to (allocate|write to).*(shm|/torch_)": (
+        "give /dev/shm more room, or use fewer DataLoader workers"
+    ),
+    r"No space left on device|Disk quota exceeded": "free some disk space on {host}",
+    r"^(ModuleNotFound|Import)Error": "check that {host} has the same packages as the other nodes",
+    r"^FileNotFoundError|can't open file": "check that the path exists on {host}",
+    r"invalid device ordinal": "start no more workers than {host} has GPUs",
+    r"uncorrectable ECC|uncorrectable NVLink": "take {host} out of the job, as its GPU is faulty",
+}
+_BY_SIGNAL = {
+    signal.SIGKILL: "`dmesg` on {host}, or the scheduler's log, may say who killed it",
+    signal.SIGTERM: "something on {host} stopped this one process; look in the scheduler's log",
+    signal.SIGBUS: "check that /dev/shm has room, and that no mapped file has changed",
+    signal.SIGILL: "a library was built for a newer CPU than {host} has",
+}
+_BY_STATUS = {
+    NEVER_FORMED: ("^gave up", "look at the other nodes' output, or check them all with `reconvene doctor`"),
+    NODE_LOST: (
+        "^gave up.*(gone silent$|; lost )",
+        "look at that node; with a lower MIN in --nnodes the rest go on",
+    ),
+}
+
+
+def for_outcome(outcome: Outcome) -> str:
+    if outcome.cause:
+        return for_failure(outcome.cause)
+    pattern, advice = _BY_STATUS.get(outcome.status, ("", ""))
+    return advice if re.search(pattern, outcome.reason) else ""
+
+
+def for_failure(cause: Failure) -> str:
+    if cause.rank == STORE_RANK or cause.killed_for:
+        return ""
+    if cause.rank == NO_RANK and cause.kind is FailureKind.HANG:
+        return f"{_BY_KIND[FailureKind.HANG]}; else {_BY_KIND[FailureKind.TIMEOUT]}"
+    advice = _BY_KIND.get(cause.kind, "")
+    if cause.kind is FailureKind.HANG and cause.summary.startswith(("raised", "is frozen")):
+        return ""
+    if cause.kind is FailureKind.HANG and "collective" in cause.summary:
+        return _BY_KIND[FailureKind.LEFT_EARLY]
+    if cause.kind in (FailureKind.RAISED, FailureKind.EXIT):
+        words = cause.summary or cause.detail.rpartition("\n")[2]
+        advice = next((text for pattern, text in _BY_WORDS.items() if re.search(pattern, words)), "")
+    if cause.kind in (FailureKind.EXIT, FailureKind.CRASH):
+        advice = next((text for signum, text in _BY_SIGNAL.items() if signum == -cause.exit_code), advice)
+    return advice.format(host=cause.host)

@@ -1,0 +1,169 @@
+"""Event logs as files: where they are, how they stay small, and reading one that a crash has cut."""
+
+import itertools
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from reconvene import log
+from reconvene.diagnosis.events import VERSION, Alive, AnyEvent, Log, Saved
+from reconvene.errors import UsageError
+from reconvene.net.text import as_utf8
+
+MAX_SIZE = 8 * 1024 * 1024
+MAX_READ = 8 * MAX_SIZE
+PIECE = 1024 * 1024
+MAX_KEPT = 100
+NAME = "events.jsonl"
+
+_decode = msgspec.json.Decoder(AnyEvent).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def state_directory() -> Path:
+    """Has this user's latest logs, or links to them."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "reconvene")
+
+
+def recent_logs() -> list[Path]:
+    """The one that was last written to comes last."""
+    times = {}
+    for path in state_directory().glob("*.jsonl"):
+        with log.suppress(OSError):
+            times[path] = (path.stat() if path.exists() else path.lstat()).st_mtime
+    return sorted(times, key=times.__getitem__)
+
+
+class EventLog:
+    """In memory, and from `keep_in` on also on disk. A thread writes, as a file system may hang."""
+
+    def __init__(self, header: Log, complain: Callable[[str], None]) -> None:
+        self.header = header
+        self.events: list[AnyEvent] = []
+        self.path: Path | None = None
+        self._complain = complain
+        self._size = 0
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="reconvene-events", daemon=True)
+        self._is_asked_for = False
+
+    def keep_in(self, folder: str | None, name: str) -> None:
+        """On the state_directory, unless the user has chosen a folder."""
+        self._is_asked_for = folder is not None
+        self.path = Path(folder, NAME) if folder else state_directory() / name
+        self._jobs.put(
+            lambda: state_directory().mkdir(0o700, parents=True, exist_ok=True) if not folder else None
+        )
+        self._rewrite()
+        self._jobs.put(lambda: self._shelve(state_directory() / name))
+        self._writer.start()
+
+    def add(self, event: AnyEvent) -> None:
+        self.events.append(event)
+        self._size += len(line := _lines([event]))
+        if self._size > MAX_SIZE:
+            self._make_room()
+        elif path := self.path:
+            self._jobs.put(lambda: _put(path, line, os.O_APPEND))
+
+    def close(self, deadline: float) -> None:
+        if self.path:
+            self._jobs.put(None)
+            self._writer.join(deadline)
+
+    def _make_room(self) -> None:
+        """Drops signs of life and all but the last save first, and then the oldest events."""
+        kept: list[AnyEvent] = []
+        last_save = next((event for event in reversed(self.events) if isinstance(event, Saved)), None)
+        older = (
+            each for each in self.events[:-1] if each is last_save or not isinstance(each, Alive | Saved)
+        )
+        telling = [*older, self.events[-1]]
+        self._size = 0
+        for event in reversed(telling):
+            if self._size > MAX_SIZE // 2:
+                break
+            self._size += len(_lines([event]))
+            kept.append(event)
+        self.header = replace(self.header, dropped=self.header.dropped + len(telling) - len(kept))
+        self.events = kept[::-1]
+        self._rewrite()
+
+    def _rewrite(self) -> None:
+        if path := self.path:
+            data, draft = _lines([self.header, *self.events]), path.with_suffix(".draft")
+            self._jobs.put(lambda: _put(draft, data, os.O_CREAT | os.O_TRUNC).replace(path))
+
+    def _shelve(self, place: Path) -> None:
+        with log.suppress(OSError):
+            if self.path and place != self.path:
+                place.parent.mkdir(0o700, parents=True, exist_ok=True)
+                place.symlink_to(self.path)
+            for old in recent_logs()[:-MAX_KEPT]:
+                old.unlink(missing_ok=True)
+
+    def _write(self) -> None:
+        while job := self._jobs.get():
+            try:
+                job()
+            except OSError as error:
+                # Many containers have no home to write to, which is no news.
+                if self._is_asked_for:
+                    self._complain(
+                        f"cannot write to {self.path}: {error.strerror}; the job goes on without it"
+                    )
+                self._is_asked_for = False
+
+
+def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
+    """And the number of lines that could not be read."""
+    try:
+        with path.open("rb") as file:
+            data = b"".join(itertools.islice(iter(lambda: file.read(PIECE), b""), MAX_READ // PIECE + 1))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_READ:
+        raise UsageError(f"{path} is over {MAX_READ // 2**20} MiB, which no event log is")
+    lines = [line for line in as_utf8(data).splitlines() if line.strip()]
+    header, *events = [_event(line) for line in lines] or [None]
+    if lines and (version := _version(lines[0])) > VERSION:
+        raise UsageError(f"{path} has format {version}, and this reconvene reads up to {VERSION}")
+    if not isinstance(header, Log):
+        raise UsageError(f"{path} is not an event log: its first line is no header")
+    return header, [event for event in events if event], events.count(None)
+
+
+def _version(line: bytes) -> int:
+    """A later format's header may be like ours in nothing else."""
+    with log.suppress(*_UNREADABLE):
+        return msgspec.json.decode(line, type=_Versioned).version
+    return 0
+
+
+def _event(line: bytes) -> AnyEvent | None:
+    try:
+        event: AnyEvent = _decode(line)
+    except _UNREADABLE as error:
+        log.swallowed(error)
+        return None
+    return event
+
+
+def _lines(events: Sequence[AnyEvent]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(events)
+
+
+def _put(path: Path, data: bytes, flags: int) -> Path:
+    with open(os.open(path, os.O_WRONLY | flags, 0o666), "wb") as file:
+        file.write(data)
+    return path

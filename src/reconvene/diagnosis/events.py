@@ -1,0 +1,110 @@
+"""The lines of an event log. Users keep these, so a change of meaning needs a new VERSION.
+
+`at` is seconds since the log began, on its writer's monotonic clock.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+
+# A log that says more is damaged, and would keep the page busy for ever.
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Workers = Annotated[int, Meta(ge=0, le=4096)]
+
+
+class Event(Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
+    at: Seconds
+
+
+class Log(Event, frozen=True):
+    """The first line."""
+
+    version: int
+    job: str
+    script: str
+    host: str
+    pid: int
+    began: Seconds
+    """Seconds since 1970."""
+    dropped: int = 0
+    """Older events that made room."""
+
+
+class NodeRanks(Struct, frozen=True):
+    host: str
+    pid: int
+    first_rank: int
+    workers: Workers
+
+
+class Generation(Event, frozen=True):
+    number: int
+    restarts: int
+    is_recovery: bool
+    nodes: tuple[NodeRanks, ...]
+
+
+class Working(Event, frozen=True):
+    """The generation's first commit or heartbeat on this node."""
+
+
+class Cause(Struct, frozen=True, omit_defaults=True):
+    kind: str
+    rank: int | None
+    host: str
+    exit_code: int
+    detail: str = ""
+    others: str = ""
+    advice: str = ""
+
+
+class Pause(Event, frozen=True):
+    reason: str
+    cause: Cause | None = None
+    idle: Seconds = 0.0
+    """For how long before this the job had made no progress."""
+
+
+class Note(Event, frozen=True):
+    text: str
+
+
+class Straggler(Event, frozen=True):
+    text: str
+
+
+class Saved(Event, frozen=True):
+    """The latest checkpoint, which the job has written or resumed from."""
+
+    commit: int
+    folder: str
+
+
+class SaveFailed(Event, frozen=True, tag="save_failed"):
+    """A save has failed, is held up or was skipped."""
+
+    text: str
+
+
+class Rollback(Event, frozen=True):
+    """The job has gone back from the commit that it had `reached`."""
+
+    reached: int
+    commit: int
+    reason: str
+
+
+class Alive(Event, frozen=True):
+    """So that the log of an agent that was killed shows how long it ran."""
+
+
+class End(Event, frozen=True):
+    status: int
+    reason: str
+    cause: Cause | None = None
+    idle: Seconds = 0.0
+
+
+AnyEvent = Log | Generation | Working | Pause | Note | Straggler | Saved | SaveFailed | Rollback | Alive | End

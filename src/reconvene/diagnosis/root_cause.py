@@ -1,0 +1,34 @@
+"""The report with which every node of a failed job ends."""
+
+import textwrap
+
+from reconvene.diagnosis import advice
+from reconvene.membership.model import NO_RANK, STORE_RANK, FailureKind, Outcome
+from reconvene.text import count, rank_list
+
+
+def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
+    cause, remedy = outcome.cause, advice.for_outcome(outcome)
+    lines = [f"{name} FAILED: {outcome.reason}" if cause else outcome.reason]
+    if cause:
+        lines.append(textwrap.indent(cause.last_words, "  | ", lambda _: True))
+        lines.append(textwrap.indent(cause.others, "  "))
+        lines += [f"  meanwhile: rank {rank} {how}" for rank, how in outcome.coincident.items()]
+        lines.append(_consequences(outcome))
+    lines.append(remedy and f"  try: {remedy}")
+    if cause and cause.error_file:
+        lines.append(f"  error file on {cause.host}: {cause.error_file}")
+    if cause and log_folder:
+        lines.append(f"  this node's logs: {log_folder}")
+    return "\n".join(filter(None, lines))
+
+
+def _consequences(outcome: Outcome) -> str:
+    assert outcome.cause
+    lost = [rank for rank in outcome.consequences if rank not in outcome.coincident]
+    rest = outcome.world_size - len(outcome.consequences) - (outcome.cause.rank not in (STORE_RANK, NO_RANK))
+    parts = [f"{rank_list(lost)} lost a peer" if lost else ""]
+    # After these, the others have ended by themselves or have been accounted for.
+    if rest > 0 and not outcome.cause.others and outcome.cause.kind is not FailureKind.ABORT_AT_EXIT:
+        parts.append(f"the job ended for {count(rest, 'other worker')}")
+    return f"  as a consequence: {'; '.join(filter(None, parts))}" if any(parts) else ""

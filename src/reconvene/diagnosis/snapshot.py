@@ -1,0 +1,93 @@
+"""A job at one moment, as `reconvene status` shows it and as Prometheus reads it."""
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from reconvene.diagnosis.events import NodeRanks
+from reconvene.membership.stack_groups import StackGroup
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+
+class Spare(Struct, frozen=True):
+    host: str
+    pid: int
+
+
+class LastFailure(Struct, frozen=True):
+    reason: str
+    seconds_ago: float
+
+
+class CheckpointStatus(Struct, frozen=True):
+    """The last good save in the job's folder, and what has gone wrong since."""
+
+    folder: str
+    commit: int | None
+    seconds_ago: float | None
+    error: str
+
+
+class JobStatus(Struct, frozen=True):
+    job: str
+    script: str
+    host: str
+    pid: int
+    """Of the agent that tells this."""
+    state: str
+    """forming, running, paused, recovering or ending."""
+    seconds: float
+    nnodes: str
+    generation: int
+    restarts: int
+    max_restarts: int
+    members: tuple[NodeRanks, ...]
+    spares: tuple[Spare, ...]
+    """While forming, those who are there."""
+    waiting_for: str
+    straggler: str
+    last_failure: LastFailure | None
+    seconds_lost: float
+    goodput: float | None
+    checkpoints: CheckpointStatus | None = None
+    stacks: tuple[StackGroup, ...] | None = None
+    odd_ranks: tuple[int, ...] = ()
+
+
+def metrics(snapshot: JobStatus) -> bytes:
+    # Slow to load, and seldom needed.
+    from prometheus_client import generate_latest
+    from prometheus_client.core import CounterMetricFamily as Counter
+    from prometheus_client.core import GaugeMetricFamily as Gauge
+    from prometheus_client.registry import CollectorRegistry
+
+    saves = snapshot.checkpoints or CheckpointStatus("", None, None, "")
+    table = [
+        (Gauge, "running", "1 while a generation runs.", snapshot.state == "running"),
+        (Gauge, "generation", "The latest generation's number.", snapshot.generation),
+        (Gauge, "nodes", "Nodes in the job.", len(snapshot.members)),
+        (Gauge, "workers", "Workers in the job.", sum(each.workers for each in snapshot.members)),
+        (Gauge, "spares", "Nodes that wait for a place.", len(snapshot.spares)),
+        (Gauge, "straggling", "1 while a rank is a straggler.", bool(snapshot.straggler)),
+        (Gauge, "goodput_ratio", "The share of the time that was not lost.", snapshot.goodput),
+        (Gauge, "checkpoint_commit", "The commit of the last good save.", saves.commit),
+        (Gauge, "checkpoint_age_seconds", "The time since the last good save.", saves.seconds_ago),
+        (Gauge, "checkpoint_failing", "1 while saves fail or are held up.", bool(saves.error)),
+        (Counter, "restarts", "Restarts and recoveries that were counted.", snapshot.restarts),
+        (Counter, "lost_seconds", "Time lost to failures and changes of members.", snapshot.seconds_lost),
+    ]
+
+    class Collector:
+        def collect(self) -> "list[Metric]":
+            families: list[Metric] = []
+            for kind, name, meaning, value in table:
+                families.append(family := kind(f"reconvene_{name}", meaning, labels=["job_id"]))
+                if value is not None:
+                    family.add_metric([snapshot.job], float(value))
+            return families
+
+    registry = CollectorRegistry()
+    registry.register(Collector())
+    return generate_latest(registry)

@@ -1,0 +1,99 @@
+"""Drawing for a terminal. All text goes in as `Text`, so none of it is markup."""
+
+import sys
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from reconvene.constants import UNLIMITED_RESTARTS
+from reconvene.diagnosis.snapshot import JobStatus
+from reconvene.membership import stack_groups
+from reconvene.text import count, printable, rank_list, short_list
+
+MAX_MEMBERS = 16
+UNLIMITED_WIDTH = 10_000
+_STYLES = {"running": "bold green", "forming": "bold cyan"}
+
+
+def text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style, overflow="fold")
+
+
+def show(drawn: RenderableType) -> None:
+    """In a file or a pipe, lines stay whole."""
+    console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
+    with console.capture() as captured:
+        console.print(drawn)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    if seconds < 60:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{int(seconds)} s"
+    return f"{minutes} min {int(seconds % 60)} s" if not hours else f"{hours} h {minutes % 60} min"
+
+
+def draw(job: JobStatus) -> RenderableType:
+    title = Text.assemble(
+        text(job.script, "bold"),
+        "  ",
+        text(job.state, _STYLES.get(job.state, "bold yellow")),
+        text(f"  up {duration(job.seconds)}  job {job.job}", "dim"),
+    )
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in _rows(job):
+        table.add_row(f"  {label}", value)
+    return Group(title, table, *([Text(), _stacks(job)] if job.stacks is not None else []))
+
+
+def _rows(job: JobStatus) -> list[tuple[str, Text]]:
+    rows = []
+    if job.generation:
+        limit = f" of {job.max_restarts}" * (job.max_restarts < UNLIMITED_RESTARTS)
+        rows.append(("generation", text(f"{job.generation}, after {job.restarts}{limit} restarts")))
+    if job.members:
+        workers = count(sum(each.workers for each in job.members), "worker")
+        lines = [f"{workers} on {count(len(job.members), 'node')} (--nnodes={job.nnodes})"]
+        width = max(len(each.host) for each in job.members[:MAX_MEMBERS])
+        for each in job.members[:MAX_MEMBERS]:
+            ranks = range(each.first_rank, each.first_rank + each.workers)
+            lines.append(
+                f"{each.host:{width}}  pid {each.pid:<7}  {rank_list(ranks) if ranks else 'loading'}"
+            )
+        if hidden := job.members[MAX_MEMBERS:]:
+            lines.append(f"and {len(hidden)} more, which --json lists")
+        rows.append(("members", text("\n".join(lines))))
+    if job.spares:
+        names = short_list(job.spares, lambda each: f"{each.host} (pid {each.pid})")
+        rows.append(("spares" if job.members else "here", text(names)))
+    if job.waiting_for:
+        rows.append(("waiting for", text(job.waiting_for, "yellow")))
+    if job.straggler:
+        rows.append(("straggler", text(job.straggler, "yellow")))
+    if failure := job.last_failure:
+        rows.append(("last failure", text(f"{duration(failure.seconds_ago)} ago: {failure.reason}", "red")))
+    if saves := job.checkpoints:
+        last = (
+            "none yet"
+            if saves.seconds_ago is None
+            else f"commit {saves.commit}, {duration(saves.seconds_ago)} ago"
+        )
+        rows.append(("last save", text(f"{last}, in {saves.folder}")))
+        if saves.error:
+            rows.append(("storage", text(saves.error, "red")))
+    if job.goodput is not None:
+        rows.append(("goodput", text(f"{job.goodput:.1%}, with {duration(job.seconds_lost)} lost")))
+    return rows
+
+
+def _stacks(job: JobStatus) -> Text:
+    groups = job.stacks or ()
+    odd = next((each for each in groups if each.ranks == job.odd_ranks), None)
+    drawn = text(stack_groups.describe(groups, odd) or "no worker runs")
+    drawn.highlight_regex(r"(?m)^\S.*$", "bold")
+    drawn.highlight_regex(r"(?m)^\S.*, the odd one out:.*$", "red")
+    return drawn

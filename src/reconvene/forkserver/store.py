@@ -1,0 +1,97 @@
+"""One generation's TCPStore, on the socket that the agent bound."""
+
+import ctypes
+import datetime
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+from typing import Any, NoReturn
+
+from reconvene import log
+from reconvene._compat.linux import PR_SET_NAME, prctl
+from reconvene._compat.torch import releases
+from reconvene.forkserver.parent import HANDED_OVER
+
+# Loopback, and in no one's hosts file.
+NAMELESS_ADDRESS = "127.254.254.254"
+# For SO_LINGER: close with a reset.
+NO_LINGER = struct.pack("ii", 1, 0)
+
+
+def serve(listener: int) -> NoReturn:
+    """Until killed."""
+    try:
+        prctl(PR_SET_NAME, b"reconvene-store")
+        with socket.socket(fileno=os.dup(listener)) as bound:
+            host, port = bound.getsockname()[:2]
+        _store = _store_class()(
+            "127.0.0.1" if host in ("::", "0.0.0.0") else host,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener,
+            use_libuv=releases.libuv_takes_a_listener(),
+        )
+        while True:
+            signal.pause()
+    except BaseException as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+def stop_reverse_lookups() -> None:
+    """Spare this process and its forks a wait for DNS each time they connect to a store.
+
+    torch looks up the name of every store address, only for its logs, until one lookup fails.
+    Where the resolver drops packets that takes ten seconds or more. So we let one fail at once, in
+    a thread whose resolver makes no attempts, with a store that lives for a millisecond.
+    """
+
+    def fail_one_lookup() -> None:
+        with log.suppress(AttributeError, OSError, RuntimeError, TypeError):
+            glibc = ctypes.CDLL(None)
+            glibc["__res_init"]()
+            thread_resolver = glibc["__res_state"]
+            thread_resolver.restype = ctypes.POINTER(ctypes.c_int)
+            thread_resolver()[1] = 0  # The `retry` field.
+            listener = socket.create_server((NAMELESS_ADDRESS, 0))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
+            # Without libuv, nothing of this store outlasts it.
+            _store_class()(
+                *listener.getsockname(),
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+                use_libuv=False,
+                timeout=datetime.timedelta(seconds=2),
+            )
+
+    stderr = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    thread = threading.Thread(target=fail_one_lookup, name="reconvene-lookup")
+    thread.start()
+    thread.join()
+    os.dup2(stderr, 2)
+    os.close(stderr)
+
+
+def _store_class() -> Any:
+    return importlib.import_module("torch.distributed").TCPStore
+
+
+def main(on_demand: bool) -> NoReturn:
+    """For a job whose fork server holds no torch. On demand, that is imported for the first caller."""
+    gc.disable()
+    if on_demand:
+        select.select([HANDED_OVER], [], [])  # No deadline: there may never be one.
+    _store_class()
+    stop_reverse_lookups()
+    serve(HANDED_OVER)

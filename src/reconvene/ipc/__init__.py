@@ -1,0 +1,1 @@
+"""Messages between reconvene's own processes on one machine."""

@@ -1,0 +1,35 @@
+"""The command lines with which reconvene starts its own processes, and the user's."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+
+import reconvene
+
+# A folder whose files have come from the launching machine, and whose new files go back there.
+MAILBOX_VARIABLE = "RECONVENE_MAILBOX"
+
+
+def python_command(function: Callable[..., object], *arguments: int) -> list[str]:
+    """Returns a command that calls one of our functions in a new interpreter.
+
+    It finds reconvene where this process did, and imports nothing from the working folder.
+    """
+    root, name = os.path.dirname(reconvene.__path__[0]), function.__name__
+    call = f"from {function.__module__} import {name}; {name}({', '.join(map(repr, arguments))})"
+    return [sys.executable, "-P", "-c", f"import sys; sys.path.append({root!r}); {call}"]
+
+
+def python_calling(module: str, call: str) -> list[str]:
+    root = os.path.dirname(reconvene.__path__[0])
+    return [
+        sys.executable,
+        "-P",
+        "-c",
+        f"import sys; sys.path.append({root!r}); import {module} as m; m.{call}",
+    ]
+
+
+def with_local_rank(arguments: Iterable[str], local_rank: int) -> list[str]:
+    """Fills in torchrun's `${local_rank}`."""
+    return [argument.replace("${local_rank}", str(local_rank)) for argument in arguments]

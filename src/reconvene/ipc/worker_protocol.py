@@ -1,0 +1,241 @@
+"""What passes between an agent and a worker that has called `rc.init` or `reconvene.dask.connect`.
+
+The worker connects to the socket that LINK_VARIABLE names, proves which worker it is, and then sends its
+whole `WorkerStatus` whenever that changes. The agent sends `Welcome`, and then any of `ToWorker`.
+"""
+
+import enum
+from dataclasses import dataclass
+
+LINK_VARIABLE = "RECONVENE_LINK"
+
+
+class WorkerPhase(enum.StrEnum):
+    INITIALIZING = enum.auto()
+    """In `rc.init`."""
+    OUTSIDE = enum.auto()
+    WAITING = enum.auto()
+    """At an elastic function, with no group."""
+    INSIDE = enum.auto()
+    FINISHED = enum.auto()
+    STOPPED = enum.auto()
+    SAVED = enum.auto()
+
+
+class WorkerRole(enum.StrEnum):
+    PEER = enum.auto()
+    """One of a group of equals."""
+    LEADER = enum.auto()
+    """It alone holds state, and its success is the job's."""
+    HELPER = enum.auto()
+    """It works for the leader, and once it has `progressed` is replaced at no cost."""
+
+
+class ExitAction(enum.StrEnum):
+    """The agent's answer to a worker that is about to end with state in its memory."""
+
+    SAVE = enum.auto()
+    """Save the last commit first, as no other worker here holds it."""
+    EXIT = enum.auto()
+    STAY = enum.auto()
+    """The signal has come to the whole node, which stops in order."""
+
+
+@dataclass(frozen=True)
+class SaveStatus:
+    """The last good save in a folder, and what has gone wrong since."""
+
+    folder: str
+    commit: int | None = None
+    at: float = 0.0
+    """When that commit was saved, in seconds since 1970."""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """A generation begins further back than the job's last commit."""
+
+    generation: int
+    reached: int
+    commit: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"going back from commit {self.reached} to commit {self.commit}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    role: WorkerRole = WorkerRole.PEER
+    announcement: str = ""
+    """The leader's, for all servants."""
+    phase: WorkerPhase = WorkerPhase.INITIALIZING
+    generation: int = 0
+    """The last that it has taken its place in."""
+    left: int = 0
+    """The last whose groups it has given up."""
+    heals: bool = True
+    """False in an elastic function whose state a new worker could not be given."""
+    can_cut: bool = True
+    """False if it could not free itself from a group whose generation has ended."""
+    progressed: bool = False
+    finishes: int = 0
+    has_checkpoint: bool = False
+    """Of the commit at which it has stopped."""
+    freeing: bool = False
+    """It is in a cut collective or a teardown, which should take no time."""
+    raised: bool = False
+    """It has left the elastic function with an error of its own."""
+    broken: str = ""
+    """The error with which it lost a peer in this generation."""
+    is_fatal: bool = False
+    """It has raised an error that a restart would not cure."""
+    has_returned: bool = False
+    """Its last elastic function has returned, and no checkpoint would tell a new worker so."""
+    rollback: Rollback | None = None
+    saves: SaveStatus | None = None
+    folder: str = ""
+    """Where the script's first State is saved."""
+    folder_is_finished: bool = False
+    """That State's elastic function has returned."""
+    waits_for_storage: bool = False
+    saves_at_stop: bool = False
+    """It can save only once all workers have stopped at one commit."""
+    parts_to_save: tuple[str, ...] = ()
+    """The parts of the state whose last commit it could save alone."""
+    save_timeout: float = 0.0
+    last_saves_begun: int = 0
+    last_saves_done: int = 0
+    exit_requests: int = 0
+    """How often it has asked for a ExitAction."""
+    exit_signal: int = 0
+    """What made it ask last, or 0 for an exception."""
+
+    @property
+    def recovers(self) -> bool:
+        """Tells whether it can go on in another generation."""
+        return self.heals and self.can_cut
+
+
+@dataclass(frozen=True)
+class RankAssignment:
+    generation: int
+    slot: int
+    variables: dict[str, str]
+    neighbours: dict[int, int]
+    """The slot of each rank on this node."""
+    address: str
+    """This node's, for the job's other nodes."""
+    secret: str
+    """The same for all of the job's workers. Empty on several nodes without a token."""
+    run: str
+    agent_pid: int
+    agent: str
+    """The agent's process, as `liveness` names it."""
+    reached: tuple[int, int, int]
+    """How far this node's workers had come: the generation, the number of the State, and the commit."""
+    folder: str
+    folder_is_finished: bool
+    """These two are what its workers last told."""
+
+
+class JoinMode(enum.StrEnum):
+    """How a worker gets into the generation that it is assigned to."""
+
+    FORM_GROUP = enum.auto()
+    """All workers are new, and meet in `rc.init`."""
+    PLACEHOLDER = enum.auto()
+    """It is a replacement, and goes to the elastic function with a placeholder for a group."""
+    HEAL = enum.auto()
+    """The workers meet in the elastic function, where those with state heal the rest."""
+
+
+@dataclass(frozen=True)
+class Identify:
+    """The worker's first message, which proves which worker it is."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """The agent's first message."""
+
+    checkpoint_signal: int
+    """0 if the job has none."""
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Gives the worker its rank in a generation."""
+
+    mode: JoinMode
+    assignment: RankAssignment
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """The generation has ended, so the worker is to give up its groups."""
+
+
+@dataclass(frozen=True)
+class StopAtCommit:
+    """All workers are to agree on a commit, and stop there."""
+
+
+@dataclass(frozen=True)
+class SaveAtStop:
+    """All workers have stopped at one commit, and are to save it."""
+
+
+@dataclass(frozen=True)
+class SaveLastCommit:
+    """The worker is to save its last commit on its own, and make no other until `ResumeCommits`."""
+
+    ends_job: bool
+
+
+@dataclass(frozen=True)
+class ResumeCommits:
+    """Ends a `SaveLastCommit`."""
+
+
+@dataclass(frozen=True)
+class ExitAnswer:
+    """Answers a worker that has raised its `exit_requests`."""
+
+    action: ExitAction
+
+
+@dataclass(frozen=True)
+class AllowReturn:
+    """Every worker has finished the elastic function, so it may return."""
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """Passes on what the leading worker has announced, such as the address of Dask's scheduler."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A worker that waits for orders is to exit, so that its own clean-up runs."""
+
+    status: int
+
+
+ToWorker = (
+    Assign
+    | Interrupt
+    | StopAtCommit
+    | SaveAtStop
+    | SaveLastCommit
+    | ResumeCommits
+    | ExitAnswer
+    | AllowReturn
+    | Announcement
+    | Exit
+)

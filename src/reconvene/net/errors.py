@@ -1,0 +1,41 @@
+"""How a connection can end, or fail to begin."""
+
+
+class NetworkError(Exception):
+    """The text completes a sentence about the other end, for a status line."""
+
+
+class ChannelClosed(NetworkError):
+    pass
+
+
+class ClosedHere(ChannelClosed):
+    """We closed it."""
+
+
+class ClosedByPeer(ChannelClosed):
+    """The other end closed it on purpose."""
+
+
+class Broken(ChannelClosed):
+    """Neither end meant it: a reset, a crash, or bytes that break the protocol."""
+
+
+class EndOfStream(Broken):
+    """The connection ended in order but with no goodbye, as it does when the other process dies."""
+
+
+class FrameTooLarge(NetworkError):
+    """A message of ours was not sent. The channel is unharmed."""
+
+
+class Unreachable(NetworkError):
+    """No agent answered. Trying again may help."""
+
+
+class Refused(Unreachable):
+    """What we called does not listen on that port, or a firewall says so."""
+
+
+class Rejected(NetworkError):
+    """An agent answered, but its version, token or TLS settings do not match ours."""

@@ -1,0 +1,56 @@
+import functools
+import secrets
+import ssl
+from dataclasses import dataclass, field
+
+from reconvene.membership.model import JobPolicy, Timeouts
+from reconvene.net.addresses import Endpoint, is_loopback
+from reconvene.net.handshake import Credentials
+
+
+@dataclass(frozen=True)
+class Etcd:
+    members: tuple[Endpoint, ...]
+    tls: ssl.SSLContext | None = None
+    prefix: str = "/reconvene"
+    user: str = ""
+    password: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.members))
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """How this node finds the others."""
+
+    policy: JobPolicy
+    endpoint: Endpoint | None = None
+    etcd: Etcd | None = None
+    """In the endpoint's place. A one-node job has neither."""
+    node_rank: int | None = None
+    local_address: str | None = None
+    hosts_endpoint: bool | None = None
+    """None decides by address."""
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    credentials: Credentials = field(default_factory=Credentials)
+
+    @property
+    def confined(self) -> bool:
+        """The user asked for a job within this machine."""
+        if self.etcd:
+            return not self.local_address and all(is_loopback(member.host) for member in self.etcd.members)
+        return self.endpoint is None or is_loopback(self.endpoint.host)
+
+    @functools.cached_property
+    def workers_secret(self) -> str:
+        """One that all nodes have without sending it, and that does not give the token away."""
+        if not (self.endpoint or self.etcd):
+            return secrets.token_hex(32)
+        has_token = bool(self.credentials.token)
+        return self.credentials.sign(b"workers", self.policy.job_id.encode()).hex() * has_token
+
+    @property
+    def job_key(self) -> bytes:
+        """Names the job without giving away its id, and apart from jobs with other tokens."""
+        return self.credentials.sign(b"job", self.policy.job_id.encode())

@@ -1,0 +1,34 @@
+"""The directory, on its callers' channels."""
+
+import asyncio
+import time
+
+from reconvene.membership.directory import EXPIRY, Claim, Directory, Lookup
+from reconvene.membership.model import Route
+from reconvene.net.channel import Channel
+
+SERVICE = b"directory"
+MAX_CLAIM_FRAME = 1024
+
+
+class DirectoryService:
+    def __init__(self) -> None:
+        self.directory = Directory(time.monotonic())
+
+    async def attend(self, channel: Channel) -> None:
+        address = None if Route(channel.far, channel.near).within_one_host else channel.far
+        job = None
+        try:
+            while True:
+                async with asyncio.timeout(EXPIRY):
+                    claim: Claim | Lookup = await channel.receive(Claim | Lookup, MAX_CLAIM_FRAME)
+                if isinstance(claim, Lookup):
+                    channel.send(self.directory.find(time.monotonic(), claim.job, address))
+                    return
+                if job not in (None, claim.job):
+                    return
+                job = claim.job
+                channel.send(self.directory.answer(time.monotonic(), claim, channel, address))
+        finally:
+            if job is not None:
+                self.directory.withdraw(job, channel)

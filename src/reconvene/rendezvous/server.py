@@ -1,0 +1,26 @@
+"""`reconvene serve`: the directory alone."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+
+from reconvene.net.connections import serve
+from reconvene.net.handshake import Credentials
+from reconvene.rendezvous.directory import SERVICE, DirectoryService
+
+
+async def attend_all(listener: socket.socket) -> None:
+    await serve(listener, SERVICE, Credentials(), DirectoryService().attend)
+
+
+async def serve_directory(listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Until SIGTERM or SIGINT."""
+    stopped = asyncio.Event()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signum, stopped.set)
+    async with asyncio.TaskGroup() as tasks:
+        server = tasks.create_task(attend_all(listener))
+        on_ready()
+        await stopped.wait()
+        server.cancel()

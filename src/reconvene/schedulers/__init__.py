@@ -1,0 +1,1 @@
+"""What Slurm, mpirun and Kubernetes tell an agent, and expect of it."""

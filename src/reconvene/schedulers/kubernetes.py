@@ -1,0 +1,55 @@
+"""What a pod's name and variables say, and what a pod leaves behind."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from reconvene import log
+
+PYTORCHJOB_PORT = 23456
+TERMINATION_LOG = "/dev/termination-log"
+TERMINATION_LOG_VARIABLE = "RECONVENE_TERMINATION_LOG"
+# The kubelet keeps this many bytes, from the end.
+MAX_MESSAGE = 4096
+
+_KUBEFLOW_POD = re.compile(r"(?P<job>.+)-(?P<role>master|worker|node-0)-(?P<index>[0-9]+)")
+
+
+@dataclass(frozen=True)
+class Pod:
+    hostname: str
+    index: str | None = None
+    job: str | None = None
+    first_pod: str | None = None
+    """Of a PyTorchJob's workers."""
+
+    def is_named(self, host: str) -> bool:
+        """Its name under a Service, which DNS may not know yet, or know with a former pod's address."""
+        return host.lower().partition(".")[0] == self.hostname
+
+
+def pod(variables: Mapping[str, str], hostname: str) -> Pod | None:
+    if "KUBERNETES_SERVICE_HOST" not in variables:
+        return None
+    match = _KUBEFLOW_POD.fullmatch(hostname)
+    if not (match and "PET_NNODES" in variables and "PET_NPROC_PER_NODE" in variables):
+        return Pod(hostname, variables.get("JOB_COMPLETION_INDEX"))
+    job = match["job"]
+    return Pod(hostname, match["index"], job, f"{job}-worker-0" if match["role"] == "worker" else None)
+
+
+def leave_termination_message(text: str) -> None:
+    """Too long a one loses its middle: the first line has the cause, and a traceback ends with it."""
+    path = os.environ.get(TERMINATION_LOG_VARIABLE)
+    if not path and "KUBERNETES_SERVICE_HOST" in os.environ and os.path.exists(TERMINATION_LOG):
+        path = TERMINATION_LOG
+    if not path:
+        return
+    data = text.encode(errors="replace")
+    if len(data) > MAX_MESSAGE:
+        start = data.partition(b"\n")[0][: MAX_MESSAGE // 4] + b"\n...\n"
+        data = start + data[len(start) - MAX_MESSAGE :]
+    # The same text is on standard error.
+    with log.suppress(OSError), open(path, "w", encoding="utf-8") as file:
+        file.write(data.decode(errors="ignore"))

@@ -1,0 +1,60 @@
+"""Helpers for the text that reconvene shows: short lists, counts, and escaping."""
+
+import itertools
+import re
+import signal
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+LISTED = 6
+MAX_SUMMARY = 200
+TRACEBACK = "Traceback (most recent call last):"
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+T = TypeVar("T")
+
+
+def short_list(items: Sequence[T], name: Callable[[T], str] = str) -> str:
+    """Lists the first few items, so that the line stays short in a job of any size."""
+    listed = ", ".join(map(name, items[:LISTED]))
+    return listed if len(items) <= LISTED else f"{listed} and {len(items) - LISTED} more"
+
+
+def count(number: int, noun: str) -> str:
+    """Returns the number with its noun, as in `1 node` and `2 nodes`."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """Lists sorted ranks in ranges, as in `ranks 0-5, 7`."""
+    runs = [
+        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])
+    ]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    rest = sum(map(len, runs[LISTED:]))
+    listed = f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(spans[:LISTED])}"
+    return f"{listed} and {rest} more" if rest else listed
+
+
+def exception_summary(traceback: str) -> str:
+    """Returns the first line of the last exception's message, or of the one that a DataLoader passes on."""
+    last = traceback.rpartition(TRACEBACK)[2]
+    line = next(
+        (line for line in last.splitlines()[1:] if line[:1].strip()), last.rpartition("\n")[2].strip()
+    )
+    return line if len(line) <= MAX_SUMMARY else f"{line[:MAX_SUMMARY]}..."
+
+
+def encodable(text: str) -> str:
+    """Escapes the bytes of a path or a command line that are not UTF-8, which JSON cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, as text from workers and other hosts must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1].replace("\\r", "\\x0d"), text)
+
+
+def signal_name(signum: int) -> str:
+    """Returns a name such as `SIGTERM`, or the number of a signal that has none."""
+    return next((each.name for each in signal.Signals if each == signum), f"signal {signum}")

@@ -1,0 +1,67 @@
+"""`rc.heartbeat`, and the thread that notes where a worker that beats spends its time."""
+
+import json
+import os
+import random
+import threading
+import time
+from collections import Counter
+from types import FrameType
+
+from reconvene._compat import cpython
+from reconvene.constants import IN_A_COLLECTIVE, PROFILE_WINDOW
+from reconvene.diagnosis import frames
+from reconvene.ipc import status_file
+from reconvene.worker import threads
+
+MEAN_PAUSE = 0.05
+MAX_PLACES = 8
+
+_trainer = 0
+
+
+def heartbeat() -> None:
+    """Tell the launcher that the job has made progress. Without a launcher it does nothing."""
+    beat()
+
+
+def beat(*, is_first: bool = False) -> None:
+    global _trainer
+    if own := status_file.own():
+        own.beat(is_first=is_first)
+        is_sampled, _trainer = bool(_trainer), threading.get_ident()
+        if not is_sampled:
+            threads.start_thread("reconvene-profile", lambda: _sample(own))
+
+
+def note_commit(generation: int, state: int, commit: int) -> None:
+    """Leaves the last commit where the agent finds it, even after this process has been killed."""
+    if own := status_file.own():
+        own.write(status_file.COMMIT_AT, status_file.COMMIT.pack(generation, state, commit))
+
+
+def _sample(own: status_file.StatusFile) -> None:
+    dice = random.Random()  # A steady beat could fall in step with the training's.
+    while True:
+        seen, until = Counter[str](), time.monotonic() + PROFILE_WINDOW
+        while (before := time.monotonic()) < until:
+            time.sleep(dice.uniform(0, 2 * MEAN_PAUSE))
+            # By time and not by count, as code that holds the GIL delays us.
+            seen[_place(cpython.current_frames().get(_trainer))] += round(1000 * (time.monotonic() - before))
+        profile = {place: 100 * ms // max(seen.total(), 1) for place, ms in seen.most_common(MAX_PLACES)}
+        own.write(
+            status_file.PROFILE_AT,
+            json.dumps(profile).encode().ljust(status_file.MAX_PROFILE)[: status_file.MAX_PROFILE],
+        )
+
+
+def _place(frame: FrameType | None) -> str:
+    """The innermost line of the user's own."""
+    stack = []
+    while frame:
+        stack.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    if not stack or frames.waits_for_peers([file for file, _, _ in stack]):
+        return IN_A_COLLECTIVE
+    file, line, name = next((each for each in stack if not frames.is_library(each[0])), stack[0])
+    return f"{os.path.basename(file)}:{line} in {name}"[:100].encode(errors="replace").decode()

@@ -1,0 +1,146 @@
+import asyncio
+import contextlib
+import struct
+
+import pytest
+
+from reconvene.net import connections, handshake
+from reconvene.net.connections import connect, dial
+from reconvene.net.errors import ChannelClosed, NetworkError, Rejected, Unreachable
+from reconvene.net.handshake import MAGIC, Credentials
+
+LOCAL = ["127.0.0.1"]
+TOKEN = b"a token that must never travel"
+
+
+async def hang_up(*channels):
+    for channel in channels:
+        channel.abort()
+        await channel.wait_closed()
+
+
+@contextlib.asynccontextmanager
+async def raw_server(behave):
+    done = asyncio.Event()
+
+    async def attend(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            await behave(reader, writer)
+            await reader.read()
+        done.set()
+
+    async with await asyncio.start_server(attend, LOCAL[0], 0) as server:
+        yield server.sockets[0].getsockname()[1]
+        await done.wait()
+
+
+def refusal(serving, listener, caller, service=b"job"):
+    """The caller's error. The listener must not have let it in."""
+
+    async def main():
+        async with serving(listener) as (port, accepted):
+            with pytest.raises(NetworkError) as caught:
+                await dial(LOCAL, port, service, caller)
+            assert accepted.empty()
+        await asyncio.sleep(0.05)  # Lets the loop release the sockets, which no one else holds.
+        return caught.value
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("listener", "caller", "complaint"),
+    [
+        (TOKEN, b"other", "its token is not ours"),
+        (TOKEN, b"", "it uses a token and we do not"),
+        (b"", TOKEN, "we use a token and it does not"),
+    ],
+)
+def test_tokens_must_match(serving, listener, caller, complaint):
+    error = refusal(serving, Credentials(listener), Credentials(caller))
+    assert (type(error), str(error)) == (Rejected, complaint)
+
+
+def test_another_jobs_port_is_not_joined(serving):
+    assert "another reconvene job" in str(refusal(serving, Credentials(), Credentials(), b"other"))
+
+
+def test_tls_is_checked_both_ways(serving, tls):
+    ours = Credentials(tls=tls())
+    assert "it uses TLS and we do not" in str(refusal(serving, ours, Credentials()))
+    assert "TLS failed" in str(refusal(serving, Credentials(tls=tls(signer="theirs")), ours))
+    assert "accept our certificate" in str(refusal(serving, ours, Credentials(tls=tls(signer="theirs"))))
+
+
+def test_the_token_never_travels_and_a_recording_proves_nothing(serving):
+    heard = {"caller": bytearray(), "listener": bytearray()}
+
+    async def main():
+        async with serving(Credentials(TOKEN)) as (port, accepted):
+
+            async def eavesdrop(reader, writer):
+                async def copy(source, target, side):
+                    while data := await source.read(4096):
+                        heard[side] += data
+                        target.write(data)
+                    target.close()
+
+                upstream = await asyncio.open_connection(LOCAL[0], port)
+                await asyncio.gather(
+                    copy(reader, upstream[1], "caller"), copy(upstream[0], writer, "listener")
+                )
+
+            async with raw_server(eavesdrop) as tapped:
+                await hang_up(await dial(LOCAL, tapped, b"job", Credentials(TOKEN)), await accepted.get())
+            assert TOKEN not in heard["caller"] + heard["listener"]
+
+            replay = await connect(LOCAL, port)
+            replay.write(bytes(heard["caller"]))
+            await replay.wait_closed()
+            assert accepted.empty()
+
+        async def pose_as_listener(reader, writer):
+            writer.write(heard["listener"])
+
+        async with raw_server(pose_as_listener) as port:
+            with pytest.raises(Rejected, match="its token is not ours"):
+                await dial(LOCAL, port, b"job", Credentials(TOKEN))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("sent", "error", "complaint"),
+    [
+        (b"", Unreachable, "does not answer as reconvene within"),
+        (b"SSH-2.0\r\n", Unreachable, "another program owns the port: it sent b'SSH-2.0"),
+        (MAGIC + struct.pack("!H??", 99, False, False), Rejected, "speaks protocol 99 and we speak 2"),
+    ],
+)
+def test_what_else_may_own_the_port(monkeypatch, sent, error, complaint):
+    if not sent:
+        monkeypatch.setattr(handshake, "DEADLINE", 0.05)
+
+    async def speak(reader, writer):
+        writer.write(sent)
+
+    async def main():
+        async with raw_server(speak) as port:
+            with pytest.raises(error, match=complaint):
+                await dial(LOCAL, port, b"job", Credentials())
+
+    asyncio.run(main())
+
+
+def test_silent_callers_are_bounded_and_do_not_keep_others_out(serving, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_HANDSHAKES", 4)
+
+    async def main():
+        async with serving() as (port, accepted):
+            silent = [await connect(LOCAL, port) for _ in range(10)]
+            await hang_up(await dial(LOCAL, port, b"job", Credentials()), await accepted.get())
+            for channel in silent:  # The oldest went to make room, the rest go at the deadline.
+                with pytest.raises(ChannelClosed):
+                    await channel.read(1)
+
+    asyncio.run(main())
