@@ -1,0 +1,54 @@
+"""The rules of CONTRIBUTING.md that ruff, mypy and import-linter cannot check."""
+
+import ast
+import collections
+
+import pytest
+
+from tests.support import ROOT
+
+SOURCE = ROOT / "src" / "reconvene"
+# These cannot import the log: two run before reconvene is on the path, and one is the log.
+WITHOUT_LOG = {"run_path.py", "sitecustomize.py", "log.py"}
+# Users know these by the names that Horovod and the two frameworks give them.
+PUBLIC_TWINS = {"State", "ProcessSet", "ReconveneCallback"}
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    trees = {path.relative_to(SOURCE): ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+    return [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+
+
+def places(nodes, is_wrong):
+    return [f"{path}:{node.lineno}" for path, node in nodes if is_wrong(path, node)]
+
+
+def test_every_swallowed_exception_is_used_or_logged(nodes):
+    def is_silent(path, node):
+        if not isinstance(node, ast.ExceptHandler) or path.name in WITHOUT_LOG:
+            return False
+        # ruff sees to it that a name is used.
+        return not node.name and not any(isinstance(each, ast.Raise) for each in ast.walk(node))
+
+    assert places(nodes, is_silent) == []
+
+
+def test_every_class_has_a_docstring(nodes):
+    assert places(nodes, lambda _, node: isinstance(node, ast.ClassDef) and not ast.get_docstring(node)) == []
+
+
+def test_a_class_name_means_one_thing(nodes):
+    homes = collections.defaultdict(set)
+    for path, node in nodes:
+        if isinstance(node, ast.Module):
+            for each in node.body:
+                if isinstance(each, ast.ClassDef) and each.name not in PUBLIC_TWINS:
+                    homes[each.name].add(str(path))
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
+
+
+def test_a_conditional_expression_is_no_statement(nodes):
+    assert (
+        places(nodes, lambda _, node: isinstance(node, ast.Expr) and isinstance(node.value, ast.IfExp)) == []
+    )
