@@ -69,7 +69,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
                 case e.Start(assignment):
                     tally.started(assignment.generation, assignment.node_count)
                 case e.Finish(outcome):
-                    sys.exit(outcome.reason)
+                    sys.exit(str(outcome.reason))
 
     Channel.send = send_and_count
     async with asyncio.TaskGroup() as tasks:

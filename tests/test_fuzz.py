@@ -22,6 +22,7 @@ from reconvene.membership.state import Entry, JobState, Roster, Standing
 from reconvene.net import addresses, handshake
 from reconvene.net.channel import Channel
 from reconvene.net.errors import NetworkError
+from reconvene.reasons import Code
 from reconvene.schedulers.node_list import expand_counts, expand_nodes
 from reconvene.ssh import hosts
 from tests.support import ROOT
@@ -46,7 +47,12 @@ PIECES = [
 NODE, POLICY = Node("id", "host", 1, 2), JobPolicy("job", 1, 2)
 FAILURE = Failure(0, 0, "host", 1, 1, "trace")
 JOB_STATE = JobState(
-    "run", 1, POLICY, Roster((Entry(NODE, "::1", 0),)).pack(), 1, outcome=Outcome(1, "", FAILURE)
+    "run",
+    1,
+    POLICY,
+    Roster((Entry(NODE, "::1", 0),)).pack(),
+    1,
+    outcome=Outcome(1, Code.TEXT(text=""), FAILURE),
 )
 MESSAGES = [
     m.Hello("id", Standing("run", 1), job_state=JOB_STATE),

@@ -6,9 +6,9 @@ import types
 
 import pytest
 
-from reconvene.agent.config import NumaMode
 from reconvene.agent.numa import CannotBind, Machine
 from reconvene.forkserver.parent import STANDBY_NAME
+from reconvene.spec import NumaMode
 from tests.scripts import living
 from tests.support import SCRIPTS, unavailable, until
 

@@ -66,7 +66,7 @@ def config(flags="", **variables):
 )
 def test_each_gpu_gets_one_worker_whose_local_rank_finds_it(variables, workers, first_local_rank):
     made = config(**variables)
-    assert (made.workers, made.first_local_rank) == (workers, first_local_rank)
+    assert (made.workers, made.spec.first_local_rank) == (workers, first_local_rank)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_each_gpu_gets_one_worker_whose_local_rank_finds_it(variables, workers, 
 def test_slurms_bindings_of_four_tasks_to_eight_gpus(name, asked, visible, workers, first_local_rank):
     variables = dict(word.split("=", 1) for word in asked.split())
     made = config(**FOUR_TASKS, **variables, **{name: visible}, SLURM_GPUS_ON_NODE="8")
-    assert (made.workers, made.first_local_rank) == (workers, first_local_rank)
+    assert (made.workers, made.spec.first_local_rank) == (workers, first_local_rank)
 
 
 def test_tasks_that_cannot_tell_their_gpu_from_a_neighbours_are_refused_unless_the_user_counts():
@@ -144,7 +144,7 @@ def test_a_size_that_the_step_cannot_have_is_refused(flags, variables, complaint
 def test_under_mpirun_an_endpoint_needs_no_port():
     ranks = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}
     made = config("--rdzv-endpoint=a", **ranks)
-    assert (str(made.rendezvous.endpoint), made.host_order) == ("a:29400", 1)
+    assert (str(made.rendezvous.endpoint), made.spec.host_order) == ("a:29400", 1)
 
 
 def test_etcd_takes_the_steps_size_and_id():
@@ -164,7 +164,7 @@ def test_mpirun_inside_an_allocation_meets_on_its_first_node_and_ignores_its_dae
     made = config(SLURM_JOB_NODELIST="gpu[06-07]", **ranks)
     meeting = made.rendezvous
     assert (meeting.endpoint.host, meeting.node_rank, meeting.policy.nnodes) == ("gpu06", 5, "8")
-    assert (made.first_local_rank, made.workers_on_host) == (1, 4)
+    assert (made.spec.first_local_rank, made.spec.workers_on_host) == (1, 4)
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,11 @@ def test_the_invariants_hold(request, batch):
 @each_batch
 def test_the_invariants_hold_with_an_arbiter(request, batch):
     seeds = range(batch, request.config.getoption("--seeds"), BATCHES)
-    assert list(filter(None, (attempt(seed, arbitrated=True) for seed in seeds))) == []
+    assert list(filter(None, (attempt(seed, uses_etcd=True) for seed in seeds))) == []
 
 
 def test_two_groups_that_are_each_too_small_find_each_other_although_the_record_lags():
-    play(11174, arbitrated=True)
+    play(11174, uses_etcd=True)
 
 
 @pytest.mark.parametrize("seed", [76, 5528, 38457])
@@ -105,4 +105,4 @@ def test_a_planted_bug_in_deciding_without_the_arbiter_is_found(monkeypatch):
         return 2 * sum(id in nodes for id in ledger.voters) > len(ledger.voters)
 
     monkeypatch.setattr(consensus.Ledger, "is_everyone", are_a_majority)
-    assert any("the run has forked" in (attempt(seed, arbitrated=True) or "") for seed in range(20_000))
+    assert any("the run has forked" in (attempt(seed, uses_etcd=True) or "") for seed in range(20_000))

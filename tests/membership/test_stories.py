@@ -58,11 +58,11 @@ def test_the_loss_of_a_node_that_is_done_does_not_restart_the_rest():
     assert (a.outcome.status, c.outcome.status, len(start_times(c))) == (0, 0, 1)
 
 
-@pytest.mark.parametrize("arbitrated", [False, True])
+@pytest.mark.parametrize("uses_etcd", [False, True])
 @pytest.mark.parametrize("last", range(3))
 @pytest.mark.parametrize("status", [0, 7])
-def test_nodes_that_are_done_leave_at_the_exit_barriers_timeout(arbitrated, last, status):
-    world, agents = formed("ABC", 3, 3, exit_barrier=30, arbitrated=arbitrated)
+def test_nodes_that_are_done_leave_at_the_exit_barriers_timeout(uses_etcd, last, status):
+    world, agents = formed("ABC", 3, 3, exit_barrier=30, uses_etcd=uses_etcd)
     working = agents.pop(last)
     for agent in agents:
         agent.workers.succeed(agent.workers.group)
@@ -340,7 +340,7 @@ def test_a_second_run_in_a_partition_never_outranks_the_first_in_the_folder(stor
 
 @pytest.mark.parametrize("set_up", [20, 1000])
 def test_a_horovod_job_waits_for_an_added_hosts_workers_but_only_for_a_minute(set_up):
-    world = World(JobPolicy("job", 1, 3, min_workers=1, needs_survivor=True), Timeouts(last_call=0.0))
+    world = World(JobPolicy("job", 1, 3, min_workers=1, fails_without_survivor=True), Timeouts(last_call=0.0))
     world.kind_of_workers = RecoveringWorkers
     first = world.start("A")
     world.until(lambda: world.training, 10, "the first generation")

@@ -18,13 +18,13 @@ def main():
     parser.add_argument("--etcd", action="store_true", help="give each job an arbiter")
     arguments = parser.parse_args()
     if arguments.replay is not None:
-        play(arguments.replay, trace=print, arbitrated=arguments.etcd)
+        play(arguments.replay, trace=print, uses_etcd=arguments.etcd)
         return
     began, failed = time.monotonic(), 0
     seeds = range(arguments.first, arguments.first + arguments.seeds)
     with multiprocessing.Pool(arguments.processes) as pool:
         for failure in filter(
-            None, pool.imap(functools.partial(attempt, arbitrated=arguments.etcd), seeds, chunksize=50)
+            None, pool.imap(functools.partial(attempt, uses_etcd=arguments.etcd), seeds, chunksize=50)
         ):
             failed += 1
             print(failure, flush=True)

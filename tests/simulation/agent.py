@@ -9,9 +9,10 @@ from reconvene.membership import messages as m
 from reconvene.membership.knocker import Listing
 from reconvene.membership.model import Node, Outcome
 from reconvene.membership.peer import Leading, Peer
+from reconvene.reasons import Code
 
 TICK = e.Tick()
-GOODBYE = Outcome(143, "stopped by SIGTERM")
+GOODBYE = Outcome(143, Code.TEXT(text="stopped by SIGTERM"))
 MAX_DRIFT = 0.03
 
 
@@ -139,7 +140,8 @@ class Agent:
                 world.endpoint.petition(self, swap)
             case e.Withdraw():
                 world.endpoint.hang_up(self)
-            case e.Say(text):
+            case e.Say(reason):
+                text = str(reason)
                 self.said.append(text)
             case e.Finish(outcome):
                 world.referee.finished(self, outcome)
@@ -154,6 +156,6 @@ class Agent:
                 socket = self.sockets.get(getattr(item, "link", None))
                 other = f" [{socket.other.owner}]" if socket and socket.other else ""
                 text = re.sub(
-                    r"""policy=Policy\(.*?irreplaceable=\w+\), |roster=b(['"]).*?\1, """, "", repr(item)
+                    r"""policy=Policy\(.*?has_fixed_nodes=\w+\), |roster=b(['"]).*?\1, """, "", repr(item)
                 )
                 self._timeline.note(self.name, f"{arrow}{other} {text}")

@@ -43,7 +43,7 @@ class Referee:
         world = self._world
         job_state = agent.ledger.job_state or self.latest.get(agent.peer.context.former_run)
         assert agent.outcome is None, "a second outcome"
-        if outcome.status == 0 and "leaves after waiting" in outcome.reason:
+        if outcome.status == 0 and "leaves after waiting" in str(outcome.reason):
             assert agent.workers.succeeded_at + world.timeouts.exit_barrier * 0.9 <= world.now, "left early"
         elif outcome.status == 0:
             group = world.groups[job_state.run, job_state.generation]
@@ -53,10 +53,12 @@ class Referee:
             assert job_state.outcome == outcome
             assert world.bugs, f"the job failed for no bug: {outcome.reason}"
             assert world.bugs > job_state.restarts or outcome.status in world.policy.fatal_exit_codes
-        elif "before this node came" in outcome.reason or "went on without this node" in outcome.reason:
+        elif "before this node came" in str(outcome.reason) or "went on without this node" in str(
+            outcome.reason
+        ):
             assert any(each.outcome for each in self.latest.values()), "late for a job that has not ended"
         elif outcome.status in (NEVER_FORMED, NODE_LOST):
-            assert "has replaced" in outcome.reason or world.now > 0.9 * world.timeouts.join, (
+            assert "has replaced" in str(outcome.reason) or world.now > 0.9 * world.timeouts.join, (
                 f"gave up early: {outcome.reason}"
             )
         else:

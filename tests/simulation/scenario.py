@@ -13,7 +13,7 @@ RECOVERY = 20.0
 CALM = 3.5
 
 
-def play(seed, trace=None, *, arbitrated=False):
+def play(seed, trace=None, *, uses_etcd=False):
     """Raises AssertionError if an invariant breaks."""
     dice = random.Random(f"job {seed}")
     size = dice.choice([2, 3, 3, 4, 4, 5, 5, 6, 7])
@@ -28,7 +28,7 @@ def play(seed, trace=None, *, arbitrated=False):
         frozenset([FATAL]),
         2.0,
         min_workers=dice.choice([0, 0, 1, 3]),
-        arbitrated=arbitrated,
+        uses_etcd=uses_etcd,
     )
     world = World(
         policy, Timeouts(JOIN_TIMEOUT, last_call=0.0), seed=seed, serve=dice.random() < 0.3, trace=trace
@@ -57,7 +57,7 @@ def play(seed, trace=None, *, arbitrated=False):
         world.run(1)
     rebirth = dice.random() < 0.6
     _suffer(world, Faults(world, rebirth=rebirth), dice)
-    if settled and not rebirth and not arbitrated:
+    if settled and not rebirth and not uses_etcd:
         assert len(world.referee.latest) == 1, "a second run, although no node was reborn"
     if not _has_ended(world):
         _recover(world, static)
@@ -67,10 +67,10 @@ def play(seed, trace=None, *, arbitrated=False):
     return world
 
 
-def attempt(seed, *, arbitrated=False):
+def attempt(seed, *, uses_etcd=False):
     """One line on what went wrong, or None."""
     try:
-        play(seed, arbitrated=arbitrated)
+        play(seed, uses_etcd=uses_etcd)
     except Exception as error:
         return f"seed {seed}: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     return None
@@ -92,7 +92,7 @@ def _suffer(world, faults, dice):
 def _recover(world, static):
     """First with the nodes that are left, if they are enough. Then with replacements, which all must find."""
     patience = RECOVERY + _longest_cool_down(world)
-    if world.policy.arbitrated and not world.endpoint.served:
+    if world.policy.uses_etcd and not world.endpoint.served:
         world.endpoint.restart()
     world.until(
         lambda: _has_ended(world) or world.training or not _could_go_on(world), patience, "a generation"
@@ -148,7 +148,7 @@ def _endpoint_stays(world):
 
 def _could_go_on(world):
     """More than half of some run's latest roster lives, and that is enough. An arbiter needs no half."""
-    if world.policy.arbitrated:
+    if world.policy.uses_etcd:
         return len(world.living) >= world.policy.min_nodes
     for run in {agent.ledger.run for agent in world.living} - {""}:
         agents = [agent for agent in world.living if agent.ledger.run == run]
@@ -177,7 +177,7 @@ def _is_stranded(world):
         is_known = agent.peer.veteran or agent.id in ledger.voters
         return is_known and not any(each.in_office for each in world.living) and not ledger.is_quorum(living)
 
-    return not world.policy.arbitrated and all(map(has_lost_it, world.living))
+    return not world.policy.uses_etcd and all(map(has_lost_it, world.living))
 
 
 def _is_whole(world):

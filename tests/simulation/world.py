@@ -24,7 +24,7 @@ class World:
         self.random = random.Random(seed)
         self.timeline = Timeline(trace)
         self.network = Network(self.timeline, self.random)
-        if policy.arbitrated:
+        if policy.uses_etcd:
             self.endpoint = Arbiter(self, self.network.host("etcd"))
         else:
             self.endpoint = Endpoint(self, self.network.host("serve" if serve else "A"), standalone=serve)

@@ -23,7 +23,7 @@ off slots=0
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_hostfile_as_people_write_it(tmp_path, encoding, line_end):
     (tmp_path / "hosts").write_bytes(AS_PEOPLE_WRITE.replace("\n", line_end).encode(encoding))

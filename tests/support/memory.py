@@ -3,7 +3,7 @@
 import contextlib
 import uuid
 
-from reconvene.agent import cgroups
+from reconvene._compat import cgroups
 from tests.support import unavailable, until
 
 

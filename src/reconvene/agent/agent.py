@@ -12,7 +12,6 @@ from typing import Any
 from reconvene import log
 from reconvene.agent import hang_monitor, last_saves, stacks, stuck_workers
 from reconvene.agent.children import Reaper
-from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
 from reconvene.agent.file_timer import FileTimerServer
 from reconvene.agent.logs import LogFolder
@@ -23,13 +22,15 @@ from reconvene.agent.store_process import StoreProcess
 from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.worker import Process
 from reconvene.agent.worker_group import WorkerGroup
+from reconvene.config.node import NodeConfig
 from reconvene.constants import HEARTBEAT, PROFILE_WINDOW
 from reconvene.errors import LAUNCHER_FAILED, LauncherError
 from reconvene.membership import events as e
-from reconvene.membership.model import Assignment, Node, Outcome
+from reconvene.membership.model import Assignment, Failure, Node, Outcome
 from reconvene.net import addresses
 from reconvene.net.errors import Unreachable
 from reconvene.net.resolver import Resolver
+from reconvene.reasons import Code, Reason
 from reconvene.rendezvous.session import Session
 
 # How long a node that leaves waits to hear what the others do, before it saves to be safe.
@@ -43,27 +44,29 @@ class Agent:
 
     def __init__(
         self,
-        config: Config,
+        config: NodeConfig,
         environment: Environment,
         output: Output,
         reaper: Reaper,
         spawner: Spawner,
         store_socket: StoreSocket,
         log_folder: LogFolder,
+        on_failure: Callable[[Failure], None] | None = None,
     ) -> None:
         self._config = config
+        self._on_failure = on_failure
         self._store_socket = store_socket
         self._node = _describe_node(config)
         self._output = output
         self._environment = environment
-        self.on_say: Callable[[str], None] = lambda _: None
+        self.on_say: Callable[[Reason], None] = lambda _: None
         self.session = Session(config.rendezvous, self._node, self._say)
         self._reaper = reaper
         self._reaper.on_lost = self._give_up
         self._spawner = spawner
         self._tasks = asyncio.TaskGroup()
         self.worker_group = WorkerGroup(
-            config, environment, spawner, reaper, log_folder, output, self._spawn, self.session.report
+            config, environment, spawner, reaper, log_folder, output, self._spawn, self._report
         )
         self._work: set[asyncio.Task[None]] = set()
         self._store = StoreProcess(
@@ -81,7 +84,7 @@ class Agent:
         )
 
     async def run(self, tasks: Sequence[AgentTask] = ()) -> Outcome:
-        for remark in filter(None, (*self._config.remarks, self._store_socket.remark)):
+        for remark in filter(None, (*self._config.warnings, self._store_socket.remark)):
             self._output.say(remark)
         with contextlib.ExitStack() as cleanup:
             if self._environment.job_wide.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
@@ -107,8 +110,8 @@ class Agent:
             )
         )
         self._spawn(self._keep_watch())
-        if self._config.hang_timeout:
-            self._spawn(hang_monitor.watch(worker_group, self._config.hang_timeout, self.session.report))
+        if self._config.spec.hang_timeout:
+            self._spawn(hang_monitor.watch(worker_group, self._config.spec.hang_timeout, self.session.report))
         while True:
             match order := await self.session.orders.get():
                 case e.Halt(keep):
@@ -119,6 +122,7 @@ class Agent:
                     worker_group.halt(e.Keep.ALL if refill else e.Keep.SURVIVORS)
                     self._spawn(self._prepare(order))
                 case e.Start(assignment):
+                    self._environment.job_state = order.job_state
                     await self._guard(self._start(assignment))
                 case e.Advance(stage):
                     worker_group.advance(stage)
@@ -132,9 +136,14 @@ class Agent:
                     await self._finish(outcome)
                     return outcome
 
-    def _say(self, text: str) -> None:
-        self._output.say(text)
-        self.on_say(text)
+    def _report(self, report: e.Report) -> None:
+        if self._on_failure and isinstance(report, e.WorkerFailed):
+            self._on_failure(report.failure)
+        self.session.report(report)
+
+    def _say(self, reason: Reason) -> None:
+        self._output.say_reason(reason)
+        self.on_say(reason)
 
     async def _inspect(self, stack_request: str) -> None:
         self.session.report(
@@ -183,6 +192,7 @@ class Agent:
             if self._wanted is not order:
                 return
             if order.refill:
+                self._environment.job_state = order.job_state
                 await worker_group.refill(order.refill, await self._interface(order.refill))
             store = await self._store.prepare(order.restarts, wanted=order.hosts_store)
             self.session.report(e.Prepared(order.ticket, store))
@@ -199,6 +209,7 @@ class Agent:
         self.shutdown.job_has_ended()
         if self._loading:
             self._loading.cancel()
+        await self.shutdown.let_workers_end()
         saves = bool(outcome.status) and not await self._others_keep_the_state()
         async with self._preparing:
             job_state = self.session.job_state
@@ -253,10 +264,12 @@ class Agent:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self.session.report(e.Leave(Outcome(LAUNCHER_FAILED, f"{self._node.name} cannot go on: {error}")))
+        self.session.report(
+            e.Leave(Outcome(LAUNCHER_FAILED, Code.AGENT_FAILED(node=self._node.name, error=error)))
+        )
 
 
-def _describe_node(config: Config) -> Node:
+def _describe_node(config: NodeConfig) -> Node:
     rendezvous, command = config.rendezvous, config.command
     # The script's folder may differ between hosts.
     words = (os.path.basename(command.target), *command.arguments)
@@ -265,9 +278,9 @@ def _describe_node(config: Config) -> Node:
         host=socket.gethostname(),
         pid=os.getpid(),
         workers=config.workers,
-        role=config.role,
+        role=config.spec.role,
         command=rendezvous.credentials.sign(b"command", *map(os.fsencode, words)).hex()[:16],
         rank=rendezvous.node_rank,
         address=rendezvous.local_address,
-        order=config.host_order,
+        order=config.spec.host_order,
     )

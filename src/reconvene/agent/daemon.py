@@ -19,16 +19,17 @@ from reconvene import log
 from reconvene._compat.linux import PR_SET_NAME, prctl
 from reconvene.agent.agent import Agent
 from reconvene.agent.children import Child, Reaper
-from reconvene.agent.config import Config, Form
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
 from reconvene.agent.store_socket import StoreSocket
+from reconvene.config.node import NodeConfig
 from reconvene.errors import UsageError
 from reconvene.forkserver.parent import BLOCKED_SIGNALS, HANDED_OVER
 from reconvene.ipc import untyped
 from reconvene.net.connections import allow_many_connections
+from reconvene.spec import CommandKind
 
 # An fork server holds a few hundred megabytes, which a notebook should get back.
 IDLE_LIFE = 600.0
@@ -36,7 +37,9 @@ FLUSH_DEADLINE = 60.0
 
 
 class Configure(Protocol):
-    def __call__(self, argv: Sequence[str], variables: Mapping[str, str], **overrides: object) -> Config: ...
+    def __call__(
+        self, argv: Sequence[str], variables: Mapping[str, str], **overrides: object
+    ) -> NodeConfig: ...
 
 
 def serve(descriptor: int, configure: Configure) -> None:
@@ -66,7 +69,7 @@ class RelayingSpawner(Spawner):
     ) -> Child:
         callers, workers = socket.socketpair()
         with callers, workers:
-            line = {} if self._config.command.form is Form.PROGRAM else {HANDED_OVER: workers.fileno()}
+            line = {} if self._config.command.kind is CommandKind.PROGRAM else {HANDED_OVER: workers.fileno()}
             real = await super().start_worker(local_rank, variables, {**streams, **line})
             started = {"started": real.pid, "local_rank": local_rank, "variables": dict(variables)}
             self.tell(started, [callers.fileno()])
@@ -138,7 +141,7 @@ class Daemon:
             cleanup.callback(loop.remove_reader, self._caller)
             return {"ended": msgspec.to_builtins(await agent.run())}
 
-    def _read(self, job: untyped.Message) -> tuple[Config, Environment]:
+    def _read(self, job: untyped.Message) -> tuple[NodeConfig, Environment]:
         variables: dict[str, str] = job["variables"]
         # Defaults from PET_*, and one thread for each worker, are rules of the command line alone.
         for_flags = {name: value for name, value in variables.items() if not name.startswith("PET_")}
@@ -146,7 +149,12 @@ class Daemon:
         command = dataclasses.replace(config.command, folder=job["folder"], import_path=tuple(job["path"]))
         policy = msgspec.structs.replace(config.rendezvous.policy, **job["policy"])
         meeting = dataclasses.replace(config.rendezvous, policy=policy)
-        config = dataclasses.replace(config, command=command, rendezvous=meeting, **job["settings"])
+        config = dataclasses.replace(
+            config,
+            command=command,
+            rendezvous=meeting,
+            spec=dataclasses.replace(config.spec, **job["settings"]),
+        )
         environment = Environment(config, variables)
         if "OMP_NUM_THREADS" not in variables:
             environment.job_wide.pop("OMP_NUM_THREADS", None)

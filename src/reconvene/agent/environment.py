@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from reconvene import log
 from reconvene.agent import devices
-from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Config
+from reconvene.config.node import NodeConfig
 from reconvene.errors import UsageError
 from reconvene.ipc.status_file import STATUS_FILE_VARIABLE
 from reconvene.ipc.worker_protocol import LINK_VARIABLE
 from reconvene.membership.model import Assignment
+from reconvene.membership.state import JobState
+from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
 
 _PER_WORKER = (
     "RANK",
@@ -40,12 +42,13 @@ NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 class Environment:
-    def __init__(self, config: Config, inherited: Mapping[str, str]) -> None:
-        self._virtual = config.virtual_local_rank
-        self._first_local_rank = config.first_local_rank
-        self._shares_host = config.workers_on_host is not None
-        on_host = config.workers_on_host or config.first_local_rank + config.workers
-        self._is_horovod = config.horovod_host is not None
+    def __init__(self, config: NodeConfig, inherited: Mapping[str, str]) -> None:
+        self.job_state: JobState | None = None
+        self._virtual = config.spec.virtual_local_rank
+        self._first_local_rank = config.spec.first_local_rank
+        self._shares_host = config.spec.workers_on_host is not None
+        on_host = config.spec.workers_on_host or config.spec.first_local_rank + config.workers
+        self._is_horovod = config.spec.horovod_host is not None
         self._devices = _one_device_each(inherited, on_host) if self._virtual else {}
         self._interfaces = _interface_formats(config, inherited)
         self.per_worker = [
@@ -61,12 +64,13 @@ class Environment:
             if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
         }
         """The agent's variables without its secrets."""
+        limits_threads = config.spec.limits_threads and (config.spec.workers_on_host or config.workers) > 1
         self.job_wide = {
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-            **({"OMP_NUM_THREADS": "1"} if (config.workers_on_host or config.workers) > 1 else {}),
+            **({"OMP_NUM_THREADS": "1"} if limits_threads else {}),
             **{name: value for name, value in self.own.items() if name not in self.per_worker},
             "LOCAL_WORLD_SIZE": str(on_host),
-            "ROLE_NAME": config.role,
+            "ROLE_NAME": config.spec.role,
             "TORCHELASTIC_RUN_ID": config.rendezvous.policy.job_id,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
         }
@@ -97,11 +101,16 @@ class Environment:
                 values["RANK"],
                 assignment.world_size,
                 *local,
-                *assignment.peers_across[local_rank],
+                *self._cross_rank_and_size(assignment.node_rank, local_rank),
                 *store,
             )
             values |= zip(_HOROVODS, place, strict=True)
         return {name: str(value) for name, value in values.items()}
+
+    def _cross_rank_and_size(self, node_rank: int, local_rank: int) -> tuple[int, int]:
+        assert self.job_state
+        has_it = [local_rank in each for each in self.job_state.local_ranks_by_node()]
+        return sum(has_it[:node_rank]), sum(has_it)
 
 
 def names_nccl_interface(variables: Mapping[str, str]) -> bool:
@@ -113,7 +122,7 @@ def names_nccl_interface(variables: Mapping[str, str]) -> bool:
     return bool(variables.get(NCCL_INTERFACE))
 
 
-def _interface_formats(config: Config, inherited: Mapping[str, str]) -> dict[str, str]:
+def _interface_formats(config: NodeConfig, inherited: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that are to name the job's interface, each with the format of its value."""
     formats = {name: "{}" for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if not inherited.get(name)}
     # Unlike Gloo, NCCL finds a network without the host's name, and often a faster one than the agents'.

@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 
 from reconvene.agent.agent import Agent
-from reconvene.agent.config import Config
 from reconvene.agent.logs import LogFolder
+from reconvene.config.node import NodeConfig
 from reconvene.constants import HEARTBEAT
 from reconvene.diagnosis import advice, events, timeline
 from reconvene.diagnosis.event_log import EventLog
 from reconvene.ipc.worker_protocol import Rollback, SaveStatus
 from reconvene.membership.model import Failure, FailureKind, Outcome
 from reconvene.membership.state import JobState
+from reconvene.reasons import Reason
 from reconvene.text import encodable
 
 ALIVE_EVERY = 30.0
@@ -25,7 +26,9 @@ MAX_NODES_THAT_ALL_WRITE = 16
 
 
 class EventRecorder:
-    def __init__(self, config: Config, agent: Agent, folder: LogFolder, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: NodeConfig, agent: Agent, folder: LogFolder, say: Callable[[str], None]
+    ) -> None:
         self._config = config
         self._agent = agent
         self._folder = folder
@@ -87,7 +90,8 @@ class EventRecorder:
                 )
             )
 
-    def _note(self, text: str) -> None:
+    def _note(self, reason: Reason) -> None:
+        text = str(reason)
         if text == self._agent.session.straggler:
             self._log.add(events.Straggler(self._at(), text))
         else:
@@ -106,7 +110,7 @@ class EventRecorder:
         self._open_if_ours()
         if not any(isinstance(event, events.End) for event in self._log.events):
             idle = self._stop(outcome.cause) * bool(outcome.cause)
-            reason = encodable(outcome.reason)
+            reason = encodable(str(outcome.reason))
             self._log.add(events.End(self._at(), outcome.status, reason, _cause(outcome.cause), idle))
 
     def _stop(self, cause: Failure | None) -> float:
@@ -115,7 +119,7 @@ class EventRecorder:
         last_beat, self._started, self._last_beat = self._last_beat, None, None
         if last_beat is not None:
             return round(time.monotonic() - last_beat, 3)
-        return (self._config.hang_timeout or 0.0) if cause and cause.kind is FailureKind.HANG else 0.0
+        return (self._config.spec.hang_timeout or 0.0) if cause and cause.kind is FailureKind.HANG else 0.0
 
     def _take_pulse(self) -> None:
         started, now = self._started, time.monotonic()
@@ -132,12 +136,12 @@ class EventRecorder:
         if self._log.path or not self._folder.path:
             return
         is_small = config.rendezvous.policy.max_nodes <= MAX_NODES_THAT_ALL_WRITE
-        if config.logs.folder or is_small or self._agent.session.coordinates:
+        if config.spec.log_dir or is_small or self._agent.session.coordinates:
             when = time.strftime("%Y%m%d-%H%M%S", time.localtime(header.began))
             name = re.sub(
                 r"[^\w.-]", "_", f"{when}-{header.job[:64]}-{header.host}-{header.pid}", flags=re.ASCII
             )
-            self._log.keep_in(config.logs.folder and self._folder.path, f"{name}.jsonl")
+            self._log.keep_in(config.spec.log_dir and self._folder.path, f"{name}.jsonl")
 
     def _at(self, moment: float | None = None) -> float:
         return round((moment or time.monotonic()) - self._began, 3)

@@ -171,7 +171,7 @@ def write_error_file(path: str, outcome: Outcome, host: str) -> None:
     record = _read(cause.error_file) if cause and cause.host == host else None
     if not (isinstance(record, dict) and isinstance(record.get("message"), dict)):
         extra = {"py_callstack": cause.detail if cause else "", "timestamp": str(int(time.time()))}
-        record = {"message": {"message": outcome.reason, "extraInfo": extra}}
+        record = {"message": {"message": str(outcome.reason), "extraInfo": extra}}
     record["message"]["errorCode"] = cause.exit_code if cause else outcome.status
     with open(path, "w") as file:
         json.dump(record, file)

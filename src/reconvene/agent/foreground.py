@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from reconvene.agent import failures, status_server
 from reconvene.agent.agent import Agent, AgentTask
 from reconvene.agent.children import Reaper
-from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
 from reconvene.agent.event_recorder import EventRecorder
 from reconvene.agent.logs import LogFolder
@@ -19,6 +18,7 @@ from reconvene.agent.signals import handle_signals
 from reconvene.agent.spawner import Spawner
 from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.terminal import terminal_restored
+from reconvene.config.node import NodeConfig
 from reconvene.diagnosis import root_cause
 from reconvene.membership.model import Outcome
 from reconvene.net import http
@@ -37,11 +37,13 @@ class Hooks:
     """Given the summary, once it is on the console."""
 
 
-def run(config: Config, hooks: Hooks, output: Output | None = None) -> int:
+def run(config: NodeConfig, hooks: Hooks, output: Output | None = None) -> int:
     """The job's exit status. Raises UsageError before anything has started."""
     with contextlib.ExitStack() as cleanup:
         store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
-        place = None if config.host_order else config.dashboard  # Of agents started together, only the first.
+        place = (
+            None if config.spec.host_order else config.spec.dashboard_address
+        )  # Of agents started together, only the first.
         dashboard = None
         if place:
             dashboard = cleanup.enter_context(http.listen(place.host, place.port, "serve the dashboard"))
@@ -53,7 +55,7 @@ def run(config: Config, hooks: Hooks, output: Output | None = None) -> int:
 
 
 async def _run(
-    config: Config,
+    config: NodeConfig,
     store_socket: StoreSocket,
     log_folder: LogFolder,
     output: Output,
@@ -72,7 +74,7 @@ async def _run(
             hurry=agent.worker_group.hurry,
             forward=agent.worker_group.forward,
             checkpoint=agent.shutdown.checkpoint,
-            checkpoint_signal=config.checkpoint_signal,
+            checkpoint_signal=config.spec.checkpoint_signal,
         )
         hooks.on_start(agent)
         journal = EventRecorder(config, agent, log_folder, output.say)
@@ -92,7 +94,8 @@ async def _run(
 def _explain(name: str, outcome: Outcome, log_folder: LogFolder, output: Output) -> str:
     log_folder.tidy()
     kept = log_folder.path if log_folder.path and os.path.isdir(log_folder.path) else None
-    output.say(summary := root_cause.summary(name, outcome, kept))
+    summary = root_cause.summary(name, outcome, kept)
+    output.say(summary, on_every_node=root_cause.summary(name, outcome, None))
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         try:
             failures.write_error_file(path, outcome, socket.gethostname())

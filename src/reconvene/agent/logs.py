@@ -8,9 +8,9 @@ import tempfile
 from dataclasses import dataclass
 
 from reconvene import log
-from reconvene.agent.config import Config
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Filter, Sink, Stream
+from reconvene.config.node import NodeConfig
 from reconvene.console import STDERR, STDOUT
 from reconvene.errors import UsageError
 from reconvene.membership.model import Assignment
@@ -21,10 +21,10 @@ _NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 class LogFolder:
     """`<log-dir>/<job id>_<random>`. Its path is None when the user wants no files."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: NodeConfig) -> None:
         self.path: str | None = None
         self._temporary_root: str | None = None
-        root = config.logs.folder
+        root = config.spec.log_dir or None
         if root == os.devnull:
             return
         try:
@@ -46,12 +46,14 @@ class LogFolder:
                     os.rmdir(folder)
 
 
-def uses_terminal(config: Config, local_rank: int, which: int) -> bool:
+def uses_terminal(config: NodeConfig, local_rank: int, which: int) -> bool:
     """Such a stream is the worker's own to write to, for debuggers, colours and progress bars."""
-    logs = config.logs
-    diverted = logs.tee.include(local_rank, which) or logs.redirects.include(local_rank, which)
+    spec = config.spec
+    diverted = spec.tee.include(local_rank, which) or spec.redirects.include(local_rank, which)
     return (
-        os.isatty(which) and not diverted and (logs.console_ranks is None or local_rank in logs.console_ranks)
+        os.isatty(which)
+        and not diverted
+        and (spec.local_ranks_filter is None or local_rank in spec.local_ranks_filter)
     )
 
 
@@ -66,7 +68,7 @@ class WorkerLogs:
 class AttemptLogs:
     """The files and pipes of the workers that were started together."""
 
-    def __init__(self, config: Config, folder: LogFolder, output: Output, assignment: Assignment) -> None:
+    def __init__(self, config: NodeConfig, folder: LogFolder, output: Output, assignment: Assignment) -> None:
         self._config = config
         self._output = output
         self._assignment = assignment
@@ -74,20 +76,21 @@ class AttemptLogs:
         self._streams: list[Stream] = []
         self._files: list[Sink] = []
         self._filters: dict[int, Filter] = {}
-        for which, needles in config.logs.filters.items():
+        filters = {STDOUT: config.spec.duplicate_stdout_filters, STDERR: config.spec.duplicate_stderr_filters}
+        for which, needles in filters.items():
             if needles and (file := self._open(f"filtered_{_NAMES[which]}.log")):
                 self._filters[which] = Filter(tuple(map(os.fsencode, needles)), file)
 
     def of_worker(self, local_rank: int) -> WorkerLogs:
         """The caller closes the descriptors."""
-        logs = self._config.logs
+        spec = self._config.spec
         streams = {
             which: self._stream(local_rank, which)
             for which in _NAMES
             if not uses_terminal(self._config, local_rank, which)
         }
         both = STDOUT | STDERR
-        diverted = logs.tee.include(local_rank, both) or logs.redirects.include(local_rank, both)
+        diverted = spec.tee.include(local_rank, both) or spec.redirects.include(local_rank, both)
         if streams and self._output.one_console and not diverted:
             # One pipe keeps the order between the two, as `2>&1` promises.
             shared = self._pipe(streams[STDERR])
@@ -100,11 +103,13 @@ class AttemptLogs:
         self._output.retire(self._streams, self._files)
 
     def _stream(self, local_rank: int, which: int) -> Stream:
-        logs = self._config.logs
-        teed, redirected = logs.tee.include(local_rank, which), logs.redirects.include(local_rank, which)
-        shown = (teed or not redirected) and (logs.console_ranks is None or local_rank in logs.console_ranks)
-        prefix = string.Template(logs.prefix_template).safe_substitute(
-            role_name=self._config.role,
+        spec = self._config.spec
+        teed, redirected = spec.tee.include(local_rank, which), spec.redirects.include(local_rank, which)
+        shown = (teed or not redirected) and (
+            spec.local_ranks_filter is None or local_rank in spec.local_ranks_filter
+        )
+        prefix = string.Template(self._config.prefix_template).safe_substitute(
+            role_name=self._config.spec.role,
             local_rank=local_rank,
             rank=self._assignment.rank_of(local_rank),
             hostname=socket.gethostname(),

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from reconvene._compat.linux import IS_LINUX
 from reconvene.agent import subprocesses
-from reconvene.agent.config import Config, NumaMode
+from reconvene.config.node import NodeConfig
+from reconvene.spec import NumaMode
 
 SYSFS = Path("/sys")
 PROBE_DEADLINE = 300.0
@@ -36,10 +37,10 @@ class CannotBind(Exception):
 
 
 async def cpus_of_workers(
-    config: Config, variables: Mapping[str, str], say: Callable[[str], None]
+    config: NodeConfig, variables: Mapping[str, str], say: Callable[[str], None]
 ) -> dict[int, list[int]]:
     """Returns the CPUs of the workers that can be bound, by local rank, and says why others cannot."""
-    if config.numa_binding is None:
+    if config.spec.numa_binding is None:
         return {}
     try:
         if not IS_LINUX:
@@ -51,7 +52,9 @@ async def cpus_of_workers(
     bound, reasons = {}, []
     for local_rank in range(config.workers):
         try:
-            bound[local_rank] = machine.cpus_for(config.first_local_rank + local_rank, config.numa_binding)
+            bound[local_rank] = machine.cpus_for(
+                config.spec.first_local_rank + local_rank, config.spec.numa_binding
+            )
         except CannotBind as reason:
             reasons.append(reason)
     if reasons:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from reconvene import log
 from reconvene.agent.streams import Sink, Stream
 from reconvene.console import STDERR, STDOUT
+from reconvene.reasons import Reason
 from reconvene.text import printable
 
 CHUNK = 1024 * 1024
@@ -38,8 +39,17 @@ class Output:
         self._selector.register(self._woken, selectors.EVENT_READ)
         threading.Thread(target=self._run, name="reconvene-output", daemon=True).start()
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, *, on_every_node: str | None = None) -> None:
+        """Shows one of the agent's own lines.
+
+        If the text has a part about this node alone, `on_every_node` is the text without it. A console that
+        merges several agents' output goes by that, to show the line once.
+        """
         self._later(lambda: self._write(text))
+
+    def say_reason(self, reason: Reason) -> None:
+        """Shows what the job's membership has to say."""
+        self.say(str(reason))
 
     def open_file(self, path: str) -> Sink | None:
         try:

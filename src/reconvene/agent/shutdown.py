@@ -2,24 +2,27 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable
 
-from reconvene.agent.config import Config
 from reconvene.agent.worker_group import WorkerGroup
+from reconvene.config.node import NodeConfig
 from reconvene.errors import signal_status
 from reconvene.membership import events as e
 from reconvene.membership.model import DrainRequest, Node, Outcome
+from reconvene.reasons import Code
 from reconvene.rendezvous.links import Spawn
 from reconvene.text import signal_name
 
 # After this share of --shutdown-timeout with no next commit, the last one is saved while there is time.
 WAIT_FOR_A_COMMIT = 1 / 3
+EXIT_POLL = 0.005
 
 
 class Shutdown:
     def __init__(
         self,
-        config: Config,
+        config: NodeConfig,
         node: Node,
         worker_group: WorkerGroup,
         spawn: Spawn,
@@ -34,15 +37,29 @@ class Shutdown:
         self._say = say
         self._grace: asyncio.TimerHandle | None = None
         self._ends_job = False
+        self._signal_at = 0.0
         self.told_to_stop = asyncio.Event()
 
     def stop(self, signum: int) -> None:
+        self._signal_at = 0.0
         statuses = [worker.status for worker in self._worker_group.workers.values() if worker.status]
         stops_at_a_commit = signum == signal.SIGTERM or any(status.saves_at_stop for status in statuses)
         if stops_at_a_commit and self._commits_state() and not self._worker_group.last_saves.are_skipped:
             self._retire(signum)
         else:
             self._leave(signum)
+
+    def stop_after(self, signum: int, seconds: float) -> None:
+        """Ends the job now, but gives its workers so long to end by themselves. A `stop` cuts that short."""
+        if not self.told_to_stop.is_set():
+            self._signal_at = time.monotonic() + seconds
+            self._leave(signum)
+
+    async def let_workers_end(self) -> None:
+        """Waits until all workers have ended, for as long as `stop_after` allows."""
+        workers = self._worker_group.workers.values()
+        while time.monotonic() < self._signal_at and any(worker.alive for worker in workers):
+            await asyncio.sleep(EXIT_POLL)
 
     def withdraw(self) -> None:
         """Leaves when the job can spare this node. Workers that have finished training may end first."""
@@ -107,4 +124,6 @@ class Shutdown:
             self._report(e.Leave(self._outcome(signum)))
 
     def _outcome(self, signum: int) -> Outcome:
-        return Outcome(signal_status(signum), f"stopped by {signal_name(signum)} to {self._node.name}")
+        return Outcome(
+            signal_status(signum), Code.STOPPED_BY_SIGNAL(signal=signal_name(signum), node=self._node.name)
+        )

@@ -12,16 +12,17 @@ from reconvene import forkserver, log
 from reconvene._compat.linux import IS_LINUX
 from reconvene.agent import numa
 from reconvene.agent.children import Child, ParentGone, ParentLink, Reaper
-from reconvene.agent.config import Config, Form
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import uses_terminal
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
+from reconvene.config.node import NodeConfig
 from reconvene.console import STDERR, STDOUT
 from reconvene.forkserver import store
 from reconvene.forkserver.parent import HANDED_OVER
 from reconvene.ipc import untyped
 from reconvene.ipc.commands import python_command
+from reconvene.spec import CommandKind
 
 _BOOT = os.path.join(forkserver.__path__[0], "boot")
 EXIT_HANDLERS_DEADLINE = 10.0
@@ -37,16 +38,16 @@ _LABELS = {"TORCHELASTIC_RUN_ID", "PYTEST_CURRENT_TEST"}
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
-def _identity(config: Config) -> object:
-    return config.command.start(), config.command.arguments, config.preload
+def _identity(config: NodeConfig) -> object:
+    return config.command.start(), config.command.arguments, config.spec.preload
 
 
-def _can_be_warm(config: Config) -> bool:
-    return config.warm and config.command.form is not Form.PROGRAM and IS_LINUX
+def _can_be_warm(config: NodeConfig) -> bool:
+    return config.warm and config.command.kind is not CommandKind.PROGRAM and IS_LINUX
 
 
 class Spawner:
-    def __init__(self, config: Config, environment: Environment, reaper: Reaper, output: Output) -> None:
+    def __init__(self, config: NodeConfig, environment: Environment, reaper: Reaper, output: Output) -> None:
         self._config = config
         self._environment = environment
         self._reaper = reaper
@@ -69,7 +70,7 @@ class Spawner:
     def own_pids(self) -> list[int]:
         return [self._process.pid] if self._process else []
 
-    def turn_to(self, config: Config, environment: Environment) -> None:
+    def turn_to(self, config: NodeConfig, environment: Environment) -> None:
         """Another job. It keeps the fork server if a new one would be no different."""
         former, self._config, self._environment = self._config, config, environment
         self._jobs += 1
@@ -217,11 +218,11 @@ class Spawner:
         policy = config.rendezvous.policy
         may_restart = policy.max_restarts > 0 or policy.min_nodes < policy.max_nodes
         brief = {
-            "forks_of_a_restart": (config.workers + config.needs_store) * may_restart,
-            "script": None if command.form is Form.MODULE else command.target,
-            "module": command.target if command.form is Form.MODULE else None,
-            "through_runpy": command.form is Form.RUN_PATH,
-            "preload": config.preload,
+            "forks_of_a_restart": (config.workers + config.spec.needs_store) * may_restart,
+            "script": None if command.kind is CommandKind.MODULE else command.target,
+            "module": command.target if command.kind is CommandKind.MODULE else None,
+            "through_runpy": command.kind is CommandKind.RUN_PATH,
+            "preload": config.spec.preload,
             "import_path": command.import_path,
             "limit": self._safe_steps,
             "per_worker": self._environment.per_worker,

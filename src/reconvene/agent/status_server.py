@@ -15,7 +15,7 @@ from reconvene import log
 from reconvene._compat.linux import IS_LINUX
 from reconvene.agent import event_recorder, stacks
 from reconvene.agent.agent import Agent
-from reconvene.agent.config import Config
+from reconvene.config.node import NodeConfig
 from reconvene.diagnosis.snapshot import CheckpointStatus, JobStatus, LastFailure, Spare, metrics
 from reconvene.membership import stack_groups
 from reconvene.net import addresses, http
@@ -33,7 +33,7 @@ MAX_GROUPS = 64
 class StatusServer:
     def __init__(
         self,
-        config: Config,
+        config: NodeConfig,
         agent: Agent,
         journal: event_recorder.EventRecorder,
         dashboard: socket.socket | None,

@@ -6,21 +6,22 @@ import socket
 
 from reconvene import log
 from reconvene._compat.torch import releases
-from reconvene.agent.config import Command, Config, Form
+from reconvene.config.node import NodeConfig
 from reconvene.constants import LOOPBACK
 from reconvene.errors import LauncherError, UsageError
 from reconvene.forkserver.store import NO_LINGER
 from reconvene.membership.model import StoreAddress
 from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
+from reconvene.spec import Command, CommandKind
 
 MAX_SCRIPT = 4 * 1024 * 1024
 
 
 class StoreSocket:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: NodeConfig) -> None:
         self.remark = ""
-        self.served = config.needs_store and importlib.util.find_spec("torch") is not None
+        self.served = config.spec.needs_store and importlib.util.find_spec("torch") is not None
         if self.served:
             releases.require_supported(UsageError)
         self._host = LOOPBACK if config.rendezvous.confined else None
@@ -79,7 +80,7 @@ class StoreSocket:
 
 def _text_of(command: Command) -> str:
     text = " ".join(command.arguments)
-    if command.form in (Form.SCRIPT, Form.RUN_PATH):
+    if command.kind in (CommandKind.SCRIPT, CommandKind.RUN_PATH):
         with log.suppress(OSError), open(command.target, errors="replace") as file:
             text += "\n" + file.read(MAX_SCRIPT)
     return text

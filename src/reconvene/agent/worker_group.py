@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 
 from reconvene import log
 from reconvene._compat import linux
+from reconvene._compat.cgroups import MemoryKills
 from reconvene.agent import failures
-from reconvene.agent.cgroups import MemoryKills
 from reconvene.agent.children import ParentGone, Reaper
-from reconvene.agent.config import Config
 from reconvene.agent.environment import Environment
 from reconvene.agent.history import History
 from reconvene.agent.last_saves import LastSaves
@@ -22,6 +21,7 @@ from reconvene.agent.spawner import Spawner
 from reconvene.agent.stopping import Stopping
 from reconvene.agent.worker import Process, Worker, summarize
 from reconvene.agent.worker_server import WorkerServer
+from reconvene.config.node import NodeConfig
 from reconvene.ipc import worker_protocol as to_worker
 from reconvene.ipc.status_file import STATUS_FILE_VARIABLE
 from reconvene.ipc.status_reader import StatusReader
@@ -35,7 +35,7 @@ from reconvene.text import short_list
 class WorkerGroup:
     def __init__(
         self,
-        config: Config,
+        config: NodeConfig,
         environment: Environment,
         spawner: Spawner,
         reaper: Reaper,
@@ -204,7 +204,7 @@ class WorkerGroup:
     ) -> Worker:
         own = logs.of_worker(local_rank)
         line, status_file = self.worker_server.add(), StatusReader()
-        line.send(to_worker.Welcome(self._config.checkpoint_signal or 0))
+        line.send(to_worker.Welcome(self._config.spec.checkpoint_signal or 0))
         variables = self._environment.of_worker(assignment, local_rank, interface)
         variables |= {"TORCHELASTIC_ERROR_FILE": own.error_file, LINK_VARIABLE: line.variable}
         variables[STATUS_FILE_VARIABLE] = status_file.variable

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from reconvene.cli import values
 from reconvene.cli.grammar import Flag
+from reconvene.config import values
 
 PRINT_COMPLETION = Flag(
     "print-completion",

@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from rich.table import Table
 
 from reconvene.agent import foreground
-from reconvene.agent.config import Config
 from reconvene.cli import grammar, over_ssh
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.run import configure_here, lists_hosts
+from reconvene.config.node import NodeConfig
 from reconvene.diagnosis.terminal import show, text
 from reconvene.doctor import endpoint, findings
 from reconvene.doctor.findings import Finding, Grade
@@ -96,10 +96,10 @@ def _on_this_node(argv: list[str], mailbox: str) -> tuple[list[Finding], int, bo
     elif any(each.grade is Grade.ERROR for each in found):
         return found, 0, True
     os.environ[MAILBOX_VARIABLE] = mailbox
-    return found, foreground.run(config, foreground.Hooks()), not config.host_order
+    return found, foreground.run(config, foreground.Hooks()), not config.spec.host_order
 
 
-def _kept_apart(config: Config) -> Config:
+def _kept_apart(config: NodeConfig) -> NodeConfig:
     meeting = config.rendezvous
     policy = replace(meeting.policy, job_id=_apart(meeting.policy.job_id))
     return dataclasses.replace(config, rendezvous=dataclasses.replace(meeting, policy=policy))

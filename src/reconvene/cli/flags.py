@@ -1,9 +1,18 @@
 """The flags of `reconvene run`: torchrun's, then our own."""
 
-from reconvene.agent.config import NumaMode
-from reconvene.cli import values
+import argparse
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+
 from reconvene.cli.grammar import Flag
-from reconvene.net.addresses import parse_host, parse_port
+from reconvene.config import values
+from reconvene.constants import DEFAULT_JOB_ID, LOOPBACK
+from reconvene.errors import UsageError
+from reconvene.membership.model import JobPolicy
+from reconvene.net.addresses import Endpoint, parse_host, parse_port
+from reconvene.spec import Command, CommandKind, JobSpec, NumaMode
 
 NO_EFFECT = "accepted, but has no effect"
 
@@ -102,3 +111,35 @@ FLAGS = (
     Flag("tls-key", "its key, unless the certificate's file holds it", "FILE", str, ours=True),
     Flag("tls-ca", "the authority that signed every node's certificate", "FILE", str, ours=True),
 )
+
+
+def job_spec(options: argparse.Namespace, words: Sequence[str]) -> JobSpec:
+    """Returns the specification for parsed flags, and for the script with its arguments.
+
+    Each flag that was given sets the field of its name, in `JobSpec` or in `JobPolicy`.
+    """
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    given["min_nodes"], given["max_nodes"] = given.get("nnodes", (1, 1))
+    given["job_id"] = given.get("rdzv_id", DEFAULT_JOB_ID)
+    if given.get("dashboard"):
+        given.setdefault("dashboard_address", Endpoint(LOOPBACK, 0))
+    if mode := given.get("numa_binding"):
+        given["numa_binding"] = NumaMode(mode)
+    policy = JobPolicy(**{name: given[name] for name in JobPolicy.__struct_fields__ if name in given})
+    fields = {each.name: given[each.name] for each in dataclasses.fields(JobSpec) if each.name in given}
+    return JobSpec(_command(words, given), policy=policy, **fields)
+
+
+def _command(words: Sequence[str], given: Mapping[str, object]) -> Command:
+    if not words:
+        raise UsageError("no script given; usage: reconvene run [flags] SCRIPT [arguments]")
+    target, arguments = words[0], tuple(words[1:])
+    if re.search(r"(?:^|,)password=", target) and not os.path.exists(target):
+        raise UsageError("a setting stands in the script's place; --rdzv-conf takes commas, and no spaces")
+    if given.get("run_path"):
+        return Command(target, arguments, CommandKind.RUN_PATH)
+    if given.get("no_python") and given.get("module"):
+        raise UsageError("--module runs Python, so it cannot go with --no-python")
+    if given.get("no_python"):
+        return Command(target, arguments, CommandKind.PROGRAM)
+    return Command(target, arguments, CommandKind.MODULE if given.get("module") else CommandKind.SCRIPT)

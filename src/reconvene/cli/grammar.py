@@ -2,18 +2,13 @@
 
 import argparse
 import difflib
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-from reconvene.cli import values
+from reconvene.config import values
+from reconvene.config.values import checked
 from reconvene.errors import UsageError
-
-T = TypeVar("T")
-
-# Among other settings, or before the host in a URL.
-_MAY_HOLD_PASSWORD = re.compile(r"password|:.*@", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -52,14 +47,6 @@ RUN = CommandHelp(
     "Start a training job, as torchrun does.",
     "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
 )
-
-
-def checked(parse: Callable[[str], T], source: str, text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        value = "" if _MAY_HOLD_PASSWORD.search(text) else f"={text[:200]!r}"
-        raise UsageError(f"{source}{value}: {error}") from None
 
 
 class Parser(argparse.ArgumentParser):

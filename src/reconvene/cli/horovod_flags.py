@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from reconvene.cli import values
-from reconvene.cli.grammar import Parser, checked
+from reconvene.cli.grammar import Parser
+from reconvene.config import values
+from reconvene.config.values import checked
 from reconvene.errors import UsageError
 from reconvene.net.addresses import parse_port
 

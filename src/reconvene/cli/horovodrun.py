@@ -14,11 +14,11 @@ from pathlib import Path
 
 from reconvene import __version__, horovod
 from reconvene._compat.linux import PR_SET_PDEATHSIG, prctl
-from reconvene.agent.config import DEFAULT_SIGNALS
 from reconvene.cli import horovod_flags, over_ssh
 from reconvene.constants import MAX_NODES, UNLIMITED_RESTARTS
 from reconvene.errors import UsageError
 from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.spec import DEFAULT_SIGNALS
 from reconvene.ssh import hosts
 from reconvene.ssh.driver import DriverPlan, drive
 from reconvene.ssh.merged_output import MergedOutput
@@ -65,8 +65,8 @@ def _plan(options: argparse.Namespace) -> DriverPlan:
     policy: dict[str, object] = {}
     if is_elastic:
         flags += [f"--max-restarts={UNLIMITED_RESTARTS}", f"--min-workers={limits.least_slots}"]
-        policy = {"least_workers": limits.least_slots, "founding_workers": limits.first_slots}
-        policy |= {"max_resets": options.reset_limit, "needs_survivor": True}
+        policy = {"min_slots": limits.least_slots, "start_slots": limits.first_slots}
+        policy |= {"max_reconfigurations": options.reset_limit, "fails_without_survivor": True}
     mailbox = os.environ.get(MAILBOX_VARIABLE) if horovod.CALL_RUNNER in options.command else None
     return DriverPlan(
         mission=over_ssh.mission(

@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from reconvene.agent.config import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
-from reconvene.cli import etcd, grammar, rendezvous, values
+from reconvene.cli import grammar
 from reconvene.cli.flags import FLAGS
-from reconvene.cli.grammar import Flag, checked
-from reconvene.cli.run import shutdown_timeout
+from reconvene.cli.grammar import Flag
+from reconvene.config import etcd, rendezvous, values
+from reconvene.config.node import shutdown_timeout
+from reconvene.config.values import checked
 from reconvene.constants import MAX_WORKERS
 from reconvene.errors import UsageError
 from reconvene.schedulers import kubernetes, manifests
+from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
 
 # Leaves room for the longest suffix, a TrainJob's, within the 63 characters of a host's name.
 MAX_NAME = 45
@@ -128,7 +130,7 @@ def manifest(argv: Sequence[str]) -> str:
         retries=int(own.retries),
         secret=own.token_secret or f"{name}-token",
         token=None if own.token_secret else secrets.token_hex(32),
-        grace=math.ceil(shutdown_timeout(options, variables)) + GRACE_MARGIN,
+        grace=math.ceil(shutdown_timeout(options.shutdown_timeout, variables)) + GRACE_MARGIN,
         health_port=options.health_port or manifests.HEALTH_PORT,
         runtime=own.runtime,
     )

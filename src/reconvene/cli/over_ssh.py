@@ -8,15 +8,16 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reconvene.agent.config import TOKEN_VARIABLE
-from reconvene.cli import etcd, grammar
-from reconvene.cli.command import working_folder
-from reconvene.cli.credentials import credentials
-from reconvene.cli.flags import FLAGS
-from reconvene.cli.rendezvous import timeouts
-from reconvene.cli.run import shutdown_timeout, signals_to_handle
+from reconvene.cli import grammar
+from reconvene.cli.flags import FLAGS, job_spec
+from reconvene.config import etcd
+from reconvene.config.command import working_folder
+from reconvene.config.credentials import credentials
+from reconvene.config.node import shutdown_timeout, signals_to_handle
+from reconvene.config.rendezvous import timeouts
 from reconvene.constants import DEFAULT_JOB_ID, MAX_NODES
 from reconvene.errors import UsageError
+from reconvene.spec import TOKEN_VARIABLE
 from reconvene.ssh import hosts
 from reconvene.ssh.driver import DriverPlan, drive
 from reconvene.ssh.merged_output import MergedOutput
@@ -44,7 +45,7 @@ def plan(argv: Sequence[str]) -> DriverPlan:
     low, high = options.nnodes or everyone
     if listed and len(listed) < low:
         raise UsageError(f"--nnodes asks for at least {low} hosts, but {len(listed)} are listed")
-    token = credentials(options, os.environ).token
+    token = credentials(job_spec(options, words), os.environ).token
     if options.host_discovery_script and high == 1:
         raise UsageError("--host-discovery-script needs room for more than one host in --nnodes")
     return DriverPlan(
@@ -65,7 +66,7 @@ def plan(argv: Sequence[str]) -> DriverPlan:
         ssh=ssh_command(options),
         start_timeout=options.start_timeout,
         join_timeout=timeouts(options.rdzv_conf, static=False).join,
-        grace=shutdown_timeout(options, os.environ),
+        grace=shutdown_timeout(options.shutdown_timeout, os.environ),
         signals=signals_to_handle(options.signals_to_handle, []),
         checkpoint_signal=options.checkpoint_signal,
     )

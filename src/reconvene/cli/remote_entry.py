@@ -6,11 +6,13 @@ import sys
 
 from msgspec.structs import replace
 
-from reconvene.agent.config import TOKEN_VARIABLE, Config
-from reconvene.cli import etcd, grammar
+from reconvene.cli import grammar
 from reconvene.cli.flags import FLAGS
 from reconvene.cli.run import configure
+from reconvene.config import etcd
+from reconvene.config.node import NodeConfig
 from reconvene.net.addresses import Endpoint
+from reconvene.spec import TOKEN_VARIABLE
 from reconvene.ssh import remote_main
 from reconvene.ssh.protocol import RemoteSpec
 
@@ -21,7 +23,7 @@ def main() -> None:
     sys.exit(remote_main.serve(_configure))
 
 
-def _configure(mission: RemoteSpec) -> Config:
+def _configure(mission: RemoteSpec) -> NodeConfig:
     variables = {**os.environ, TOKEN_VARIABLE: mission.token}
     if mission.horovod:
         variables = {name: value for name, value in variables.items() if not name.startswith("PET_")}
@@ -32,14 +34,17 @@ def _configure(mission: RemoteSpec) -> Config:
         # One command waits for all hosts, and takes the first agent's success for the job's.
         timeouts=replace(config.rendezvous.timeouts, **mission.timeouts, exit_barrier=None),
     )
-    config = dataclasses.replace(
-        config, rendezvous=meeting, host_order=mission.order, first_local_rank=mission.first_local_rank
+    spec = dataclasses.replace(
+        config.spec, host_order=mission.order, first_local_rank=mission.first_local_rank
     )
+    config = dataclasses.replace(config, rendezvous=meeting, spec=spec)
     if not mission.horovod:
         return config
-    logs = dataclasses.replace(config.logs, prefix_template=HOROVODS_PREFIX)
-    command = dataclasses.replace(config.command, is_literal=True)
-    return dataclasses.replace(config, command=command, logs=logs, horovod_host=mission.host)
+    command, spec = (
+        dataclasses.replace(config.command, is_literal=True),
+        dataclasses.replace(spec, horovod_host=mission.host),
+    )
+    return dataclasses.replace(config, command=command, spec=spec, prefix_template=HOROVODS_PREFIX)
 
 
 def _overrides(mission: RemoteSpec, variables: dict[str, str]) -> dict[str, object]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from reconvene.agent.config import Config
+from reconvene.config.node import NodeConfig
 from reconvene.errors import UsageError
 from reconvene.net.addresses import Endpoint
 from reconvene.schedulers import kubernetes, mpi, slurm
@@ -34,7 +34,7 @@ class SchedulerEnv:
     """The user has named the job and its place, so nodes may come that are no tasks of ours."""
     pod: kubernetes.Pod | None = None
 
-    def adapt(self, config: Config) -> Config:
+    def adapt(self, config: NodeConfig) -> NodeConfig:
         """What no flag can say."""
         meeting, task = config.rendezvous, self.task
         if self.pod and meeting.endpoint and meeting.hosts_endpoint is None:
@@ -46,15 +46,19 @@ class SchedulerEnv:
             return config
         if not task.has_own_devices:
             first, in_all = task.local_number * config.workers, task.local_count * config.workers
-            config = dataclasses.replace(config, first_local_rank=first, workers_on_host=in_all)
+            config = dataclasses.replace(
+                config, spec=dataclasses.replace(config.spec, first_local_rank=first, workers_on_host=in_all)
+            )
         is_whole = meeting.policy.min_nodes == meeting.policy.max_nodes == task.count
         is_closed = is_whole and not self.is_findable
         return dataclasses.replace(
             config,
-            rendezvous=dataclasses.replace(meeting, policy=replace(meeting.policy, irreplaceable=is_closed)),
-            host_order=task.number,
+            rendezvous=dataclasses.replace(
+                meeting, policy=replace(meeting.policy, has_fixed_nodes=is_closed)
+            ),
+            spec=dataclasses.replace(config.spec, host_order=task.number),
             # The output of all tasks goes to one place.
-            remarks=() if task.number else config.remarks + _about_spares(task, meeting.policy.max_nodes),
+            warnings=() if task.number else config.warnings + _about_spares(task, meeting.policy.max_nodes),
         )
 
     def variables(self, given: argparse.Namespace) -> dict[str, str]:

@@ -7,10 +7,10 @@ import os
 import sys
 
 from reconvene.agent.agent import Agent, AgentTask
-from reconvene.agent.config import Config
 from reconvene.agent.foreground import Hooks
-from reconvene.cli import grammar, values
 from reconvene.cli.scheduler_defaults import SchedulerEnv
+from reconvene.config import values
+from reconvene.config.node import NodeConfig
 from reconvene.errors import UsageError, signal_status
 from reconvene.membership.model import LoopStage
 from reconvene.net import http
@@ -20,12 +20,12 @@ HEALTH_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 
 
 def scheduler_hooks(
-    given: argparse.Namespace, around: SchedulerEnv, config: Config, cleanup: contextlib.ExitStack
+    given: argparse.Namespace, around: SchedulerEnv, config: NodeConfig, cleanup: contextlib.ExitStack
 ) -> Hooks:
     step, tasks = around.step, list[AgentTask]()
     if given.requeue and not step:
         raise UsageError("--requeue is for a command that srun has started")
-    if step and config.rendezvous.policy.irreplaceable and config.rendezvous.node_rank is None:
+    if step and config.rendezvous.policy.has_fixed_nodes and config.rendezvous.node_rank is None:
         tasks.append(functools.partial(slurm.report_lost_nodes, step))
     is_first_on_host = around.task is None or around.task.local_number == 0
     if is_first_on_host and (port := _health_port(given)):
@@ -42,12 +42,12 @@ def scheduler_hooks(
 
 def _health_port(given: argparse.Namespace) -> int | None:
     text = os.environ.get(HEALTH_VARIABLE)
-    return given.health_port or (grammar.checked(values.fixed_port, HEALTH_VARIABLE, text) if text else None)
+    return given.health_port or (values.checked(values.fixed_port, HEALTH_VARIABLE, text) if text else None)
 
 
-def _requeue(step: slurm.SlurmStep, agent: Agent, config: Config) -> str | None:
+def _requeue(step: slurm.SlurmStep, agent: Agent, config: NodeConfig) -> str | None:
     """What to tell the user. A job that saves nothing would be requeued without end."""
-    job_state, signum = agent.session.job_state, config.checkpoint_signal
+    job_state, signum = agent.session.job_state, config.spec.checkpoint_signal
     if not (signum and agent.outcome and agent.outcome.status == signal_status(signum)):
         return None
     if job_state and job_state.outcome and job_state.stage is LoopStage.SAVED:

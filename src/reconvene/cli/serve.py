@@ -6,8 +6,9 @@ import errno
 import sys
 from collections.abc import Sequence
 
-from reconvene.cli.grammar import Parser, checked
-from reconvene.cli.rendezvous import C10D_PORT
+from reconvene.cli.grammar import Parser
+from reconvene.config.rendezvous import C10D_PORT
+from reconvene.config.values import checked
 from reconvene.errors import UsageError
 from reconvene.net import addresses
 from reconvene.net.connections import allow_many_connections

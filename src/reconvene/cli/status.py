@@ -14,10 +14,11 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from reconvene import log
-from reconvene.cli import etcd, grammar, rendezvous
-from reconvene.cli.credentials import credentials
-from reconvene.cli.flags import FLAGS
+from reconvene.cli import grammar
+from reconvene.cli.flags import FLAGS, job_spec
 from reconvene.cli.grammar import Flag
+from reconvene.config import etcd, rendezvous
+from reconvene.config.credentials import credentials
 from reconvene.diagnosis import terminal
 from reconvene.diagnosis.snapshot import JobStatus
 from reconvene.errors import UsageError
@@ -155,7 +156,7 @@ async def _at_endpoint(meeting: Rendezvous, query: Query) -> Survey:
 
 
 def _meeting(options: argparse.Namespace) -> Rendezvous:
-    policy, secrets = JobPolicy(options.rdzv_id, 1, 1), credentials(options, os.environ)
+    policy, secrets = JobPolicy(options.rdzv_id, 1, 1), credentials(job_spec(options, ["status"]), os.environ)
     if options.rdzv_backend in etcd.BACKENDS:
         return Rendezvous(
             policy, etcd=etcd.etcd(options.rdzv_endpoint, options.rdzv_conf, os.environ), credentials=secrets

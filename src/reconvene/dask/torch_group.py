@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from distributed import Client
 
 from reconvene import log
-from reconvene.agent.config import TOKEN_VARIABLE
 from reconvene.dask import worker_agent
 from reconvene.dask.settings import CLOSE_DEADLINE
 from reconvene.dask.worker_agent import Charge, News
@@ -25,6 +24,8 @@ from reconvene.launching.options import GroupOptions
 from reconvene.launching.payload import InitOptions, Work
 from reconvene.launching.rank_protocol import now
 from reconvene.membership.model import Outcome
+from reconvene.reasons import Code
+from reconvene.spec import TOKEN_VARIABLE
 
 T = TypeVar("T")
 
@@ -106,7 +107,7 @@ class _Group:
         endpoint = self._client.run(worker_agent.open_station, self._job, workers=addresses)[addresses[0]]
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
         variables = {**threads, **(options.env or {}), TOKEN_VARIABLE: secrets.token_hex(32)}
-        policy = {"founding_workers": options.nproc, "charges_losses": True}
+        policy = {"start_slots": options.nproc, "node_loss_counts_as_restart": True}
         manner = InitOptions(options.init, options.backend)
         for order, address in enumerate(addresses):
             flags = [
@@ -189,7 +190,7 @@ class _Group:
                 time.sleep(LOOK_EVERY)
                 continue
             except Exception as error:
-                news = News(outcome=Outcome(1, f"{address} does not answer: {error!r}"))
+                news = News(outcome=Outcome(1, Code.TEXT(text=f"{address} does not answer: {error!r}")))
             self._inbox.put((address, news))
 
     def _on_each(self, function: Callable[..., object]) -> list[threading.Thread]:
@@ -207,10 +208,10 @@ class _Group:
 
 def _error_of(outcome: Outcome, exception: bytes | None, lost: str) -> BaseException:
     if outcome.status == USAGE and not outcome.cause:
-        return ValueError(outcome.reason)
+        return ValueError(str(outcome.reason))
     # That is how an agent is told that its Dask worker has gone.
     reason = (
-        outcome.reason.replace("stopped by SIGTERM to", "that stopped its agent on")
+        str(outcome.reason).replace("stopped by SIGTERM to", "that stopped its agent on")
         if lost
         else outcome.reason
     )

@@ -25,6 +25,7 @@ from reconvene.launching.rank_protocol import RankPhase, now
 from reconvene.membership.model import Outcome
 from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
+from reconvene.reasons import Code
 
 LOOK_EVERY = 0.02
 # How long a question waits for news.
@@ -139,7 +140,7 @@ class _Station(CallerConsole):
         except Exception as error:
             with self._lock:
                 self._news.outcome = Outcome(
-                    LAUNCHER_FAILED, f"{self._worker.address} cannot go on: {error!r}"
+                    LAUNCHER_FAILED, Code.TEXT(text=f"{self._worker.address} cannot go on: {error!r}")
                 )
         self._wait_while(lambda: True)
         del _stations[self._key]
@@ -184,7 +185,7 @@ class _Station(CallerConsole):
             self._news.is_through = bool(ranks) and all(through)
 
     def _sum_up(self, job: Job) -> None:
-        outcome = job.outcome or Outcome(USAGE, job.refusal)
+        outcome = job.outcome or Outcome(USAGE, Code.TEXT(text=job.refusal))
         with self._lock:
             for rank in job.ranks.values():
                 if rank.result and not outcome.status:

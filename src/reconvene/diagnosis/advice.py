@@ -49,7 +49,7 @@ def for_outcome(outcome: Outcome) -> str:
     if outcome.cause:
         return for_failure(outcome.cause)
     pattern, advice = _BY_STATUS.get(outcome.status, ("", ""))
-    return advice if re.search(pattern, outcome.reason) else ""
+    return advice if re.search(pattern, str(outcome.reason)) else ""
 
 
 def for_failure(cause: Failure) -> str:

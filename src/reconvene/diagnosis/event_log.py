@@ -1,5 +1,6 @@
 """Event logs as files: where they are, how they stay small, and reading one that a crash has cut."""
 
+import codecs
 import itertools
 import os
 import queue
@@ -13,7 +14,6 @@ from msgspec.structs import replace
 from reconvene import log
 from reconvene.diagnosis.events import VERSION, Alive, AnyEvent, Log, Saved
 from reconvene.errors import UsageError
-from reconvene.net.text import as_utf8
 
 MAX_SIZE = 8 * 1024 * 1024
 MAX_READ = 8 * MAX_SIZE
@@ -134,12 +134,12 @@ def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_READ:
         raise UsageError(f"{path} is over {MAX_READ // 2**20} MiB, which no event log is")
-    lines = [line for line in as_utf8(data).splitlines() if line.strip()]
+    lines = [line for line in data.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
     header, *events = [_event(line) for line in lines] or [None]
     if lines and (version := _version(lines[0])) > VERSION:
         raise UsageError(f"{path} has format {version}, and this reconvene reads up to {VERSION}")
     if not isinstance(header, Log):
-        raise UsageError(f"{path} is not an event log: its first line is no header")
+        raise UsageError(f"{path} is not an event log: its first line is no header in UTF-8")
     return header, [event for event in events if event], events.count(None)
 
 

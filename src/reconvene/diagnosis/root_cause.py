@@ -9,7 +9,7 @@ from reconvene.text import count, rank_list
 
 def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
     cause, remedy = outcome.cause, advice.for_outcome(outcome)
-    lines = [f"{name} FAILED: {outcome.reason}" if cause else outcome.reason]
+    lines = [f"{name} FAILED: {outcome.reason}" if cause else str(outcome.reason)]
     if cause:
         lines.append(textwrap.indent(cause.last_words, "  | ", lambda _: True))
         lines.append(textwrap.indent(cause.others, "  "))

@@ -55,7 +55,7 @@ def of_failure(
     cause = judged or min(ranks, key=lambda rank: (fates[rank], rank.raised.time if rank.raised else 0))
     headline = f"rank {cause.number} of {size} {_what(cause, fates[cause], struck)}"
     if outcome.cause:
-        headline += outcome.reason.removeprefix(outcome.cause.headline)
+        headline += "".join(map(str, outcome.reason.parts))
     detail = cause.raised.trace.rstrip() if cause.raised else stacks.read(cause.stack_file)
     aftermath = _aftermath({rank: fate for rank, fate in fates.items() if rank is not cause}, struck)
     error = GroupError("\n".join(filter(None, [headline, detail, aftermath and f"\n{aftermath}"])))

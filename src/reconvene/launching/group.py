@@ -126,7 +126,7 @@ class Group:
             return failure_report.of_timeout(self._overdue, self.ranks, self._striker.struck)
         if outcome.status == LAUNCHER_FAILED:
             self.failed_in = RankPhase.FORMING if self._began is None else None
-            return GroupError(outcome.reason)
+            return GroupError(str(outcome.reason))
         if self._is_troubled or outcome.status or any(map(self._has_failed, self.ranks)):
             error = failure_report.of_failure(self.ranks, outcome, self._striker.struck, self._options.nproc)
             if self._began is None and error.rank is not None:

@@ -25,6 +25,7 @@ from reconvene.launching.daemon_pool import CallerConsole, DaemonProcess
 from reconvene.launching.payload import Payload, Raised
 from reconvene.launching.rank_protocol import RankPhase
 from reconvene.membership.model import Outcome
+from reconvene.reasons import Code
 
 RANK_SCRIPT = os.path.join(os.path.dirname(__file__), "boot", "reconvene_rank.py")
 # Selectors refuse a longer wait.
@@ -174,7 +175,12 @@ class Job:
             message, descriptors = untyped.receive(self._resident.socket)
         except EOFError as error:
             log.swallowed(error)
-            message = {"ended": {"status": LAUNCHER_FAILED, "reason": "the agent's process has ended"}}
+            message = {
+                "ended": {
+                    "status": LAUNCHER_FAILED,
+                    "reason": msgspec.to_builtins(Code.TEXT(text="the agent's process has ended")),
+                }
+            }
         match message:
             case {"started": pid, "local_rank": local_rank, "variables": variables}:
                 self._admit(pid, local_rank, variables, socket.socket(fileno=descriptors[0]))

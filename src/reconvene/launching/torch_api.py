@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reconvene import log
-from reconvene.agent.config import NumaMode
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.ipc.commands import with_local_rank
 from reconvene.launching import daemon_pool
@@ -23,6 +22,7 @@ from reconvene.launching.errors import GroupError
 from reconvene.launching.job import RANK_SCRIPT, Job
 from reconvene.launching.payload import InitOptions, Payload, RankHooks, Work
 from reconvene.membership.model import Outcome
+from reconvene.spec import NumaMode
 
 _DEFAULT_EXIT_BARRIER = 300.0
 
@@ -242,7 +242,7 @@ def _torchs_error(name: str, job: Job, outcome: Outcome, caught: Sequence[signal
             NEVER_FORMED: rendezvous.RendezvousTimeoutError,
             NODE_LOST: rendezvous.RendezvousConnectionError,
         }
-        return kinds.get(outcome.status, GroupError)(outcome.reason)
+        return kinds.get(outcome.status, GroupError)(str(outcome.reason))
     is_here = cause.host == socket.gethostname()
     first = ProcessFailure(cause.local_rank, cause.pid, cause.exit_code, cause.error_file if is_here else "")
     if not first.error_file_data.get("message") or not os.path.isfile(first.error_file):

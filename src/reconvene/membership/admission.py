@@ -7,6 +7,7 @@ from reconvene.errors import NODE_LOST
 from reconvene.membership.directory import WARM_UP
 from reconvene.membership.model import JobPolicy, Node, Outcome, Timeouts
 from reconvene.membership.state import Roster
+from reconvene.reasons import Code
 
 MAJORITY_LAST_CALL = 5.0
 # Outlasts the 30 s for which DNS servers commonly remember that a name did not exist.
@@ -56,7 +57,7 @@ def is_rerun(present: Collection[Node], policy: JobPolicy, finished: Roster) -> 
 
 def superseded(veteran: Node, newcomer: Node) -> Outcome:
     reason = f"{veteran.name} was cut off from its job, and {newcomer.name} has come with another"
-    return Outcome(NODE_LOST, reason)
+    return Outcome(NODE_LOST, Code.TEXT(text=reason))
 
 
 def rank_clash(holder: Node, newcomer: Node) -> str:

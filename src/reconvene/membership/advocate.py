@@ -18,6 +18,7 @@ from reconvene.membership.knocker import RETRY, TAKEOVER, Listing
 from reconvene.membership.model import Outcome, Value
 from reconvene.membership.search import ANSWER_MARGIN, MAX_CALLS, Search
 from reconvene.membership.state import Roster
+from reconvene.reasons import Code
 
 # An answer that takes longer is an outage, until it comes.
 PATIENCE = 1.0
@@ -87,7 +88,11 @@ class Advocate:
         if isinstance(answer, arbiter.Unavailable):
             self._report_trouble(coordinator, answer.reason)
             is_final = answer.denied and not (ledger.run or self._context.former_run)
-            return Outcome(USAGE, f"cannot use {coordinator.arbiter_trouble}") if is_final else None
+            return (
+                Outcome(USAGE, Code.TEXT(text=f"cannot use {coordinator.arbiter_trouble}"))
+                if is_final
+                else None
+            )
         if stale:
             self._asked_at = NEVER
             return None
@@ -97,7 +102,9 @@ class Advocate:
         coordinator.has_mandate = holder is not None and holder.id == self._context.node.id
         if holder and not coordinator.has_mandate:
             if holder.confined and holder.host != self._context.node.host:
-                return Outcome(USAGE, admission.etcd_on_loopback(holder.host, self._context.node.host))
+                return Outcome(
+                    USAGE, Code.TEXT(text=admission.etcd_on_loopback(holder.host, self._context.node.host))
+                )
             search.call(holder.address, holder.port)
         return self._in_a_run(coordinator) if ledger.run else self._without_a_run(coordinator, search)
 
@@ -189,7 +196,7 @@ class Advocate:
         context, seats = self._context, coordinator.seats
         ending = f"ended with status {outcome.status}: {outcome.reason}" if outcome.status else "succeeded"
         if context.former_run:
-            elsewhere = Outcome(NODE_LOST, f"the job went on without this node, and {ending}")
+            elsewhere = Outcome(NODE_LOST, Code.TEXT(text=f"the job went on without this node, and {ending}"))
             return Late(outcome if run == context.former_run else elsewhere)
         coordinator.hint = f"etcd has on record that the last run with this id {ending}"
         present, policy = [seat.node for seat in seats.present.values()], context.ledger.policy
@@ -199,5 +206,5 @@ class Advocate:
         last_call = min(admission.last_call(0, policy, context.timeouts), context.timeouts.join)
         if coordinator.has_mandate and context.clock.reached(seats.last_arrival + last_call):
             reason = "the job had succeeded before this node came; to run it again, give another --rdzv-id"
-            return Outcome(NEVER_FORMED, reason)
+            return Outcome(NEVER_FORMED, Code.TEXT(text=reason))
         return None

@@ -112,7 +112,7 @@ class Ledger:
     def is_decisive(self, votes: Collection[str], silent: Collection[str]) -> bool:
         """With an arbiter, only enough to put the proposal to it."""
         absent = (node for node in self.voters if node not in votes and node not in self.dead)
-        if self.policy.arbitrated or self.is_quorum(votes):
+        if self.policy.uses_etcd or self.is_quorum(votes):
             return all(node in silent for node in absent)
         return next(absent, None) is None and self._clock.now < self.lease
 

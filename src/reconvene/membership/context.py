@@ -10,6 +10,7 @@ from reconvene.membership.clock import Clock
 from reconvene.membership.consensus import Ledger
 from reconvene.membership.messages import AnyMessage
 from reconvene.membership.model import JobPolicy, Node, Timeouts
+from reconvene.reasons import Code, Reason
 
 # Joins a node's member to its own coordinator.
 OWN_LINK = 0
@@ -53,8 +54,8 @@ class Context:
         if link != OWN_LINK:
             self.effects.append(e.Close(link))
 
-    def say(self, text: str) -> None:
-        self.effects.append(e.Say(text))
+    def say(self, text: str | Reason) -> None:
+        self.effects.append(e.Say(Code.TEXT(text=text) if isinstance(text, str) else text))
 
     def forget_run(self) -> None:
         """A node that forgets its votes must never cast one under its old name."""

@@ -88,7 +88,7 @@ class Coordinator:
         ledger.dead.update(id for seat in present.values() for id in seat.state.dead)
         self.missing = [e for id, e in ledger.voters.items() if id not in present and id not in ledger.dead]
         in_office = bool(ledger.run) and self.can_be_followed and ledger.is_decisive(present, ledger.voters)
-        if ledger.policy.arbitrated and not self.has_mandate:
+        if ledger.policy.uses_etcd and not self.has_mandate:
             in_office = in_office and ledger.is_everyone(present)
         if in_office or self.in_office:
             self.out_of_office_since = self._clock.awake
@@ -104,7 +104,7 @@ class Coordinator:
             job_state = self._deliberate()
         elif not ledger.run and self.may_found and not self.too_early:
             job_state = founding.found(self._context, self.seats, is_unfinished=self.is_unfinished)
-        if not ledger.policy.arbitrated:
+        if not ledger.policy.uses_etcd:
             return job_state
         self.motion = job_state
         can_do_without = self._round is not None and self._round.is_unanimous(ledger)
@@ -253,11 +253,9 @@ class Coordinator:
             if len(present) >= ledger.policy.max_nodes:
                 return "", True
             short = not ledger.policy.is_met_by([seat.node for seat in present.values()], founding=True)
-            text = (
-                waiting.headcount(context, self.seats) if short or not ledger.policy.founding_workers else ""
-            )
+            text = waiting.headcount(context, self.seats) if short or not ledger.policy.start_slots else ""
             return f"{text}; {self.hint}" if self.hint and (short or self.too_early) else text, not short
-        if not self.in_office and ledger.policy.arbitrated:
+        if not self.in_office and ledger.policy.uses_etcd:
             return self.obstacle, False
         if not self.in_office:
             silence = waiting.silence_of(self.missing) if self.missing else "the job's other nodes"

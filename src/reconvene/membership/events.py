@@ -22,6 +22,8 @@ from reconvene.membership.model import (
     WorkerSummary,
 )
 from reconvene.membership.stack_groups import StackGroup
+from reconvene.membership.state import JobState
+from reconvene.reasons import Reason
 
 
 class Tick(Value, frozen=True):
@@ -176,7 +178,7 @@ class Withdraw(Value, frozen=True):
 
 
 class Say(Value, frozen=True):
-    text: str
+    reason: Reason
 
 
 class Keep(enum.Enum):
@@ -203,10 +205,12 @@ class PrepareWorkers(Value, frozen=True):
     """In a recovery: start a worker in each empty slot, and have it assume this."""
     delay: float
     """The back-off before that."""
+    job_state: JobState
 
 
 class Start(Value, frozen=True):
     assignment: Assignment
+    job_state: JobState
 
 
 class Advance(Value, frozen=True):

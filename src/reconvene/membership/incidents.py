@@ -14,6 +14,7 @@ from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind
 from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat
 from reconvene.membership.state import JobState
+from reconvene.reasons import Code
 from reconvene.text import LISTED, count
 
 # How long a failure waits to turn out as the consequence of another.
@@ -81,7 +82,7 @@ def _charge(review: Review, cause: Failure, failed: list[Seat], fatal: bool) -> 
         )
     rolls = [seat.state.summary for seat in review.staying.values()]
     in_process = any(roll.holds_state for roll in rolls)
-    if policy.needs_survivor and (not in_process or job_state.quick_failures >= MAX_FRUITLESS):
+    if policy.fails_without_survivor and (not in_process or job_state.quick_failures >= MAX_FRUITLESS):
         final = True
     if not final:
         progressed = any(roll.progressed for roll in rolls)
@@ -98,7 +99,14 @@ def _charge(review: Review, cause: Failure, failed: list[Seat], fatal: bool) -> 
     own = [(rank, how) for seat in failed for rank, how in seat.state.coincident.items() if rank in others]
     size = sum(job_state.workers_of(entry.node) for entry in review.ledger.voters.values())
     return review.end(
-        Outcome(cause.status, cause.headline + note, cause, tuple(sorted(others)), dict(own[:LISTED]), size)
+        Outcome(
+            cause.status,
+            Code.WORKER_FAILED(Code.TEXT(text=note), failure=cause.headline),
+            cause,
+            tuple(sorted(others)),
+            dict(own[:LISTED]),
+            size,
+        )
     )
 
 

@@ -9,6 +9,7 @@ from reconvene.membership import messages as m
 from reconvene.membership.context import Context
 from reconvene.membership.model import Assignment, Failure, FailureKind, LoopStage, Outcome
 from reconvene.membership.state import JobState
+from reconvene.reasons import Code
 from reconvene.text import count
 
 MAX_FAILED_RANKS = 64
@@ -118,7 +119,9 @@ class LocalWorkers:
             self.state = replace(state, pause=job_state.pause, prepared=False)
             delay = max(0.0, job_state.resume - commit.age)
             self._context.effects.append(
-                e.PrepareWorkers(self._ticket, job_state.restarts, commit.node_rank == 0, assignment, delay)
+                e.PrepareWorkers(
+                    self._ticket, job_state.restarts, commit.node_rank == 0, assignment, delay, job_state
+                )
             )
         elif job_state.store and assignment and assignment.generation > state.generation:
             self._start(job_state, assignment)
@@ -134,7 +137,9 @@ class LocalWorkers:
         if limit is None or not has_succeeded or not self._context.clock.reached(self._exited_at + limit):
             return None
         name = self._context.node.name
-        return Outcome(0, f"{name} is done, and leaves after waiting {limit:g} s for the other nodes")
+        return Outcome(
+            0, Code.TEXT(text=f"{name} is done, and leaves after waiting {limit:g} s for the other nodes")
+        )
 
     def hear_of(self, straggler: str) -> None:
         if straggler and straggler != self.straggler:
@@ -168,10 +173,11 @@ class LocalWorkers:
         )
         if assignment.generation > 1 and job_state.policy.max_nodes > 1:
             size = f"{count(assignment.world_size, 'worker')} on {count(assignment.node_count, 'node')}"
-            self._context.say(f"going on with {size}; this is node {assignment.node_rank}")
+            going_on = Code.TEXT(text=f"going on with {size}")
+            self._context.say(Code.SEVERAL(going_on, Code.THIS_IS_NODE(node_rank=assignment.node_rank)))
         elif assignment.generation > 1 and job_state.policy.min_workers:
             self._context.say(f"going on with {count(assignment.world_size, 'worker')}")
-        self._context.effects.append(e.Start(assignment))
+        self._context.effects.append(e.Start(assignment, job_state))
         self._advance(job_state)
 
     def _post(self, announcement: str) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT
+from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID
 from reconvene.errors import HUNG, LAUNCHER_FAILED, signal_status
+from reconvene.reasons import Code, Reason
 from reconvene.text import signal_name
 
 STORE_RANK = -1
@@ -23,9 +24,9 @@ class Value(Struct, frozen=True):
 class JobPolicy(Value, frozen=True):
     """What a node believes the job to be. The founder's policy hold for the whole run."""
 
-    job_id: str
-    min_nodes: int
-    max_nodes: int
+    job_id: str = DEFAULT_JOB_ID
+    min_nodes: int = 1
+    max_nodes: int = 1
     max_restarts: int = 0
     fatal_exit_codes: frozenset[int] = frozenset()
     max_backoff: float = 30.0
@@ -33,19 +34,21 @@ class JobPolicy(Value, frozen=True):
     """Seconds without a word after which a node may be left out."""
     min_workers: int = 0
     """With this many ready, a recovery does not wait for the rest. 0 waits for all."""
-    least_workers: int = 0
+    min_slots: int = 0
     """The nodes must have this many together, however many nodes that takes."""
-    founding_workers: int = 0
+    start_slots: int = 0
     """The same, for the job to start at all."""
-    max_resets: int | None = None
+    max_reconfigurations: int | None = None
     """How often the job may go on after a failure, or with other nodes."""
-    needs_survivor: bool = False
+    fails_without_survivor: bool = False
     """The job fails where it would otherwise start all workers again."""
-    charges_losses: bool = False
+    node_loss_counts_as_restart: bool = False
     """Starting all workers again for a lost node counts as a restart."""
-    arbitrated: bool = False
+    ends_at_first_failure: bool = True
+    """If not, the other workers run on after one has failed, until all have exited or the job is stopped."""
+    uses_etcd: bool = False
     """JobStates are recorded at an arbiter, which takes the place of a majority."""
-    irreplaceable: bool = False
+    has_fixed_nodes: bool = False
     """No node will come in the place of one that has ended."""
     withdrawn: int = 0
     """Nodes that the scheduler has taken away while it lets the job run. They lower the minimum."""
@@ -53,7 +56,7 @@ class JobPolicy(Value, frozen=True):
     """The only ones that the job may have, if it has --world-sizes."""
 
     def is_met_by(self, nodes: Collection["Node"], *, founding: bool = False) -> bool:
-        needed = max(self.least_workers, self.founding_workers * founding)
+        needed = max(self.min_slots, self.start_slots * founding)
         has_workers = not needed or sum(node.workers for node in nodes) >= needed
         return (
             len(nodes) >= max(self.min_nodes - self.withdrawn, min(self.node_counts, default=1))
@@ -148,8 +151,6 @@ class Assignment(Value, frozen=True):
     """By local rank."""
     heals: bool
     """Its workers run already, and meet in the elastic function."""
-    peers_across: tuple[tuple[int, int], ...] = ()
-    """By local rank: how many earlier nodes have a worker of that local rank, and how many nodes in all."""
     host_rank: int = 0
     host_count: int = 1
     """As `node_rank` and `node_count`, with all nodes on one host taken as one."""
@@ -298,7 +299,7 @@ class Failure(Value, frozen=True):
 
 class Outcome(Value, frozen=True):
     status: int
-    reason: str = ""
+    reason: Reason = Reason(Code.SUCCEEDED)
     cause: Failure | None = None
     consequences: tuple[int, ...] = ()
     """The other ranks that had failed when the outcome was decided."""

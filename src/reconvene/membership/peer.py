@@ -21,6 +21,7 @@ from reconvene.membership.search import Call, Search
 from reconvene.membership.state import JobState
 from reconvene.membership.waiting import Wait
 from reconvene.membership.watches import Watches
+from reconvene.reasons import Code
 
 # After a coordinator has hung up without a word, so that two nodes cannot chase each other at full speed.
 REJOIN_PAUSE = 0.1
@@ -55,7 +56,7 @@ class Peer:
         self.done = False
         """It has nothing more to say to anyone."""
         self.role: Leading | Following
-        self._knocker = listing and (Advocate if policy.arbitrated else Knocker)(context, listing)
+        self._knocker = listing and (Advocate if policy.uses_etcd else Knocker)(context, listing)
         self.wait = Wait(context)
         self._watches = Watches(context)
         self._firewalled: set[str] = set()
@@ -187,7 +188,9 @@ class Peer:
             self._end()
         elif reason := self.wait.tick():
             self._end(
-                Outcome(NODE_LOST if self.veteran or self.member.has_run else NEVER_FORMED, reason),
+                Outcome(
+                    NODE_LOST if self.veteran or self.member.has_run else NEVER_FORMED, Code.TEXT(text=reason)
+                ),
                 for_all=True,
             )
         elif isinstance(role, Leading):
@@ -225,7 +228,7 @@ class Peer:
         Refused calls may be a firewall's doing, so they count only once a new node waits to start again.
         """
         ledger = self.context.ledger
-        if not ledger.run or ledger.policy.arbitrated or coordinator.in_office:
+        if not ledger.run or ledger.policy.uses_etcd or coordinator.in_office:
             return False
         seats = coordinator.seats.present.items()
         has_newcomer = any(id not in ledger.voters and not seat.join.veteran for id, seat in seats)
@@ -348,7 +351,7 @@ class Peer:
                 f"the coordinator at {call.address} port {call.port}: {event.why}"
             )
             if event.ending is e.Ending.REJECTED and not self.context.ledger.run:
-                self._end(Outcome(USAGE, f"{self.context.node.host} cannot join {where}"))
+                self._end(Outcome(USAGE, Code.TEXT(text=f"{self.context.node.host} cannot join {where}")))
 
     def _answer(self, link: int, caller: m.Hello) -> None:
         context, role, ledger = self.context, self.role, self.context.ledger
@@ -402,7 +405,7 @@ class Peer:
         leading = self.role if isinstance(self.role, Leading) else None
         clash = self._knocker.answered(answer, leading.coordinator if leading else None)
         if clash:
-            self._end(Outcome(USAGE, clash), for_all=True)
+            self._end(Outcome(USAGE, Code.TEXT(text=clash)), for_all=True)
         elif leading and isinstance(answer, directory.Elsewhere) and answer.address:
             leading.search.call(answer.address, answer.port)
 

@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from reconvene.errors import NODE_LOST
 from reconvene.membership import incidents, ranks, recovery
-from reconvene.membership.model import EXCUSED, FailureKind, Outcome
+from reconvene.membership.model import EXCUSED, STORE_RANK, FailureKind, Outcome
 from reconvene.membership.review import Review
 from reconvene.membership.seats import Seat
 from reconvene.membership.state import JobState
 from reconvene.membership.waiting import headcount, silence_of, unprepared
+from reconvene.reasons import Code
 from reconvene.text import short_list
 
 # How long a scheduler gets to notice a node's end, where no other can come in its place.
@@ -54,6 +55,9 @@ def _while_running(review: Review) -> JobState | None:
         # A node that has yet to start takes its ranks from the whole roster.
         return _wind_down(review) if all_started else None
     if failed := incidents.failed_among(review, known):
+        has_lost_store = any(STORE_RANK in seat.state.failed_ranks for seat in failed)
+        if busy and not (review.policy.ends_at_first_failure or has_lost_store or review.gone):
+            return None
         return incidents.after_failure(review, failed, all_exited=all_started and not busy)
     winding_down = job_state.winding_down or len(busy) < len(working)
     if review.gone and all_started and winding_down and not any(e.node.id in busy for e in review.gone):
@@ -109,13 +113,13 @@ def _instead_of_training_again(review: Review) -> JobState | None:
         return None
     has_failed = cause is not None and cause.kind is not FailureKind.NODE_LOST and cause.attempt != EXCUSED
     if has_failed or not any(roll.completed for roll in rolls):
-        return review.without_survivor() if review.policy.needs_survivor else None
-    if review.policy.needs_survivor:  # As in Horovod, the workers that are left are the job.
+        return review.without_survivor() if review.policy.fails_without_survivor else None
+    if review.policy.fails_without_survivor:  # As in Horovod, the workers that are left are the job.
         return review.end(Outcome(0))
     reason = (
         "a node was lost after training had finished, but before its workers had; the job is not run again"
     )
-    return review.end(Outcome(NODE_LOST, reason))
+    return review.end(Outcome(NODE_LOST, Code.TEXT(text=reason)))
 
 
 def _while_paused(review: Review) -> JobState | None:
@@ -130,7 +134,7 @@ def _while_paused(review: Review) -> JobState | None:
     short = not review.suffice(members)
     if review.goodbyes and (short or not job_state.recovering or not review.last_goodbye()):
         return review.regroup("")
-    if short and policy.irreplaceable:
+    if short and policy.has_fixed_nodes:
         return review.give_up(
             review.since, f"the scheduler to let the job shrink: {job_state.reason}", LAST_WORD
         )
@@ -158,8 +162,15 @@ def _while_paused(review: Review) -> JobState | None:
         return None
     lineup = zlib.crc32(repr((job_state.restarts, sorted(review.ledger.voters))).encode())
     resets = job_state.resets + bool(job_state.generation and lineup != job_state.lineup)
-    if policy.max_resets is not None and resets > policy.max_resets:
-        return review.end(Outcome(1, f"{job_state.reason}, which exceeds --reset-limit={policy.max_resets}"))
+    if policy.max_reconfigurations is not None and resets > policy.max_reconfigurations:
+        return review.end(
+            Outcome(
+                1,
+                Code.TEXT(
+                    text=f"{job_state.reason}, which exceeds --reset-limit={policy.max_reconfigurations}"
+                ),
+            )
+        )
     roster = review.ledger.roster
     keeps_roster = job_state.recovering or not roster.entries[0].slots
     return replace(

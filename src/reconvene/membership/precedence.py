@@ -21,7 +21,7 @@ def should_follow(context: Context, in_office: bool, hello: Hello) -> bool:
 
 def should_yield(context: Context, in_office: bool, hello: Hello) -> bool:
     """To another run, if it is of the same job and outranks ours. An arbiter's record says that better."""
-    if context.ledger.policy.arbitrated:
+    if context.ledger.policy.uses_etcd:
         return False
     if not hello.job_state or not hello.standing.outranks(context.ledger.standing(in_office)):
         return False

@@ -69,7 +69,6 @@ def assign(job_state: JobState, roster: Roster) -> dict[str, Assignment]:
     for entry, local_ranks in zip(entries, parts, strict=True):
         role_sizes[entry.node.role] += len(local_ranks)
     ranks_given: Counter[str] = Counter()
-    columns, columns_given = Counter(itertools.chain(*parts)), Counter[int]()
     hosts = {host: rank for rank, host in enumerate(dict.fromkeys(entry.node.host for entry in entries))}
     assignments = {}
     for entry, local_ranks in zip(entries, parts, strict=True):
@@ -91,11 +90,9 @@ def assign(job_state: JobState, roster: Roster) -> dict[str, Assignment]:
             local_ranks=local_ranks,
             slots=slots[node.id],
             heals=job_state.recovering,
-            peers_across=tuple((columns_given[each], columns[each]) for each in range(node.workers)),
             host_rank=hosts[node.host],
             host_count=len(hosts),
         )
-        columns_given.update(local_ranks)
         ranks_given[node.role] += len(local_ranks)
     return assignments
 

@@ -47,7 +47,7 @@ def steer(review: Review, working: list[Seat], joiners: str) -> JobState | None:
 
 def _awaits_new_node(review: Review, partial: list[Seat]) -> bool:
     """Tells whether to wait for an added host, so that it costs a Horovod script one reset and not two."""
-    if not review.policy.needs_survivor or review.job_state.cause:
+    if not review.policy.fails_without_survivor or review.job_state.cause:
         return False
     is_new = any(not seat.state.generation for seat in partial)
     return is_new and not review.context.clock.reached(review.since + LOADING_PATIENCE)

@@ -13,6 +13,7 @@ from reconvene.membership.seats import Seat, Seats
 from reconvene.membership.stack_request import StackRequest
 from reconvene.membership.state import Entry, JobState
 from reconvene.membership.waiting import gave_up
+from reconvene.reasons import Code
 from reconvene.text import short_list
 
 LOADING_PATIENCE = 60.0
@@ -72,7 +73,7 @@ class Review:
     def losses(self) -> str:
         def describe(entry: Entry) -> str:
             if (seat := self.seats.present.get(entry.node.id)) and seat.state.leaving:
-                return seat.state.leaving.reason
+                return str(seat.state.leaving.reason)
             why = (
                 f"silent for {self.policy.heartbeat_timeout:g} s"
                 if entry.node.id in self.silent
@@ -103,7 +104,9 @@ class Review:
 
     def without_survivor(self) -> JobState:
         """Ends a job that must not start all its workers again."""
-        return self.end(Outcome(1, "; ".join(filter(None, [self.job_state.reason, "no worker is left"]))))
+        return self.end(
+            Outcome(1, Code.TEXT(text="; ".join(filter(None, [self.job_state.reason, "no worker is left"]))))
+        )
 
     def end(self, outcome: Outcome) -> JobState:
         return replace(self.job_state, outcome=outcome)
@@ -113,7 +116,7 @@ class Review:
         if not self.context.clock.reached(since + patience):
             return None
         status = NODE_LOST if self.job_state.generation else NEVER_FORMED
-        return self.end(Outcome(status, gave_up(patience, waiting_for)))
+        return self.end(Outcome(status, Code.TEXT(text=gave_up(patience, waiting_for))))
 
     def regroup(self, reason: str, charged: JobState | None = None) -> JobState:
         """A pause, or the end if that is what a goodbye leads to."""
@@ -136,12 +139,16 @@ class Review:
         if short and (outcome := next((each for each in leaving if each and each.status), None)):
             return self.end(outcome)
         has_run = self.job_state.store or self.job_state.recovering
-        if self.policy.charges_losses and self.gone and has_run and not recovering:
+        if self.policy.node_loss_counts_as_restart and self.gone and has_run and not recovering:
             if job_state.restarts >= self.policy.max_restarts:
-                return self.end(Outcome(NODE_LOST, f"{reason}, and no restart is left"))
+                return self.end(Outcome(NODE_LOST, Code.TEXT(text=f"{reason}, and no restart is left")))
             job_state = replace(job_state, restarts=job_state.restarts + 1)
         # Workers whose elastic function has returned hold no state, but may be about to succeed.
-        if self.policy.needs_survivor and self.job_state.recovering and not (recovering or self.has_returned):
+        if (
+            self.policy.fails_without_survivor
+            and self.job_state.recovering
+            and not (recovering or self.has_returned)
+        ):
             return self.without_survivor()
 
         benched = {entry.node.host for entry in ledger.roster.entries} - {seat.node.host for seat in members}

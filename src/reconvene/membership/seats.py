@@ -9,6 +9,7 @@ from reconvene.membership import messages as m
 from reconvene.membership.consensus import NEVER
 from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.model import Node, Outcome
+from reconvene.reasons import Code
 
 # After a takeover, the spares come about as fast as the members.
 SPARES_PATIENCE = 0.25
@@ -146,7 +147,7 @@ class Seats:
                     reason = (
                         f"{holder.node.name} has replaced {join.node.name} as --node-rank={join.node.rank}"
                     )
-                    self._dismiss(link, Outcome(NODE_LOST, reason))
+                    self._dismiss(link, Outcome(NODE_LOST, Code.TEXT(text=reason)))
                 else:
                     self._refuse(link, join.node, admission.rank_clash(holder.node, join.node))
 
@@ -160,10 +161,10 @@ class Seats:
 
     def _refuse(self, link: int, node: Node, reason: str) -> None:
         context = self._context
-        self._dismiss(link, Outcome(USAGE, reason))
+        self._dismiss(link, Outcome(USAGE, Code.TEXT(text=reason)))
         if not context.ledger.run and any(
             seat.node.command == node.command for seat in self.present.values()
         ):
-            self._stop(Outcome(USAGE, reason))
+            self._stop(Outcome(USAGE, Code.TEXT(text=reason)))
         else:
             context.say(f"turned a node away: {reason}")

@@ -10,6 +10,7 @@ The nodes on a job state's roster are the ones who vote on the next.
 """
 
 import zlib
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -97,6 +98,11 @@ class JobState(Value, frozen=True):
     def workers_of(self, node: Node) -> int:
         """Those that take part."""
         return len(self.shares.get(node.id, range(node.workers)))
+
+    def local_ranks_by_node(self) -> list[Sequence[int]]:
+        """Returns the local ranks of each node that take part, or that will once the pause is over."""
+        shares = self.shares if self.store else {}
+        return [shares.get(each.node.id, range(each.node.workers)) for each in self.unpack_roster().by_rank()]
 
     def unpack_roster(self) -> Roster:
         return _ROSTER.decode(zlib.decompressobj().decompress(self.roster, MAX_ROSTER))

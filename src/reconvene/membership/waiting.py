@@ -18,7 +18,7 @@ SLOW_PREPARATION = 10.0
 def headcount(context: Context, seats: Seats) -> str:
     nodes, policy = [seat.node for seat in seats.present.values()], context.ledger.policy
     text = f"more nodes: {len(nodes)} of {policy.nnodes} nodes here ({short_list([node.host for node in nodes])})"
-    if needed := policy.least_workers if context.ledger.job_state else policy.founding_workers:
+    if needed := policy.min_slots if context.ledger.job_state else policy.start_slots:
         slots = sum(node.workers for node in nodes)
         text = f"more hosts: {slots} of {needed} slots here ({short_list([node.host for node in nodes])})"
     if context.node.rank is not None:

@@ -22,6 +22,7 @@ from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
 from reconvene.net.channel import Channel
 from reconvene.net.connections import serve
+from reconvene.reasons import Code, Reason
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.endpoint import EndpointClient
 from reconvene.rendezvous.links import Links
@@ -38,7 +39,7 @@ _now = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", tim
 
 
 class Session:
-    def __init__(self, config: Rendezvous, node: Node, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Rendezvous, node: Node, say: Callable[[Reason], None]) -> None:
         self.orders: asyncio.Queue[e.Order] = asyncio.Queue()
         self._config = config
         self._say = say
@@ -155,7 +156,9 @@ class Session:
             record = Record(job_state, self._peer.context.ledger.age)
             if trouble := await arbiter.record_outcome(record):
                 self._say(
-                    f"etcd has no record of this job's end ({trouble}), so a latecomer may run it again"
+                    Code.TEXT(
+                        text=f"etcd has no record of this job's end ({trouble}), so a latecomer may run it again"
+                    )
                 )
 
     async def _petition(self, swap: Swap) -> None:
@@ -208,8 +211,8 @@ class Session:
             case e.Withdraw():
                 assert endpoint
                 endpoint.withdraw()
-            case e.Say(text):
-                self._say(text)
+            case e.Say(reason):
+                self._say(reason)
             case _:
                 if isinstance(effect, e.Start) and endpoint and self._config.node_rank is not None:
                     endpoint.store = Endpoint(effect.assignment.store_address, effect.assignment.store.port)
@@ -225,4 +228,4 @@ class Session:
         """Strangers can cause these, so each is said once, and only so many."""
         if text not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(text)
-            self._say(text)
+            self._say(Code.TEXT(text=text))

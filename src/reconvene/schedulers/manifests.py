@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from reconvene.agent.config import TOKEN_VARIABLE
 from reconvene.errors import LAUNCHER_FAILED, NEVER_FORMED, NODE_LOST
+from reconvene.spec import TOKEN_VARIABLE
 
 Object = dict[str, Any]
 

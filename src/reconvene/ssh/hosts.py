@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from reconvene.constants import MAX_WORKERS
 from reconvene.errors import UsageError
 from reconvene.net import addresses
-from reconvene.net.text import as_utf8
 
 MAX_TEXT = 1024 * 1024
 
@@ -39,7 +38,7 @@ def of_lines(data: bytes, source: str, *, add_up: bool) -> Hosts:
     """With `add_up`, a host that is listed again gets more slots, as in a scheduler's node file."""
     if len(data) > MAX_TEXT:
         raise UsageError(f"{source} is longer than {MAX_TEXT} bytes")
-    text = as_utf8(data).decode(errors="replace")
+    text = data.decode("utf-8-sig", errors="replace")
     lines = (line.partition("#")[0].strip() for line in re.split(r"\r\n|\r|\n", text))
     numbered = ((f"{source} line {number}", line) for number, line in enumerate(lines, 1) if line)
     return _gather(numbered, add_up=add_up)
@@ -54,6 +53,8 @@ def _gather(entries: Iterable[tuple[str, str]], *, add_up: bool) -> Hosts:
     found: Hosts = {}
     for where, text in entries:
         try:
+            if "\N{REPLACEMENT CHARACTER}" in text:
+                raise ValueError("it is not UTF-8")
             name, slots = _parse(text)
             if add_up and name in found:
                 earlier = found[name]

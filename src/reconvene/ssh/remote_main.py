@@ -19,10 +19,10 @@ import psutil
 from reconvene import log
 from reconvene.agent import foreground
 from reconvene.agent.agent import Agent
-from reconvene.agent.config import Config
 from reconvene.agent.environment import NCCL_INTERFACE, names_nccl_interface
 from reconvene.agent.output import Output
 from reconvene.agent.worker import Worker
+from reconvene.config.node import NodeConfig
 from reconvene.constants import HEARTBEAT
 from reconvene.errors import LAUNCHER_FAILED, USAGE, LauncherError, UsageError
 from reconvene.ipc.commands import MAILBOX_VARIABLE
@@ -52,7 +52,7 @@ class RelayedOutput(Output):
         self._write_line(self._mark + json.dumps({"say": text}))
 
 
-def serve(configure: Callable[[RemoteSpec], Config]) -> int:
+def serve(configure: Callable[[RemoteSpec], NodeConfig]) -> int:
     orders = _messages(os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -1,44 +1,35 @@
 """The script or program to run, checked before anything starts."""
 
-import argparse
+import dataclasses
 import importlib.util
 import os
-import re
 import shutil
 import sys
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
 
 from reconvene import log
-from reconvene.agent.config import Command, Form
 from reconvene.errors import UsageError
+from reconvene.spec import Command, CommandKind
 
 
-def command(words: list[str], options: argparse.Namespace, variables: Mapping[str, str]) -> Command:
-    if not words:
-        raise UsageError("no script given; usage: reconvene run [flags] SCRIPT [arguments]")
-    target, *arguments = words
-    if re.search(r"(?:^|,)password=", target) and not os.path.exists(target):
-        raise UsageError("a setting stands in the script's place; --rdzv-conf takes commas, and no spaces")
+def checked_command(command: Command, variables: Mapping[str, str]) -> Command:
+    """Returns the command with this host's interpreter. Raises UsageError if it cannot run here."""
     working_folder()
-    python = variables.get("PYTHON_EXEC") or sys.executable
-    if options.run_path:
-        form, python = Form.RUN_PATH, sys.executable
-    elif options.no_python and options.module:
-        raise UsageError("--module runs Python, so it cannot go with --no-python")
-    else:
-        form = Form.PROGRAM if options.no_python else Form.MODULE if options.module else Form.SCRIPT
-
-    if form is Form.PROGRAM:
+    target, kind = command.target, command.kind
+    python = (
+        sys.executable if kind is CommandKind.RUN_PATH else variables.get("PYTHON_EXEC") or sys.executable
+    )
+    if kind is CommandKind.PROGRAM:
         _check_program(target, "--no-python")
     else:
         _check_program(python, "PYTHON_EXEC")
-    if form in (Form.SCRIPT, Form.RUN_PATH):
+    if kind in (CommandKind.SCRIPT, CommandKind.RUN_PATH):
         _check_script(target)
-    elif form is Form.MODULE and python == sys.executable and not _module_exists(target):
+    elif kind is CommandKind.MODULE and python == sys.executable and not _module_exists(target):
         hint = "; -m takes a module's name, not a file's" if target.endswith(".py") else ""
         raise UsageError(f"no module named {target!r} to run{hint}")
-    return Command(target, tuple(arguments), form, python)
+    return dataclasses.replace(command, python=python)
 
 
 def working_folder() -> str:

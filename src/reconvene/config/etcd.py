@@ -5,14 +5,14 @@ import ssl
 from collections.abc import Mapping
 from importlib.util import find_spec
 
-from reconvene.agent.config import ETCD_PASSWORD_VARIABLE
-from reconvene.cli import values
-from reconvene.cli.credentials import read_secret, tls_files
-from reconvene.cli.grammar import checked
+from reconvene.config import values
+from reconvene.config.credentials import read_secret, tls_files
+from reconvene.config.values import checked
 from reconvene.errors import UsageError
 from reconvene.net.addresses import Endpoint, parse_endpoint
 from reconvene.net.handshake import refuse_passphrase
 from reconvene.rendezvous.config import Etcd
+from reconvene.spec import ETCD_PASSWORD_VARIABLE
 
 BACKENDS = ("etcd", "etcd-v2")
 PORT = 2379

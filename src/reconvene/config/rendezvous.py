@@ -1,20 +1,22 @@
 """The rendezvous flags, in their static, c10d, etcd and standalone forms."""
 
-import argparse
 import functools
 import uuid
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from reconvene.cli import etcd, values
-from reconvene.cli.credentials import credentials
-from reconvene.cli.grammar import checked
+from msgspec.structs import replace
+
+from reconvene.config import etcd, values
+from reconvene.config.credentials import credentials
+from reconvene.config.values import checked
 from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID, HEARTBEAT
 from reconvene.errors import UsageError
 from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.net.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
 from reconvene.net.handshake import Credentials
 from reconvene.rendezvous.config import Rendezvous
+from reconvene.spec import JobSpec
 from reconvene.text import count
 
 T = TypeVar("T")
@@ -36,65 +38,69 @@ IDLE_KEYS = ("heartbeat_timeout", "read_timeout", "cas_backoff_max_seconds")
 
 
 def rendezvous(
-    options: argparse.Namespace, variables: Mapping[str, str], remarks: list[str]
+    spec: JobSpec, variables: Mapping[str, str], warnings: list[str]
 ) -> tuple[Rendezvous, Endpoint | None]:
     """How to meet, and for a static one-node job where the user expects the store."""
-    conf: dict[str, str] = options.rdzv_conf
-    low, high = options.nnodes
-    static = options.rdzv_backend == "static" and not options.standalone
-    times, secrets = timeouts(conf, static), credentials(options, variables)
-    policy = functools.partial(
-        JobPolicy,
-        max_restarts=options.max_restarts,
-        fatal_exit_codes=options.fatal_exit_codes,
-        max_backoff=options.max_backoff,
-        min_workers=options.min_workers,
-        heartbeat_timeout=_silence(conf),
-    )
-    on_etcd = options.rdzv_backend in etcd.BACKENDS
+    conf = spec.rdzv_conf
+    low, high = spec.policy.min_nodes, spec.policy.max_nodes
+    static = spec.rdzv_backend == "static" and not spec.standalone
+    times, secrets = timeouts(conf, static), credentials(spec, variables)
+    heartbeat_timeout = _silence(conf)
+
+    def policy(job_id: str, min_nodes: int, max_nodes: int, *, uses_etcd: bool = False) -> JobPolicy:
+        return replace(
+            spec.policy,
+            job_id=job_id,
+            min_nodes=min_nodes,
+            max_nodes=max_nodes,
+            uses_etcd=uses_etcd,
+            heartbeat_timeout=heartbeat_timeout,
+        )
+
+    on_etcd = spec.rdzv_backend in etcd.BACKENDS
     if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS + etcd.KEYS * on_etcd]:
         # A comma in a password makes the rest of it look like a key.
         named = count(len(unknown), "unknown key") if "password" in conf else ", ".join(unknown)
-        remarks.append(f"--rdzv-conf: ignoring {named}")
-    if options.node_rank and not static:
-        remarks.append("--node-rank is ignored: only --rdzv-backend=static takes it")
-    if static and options.node_rank >= high:
-        raise UsageError(f"--node-rank={options.node_rank} must be less than --nnodes={high}")
+        warnings.append(f"--rdzv-conf: ignoring {named}")
+    if spec.node_rank and not static:
+        warnings.append("--node-rank is ignored: only --rdzv-backend=static takes it")
+    if static and spec.node_rank >= high:
+        raise UsageError(f"--node-rank={spec.node_rank} must be less than --nnodes={high}")
 
-    implicitly_alone = static and high == 1 and not options.rdzv_endpoint and options.master_port is None
-    if options.standalone and low > 1:
+    implicitly_alone = static and high == 1 and not spec.rdzv_endpoint and spec.master_port is None
+    if spec.standalone and low > 1:
         raise UsageError(f"--standalone means one node, but --nnodes asks for at least {low}")
-    if options.standalone or implicitly_alone:
+    if spec.standalone or implicitly_alone:
         return Rendezvous(policy(str(uuid.uuid4()), 1, 1), timeouts=times), None
 
-    job_id = options.rdzv_id or DEFAULT_JOB_ID
+    job_id = spec.policy.job_id or DEFAULT_JOB_ID
     if on_etcd and high > 1:
-        remarks += _about_secrets(secrets)
-        arbiter = etcd.etcd(options.rdzv_endpoint, conf, variables)
-        _refuse_link_local(*(member.host for member in arbiter.members), options.local_addr)
+        warnings += _about_secrets(secrets)
+        arbiter = etcd.etcd(spec.rdzv_endpoint, conf, variables)
+        _refuse_link_local(*(member.host for member in arbiter.members), spec.local_addr)
         return Rendezvous(
-            policy=policy(job_id, low, high, arbitrated=True),
+            policy=policy(job_id, low, high, uses_etcd=True),
             etcd=arbiter,
-            local_address=options.local_addr,
+            local_address=spec.local_addr,
             timeouts=times,
             credentials=secrets,
         ), None
-    endpoint = _static_endpoint(options) if static else _dynamic_endpoint(options, alone=high == 1)
+    endpoint = _static_endpoint(spec) if static else _dynamic_endpoint(spec, alone=high == 1)
     if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
         return Rendezvous(policy(job_id, 1, 1), timeouts=times), endpoint if static else None
     if endpoint.port == 0:
         raise UsageError(f"the other nodes cannot find the endpoint {endpoint}; give it a port")
-    local_address = None if is_loopback(endpoint.host) else options.local_addr
+    local_address = None if is_loopback(endpoint.host) else spec.local_addr
     _refuse_link_local(endpoint.host, local_address)
     if static and low < high:
-        remarks.append(
+        warnings.append(
             f"the static form waits for all {high} nodes; --rdzv-backend=c10d can start with {low}"
         )
-    remarks += _about_secrets(secrets)
+    warnings += _about_secrets(secrets)
     return Rendezvous(
         policy=policy(job_id, high if static else low, high),
         endpoint=endpoint,
-        node_rank=options.node_rank if static else None,
+        node_rank=spec.node_rank if static else None,
         local_address=local_address,
         hosts_endpoint=_key(conf, "is_host", values.boolean),
         timeouts=times,
@@ -125,19 +131,19 @@ def _about_secrets(secrets: Credentials) -> list[str]:
     return [] if secrets.token or secrets.tls else [warning]
 
 
-def _static_endpoint(options: argparse.Namespace) -> Endpoint:
-    if options.rdzv_endpoint:
-        return parsed_endpoint(options.rdzv_endpoint, None)
-    return Endpoint(options.master_addr, STATIC_PORT if options.master_port is None else options.master_port)
+def _static_endpoint(spec: JobSpec) -> Endpoint:
+    if spec.rdzv_endpoint:
+        return parsed_endpoint(spec.rdzv_endpoint, None)
+    return Endpoint(spec.master_addr, STATIC_PORT if spec.master_port is None else spec.master_port)
 
 
-def _dynamic_endpoint(options: argparse.Namespace, *, alone: bool) -> Endpoint | None:
-    backend = options.rdzv_backend
+def _dynamic_endpoint(spec: JobSpec, *, alone: bool) -> Endpoint | None:
+    backend = spec.rdzv_backend
     if backend not in ("c10d", *etcd.BACKENDS):
         raise UsageError(f"--rdzv-backend={backend!r}: expected static, c10d, etcd or etcd-v2")
-    in_a_file = _key(options.rdzv_conf, "store_type", values.one_of("tcp", "file")) == "file"
+    in_a_file = _key(spec.rdzv_conf, "store_type", values.one_of("tcp", "file")) == "file"
     if backend == "c10d" and not in_a_file:
-        return parsed_endpoint(options.rdzv_endpoint, C10D_PORT)
+        return parsed_endpoint(spec.rdzv_endpoint, C10D_PORT)
     if alone:
         return None
     raise UsageError("--rdzv-conf store_type=file is not supported; give one node's address as the endpoint")

@@ -4,13 +4,27 @@ import math
 import re
 import signal
 from collections.abc import Callable
+from typing import TypeVar
 
 from reconvene import log
-from reconvene.agent.config import Streams
 from reconvene.constants import LOOPBACK, MAX_NODES
+from reconvene.errors import UsageError
 from reconvene.net.addresses import Endpoint, parse_endpoint, parse_port
+from reconvene.spec import Streams
+
+T = TypeVar("T")
 
 MAX_NAME = 512
+# Among other settings, or before the host in a URL.
+_MAY_HOLD_PASSWORD = re.compile(r"password|:.*@", re.IGNORECASE | re.DOTALL)
+
+
+def checked(parse: Callable[[str], T], source: str, text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        value = "" if _MAY_HOLD_PASSWORD.search(text) else f"={text[:200]!r}"
+        raise UsageError(f"{source}{value}: {error}") from None
 
 
 def boolean(text: str) -> bool:
@@ -65,8 +79,8 @@ def place_to_listen(text: str) -> Endpoint:
     return Endpoint(LOOPBACK, parse_port(text)) if text.strip().isdigit() else parse_endpoint(text, 0)
 
 
-def module_names(text: str) -> list[str]:
-    names = [part.strip() for part in text.split(",")]
+def module_names(text: str) -> tuple[str, ...]:
+    names = tuple(part.strip() for part in text.split(","))
     if not all(part.isidentifier() for module in names for part in module.split(".")):
         raise ValueError("expected a module's name, such as torch.nn")
     return names

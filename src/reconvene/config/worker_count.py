@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from reconvene import log
-from reconvene.agent import cgroups
-from reconvene.cli import values
+from reconvene._compat import cgroups
+from reconvene.config import values
 from reconvene.constants import MAX_WORKERS
 
 PROBE_DEADLINE = 300.0

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from reconvene.cli.worker_count import usable_cpus
+from reconvene.config.worker_count import usable_cpus
 from tests.support import SCRIPTS, need
 
 
@@ -75,7 +75,7 @@ def test_devices_are_counted_by_torch_in_a_child(launch, write):
         "fake/torch.py",
         "class cuda: is_available, device_count = lambda: True, lambda: 3\naccelerator = cuda",
     )
-    code = "from reconvene.cli.worker_count import *\n"
+    code = "from reconvene.config.worker_count import *\n"
     code += "print(*map(worker_count, ['gpu', 'auto']), 'torch' in sys.modules)"
     job = launch(code, launcher=(sys.executable, "-c"), env={"PYTHONPATH": "fake"})
     assert job.ends_with(0).out == "3 3 False\n"

@@ -1,25 +1,24 @@
 """The token and the TLS files."""
 
-import argparse
+import codecs
 import contextlib
 import os
 import ssl
 from collections.abc import Iterator, Mapping
 
-from reconvene.agent.config import TOKEN_VARIABLE
 from reconvene.errors import UsageError
 from reconvene.net.handshake import Credentials, Tls, load_tls
-from reconvene.net.text import as_utf8
+from reconvene.spec import TOKEN_VARIABLE, JobSpec
 
 MAX_SECRET = 4096
 
 
-def credentials(options: argparse.Namespace, variables: Mapping[str, str]) -> Credentials:
-    if options.token_file:
-        token = read_secret("--token-file", options.token_file)
+def credentials(spec: JobSpec, variables: Mapping[str, str]) -> Credentials:
+    if spec.token_file:
+        token = read_secret("--token-file", spec.token_file)
     else:
         token = os.fsencode(variables.get(TOKEN_VARIABLE, "")).strip()
-    return Credentials(token, _tls(options.tls_cert, options.tls_key, options.tls_ca))
+    return Credentials(token, _tls(spec.tls_cert, spec.tls_key, spec.tls_ca))
 
 
 def read_secret(source: str, path: str) -> bytes:
@@ -31,7 +30,10 @@ def read_secret(source: str, path: str) -> bytes:
         raise UsageError(f"cannot read {source} {path}: {error.strerror}") from None
     if len(data) > MAX_SECRET:
         raise UsageError(f"{source} {path} is longer than {MAX_SECRET} bytes")
-    if secret := as_utf8(data).strip():
+    # A token may be any bytes, so it is not decoded. But nodes would disagree on one that a shell has widened.
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{source} {path} is UTF-16; save it as UTF-8")
+    if secret := data.removeprefix(codecs.BOM_UTF8).strip():
         return secret
     raise UsageError(f"{source} {path} is empty")
 
