@@ -28,9 +28,21 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """A shell's `&` ignores SIGINT, and every process that a test interrupts would inherit that."""
-    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    """Keeps the tests' processes from inheriting what `nohup` or a shell's `&` has done to our signals.
+
+    A program inherits a signal that is ignored or blocked, but not a handler, which does the same for us.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for signum in (
+        signal.SIGHUP,
+        signal.SIGINT,
+        signal.SIGQUIT,
+        signal.SIGTERM,
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+    ):
+        if signal.getsignal(signum) is signal.SIG_IGN:
+            signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):

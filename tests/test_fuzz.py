@@ -176,7 +176,7 @@ def test_node_lists(mutants, expand, sample):
 def test_event_logs(mutants, tmp_path):
     def read(data):
         path.write_bytes(data)
-        told = timeline.build(*event_log.read(path)[:2])
+        told = timeline.build_timeline(*event_log.read(path)[:2])
         assert told.goodput is None or 0 <= told.goodput <= 1
         assert page(told).count(b"</script>") == 2
 

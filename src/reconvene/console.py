@@ -1,4 +1,4 @@
-"""A process's own standard streams."""
+"""Writes to this process's own standard streams."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ def say(text: str) -> None:
 
 
 def flush() -> None:
+    """Flushes Python's standard streams, whatever the script has done to them."""
     for stream in (sys.stdout, sys.stderr):
         with log.suppress(AttributeError, OSError, ValueError):
             stream.flush()

@@ -23,7 +23,7 @@ def get_logger(name: str) -> logging.Logger:
 
 
 def configure() -> None:
-    """Applies `LOGLEVEL`. Importing this module does that, and a process whose variables change does it again."""
+    """Applies `LOGLEVEL`, which importing this module has done once."""
     name = os.environ.get(LEVEL_VARIABLE, "").strip().upper()
     level = min(logging.getLevelNamesMapping().get(name, logging.WARNING), logging.WARNING)
     # Not the root logger's level or handlers, which belong to the script.

@@ -52,7 +52,8 @@ def test_each_node_has_the_whole_story_also_after_its_coordinator_is_killed(flee
     fleet.settles_as("BC")
     fleet.finish()
     told = {
-        each.header.host: each for each in (timeline.build(*event_log.read(p)[:2]) for p in shelved(tmp_path))
+        each.header.host: each
+        for each in (timeline.build_timeline(*event_log.read(p)[:2]) for p in shelved(tmp_path))
     }
     assert told["A"].end is None
     for name in "BC":
@@ -71,13 +72,13 @@ def test_the_time_that_a_hang_took_counts_as_lost(launch, write, tmp_path):
     job.wait_for('"steps"', 4)
     job.signal(signal.SIGTERM)
     job.ends_with(143)
-    told = timeline.build(*event_log.read(*shelved(tmp_path))[:2])
+    told = timeline.build_timeline(*event_log.read(*shelved(tmp_path))[:2])
     assert told.incidents[0].cause.kind == "hang" and told.incidents[0].at - told.incidents[0].since > 3.5
 
 
 def test_a_stored_log_of_format_1_tells_the_same_story():
     header, log, unreadable = event_log.read(VERSION_1)
-    told = timeline.build(header, log)
+    told = timeline.build_timeline(header, log)
     assert (unreadable, told.restarts, told.end.status, len(told.spans)) == (0, 1, 1, 2)
     assert [(each.since, each.until, each.cause.kind) for each in told.incidents] == [
         (38.0, 42.0, "out_of_memory"),
@@ -92,7 +93,7 @@ def test_a_log_can_be_cut_at_any_byte_after_its_header(tmp_path):
         path.write_bytes(whole[:size])
         header, log, unreadable = event_log.read(path)
         assert len(log) >= whole[:size].count(b"\n") - 1 and unreadable <= 1
-        timeline.build(header, log)
+        timeline.build_timeline(header, log)
 
 
 def test_a_log_stays_within_its_bound_and_keeps_the_latest(tmp_path, monkeypatch):
@@ -101,7 +102,7 @@ def test_a_log_stays_within_its_bound_and_keeps_the_latest(tmp_path, monkeypatch
     for number in range(event_log.MAX_KEPT + 5):
         (shelf / f"{number}.jsonl").touch()
     log = event_log.EventLog(HEADER, pytest.fail)
-    log.keep_in(None, "new.jsonl")
+    log.write_to(None, "new.jsonl")
     for number in range(3000):
         log.add(events.Note(number, "x" * 10_000))
     log.close(60)

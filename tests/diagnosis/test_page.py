@@ -54,7 +54,7 @@ def large_story(hosts=125, workers=8, failures=150):
         cause = events.Cause("raised", rank, f"gpu{rank // workers}", 1, f"trace {number}")
         log += [events.Pause(at, f"failure {number} of rank {rank}", cause, 130.0)] * (number <= failures)
     header = events.Log(0.0, 1, "large", "train.py", "gpu0", 1, 0.0)
-    return timeline.build(header, [*log, events.End(at, 0, "")])
+    return timeline.build_timeline(header, [*log, events.End(at, 0, "")])
 
 
 def test_a_real_jobs_page_loads_nothing_and_shows_its_workers_text_as_text(launch, write, page, tmp_path):
@@ -105,7 +105,9 @@ def test_with_a_thousand_workers_it_fits_a_screen_and_can_be_searched_and_zoomed
 
 
 def test_a_job_that_never_formed_has_a_page_too(page, tmp_path):
-    told = timeline.build(events.Log(0.0, 1, "j", "t.py", "a", 1, 0.0), [events.End(9.0, 200, "gave up")])
+    told = timeline.build_timeline(
+        events.Log(0.0, 1, "j", "t.py", "a", 1, 0.0), [events.End(9.0, 200, "gave up")]
+    )
     (tmp_path / "empty.html").write_bytes(as_html(told))
     page.goto((tmp_path / "empty.html").as_uri())
     assert "gave up" in page.inner_text("#ending") and page.errors == []
@@ -114,7 +116,7 @@ def test_a_job_that_never_formed_has_a_page_too(page, tmp_path):
 def test_a_node_that_left_before_the_end_does_not_say_that_the_job_succeeded(page, tmp_path):
     header = events.Log(0.0, 1, "job", "train.py", "gpu0", 1, 0.0)
     (tmp_path / "left.html").write_bytes(
-        as_html(timeline.build(header, [events.End(9.0, 0, "gpu0 is done")]))
+        as_html(timeline.build_timeline(header, [events.End(9.0, 0, "gpu0 is done")]))
     )
     page.goto((tmp_path / "left.html").as_uri())
     assert page.inner_text("#state") == "this node ended with status 0"

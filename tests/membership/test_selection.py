@@ -11,7 +11,9 @@ from reconvene.membership.state import Entry, JobState, Roster, Strikes
 
 def test_the_only_node_with_the_latest_state_is_not_benched_for_one_with_an_older():
     def seat(host, generation, holds_state):
-        state = m.NodeState(loaded=True, generation=generation, summary=WorkerSummary(holds_state=holds_state))
+        state = m.NodeState(
+            loaded=True, generation=generation, summary=WorkerSummary(holds_state=holds_state)
+        )
         return Seat(0, None, Node(host, host, 1, 1), state, 0, 0, False, 1)
 
     seats = {"A": seat("A", 9, False), "B": seat("B", 7, True), "C": seat("C", 9, True)}

@@ -17,7 +17,7 @@ def require(owner: object, *names: str, feature: str) -> None:
     """Raises UnsupportedRelease unless the module, class or object has each of these dotted names."""
     if problem := _first_missing(owner, names):
         raise UnsupportedRelease(
-            f"{feature} cannot work, as {problem}; install a newer reconvene, or an older release of that library"
+            f"{feature} cannot work, as {problem}; upgrade reconvene, or downgrade that library"
         )
 
 

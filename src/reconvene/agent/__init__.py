@@ -1,1 +1,1 @@
-"""One node: its workers, fork server, store, logs and signals."""
+"""The launcher process on one node, which starts, watches and ends that node's workers."""

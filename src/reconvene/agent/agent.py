@@ -10,10 +10,11 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from reconvene import log
-from reconvene.agent import hang_monitor, last_saves, stacks, stuck_workers
+from reconvene.agent import last_saves, monitors, stacks
 from reconvene.agent.children import Reaper
-from reconvene.agent.environment import Environment
+from reconvene.agent.environment import Environment, NodePlacement
 from reconvene.agent.file_timer import FileTimerServer
+from reconvene.agent.history import History
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.shutdown import Shutdown
@@ -23,10 +24,11 @@ from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.worker import Process
 from reconvene.agent.worker_group import WorkerGroup
 from reconvene.config.node import NodeConfig
-from reconvene.constants import HEARTBEAT, PROFILE_WINDOW
 from reconvene.errors import LAUNCHER_FAILED, LauncherError
+from reconvene.ipc.worker_protocol import AllowReturn, Rollback, SaveStatus
 from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Failure, Node, Outcome
+from reconvene.membership.state import JobState
 from reconvene.net import addresses
 from reconvene.net.errors import Unreachable
 from reconvene.net.resolver import Resolver
@@ -36,11 +38,26 @@ from reconvene.rendezvous.session import Session
 # How long a node that leaves waits to hear what the others do, before it saves to be safe.
 ANSWER_TO_LEAVING = 1.0
 
+logger = log.get_logger(__name__)
+
 AgentTask = Callable[["Agent"], Coroutine[Any, Any, None]]
 
 
+class AgentListener:
+    """Hears what happens to an agent's job. A subclass overrides what concerns it."""
+
+    def on_job_state(self, job_state: JobState) -> None:
+        """Takes each new job state that this node learns."""
+
+    def on_say(self, reason: Reason) -> None:
+        """Takes each line that the job's membership shows on the console."""
+
+    def on_checkpoint_news(self, news: SaveStatus | Rollback) -> None:
+        """Takes each save, each error in saving, and each step back to an earlier commit."""
+
+
 class Agent:
-    """For one job. The output, the reaper and the spawner are lent to it, and may outlast it."""
+    """One node's part in one job. The output, the reaper and the spawner may outlast it."""
 
     def __init__(
         self,
@@ -54,137 +71,134 @@ class Agent:
         on_failure: Callable[[Failure], None] | None = None,
     ) -> None:
         self._config = config
-        self._on_failure = on_failure
-        self._store_socket = store_socket
-        self._node = _describe_node(config)
-        self._output = output
         self._environment = environment
-        self.on_say: Callable[[Reason], None] = lambda _: None
-        self.session = Session(config.rendezvous, self._node, self._say)
+        self._output = output
         self._reaper = reaper
         self._reaper.on_lost = self._give_up
         self._spawner = spawner
+        self._store_socket = store_socket
+        self._on_failure = on_failure
+        self._node = _describe_node(config)
         self._tasks = asyncio.TaskGroup()
-        self.worker_group = WorkerGroup(
-            config, environment, spawner, reaper, log_folder, output, self._spawn, self._report
-        )
         self._work: set[asyncio.Task[None]] = set()
-        self._store = StoreProcess(
-            store_socket,
-            self._spawner,
-            self._output,
-            lambda store: self._spawn(self.worker_group.watch(store)),
-        )
         self._preparing = asyncio.Lock()
         self._wanted: e.PrepareWorkers | None = None
         self._loading: asyncio.Task[None] | None = None
+        self.listeners: list[AgentListener] = []
         self.outcome: Outcome | None = None
-        self.shutdown = Shutdown(
-            config, self._node, self.worker_group, self._spawn, self.session.report, self._output.say
+        self.session = Session(config.rendezvous, self._node, self._on_say)
+        self.session.on_job_state = self._on_job_state
+        self.history = History(self._on_checkpoint_news)
+        self.worker_group = group = WorkerGroup(
+            config, environment, spawner, reaper, log_folder, output, self.history, self._spawn, self._report
         )
+        self._store = StoreProcess(
+            store_socket, spawner, output, lambda store: self._spawn(group.watch(store))
+        )
+        self.shutdown = Shutdown(config, self._node, group, self._spawn, self._report, output.say)
 
     async def run(self, tasks: Sequence[AgentTask] = ()) -> Outcome:
-        for remark in filter(None, (*self._config.warnings, self._store_socket.remark)):
-            self._output.say(remark)
+        """Takes part in the job until it has an outcome and no worker is left. The tasks run meanwhile."""
+        for warning in filter(None, (*self._config.warnings, self._store_socket.remark)):
+            self._output.say(warning)
         with contextlib.ExitStack() as cleanup:
             if self._environment.job_wide.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
-                watchdog = cleanup.enter_context(
-                    contextlib.closing(FileTimerServer(self._reaper.pid, self._output.say))
-                )
-                self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = watchdog.path
-            cleanup.callback(self.worker_group.worker_server.close)
+                timers = FileTimerServer(self._reaper.pid, self._output.say)
+                cleanup.callback(timers.close)
+                self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = timers.path
+            cleanup.callback(self.worker_group.server.close)
             async with self._tasks:
                 self._tasks.create_task(self.session.run())
                 for task in tasks:
                     self._spawn(task(self))
-                await self.worker_group.worker_server.open()
+                await self.worker_group.server.open()
+                self._load()
+                self._start_monitors()
                 outcome = await self._follow_orders()
         return outcome
 
-    async def _follow_orders(self) -> Outcome:
-        worker_group = self.worker_group
-        self._load()
+    def _start_monitors(self) -> None:
+        config, group = self._config, self.worker_group
         self._spawn(
-            stuck_workers.kill_frozen(
-                self._recoverable_processes, self._config.rendezvous.policy.heartbeat_timeout
-            )
+            monitors.kill_stuck(self._recoverable_processes, config.rendezvous.policy.heartbeat_timeout)
         )
-        self._spawn(self._keep_watch())
-        if self._config.spec.hang_timeout:
-            self._spawn(hang_monitor.watch(worker_group, self._config.spec.hang_timeout, self.session.report))
+        self._spawn(monitors.report_profiles(group, self._report))
+        if config.spec.hang_timeout:
+            self._spawn(monitors.watch_for_hangs(group, config.spec.hang_timeout, self._report))
+
+    async def _follow_orders(self) -> Outcome:
+        group = self.worker_group
         while True:
-            match order := await self.session.orders.get():
+            order = await self.session.orders.get()
+            logger.info("order: %s", type(order).__name__)
+            match order:
                 case e.Halt(keep):
                     self._wanted = None
-                    worker_group.halt(keep)
+                    group.halt(keep)
                 case e.PrepareWorkers(ticket, refill=refill):
-                    self._wanted, worker_group.ticket = order, ticket
-                    worker_group.halt(e.Keep.ALL if refill else e.Keep.SURVIVORS)
+                    self._wanted, group.ticket = order, ticket
+                    group.halt(e.Keep.ALL if refill else e.Keep.SURVIVORS)
                     self._spawn(self._prepare(order))
-                case e.Start(assignment):
-                    self._environment.job_state = order.job_state
-                    await self._guard(self._start(assignment))
+                case e.Start():
+                    await self._guard(self._start(order))
                 case e.Advance(stage):
-                    worker_group.advance(stage)
+                    group.advance(stage)
                 case e.Release():
-                    worker_group.release()
+                    group.send_to_generation(AllowReturn())
                 case e.Announce(announcement):
-                    worker_group.post(announcement)
-                case e.Inspect(stack_request):
-                    self._spawn(self._inspect(stack_request))
+                    group.announce(announcement)
+                case e.Inspect(request):
+                    self._spawn(self._inspect(request))
                 case e.Finish(outcome):
                     await self._finish(outcome)
                     return outcome
 
     def _report(self, report: e.Report) -> None:
+        logger.debug("report: %s", type(report).__name__)
         if self._on_failure and isinstance(report, e.WorkerFailed):
             self._on_failure(report.failure)
         self.session.report(report)
 
-    def _say(self, reason: Reason) -> None:
+    def _on_job_state(self, job_state: JobState) -> None:
+        for listener in self.listeners:
+            listener.on_job_state(job_state)
+
+    def _on_say(self, reason: Reason) -> None:
         self._output.say_reason(reason)
-        self.on_say(reason)
+        for listener in self.listeners:
+            listener.on_say(reason)
 
-    async def _inspect(self, stack_request: str) -> None:
-        self.session.report(
-            e.Inspected(stack_request, await stacks.sight(list(self.worker_group.workers.values())))
-        )
+    def _on_checkpoint_news(self, news: SaveStatus | Rollback) -> None:
+        if isinstance(news, Rollback):
+            self._output.say(str(news))
+        for listener in self.listeners:
+            listener.on_checkpoint_news(news)
 
-    async def _keep_watch(self) -> None:
-        worker_group = self.worker_group
-        while True:
-            for _ in range(round(PROFILE_WINDOW / HEARTBEAT)):
-                await asyncio.sleep(HEARTBEAT)
-                worker_group.memory_kills.look()
-            if worker_group.generation:
-                working = (
-                    worker
-                    for worker in worker_group.workers.values()
-                    if worker.generation == worker_group.generation
-                )
-                profiles = {
-                    worker.rank: profile for worker in working if (profile := worker.status_file.profile)
-                }
-                self.session.report(e.Profiled(worker_group.generation, profiles))
+    async def _inspect(self, request: str) -> None:
+        self._report(e.Inspected(request, await stacks.grouped(list(self.worker_group.workers.values()))))
 
     def _load(self) -> asyncio.Task[None]:
+        """Returns the task that gets the fork server ready, which it starts unless one is under way."""
+
         async def load() -> None:
             await self._spawner.load()
-            self.session.report(e.Loaded())
+            self._report(e.Loaded())
 
         if self._loading is None or self._loading.done():
             self._loading = self._spawn(load())
         return self._loading
 
     async def _prepare(self, order: e.PrepareWorkers) -> None:
-        """One at a time and to its end, so that we lose track of no process half-way through its start."""
-        worker_group = self.worker_group
+        """Gets ready for the next generation, unless a later order has taken this one's place.
+
+        It is never cancelled, so that we lose track of no process half-way through its start.
+        """
         if order.refill:
             await asyncio.sleep(order.delay)
         async with self._preparing:
             if self._wanted is not order:
                 return
-            await worker_group.settle(self._store.pids)
+            await self.worker_group.wait_for_dismissed(self._store.pids)
             if not order.refill:  # In a recovery each generation has its own prefix, which is quicker.
                 self._store.end_if_used()
             if self._wanted is order:
@@ -192,17 +206,18 @@ class Agent:
             if self._wanted is not order:
                 return
             if order.refill:
-                self._environment.job_state = order.job_state
-                await worker_group.refill(order.refill, await self._interface(order.refill))
+                await self.worker_group.start_replacements(
+                    await self._placement(order.refill, order.job_state)
+                )
             store = await self._store.prepare(order.restarts, wanted=order.hosts_store)
-            self.session.report(e.Prepared(order.ticket, store))
+            self._report(e.Prepared(order.ticket, store))
 
-    async def _start(self, assignment: Assignment) -> None:
-        if not assignment.heals:
+    async def _start(self, order: e.Start) -> None:
+        if not order.assignment.heals:
             self.worker_group.halt(e.Keep.SURVIVORS)
-            await self.worker_group.settle(self._store.pids)
-        self._store.use(assignment)
-        await self.worker_group.start(assignment, await self._interface(assignment))
+            await self.worker_group.wait_for_dismissed(self._store.pids)
+        self._store.use(order.assignment)
+        await self.worker_group.start_generation(await self._placement(order.assignment, order.job_state))
 
     async def _finish(self, outcome: Outcome) -> None:
         self._wanted, self.outcome = None, outcome
@@ -212,23 +227,18 @@ class Agent:
         await self.shutdown.let_workers_end()
         saves = bool(outcome.status) and not await self._others_keep_the_state()
         async with self._preparing:
-            job_state = self.session.job_state
-            self.worker_group.halt(
-                e.Keep.NONE, outcome.status, saves=saves, ends_job=bool(job_state and job_state.outcome)
-            )
-            await self.worker_group.settle(self._store.pids)
-        self.session.report(e.Stopped())
+            ends_job = bool(self.session.job_state and self.session.job_state.outcome)
+            self.worker_group.halt(e.Keep.NONE, outcome.status, saves=saves, ends_job=ends_job)
+            await self.worker_group.wait_for_dismissed(self._store.pids)
+        self._report(e.Stopped())
         await self._store.ended()
         for task in self._work:
             task.cancel()
 
     async def _others_keep_the_state(self) -> bool:
         """Tells whether the job goes on without this node, and with a worker that holds the state."""
-        give_up = time.monotonic() + ANSWER_TO_LEAVING
-        while (
-            self.worker_group.last_saves.savers(self.worker_group.workers.values())
-            and time.monotonic() < give_up
-        ):
+        give_up, group = time.monotonic() + ANSWER_TO_LEAVING, self.worker_group
+        while group.last_saves.savers(group.workers.values()) and time.monotonic() < give_up:
             if (job_state := self.session.job_state) is None or job_state.outcome:
                 break
             if not self.session.is_member:
@@ -237,18 +247,19 @@ class Agent:
         return False
 
     def _recoverable_processes(self) -> list[Process]:
+        """Returns the workers that have connected, and the store if there are any."""
         workers: list[Process] = [worker for worker in self.worker_group.workers.values() if worker.status]
         return [*workers, self._store.process] if workers and self._store.process else workers
 
-    async def _interface(self, assignment: Assignment) -> str | None:
-        """The one that holds --local-addr, else the one that the rendezvous worked on."""
+    async def _placement(self, assignment: Assignment, job_state: JobState) -> NodePlacement:
+        """Adds the interface that holds --local-addr, or else the one that the rendezvous worked on."""
         chosen: list[str] = []
         if self._node.address:
             with log.suppress(Unreachable):
-                chosen = [
-                    a for a in await Resolver(self._node.address).resolve() if not addresses.is_loopback(a)
-                ]
-        return next(filter(None, map(addresses.interface_of, [*chosen, assignment.address])), None)
+                resolved = await Resolver(self._node.address).resolve()
+                chosen = [address for address in resolved if not addresses.is_loopback(address)]
+        interface = next(filter(None, map(addresses.interface_of, [*chosen, assignment.address])), None)
+        return NodePlacement(assignment, job_state, interface)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._tasks.create_task(self._guard(work))
@@ -264,9 +275,8 @@ class Agent:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self.session.report(
-            e.Leave(Outcome(LAUNCHER_FAILED, Code.AGENT_FAILED(node=self._node.name, error=error)))
-        )
+        reason = Code.AGENT_FAILED(node=self._node.name, error=error)
+        self._report(e.Leave(Outcome(LAUNCHER_FAILED, reason)))
 
 
 def _describe_node(config: NodeConfig) -> Node:

@@ -1,8 +1,10 @@
-"""The variables that workers get."""
+"""The environment variables that workers get."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from reconvene import log
 from reconvene.agent import devices
@@ -13,6 +15,8 @@ from reconvene.ipc.worker_protocol import LINK_VARIABLE
 from reconvene.membership.model import Assignment
 from reconvene.membership.state import JobState
 from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
+
+NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 _PER_WORKER = (
     "RANK",
@@ -31,59 +35,70 @@ _PER_WORKER = (
     LINK_VARIABLE,
     STATUS_FILE_VARIABLE,
 )
-_HOROVODS = tuple(
-    f"HOROVOD_{name}"
-    for name in (
-        *("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"),
-        *("GLOO_RENDEZVOUS_ADDR", "GLOO_RENDEZVOUS_PORT"),
-    )
+_HOROVOD_PER_WORKER = (
+    *("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    *("HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE"),
+    *("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
 )
-NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+
+
+@dataclass(frozen=True)
+class NodePlacement:
+    """This node's part in one generation: its ranks, the job around them, and the network to use."""
+
+    assignment: Assignment
+    job_state: JobState
+    interface: str | None
+
+    def cross_rank_and_size(self, local_rank: int) -> tuple[int, int]:
+        """Returns how many earlier nodes have a worker of this local rank, and how many nodes in all."""
+        has_one = [local_rank in each for each in self._local_ranks_by_node]
+        return sum(has_one[: self.assignment.node_rank]), sum(has_one)
+
+    @cached_property
+    def _local_ranks_by_node(self) -> list[Sequence[int]]:
+        return self.job_state.local_ranks_by_node()
 
 
 class Environment:
+    """The variables of one job's workers: those that all share, and those that depend on the worker."""
+
     def __init__(self, config: NodeConfig, inherited: Mapping[str, str]) -> None:
-        self.job_state: JobState | None = None
-        self._virtual = config.spec.virtual_local_rank
-        self._first_local_rank = config.spec.first_local_rank
-        self._shares_host = config.spec.workers_on_host is not None
-        on_host = config.spec.workers_on_host or config.spec.first_local_rank + config.workers
-        self._is_horovod = config.spec.horovod_host is not None
-        self._devices = _one_device_each(inherited, on_host) if self._virtual else {}
+        self._spec = spec = config.spec
+        on_host = spec.workers_on_host or spec.first_local_rank + config.workers
+        self._devices = _one_device_each(inherited, on_host) if spec.virtual_local_rank else {}
         self._interfaces = _interface_formats(config, inherited)
-        self.per_worker = [
-            *_PER_WORKER,
-            *self._interfaces,
-            *(_HOROVODS if self._is_horovod else ()),
-            *self._devices,
-        ]
+        self.per_worker = [*_PER_WORKER, *self._interfaces, *self._devices]
         """The names whose values depend on the worker or the generation."""
-        self.own = {
-            name: value
-            for name, value in inherited.items()
-            if name not in (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
-        }
+        if spec.horovod_host is not None:
+            self.per_worker += _HOROVOD_PER_WORKER
+        secrets = (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
+        self.own = {name: value for name, value in inherited.items() if name not in secrets}
         """The agent's variables without its secrets."""
-        limits_threads = config.spec.limits_threads and (config.spec.workers_on_host or config.workers) > 1
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        if spec.limits_threads and (spec.workers_on_host or config.workers) > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
         self.job_wide = {
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-            **({"OMP_NUM_THREADS": "1"} if limits_threads else {}),
+            **defaults,
             **{name: value for name, value in self.own.items() if name not in self.per_worker},
             "LOCAL_WORLD_SIZE": str(on_host),
-            "ROLE_NAME": config.spec.role,
+            "ROLE_NAME": spec.role,
             "TORCHELASTIC_RUN_ID": config.rendezvous.policy.job_id,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
         }
 
-    def of_worker(self, assignment: Assignment, local_rank: int, interface: str | None) -> dict[str, str]:
-        position, on_host = assignment.local_ranks.index(local_rank), self._first_local_rank + local_rank
+    def of_worker(self, placement: NodePlacement, local_rank: int) -> dict[str, str]:
+        """Returns the variables that give one worker its place in a generation."""
+        spec, assignment = self._spec, placement.assignment
+        rank, on_host = assignment.rank_of(local_rank), spec.first_local_rank + local_rank
+        shares_host = spec.workers_on_host is not None
         values: dict[str, object] = {
-            "RANK": assignment.rank_of(local_rank),
-            "LOCAL_RANK": 0 if self._virtual else on_host,
-            "GROUP_RANK": assignment.host_rank if self._shares_host else assignment.node_rank,
-            "ROLE_RANK": assignment.first_role_rank + position,
+            "RANK": rank,
+            "LOCAL_RANK": 0 if spec.virtual_local_rank else on_host,
+            "GROUP_RANK": assignment.host_rank if shares_host else assignment.node_rank,
+            "ROLE_RANK": assignment.first_role_rank + assignment.local_ranks.index(local_rank),
             "WORLD_SIZE": assignment.world_size,
-            "GROUP_WORLD_SIZE": assignment.host_count if self._shares_host else assignment.node_count,
+            "GROUP_WORLD_SIZE": assignment.host_count if shares_host else assignment.node_count,
             "ROLE_WORLD_SIZE": assignment.role_size,
             "MASTER_ADDR": assignment.store_address,
             "MASTER_PORT": assignment.store.port,
@@ -91,26 +106,21 @@ class Environment:
             "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": assignment.store.served,
         }
-        if interface:
-            values |= {name: form.format(interface) for name, form in self._interfaces.items()}
+        if placement.interface:
+            values |= {name: form.format(placement.interface) for name, form in self._interfaces.items()}
         values |= {name: entries[on_host] for name, entries in self._devices.items()}
-        if self._is_horovod:
-            local = (on_host, self._first_local_rank + len(assignment.local_ranks))
+        if spec.horovod_host is not None:
+            local = (on_host, spec.first_local_rank + len(assignment.local_ranks))
             store = (assignment.store_address, assignment.store.port)
-            place = (
-                values["RANK"],
+            numbers = (
+                rank,
                 assignment.world_size,
                 *local,
-                *self._cross_rank_and_size(assignment.node_rank, local_rank),
+                *placement.cross_rank_and_size(local_rank),
                 *store,
             )
-            values |= zip(_HOROVODS, place, strict=True)
+            values |= zip(_HOROVOD_PER_WORKER, numbers, strict=True)
         return {name: str(value) for name, value in values.items()}
-
-    def _cross_rank_and_size(self, node_rank: int, local_rank: int) -> tuple[int, int]:
-        assert self.job_state
-        has_it = [local_rank in each for each in self.job_state.local_ranks_by_node()]
-        return sum(has_it[:node_rank]), sum(has_it)
 
 
 def names_nccl_interface(variables: Mapping[str, str]) -> bool:

@@ -7,12 +7,13 @@ import socket
 import time
 from collections.abc import Callable
 
-from reconvene.agent.agent import Agent
+from reconvene.agent.agent import Agent, AgentListener
 from reconvene.agent.logs import LogFolder
 from reconvene.config.node import NodeConfig
 from reconvene.constants import HEARTBEAT
-from reconvene.diagnosis import advice, events, timeline
+from reconvene.diagnosis import advice, events
 from reconvene.diagnosis.event_log import EventLog
+from reconvene.diagnosis.timeline import Timeline, build_timeline
 from reconvene.ipc.worker_protocol import Rollback, SaveStatus
 from reconvene.membership.model import Failure, FailureKind, Outcome
 from reconvene.membership.state import JobState
@@ -25,7 +26,9 @@ CLOSE_DEADLINE = 2.0
 MAX_NODES_THAT_ALL_WRITE = 16
 
 
-class EventRecorder:
+class EventRecorder(AgentListener):
+    """Keeps the event log of one agent's job."""
+
     def __init__(
         self, config: NodeConfig, agent: Agent, folder: LogFolder, say: Callable[[str], None]
     ) -> None:
@@ -40,30 +43,31 @@ class EventRecorder:
         self._started: float | None = None
         """When the generation that runs began."""
         self._last_beat: float | None = None
-        agent.session.on_job_state = self._learn
         self._saved: tuple[str, int] | None = None
-        agent.on_say = self._note
-        agent.worker_group.history.on_news = self._record
 
     @property
-    def story(self) -> timeline.Timeline:
-        return timeline.build(self._log.header, self._log.events, self._at())
+    def timeline(self) -> Timeline:
+        """Returns the job's timeline up to now."""
+        return build_timeline(self._log.header, self._log.events, self._at())
 
-    async def keep(self, _: Agent) -> None:
+    async def run(self, _: Agent) -> None:
+        """Records the workers' progress, and now and then that the agent is alive."""
         alive_at = time.monotonic()
         while True:
             await asyncio.sleep(HEARTBEAT)
             self._open_if_ours()
-            self._take_pulse()
+            self._read_heartbeats()
             if time.monotonic() > alive_at + ALIVE_EVERY:
                 alive_at = time.monotonic()
                 self._log.add(events.Alive(self._at()))
 
     async def close(self, outcome: Outcome) -> None:
+        """Records the job's end, and waits a little for the log to be written."""
         self._end(outcome)
         await asyncio.to_thread(self._log.close, CLOSE_DEADLINE)
 
-    def _learn(self, job_state: JobState) -> None:
+    def on_job_state(self, job_state: JobState) -> None:
+        """Records a pause, a generation or the end."""
         earlier, self._job_state = self._job_state, job_state
         self._open_if_ours()
         if earlier and earlier.run != job_state.run:
@@ -78,28 +82,30 @@ class EventRecorder:
             is_new = not (earlier and earlier.cause == job_state.cause)
             cause = job_state.cause if is_new else None
             reason = job_state.reason or "the members have changed"
-            self._log.add(events.Pause(self._at(), reason, _cause(cause), self._stop(cause)))
+            self._log.add(events.Pause(self._at(), reason, _cause(cause), self._end_generation(cause)))
         elif job_state.store and not (
             earlier and earlier.store and earlier.generation == job_state.generation
         ):
             self._started, self._last_beat = time.monotonic(), None
-            nodes = members(job_state)
+            nodes = node_ranks(job_state)
             self._log.add(
                 events.Generation(
                     self._at(), job_state.generation, job_state.restarts, job_state.recovering, nodes
                 )
             )
 
-    def _note(self, reason: Reason) -> None:
+    def on_say(self, reason: Reason) -> None:
+        """Records a line from the console."""
         text = str(reason)
         if text == self._agent.session.straggler:
             self._log.add(events.Straggler(self._at(), text))
         else:
             self._log.add(events.Note(self._at(), encodable(text)))
 
-    def _record(self, news: SaveStatus | Rollback) -> None:
+    def on_checkpoint_news(self, news: SaveStatus | Rollback) -> None:
+        """Records a save, a failed one, or a step back."""
         if isinstance(news, Rollback):
-            self._log.add(events.Rollback(self._at(), news.reached, news.commit, news.reason))
+            self._log.add(events.RolledBack(self._at(), news.reached, news.commit, news.reason))
         elif news.error:
             self._log.add(events.SaveFailed(self._at(), encodable(news.error)))
         elif news.commit is not None and (news.folder, news.commit) != self._saved:
@@ -109,19 +115,20 @@ class EventRecorder:
     def _end(self, outcome: Outcome) -> None:
         self._open_if_ours()
         if not any(isinstance(event, events.End) for event in self._log.events):
-            idle = self._stop(outcome.cause) * bool(outcome.cause)
+            idle = self._end_generation(outcome.cause)
+            idle = idle if outcome.cause else 0.0
             reason = encodable(str(outcome.reason))
             self._log.add(events.End(self._at(), outcome.status, reason, _cause(outcome.cause), idle))
 
-    def _stop(self, cause: Failure | None) -> float:
-        """For how long the generation that ends had made no progress."""
-        self._take_pulse()
+    def _end_generation(self, cause: Failure | None) -> float:
+        """Returns for how long the generation that ends had made no progress."""
+        self._read_heartbeats()
         last_beat, self._started, self._last_beat = self._last_beat, None, None
         if last_beat is not None:
             return round(time.monotonic() - last_beat, 3)
         return (self._config.spec.hang_timeout or 0.0) if cause and cause.kind is FailureKind.HANG else 0.0
 
-    def _take_pulse(self) -> None:
+    def _read_heartbeats(self) -> None:
         started, now = self._started, time.monotonic()
         if started is None:
             return
@@ -141,13 +148,14 @@ class EventRecorder:
             name = re.sub(
                 r"[^\w.-]", "_", f"{when}-{header.job[:64]}-{header.host}-{header.pid}", flags=re.ASCII
             )
-            self._log.keep_in(config.spec.log_dir and self._folder.path, f"{name}.jsonl")
+            self._log.write_to(config.spec.log_dir and self._folder.path, f"{name}.jsonl")
 
     def _at(self, moment: float | None = None) -> float:
         return round((moment or time.monotonic()) - self._began, 3)
 
 
-def members(job_state: JobState) -> tuple[events.NodeRanks, ...]:
+def node_ranks(job_state: JobState) -> tuple[events.NodeRanks, ...]:
+    """Returns the job's nodes with their ranks, in the order of those."""
     found, first_rank = [], 0
     for node in (entry.node for entry in job_state.unpack_roster().by_rank()):
         workers = job_state.workers_of(node)

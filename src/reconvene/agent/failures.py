@@ -1,4 +1,4 @@
-"""What is known of a worker's failure."""
+"""Works out how a worker has failed, from its exit code, its files and its last output."""
 
 import asyncio
 import json
@@ -6,13 +6,16 @@ import re
 import signal
 import socket
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from reconvene import log
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
-from reconvene.agent.worker import Process, Worker
-from reconvene.diagnosis import classify
+from reconvene.agent.worker import Process, Worker, WorkerState
+from reconvene.diagnosis.classify import ErrorKind, is_symptom, matches
+from reconvene.errors import signal_status
+from reconvene.ipc.worker_protocol import WorkerRole, WorkerStatus
 from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind, Outcome
 from reconvene.text import TRACEBACK, exception_summary
 
@@ -24,88 +27,132 @@ LAST_LINES = 12
 LAST_LINES_OF_OUTPUT = 4
 FLUSH_DEADLINE = 1.0
 
-# These may as well be about a server that is no peer.
-_BROKEN_CONNECTION = re.compile(r"Connection reset by (remote )?peer|Broken pipe")
-# A shell's status for a child that was killed, and what a DataLoader or a pool says of one.
-_KILLED_STATUS, _KILLED_CHILD = (
-    137,
-    re.compile(r"killed by signal: Killed|exited unexpectedly|BrokenProcessPool"),
-)
+# A shell's status for a child that was killed.
+_KILLED_STATUS = signal_status(signal.SIGKILL)
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
-_NOISE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^\[rank\d+\]: ", re.MULTILINE)
+_NOISE = re.compile(rf"\x1b\[[0-9;]*[A-Za-z]|^\[rank\d+\]: |^{re.escape(log.PREFIX)}.*", re.MULTILINE)
+_RAISED_CODES = (1, -signal.SIGABRT)
+_SYMPTOMS = (FailureKind.PEER_LOSS, FailureKind.TIMEOUT)
 _SYNTAX_ERROR = re.compile(r'  File ".*", line \d+')
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 
 
-async def describe(
-    process: Process, exit_code: int, output: Output, memory: str | None, *, interrupted: bool
-) -> Failure:
-    """An interrupted worker that dies of it belongs to the incident that ended its generation.
+@dataclass(frozen=True)
+class _Evidence:
+    """What a process that has ended has left behind."""
 
-    `memory` is None unless the kernel has just killed a process here for lack of it.
+    exit_code: int
+    traceback: str
+    """From its error file, its status file or its standard error, whichever has one first."""
+    has_error_file: bool
+    stderr: list[str]
+    earlier_output: list[str]
+    """Its last lines before the traceback."""
+    script_has_ended: bool
+    crash_dump: str
+
+    @property
+    def may_have_raised(self) -> bool:
+        """Tells whether it has ended as an uncaught exception of Python or C++ ends a process."""
+        return self.exit_code in _RAISED_CODES
+
+    @property
+    def last_words(self) -> str:
+        """Returns its traceback, or else the end of its standard error."""
+        return self.traceback or "\n".join(self.stderr[-LAST_LINES:])
+
+
+async def describe(process: Process, exit_code: int, output: Output, memory: str | None) -> Failure:
+    """Describes a process that has failed, as soon as it has ended.
+
+    `memory` is None unless the kernel has just killed a process here for lack of memory.
     """
-    worker = process if isinstance(process, Worker) else None
-    has_ended, noted, crash = (
-        (worker.status_file.has_ended, worker.status_file.trace, worker.status_file.crash)
-        if worker
-        else (False, "", "")
-    )
-    stdout, stderr = await _tails(output, worker.stdout if worker else None, process.stderr)
-    before, printed = _split_at_traceback(stderr)
-    recorded = recorded_error(process.error_file)
-    may_have_raised = exit_code in (1, -signal.SIGABRT)
-    trace = recorded or noted or (printed if may_have_raised and not has_ended else "")
-    words = trace or "\n".join(stderr[-LAST_LINES:])
-    kind, summary = (
-        FailureKind.RAISED if trace else FailureKind.EXIT,
-        exception_summary(trace) if trace else "",
-    )
-    was_killed = exit_code in (-signal.SIGKILL, _KILLED_STATUS) or _KILLED_CHILD.search(trace)
-    if process.killed_for:
-        kind = FailureKind.EXIT
-    elif memory is not None and was_killed:
-        kind, summary = FailureKind.OUT_OF_MEMORY, memory
-    elif may_have_raised and is_symptom(trace or "\n".join(stderr if exit_code < 0 else [words])):
-        kind = (
-            FailureKind.TIMEOUT
-            if classify.TIMED_OUT.search(trace or "\n".join(stderr))
-            else FailureKind.PEER_LOSS
-        )
-    elif -exit_code in _CRASHES and not trace:
-        kind = FailureKind.ABORT_AT_EXIT if has_ended else FailureKind.CRASH
-    is_its_own = worker is not None and worker.has_raised
-    if is_its_own and kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT):
-        kind = FailureKind.RAISED if trace else FailureKind.EXIT
+    was_interrupted = process.state is WorkerState.INTERRUPTED
+    found = await _gather(process, exit_code, output)
+    status = (isinstance(process, Worker) and process.status) or WorkerStatus()
+    kind, summary = _kind(found, process, memory), exception_summary(found.traceback)
+    if kind is FailureKind.OUT_OF_MEMORY:
+        summary = memory or ""
+    elif kind in _SYMPTOMS and status.raised:  # By its own account, the error is its own.
+        kind = FailureKind.RAISED if found.traceback else FailureKind.EXIT
     # On a terminal, there may have been words that we cannot read.
-    is_unclear = not (trace or process.stderr) or bool(_BROKEN_CONNECTION.search(words))
-    is_unclear &= may_have_raised and not is_its_own
-    maybe_consequence = (
-        process.rank == STORE_RANK or kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT) or is_unclear
+    is_unclear = not (found.traceback or process.stderr) or matches(
+        found.last_words, ErrorKind.BROKEN_CONNECTION
     )
-    excused = interrupted and (maybe_consequence or bool(process.killed_for) or exit_code == 0)
-    expendable = worker is not None and worker.is_expendable
-    last_lines = [*stdout[-LAST_LINES_OF_OUTPUT:], *(before[-LAST_LINES_OF_OUTPUT:] if trace else ())]
+    is_unclear &= found.may_have_raised and not status.raised
+    maybe_consequence = process.rank == STORE_RANK or kind in _SYMPTOMS or is_unclear
+    # A worker that dies of its interruption belongs to the incident that ended its generation.
+    is_excused = was_interrupted and (maybe_consequence or bool(process.killed_for) or exit_code == 0)
+    is_expendable = status.role is WorkerRole.HELPER and status.progressed
     return Failure(
         rank=process.rank,
         local_rank=process.local_rank,
         host=socket.gethostname(),
         pid=process.child.pid,
         exit_code=exit_code,
-        detail=shortened(trace or f"{words}\n{crash * (-exit_code in _CRASHES)}".strip()),
-        output=shortened("\n".join(last_lines)),
+        detail=shortened(found.traceback or f"{found.last_words}\n{found.crash_dump}".strip()),
+        output=shortened("\n".join(found.earlier_output)),
         kind=kind,
         summary=summary,
-        error_file=process.error_file.encode(errors="replace").decode() if recorded else "",
+        error_file=process.error_file.encode(errors="replace").decode() if found.has_error_file else "",
         maybe_consequence=maybe_consequence,
-        attempt=EXCUSED if excused or expendable else process.attempt,
+        attempt=EXCUSED if is_excused or is_expendable else process.attempt,
         killed_for=process.killed_for,
-        expendable=expendable,
-        was_signalled=exit_code == -signal.SIGTERM or (worker is not None and worker.was_signalled),
-        is_fatal=is_its_own and worker is not None and worker.status is not None and worker.status.is_fatal,
+        expendable=is_expendable,
+        was_signalled=exit_code == -signal.SIGTERM or (isinstance(process, Worker) and process.was_signalled),
+        is_fatal=status.raised and status.is_fatal,
     )
 
 
+def _kind(found: _Evidence, process: Process, memory: str | None) -> FailureKind:
+    """Decides which kind of failure the evidence shows. The first rule that fits wins."""
+    code, all_text = found.exit_code, found.traceback or "\n".join(found.stderr)
+    was_killed = code in (-signal.SIGKILL, _KILLED_STATUS) or matches(found.traceback, ErrorKind.CHILD_KILLED)
+    if process.killed_for:
+        return FailureKind.EXIT
+    if memory is not None and was_killed:
+        return FailureKind.OUT_OF_MEMORY
+    # After the message of a C++ exception come many lines of frames.
+    if found.may_have_raised and is_symptom(all_text if code < 0 else found.last_words):
+        return _symptom(all_text)
+    if found.traceback:
+        return FailureKind.RAISED
+    if -code in _CRASHES:
+        return FailureKind.ABORT_AT_EXIT if found.script_has_ended else FailureKind.CRASH
+    return FailureKind.EXIT
+
+
+def _symptom(text: str) -> FailureKind:
+    return FailureKind.TIMEOUT if matches(text, ErrorKind.PEER_TIMEOUT) else FailureKind.PEER_LOSS
+
+
+async def _gather(process: Process, exit_code: int, output: Output) -> _Evidence:
+    has_ended, noted, crash_dump, stdout = False, "", "", None
+    if isinstance(process, Worker):  # Before any wait, after which its file may be closed.
+        file, stdout = process.status_file, process.stdout
+        has_ended, noted, crash_dump = file.has_ended, file.trace, file.crash
+    if streams := [stream for stream in (stdout, process.stderr) if stream]:
+        with log.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_DEADLINE):
+                await output.flushed(*streams)
+    stderr = _last_lines(process.stderr)
+    before, printed = _split_at_traceback(stderr)
+    recorded = recorded_error(process.error_file)
+    traceback = recorded or noted or (printed if exit_code in _RAISED_CODES and not has_ended else "")
+    earlier = _last_lines(stdout)[-LAST_LINES_OF_OUTPUT:]
+    if traceback:
+        earlier += before[-LAST_LINES_OF_OUTPUT:]
+    crash_dump = crash_dump if -exit_code in _CRASHES else ""
+    return _Evidence(exit_code, traceback, bool(recorded), stderr, earlier, has_ended, crash_dump)
+
+
+def _last_lines(stream: Stream | None) -> list[str]:
+    text = _NOISE.sub("", stream.tail.decode(errors="replace")) if stream else ""
+    return [line for line in text.splitlines() if line.strip()]
+
+
 def of_connection(worker: Process, error: str) -> Failure:
+    """Describes a worker that has lost a peer with this error, and lives on."""
     return Failure(
         rank=worker.rank,
         local_rank=worker.local_rank,
@@ -113,20 +160,15 @@ def of_connection(worker: Process, error: str) -> Failure:
         pid=worker.child.pid,
         exit_code=1,
         detail=shortened(error),
-        kind=FailureKind.TIMEOUT if classify.TIMED_OUT.search(error) else FailureKind.PEER_LOSS,
+        kind=_symptom(error),
         maybe_consequence=True,
         attempt=worker.attempt,
         alive=True,
     )
 
 
-def is_symptom(words: str) -> bool:
-    """A collective that misses a peer raises or aborts with these."""
-    return bool(classify.LOST.search(words) or classify.TIMED_OUT.search(words))
-
-
 def shortened(text: str) -> str:
-    """A traceback has the most to say at its two ends."""
+    """Cuts the middle out of a long text, as a traceback has the most to say at its two ends."""
     lines = [line if len(line) <= MAX_LINE else f"...{line[-MAX_LINE:]}" for line in text.splitlines()]
     if (excess := len(lines) - MAX_TRACE_LINES) > 1:
         start = MAX_TRACE_LINES // 4
@@ -134,16 +176,8 @@ def shortened(text: str) -> str:
     return "\n".join(lines)[-MAX_DETAIL:]
 
 
-async def _tails(output: Output, *streams: Stream | None) -> list[list[str]]:
-    with log.suppress(TimeoutError):
-        async with asyncio.timeout(FLUSH_DEADLINE):
-            await output.flushed(*filter(None, streams)) if any(streams) else None
-    texts = (_NOISE.sub("", each.tail.decode(errors="replace")) if each else "" for each in streams)
-    return [[line for line in text.splitlines() if line.strip()] for text in texts]
-
-
 def _split_at_traceback(lines: list[str]) -> tuple[list[str], str]:
-    """At the last one, with those that it is chained to."""
+    """Returns the lines before the last traceback, and that with those that it is chained to."""
     starts = [
         index
         for index, line in enumerate(lines)
@@ -154,7 +188,7 @@ def _split_at_traceback(lines: list[str]) -> tuple[list[str], str]:
 
 
 def recorded_error(path: str) -> str:
-    """What torch's `@record` wrote, or nothing. The file is not written atomically, so it may be cut."""
+    """Returns what torch's `@record` wrote, or nothing. It is not written atomically, so it may be cut."""
     match _read(path):
         case {"message": {"extraInfo": {"py_callstack": str(text)}}} if text:
             pass
@@ -166,7 +200,7 @@ def recorded_error(path: str) -> str:
 
 
 def write_error_file(path: str, outcome: Outcome, host: str) -> None:
-    """The job's cause in `@record`'s format, for whatever runs the agent."""
+    """Writes the job's cause in `@record`'s format, for whatever runs the agent."""
     cause = outcome.cause
     record = _read(cause.error_file) if cause and cause.host == host else None
     if not (isinstance(record, dict) and isinstance(record.get("message"), dict)):

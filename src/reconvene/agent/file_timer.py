@@ -1,4 +1,4 @@
-"""The pipe behind torch's FileTimerClient: a worker's timer that runs out gets it signalled."""
+"""Serves torch's FileTimerClient: a worker whose timer runs out is signalled."""
 
 import asyncio
 import os
@@ -15,7 +15,9 @@ MAX_TIMERS = 10_000
 MAX_REQUEST = 4096
 
 
-class Request(msgspec.Struct):
+class TimerRequest(msgspec.Struct):
+    """A line that a worker writes to the pipe, to set or release a timer."""
+
     pid: int
     scope_id: str
     expiration_time: float
@@ -24,6 +26,8 @@ class Request(msgspec.Struct):
 
 
 class FileTimerServer:
+    """The named pipe and its timers. It signals only descendants of the given process."""
+
     def __init__(self, ancestor: int, say: Callable[[str], None]) -> None:
         self._ancestor = ancestor
         self._say = say
@@ -36,6 +40,7 @@ class FileTimerServer:
         asyncio.get_running_loop().add_reader(self._pipe, self._read)
 
     def close(self) -> None:
+        """Removes the pipe."""
         asyncio.get_running_loop().remove_reader(self._pipe)
         os.close(self._pipe)
         self._folder.cleanup()
@@ -45,9 +50,9 @@ class FileTimerServer:
         self._unfinished = rest[-MAX_REQUEST:]
         for line in lines:
             with log.suppress(msgspec.DecodeError):
-                self._take(msgspec.json.decode(line, type=Request))
+                self._take(msgspec.json.decode(line, type=TimerRequest))
 
-    def _take(self, request: Request) -> None:
+    def _take(self, request: TimerRequest) -> None:
         key = (request.pid, request.scope_id)
         if timer := self._timers.pop(key, None):
             timer.cancel()
@@ -55,7 +60,7 @@ class FileTimerServer:
             delay = request.expiration_time - time.time()
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self._expire, request)
 
-    def _expire(self, request: Request) -> None:
+    def _expire(self, request: TimerRequest) -> None:
         del self._timers[request.pid, request.scope_id]
         with log.suppress(psutil.Error, OSError, ValueError):
             process = psutil.Process(request.pid)

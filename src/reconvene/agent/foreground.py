@@ -77,14 +77,15 @@ async def _run(
             checkpoint_signal=config.spec.checkpoint_signal,
         )
         hooks.on_start(agent)
-        journal = EventRecorder(config, agent, log_folder, output.say)
-        desk = status_server.StatusServer(config, agent, journal, dashboard, output.say)
-        outcome = await agent.run([*hooks.tasks, journal.keep, desk.serve])
+        recorder = EventRecorder(config, agent, log_folder, output.say)
+        agent.listeners.append(recorder)
+        server = status_server.StatusServer(config, agent, recorder, dashboard, output.say)
+        outcome = await agent.run([*hooks.tasks, recorder.run, server.serve])
     finally:
         spawner.close()
         reaper.dismiss()
     summary = _explain(config.command.target, outcome, log_folder, output) if outcome.status else None
-    await journal.close(outcome)
+    await recorder.close(outcome)
     await _flush(output, agent.shutdown.told_to_stop)
     if summary is not None:
         hooks.on_failure(agent, summary)

@@ -42,7 +42,7 @@ class LastSaves:
         """Orders a save at once. The block is entered when it is done, and no commit comes until its end."""
         for worker in workers:
             worker.last_saves += 1
-            worker.line.send(to_worker.SaveLastCommit(ends_job))
+            worker.connection.send(to_worker.SaveLastCommit(ends_job))
             worker.child.signal(signal.SIGCONT)
         self.underway += workers
         return self._saved({worker: worker.last_saves for worker in workers})
@@ -55,7 +55,7 @@ class LastSaves:
         finally:
             for worker in orders:
                 self.underway.remove(worker)
-                worker.line.send(to_worker.ResumeCommits())
+                worker.connection.send(to_worker.ResumeCommits())
 
     async def _wait(self, orders: dict[Worker, int]) -> None:
         began, has_said = time.monotonic(), False
@@ -89,18 +89,20 @@ class LastSaves:
         kept = {part for peer in peers for part in peer.parts_to_save}
         return not self.are_skipped and not kept.issuperset(worker.parts_to_save)
 
-    async def judge(self, worker: Worker, signum: int, others: Callable[[], Iterable[Worker]]) -> None:
+    async def answer_exit_request(
+        self, worker: Worker, signum: int, others: Callable[[], Iterable[Worker]]
+    ) -> None:
         """Answers a worker that is about to end by an exception, or by this signal."""
         worker.was_signalled |= bool(signum)
-        if signum and not worker.dismissed:
+        if signum and not worker.is_dismissed:
             with log.suppress(TimeoutError):
                 async with asyncio.timeout(SIGNAL_SPREAD):
                     await self.node_is_stopping.wait()
-        if worker.dismissed:
-            verdict = ExitAction.SAVE if worker in self.underway and not self.are_skipped else ExitAction.EXIT
+        if worker.is_dismissed:
+            action = ExitAction.SAVE if worker in self.underway and not self.are_skipped else ExitAction.EXIT
         elif signum and self.node_is_stopping.is_set():
-            verdict = ExitAction.STAY
+            action = ExitAction.STAY
         else:
-            verdict = ExitAction.SAVE if self.is_sole_holder(worker, others()) else ExitAction.EXIT
+            action = ExitAction.SAVE if self.is_sole_holder(worker, others()) else ExitAction.EXIT
             worker.is_exiting = True
-        worker.line.send(to_worker.ExitAnswer(verdict))
+        worker.connection.send(to_worker.ExitAnswer(action))

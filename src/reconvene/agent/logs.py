@@ -1,4 +1,4 @@
-"""torchrun's log layout, and where each worker's streams go."""
+"""Lays out log files as torchrun does, and decides where each worker's streams go."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
 
 class LogFolder:
-    """`<log-dir>/<job id>_<random>`. Its path is None when the user wants no files."""
+    """The job's `<log-dir>/<job id>_<random>`. Its path is None when the user wants no files."""
 
     def __init__(self, config: NodeConfig) -> None:
         self.path: str | None = None
@@ -39,7 +39,7 @@ class LogFolder:
             raise UsageError(f"cannot write logs in {where}: {why}; choose another --log-dir") from None
 
     def tidy(self) -> None:
-        """A folder that no one asked for stays only if something was written there."""
+        """Removes a folder that no one asked for, unless something was written there."""
         if self._temporary_root:
             for folder, _, _ in os.walk(self._temporary_root, topdown=False):
                 with log.suppress(OSError):
@@ -47,7 +47,7 @@ class LogFolder:
 
 
 def uses_terminal(config: NodeConfig, local_rank: int, which: int) -> bool:
-    """Such a stream is the worker's own to write to, for debuggers, colours and progress bars."""
+    """Tells whether a worker writes this stream to the terminal itself, for debuggers and progress bars."""
     spec = config.spec
     diverted = spec.tee.include(local_rank, which) or spec.redirects.include(local_rank, which)
     return (
@@ -59,6 +59,8 @@ def uses_terminal(config: NodeConfig, local_rank: int, which: int) -> bool:
 
 @dataclass(frozen=True)
 class WorkerLogs:
+    """One worker's streams, the descriptors that it writes to them with, and its error file."""
+
     descriptors: dict[int, int]
     stdout: Stream | None
     stderr: Stream | None
@@ -77,12 +79,12 @@ class AttemptLogs:
         self._files: list[Sink] = []
         self._filters: dict[int, Filter] = {}
         filters = {STDOUT: config.spec.duplicate_stdout_filters, STDERR: config.spec.duplicate_stderr_filters}
-        for which, needles in filters.items():
-            if needles and (file := self._open(f"filtered_{_NAMES[which]}.log")):
-                self._filters[which] = Filter(tuple(map(os.fsencode, needles)), file)
+        for which, texts in filters.items():
+            if texts and (file := self._open(f"filtered_{_NAMES[which]}.log")):
+                self._filters[which] = Filter(tuple(map(os.fsencode, texts)), file)
 
     def of_worker(self, local_rank: int) -> WorkerLogs:
-        """The caller closes the descriptors."""
+        """Opens a worker's streams. The caller closes the descriptors."""
         spec = self._config.spec
         streams = {
             which: self._stream(local_rank, which)
@@ -100,6 +102,7 @@ class AttemptLogs:
         return WorkerLogs(descriptors, streams.get(STDOUT), streams.get(STDERR), self._error_file(local_rank))
 
     def close(self) -> None:
+        """Closes all of them, after their last output."""
         self._output.retire(self._streams, self._files)
 
     def _stream(self, local_rank: int, which: int) -> Stream:
@@ -126,7 +129,7 @@ class AttemptLogs:
         self._streams.append(stream)
         return self._output.pipe_to(stream)
 
-    def _place(self, name: str) -> str:
+    def _make_path(self, name: str) -> str:
         if not self._path:
             return ""
         path = os.path.join(self._path, name)
@@ -135,12 +138,13 @@ class AttemptLogs:
         return path
 
     def _open(self, name: str) -> Sink | None:
-        file = self._output.open_file(path) if (path := self._place(name)) else None
-        self._files += [file] if file else []
+        file = self._output.open_file(path) if (path := self._make_path(name)) else None
+        if file:
+            self._files.append(file)
         return file
 
     def _error_file(self, local_rank: int) -> str:
-        path = self._place(f"{local_rank}/error.json")
+        path = self._make_path(f"{local_rank}/error.json")
         # A change of members keeps the attempt's number, and an old error must not pass for a new one.
         with log.suppress(OSError):
             os.rename(path, f"{path}.before_generation_{self._assignment.generation}")

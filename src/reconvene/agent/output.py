@@ -24,12 +24,14 @@ MAX_FLUSH_READS = 4
 
 
 class Output:
+    """The agent's console and log files, and the thread that writes to them."""
+
     def __init__(self) -> None:
-        stderr = Sink(STDERR, "standard error", self._complain)
+        stderr = Sink(STDERR, "standard error", self._on_error)
         self.one_console = os.path.sameopenfile(STDOUT, STDERR)
         self.console = {
             STDERR: stderr,
-            STDOUT: stderr if self.one_console else Sink(STDOUT, "standard output", self._complain),
+            STDOUT: stderr if self.one_console else Sink(STDOUT, "standard output", self._on_error),
         }
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._streams: dict[Stream, int] = {}
@@ -52,14 +54,15 @@ class Output:
         self.say(str(reason))
 
     def open_file(self, path: str) -> Sink | None:
+        """Opens a log file to append to, or says why it cannot."""
         try:
-            return Sink(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), path, self._complain)
+            return Sink(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), path, self._on_error)
         except OSError as error:
             self.say(f"cannot write to {path}: {error.strerror}; the job goes on without it")
             return None
 
     def pipe_to(self, stream: Stream) -> int:
-        """The end to write to, which the caller closes."""
+        """Returns the writing end of a new pipe to the stream. The caller closes it."""
         readable, writable = os.pipe()
         os.set_blocking(readable, False)
 
@@ -71,7 +74,7 @@ class Output:
         return writable
 
     def retire(self, streams: list[Stream], files: list[Sink]) -> None:
-        """Pass on what is left in these, and close them."""
+        """Passes on what is left in these streams, and closes them and the files."""
 
         def finish() -> None:
             for stream in streams:
@@ -83,7 +86,7 @@ class Output:
         self._later(finish)
 
     async def flushed(self, *streams: Stream) -> None:
-        """Once all that was written or said so far is out. That takes as long as the console does."""
+        """Waits until all that was written or said so far is out, which takes as long as the console does."""
         loop, done = asyncio.get_running_loop(), asyncio.Event()
 
         def flush() -> None:
@@ -122,7 +125,10 @@ class Output:
         except BlockingIOError as error:
             log.swallowed(error)
             return False
-        stream.feed(data) if data else self._remove(stream)
+        if data:
+            stream.feed(data)
+        else:
+            self._remove(stream)
         return bool(data)
 
     def _flush(self, stream: Stream) -> None:
@@ -142,5 +148,5 @@ class Output:
     def _write_line(self, line: str) -> None:
         self.console[STDERR].write_lines(self, f"{line}\n".encode(errors="backslashreplace"))
 
-    def _complain(self, sink: Sink, error: OSError) -> None:
+    def _on_error(self, sink: Sink, error: OSError) -> None:
         self.say(f"cannot write to {sink.name}: {error.strerror}; the job goes on without it")

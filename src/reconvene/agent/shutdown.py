@@ -20,32 +20,35 @@ EXIT_POLL = 0.005
 
 
 class Shutdown:
+    """Takes this node out of its job: at once, or by draining, when all workers have stopped at a commit."""
+
     def __init__(
         self,
         config: NodeConfig,
         node: Node,
-        worker_group: WorkerGroup,
+        group: WorkerGroup,
         spawn: Spawn,
         report: Callable[[e.Report], None],
         say: Callable[[str], None],
     ) -> None:
         self._config = config
         self._node = node
-        self._worker_group = worker_group
+        self._group = group
         self._spawn = spawn
         self._report = report
         self._say = say
-        self._grace: asyncio.TimerHandle | None = None
+        self._deadline: asyncio.TimerHandle | None = None
         self._ends_job = False
         self._signal_at = 0.0
         self.told_to_stop = asyncio.Event()
 
     def stop(self, signum: int) -> None:
+        """Leaves the job because of this signal. Workers that commit their state are drained on SIGTERM."""
         self._signal_at = 0.0
-        statuses = [worker.status for worker in self._worker_group.workers.values() if worker.status]
+        statuses = [worker.status for worker in self._group.workers.values() if worker.status]
         stops_at_a_commit = signum == signal.SIGTERM or any(status.saves_at_stop for status in statuses)
-        if stops_at_a_commit and self._commits_state() and not self._worker_group.last_saves.are_skipped:
-            self._retire(signum)
+        if stops_at_a_commit and self._commits_state() and not self._group.last_saves.are_skipped:
+            self._drain(signum)
         else:
             self._leave(signum)
 
@@ -57,70 +60,66 @@ class Shutdown:
 
     async def let_workers_end(self) -> None:
         """Waits until all workers have ended, for as long as `stop_after` allows."""
-        workers = self._worker_group.workers.values()
+        workers = self._group.workers.values()
         while time.monotonic() < self._signal_at and any(worker.alive for worker in workers):
             await asyncio.sleep(EXIT_POLL)
 
     def withdraw(self) -> None:
         """Leaves when the job can spare this node. Workers that have finished training may end first."""
-        if any(worker.status and worker.status.finishes for worker in self._worker_group.workers.values()):
-            self._retire(signal.SIGTERM)
+        if any(worker.status and worker.status.finishes for worker in self._group.workers.values()):
+            self._drain(signal.SIGTERM)
         else:
             self.stop(signal.SIGTERM)
 
     def checkpoint(self, signum: int) -> None:
+        """Acts on --checkpoint-signal: all ranks stop at one commit and save, and the job ends."""
         if self._commits_state():
             self._ends_job = True
-            self._retire(signum)
-        elif (
-            self._worker_group.summary.declared
-            or signum in self._config.signals
-            or not self._worker_group.workers
-        ):
+            self._drain(signum)
+        elif self._group.summary.declared or signum in self._config.signals or not self._group.workers:
             self._leave(signum)
         else:
-            self._worker_group.forward(signum)
+            self._group.forward(signum)
 
     def job_has_ended(self) -> None:
-        if self._grace:
-            self._grace.cancel()
+        """Ends a drain, as the job has its outcome."""
+        if self._deadline:
+            self._deadline.cancel()
             self.told_to_stop.set()
 
     def _commits_state(self) -> bool:
-        return self._worker_group.summary.declared and any(
-            w.is_in_function for w in self._worker_group.workers.values()
-        )
+        return self._group.summary.declared and any(w.is_in_function for w in self._group.workers.values())
 
-    def _retire(self, signum: int) -> None:
+    def _drain(self, signum: int) -> None:
         def out_of_time() -> None:
             self._say(f"the workers did not stop and save within {grace:g} s; see --shutdown-timeout")
-            self._worker_group.last_saves.are_skipped = True
+            self._group.last_saves.are_skipped = True
             self._leave(signum)
 
         grace = self._config.shutdown_timeout + self._config.rendezvous.timeouts.parting
-        if not (self._grace or self.told_to_stop.is_set()):
+        if not (self._deadline or self.told_to_stop.is_set()):
             self._say(
                 f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"
             )
-            self._grace = asyncio.get_running_loop().call_later(grace, out_of_time)
-            self._worker_group.last_saves.node_is_stopping.set()
+            self._deadline = asyncio.get_running_loop().call_later(grace, out_of_time)
+            self._group.last_saves.node_is_stopping.set()
             self._spawn(self._save_in_time())
         self._report(e.Drain(DrainRequest(self._outcome(signum), self._ends_job)))
 
     async def _save_in_time(self) -> None:
         await asyncio.sleep(self._config.shutdown_timeout * WAIT_FOR_A_COMMIT)
-        worker_group = self._worker_group
-        if not worker_group.is_saving:
-            async with worker_group.last_saves.order(
-                worker_group.last_saves.savers(worker_group.workers.values()), ends_job=False
+        group = self._group
+        if not group.is_saving:
+            async with group.last_saves.order(
+                group.last_saves.savers(group.workers.values()), ends_job=False
             ):
                 pass
 
     def _leave(self, signum: int) -> None:
         if not self.told_to_stop.is_set():
-            self._worker_group.last_saves.node_is_stopping.set()
+            self._group.last_saves.node_is_stopping.set()
             self.told_to_stop.set()
-            self._worker_group.stop_signal = signum if signum in self._config.signals else signal.SIGTERM
+            self._group.stop_signal = signum if signum in self._config.signals else signal.SIGTERM
             self._report(e.Leave(self._outcome(signum)))
 
     def _outcome(self, signum: int) -> Outcome:

@@ -1,4 +1,4 @@
-"""What each signal to the agent means."""
+"""Installs the handlers for the signals that an agent or an ssh driver gets."""
 
 import asyncio
 import functools
@@ -20,6 +20,7 @@ def handle_signals(
     checkpoint: Callable[[int], None],
     checkpoint_signal: signal.Signals | None,
 ) -> None:
+    """Calls `stop` for the terminal signals, `hurry` at a second Ctrl-C, and `forward` for USR1 and USR2."""
     loop = asyncio.get_running_loop()
     first_interrupt: float | None = None
 

@@ -1,16 +1,16 @@
-"""Where this node's workers stand."""
+"""Reads the stacks of this node's workers, and says what each is doing."""
 
 import asyncio
 import socket
 import subprocess
 from collections.abc import Collection, Sequence
 
-import msgspec
-
 from reconvene import log
 from reconvene.agent import failures, subprocesses
 from reconvene.agent.worker import Worker
-from reconvene.diagnosis import stack_dump
+from reconvene.diagnosis import classify, stack_dump
+from reconvene.diagnosis.stack_dump import StackDump
+from reconvene.ipc import framing
 from reconvene.ipc.commands import python_command
 from reconvene.membership import stack_groups
 from reconvene.membership.stack_groups import RankActivity, StackGroup
@@ -19,65 +19,56 @@ DEADLINE = 10.0
 MAX_ANSWER = 1024 * 1024
 
 
-class Glimpse(msgspec.Struct, frozen=True):
-    stack: str = ""
-    exact: tuple[tuple[str, int], ...] = ()
-    """With every frame."""
-    is_waiting: bool = False
-    is_stopped: bool = False
-    holds_gil: bool = False
-    trouble: str = ""
-
-
-async def glimpse(workers: Sequence[Worker]) -> dict[Worker, Glimpse]:
-    found = dict.fromkeys(workers, Glimpse(trouble=f"it could not be read within {DEADLINE:g} s"))
+async def dump(workers: Sequence[Worker]) -> dict[Worker, StackDump]:
+    """Returns each worker's stack, or why it could not be read."""
+    found = dict.fromkeys(workers, StackDump(error=f"it could not be read within {DEADLINE:g} s"))
     if not workers:
         return found
-    command = [
-        *python_command(stack_dump.main),
-        *(str(each.pid) for each in workers),
-    ]
-    with log.suppress(OSError, ValueError, msgspec.DecodeError):
-        spy = await asyncio.create_subprocess_exec(
-            *command,
+    with log.suppress(OSError, ValueError):
+        reader = await asyncio.create_subprocess_exec(
+            *python_command(stack_dump.main, *(worker.pid for worker in workers)),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
             limit=MAX_ANSWER,
         )
-        assert spy.stdout
-        async with subprocesses.deadline(spy, DEADLINE):
+        assert reader.stdout
+        async with subprocesses.deadline(reader, DEADLINE):
             for worker in workers:
-                found[worker] = msgspec.json.decode(await spy.stdout.readline(), type=Glimpse)
-            await spy.wait()
+                found[worker] = framing.decode(await reader.stdout.readline(), StackDump)
+            await reader.wait()
     return found
 
 
-async def sight(workers: Collection[Worker]) -> tuple[StackGroup, ...]:
-    """Without those that have failed, or lost a peer and said so."""
-    glimpses = await glimpse([worker for worker in workers if worker.alive])
-    seen = []
+async def grouped(workers: Collection[Worker]) -> tuple[StackGroup, ...]:
+    """Groups the workers by their stacks, without those that have failed, or lost a peer and said so."""
+    dumps = await dump([worker for worker in workers if worker.alive])
+    groups = []
     for worker in workers:
-        has_failed = (
-            worker.status and worker.status.broken if worker.alive else worker.child.exit_code.result()
-        )
-        if not has_failed and not failures.is_symptom(worker.status_file.trace):
-            look = glimpses[worker] if worker.alive else Glimpse()
-            doing, stack = _doing(worker, look)
-            holds_gil = look.holds_gil and doing is RankActivity.BUSY
+        if not _has_failed(worker):
+            found = dumps[worker] if worker.alive else StackDump()
+            activity, stack = _activity(worker, found)
+            holds_gil = found.holds_gil and activity is RankActivity.BUSY
             where = (socket.gethostname(), worker.local_rank, worker.child.pid)
-            seen.append(StackGroup((worker.rank,), doing, stack, *where, holds_gil))
-    return stack_groups.at_most(stack_groups.MAX_PER_NODE, stack_groups.fold(seen))
+            groups.append(StackGroup((worker.rank,), activity, stack, *where, holds_gil))
+    return stack_groups.at_most(stack_groups.MAX_PER_NODE, stack_groups.fold(groups))
 
 
-def _doing(worker: Worker, look: Glimpse) -> tuple[RankActivity, str]:
+def _has_failed(worker: Worker) -> bool:
+    if classify.is_symptom(worker.status_file.trace):
+        return True
+    return bool(worker.status and worker.status.broken if worker.alive else worker.child.exit_code.result())
+
+
+def _activity(worker: Worker, found: StackDump) -> tuple[RankActivity, str]:
     if not worker.alive:
         return RankActivity.EXITED, ""
-    if (trace := worker.status_file.trace or worker.status_file.pending) and not failures.is_symptom(trace):
+    trace = worker.status_file.trace or worker.status_file.pending
+    if trace and not classify.is_symptom(trace):
         return RankActivity.RAISED, failures.shortened(trace)
-    if look.is_stopped:
-        return RankActivity.FROZEN, look.stack
-    if look.trouble:
-        return RankActivity.UNSEEN, look.trouble
-    return RankActivity.WAITING if look.is_waiting else RankActivity.BUSY, look.stack
+    if found.is_stopped:
+        return RankActivity.FROZEN, found.text
+    if found.error:
+        return RankActivity.UNSEEN, found.error
+    return RankActivity.WAITING if found.is_waiting else RankActivity.BUSY, found.text

@@ -18,6 +18,7 @@ from reconvene.agent.agent import Agent
 from reconvene.config.node import NodeConfig
 from reconvene.diagnosis.snapshot import CheckpointStatus, JobStatus, LastFailure, Spare, metrics
 from reconvene.membership import stack_groups
+from reconvene.membership.state import JobState
 from reconvene.net import addresses, http
 from reconvene.net.addresses import Endpoint
 from reconvene.net.channel import Channel
@@ -31,22 +32,25 @@ MAX_GROUPS = 64
 
 
 class StatusServer:
+    """Serves the job's status on a Unix socket, to other agents, and on the dashboard's port."""
+
     def __init__(
         self,
         config: NodeConfig,
         agent: Agent,
-        journal: event_recorder.EventRecorder,
+        recorder: event_recorder.EventRecorder,
         dashboard: socket.socket | None,
         say: Callable[[str], None],
     ) -> None:
         self._config = config
         self._agent = agent
-        self._journal = journal
+        self._recorder = recorder
         self._dashboard = dashboard
         self._say = say
-        agent.session.answer_with(self._answer)
+        agent.session.answer_with(self._serve_agent)
 
     async def serve(self, _: Agent) -> None:
+        """Answers for as long as the agent runs."""
         async with asyncio.TaskGroup() as tasks:
             if self._dashboard:
                 host, port = self._dashboard.getsockname()[:2]
@@ -65,79 +69,75 @@ class StatusServer:
             listener.setblocking(False)
             while True:
                 try:
-                    caller, _ = await loop.sock_accept(listener)
+                    client, _ = await loop.sock_accept(listener)
                 except OSError as error:  # No descriptor is free, which must not end the job.
                     log.swallowed(error)
                     await asyncio.sleep(queries.ANSWER_DEADLINE)
                     continue
-                tasks.create_task(self._attend(caller)) if queries.is_own_user(caller) else caller.close()
+                if queries.is_own_user(client):
+                    tasks.create_task(self._serve_client(client))
+                else:
+                    client.close()
 
-    async def _attend(self, caller: socket.socket) -> None:
-        _, channel = await asyncio.get_running_loop().create_unix_connection(Channel, sock=caller)
+    async def _serve_client(self, client: socket.socket) -> None:
+        _, channel = await asyncio.get_running_loop().create_unix_connection(Channel, sock=client)
         with contextlib.closing(channel), log.suppress(NetworkError, TimeoutError):
             async with asyncio.timeout(queries.ANSWER_DEADLINE):
                 query: Query = await channel.receive(Query)
-            channel.send(await self._from_the_coordinator(query) or await self._snapshot(query))
+            channel.send(await self._from_the_coordinator(query) or await self._answer_to(query))
 
-    async def _answer(self, channel: Channel, query: Query) -> None:
+    async def _serve_agent(self, channel: Channel, query: Query) -> None:
         with log.suppress(NetworkError):
-            channel.send(await self._snapshot(query))
+            channel.send(await self._answer_to(query))
 
     async def _from_the_coordinator(self, query: Query) -> JobStatus | None:
-        """It alone knows the spares, and can ask all nodes for stacks."""
-        meeting = self._config.rendezvous
+        """Asks the coordinator, which alone knows the spares and can ask all nodes for stacks."""
+        rendezvous = self._config.rendezvous
         with log.suppress(NetworkError):
             if place := self._agent.session.coordinator:
-                channel = await dial([place.host], place.port, meeting.job_key, meeting.credentials)
+                channel = await dial([place.host], place.port, rendezvous.job_key, rendezvous.credentials)
                 return await queries.ask(channel, query, JobStatus, query.deadline)
         return None
 
-    async def _snapshot(self, query: Query) -> JobStatus:
+    async def _answer_to(self, query: Query) -> JobStatus:
         if not query.stacks:
-            return self._at_a_glance()
+            return self._status()
         groups = await self._agent.session.stack_groups()
         if groups is None:
-            groups = list(await stacks.sight(list(self._agent.worker_group.workers.values())))
+            groups = list(await stacks.grouped(list(self._agent.worker_group.workers.values())))
         odd = stack_groups.odd_one_out(groups)
         shown = stack_groups.at_most(MAX_GROUPS, groups)
-        return replace(self._at_a_glance(), stacks=shown, odd_ranks=odd.ranks if odd else ())
+        return replace(self._status(), stacks=shown, odd_ranks=odd.ranks if odd else ())
 
-    def _at_a_glance(self) -> JobStatus:
-        session, story = self._agent.session, self._journal.story
-        job_state, header = session.job_state, story.header
+    def _status(self) -> JobStatus:
+        session, timeline = self._agent.session, self._recorder.timeline
+        job_state, header = session.job_state, timeline.header
         policy = job_state.policy if job_state else self._config.rendezvous.policy
-        state = (
-            "forming"
-            if not (job_state and job_state.generation)
-            else "recovering"
-            if job_state.recovering
-            else "paused"
-        )
-        failures = (each for each in reversed(story.incidents) if each.cause)
+        failures = (each for each in reversed(timeline.incidents) if each.cause)
         last = next(failures, None)
         return JobStatus(
             job=header.job,
             script=header.script,
             host=header.host,
             pid=header.pid,
-            state="ending" if story.end else "running" if job_state and job_state.store else state,
-            seconds=story.now,
+            state="ending" if timeline.end else _state_of(job_state),
+            seconds=timeline.now,
             nnodes=policy.nnodes,
             generation=job_state.generation if job_state else 0,
             restarts=job_state.restarts if job_state else 0,
             max_restarts=policy.max_restarts,
-            members=event_recorder.members(job_state) if job_state else (),
+            members=event_recorder.node_ranks(job_state) if job_state else (),
             spares=tuple(Spare(node.host, node.pid) for node in session.spares),
             waiting_for=session.waiting_for,
             straggler=session.straggler,
-            last_failure=LastFailure(last.reasons[0], round(story.now - last.at, 3)) if last else None,
-            seconds_lost=round(story.lost, 3),
-            goodput=story.goodput,
+            last_failure=LastFailure(last.reasons[0], round(timeline.now - last.at, 3)) if last else None,
+            seconds_lost=round(timeline.lost, 3),
+            goodput=timeline.goodput,
             checkpoints=self._checkpoints(),
         )
 
     def _checkpoints(self) -> CheckpointStatus | None:
-        if (saves := self._agent.worker_group.history.saves) is None:
+        if (saves := self._agent.history.saves) is None:
             return None
         age = None if saves.commit is None else round(max(0.0, time.time() - saves.at), 3)
         return CheckpointStatus(encodable(saves.folder), saves.commit, age, encodable(saves.error))
@@ -149,18 +149,26 @@ class StatusServer:
             return http.Response(b"call it localhost\n", "text/plain", HTTPStatus.MISDIRECTED_REQUEST)
         match request.path:
             case "/":
-                return http.Response(page(self._journal.story), "text/html; charset=utf-8")
-            case "/story.json":
-                return http.Response(msgspec.json.encode(self._journal.story))
+                return http.Response(page(self._recorder.timeline), "text/html; charset=utf-8")
+            case "/timeline.json":
+                return http.Response(msgspec.json.encode(self._recorder.timeline))
             case "/metrics":
-                return http.Response(metrics(self._at_a_glance()), "text/plain; version=0.0.4; charset=utf-8")
+                return http.Response(metrics(self._status()), "text/plain; version=0.0.4; charset=utf-8")
         return http.Response(b"try / or /metrics\n", "text/plain", HTTPStatus.NOT_FOUND)
 
     def _is_meant_for_us(self, host: str) -> bool:
-        """A web site can point a name of its own at loopback, and then read what a browser gets there."""
+        """Tells whether to answer, as a web site can point its own name at loopback and read the answer."""
         assert self._dashboard
         if not addresses.is_loopback(self._dashboard.getsockname()[0]):
             return True
         with log.suppress(ValueError):
             return addresses.is_loopback(addresses.parse_endpoint(host, 0).host)
         return False
+
+
+def _state_of(job_state: JobState | None) -> str:
+    if not (job_state and job_state.generation):
+        return "forming"
+    if job_state.store:
+        return "running"
+    return "recovering" if job_state.recovering else "paused"

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
-from reconvene.agent.stopping import KILL_DEADLINE
 from reconvene.agent.store_socket import StoreSocket
 from reconvene.agent.streams import Stream
-from reconvene.agent.worker import Process
+from reconvene.agent.termination import KILL_DEADLINE
+from reconvene.agent.worker import Process, WorkerEvent
 from reconvene.membership.model import STORE_RANK, Assignment, StoreAddress
 
 
@@ -64,6 +64,6 @@ class StoreProcess:
     def end(self) -> None:
         process, self.process, self._used = self.process, None, False
         if process:
-            process.dismissed = True
+            process.apply(WorkerEvent.DISMISS)
             process.child.signal(signal.SIGKILL)
         self._socket.release()

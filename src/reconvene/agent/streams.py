@@ -1,4 +1,4 @@
-"""What happens to the bytes of one worker's stdout or stderr. They are never decoded."""
+"""Splits the bytes of a worker's stdout or stderr into lines, for the console and files. None is decoded."""
 
 import os
 import select
@@ -17,17 +17,18 @@ TAIL = 8 * 1024
 
 
 class Sink:
-    """A console or a file. An error is reported once, and later writes are still tried."""
+    """A console or a file to write to. An error is reported once, and later writes are still tried."""
 
-    def __init__(self, descriptor: int, name: str, complain: Callable[["Sink", OSError], None]) -> None:
+    def __init__(self, descriptor: int, name: str, on_error: Callable[["Sink", OSError], None]) -> None:
         self.name = name
         self.mid_line: object = None
         """Whoever has left the last line unfinished."""
         self._descriptor = descriptor
-        self._complain = complain
-        self._complained = False
+        self._on_error = on_error
+        self._has_failed = False
 
     def write(self, data: bytes | bytearray) -> None:
+        """Writes all of the data, for as long as that takes."""
         rest = memoryview(data)
         try:
             while rest:
@@ -42,30 +43,36 @@ class Sink:
             self._failed(error)
 
     def write_lines(self, writer: object, data: bytes) -> None:
+        """Writes the data, on a new line if another writer has left one unfinished."""
         if self.mid_line not in (None, writer):
             self.write(b"\n")
         self.write(data)
         self.mid_line = None if data.endswith((b"\n", b"\r")) else writer
 
     def close(self) -> None:
+        """Closes the file."""
         try:
             os.close(self._descriptor)
         except OSError as error:  # NFS reports a full disk only now.
             self._failed(error)
 
     def _failed(self, error: OSError) -> None:
-        if not self._complained:
-            self._complained = True
-            self._complain(self, error)
+        if not self._has_failed:
+            self._has_failed = True
+            self._on_error(self, error)
 
 
 @dataclass(frozen=True)
 class Filter:
-    needles: tuple[bytes, ...]
+    """A file that gets a copy of each line with one of these texts."""
+
+    texts: tuple[bytes, ...]
     file: Sink
 
 
 class Stream:
+    """One stream of one worker, on its way to a file, the console or both."""
+
     def __init__(
         self,
         *,
@@ -87,6 +94,7 @@ class Stream:
         """The part of the current line that is on the console already."""
 
     def feed(self, data: bytes) -> None:
+        """Takes the worker's next bytes. The console gets whole lines, and the rest when it is `due`."""
         self.tail = (self.tail + data[-TAIL:])[-TAIL:]
         if self._file:
             self._file.write(data)
@@ -104,6 +112,7 @@ class Stream:
         self.due = min(now + PAUSE, self._held_since + MAX_HOLD) if self._held else None
 
     def release(self) -> None:
+        """Writes to the console what was held back."""
         data, self.due = bytes(self._held), None
         self._held.clear()
         if not data or not self._console:
@@ -121,6 +130,7 @@ class Stream:
         self._track_lines(data)
 
     def end(self) -> None:
+        """Writes the last line, although it is unfinished."""
         self.release()
         if self._shown:
             self._track_lines(b"\n")
@@ -129,7 +139,7 @@ class Stream:
         cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if cut and self._filter:
             for line in (self._shown + data[:cut]).splitlines():
-                if any(needle in line for needle in self._filter.needles):
+                if any(text in line for text in self._filter.texts):
                     self._filter.file.write(self._prefix + line + b"\n")
         if cut:
             self._shown.clear()

@@ -1,4 +1,4 @@
-"""A worker that is killed at a debugger's prompt leaves the terminal without echo."""
+"""Restores the terminal, which a worker that is killed at a debugger's prompt leaves without echo."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from reconvene.console import STDOUT
 
 @contextlib.contextmanager
 def terminal_restored() -> Iterator[None]:
+    """Puts the terminal's settings back after the block, if this process is in the foreground."""
     settings = termios.tcgetattr(STDOUT) if _in_foreground() else None
     try:
         yield

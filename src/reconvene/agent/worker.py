@@ -1,8 +1,15 @@
-"""One worker process as its agent knows it, and what all of a node's workers add up to."""
+"""A worker process as its agent knows it, with the table of its states, and the summary of all of them.
 
+The agent keeps a `WorkerState`, which says whether the worker has a rank. A worker that has connected also
+reports a `WorkerPhase`, which says where its script is.
+"""
+
+import enum
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from reconvene import log
 from reconvene.agent.children import Child
 from reconvene.agent.logs import AttemptLogs
 from reconvene.agent.streams import Stream
@@ -12,123 +19,180 @@ from reconvene.ipc.worker_protocol import WorkerPhase, WorkerRole, WorkerStatus
 from reconvene.membership.events import Keep
 from reconvene.membership.model import LoopStage, WorkerSummary
 
-_STAGES = {
-    WorkerPhase.INSIDE: LoopStage.INSIDE,
-    WorkerPhase.FINISHED: LoopStage.FINISHED,
-    WorkerPhase.STOPPED: LoopStage.STOPPED,
-    WorkerPhase.SAVED: LoopStage.SAVED,
+logger = log.get_logger(__name__)
+
+
+class WorkerState(enum.Enum):
+    """What the agent has made of a worker. One that exits stays in its last state."""
+
+    IDLE = enum.auto()
+    """It has no rank: it is new, or has given up the groups of its last generation."""
+    PLACEHOLDER = enum.auto()
+    """It is a replacement on its way to the elastic function, with a rank that may yet change."""
+    ASSIGNED = enum.auto()
+    """It has a rank in the generation that runs."""
+    INTERRUPTED = enum.auto()
+    """Its generation has ended, and it has yet to give up its groups."""
+    DISMISSED = enum.auto()
+    """The agent is ending it, so its exit is no failure."""
+
+
+class WorkerEvent(enum.Enum):
+    """What changes a worker's state."""
+
+    ASSIGN = enum.auto()
+    ASSIGN_PLACEHOLDER = enum.auto()
+    INTERRUPT = enum.auto()
+    LEAVE = enum.auto()
+    """The worker reports that it has given up its generation. All other events are the agent's orders."""
+    DISMISS = enum.auto()
+
+
+# An event that a state does not list changes nothing.
+TRANSITIONS = {
+    WorkerState.IDLE: {
+        WorkerEvent.ASSIGN: WorkerState.ASSIGNED,
+        WorkerEvent.ASSIGN_PLACEHOLDER: WorkerState.PLACEHOLDER,
+        WorkerEvent.DISMISS: WorkerState.DISMISSED,
+    },
+    WorkerState.PLACEHOLDER: {
+        WorkerEvent.ASSIGN: WorkerState.ASSIGNED,
+        WorkerEvent.DISMISS: WorkerState.DISMISSED,
+    },
+    WorkerState.ASSIGNED: {
+        WorkerEvent.INTERRUPT: WorkerState.INTERRUPTED,
+        WorkerEvent.LEAVE: WorkerState.IDLE,
+        WorkerEvent.DISMISS: WorkerState.DISMISSED,
+    },
+    WorkerState.INTERRUPTED: {
+        WorkerEvent.ASSIGN: WorkerState.ASSIGNED,
+        WorkerEvent.LEAVE: WorkerState.IDLE,
+        WorkerEvent.DISMISS: WorkerState.DISMISSED,
+    },
+    WorkerState.DISMISSED: {},
+}
+
+
+class PhaseMeaning(NamedTuple):
+    """What follows for the agent from a phase that a worker reports."""
+
+    stage: LoopStage
+    is_in_function: bool
+    waits_for_orders: bool
+
+
+PHASES = {
+    WorkerPhase.INITIALIZING: PhaseMeaning(LoopStage.OUTSIDE, is_in_function=False, waits_for_orders=False),
+    WorkerPhase.OUTSIDE: PhaseMeaning(LoopStage.OUTSIDE, is_in_function=False, waits_for_orders=False),
+    WorkerPhase.WAITING: PhaseMeaning(LoopStage.OUTSIDE, is_in_function=True, waits_for_orders=True),
+    WorkerPhase.INSIDE: PhaseMeaning(LoopStage.INSIDE, is_in_function=True, waits_for_orders=False),
+    WorkerPhase.FINISHED: PhaseMeaning(LoopStage.FINISHED, is_in_function=True, waits_for_orders=False),
+    WorkerPhase.STOPPED: PhaseMeaning(LoopStage.STOPPED, is_in_function=True, waits_for_orders=True),
+    WorkerPhase.SAVED: PhaseMeaning(LoopStage.SAVED, is_in_function=True, waits_for_orders=True),
 }
 
 
 @dataclass(eq=False)
 class Process:
-    """A worker, or the store."""
+    """A process whose failure concerns the job: a worker, or the store."""
 
     rank: int
     local_rank: int
     attempt: int
+    """The job's restart count when it was last given a rank."""
     child: Child
     stderr: Stream | None
     error_file: str = ""
-    dismissed: bool = False
-    """We are ending it, so that is no failure."""
-    reported: bool = False
+    state: WorkerState = WorkerState.IDLE
+    is_reported: bool = False
+    """Whether the coordinator has been told of its failure."""
     killed_for: str = ""
-    suspicions: int = 0
+    """Why the agent has killed it, as in `frozen for 3 s`."""
+
+    def apply(self, event: WorkerEvent) -> None:
+        """Changes its state as `TRANSITIONS` says."""
+        if state := TRANSITIONS[self.state].get(event):
+            logger.info("rank %d (pid %d): %s -> %s", self.rank, self.child.pid, self.state.name, state.name)
+            self.state = state
+
+    @property
+    def pid(self) -> int:
+        """Returns the id of the process that does its work."""
+        return self.child.pid
 
     @property
     def alive(self) -> bool:
+        """Tells whether its exit has yet to be heard of."""
         return not self.child.exit_code.done()
+
+    @property
+    def is_dismissed(self) -> bool:
+        """Tells whether the agent is ending it."""
+        return self.state is WorkerState.DISMISSED
 
 
 @dataclass(eq=False, kw_only=True)
 class Worker(Process):
-    line: WorkerConnection
+    """A process that runs the user's command."""
+
+    connection: WorkerConnection
     logs: AttemptLogs
     status_file: StatusReader
     stdout: Stream | None
     generation: int = 0
-    """The last that it was given a place in."""
-    alone: bool = False
-    """It was told to go to the elastic function on its own."""
+    """The last one in which it has had a rank, or 0."""
     status: WorkerStatus | None = None
+    """None until it connects, which an unmodified script never does."""
     last_saves: int = 0
-    """How many it has been ordered to make."""
+    """How often it has been ordered to save its last commit."""
     was_signalled: bool = False
-    """It has caught a signal that would have killed it."""
+    """Whether it has caught a signal that would have killed it."""
     is_exiting: bool = False
-    """It has said that it is leaving its elastic function, so the state cannot be left to it."""
+    """Whether it is leaving its elastic function, so that the state cannot be left to it."""
 
     @property
     def pid(self) -> int:
-        """Of the script, as far as it has told us."""
-        return self.line.caller or self.child.pid
-
-    @property
-    def has_raised(self) -> bool:
-        """An error of its own, by its own account."""
-        return self.status is not None and self.status.raised
+        """Returns the id of the process that has connected, which a shell wrapper may have started."""
+        return self.connection.pid or self.child.pid
 
     @property
     def role(self) -> WorkerRole | None:
+        """Returns the role that it has reported, if any."""
         return self.status.role if self.status else None
 
     @property
-    def is_expendable(self) -> bool:
-        return self.status is not None and self.role is WorkerRole.HELPER and self.status.progressed
+    def has_rank(self) -> bool:
+        """Tells whether it has yet to give up its last generation."""
+        return self.state in (WorkerState.ASSIGNED, WorkerState.INTERRUPTED)
 
     @property
-    def has_succeeded(self) -> bool:
-        return not self.alive and self.child.exit_code.result() == 0
+    def is_initializing(self) -> bool:
+        """Tells whether it is in `rc.init`, and will not get past that without an order."""
+        is_in_init = self.status is not None and self.status.phase is WorkerPhase.INITIALIZING
+        return is_in_init and self.state is not WorkerState.PLACEHOLDER
 
     @property
-    def has_concluded(self) -> bool:
-        return self.role is WorkerRole.LEADER and self.has_succeeded
+    def is_in_function(self) -> bool:
+        """Tells whether it is in an elastic function, or waits at one."""
+        return self.status is not None and PHASES[self.status.phase].is_in_function
 
     @property
-    def has_completed(self) -> bool:
-        """Tells whether it has succeeded after training that a new worker would do again."""
-        return self.has_succeeded and self.status is not None and self.status.has_returned
+    def waits_for_orders(self) -> bool:
+        """Tells whether it would act on an order to exit."""
+        if self.status is None:
+            return False
+        return PHASES[self.status.phase].waits_for_orders or self.role is WorkerRole.HELPER
 
     @property
     def parts_to_save(self) -> tuple[str, ...]:
         """Returns the parts of the state whose last commit it could save alone."""
         return self.status.parts_to_save if self.status and self.alive else ()
 
-    @property
-    def is_placed(self) -> bool:
-        """It has not given up its last generation."""
-        return self.generation > (self.status.left if self.status else 0)
-
-    @property
-    def is_parked(self) -> bool:
-        """It waits for orders, so one to exit is heard."""
-        waits = self.status is not None and self.status.phase in (
-            WorkerPhase.WAITING,
-            WorkerPhase.STOPPED,
-            WorkerPhase.SAVED,
-        )
-        return waits or self.role is WorkerRole.HELPER
-
-    @property
-    def at_gate(self) -> bool:
-        return self.status is not None and self.status.phase is WorkerPhase.INITIALIZING and not self.alone
-
-    @property
-    def is_in_function(self) -> bool:
-        return self.status is not None and self.status.phase not in (
-            WorkerPhase.INITIALIZING,
-            WorkerPhase.OUTSIDE,
-        )
-
-    @property
-    def is_healable(self) -> bool:
-        return self.is_in_function and self.status is not None and self.status.recovers
-
     def is_kept(self, keep: Keep) -> bool:
+        """Tells whether it stays when its generation ends."""
         if keep is Keep.NONE or not self.alive:
             return False
-        if self.role is WorkerRole.HELPER or (self.alone and not self.generation):
+        if self.role is WorkerRole.HELPER or self.state is WorkerState.PLACEHOLDER:
             return keep is Keep.ALL and (self.status is None or self.status.recovers)
         return self.status is not None and self.status.recovers
 
@@ -136,23 +200,27 @@ class Worker(Process):
 def summarize(
     workers: Collection[Worker], generation: int | None, *, concluded: bool, completed: bool
 ) -> WorkerSummary:
-    """`generation` is the one that runs, if any."""
-    living = [worker for worker in workers if worker.alive and not worker.dismissed]
+    """Returns what the coordinator needs to know of a node's workers. `generation` is the one that runs."""
+    living = [worker for worker in workers if worker.alive and not worker.is_dismissed]
+    healable = [
+        worker for worker in living if worker.status and worker.status.recovers and worker.is_in_function
+    ]
     working = [worker for worker in workers if worker.generation == generation]
     current = [w.status for w in working if w.status and w.status.generation == generation and w.alive]
-    all_current = bool(current) and len(current) == len(working)
+    stage, finishes = LoopStage.OUTSIDE, 0
+    if current and len(current) == len(working):
+        stage = min(PHASES[status.phase].stage for status in current)
+        finishes = min(status.finishes for status in current)
     return WorkerSummary(
         declared=any(worker.role is WorkerRole.PEER for worker in living),
-        holds_state=any(w.is_healable and w.generation and w.role is not WorkerRole.HELPER for w in living),
-        ready=tuple(sorted(w.local_rank for w in living if w.is_healable and not w.is_placed)),
-        awaited=() if generation else tuple(sorted(w.rank for w in living if w.is_placed)),
-        stage=min(_STAGES.get(s.phase, LoopStage.OUTSIDE) for s in current)
-        if all_current
-        else LoopStage.OUTSIDE,
-        finishes=min(status.finishes for status in current) if all_current else 0,
-        failing=any(worker.has_raised for worker in workers if not worker.reported),
+        holds_state=any(worker.generation and worker.role is not WorkerRole.HELPER for worker in healable),
+        ready=tuple(sorted(worker.local_rank for worker in healable if not worker.has_rank)),
+        awaited=() if generation else tuple(sorted(worker.rank for worker in living if worker.has_rank)),
+        stage=stage,
+        finishes=finishes,
+        failing=any(worker.status and worker.status.raised for worker in workers if not worker.is_reported),
         progressed=any(status.progressed for status in current),
-        announcement=next((w.status.announcement for w in living if w.status and w.status.announcement), ""),
+        announcement=next(filter(None, (w.status.announcement for w in living if w.status)), ""),
         concluded=concluded,
         completed=completed,
     )

@@ -18,19 +18,20 @@ MAX_MESSAGE = 256 * 1024
 
 
 class WorkerConnection:
-    """To one worker. Orders wait here until it calls."""
+    """The agent's connection to one worker. Messages wait here until the worker connects."""
 
     def __init__(self, address: str) -> None:
         self.key = secrets.token_hex(16)
         self.variable = f"{address}/{self.key}" if address else ""
-        self.caller: int | None = None
-        """The process that called, which a shell wrapper may have started."""
+        self.pid: int | None = None
+        """That of the process that has connected."""
         self._status: WorkerStatus | None = None
-        self._listener: Callable[[WorkerStatus], None] = lambda _: None
+        self._listener: Callable[[WorkerStatus], None] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._held: list[bytes] = []
 
     def send(self, message: Welcome | ToWorker) -> None:
+        """Sends a message, or holds it for a worker that has yet to connect."""
         frame = framing.frame(message)
         if self._writer is None:
             self._held.append(frame)
@@ -38,27 +39,32 @@ class WorkerConnection:
             self._writer.write(frame)
 
     def listen(self, listener: Callable[[WorkerStatus], None]) -> None:
-        """A worker can be heard before its parent has told us that it exists."""
+        """Passes each status on, first any that came before the worker's parent told us of the worker."""
         self._listener = listener
         if self._status:
             listener(self._status)
 
-    def hear(self, status: WorkerStatus) -> None:
+    def receive(self, status: WorkerStatus) -> None:
+        """Takes a status from the worker."""
         self._status = status
-        self._listener(status)
+        if self._listener:
+            self._listener(status)
 
     def connect(self, writer: asyncio.StreamWriter) -> None:
+        """Takes the worker's stream, and sends it what was held."""
         self._writer = writer
         writer.write(b"".join(self._held))
 
     def close(self) -> None:
-        """The worker's own children may hold the other end open."""
-        self._listener = lambda _: None
+        """Hangs up, which the worker's exit does not if its own children hold the other end open."""
+        self._listener = None
         if self._writer:
             self._writer.transport.abort()
 
 
 class WorkerServer:
+    """Accepts workers' connections, each of which proves with a key which worker it is."""
+
     def __init__(self) -> None:
         # An abstract name leaves no file behind. Only Linux has those, and recovery needs Linux anyway.
         self._address = f"reconvene-{secrets.token_hex(8)}" if IS_LINUX else ""
@@ -66,25 +72,29 @@ class WorkerServer:
         self._server: asyncio.Server | None = None
 
     async def open(self) -> None:
+        """Begins to listen."""
         if self._address:
             self._server = await asyncio.start_unix_server(
-                self._attend, f"\0{self._address}", backlog=socket.SOMAXCONN
+                self._serve, f"\0{self._address}", backlog=socket.SOMAXCONN
             )
 
     def close(self) -> None:
+        """Stops listening."""
         if self._server:
             self._server.close()
 
     def add(self) -> WorkerConnection:
-        line = WorkerConnection(self._address)
-        self._expected[line.key] = line
-        return line
+        """Returns the connection for a worker that is about to start."""
+        connection = WorkerConnection(self._address)
+        self._expected[connection.key] = connection
+        return connection
 
-    def remove(self, line: WorkerConnection) -> None:
-        self._expected.pop(line.key, None)
-        line.close()
+    def remove(self, connection: WorkerConnection) -> None:
+        """Closes a worker's connection, and no longer accepts its key."""
+        self._expected.pop(connection.key, None)
+        connection.close()
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         ended = (EOFError, OSError, ValueError, asyncio.CancelledError)
         with contextlib.closing(writer), log.suppress(*ended):
             pid, user = process_behind(writer.get_extra_info("socket"))
@@ -92,11 +102,11 @@ class WorkerServer:
                 return
             async with asyncio.timeout(HELLO_DEADLINE):
                 hello = framing.decode(await _receive(reader), Identify)
-            if line := self._expected.pop(hello.key, None):
-                line.caller = pid
-                line.connect(writer)
+            if connection := self._expected.pop(hello.key, None):
+                connection.pid = pid
+                connection.connect(writer)
                 while True:  # For as long as the worker lives.
-                    line.hear(framing.decode(await _receive(reader), WorkerStatus))
+                    connection.receive(framing.decode(await _receive(reader), WorkerStatus))
 
 
 async def _receive(reader: asyncio.StreamReader) -> bytes:

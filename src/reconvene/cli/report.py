@@ -17,7 +17,7 @@ def report(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
     source = _find(options.log)
     header, events, unreadable = event_log.read(source)
-    told = timeline.build(header, events)
+    told = timeline.build_timeline(header, events)
     told.unreadable = unreadable
     if options.output == "-":
         sys.stdout.buffer.write(page(told))

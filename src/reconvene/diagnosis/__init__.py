@@ -1,1 +1,1 @@
-"""What happened to a job, in words, as a log and as a page."""
+"""Explains a job: what an error means, the root cause, stacks, the event log, and the status and timeline."""

@@ -1,4 +1,4 @@
-"""Event logs as files: where they are, how they stay small, and reading one that a crash has cut."""
+"""Writes event logs within a size limit, finds them, and reads one that a crash has cut."""
 
 import codecs
 import itertools
@@ -26,17 +26,19 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that the header of every format has."""
+
     version: int
 
 
 def state_directory() -> Path:
-    """Has this user's latest logs, or links to them."""
+    """Returns the folder with this user's latest logs, or links to them."""
     state = os.environ.get("XDG_STATE_HOME", "")
     return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "reconvene")
 
 
 def recent_logs() -> list[Path]:
-    """The one that was last written to comes last."""
+    """Returns the logs in that folder. The one that was last written to comes last."""
     times = {}
     for path in state_directory().glob("*.jsonl"):
         with log.suppress(OSError):
@@ -45,30 +47,30 @@ def recent_logs() -> list[Path]:
 
 
 class EventLog:
-    """In memory, and from `keep_in` on also on disk. A thread writes, as a file system may hang."""
+    """A job's events, in memory and after `write_to` on disk. A thread writes, as a file system may hang."""
 
-    def __init__(self, header: Log, complain: Callable[[str], None]) -> None:
+    def __init__(self, header: Log, on_error: Callable[[str], None]) -> None:
         self.header = header
         self.events: list[AnyEvent] = []
         self.path: Path | None = None
-        self._complain = complain
+        self._on_error = on_error
         self._size = 0
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="reconvene-events", daemon=True)
         self._is_asked_for = False
 
-    def keep_in(self, folder: str | None, name: str) -> None:
-        """On the state_directory, unless the user has chosen a folder."""
+    def write_to(self, folder: str | None, name: str) -> None:
+        """Begins to write in the user's folder, or without one under this name in the state directory."""
         self._is_asked_for = folder is not None
         self.path = Path(folder, NAME) if folder else state_directory() / name
-        self._jobs.put(
-            lambda: state_directory().mkdir(0o700, parents=True, exist_ok=True) if not folder else None
-        )
+        if not folder:
+            self._jobs.put(lambda: state_directory().mkdir(0o700, parents=True, exist_ok=True))
         self._rewrite()
-        self._jobs.put(lambda: self._shelve(state_directory() / name))
+        self._jobs.put(lambda: self._link_and_prune(state_directory() / name))
         self._writer.start()
 
     def add(self, event: AnyEvent) -> None:
+        """Appends an event."""
         self.events.append(event)
         self._size += len(line := _lines([event]))
         if self._size > MAX_SIZE:
@@ -77,6 +79,7 @@ class EventLog:
             self._jobs.put(lambda: _put(path, line, os.O_APPEND))
 
     def close(self, deadline: float) -> None:
+        """Waits up to so many seconds for the writing to end."""
         if self.path:
             self._jobs.put(None)
             self._writer.join(deadline)
@@ -88,14 +91,14 @@ class EventLog:
         older = (
             each for each in self.events[:-1] if each is last_save or not isinstance(each, Alive | Saved)
         )
-        telling = [*older, self.events[-1]]
+        worth_keeping = [*older, self.events[-1]]
         self._size = 0
-        for event in reversed(telling):
+        for event in reversed(worth_keeping):
             if self._size > MAX_SIZE // 2:
                 break
             self._size += len(_lines([event]))
             kept.append(event)
-        self.header = replace(self.header, dropped=self.header.dropped + len(telling) - len(kept))
+        self.header = replace(self.header, dropped=self.header.dropped + len(worth_keeping) - len(kept))
         self.events = kept[::-1]
         self._rewrite()
 
@@ -104,7 +107,7 @@ class EventLog:
             data, draft = _lines([self.header, *self.events]), path.with_suffix(".draft")
             self._jobs.put(lambda: _put(draft, data, os.O_CREAT | os.O_TRUNC).replace(path))
 
-    def _shelve(self, place: Path) -> None:
+    def _link_and_prune(self, place: Path) -> None:
         with log.suppress(OSError):
             if self.path and place != self.path:
                 place.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -119,14 +122,14 @@ class EventLog:
             except OSError as error:
                 # Many containers have no home to write to, which is no news.
                 if self._is_asked_for:
-                    self._complain(
+                    self._on_error(
                         f"cannot write to {self.path}: {error.strerror}; the job goes on without it"
                     )
                 self._is_asked_for = False
 
 
 def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
-    """And the number of lines that could not be read."""
+    """Returns a log's header, its events, and the number of unreadable lines. Raises UsageError."""
     try:
         with path.open("rb") as file:
             data = b"".join(itertools.islice(iter(lambda: file.read(PIECE), b""), MAX_READ // PIECE + 1))
@@ -144,7 +147,7 @@ def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
 
 
 def _version(line: bytes) -> int:
-    """A later format's header may be like ours in nothing else."""
+    """Returns the format of a header, which for a later one may be like ours in nothing else."""
     with log.suppress(*_UNREADABLE):
         return msgspec.json.decode(line, type=_Versioned).version
     return 0

@@ -15,11 +15,13 @@ Workers = Annotated[int, Meta(ge=0, le=4096)]
 
 
 class Event(Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
+    """One line of the log."""
+
     at: Seconds
 
 
 class Log(Event, frozen=True):
-    """The first line."""
+    """The header, which is the first line."""
 
     version: int
     job: str
@@ -33,6 +35,8 @@ class Log(Event, frozen=True):
 
 
 class NodeRanks(Struct, frozen=True):
+    """A node of a generation, with its ranks."""
+
     host: str
     pid: int
     first_rank: int
@@ -40,6 +44,8 @@ class NodeRanks(Struct, frozen=True):
 
 
 class Generation(Event, frozen=True):
+    """A generation has started."""
+
     number: int
     restarts: int
     is_recovery: bool
@@ -47,10 +53,12 @@ class Generation(Event, frozen=True):
 
 
 class Working(Event, frozen=True):
-    """The generation's first commit or heartbeat on this node."""
+    """The generation has made its first commit or heartbeat on this node."""
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):
+    """The failure behind a pause or the end."""
+
     kind: str
     rank: int | None
     host: str
@@ -61,6 +69,8 @@ class Cause(Struct, frozen=True, omit_defaults=True):
 
 
 class Pause(Event, frozen=True):
+    """A generation has ended, and the job is to go on."""
+
     reason: str
     cause: Cause | None = None
     idle: Seconds = 0.0
@@ -68,10 +78,14 @@ class Pause(Event, frozen=True):
 
 
 class Note(Event, frozen=True):
+    """A line that the agent has shown on the console."""
+
     text: str
 
 
 class Straggler(Event, frozen=True):
+    """The others keep waiting for one rank."""
+
     text: str
 
 
@@ -88,7 +102,7 @@ class SaveFailed(Event, frozen=True, tag="save_failed"):
     text: str
 
 
-class Rollback(Event, frozen=True):
+class RolledBack(Event, frozen=True, tag="rollback"):
     """The job has gone back from the commit that it had `reached`."""
 
     reached: int
@@ -97,14 +111,18 @@ class Rollback(Event, frozen=True):
 
 
 class Alive(Event, frozen=True):
-    """So that the log of an agent that was killed shows how long it ran."""
+    """The agent still runs, which shows how long it did if it is killed."""
 
 
 class End(Event, frozen=True):
+    """The job has its outcome."""
+
     status: int
     reason: str
     cause: Cause | None = None
     idle: Seconds = 0.0
 
 
-AnyEvent = Log | Generation | Working | Pause | Note | Straggler | Saved | SaveFailed | Rollback | Alive | End
+AnyEvent = (
+    Log | Generation | Working | Pause | Note | Straggler | Saved | SaveFailed | RolledBack | Alive | End
+)

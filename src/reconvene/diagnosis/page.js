@@ -5,7 +5,7 @@ const GUTTER = 130, RIGHT = 10, TOP = 44, FULL_HEIGHT = 600, MAX_LANE = 18, MAX_
 const INCIDENTS_AT_ONCE = 100, MAX_NOTES = 500, POLL_MS = 2000;
 const $ = (id) => document.getElementById(id);
 const canvas = $("timeline");
-let story = JSON.parse($("story").textContent);
+let timeline = JSON.parse($("timeline").textContent);
 let zoom = null, drag = null, layout = null, listed = INCIDENTS_AT_ONCE, isCutOff = false;
 
 function element(tag, ...children) {
@@ -31,11 +31,11 @@ function clock(at, digits = 0) {
 const workersOf = (span) => span.nodes.reduce((sum, node) => sum + node.workers, 0);
 
 function state() {
-  if (story.end?.status) return [`ended with status ${story.end.status}`, "bad"];
+  if (timeline.end?.status) return [`ended with status ${timeline.end.status}`, "bad"];
   // Only a node that did not see the job's end gives a reason for its success.
-  if (story.end) return story.end.reason ? ["this node ended with status 0", ""] : ["succeeded", "good"];
+  if (timeline.end) return timeline.end.reason ? ["this node ended with status 0", ""] : ["succeeded", "good"];
   if (isCutOff) return ["no longer answers", "bad"];
-  return story.is_live ? ["live", "good"] : ["no end on record", ""];
+  return timeline.is_live ? ["live", "good"] : ["no end on record", ""];
 }
 
 function causeParts(cause) {
@@ -45,39 +45,39 @@ function causeParts(cause) {
 }
 
 function showSummary() {
-  const { header, spans, end } = story, last = spans.at(-1);
+  const { header, spans, end } = timeline, last = spans.at(-1);
   document.title = `${header.script} · reconvene`;
   $("script").textContent = header.script;
   [$("state").textContent, $("state").className] = state();
   $("origin").textContent = `Job ${header.job}, as seen from ${header.host} since ${new Date(header.began * 1000).toLocaleString()}`;
-  const straggler = story.notes.findLast((note) => note.event === "straggler");
+  const straggler = timeline.notes.findLast((note) => note.event === "straggler");
   $("caveat").textContent = [
     header.dropped && `The ${header.dropped} oldest events were dropped to keep the log small.`,
-    story.unreadable && `Lines of the log that could not be read: ${story.unreadable}.`,
+    timeline.unreadable && `Lines of the log that could not be read: ${timeline.unreadable}.`,
     straggler && `At ${clock(straggler.at)}, ${straggler.text}.`,
   ].filter(Boolean).join(" ");
   $("caveat").hidden = !$("caveat").textContent;
   const figures = {
-    "Run time": duration(story.now),
-    Goodput: story.goodput === null ? "–" : `${(100 * story.goodput).toFixed(1)}%`,
-    "Time lost": duration(story.lost),
+    "Run time": duration(timeline.now),
+    Goodput: timeline.goodput === null ? "–" : `${(100 * timeline.goodput).toFixed(1)}%`,
+    "Time lost": duration(timeline.lost),
     Workers: last ? workersOf(last).toLocaleString("en") : "0",
     Generations: String(last ? last.number : 0),
-    Restarts: String(story.restarts),
+    Restarts: String(timeline.restarts),
   };
   $("figures").replaceChildren(...Object.entries(figures).map(([name, value]) => element("div", element("dt", name), element("dd", value))));
   $("ending").hidden = !(end?.status || end?.reason);
   if (!$("ending").hidden) $("ending").replaceChildren(element("h2", "Why it ended"), element("p", end.reason), ...causeParts(end.cause));
-  const notes = story.notes.slice(-MAX_NOTES);
+  const notes = timeline.notes.slice(-MAX_NOTES);
   $("notes").hidden = !notes.length;
-  $("notes").firstChild.textContent = `What the launcher said (${notes.length < story.notes.length ? "the last " : ""}${notes.length})`;
+  $("notes").firstChild.textContent = `What the launcher said (${notes.length < timeline.notes.length ? "the last " : ""}${notes.length})`;
   $("notes").lastChild.textContent = notes.map((note) => `${clock(note.at)}  ${note.text}`).join("\n");
 }
 
 // Rows that have not changed stay in place, so a live page keeps what is open or selected.
 function showIncidents() {
   const list = $("incidents"), before = new Map([...list.children].map((row) => [row.dataset.key, row]));
-  const rows = story.incidents.slice(-listed).reverse().map((incident) => {
+  const rows = timeline.incidents.slice(-listed).reverse().map((incident) => {
     const key = `${incident.at} ${incident.reasons.length}`;
     const row = before.get(key) ?? incidentRow(incident);
     row.dataset.key = key;
@@ -86,8 +86,8 @@ function showIncidents() {
   });
   if (!rows.length) list.replaceChildren(element("p", "None."));
   else if (rows.some((row, index) => row !== list.children[index])) list.replaceChildren(...rows);
-  $("more").hidden = story.incidents.length <= listed;
-  $("more").textContent = `Show earlier ones (${story.incidents.length - listed})`;
+  $("more").hidden = timeline.incidents.length <= listed;
+  $("more").textContent = `Show earlier ones (${timeline.incidents.length - listed})`;
 }
 
 function incidentRow(incident) {
@@ -113,8 +113,8 @@ function ranksByHost(span) {
 }
 
 function arrange() {
-  const spans = story.spans.map((span) => ({ ...span, hosts: ranksByHost(span) }));
-  const lanes = new Map(), troubled = new Set(story.incidents.map((incident) => incident.cause?.host));
+  const spans = timeline.spans.map((span) => ({ ...span, hosts: ranksByHost(span) }));
+  const lanes = new Map(), troubled = new Set(timeline.incidents.map((incident) => incident.cause?.host));
   for (const span of spans) for (const [host, ranks] of span.hosts) lanes.set(host, Math.max(lanes.get(host) ?? 0, ranks.length));
   for (const host of lanes.keys()) if (spans.some((span) => !span.hosts.has(host))) troubled.add(host);
   const wanted = $("filter").value.trim().toLowerCase();
@@ -135,7 +135,7 @@ function arrange() {
 }
 
 function scale() {
-  const [from, to] = zoom ?? [story.header.dropped ? story.spans[0]?.start ?? 0 : 0, Math.max(story.now, 0.001)];
+  const [from, to] = zoom ?? [timeline.header.dropped ? timeline.spans[0]?.start ?? 0 : 0, Math.max(timeline.now, 0.001)];
   const width = canvas.clientWidth - GUTTER - RIGHT;
   return { from, to, width, x: (at) => GUTTER + ((at - from) / (to - from)) * width, at: (x) => from + ((x - GUTTER) / width) * (to - from) };
 }
@@ -215,7 +215,7 @@ function drawSpans(pen, time, colour) {
 }
 
 function drawIncidents(pen, time, colour) {
-  const shown = story.incidents.filter((each) => each.until >= time.from && each.since <= time.to);
+  const shown = timeline.incidents.filter((each) => each.until >= time.from && each.since <= time.to);
   const spanOf = (incident) => layout.spans.findLast((span) => span.start <= incident.since);
   // A short loss should be seen, but many of them must not look like a long one.
   const least = Math.min(2, time.width / (20 * shown.length));
@@ -243,7 +243,7 @@ function tipAt(x, y) {
   const span = layout.spans.findLast((each) => each.start <= at);
   const rank = span?.hosts.get(host)?.[Math.floor((y - place.y) / layout.lane)];
   lines.push(x < GUTTER ? host : `${rank === undefined ? host : `rank ${rank} on ${host}, generation ${span.number}`}, at ${clock(at, 1)}`);
-  const incident = x >= GUTTER && story.incidents.find((each) => x >= time.x(each.since) - 5 && x <= time.x(each.until) + 5);
+  const incident = x >= GUTTER && timeline.incidents.find((each) => x >= time.x(each.since) - 5 && x <= time.x(each.until) + 5);
   if (incident) lines.push(incident.reasons[0], `${duration(incident.until - incident.since)} lost`);
   return lines.join("\n");
 }
@@ -263,13 +263,13 @@ function show() {
 
 async function poll() {
   try {
-    story = await (await fetch("story.json", { signal: AbortSignal.timeout(5 * POLL_MS) })).json();
+    timeline = await (await fetch("timeline.json", { signal: AbortSignal.timeout(5 * POLL_MS) })).json();
     isCutOff = false;
   } catch {
     isCutOff = true;
   }
   show();
-  if (!story.end) setTimeout(poll, POLL_MS);
+  if (!timeline.end) setTimeout(poll, POLL_MS);
 }
 
 canvas.onpointerdown = (event) => {
@@ -300,4 +300,4 @@ $("filter").oninput = $("troubled").onchange = () => { arrange(); draw(); };
 $("more").onclick = () => { listed += INCIDENTS_AT_ONCE; showIncidents(); };
 onresize = matchMedia("(prefers-color-scheme: dark)").onchange = draw;
 show();
-if (story.is_live) setTimeout(poll, POLL_MS);
+if (timeline.is_live) setTimeout(poll, POLL_MS);

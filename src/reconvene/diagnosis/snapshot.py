@@ -12,11 +12,15 @@ if TYPE_CHECKING:
 
 
 class Spare(Struct, frozen=True):
+    """A node that waits for a place in the job."""
+
     host: str
     pid: int
 
 
 class LastFailure(Struct, frozen=True):
+    """The job's latest failure."""
+
     reason: str
     seconds_ago: float
 
@@ -31,11 +35,13 @@ class CheckpointStatus(Struct, frozen=True):
 
 
 class JobStatus(Struct, frozen=True):
+    """A job at one moment. `reconvene status --json` prints these fields."""
+
     job: str
     script: str
     host: str
     pid: int
-    """Of the agent that tells this."""
+    """The host and pid are those of the agent that answers."""
     state: str
     """forming, running, paused, recovering or ending."""
     seconds: float
@@ -57,6 +63,7 @@ class JobStatus(Struct, frozen=True):
 
 
 def metrics(snapshot: JobStatus) -> bytes:
+    """Returns the status in Prometheus's text format."""
     # Slow to load, and seldom needed.
     from prometheus_client import generate_latest
     from prometheus_client.core import CounterMetricFamily as Counter
@@ -80,6 +87,8 @@ def metrics(snapshot: JobStatus) -> bytes:
     ]
 
     class Collector:
+        """Hands the table to Prometheus's registry."""
+
         def collect(self) -> "list[Metric]":
             families: list[Metric] = []
             for kind, name, meaning, value in table:

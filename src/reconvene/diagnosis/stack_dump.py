@@ -1,6 +1,6 @@
 """Reads other processes' stacks with py-spy, which needs neither their GIL nor their help.
 
-It is a process of its own, since a job often hangs on a file system, and so may whoever reads its files.
+It runs as a process of its own, since a job often hangs on a file system, and so may whoever reads its files.
 """
 
 import functools
@@ -14,12 +14,14 @@ import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from reconvene import log
-from reconvene.diagnosis import frames as frame_kinds
+from reconvene.diagnosis.frames import is_library, waits_for_peers
+from reconvene.ipc import framing
 
 AT_ONCE = 8
 # A read can catch a stack as it changes.
@@ -33,29 +35,44 @@ _WAITS = re.compile(r"\.(wait|item|cpu|tolist|synchronize)\(\)")
 Json = dict[str, Any]
 
 
-def main() -> None:
-    """A line of JSON for each pid among the arguments, in their order."""
+@dataclass(frozen=True)
+class StackDump:
+    """Where one process's main thread is."""
+
+    text: str = ""
+    """The stack as it is shown, with few frames of libraries."""
+    frames: tuple[tuple[str, int], ...] = ()
+    """The file and line of every frame."""
+    is_waiting: bool = False
+    is_stopped: bool = False
+    holds_gil: bool = False
+    error: str = ""
+    """Why the stack could not be read."""
+
+
+def main(*pids: int) -> None:
+    """Prints a line with the StackDump of each process, in their order."""
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        for found in pool.map(_look_at, map(int, sys.argv[1:])):
-            print(json.dumps(found), flush=True)
+        for found in pool.map(_dump, pids):
+            print(framing.encode(found).decode(), flush=True)
 
 
-def _look_at(pid: int) -> Json:
-    """Or at the first Python process among its descendants, if it is only a wrapper."""
-    trouble = "it has ended"
+def _dump(pid: int) -> StackDump:
+    """Reads the process, or if that is only a wrapper, the first Python process among its descendants."""
+    error = "it has ended"
     with log.suppress(psutil.Error):
         worker = psutil.Process(pid)
         for process in [worker, *worker.children(recursive=True)][:MAX_WRAPPED]:
-            found = _read(process.pid)
+            found = _main_thread(process.pid)
             if isinstance(found, dict):
-                return {**_described(found), "is_stopped": process.status() == psutil.STATUS_STOPPED}
-            trouble = found
-        return {"trouble": trouble, "is_stopped": worker.status() == psutil.STATUS_STOPPED}
-    return {"trouble": trouble}
+                return _describe(found, is_stopped=process.status() == psutil.STATUS_STOPPED)
+            error = found
+        return StackDump(error=error, is_stopped=worker.status() == psutil.STATUS_STOPPED)
+    return StackDump(error=error)
 
 
-def _read(pid: int) -> Json | str:
-    """The main thread, or why it cannot be read."""
+def _main_thread(pid: int) -> Json | str:
+    """Returns what py-spy says of the main thread, or why that cannot be read."""
     if not (program := _py_spy()):
         return "py-spy is not installed"
     for _ in range(TRIES):
@@ -77,28 +94,28 @@ def _py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join([*beside_us, os.environ.get("PATH", "")]))
 
 
-def _described(thread: Json) -> Json:
-    frames = thread["frames"]
-    is_waiting = frame_kinds.waits_for_peers([frame["filename"] for frame in frames])
+def _describe(thread: Json, *, is_stopped: bool) -> StackDump:
+    frames = thread["frames"]  # The innermost comes first.
     lines = []
-    for is_library, group in itertools.groupby(
-        frames[::-1], lambda frame: frame_kinds.is_library(frame["filename"])
-    ):
-        run = list(group)
-        is_on_top = run[-1] is frames[0]
-        lines += [_line(frame, is_library) for frame in (run[-1:] * is_on_top if is_library else run)]
-    return {
-        "stack": "\n".join(lines[-MAX_FRAMES:]),
-        "exact": [(frame["filename"], frame["line"]) for frame in frames],
-        "is_waiting": is_waiting or bool(frames and _WAITS.search(_source(frames[0]))),
-        "holds_gil": thread["owns_gil"],
-    }
+    for in_library, group in itertools.groupby(frames[::-1], lambda frame: is_library(frame["filename"])):
+        adjacent = list(group)
+        if not in_library:
+            lines += [_line(frame, _source(frame)) for frame in adjacent]
+        elif adjacent[-1] is frames[0]:
+            lines.append(_line(frames[0], ""))
+    waits_for_gpu = bool(frames and _WAITS.search(_source(frames[0])))
+    return StackDump(
+        text="\n".join(lines[-MAX_FRAMES:]),
+        frames=tuple((frame["filename"], frame["line"]) for frame in frames),
+        is_waiting=waits_for_peers([frame["filename"] for frame in frames]) or waits_for_gpu,
+        is_stopped=is_stopped,
+        holds_gil=thread["owns_gil"],
+    )
 
 
-def _line(frame: Json, is_library: bool) -> str:
-    """With a short path, which is the same on every host."""
+def _line(frame: Json, source: str) -> str:
+    """Describes a frame by its short path, which is the same on every host."""
     place = f"{frame['short_filename'] or frame['filename']}:{frame['line']} in {frame['name']}"
-    source = "" if is_library else _source(frame)
     return (f"{place}: {source}" if source else place)[:MAX_LINE]
 
 

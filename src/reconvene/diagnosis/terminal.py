@@ -1,4 +1,4 @@
-"""Drawing for a terminal. All text goes in as `Text`, so none of it is markup."""
+"""Draws a job's status for a terminal. All text goes in as `Text`, so none of it is markup."""
 
 import sys
 
@@ -17,11 +17,12 @@ _STYLES = {"running": "bold green", "forming": "bold cyan"}
 
 
 def text(words: str, style: str = "") -> Text:
+    """Returns the words in a style, with control characters escaped."""
     return Text(printable(words), style, overflow="fold")
 
 
 def show(drawn: RenderableType) -> None:
-    """In a file or a pipe, lines stay whole."""
+    """Prints what was drawn. In a file or a pipe, lines stay whole."""
     console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
     with console.capture() as captured:
         console.print(drawn)
@@ -29,6 +30,7 @@ def show(drawn: RenderableType) -> None:
 
 
 def duration(seconds: float) -> str:
+    """Returns a time as people say it, as in `3 min 20 s`."""
     minutes, hours = int(seconds // 60), int(seconds // 3600)
     if seconds < 60:
         return f"{seconds:.1f} s" if seconds < 10 else f"{int(seconds)} s"
@@ -36,6 +38,7 @@ def duration(seconds: float) -> str:
 
 
 def draw(job: JobStatus) -> RenderableType:
+    """Returns a job's status as `reconvene status` shows it."""
     title = Text.assemble(
         text(job.script, "bold"),
         "  ",
@@ -53,7 +56,7 @@ def draw(job: JobStatus) -> RenderableType:
 def _rows(job: JobStatus) -> list[tuple[str, Text]]:
     rows = []
     if job.generation:
-        limit = f" of {job.max_restarts}" * (job.max_restarts < UNLIMITED_RESTARTS)
+        limit = f" of {job.max_restarts}" if job.max_restarts < UNLIMITED_RESTARTS else ""
         rows.append(("generation", text(f"{job.generation}, after {job.restarts}{limit} restarts")))
     if job.members:
         workers = count(sum(each.workers for each in job.members), "worker")

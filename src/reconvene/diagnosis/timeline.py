@@ -1,4 +1,4 @@
-"""Events, folded into spans of time and what was lost between them."""
+"""Folds events into spans of time, and works out what was lost between them."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from reconvene.diagnosis.events import AnyEvent, Cause, End, Log, NodeRanks
 
 
 class Span(Struct):
-    """A generation. It made progress from `working` to `idle`."""
+    """The time of one generation. It made progress from `working` to `idle`."""
 
     number: int
     is_recovery: bool
@@ -22,7 +22,7 @@ class Span(Struct):
 
 
 class Incident(Struct):
-    """From the last progress of one generation to the first of the next."""
+    """The time from the last progress of one generation to the first of the next."""
 
     at: float
     since: float
@@ -33,6 +33,8 @@ class Incident(Struct):
 
 
 class Timeline(Struct):
+    """A job's generations and incidents, as the page shows them."""
+
     header: Log
     now: float
     spans: list[Span]
@@ -47,30 +49,30 @@ class Timeline(Struct):
     unreadable: int = 0
 
 
-def build(header: Log, logged: Iterable[AnyEvent], now: float | None = None) -> Timeline:
-    """`now` is for a job that still runs."""
-    story = Timeline(header, 0.0, [], [], [], is_live=now is not None)
+def build_timeline(header: Log, logged: Iterable[AnyEvent], now: float | None = None) -> Timeline:
+    """Returns the timeline of these events. `now` is for a job that still runs."""
+    timeline = Timeline(header, 0.0, [], [], [], is_live=now is not None)
     running: Span | None = None
     open_incident: Incident | None = None
     for event in logged:
-        story.now = max(story.now, event.at)
+        timeline.now = max(timeline.now, event.at)
         if not isinstance(event, events.Working):  # Only that is written after its time.
-            event = replace(event, at=story.now)
+            event = replace(event, at=timeline.now)
         match event:
             case events.Generation(at, number, restarts, is_recovery, nodes):
                 _stop(running, at, 0.0)
-                story.spans.append(running := Span(number, is_recovery, nodes, at, at, at, at))
-                story.restarts = restarts
+                timeline.spans.append(running := Span(number, is_recovery, nodes, at, at, at, at))
+                timeline.restarts = restarts
                 if open_incident:
                     open_incident.until, open_incident = at, None
             case events.Working(at) if running:
                 running.working = max(at, running.start)
-                if story.incidents and story.incidents[-1].until == running.start:
-                    story.incidents[-1].until = running.working
+                if timeline.incidents and timeline.incidents[-1].until == running.start:
+                    timeline.incidents[-1].until = running.working
             case events.Pause(at, reason, cause, idle) if running:
                 _stop(running, at, idle)
                 open_incident = Incident(at, running.idle, at, [reason], cause, running.number)
-                story.incidents.append(open_incident)
+                timeline.incidents.append(open_incident)
                 running = None
             case events.Pause(_, reason, cause) if open_incident:
                 open_incident.reasons.append(reason)
@@ -78,24 +80,24 @@ def build(header: Log, logged: Iterable[AnyEvent], now: float | None = None) -> 
             case End(at, _, reason, cause, idle) as end:
                 _stop(running, at, idle)
                 if running and cause:
-                    story.incidents.append(Incident(at, running.idle, at, [reason], cause, running.number))
-                story.end, running = end, None
+                    timeline.incidents.append(Incident(at, running.idle, at, [reason], cause, running.number))
+                timeline.end, running = end, None
             case events.Note() | events.Straggler():
-                story.notes.append(event)
+                timeline.notes.append(event)
             case events.SaveFailed(at, text):
-                story.notes.append(events.Note(at, text))
-            case events.Rollback(at, reached, commit, reason):
-                story.notes.append(
+                timeline.notes.append(events.Note(at, text))
+            case events.RolledBack(at, reached, commit, reason):
+                timeline.notes.append(
                     events.Note(at, f"went back from commit {reached} to commit {commit}: {reason}")
                 )
-    story.now = max(story.now, now or 0.0)
-    _stop(running, story.now, 0.0)
+    timeline.now = max(timeline.now, now or 0.0)
+    _stop(running, timeline.now, 0.0)
     if open_incident:
-        open_incident.until = story.now
-    story.lost = sum(each.until - each.since for each in story.incidents)
-    if story.spans and (elapsed := story.now - story.spans[0].working) > 0:
-        story.goodput = max(0.0, 1 - story.lost / elapsed)
-    return story
+        open_incident.until = timeline.now
+    timeline.lost = sum(each.until - each.since for each in timeline.incidents)
+    if timeline.spans and (elapsed := timeline.now - timeline.spans[0].working) > 0:
+        timeline.goodput = max(0.0, 1 - timeline.lost / elapsed)
+    return timeline
 
 
 def _stop(span: Span | None, at: float, idle: float) -> None:

@@ -27,7 +27,7 @@ def is_lost_connection(error: BaseException) -> bool:
     cause: BaseException | None = error
     while cause is not None and not any(cause is each for each in seen):
         if isinstance(cause, dist.DistNetworkError | Interrupted | Aborted) or (
-            isinstance(cause, RuntimeError) and classify.LOST.search(str(cause))
+            isinstance(cause, RuntimeError) and classify.matches(str(cause), classify.ErrorKind.LOST_PEER)
         ):
             return True
         seen.append(cause)

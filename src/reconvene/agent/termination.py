@@ -1,4 +1,4 @@
-"""Ending workers: a signal, a grace, then SIGKILL."""
+"""Ends workers with a signal, a grace period, and then SIGKILL."""
 
 import asyncio
 import signal
@@ -16,10 +16,11 @@ WORTH_SAYING = 3.0
 GROUP_POLL = 0.005
 
 
-class Stopping:
-    """The grace is for each worker's whole group, as a shell wrapper ends before its script does."""
+class Termination:
+    """The ending of some workers' whole process groups, as a shell wrapper ends before its script."""
 
     def __init__(self, workers: Sequence[Worker], reaper: Reaper, say: Callable[[str], None]) -> None:
+        self.workers = workers
         self._say = say
         self._left = [worker for worker in workers if worker.alive]
         orphaned = [w for w in workers if not w.alive and w.child.exit_code.result()]
@@ -29,12 +30,14 @@ class Stopping:
             self._left += [worker for worker in orphaned if worker.child.pid in ours]
 
     def signal(self, signum: int, *, but: Sequence[Worker] = ()) -> None:
+        """Sends a signal to the groups that are left."""
         for worker in self._left:
             if worker not in but:
                 worker.child.signal_group(signum)
                 worker.child.signal_group(signal.SIGCONT)  # A stopped process would sit out the grace.
 
     async def wait(self, signum: int, grace: float) -> None:
+        """Waits for the groups to end after the signal, and kills those that outlast the grace period."""
         name = signal_name(signum)
         if not await self._ended(min(grace, WORTH_SAYING)) and grace > WORTH_SAYING:
             self._say(f"waiting up to {grace:g} s for {self._living()} to end after {name}")
