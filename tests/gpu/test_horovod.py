@@ -113,7 +113,7 @@ def test_an_operation_that_is_aborted_raises_and_returns_nothing(run):
             hvd.allreduce(ones := torch.ones(1000, device=device))
             if hvd.rank() == 0 and once("died"):
                 # By then its peer's kernel is queued.
-                collectives.start_reduction = lambda *_: (time.sleep(1), die())
+                collectives.start_allreduce = lambda *_: (time.sleep(1), die())
             kit.record(event="sum", values=list(set(hvd.allreduce(ones, op=hvd.Sum).tolist())))
 
         train(hvd.elastic.TorchState())

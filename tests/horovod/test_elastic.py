@@ -12,7 +12,7 @@ from reconvene.testing import freeze, kill
 
 
 def here():
-    """A moment for a fault."""
+    """Marks the point at which a fault is injected."""
 
 
 def train():
@@ -42,6 +42,12 @@ def train():
     return loop(state, 8), resets
 
 
+@pytest.fixture(scope="module")
+def undisturbed():
+    """The losses of a run without a fault, which the first test that needs them fills in."""
+    return []
+
+
 @pytest.mark.parametrize(
     "fault",
     [
@@ -51,8 +57,9 @@ def train():
     ],
     ids=str,
 )
-def test_training_ends_as_without_the_fault(distributed, fault):
-    ((undisturbed, _), *_) = distributed(3).run(train)
+def test_training_ends_as_without_the_fault(distributed, undisturbed, fault):
+    if not undisturbed:
+        undisturbed += distributed(3).run(train)[0][0]
     results = distributed(3, max_restarts=1, faults=[fault]).run(train)
     assert [losses for losses, _ in results] == [pytest.approx(undisturbed, rel=1e-12)] * 3
     assert [resets for _, resets in results] == [[3] * (rank != fault.rank) for rank in range(3)]

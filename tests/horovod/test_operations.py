@@ -10,8 +10,9 @@ from torch import tensor
 import reconvene.horovod.torch as hvd
 from reconvene.horovod.common import process_sets, util
 from reconvene.horovod.common.exceptions import HorovodVersionMismatchError
-from reconvene.horovod.core import collectives, engine, stall_check, world
+from reconvene.horovod.core import collectives, engine, stall_check
 from reconvene.horovod.core.negotiation import Kind
+from reconvene.horovod.core.world import current_world
 from reconvene.horovod.torch import handles
 from tests.support import until
 
@@ -249,7 +250,7 @@ def test_a_long_wait_says_what_it_is_for(rank, monkeypatch, tmp_path):
 
 def shorten_the_stall_check(monkeypatch):
     """Only after the start, so that a slow machine cannot trip it."""
-    monkeypatch.setattr(world.current().engine(None, ""), "_stall_check", stall_check.StallCheck(0.2, 0.2))
+    monkeypatch.setattr(current_world().engine(None, ""), "_stall_check", stall_check.StallCheck(0.2, 0.2))
 
 
 @pytest.mark.parametrize("polls", [False, True])
@@ -291,10 +292,21 @@ def test_the_stall_check_lets_an_operation_that_all_have_asked_for_take_its_time
     assert said[0].endswith("to finish allreduce 'large'")
 
 
-@pytest.mark.distributed(2, env={"HOROVOD_GLOO_TIMEOUT_SECONDS": "5"})
+@pytest.mark.distributed(2)
 def test_an_operation_that_a_rank_has_asked_for_but_does_not_carry_out_times_out(rank, monkeypatch, tmp_path):
-    if rank:
-        monkeypatch.setattr(collectives, "allreduce", lambda *_: until((tmp_path / "over").exists, "it") / 0)
+    real = collectives.allreduce
+
+    def never(*_):
+        (tmp_path / "matched").touch()
+        until((tmp_path / "over").exists, "rank 0 to give up")
+        return 1 / 0
+
+    def once_matched(*arguments):
+        until((tmp_path / "matched").exists, "rank 1 to see the match")
+        return real(*arguments)
+
+    monkeypatch.setenv("HOROVOD_GLOO_TIMEOUT_SECONDS", "0.2")
+    monkeypatch.setattr(collectives, "allreduce", never if rank else once_matched)
     with pytest.raises(hvd.HorovodInternalError, match="division" if rank else "(?i)timed? ?out"):
         hvd.allreduce(tensor(1))
     (tmp_path / "over").touch()
@@ -304,7 +316,7 @@ def test_the_last_to_join_is_named_with_no_operation_in_between(rank, tmp_path):
     (tmp_path / str(rank)).touch()
     if rank == 0:
         until(lambda: len(os.listdir(tmp_path)) == 3, "the others to be about to join")
-        time.sleep(2)  # Not a wait: it is the lateness that is to be seen.
+        time.sleep(1)  # Not a wait: it is the lateness that is to be seen.
     assert hvd.join() == 0
 
 
@@ -415,7 +427,7 @@ def test_dynamic_process_sets(rank, monkeypatch):
                 hvd.add_process_set(ranks)
         assert hvd.remove_process_set(pair) and pair.process_set_id is None
     assert not hvd.remove_process_set(pair) and not hvd.remove_process_set(hvd.global_process_set)
-    assert other.process_set_id == 1 and world.current().sets == {1: (2,)}
+    assert other.process_set_id == 1 and current_world().sets == {1: (2,)}
 
 
 def test_a_timeline(rank, tmp_path):

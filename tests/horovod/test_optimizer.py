@@ -66,7 +66,7 @@ def test_a_steady_step_costs_one_small_exchange_and_overlaps_with_backward(monke
     monkeypatch.setattr(buckets, "FIRST_BUCKET", 1)
     model, sent = network(), []
     optimizer, gather = distribute(model), exchange.gather
-    monkeypatch.setattr(exchange, "gather", lambda items, lane: sent.append(items) or gather(items, lane))
+    monkeypatch.setattr(exchange, "gather", lambda items, group: sent.append(items) or gather(items, group))
 
     def await_the_first_bucket(_):
         until(
@@ -155,6 +155,15 @@ def test_optimizers_with_the_same_names_never_mix_their_gradients(rank):
     models[rank](torch.ones(1)).backward()
     with pytest.raises(hvd.HorovodInternalError, match="optimizers with the same parameter names"):
         optimizers[rank].step()
+
+
+@pytest.mark.releases
+@pytest.mark.distributed(1)
+def test_a_steps_hooks_run_once():
+    optimizer, calls = distribute(network()), []
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    optimizer.step()
+    assert calls == ["hook"]
 
 
 def test_a_scheduler_of_the_wrapped_optimizer_still_steers_every_rank():

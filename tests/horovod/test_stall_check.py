@@ -42,7 +42,7 @@ def test_an_elastic_job_names_the_late_rank_and_loses_no_worker(horovodrun, writ
             if hvd.rank() == 1:
                 kit.wait_for("go")
             elif not resets:
-                world.current().engine(None, "")._stall_check = stall_check.StallCheck(0.2, 0.2)
+                world.current_world().engine(None, "")._stall_check = stall_check.StallCheck(0.2, 0.2)
             kit.record(event="end", sum=hvd.allreduce(torch.ones(1), op=hvd.Sum).item())
 
         state, resets = hvd.elastic.TorchState(), []

@@ -1,3 +1,6 @@
+"""The exceptions that Horovod's scripts catch."""
+
+
 class HorovodInternalError(RuntimeError):
     """An operation has failed: a peer is lost, or the ranks asked for different things."""
 
@@ -11,7 +14,7 @@ class HostsUpdatedInterrupt(RuntimeError):
 
 
 class HorovodVersionMismatchError(ImportError):
-    """Scripts catch it around their imports. It is never raised here, as nothing is built against torch."""
+    """An error that scripts catch around their imports. It is never raised, as nothing is compiled here."""
 
     def __init__(self, name: str, version: str, installed_version: str) -> None:
         super().__init__(

@@ -1,6 +1,7 @@
 """What scripts and libraries ask of Horovod's build, and the helpers that they borrow from it."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ EXTENSIONS = ["tensorflow", "torch", "mxnet"]
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
+    """Tells whether Horovod's interface for this framework is here, which only PyTorch's is."""
     return ext_base_name == "torch"
 
 
@@ -26,22 +28,27 @@ def check_extension(ext_name: str, ext_env_var: str, pkg_path: str, *args: str) 
 
 
 def gloo_built(verbose: bool = False) -> bool:
+    """Returns True, since Gloo comes with torch."""
     return True
 
 
 def nccl_built(verbose: bool = False) -> bool:
+    """Tells whether the installed torch has NCCL."""
     return dist.is_nccl_available()
 
 
 def cuda_built(verbose: bool = False) -> bool:
+    """Tells whether the installed torch is built for CUDA."""
     return torch.version.cuda is not None
 
 
 def rocm_built(verbose: bool = False) -> bool:
+    """Tells whether the installed torch is built for ROCm."""
     return torch.version.hip is not None
 
 
 def mpi_built(verbose: bool = False) -> bool:
+    """Returns False, since there is no MPI, DDL or oneCCL here."""
     return False
 
 
@@ -49,14 +56,17 @@ ddl_built = ccl_built = mpi_built
 
 
 def gpu_available(ext_base_name: str = "torch", verbose: bool = False) -> bool:
+    """Tells whether this framework is here and can use a GPU."""
     return extension_available(ext_base_name) and torch.cuda.is_available()
 
 
 def num_rank_is_power_2(num_rank: int) -> bool:
+    """Tells whether this number of ranks is a power of 2, as Adasum needs."""
     return num_rank > 0 and num_rank.bit_count() == 1
 
 
 def is_iterable(x: Any) -> bool:
+    """Tells whether `iter` accepts the value."""
     with log.suppress(TypeError):
         iter(x)
         return True
@@ -65,12 +75,8 @@ def is_iterable(x: Any) -> bool:
 
 def split_list(l: Sequence[T], n: int) -> list[Sequence[T]]:  # noqa: E741  It is Horovod's name.
     """Cuts a list into `n` runs, of which the first ones take the remainder."""
-    runs = []
-    for left in range(n, 0, -1):
-        length = -(-len(l) // left)
-        runs.append(l[:length])
-        l = l[length:]  # noqa: E741
-    return runs
+    starts = [index * (len(l) // n) + min(index, len(l) % n) for index in range(n)]
+    return [l[start:end] for start, end in itertools.pairwise([*starts, len(l)])]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""`horovod.torch`."""
+"""Horovod's interface for PyTorch, which scripts import as `hvd`."""
 
 from reconvene.horovod.common.util import check_extension
 from reconvene.horovod.torch import elastic

@@ -1,6 +1,6 @@
-"""One step's gradients, reduced in fused buckets while the backward pass goes on.
+"""Reduces one step's gradients in fused buckets, while the backward pass goes on.
 
-The ranks agree on the whole step in one exchange. Its buckets then go out in a fixed order, on a lane that
+The ranks agree on the whole step in one exchange. Its buckets then go out in a fixed order, on a group that
 nothing else uses, so they need no more agreement. On a GPU they go through the engine instead, as ranks that
 use two NCCL communicators in different orders can deadlock.
 """
@@ -15,154 +15,167 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from reconvene._compat.torch.horovod import copy_each
 from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.core import collectives, groups
 from reconvene.horovod.core.engine import Engine, Operation
-from reconvene.horovod.core.negotiation import Kind, Op, Request
+from reconvene.horovod.core.negotiation import Kind, Op, RankRequest
 
 # The first is small, so that it leaves early in the pass.
 FIRST_BUCKET, LATER_BUCKETS = 1024 * 1024, 25 * 1024 * 1024
 
 _lock = threading.RLock()
-_queues: weakref.WeakKeyDictionary[Engine, dict[str, collections.deque["Step"]]] = weakref.WeakKeyDictionary()
-"""Optimizers of one layout share a lane, and take turns at it."""
+_Queue = collections.deque["CpuStep"]
+# Optimizers of one layout share a group, and take turns at it.
+_queues: weakref.WeakKeyDictionary[Engine, dict[str, _Queue]] = weakref.WeakKeyDictionary()
 
 
 class Bucket:
+    """A flat tensor in which the gradients of some parameters travel together."""
+
     def __init__(self, parameters: Sequence[Tensor], *, as_half: bool) -> None:
         self.parameters = parameters
-        first, sizes = parameters[0], [parameter.numel() for parameter in parameters]
+        self._sizes = [parameter.numel() for parameter in parameters]
+        first = parameters[0]
         dtype = torch.float16 if as_half and first.is_floating_point() else first.dtype
-        self.flat = torch.empty(sum(sizes), dtype=dtype, device=first.device)
+        self.flat = torch.empty(sum(self._sizes), dtype=dtype, device=first.device)
         self.views = self.split(self.flat)
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Returns a view for each parameter into a tensor like the bucket's own."""
-        pieces = flat.split([parameter.numel() for parameter in self.parameters])
+        pieces = flat.split(self._sizes)
         return [piece.view(each.shape) for piece, each in zip(pieces, self.parameters, strict=True)]
 
     def gradients(self) -> list[Tensor]:
+        """Returns the gradients of its parameters."""
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
 
-class Layout:
-    """`groups` are kept together as they are. The rest go in the order in which a backward pass ends them."""
+class BucketLayout:
+    """An optimizer's buckets, in the order in which a backward pass fills them. No `groups` are split."""
 
     def __init__(
         self, names: Mapping[Tensor, str], groups: Sequence[Sequence[Tensor]], *, as_half: bool
     ) -> None:
-        place = {parameter: index for index, parameter in enumerate(reversed(list(names)))}
+        position = {parameter: index for index, parameter in enumerate(reversed(list(names)))}
         group_of = {parameter: number for number, group in enumerate(groups) for parameter in group}
+        # One bucket is being filled for each group, type and device.
         filling: dict[object, list[Tensor]] = {}
         room: dict[object, int] = {}
-        chosen: list[list[Tensor]] = []
-        for parameter in place:
-            sort = (group_of.get(parameter), parameter.dtype, parameter.device)
-            if sort not in filling or (room[sort] <= 0 and parameter not in group_of):
-                room[sort] = LATER_BUCKETS if chosen else FIRST_BUCKET
-                chosen.append([])
-                filling[sort] = chosen[-1]
-            filling[sort].append(parameter)
-            room[sort] -= parameter.nbytes
-        chosen.sort(key=lambda parameters: place[parameters[-1]])
-        self.buckets = [Bucket(parameters, as_half=as_half) for parameters in chosen]
+        contents: list[list[Tensor]] = []
+        for parameter in position:
+            key = (group_of.get(parameter), parameter.dtype, parameter.device)
+            if key not in filling or (room[key] <= 0 and parameter not in group_of):
+                room[key] = LATER_BUCKETS if contents else FIRST_BUCKET
+                contents.append([])
+                filling[key] = contents[-1]
+            filling[key].append(parameter)
+            room[key] -= parameter.nbytes
+        contents.sort(key=lambda parameters: position[parameters[-1]])
+        self.buckets = [Bucket(parameters, as_half=as_half) for parameters in contents]
         self.bucket_of = {
             each: index for index, bucket in enumerate(self.buckets) for each in bucket.parameters
         }
-        self.forms = tuple(collectives.form_of(bucket.flat) for bucket in self.buckets)
+        self.tensors = collectives.describe([bucket.flat for bucket in self.buckets])
         self.is_on_gpu = any(bucket.flat.is_cuda for bucket in self.buckets)
         self.name = hashlib.sha256(repr([names[each] for each in self.bucket_of]).encode()).hexdigest()[:12]
 
 
-class Step:
-    def __init__(
-        self, layout: Layout, engine: Engine, op: Op, scales: tuple[float, float], twin: int
-    ) -> None:
-        self.engine = engine
+class BucketStep:
+    """One step's reduction. A subclass sends each bucket once all of its gradients are there."""
+
+    def __init__(self, layout: BucketLayout, engine: Engine, request: RankRequest) -> None:
         self._layout = layout
-        self._op = op
-        self._scales = scales
+        self._engine = engine
+        self._request = request
         self._missing = [len(bucket.parameters) for bucket in layout.buckets]
-        self._lane: dist.ProcessGroup | None = None
-        self._works: list[dist.Work] = []
-        request = Request(Kind.GRADIENTS, layout.name, layout.forms, op, scales, twin=twin)
-        with _lock:
-            self._queue = _queues.setdefault(engine, {}).setdefault(layout.name, collections.deque())
-            self._operation = engine.submit(Operation(request, on_match=self._matched))
-            self._queue.append(self)
 
     def add(self, parameter: Tensor) -> None:
-        bucket = self._layout.buckets[index := self._layout.bucket_of[parameter]]
+        """Takes note that this parameter's gradient is final."""
+        index = self._layout.bucket_of[parameter]
+        bucket = self._layout.buckets[index]
         with _lock, torch.no_grad():
             self._missing[index] -= 1
             if not self._missing[index]:
-                torch._foreach_copy_(bucket.views, bucket.gradients())
-                collectives.scale(bucket.flat, self._scales[0])
-                self._send()
+                copy_each(bucket.views, bucket.gradients())
+                self._on_full(bucket, index)
+
+    def _on_full(self, bucket: Bucket, index: int) -> None:
+        raise NotImplementedError
+
+
+class CpuStep(BucketStep):
+    """A step that is matched as a whole, and sends its buckets in order on the layout's own group."""
+
+    def __init__(self, layout: BucketLayout, engine: Engine, request: RankRequest) -> None:
+        super().__init__(layout, engine, request)
+        self._group: dist.ProcessGroup | None = None
+        self._works: list[dist.Work] = []
+        with _lock:
+            self._queue = _queues.setdefault(engine, {}).setdefault(layout.name, collections.deque())
+            self._operation = engine.submit(Operation(request, on_match=self._on_match))
+            self._queue.append(self)
 
     def finish(self) -> None:
-        """Once every parameter is added."""
+        """Waits for the results and makes them the gradients, once every parameter is added."""
         try:
-            self.engine.wait(self._operation)
+            self._engine.wait(self._operation)
         except HorovodInternalError:
             with _lock:
-                self._queue.remove(self) if self in self._queue else None
+                if self in self._queue:
+                    self._queue.remove(self)
             raise
         with _lock:
-            self._send()
+            self._advance_queue()
         if len(self._works) < len(self._layout.buckets):
             raise ValueError("another optimizer with the same parameter names is in the middle of its step")
-        divisor = len(self.engine.ranks) if self._op is Op.Average else 1
+        divisor = len(self._engine.ranks) if self._request.op is Op.Average else 1
         for bucket, work in zip(self._layout.buckets, self._works, strict=True):
             try:
                 groups.wait(work)
             except RuntimeError as error:
                 raise HorovodInternalError(str(error)) from error
             with torch.no_grad():
-                collectives.scale(bucket.flat, self._scales[1], divisor)
-                torch._foreach_copy_(bucket.gradients(), bucket.views)
+                collectives.scale(bucket.flat, self._request.scales[1], divisor)
+                copy_each(bucket.gradients(), bucket.views)
 
-    def _matched(self, lane: dist.ProcessGroup) -> None:
+    def send_full_buckets(self) -> bool:
+        """Sends the next buckets for as long as they are full, and tells whether all have now gone."""
+        while self._group and (index := len(self._works)) < len(self._missing) and not self._missing[index]:
+            flat = self._layout.buckets[index].flat
+            self._works.append(collectives.start_allreduce(self._group, flat, self._request.op))
+        return len(self._works) == len(self._missing)
+
+    def _on_full(self, bucket: Bucket, index: int) -> None:
+        collectives.scale(bucket.flat, self._request.scales[0])
+        self._advance_queue()
+
+    def _on_match(self, group: dist.ProcessGroup) -> None:
         with _lock:
-            self._lane = lane
-            self._send()
+            self._group = group
+            self._advance_queue()
 
-    def _send(self) -> None:
-        while self._queue and (step := self._queue[0])._lane:
-            buckets, sent = step._layout.buckets, len(step._works)
-            if sent == len(buckets):
-                self._queue.popleft()
-            elif step._missing[sent]:
-                return
-            else:
-                step._works.append(collectives.start_reduction(step._lane, buckets[sent].flat, step._op))
+    def _advance_queue(self) -> None:
+        while self._queue and self._queue[0].send_full_buckets():
+            self._queue.popleft()
 
 
-class GpuStep:
-    """Reduces each of a step's buckets as a named operation, once its gradients are there."""
+class GpuStep(BucketStep):
+    """A step that reduces each of its buckets as a named operation."""
 
-    def __init__(
-        self, layout: Layout, engine: Engine, op: Op, scales: tuple[float, float], twin: int
-    ) -> None:
-        self._layout = layout
-        self._engine = engine
-        self._request = Request(Kind.ALLREDUCE, f"gradients.{layout.name}.{twin}", (), op, scales)
-        self._missing = [len(bucket.parameters) for bucket in layout.buckets]
+    def __init__(self, layout: BucketLayout, engine: Engine, request: RankRequest) -> None:
+        super().__init__(layout, engine, request)
         self._sent: list[tuple[Bucket, Operation]] = []
-
-    def add(self, parameter: Tensor) -> None:
-        bucket = self._layout.buckets[index := self._layout.bucket_of[parameter]]
-        with _lock, torch.no_grad():
-            self._missing[index] -= 1
-            if not self._missing[index]:
-                torch._foreach_copy_(bucket.views, bucket.gradients())
-                name, forms = f"{self._request.name}.{index}", (self._layout.forms[index],)
-                operation = Operation(self._request._replace(name=name, forms=forms), [bucket.flat])
-                self._sent.append((bucket, self._engine.submit(operation)))
 
     def finish(self) -> None:
         """Waits for the results and makes them the gradients, once every parameter is added."""
         for bucket, operation in self._sent:
             (result,) = self._engine.wait(operation)
             with torch.no_grad():
-                torch._foreach_copy_(bucket.gradients(), bucket.split(result))
+                copy_each(bucket.gradients(), bucket.split(result))
+
+    def _on_full(self, bucket: Bucket, index: int) -> None:
+        step = self._request
+        name = f"gradients.{step.name}.{step.instance}.{index}"
+        request = RankRequest(Kind.ALLREDUCE, name, (step.tensors[index],), step.op, step.scales)
+        self._sent.append((bucket, self._engine.submit(Operation(request, [bucket.flat]))))

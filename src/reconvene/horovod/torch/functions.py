@@ -1,51 +1,58 @@
-"""Broadcasting and gathering parameters, optimizers and objects."""
+"""Broadcasts and gathers parameters, optimizers and objects."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
 from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
-from reconvene.horovod.core import world
-from reconvene.horovod.torch import data_movement
+from reconvene.horovod.core import collectives
+from reconvene.horovod.core.negotiation import Kind
+from reconvene.horovod.core.world import current_world
+from reconvene.horovod.torch import handles, operations
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Sequence[Any], root_rank: int) -> None:
-    """In place. A new worker on its way to the elastic function skips it, and gets the state there."""
+    """Overwrites the tensors of a `state_dict`, or of a list with or without names, with the root's.
+
+    A new worker on its way to the elastic function skips it, and gets the state there.
+    """
     if isinstance(params, Mapping):
         named = sorted(params.items())
     elif isinstance(params, list | tuple):
         named = [each if isinstance(each, tuple) else (None, each) for each in params]
     else:
         raise ValueError(f"invalid params of type: {type(params)}; expected a state_dict or a list")
-    if world.current().run.is_alone:
+    if current_world().runtime.is_alone:
         return
     tensors = [tensor.data for _, tensor in named if isinstance(tensor, Tensor)]
     dense = [tensor.contiguous() for tensor in tensors]
-    data_movement.start_broadcast(dense, root_rank, None, global_process_set, in_place=True).wait()
+    root = handles.torch_root(root_rank, global_process_set)
+    handles.start(Kind.BROADCAST, dense, None, global_process_set, in_place=True, root=root).wait()
     for tensor, copy in zip(tensors, dense, strict=True):
         if copy is not tensor:
             tensor.copy_(copy)
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, model: Any = None) -> None:
-    """Broadcasts its state and hyperparameters. If the root has no state yet, all first take a step of zeros.
+    """Gives an optimizer the root's state and hyperparameters. `model` shows which gradients are sparse.
 
-    As in Horovod, a rank that had no state is left with gradients of zeros.
+    If the root has no state yet, all first take a step of zeros. As in Horovod, a rank that had no state is
+    left with gradients of zeros. A new worker skips the broadcast, as in `broadcast_parameters`.
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("cannot broadcast torch.optim.LBFGS state")
     if not optimizer.state:
         _fill_gradients_with_zeros(optimizer, model)
-    if world.current().run.is_alone:
+    if current_world().runtime.is_alone:
         return
     if not broadcast_object(bool(optimizer.state), root_rank):
         if optimizer.state:
             _fill_gradients_with_zeros(optimizer, model)
-        getattr(optimizer, "step_locally", optimizer.step)()
-    is_root = world.current().rank == data_movement.real_root(root_rank, global_process_set)
+        step = getattr(optimizer, "step_locally", optimizer.step)
+        step()
+    is_root = current_world().rank == current_world().root(root_rank)
     state = broadcast_object(_on_the_cpu(optimizer.state_dict()) if is_root else None, root_rank)
     if not is_root:
         optimizer.load_state_dict(state)
@@ -54,26 +61,24 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, 
 def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
-    is_root = world.current().rank == data_movement.real_root(root_rank, process_set)
-    data = _as_tensor(obj) if is_root else None
-    length = data_movement.broadcast(
-        torch.tensor([0 if data is None else len(data)], device="cpu"), root_rank, name, process_set
-    )
-    data = torch.empty(int(length), dtype=torch.uint8, device="cpu") if data is None else data
-    data_movement.broadcast_(data, root_rank, name, process_set)
-    return obj if is_root else _as_object(data)
+    """Returns the root's object, which may be anything that cloudpickle takes."""
+    is_root = current_world().rank == current_world().root(root_rank, process_set.slots)
+    data = collectives.pickled(obj) if is_root else None
+    length = torch.tensor([0 if data is None else len(data)], device="cpu")
+    operations.broadcast_(length, root_rank, name, process_set)
+    if data is None:
+        data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+    operations.broadcast_(data, root_rank, name, process_set)
+    return obj if is_root else collectives.unpickled(data)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
-    data = _as_tensor(obj)
-    lengths, everything = data_movement.grouped_allgather(
-        [torch.tensor([len(data)], device="cpu"), data], name
-    )
-    return [_as_object(piece) for piece in everything.split(lengths.tolist())]
+    """Returns the objects of all ranks in their order. Each may be anything that cloudpickle takes."""
+    return current_world().gather(obj, name or "")
 
 
 def takes_sparse_gradients(optimizer: torch.optim.Optimizer) -> bool:
-    """Tells whether it may be given one. Only those of torch's own that refuse them are known not to."""
+    """Tells whether an optimizer may take sparse gradients. Only some of torch's own are known not to."""
     ancestors = set(type(optimizer).__mro__) - {torch.optim.Optimizer}
     is_torchs = any(each.__module__.startswith("torch.optim.") for each in ancestors)
     takes_them = isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam)
@@ -81,18 +86,8 @@ def takes_sparse_gradients(optimizer: torch.optim.Optimizer) -> bool:
     return not is_torchs or (takes_them and not decays)
 
 
-def _as_tensor(value: object) -> Tensor:
-    return torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
-
-
-def _as_object(data: Tensor) -> Any:
-    buffer = bytearray(len(data))
-    torch.frombuffer(buffer, dtype=torch.uint8).copy_(data)
-    return cloudpickle.loads(buffer)
-
-
 def _on_the_cpu(value: Any) -> Any:
-    """Else every rank would open the root's GPU."""
+    """Moves a state's tensors to the CPU, or else every rank would open the root's GPU."""
     if isinstance(value, dict):
         return {key: _on_the_cpu(item) for key, item in value.items()}
     return value.cpu() if isinstance(value, Tensor) else value
@@ -107,10 +102,10 @@ def _fill_gradients_with_zeros(optimizer: torch.optim.Optimizer, model: Any) -> 
         is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
         parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
         if not is_sparse:
-            _give_way_to_a_sparse_gradient(parameter)
+            _drop_zeros_if_gradient_is_sparse(parameter)
 
 
-def _give_way_to_a_sparse_gradient(parameter: Tensor) -> None:
+def _drop_zeros_if_gradient_is_sparse(parameter: Tensor) -> None:
     """Drops the zeros if the first gradient is sparse. The sum would be dense, on some ranks only."""
 
     def on_gradient(gradient: Tensor) -> None:

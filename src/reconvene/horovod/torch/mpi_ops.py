@@ -1,7 +1,12 @@
-"""Where Horovod keeps its operations, and scripts import them from."""
+"""Gathers the functions that Horovod has in this module, from which scripts import them."""
 
 from reconvene.horovod.common.exceptions import HorovodInternalError
-from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
+from reconvene.horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
 from reconvene.horovod.common.util import (
     ccl_built,
     cuda_built,
@@ -15,7 +20,6 @@ from reconvene.horovod.common.util import (
 )
 from reconvene.horovod.core.negotiation import Op
 from reconvene.horovod.torch.basics import (
-    add_process_set,
     cross_rank,
     cross_size,
     gloo_enabled,
@@ -27,16 +31,20 @@ from reconvene.horovod.torch.basics import (
     mpi_enabled,
     mpi_threads_supported,
     rank,
-    remove_process_set,
     shutdown,
     size,
     start_timeline,
     stop_timeline,
 )
 from reconvene.horovod.torch.compression import Compression
-from reconvene.horovod.torch.data_movement import (
+from reconvene.horovod.torch.handles import poll, synchronize
+from reconvene.horovod.torch.operations import (
     allgather,
     allgather_async,
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
     alltoall,
     alltoall_async,
     barrier,
@@ -46,20 +54,13 @@ from reconvene.horovod.torch.data_movement import (
     broadcast_async_,
     grouped_allgather,
     grouped_allgather_async,
-    join,
-)
-from reconvene.horovod.torch.handles import poll, synchronize
-from reconvene.horovod.torch.reductions import (
-    allreduce,
-    allreduce_,
-    allreduce_async,
-    allreduce_async_,
     grouped_allreduce,
     grouped_allreduce_,
     grouped_allreduce_async,
     grouped_allreduce_async_,
     grouped_reducescatter,
     grouped_reducescatter_async,
+    join,
     reducescatter,
     reducescatter_async,
     sparse_allreduce_async,

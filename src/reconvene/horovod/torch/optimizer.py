@@ -1,4 +1,4 @@
-"""`DistributedOptimizer`."""
+"""`DistributedOptimizer`, and the classes that it mixes into the script's optimizer."""
 
 import contextlib
 import warnings
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reconvene._compat.torch.horovod import probe_step_hooks, without_hooks
 from reconvene.horovod.common.process_sets import ProcessSet, global_process_set
 from reconvene.horovod.common.util import split_list
-from reconvene.horovod.core import world
 from reconvene.horovod.core.negotiation import Op
-from reconvene.horovod.torch import reductions
+from reconvene.horovod.core.world import current_world
+from reconvene.horovod.torch import operations
 from reconvene.horovod.torch.compression import Compression
 from reconvene.horovod.torch.functions import takes_sparse_gradients
 from reconvene.horovod.torch.reducer import Reducer
@@ -31,54 +32,75 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """An optimizer of a subclass of the given one's class, on the same parameter groups."""
+    """Returns an optimizer whose `step` first reduces the gradients over all ranks.
+
+    Args:
+        optimizer: The one to wrap. The result is of a subclass of its class, on the same parameter groups.
+        named_parameters: A unique name for each parameter, as from `model.named_parameters()`.
+        compression: As in `allreduce`.
+        backward_passes_per_step: How many passes add up on each rank before their gradients are reduced.
+        op: As in `allreduce`. With `Adasum`, each rank takes its own step and the steps are combined.
+        gradient_predivide_factor: What an average divides by before the sum, and multiplies by after it.
+        num_groups: A deprecated way to give `groups` a number.
+        groups: Lists of parameters that are reduced together, or into how many lists to cut them.
+        sparse_as_dense: Whether to reduce sparse gradients as dense ones.
+        process_set: The ranks that take part.
+
+    Raises:
+        ValueError: A parameter has no name, a name or a parameter comes twice, or a number is out of range.
+    """
     if gradient_predivide_factor != 1.0 and op != Op.Average:
         raise ValueError("gradient_predivide_factor not supported with op != Average")
     if op == Op.Adasum and process_set.slots is not None:
         raise NotImplementedError("Adasum does not support non-global process sets yet.")
     if num_groups:
-        words = "Parameter `num_groups` has been replaced by `groups` and will be removed in v0.23.0."
-        warnings.warn(words, DeprecationWarning, stacklevel=2)
-    parameters = _parameters(optimizer)
-    names, together = _names(optimizer, named_parameters), _groups(groups or num_groups, parameters)
-    base = type(optimizer)
-    made: Any = object.__new__(type(base.__name__, (_Adasum if op == Op.Adasum else _Reducing, base), {}))
-    # Not through the class's own `__init__`, whose arguments we do not know.
-    own = {name: value for name, value in vars(optimizer).items() if not callable(getattr(base, name, None))}
-    vars(made).update(own)
-    torch.optim.Optimizer.__init__(made, optimizer.param_groups, optimizer.defaults)
-    if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state as it is built.
-        made.state.update(optimizer.state)
-    made.process_set, made.op, made._compression = process_set, Op(op), compression
-    made.gradient_predivide_factor, made.sparse_as_dense = gradient_predivide_factor, sparse_as_dense
-    made._parameter_names = names
+        message = "Parameter `num_groups` has been replaced by `groups` and will be removed in v0.23.0."
+        warnings.warn(message, DeprecationWarning, stacklevel=2)
+    names = _names(optimizer, named_parameters)
+    fused_groups = _groups(groups or num_groups, _parameters(optimizer))
+    wrapper = _copy_as_subclass(optimizer, _AdasumOptimizer if op == Op.Adasum else _GradientOptimizer)
+    wrapper.process_set, wrapper.op = process_set, Op(op)
+    wrapper.gradient_predivide_factor, wrapper.sparse_as_dense = gradient_predivide_factor, sparse_as_dense
+    wrapper._compression, wrapper._parameter_names = compression, names  # noqa: SLF001
     if op != Op.Adasum:
         scales = (1 / gradient_predivide_factor, float(gradient_predivide_factor))
-        made._reducer = Reducer(
-            process_set,
-            Op(op),
-            scales,
-            compression,
-            together,
-            sparse_as_dense=sparse_as_dense,
-            restores_sparse=takes_sparse_gradients(optimizer),
+        takes_sparse = takes_sparse_gradients(optimizer)
+        reducer = Reducer(
+            process_set, Op(op), scales, compression, fused_groups, sparse_as_dense, takes_sparse
         )
-        made._watch_parameters()
-    made.set_backward_passes_per_step(backward_passes_per_step)
-    return made
+        reducer.watch(_parameters(wrapper), names)
+        wrapper._reducer = reducer  # noqa: SLF001
+    wrapper.set_backward_passes_per_step(backward_passes_per_step)
+    return wrapper
 
 
-class _Distributed(torch.optim.Optimizer):
+def _copy_as_subclass(optimizer: torch.optim.Optimizer, mixin: type) -> Any:
+    base = type(optimizer)
+    # Not through the class's own `__init__`, whose arguments we do not know.
+    copy: Any = object.__new__(type(base.__name__, (mixin, base), {}))
+    own = {name: value for name, value in vars(optimizer).items() if not callable(getattr(base, name, None))}
+    vars(copy).update(own)
+    torch.optim.Optimizer.__init__(copy, optimizer.param_groups, optimizer.defaults)
+    probe_step_hooks(copy)
+    if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state as it is built.
+        copy.state.update(optimizer.state)
+    return copy
+
+
+class _DistributedBase(torch.optim.Optimizer):
+    """What every distributed optimizer adds to the class that it wraps."""
+
     backward_passes_per_step = 1
     _parameter_names: dict[Tensor, str]
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Changes how many backward passes add up before their gradients are reduced."""
         if passes <= 0:
             raise ValueError(f"backward_passes_per_step must be > 0, not {passes}")
         self.backward_passes_per_step = passes
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Into the same groups, which a scheduler may still steer through the optimizer that was wrapped."""
+        """Loads a state into the same groups, which a scheduler of the wrapped optimizer may still steer."""
         groups = self.param_groups
         super().load_state_dict(state_dict)
         for group, loaded in zip(groups, self.param_groups, strict=True):
@@ -86,12 +108,13 @@ class _Distributed(torch.optim.Optimizer):
         self.param_groups = groups
 
     def step_locally(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Without torch's wrapper of the base class's step, which would run the step's hooks again."""
-        step = super().step.__func__  # type: ignore[attr-defined]
-        return (step.__wrapped__ if getattr(step, "hooked", False) else step)(self, closure)
+        """Takes the wrapped class's step, without reducing anything or running the step's hooks again."""
+        return without_hooks(super().step.__func__)(self, closure)  # type: ignore[attr-defined]
 
 
-class _Reducing(_Distributed):
+class _GradientOptimizer(_DistributedBase):
+    """A distributed optimizer that reduces the gradients before each step."""
+
     _reducer: Reducer
     # Scripts read and set these two by Horovod's names.
     _synchronized = False
@@ -102,12 +125,13 @@ class _Reducing(_Distributed):
         self._reducer.passes_per_step = passes
 
     def synchronize(self) -> None:
+        """Waits until every gradient is reduced. `step` calls it."""
         self._reducer.synchronize()
         self._synchronized = True
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """For a step after `synchronize`, as when gradients are clipped in between."""
+        """Lets a `step` in the block follow a `synchronize`, as when gradients are clipped in between."""
         self._should_synchronize = False
         try:
             yield
@@ -117,11 +141,11 @@ class _Reducing(_Distributed):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self._should_synchronize:
             if self._synchronized:
-                words = (
+                message = (
                     "optimizer.step() called without optimizer.skip_synchronize() context after "
                     "optimizer.synchronize(). This can cause training slowdown."
                 )
-                warnings.warn(words, stacklevel=3)
+                warnings.warn(message, stacklevel=3)
             self.synchronize()
         self._synchronized = False
         return self.step_locally(closure)
@@ -143,23 +167,19 @@ class _Reducing(_Distributed):
         super().add_param_group(param_group)
         if "_reducer" in vars(self):
             self._parameter_names = _names(self, None) | self._parameter_names
-            self._watch_parameters()
-
-    def _watch_parameters(self) -> None:
-        ours = set(_parameters(self))
-        self._reducer.watch({each: name for each, name in self._parameter_names.items() if each in ours})
+            self._reducer.watch(_parameters(self), self._parameter_names)
 
 
-class _Adasum(_Distributed):
-    """Each rank takes its own step, and the steps are combined."""
+class _AdasumOptimizer(_DistributedBase):
+    """A distributed optimizer in which each rank takes its own step, and the steps are combined."""
 
     _compression: Any
 
     def synchronize(self) -> None:
-        pass
+        """Does nothing, since no gradient is reduced."""
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
-        if len(world.current().members) > 1:
+        if len(current_world().members) > 1:
             raise AssertionError("Skipping synchronization is not supported when using Adasum optimizer.")
         return contextlib.nullcontext()
 
@@ -167,11 +187,11 @@ class _Adasum(_Distributed):
         parameters = [each.data for each in _parameters(self) if each.requires_grad]
         before = [parameter.clone() for parameter in parameters]
         loss = self.step_locally(closure)
-        if len(world.current().members) > 1:
-            moves = [(now - then).contiguous() for now, then in zip(parameters, before, strict=True)]
-            combined = reductions.grouped_allreduce(moves, compression=self._compression, op=Op.Adasum)
-            for parameter, then, move in zip(parameters, before, combined, strict=True):
-                parameter.copy_(then + move)
+        if len(current_world().members) > 1:
+            deltas = [(now - then).contiguous() for now, then in zip(parameters, before, strict=True)]
+            combined = operations.grouped_allreduce(deltas, compression=self._compression, op=Op.Adasum)
+            for parameter, then, delta in zip(parameters, before, combined, strict=True):
+                parameter.copy_(then + delta)
         return loss
 
 
@@ -192,9 +212,9 @@ def _names(optimizer: torch.optim.Optimizer, named: Iterable[tuple[str, Tensor]]
             "named_parameters should be a sequence of tuples (name, parameter), usually produced by "
             "model.named_parameters()."
         )
-    if twice := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+    if duplicates := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
         raise ValueError(
-            f"Parameter names in named_parameters must be unique. Found duplicates: {', '.join(twice)}"
+            f"Parameter names in named_parameters must be unique. Found duplicates: {', '.join(duplicates)}"
         )
     names = {parameter: name for name, parameter in pairs}
     if unnamed := len(set(_parameters(optimizer)) - names.keys()):

@@ -1,23 +1,22 @@
+"""Batch normalisation across ranks."""
+
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from reconvene.horovod.core import world
+from reconvene._compat.torch.horovod import BatchNormBase
 from reconvene.horovod.core.negotiation import Op
-from reconvene.horovod.torch.reductions import allreduce
+from reconvene.horovod.core.world import current_world
+from reconvene.horovod.torch.operations import allreduce
 
 
-class SyncBatchNorm(_BatchNorm):
-    """Batch normalisation over the batches of all ranks together, which may differ in size."""
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+class SyncBatchNorm(BatchNormBase):
+    """Normalises over the batches of all ranks, which may differ in size. It takes torch's arguments."""
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
+        """Returns the normalised input. Wherever it uses the batch's statistics, every rank must call it."""
+        self.check_input(input)
         uses_the_batch = self.training or not self.track_running_stats
-        if not uses_the_batch or len(world.current().members) == 1:
+        if not uses_the_batch or len(current_world().members) == 1:
             return super().forward(input)
         mean, variance, count = _statistics(input)
         if self.training and self.track_running_stats:
@@ -25,9 +24,9 @@ class SyncBatchNorm(_BatchNorm):
         shape = [1, -1] + [1] * (input.dim() - 2)
         precise = torch.promote_types(input.dtype, torch.float32)
         scale = torch.rsqrt(variance + self.eps).to(precise)
-        output = (input - mean.to(precise).view(shape)) * (
-            scale * self.weight if self.affine else scale
-        ).view(shape)
+        if self.affine:
+            scale = scale * self.weight
+        output = (input - mean.to(precise).view(shape)) * scale.view(shape)
         return (output + self.bias.view(shape) if self.affine else output).to(input.dtype)
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
@@ -40,12 +39,12 @@ class SyncBatchNorm(_BatchNorm):
 
 
 def _statistics(input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Summed in float64, where the difference of the two moments keeps its digits."""
-    others, ours = [0, *range(2, input.dim())], input.numel() // input.shape[1]
+    """Returns each channel's mean, variance and number of samples over all ranks."""
+    dimensions, samples = [0, *range(2, input.dim())], input.numel() // input.shape[1]
     values = input.to(torch.promote_types(input.dtype, torch.float32))
-    moments = torch.var_mean(values, others, correction=0) if ours else (values.sum(others),) * 2
+    moments = torch.var_mean(values, dimensions, correction=0) if samples else (values.sum(dimensions),) * 2
+    # In float64, the difference of the two moments keeps its digits.
     variance, mean = (each.double() for each in moments)
-    count, first, second = allreduce(
-        ours * torch.stack([torch.ones_like(mean), mean, variance + mean**2]), op=Op.Sum
-    )
+    sums = samples * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+    count, first, second = allreduce(sums, op=Op.Sum)
     return first / count, (second / count - (first / count) ** 2).clamp(min=0), count.detach()

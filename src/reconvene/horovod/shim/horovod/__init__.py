@@ -10,7 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-class _Alias:
+class _AliasImporter:
+    """Finds and loads `horovod.x` by importing `reconvene.horovod.x`."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not name.startswith("horovod."):
             return None
@@ -27,5 +29,5 @@ class _Alias:
         sys.modules[module.__name__] = importlib.import_module(f"reconvene.{module.__name__}")
 
 
-sys.meta_path.insert(0, _Alias())
+sys.meta_path.insert(0, _AliasImporter())
 sys.modules[__name__] = importlib.import_module("reconvene.horovod")

@@ -8,9 +8,8 @@ import cloudpickle
 import torch
 
 from reconvene.horovod.common.elastic import ObjectState
-from reconvene.horovod.common.process_sets import global_process_set
-from reconvene.horovod.core import world
-from reconvene.horovod.torch import basics, data_movement
+from reconvene.horovod.core.world import current_world
+from reconvene.horovod.torch import basics
 from reconvene.horovod.torch.elastic.sampler import ElasticSampler
 from reconvene.horovod.torch.functions import broadcast_object
 from reconvene.recovery import gpus, healing, stateful
@@ -18,51 +17,64 @@ from reconvene.recovery.partitions import Partition
 
 
 class StateHandler:
+    """Saves, restores and synchronises one value of a `TorchState`. Subclass it for a type of your own."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def save(self) -> None:
+        """Keeps a copy of the value's state."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Puts the saved state back into the value."""
         raise NotImplementedError
 
     def sync(self) -> None:
+        """Makes the value equal on all ranks, as in `State.sync`."""
         raise NotImplementedError
 
     def set_value(self, value: Any) -> None:
+        """Replaces the value, and saves the new one."""
         self.value = value
         self.save()
 
 
 class StateDictHandler(StateHandler):
-    """For anything with a `state_dict`. It saves into reused buffers, and streams tensors to its peers."""
+    """Handles anything with a `state_dict`, through recovery's own snapshots and healing."""
 
     def __init__(self, value: Any) -> None:
         self.set_value(value)
 
     def set_value(self, value: Any) -> None:
-        self._part = Partition()
-        self._part.put("value", value)
+        """Replaces the value and its buffers, and saves the new one."""
+        self._partition = Partition()
+        self._partition.put("value", value)
         super().set_value(value)
 
     def save(self) -> None:
-        self._part.capture(0, 0, depth=1)
+        """Copies the `state_dict` into buffers that it reuses."""
+        self._partition.capture(0, 0, depth=1)
 
     def restore(self) -> None:
-        self._part.restore(self._part.snapshots[-1].records)
+        """Loads the saved `state_dict` in place."""
+        self._partition.restore(self._partition.snapshots[-1].records)
 
     def sync(self) -> None:
-        here = world.current()
-        (donor,) = here.in_torch([data_movement.real_root(0, global_process_set)])
-        if is_donor := here.me.rank == donor:
+        """Streams the root's present tensors to its peers."""
+        world = current_world()
+        donor = world.members[world.root(0)].rank
+        if is_donor := world.me.rank == donor:
             self.save()
-        source = healing.Source([member.rank for member in here.members], [donor])
-        healing.share(self._part, source, here.run, 0, up_to_date=is_donor)
+        source = healing.Source([member.rank for member in world.members], [donor])
+        healing.share(self._partition, source, world.runtime, 0, up_to_date=is_donor)
 
 
 class SamplerStateHandler(StateDictHandler):
+    """Handles an `ElasticSampler`."""
+
     def sync(self) -> None:
+        """Takes the root's place in the epoch, and shares out the rest anew."""
         super().sync()
         self.value.reset()
 
@@ -77,16 +89,21 @@ _registry: Registry = [
 
 
 def get_handler_registry() -> Registry:
+    """Returns the pairs of a type and its handler's class. The first that fits a value is used."""
     return _registry
 
 
 def set_handler_registry(registry: Registry) -> None:
+    """Replaces those pairs, for the states that are made from now on."""
     global _registry
     _registry = registry
 
 
 class TorchState(ObjectState):
-    """Each keyword becomes an attribute. Making it is the first save."""
+    """A state of a model, an optimizer and any other values. Each becomes an attribute, and is saved at once.
+
+    What has a handler or a `state_dict` is restored in place, and the rest as in `ObjectState`.
+    """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         values = {"model": model, "optimizer": optimizer, **kwargs}
@@ -96,16 +113,19 @@ class TorchState(ObjectState):
         super().__init__(_broadcast_to_own_device, basics.rank, **values)
 
     def save(self) -> None:
+        """Saves the values that have handlers, and then the plain ones."""
         for handler in self._handlers.values():
             handler.save()
         super().save()
 
     def restore(self) -> None:
+        """Restores the values that have handlers, and then the plain ones."""
         for handler in self._handlers.values():
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
+        """Synchronises the values that have handlers, and then the plain ones."""
         for handler in self._handlers.values():
             handler.sync()
         super().sync()
@@ -121,7 +141,7 @@ class TorchState(ObjectState):
 
 def _broadcast_to_own_device(values: dict[str, Any]) -> Any:
     """Broadcasts values. Plain pickling would put their tensors on the GPU with the root's number."""
-    if basics.rank() == data_movement.real_root(0, global_process_set):
+    if basics.rank() == current_world().root(0):
         torch.save(values, file := io.BytesIO(), pickle_module=cloudpickle)
         broadcast_object(file.getvalue())
         return values
@@ -136,6 +156,6 @@ def _handler_for(value: object) -> StateHandler | None:
     for kind, handler in _registry:
         if isinstance(value, kind):
             return handler(value)
-    # A scheduler, say. A copy of it would steer a copy of the optimizer.
+    # Such a value is restored in place, since a copy of a scheduler would steer a copy of the optimizer.
     has_state = stateful.is_stateful(value) and hasattr(value, "state_dict")
     return StateDictHandler(value) if has_state else None
