@@ -1,10 +1,12 @@
 import asyncio
 import contextlib
 import struct
+from unittest import mock
 
 import pytest
 
 from reconvene.net import connections, handshake
+from reconvene.net.channel import Channel
 from reconvene.net.connections import connect, dial
 from reconvene.net.errors import ChannelClosed, NetworkError, Rejected, Unreachable
 from reconvene.net.handshake import MAGIC, Credentials
@@ -36,16 +38,23 @@ async def raw_server(behave):
 
 def refusal(serving, listener, caller, service=b"job"):
     """The caller's error. The listener must not have let it in."""
+    sockets, connection_made = [], Channel.connection_made
+
+    def note_socket(channel, transport):
+        sockets.append(transport.get_extra_info("socket"))
+        connection_made(channel, transport)
 
     async def main():
         async with serving(listener) as (port, accepted):
             with pytest.raises(NetworkError) as caught:
                 await dial(LOCAL, port, service, caller)
             assert accepted.empty()
-        await asyncio.sleep(0.05)  # Lets the loop release the sockets, which no one else holds.
+        while any(each.fileno() >= 0 for each in sockets):  # Only the loop can release them.
+            await asyncio.sleep(0.001)
         return caught.value
 
-    return asyncio.run(main())
+    with mock.patch.object(Channel, "connection_made", note_socket):
+        return asyncio.run(main())
 
 
 @pytest.mark.parametrize(
@@ -114,7 +123,7 @@ def test_the_token_never_travels_and_a_recording_proves_nothing(serving):
     [
         (b"", Unreachable, "does not answer as reconvene within"),
         (b"SSH-2.0\r\n", Unreachable, "another program owns the port: it sent b'SSH-2.0"),
-        (MAGIC + struct.pack("!H??", 99, False, False), Rejected, "speaks protocol 99 and we speak 2"),
+        (MAGIC + struct.pack("!H??", 99, False, False), Rejected, "speaks protocol 99 and we speak 3"),
     ],
 )
 def test_what_else_may_own_the_port(monkeypatch, sent, error, complaint):
@@ -134,13 +143,18 @@ def test_what_else_may_own_the_port(monkeypatch, sent, error, complaint):
 
 def test_silent_callers_are_bounded_and_do_not_keep_others_out(serving, monkeypatch):
     monkeypatch.setattr(connections, "MAX_HANDSHAKES", 4)
+    monkeypatch.setattr(connections, "DEADLINE", 600)
 
     async def main():
         async with serving() as (port, accepted):
             silent = [await connect(LOCAL, port) for _ in range(10)]
             await hang_up(await dial(LOCAL, port, b"job", Credentials()), await accepted.get())
-            for channel in silent:  # The oldest went to make room, the rest go at the deadline.
+            oldest, newest = silent[:7], silent[7:]
+            monkeypatch.setattr(connections, "DEADLINE", 0.01)
+            for channel in [*oldest, await connect(LOCAL, port)]:  # To make room, and at the deadline.
                 with pytest.raises(ChannelClosed):
                     await channel.read(1)
+            assert not any(channel.closed for channel in newest)
+            await hang_up(*newest)
 
     asyncio.run(main())

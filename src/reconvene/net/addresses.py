@@ -1,4 +1,4 @@
-"""Endpoints as users write them, and what this machine knows of its own addresses."""
+"""Parses endpoints as users write them, tells this machine's addresses from others, and binds to them."""
 
 import errno
 import ipaddress
@@ -20,6 +20,8 @@ IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Endpoint(Struct, frozen=True):
+    """A host's name or address, and a TCP port."""
+
     host: str
     port: int
 
@@ -28,18 +30,18 @@ class Endpoint(Struct, frozen=True):
 
 
 def parse_ip(host: str) -> IP | None:
-    plain, has_zone, zone = host.partition("%")
-    try:
-        address = ipaddress.ip_address(plain)
-    except ValueError as error:
-        log.swallowed(error)
-        return None
-    if has_zone and not (address.version == 6 and _ZONE.fullmatch(zone)):
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
+    """Returns the IP address that the text spells, without its zone, or None if it spells none."""
+    bare, has_zone, zone = host.partition("%")
+    if ":" in bare or bare[:1].isdigit():  # Most names stop here, and so stay out of the debug log.
+        with log.suppress(ValueError):
+            address = ipaddress.ip_address(bare)
+            if not has_zone or (address.version == 6 and _ZONE.fullmatch(zone)):
+                return getattr(address, "ipv4_mapped", None) or address
+    return None
 
 
 def parse_host(text: str) -> str:
+    """Returns a host name or an IP address without brackets. Raises ValueError for any other text."""
     host = text.strip().removeprefix("[").removesuffix("]")
     if not parse_ip(host) and not (len(host) <= 254 and _HOST_NAME.fullmatch(host)):
         raise ValueError("expected a host name or an IP address")
@@ -47,13 +49,14 @@ def parse_host(text: str) -> str:
 
 
 def parse_port(text: str) -> int:
+    """Returns a port's number, which may be 0. Raises ValueError for any other text."""
     if not re.fullmatch(r"[0-9]{1,5}", text.strip()) or int(text) > 65535:
         raise ValueError("the port must be a number from 0 to 65535")
     return int(text)
 
 
 def parse_endpoint(text: str, default_port: int | None) -> Endpoint:
-    """`host`, `host:port`, `[v6]`, `[v6]:port` or a bare IPv6 address. No host means localhost."""
+    """Parses `host`, `host:port`, `[v6]`, `[v6]:port` or a bare IPv6 address. No host means localhost."""
     text = text.strip()
     if parse_ip(text) and text.count(":") > 1:
         text = f"[{text}]"
@@ -67,12 +70,13 @@ def parse_endpoint(text: str, default_port: int | None) -> Endpoint:
 
 
 def plain(host: str) -> str:
-    """A dual-stack socket's `::ffff:1.2.3.4` as `1.2.3.4`."""
+    """Turns a dual-stack socket's `::ffff:1.2.3.4` into `1.2.3.4`, and returns any other host as it is."""
     address = parse_ip(host)
     return str(address) if address and address.version == 4 else host
 
 
 def is_loopback(host: str) -> bool:
+    """Tells whether the host is `localhost` or a loopback address. No name is looked up."""
     address = parse_ip(host)
     return address.is_loopback if address else host.lower() == "localhost"
 
@@ -84,15 +88,16 @@ def is_link_local(host: str) -> bool:
 
 
 def is_own_name(host: str) -> bool:
+    """Tells whether the host is this machine's name, with or without its domain."""
     own = socket.gethostname().lower()
     return host.lower() in (own, own.partition(".")[0])
 
 
 def interface_of(host: str) -> str | None:
-    """The interface that holds this IP address, if one of ours does."""
+    """Returns the name of this machine's interface that holds an IP address, if one does."""
     wanted = parse_ip(host)
-    for name, held in psutil.net_if_addrs().items():
-        for entry in held:
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
             address = parse_ip(entry.address) if entry.family in (socket.AF_INET, socket.AF_INET6) else None
             if wanted and address and (address == wanted or (address.is_loopback and wanted.is_loopback)):
                 return name
@@ -100,20 +105,20 @@ def interface_of(host: str) -> str | None:
 
 
 def is_local(host: str) -> bool:
+    """Tells whether the host is an IP address of this machine, or the wildcard address."""
     address = parse_ip(host)
     return address is not None and (address.is_unspecified or interface_of(host) is not None)
 
 
 def process_behind(connection: socket.socket) -> tuple[int, int]:
-    """The pid and the user at the other end of a Unix socket."""
-    pid, user, _ = _CREDENTIALS.unpack(
-        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    )
+    """Returns the pid and the user id at the other end of a Unix socket. Only Linux can tell."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
     return pid, user
 
 
 def bind(host: str | None, port: int) -> socket.socket:
-    """A bound socket that does not listen yet. No host means every address of both families."""
+    """Returns a bound socket that does not listen yet. No host means every address of both families."""
     if host is None:
         try:
             return _bind(socket.AF_INET6, "::", port)
@@ -125,6 +130,7 @@ def bind(host: str | None, port: int) -> socket.socket:
 
 
 def listen(host: str | None, port: int) -> socket.socket:
+    """Returns a listening socket. No host means every address of both families."""
     listener = bind(host, port)
     try:
         listener.listen(socket.SOMAXCONN)

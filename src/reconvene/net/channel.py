@@ -17,6 +17,7 @@ from typing import Any, cast
 import msgspec
 
 from reconvene import log
+from reconvene._compat.linux import IS_LINUX
 from reconvene.net.addresses import plain
 from reconvene.net.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, EndOfStream, FrameTooLarge
 
@@ -37,10 +38,10 @@ def _decoder(expected: Any) -> msgspec.msgpack.Decoder[Any]:
 
 
 class Channel(asyncio.Protocol):
-    """One reader at a time. Sending never waits."""
+    """One end of a connection. Only one task may read from it at a time, and sending never waits."""
 
-    near: str
-    far: str
+    near: str  # Our address.
+    far: str  # The peer's.
     _transport: asyncio.Transport
 
     def __init__(self, on_connect: Callable[["Channel"], None] | None = None) -> None:
@@ -54,56 +55,63 @@ class Channel(asyncio.Protocol):
 
     @property
     def closed(self) -> bool:
+        """Tells whether the channel has ended, for any reason."""
         return self._ending is not None
 
     def send(self, message: msgspec.Struct) -> None:
+        """Queues a message. Raises FrameTooLarge, which leaves the channel open, or ChannelClosed."""
         payload = msgspec.msgpack.encode(message)
         if len(payload) > MAX_FRAME:
             raise FrameTooLarge(f"a message of {len(payload)} bytes is over the limit of {MAX_FRAME}")
         self.write(_HEADER.pack(len(payload)) + payload)
 
     async def receive(self, expected: Any, limit: int = MAX_FRAME) -> Any:
-        """The next message, of this type or union. It has no deadline of its own; cancelling is safe."""
+        """Returns the next message, of this type or union. It has no deadline, and cancelling it is safe."""
         (size,) = _HEADER.unpack(await self.peek(_HEADER.size))
         if size == 0:
-            raise self._end(ClosedByPeer("it closed the connection"))
+            raise self._abort_with(ClosedByPeer("it closed the connection"))
         if size > limit:
-            raise self._end(Broken(f"it announced a frame of {size} bytes, over the limit of {limit}"))
+            raise self._abort_with(Broken(f"it announced a frame of {size} bytes, over the limit of {limit}"))
         frame = await self.read(_HEADER.size + size)
         try:
             return _decoder(expected).decode(frame[_HEADER.size :])
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise self._end(Broken(f"it sent a malformed message: {error}")) from None
+            raise self._abort_with(Broken(f"it sent a malformed message: {error}")) from None
 
     def write(self, data: bytes) -> None:
+        """Queues bytes outside any frame. A peer that leaves too many unread breaks the channel."""
         if self._ending or self._transport.is_closing():
             raise self._lost(None)
         if self._transport.get_write_buffer_size() + len(data) > MAX_UNSENT:
-            raise self._end(Broken(f"it left {MAX_UNSENT} bytes unread"))
+            raise self._abort_with(Broken(f"it left {MAX_UNSENT} bytes unread"))
         self._transport.write(data)
 
     async def peek(self, size: int) -> bytes:
+        """Waits for this many bytes, and returns them without consuming them."""
         self._wanted = size
         while len(self._buffer) < size:
             if self._ending:
-                raise self._settle(self._ending)
+                raise self._set_ending(self._ending)
             self._transport.resume_reading()
             self._changed.clear()
             await self._changed.wait()
         return bytes(self._buffer[:size])
 
     async def read(self, size: int) -> bytes:
+        """Waits for this many bytes, and consumes them."""
         data = await self.peek(size)
         del self._buffer[:size]
         return data
 
     async def read_some(self) -> bytes:
+        """Waits for at least one byte, and consumes all that have arrived."""
         await self.peek(1)
         return await self.read(len(self._buffer))
 
     async def start_tls(self, context: ssl.SSLContext, *, server_side: bool) -> None:
+        """Switches the connection to TLS, or ends it. No unencrypted byte may still be unread."""
         if self._buffer or self._ending:
-            raise self._end(Broken("it did not start TLS"))
+            raise self._abort_with(Broken("it did not start TLS"))
         loop = asyncio.get_running_loop()
         try:
             secured = await loop.start_tls(self._transport, self, context, server_side=server_side)
@@ -112,22 +120,24 @@ class Channel(asyncio.Protocol):
             self._released.set()  # The TLS layer has the connection, and tells us nothing more.
             raise
         if secured is None:
-            raise self._end(Broken("it hung up during the TLS handshake"))
+            raise self._abort_with(Broken("it hung up during the TLS handshake"))
         self._transport = secured
 
     def keep_alive(self) -> None:
         """Has the kernel probe this connection while it is idle, which sends no data."""
-        with log.suppress(OSError, AttributeError):  # It has ended, or this is not Linux.
-            connection = self._transport.get_extra_info("socket")
+        if self._transport.is_closing() or not (connection := self._transport.get_extra_info("socket")):
+            return
+        with log.suppress(OSError):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEP_ALIVE)
+            if IS_LINUX:  # Other systems keep their own intervals.
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEP_ALIVE)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEP_ALIVE)
 
     def close(self) -> None:
-        """Say goodbye, after all that was sent. What was not received yet is dropped."""
+        """Says goodbye, after all that was sent. What was not received yet is dropped."""
         self._buffer.clear()
         if not self._ending:
-            self._settle(ClosedHere("we closed the connection"))
+            self._set_ending(ClosedHere("we closed the connection"))
             if not self._transport.is_closing():
                 self._transport.write(_HEADER.pack(0))
                 self._transport.resume_reading()
@@ -137,27 +147,27 @@ class Channel(asyncio.Protocol):
             self._linger = asyncio.get_running_loop().call_later(LINGER, self._transport.abort)
 
     def abort(self) -> None:
-        """Drop the connection now, with whatever was not sent yet."""
-        self._end(ClosedHere("we closed the connection"))
+        """Drops the connection now, with whatever was not sent yet."""
+        self._abort_with(ClosedHere("we closed the connection"))
 
     async def wait_closed(self) -> None:
-        """Until the socket is released: at most LINGER after `close`."""
+        """Waits until the socket is released, which is at most LINGER after `close`."""
         await self._released.wait()
 
-    def _end(self, reason: ChannelClosed) -> ChannelClosed:
+    def _abort_with(self, reason: ChannelClosed) -> ChannelClosed:
         self._buffer.clear()
         if not self._released.is_set():
             self._transport.abort()
-        return self._settle(reason)
+        return self._set_ending(reason)
 
     def _lost(self, error: Exception | None, kind: type[Broken] = Broken) -> ChannelClosed:
         if self._goodbye_is_buffered():
-            return self._settle(ClosedByPeer("it closed the connection"))
+            return self._set_ending(ClosedByPeer("it closed the connection"))
         why = getattr(error, "reason", None) or getattr(error, "strerror", None)
-        return self._settle(kind(f"the connection broke ({why or 'no goodbye'})"))
+        return self._set_ending(kind(f"the connection broke ({why or 'no goodbye'})"))
 
-    def _settle(self, reason: ChannelClosed) -> ChannelClosed:
-        """The first reason stands."""
+    def _set_ending(self, reason: ChannelClosed) -> ChannelClosed:
+        """Records why the channel has ended, unless it has a reason already, and returns the first one."""
         self._ending = self._ending or reason
         self._changed.set()
         return self._ending.with_traceback(None)
@@ -172,6 +182,7 @@ class Channel(asyncio.Protocol):
         return False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Takes the new connection from asyncio, and notes the addresses of its ends."""
         self._transport = cast(asyncio.Transport, transport)
         ends = map(transport.get_extra_info, ("sockname", "peername"))
         self.near, self.far = (plain(end[0]) if isinstance(end, tuple) else "?" for end in ends)
@@ -179,6 +190,7 @@ class Channel(asyncio.Protocol):
             self._on_connect(self)
 
     def data_received(self, data: bytes) -> None:
+        """Buffers what asyncio has read, and pauses it while the reader is far behind."""
         if self._ending:
             return
         self._buffer += data
@@ -187,6 +199,7 @@ class Channel(asyncio.Protocol):
         self._changed.set()
 
     def connection_lost(self, error: Exception | None) -> None:
+        """Ends the channel once asyncio has released its socket."""
         self._released.set()
         if self._linger:
             self._linger.cancel()

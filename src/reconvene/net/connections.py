@@ -1,4 +1,4 @@
-"""Making and accepting connections that have shaken hands."""
+"""Dials and accepts connections between agents, each of which starts with the handshake."""
 
 import asyncio
 import os
@@ -11,6 +11,8 @@ from reconvene.net.channel import Channel
 from reconvene.net.errors import ChannelClosed, Refused, Rejected, Unreachable
 from reconvene.net.handshake import DEADLINE, MAGIC, Credentials, shake_hands
 
+logger = log.get_logger(__name__)
+
 CONNECT_DEADLINE = 0.9
 MAX_HANDSHAKES = 512
 ENOUGH_DESCRIPTORS = 65_536
@@ -19,7 +21,7 @@ Handler = Callable[[Channel], Awaitable[None]]
 
 
 def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 descriptors is less than a large job's coordinator needs."""
+    """Raises the soft limit on descriptors, as the usual 1,024 are too few for a large job's coordinator."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, ENOUGH_DESCRIPTORS)
     if 0 <= soft < wanted:
@@ -28,11 +30,11 @@ def allow_many_connections() -> None:
 
 
 async def connect(hosts: Sequence[str], port: int) -> Channel:
-    """Try all of a name's addresses at once, and keep the first that connects."""
+    """Tries all of a name's addresses at once, and returns the first to connect, or raises Unreachable."""
     loop = asyncio.get_running_loop()
     attempts = [loop.create_task(loop.create_connection(Channel, host, port)) for host in hosts]
     chosen = None
-    obstacle = Unreachable("no answer (the host is down, or a firewall drops the port)")
+    failure = Unreachable("no answer (the host is down, or a firewall drops the port)")
     try:
         async with asyncio.timeout(CONNECT_DEADLINE):
             for attempt in asyncio.as_completed(attempts):
@@ -41,20 +43,22 @@ async def connect(hosts: Sequence[str], port: int) -> Channel:
                     return chosen
                 except OSError as error:
                     kind = Refused if isinstance(error, ConnectionRefusedError) else Unreachable
-                    obstacle = kind((os.strerror(error.errno) if error.errno else str(error)).lower())
+                    failure = kind((os.strerror(error.errno) if error.errno else str(error)).lower())
     except TimeoutError as error:
         log.swallowed(error)
     finally:
         for task in attempts:
-            connected = not task.cancel() and not task.cancelled() and not task.exception()
-            if connected and task.result()[1] is not chosen:
+            is_connected = not task.cancel() and not task.cancelled() and not task.exception()
+            if is_connected and task.result()[1] is not chosen:
                 task.result()[1].abort()
-    raise obstacle
+    raise failure
 
 
 async def dial(hosts: Sequence[str], port: int, service: bytes, credentials: Credentials) -> Channel:
+    """Connects and shakes hands, and returns the channel. Raises Unreachable or Rejected."""
     channel = await connect(hosts, port)
     await shake_hands(channel, service, credentials, calling=True)
+    logger.debug("connected to %s, port %d", channel.far, port)
     return channel
 
 
@@ -68,29 +72,31 @@ async def serve(
     on_rejected: Callable[[str], None] | None = None,
     handle_foreign: Handler | None = None,
 ) -> None:
-    """Run a handler for each caller until cancelled, then close the listener and every channel.
+    """Runs a handler for each caller until cancelled, then closes the listener and every channel.
 
-    Beyond the `expected` callers, at most MAX_HANDSHAKES are unproven at a time. The oldest makes
-    room for the newest.
+    Beyond the `expected` callers, at most MAX_HANDSHAKES are in the handshake at a time. The oldest makes
+    room for the newest. A caller that speaks another protocol goes to `handle_foreign`, if that is given.
     """
-    arrivals: asyncio.Queue[Channel] = asyncio.Queue()
-    unproven: dict[Channel, None] = {}
+    accepted: asyncio.Queue[Channel] = asyncio.Queue()
+    handshaking: dict[Channel, None] = {}
 
-    async def admit(channel: Channel) -> Handler:
+    async def choose_handler(channel: Channel) -> Handler:
         try:
             async with asyncio.timeout(DEADLINE):
-                foreign = await channel.peek(1) != MAGIC[:1]
-            if foreign and handle_foreign:
+                is_foreign = await channel.peek(1) != MAGIC[:1]
+            if is_foreign and handle_foreign:
                 return handle_foreign
             await shake_hands(channel, service, credentials, calling=False)
             return handle
         finally:
-            unproven.pop(channel, None)
+            handshaking.pop(channel, None)
 
-    async def attend(channel: Channel) -> None:
+    async def run_handler(channel: Channel) -> None:
         try:
-            await (await admit(channel))(channel)
+            handler = await choose_handler(channel)
+            await handler(channel)
         except Rejected as error:
+            log.swallowed(error)
             if on_rejected:
                 on_rejected(f"{channel.far}: {error}")
         except (ChannelClosed, Unreachable, TimeoutError) as error:
@@ -99,21 +105,22 @@ async def serve(
         finally:
             channel.close()
 
-    def arrive(channel: Channel) -> None:
-        if len(unproven) >= MAX_HANDSHAKES + expected:
-            oldest = next(iter(unproven))
-            del unproven[oldest]
+    def on_connect(channel: Channel) -> None:
+        if len(handshaking) >= MAX_HANDSHAKES + expected:
+            oldest = next(iter(handshaking))
+            del handshaking[oldest]
+            logger.info("dropping %s, the oldest of too many handshakes", oldest.far)
             oldest.abort()
-        unproven[channel] = None
-        arrivals.put_nowait(channel)
+        handshaking[channel] = None
+        accepted.put_nowait(channel)
 
     loop = asyncio.get_running_loop()
-    server = await loop.create_server(lambda: Channel(arrive), sock=listener, backlog=socket.SOMAXCONN)
+    server = await loop.create_server(lambda: Channel(on_connect), sock=listener, backlog=socket.SOMAXCONN)
     try:
         async with asyncio.TaskGroup() as handlers:
             while True:
-                handlers.create_task(attend(await arrivals.get()))
+                handlers.create_task(run_handler(await accepted.get()))
     finally:
         server.close()
-        for channel in list(unproven):
+        for channel in list(handshaking):
             channel.abort()

@@ -2,23 +2,23 @@
 
 
 class NetworkError(Exception):
-    """The text completes a sentence about the other end, for a status line."""
+    """An error of a connection. Its text completes a sentence about the other end, for a status line."""
 
 
 class ChannelClosed(NetworkError):
-    pass
+    """The channel has ended, and each subclass is a reason."""
 
 
 class ClosedHere(ChannelClosed):
-    """We closed it."""
+    """This end closed the channel."""
 
 
 class ClosedByPeer(ChannelClosed):
-    """The other end closed it on purpose."""
+    """The other end closed the channel on purpose."""
 
 
 class Broken(ChannelClosed):
-    """Neither end meant it: a reset, a crash, or bytes that break the protocol."""
+    """The channel ended against the will of both ends: by a reset, a crash, or a breach of the protocol."""
 
 
 class EndOfStream(Broken):

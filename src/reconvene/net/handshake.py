@@ -20,7 +20,8 @@ from msgspec import Struct
 from reconvene.net.channel import Channel
 from reconvene.net.errors import ChannelClosed, Refused, Rejected, Unreachable
 
-VERSION = 2
+# Of all messages between agents, which must have the same one.
+VERSION = 3
 DEADLINE = 4.0
 MAX_HANDSHAKE_FRAME = 1024
 
@@ -30,37 +31,46 @@ _GREETING = struct.Struct(f"!{len(MAGIC)}sH??")
 
 @dataclass(frozen=True)
 class Tls:
+    """A node's TLS settings for each of the two sides of a connection."""
+
     caller: ssl.SSLContext
     listener: ssl.SSLContext
 
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a node proves itself with: the job's token, TLS, both or neither."""
+
     token: bytes = field(default=b"", repr=False)
     tls: Tls | None = None
 
     def sign(self, *parts: bytes) -> bytes:
+        """Returns the HMAC of the parts under the token. Each is signed with its length."""
         return hmac.digest(self.token, b"".join(struct.pack("!I", len(p)) + p for p in parts), "sha256")
 
 
 class Challenge(Struct, frozen=True, tag=True):
+    """The first message of each end: the service that it means, and fresh random bytes."""
+
     service: bytes
     nonce: bytes
 
 
 class Proof(Struct, frozen=True, tag=True):
+    """The answer to a challenge, which only a holder of the token can give."""
+
     mac: bytes
 
 
 def refuse_passphrase() -> str:
-    """Or OpenSSL would ask for it on the terminal."""
+    """Fails when a key needs a passphrase, for which OpenSSL would otherwise ask on the terminal."""
     raise ssl.SSLError("the key needs a passphrase")
 
 
 def load_tls(certificate: str, key: str | None, authority: str) -> Tls:
-    """Both ends show a certificate from the authority. Names go unchecked, as nodes dial addresses."""
+    """Loads settings by which both ends check certificates, but not names, as nodes dial addresses."""
 
-    def context(protocol: ssl._SSLMethod) -> ssl.SSLContext:
+    def context(protocol: int) -> ssl.SSLContext:
         made = ssl.SSLContext(protocol)
         made.minimum_version = ssl.TLSVersion.TLSv1_3
         made.check_hostname = False
@@ -73,7 +83,7 @@ def load_tls(certificate: str, key: str | None, authority: str) -> Tls:
 
 
 async def shake_hands(channel: Channel, service: bytes, credentials: Credentials, *, calling: bool) -> None:
-    """Return with the channel ready for messages, or close it and raise Unreachable or Rejected."""
+    """Makes the channel ready for messages, or closes it and raises Unreachable or Rejected."""
     try:
         async with asyncio.timeout(DEADLINE):
             await _greet(channel, credentials, calling)
@@ -82,7 +92,10 @@ async def shake_hands(channel: Channel, service: bytes, credentials: Credentials
                 await channel.start_tls(context, server_side=not calling)
             await _authenticate(channel, service, credentials, calling)
     except BaseException as error:
-        channel.close() if isinstance(error, Rejected) else channel.abort()
+        if isinstance(error, Rejected):
+            channel.close()  # The peer needs what we sent, to tell its user why.
+            raise
+        channel.abort()
         if isinstance(error, TimeoutError):
             raise Unreachable(
                 f"something owns the port but does not answer as reconvene within {DEADLINE:g} s"
@@ -120,13 +133,14 @@ async def _authenticate(channel: Channel, service: bytes, credentials: Credentia
     if theirs.service != service:
         raise Refused("another reconvene job owns the port")
     nonces = (nonce, theirs.nonce) if calling else (theirs.nonce, nonce)
-    callers, listeners = (credentials.sign(side, service, *nonces) for side in (b"caller", b"listener"))
+    callers_mac = credentials.sign(b"caller", service, *nonces)
+    listeners_mac = credentials.sign(b"listener", service, *nonces)
     if calling:
-        channel.send(Proof(callers))
+        channel.send(Proof(callers_mac))
     proof: Proof = await channel.receive(Proof, MAX_HANDSHAKE_FRAME)
-    genuine = hmac.compare_digest(proof.mac, listeners if calling else callers)
+    is_genuine = hmac.compare_digest(proof.mac, listeners_mac if calling else callers_mac)
     if not calling:
         # A stranger learns that it failed, but gets nothing signed to guess the token from.
-        channel.send(Proof(listeners if genuine else b""))
-    if not genuine:
+        channel.send(Proof(listeners_mac if is_genuine else b""))
+    if not is_genuine:
         raise Rejected("its token is not ours")

@@ -1,8 +1,7 @@
-"""Just enough HTTP for probes and one page, from an agent's own loop and with bounds on all of it."""
+"""A small HTTP server for health checks and the dashboard, with limits on callers, sizes and time."""
 
 import asyncio
 import contextlib
-import re
 import socket
 from collections.abc import Callable
 from http import HTTPStatus
@@ -18,17 +17,22 @@ DEADLINE = 5.0
 
 
 class Request(NamedTuple):
-    path: str
-    host: str
+    """A request's path without its query, and its Host header. Both are empty if it was malformed."""
+
+    path: str = ""
+    host: str = ""
 
 
 class Response(NamedTuple):
+    """The answer to a request, after which its connection is closed."""
+
     body: bytes
-    kind: str = "application/json"
+    content_type: str = "application/json"
     status: HTTPStatus = HTTPStatus.OK
 
 
 def listen(host: str | None, port: int, purpose: str) -> socket.socket:
+    """Returns a listening socket, or raises a UsageError that says what it was for."""
     try:
         return addresses.listen(host, port)
     except OSError as error:
@@ -37,19 +41,19 @@ def listen(host: str | None, port: int, purpose: str) -> socket.socket:
 
 
 async def serve(listener: socket.socket, respond: Callable[[Request], Response]) -> None:
-    """Until cancelled."""
+    """Answers one request on each connection, whatever its method, until cancelled."""
     callers: dict[asyncio.StreamWriter, None] = {}
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(callers) >= MAX_CALLERS:  # The oldest makes room, so idle callers cannot get a pod killed.
-            del callers[oldest := next(iter(callers))]
+            oldest = next(iter(callers))
+            del callers[oldest]
             oldest.transport.abort()
         callers[writer] = None
         try:
             with log.suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
                 async with asyncio.timeout(DEADLINE):
-                    head = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1")
-                    writer.write(_encoded(respond(_parsed(head)), with_body=not head.startswith("HEAD ")))
+                    writer.write(_reply_to(await reader.readuntil(b"\r\n\r\n"), respond))
                     writer.close()
                     await writer.wait_closed()
         finally:
@@ -57,23 +61,28 @@ async def serve(listener: socket.socket, respond: Callable[[Request], Response])
             if not writer.is_closing() or writer.transport.get_write_buffer_size():
                 writer.transport.abort()
 
-    server = await asyncio.start_server(answer, sock=listener, limit=MAX_REQUEST)
+    server = await asyncio.start_server(handle, sock=listener, limit=MAX_REQUEST)
     with contextlib.closing(server):
         await asyncio.Event().wait()
 
 
-def _parsed(head: str) -> Request:
-    path, host = re.match(r"\S+ ([^\s?]*)", head), re.search(r"\nhost:[ \t]*(\S*)", head, re.IGNORECASE)
-    return Request(path[1] if path else "", host[1] if host else "")
+def _reply_to(head: bytes, respond: Callable[[Request], Response]) -> bytes:
+    import h11  # Most agents serve no HTTP, and should not wait for this.
 
-
-def _encoded(response: Response, *, with_body: bool) -> bytes:
-    lines = [
-        f"HTTP/1.1 {response.status.value} {response.status.phrase}",
-        f"Content-Type: {response.kind}",
-        f"Content-Length: {len(response.body)}",
-        "X-Content-Type-Options: nosniff",
-        "Cache-Control: no-store",
-        "Connection: close",
+    connection, request, wants_body = h11.Connection(h11.SERVER), Request(), True
+    connection.receive_data(head)
+    with log.suppress(h11.RemoteProtocolError):  # A sloppy health check must not get a pod killed.
+        if isinstance(event := connection.next_event(), h11.Request):
+            path, host = event.target.partition(b"?")[0], dict(event.headers).get(b"host", b"")
+            request = Request(path.decode("latin-1"), host.decode("latin-1"))
+            wants_body = event.method != b"HEAD"
+    body, content_type, status = respond(request)
+    headers = [
+        ("Content-Type", content_type),
+        ("Content-Length", str(len(body))),
+        ("X-Content-Type-Options", "nosniff"),
+        ("Cache-Control", "no-store"),
+        ("Connection", "close"),
     ]
-    return "\r\n".join([*lines, "", ""]).encode() + response.body * with_body
+    reply = connection.send(h11.Response(status_code=status, reason=status.phrase, headers=headers))
+    return reply + body if wants_body else reply

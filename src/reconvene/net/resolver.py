@@ -8,9 +8,10 @@ from reconvene import log
 from reconvene.net.addresses import parse_ip
 from reconvene.net.errors import Unreachable
 
-PATIENCE = 0.7
+LOOKUP_DEADLINE = 0.7
 MAX_PENDING = 32
 
+# The addresses, or why there are none.
 Answer = list[str] | str
 
 
@@ -24,21 +25,22 @@ class Resolver:
         self._answered = asyncio.Event()
 
     async def resolve(self) -> list[str]:
+        """Returns the name's addresses. Raises Unreachable if it has none, or if DNS is slow to answer."""
         if parse_ip(self._host):
             return [self._host]
         if self._host.lower() == "localhost":
             return ["127.0.0.1"]
         if not isinstance(self._answer, list):
-            self._ask()
+            self._start_lookup()
             with log.suppress(TimeoutError):
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(LOOKUP_DEADLINE):
                     await self._answered.wait()
         answer, self._answer = self._answer, None
         if isinstance(answer, list):
             return answer
         raise Unreachable(answer or "name not found (no answer from the DNS resolver)")
 
-    def _ask(self) -> None:
+    def _start_lookup(self) -> None:
         self._answered.clear()
         if self._pending < MAX_PENDING:
             self._pending += 1
@@ -53,9 +55,9 @@ class Resolver:
         except OSError as error:
             answer = f"name not found (DNS: {error.strerror})"
         with log.suppress(RuntimeError):  # The loop has ended meanwhile.
-            loop.call_soon_threadsafe(self._take, answer)
+            loop.call_soon_threadsafe(self._on_answer, answer)
 
-    def _take(self, answer: Answer) -> None:
+    def _on_answer(self, answer: Answer) -> None:
         self._pending -= 1
         if not isinstance(self._answer, list):
             self._answer = answer

@@ -1,4 +1,4 @@
-"""An HTTP answer from the agent's own loop, for liveness and readiness probes.
+"""Answers liveness and readiness probes over HTTP, from the agent's own loop.
 
 It says 200 whether or not the job has formed. A Service may publish only ready pods, so a probe that
 waited for peers would keep them from finding this one.
@@ -13,6 +13,7 @@ from reconvene.net import http
 
 
 async def serve(listener: socket.socket, agent: Agent) -> None:
+    """Answers every request with the job's generation, its restarts and this node's live workers."""
     await http.serve(listener, lambda _: http.Response(msgspec.json.encode(_counters(agent))))
 
 
