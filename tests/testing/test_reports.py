@@ -241,6 +241,7 @@ def test_a_suite_that_does_not_use_it_imports_next_to_nothing_and_keeps_its_own_
         def test_it(rank):
             assert rank == "own" and "RANK" not in os.environ
             assert not {"torch", "cloudpickle", "msgspec", "reconvene.launching.group"} & sys.modules.keys()
+            assert not {"reconvene._compat.pytest", "reconvene._compat.mock"} & sys.modules.keys()
             assert "reconvene.testing.plugin" in sys.modules
         """)  # fmt: skip
     flags = ("--disable-plugin-autoload", "-p", "reconvene", "-Werror")
@@ -264,7 +265,7 @@ def test_modules_of_one_name_in_several_folders_under_xdist(suite, write, run_py
             @pytest.mark.distributed([1, 2])
             def test_{folder}(folder, rank):
                 assert [folder, rank] == [{folder!r}, 0]
-            """, f"tests/{folder}/test_{folder * (mode == 'prepend')}.py")  # fmt: skip
+            """, f"tests/{folder}/test_{folder if mode == 'prepend' else ''}.py")  # fmt: skip
     run = run_pytest("-n2", f"--import-mode={mode}").ends_with(1)
     for folder in "ab":
         assert run.outcomes[f"test_{folder}[world_size=1]"] == "passed"
@@ -288,7 +289,7 @@ def test_coverage_counts_what_only_ranks_run(suite, write, run_pytest, launch, t
     if way == "coverage":
         run_pytest(python=("-m", "coverage", "run", "--source=lib")).ends_with(0)
     else:
-        run_pytest("--cov=lib", "--cov-branch", *["-n1"] * (way == "xdist")).ends_with(0)
+        run_pytest("--cov=lib", "--cov-branch", "-n1" if way == "xdist" else "-n0").ends_with(0)
     launch("json", launcher=(sys.executable, "-m", "coverage")).ends_with(0)
     ((name, measured),) = json.loads((tmp_path / "coverage.json").read_text())["files"].items()
     assert (name, measured["missing_lines"], measured.get("missing_branches", [])) == (

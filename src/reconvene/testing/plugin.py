@@ -1,26 +1,28 @@
-"""What every pytest run loads. The rest is imported only by a run that has a distributed test."""
+"""The plugin's entry point, which every pytest run loads. Only a run with a distributed test loads more."""
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 from reconvene.testing import marker
 from reconvene.testing.each_rank import on_each_rank
+from reconvene.testing.marker import RETRIED
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from reconvene.testing.groups import Group
-    from reconvene.testing.session import Session
+    from reconvene.testing.runner import GroupRunner
 
-RETRIED = "formation retried"
-_SESSION = "reconvene-session"
+_HOOKS = "reconvene-session"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Adds the ini option and the flag for the timeout of distributed tests."""
     parser.addini("distributed_timeout", "seconds for a distributed test that names none", default="120")
     parser.getgroup("reconvene").addoption(
         "--distributed-timeout",
@@ -30,22 +32,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    marker.register(config)
+    """Declares the marker."""
+    usage = f"{marker.NAME}(world_size, backend=None, timeout=120)"
+    config.addinivalue_line("markers", f"{usage}: run the test on every rank of a new process group")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Makes one test for each size that a marker lists."""
     marker.parametrize(metafunc)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    """Loads the rest of the plugin if a marked test was collected."""
     if any(marker.is_marked(item) for item in session.items):
-        _session(session)
+        _register_hooks(session)
 
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
-    reports = (report for kind in terminalreporter.stats.values() for report in kind)
+    """Lists the groups that were formed again. It is here since xdist's main process collects no tests."""
+    reports = itertools.chain(*terminalreporter.stats.values())
     last = (report for report in reports if getattr(report, "when", None) == "teardown")
-    retries = [(each.nodeid, why) for each in last for name, why in each.user_properties if name == RETRIED]
+    retries = [(each.nodeid, why) for each in last for key, why in each.user_properties if key == RETRIED]
     if retries:
         terminalreporter.section("distributed groups that were formed again", yellow=True)
     for test, why in retries:
@@ -53,14 +60,21 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None
 
 
 @pytest.fixture
-def distributed(request: pytest.FixtureRequest) -> Callable[..., "Group"]:
-    """`distributed(4).run(function, *arguments)` runs the function on a new group, for results by rank."""
-    return _session(request.session).maker_for(request.node)
+def distributed(request: pytest.FixtureRequest) -> Callable[..., "GroupRunner"]:
+    """Makes groups: `distributed(4).run(function, *arguments)` returns the function's results by rank.
+
+    The fixture's value takes a `world_size`, and `backend`, `timeout`, `max_restarts`, `faults`, `env` and
+    `init` as `rc.launch` does. It raises TypeError or ValueError for one that is wrong.
+    """
+    from reconvene.testing.runner import GroupRunner
+
+    _register_hooks(request.session)
+    return functools.partial(GroupRunner, request.node)
 
 
 @pytest.fixture
 def world_size(request: pytest.FixtureRequest) -> int:
-    """The size of a distributed test's group."""
+    """Gives the number of ranks of a test that has the `distributed` marker."""
     size: int = marker.world_size(request.node)
     return size
 
@@ -68,30 +82,23 @@ def world_size(request: pytest.FixtureRequest) -> int:
 @pytest.fixture
 @on_each_rank
 def rank(world_size: int) -> int:
-    """In a distributed test, the rank that runs it."""
+    """Gives each rank of a test that has the `distributed` marker its own number."""
     return int(os.environ["RANK"])
 
 
 @pytest.fixture
 def dask_cluster() -> Iterator[Callable[..., "Client"]]:
-    """`dask_cluster(workers=2, ...)` is a client of a new cluster, which ends with the test."""
+    """Makes clusters that end with the test: `dask_cluster(workers=2, ...)` returns a client of a new one."""
     from reconvene.dask import cluster  # isort: skip  It says what to install.
     import dask
 
     # Clients that close out of order leave Dask's default scheduler pointing at one of them.
     with dask.config.set(scheduler=dask.config.get("scheduler", None)), contextlib.ExitStack() as clusters:
-
-        def start(*arguments: Any, **options: Any) -> "Client":
-            return clusters.enter_context(cluster(*arguments, **options))
-
-        yield start
+        yield lambda *arguments, **options: clusters.enter_context(cluster(*arguments, **options))
 
 
-def _session(session: pytest.Session) -> "Session":
-    from reconvene.testing.session import Session
+def _register_hooks(session: pytest.Session) -> None:
+    from reconvene.testing.hooks import DistributedHooks
 
-    plugins = session.config.pluginmanager
-    if not (found := plugins.get_plugin(_SESSION)):
-        plugins.register(found := Session(session), _SESSION)
-    assert isinstance(found, Session)
-    return found
+    if not session.config.pluginmanager.has_plugin(_HOOKS):
+        session.config.pluginmanager.register(DistributedHooks(session), _HOOKS)
