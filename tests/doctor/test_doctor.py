@@ -75,7 +75,7 @@ def test_ranks_with_a_gpu_each_may_use_nccl_and_versions_that_differ_name_their_
     assert gpus.why_not_nccl(["A 1", "A 2", "B 1"]) is None
     usual = gpus.gpu_versions() | {"GPU driver": "580.65"}
     odd = usual | {"GPU driver": gpus.ABSENT, "NCCL": "2.1.0"}
-    nodes = [node.Node(host, None, "", 0, odd if host == "B" else usual, 8, []) for host in "ABC"]
+    nodes = [node.NodeReport(host, None, "", 0, odd if host == "B" else usual, 8, []) for host in "ABC"]
     assert [(each.grade, each.text) for each in node.compare(nodes)] == [
         ("warning", "GPU driver is absent on B, but 580.65 on A, C"),
         ("error", f"NCCL is 2.1.0 on B, but {usual['NCCL']} on A, C"),
@@ -167,7 +167,7 @@ def test_an_endpoint_that_cannot_work_is_named_at_once(fleet, launch, endpoint, 
 
 
 def test_a_node_that_never_comes_is_missed(fleet):
-    fleet.configure("2", "--rdzv-conf=join_timeout=3")
+    fleet.configure("2", "--rdzv-conf=join_timeout=1")
     job = fleet.start("A", command=(), launcher=DOCTOR).ends_with(1)
     assert "1 of 2 nodes here" in job.err and "did not form" in job.out
 

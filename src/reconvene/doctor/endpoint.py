@@ -1,4 +1,4 @@
-"""The endpoint's name and port, as this node sees them before any job has formed."""
+"""Checks the endpoint's name and port, as this node sees them before any job has formed."""
 
 import socket
 
@@ -13,37 +13,37 @@ from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.directory import SERVICE
 
 
-async def check(meeting: Rendezvous) -> list[Finding]:
-    if not (endpoint := meeting.endpoint):
+async def check(rendezvous: Rendezvous) -> list[Finding]:
+    """Returns whether the endpoint's name resolves, and whether its port is free or served by reconvene."""
+    if not (endpoint := rendezvous.endpoint):
         return []
     here = socket.gethostname()
-    is_ours = bool(meeting.hosts_endpoint) or addresses.is_own_name(endpoint.host)
+    is_ours = bool(rendezvous.hosts_endpoint) or addresses.is_own_name(endpoint.host)
     try:
         hosts = await Resolver("localhost" if is_ours else endpoint.host).resolve()
     except NetworkError as error:
-        mend = f"give an address, or add {endpoint.host} to DNS or to /etc/hosts on {here}"
-        return [Finding("names", Grade.ERROR, f"{here} cannot look up {endpoint.host}: {error}", mend)]
+        fix = f"give an address, or add {endpoint.host} to DNS or to /etc/hosts on {here}"
+        return [Finding("names", Grade.ERROR, f"{here} cannot look up {endpoint.host}: {error}", fix)]
     if not is_ours and all(map(addresses.is_loopback, hosts)):
         text = f"on {here}, {endpoint.host} means loopback, so other machines cannot be part of this job"
         name = Finding("names", Grade.WARNING, text, "give a name or an address that every node can reach")
-    else:
-        name = Finding(
-            "names", Grade.OK, f"on {here}, {endpoint.host} is {'itself' if is_ours else ', '.join(hosts)}"
-        )
-    if name.grade is Grade.OK and addresses.parse_ip(endpoint.host):
+    elif addresses.parse_ip(endpoint.host):
         name = Finding("names", Grade.OK, "the endpoint is an address, so no name is looked up")
-    return [name, await _port(hosts, endpoint, here)]
+    else:
+        found = "itself" if is_ours else ", ".join(hosts)
+        name = Finding("names", Grade.OK, f"on {here}, {endpoint.host} is {found}")
+    return [name, await _check_port(hosts, endpoint, here)]
 
 
-async def _port(hosts: list[str], endpoint: addresses.Endpoint, here: str) -> Finding:
+async def _check_port(hosts: list[str], endpoint: addresses.Endpoint, here: str) -> Finding:
     try:
         channel = await connect(hosts, endpoint.port)
     except Refused as error:
         log.swallowed(error)
         return Finding("ports", Grade.OK, f"{endpoint} can be reached from {here}, and is free")
     except NetworkError as error:
-        mend = f"check that {endpoint.host} is up, and open TCP port {endpoint.port} to {here}"
-        return Finding("ports", Grade.ERROR, f"{here} cannot reach {endpoint}: {error}", mend)
+        fix = f"check that {endpoint.host} is up, and open TCP port {endpoint.port} to {here}"
+        return Finding("ports", Grade.ERROR, f"{here} cannot reach {endpoint}: {error}", fix)
     try:
         await shake_hands(channel, SERVICE, Credentials(), calling=True)
     except NetworkError as error:

@@ -1,4 +1,4 @@
-"""The GPUs' driver and NCCL, and whether each rank has a GPU of its own."""
+"""Finds the versions of the GPUs' driver and of NCCL, and whether each rank has a GPU of its own."""
 
 import ctypes
 import os
@@ -23,7 +23,7 @@ def gpu_versions() -> dict[str, str]:
     return {"GPU driver": _nvidia_driver() or _amd_driver() or ABSENT, "NCCL": _nccl() or ABSENT}
 
 
-def own() -> str:
+def own_gpu_id() -> str:
     """Returns a name for this rank's GPU that no other GPU has, or nothing if NCCL has none to use."""
     index = int(os.environ["LOCAL_RANK"])
     if not (dist.is_nccl_available() and torch.cuda.is_available() and index < torch.cuda.device_count()):
@@ -58,17 +58,15 @@ def _nccl() -> str:
 
 def _nvidia_driver() -> str:
     """Asks the driver's library, since a container may show neither /proc/driver nor /sys/module."""
-    try:
+    with log.suppress(OSError):
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError as error:
-        log.swallowed(error)
-        return ""
-    if status := nvml.nvmlInit_v2():
-        return f"not working (NVML error {status})"
-    version = ctypes.create_string_buffer(NVML_VERSION_SIZE)
-    nvml.nvmlSystemGetDriverVersion(version, NVML_VERSION_SIZE)
-    nvml.nvmlShutdown()
-    return version.value.decode(errors="replace")
+        if status := nvml.nvmlInit_v2():
+            return f"not working (NVML error {status})"
+        version = ctypes.create_string_buffer(NVML_VERSION_SIZE)
+        nvml.nvmlSystemGetDriverVersion(version, NVML_VERSION_SIZE)
+        nvml.nvmlShutdown()
+        return version.value.decode(errors="replace")
+    return ""
 
 
 def _amd_driver() -> str:

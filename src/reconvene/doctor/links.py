@@ -1,4 +1,4 @@
-"""Calls from every node to every other, on ports that the system picks, as Gloo and NCCL make them."""
+"""Connects from every node to every other, on ports that the system picks, as Gloo and NCCL do."""
 
 import asyncio
 import contextlib
@@ -12,127 +12,133 @@ from msgspec import Struct
 
 from reconvene import log
 from reconvene.doctor.findings import Finding, Grade
-from reconvene.doctor.node import Node
+from reconvene.doctor.node import NodeReport
 from reconvene.text import count, short_list
 
 DEADLINE = 5.0
-AT_ONCE = 64
+MAX_CONCURRENT = 64
 MAX_LISTED = 8
-# The first is more than any packet. The second goes only to the next node, and is timed.
-SMALL, LARGE = 128 * 1024, 16 * 1024 * 1024
+# In bytes. The first is more than any packet. The second goes only to the next node, and is timed.
+SMALL_PAYLOAD, LARGE_PAYLOAD = 128 * 1024, 16 * 1024 * 1024
 # A link is slow if a usual one is this many times as fast, and it is below what any gigabit link carries.
-SLOW, SLOW_AT_MOST = 10, 50e6
+SLOW_FACTOR, SLOW_SPEED = 10, 50e6
 _SIZE = struct.Struct("!I")
 _STALLED = "it connects, but large packets are lost"
 
 
-class Calls(Struct, frozen=True):
-    """Of one node."""
+class LinkReport(Struct, frozen=True):
+    """What one node has found of its links to the others."""
 
-    failed: dict[int, str]
-    """Why, by the node called."""
-    speed: float | None
-    """In bytes a second, to the next node."""
+    failed: dict[int, str]  # The reason, by the index of the node that it could not reach.
+    speed: float | None  # In bytes a second, to the next node.
 
 
-async def answer(listener: socket.socket, name: bytes) -> asyncio.Server:
-    async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def serve(listener: socket.socket, index: int) -> asyncio.Server:
+    """Starts to answer the other nodes' probes, as the node with this index."""
+
+    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), log.suppress(OSError, EOFError, asyncio.CancelledError):
             async with asyncio.timeout(3 * DEADLINE):
-                writer.write(name)
-                left = min(_SIZE.unpack(await reader.readexactly(_SIZE.size))[0], LARGE)
+                writer.write(_greeting(index))
+                left = min(_SIZE.unpack(await reader.readexactly(_SIZE.size))[0], LARGE_PAYLOAD)
                 while left > 0 and (data := await reader.read(left)):
                     left -= len(data)
                 writer.write(b"!")
 
-    return await asyncio.start_server(attend, sock=listener, limit=SMALL, backlog=socket.SOMAXCONN)
+    return await asyncio.start_server(handle, sock=listener, limit=SMALL_PAYLOAD, backlog=socket.SOMAXCONN)
 
 
-def name_of(index: int) -> bytes:
+def _greeting(index: int) -> bytes:
+    """Returns the bytes, of fixed length, by which a probe knows that it has reached the right node."""
     return f"reconvene {os.environ['MASTER_PORT']:>5} {index:>5}".encode()
 
 
-async def call_all(nodes: Sequence[Node], own: int) -> Calls:
-    room = asyncio.Semaphore(AT_ONCE)
+async def probe_all(nodes: Sequence[NodeReport], own: int) -> LinkReport:
+    """Probes every other node that listens, and measures the speed to the next one."""
+    slots = asyncio.Semaphore(MAX_CONCURRENT)
 
-    async def call(index: int) -> str:
-        async with room:
-            return await _call(nodes[index], index, SMALL)
+    async def probe(index: int) -> str:
+        async with slots:
+            return await _probe(nodes[index], index, SMALL_PAYLOAD)
 
     others = [index % len(nodes) for index in range(own + 1, own + len(nodes))]
     others = [index for index in others if nodes[index].port]
-    failed = {
-        index: why for index, why in zip(others, await asyncio.gather(*map(call, others)), strict=True) if why
-    }
+    reasons = await asyncio.gather(*map(probe, others))
+    failed = {index: why for index, why in zip(others, reasons, strict=True) if why}
     following, began = (own + 1) % len(nodes), time.monotonic()
     if following not in others or following in failed:
-        return Calls(failed, None)
-    await _call(nodes[following], following, LARGE)
-    return Calls(failed, LARGE / (time.monotonic() - began))
+        return LinkReport(failed, None)
+    await _probe(nodes[following], following, LARGE_PAYLOAD)
+    return LinkReport(failed, LARGE_PAYLOAD / (time.monotonic() - began))
 
 
-async def _call(node: Node, index: int, size: int) -> str:
-    """What went wrong, if anything."""
-    stage = "no answer"
+async def _probe(node: NodeReport, index: int, size: int) -> str:
+    """Sends a node this many bytes, and returns what went wrong, if anything did."""
+    greeting, timeout_means = _greeting(index), "no answer"
     try:
         async with asyncio.timeout(DEADLINE):
             reader, writer = await asyncio.open_connection(node.address, node.port)
             try:
-                if await reader.readexactly(len(name := name_of(index))) != name:
+                if await reader.readexactly(len(greeting)) != greeting:
                     return "another program answers at that address"
-                stage = _STALLED
+                timeout_means = _STALLED
                 writer.write(_SIZE.pack(size) + bytes(size))
                 await reader.readexactly(1)
             finally:
                 writer.transport.abort()
     except TimeoutError as error:
         log.swallowed(error)
-        return stage
+        return timeout_means
     except (OSError, EOFError) as error:
         number = getattr(error, "errno", None)
         return os.strerror(number).lower() if number else "it hung up"
     return ""
 
 
-def judge(nodes: Sequence[Node], calls: Sequence[Calls]) -> Iterator[Finding]:
-    """A node whose every link fails one way is named in place of those links."""
-    broken = {
-        (caller, called): why for caller, each in enumerate(calls) for called, why in each.failed.items()
-    }
-    for index, node in enumerate(nodes if len(nodes) > 2 else ()):
-        for end, text in ((1, "no node can reach {}"), (0, "{} can reach no node")):
-            links = [link for link in broken if link[end] == index]
-            if len(links) == len(nodes) - 1:
-                why = broken[links[0]]
-                yield _broken(f"{text.format(_named(node))}: {why}", why, f"between {node.host} and the rest")
+def diagnose(nodes: Sequence[NodeReport], reports: Sequence[LinkReport]) -> Iterator[Finding]:
+    """Yields the broken and the slow links. A node whose links all fail one way is named in their place."""
+    broken = {(source, to): why for source, each in enumerate(reports) for to, why in each.failed.items()}
+    for index, node in enumerate(nodes):
+        for end, wording in ((1, "no node can reach {}"), (0, "{} can reach no node")):
+            reasons = [why for link, why in broken.items() if link[end] == index]
+            if len(nodes) > 2 and len(reasons) == len(nodes) - 1:
+                where = f"between {node.host} and the rest"
+                yield _broken_link(wording.format(_describe(node)), reasons[0], where)
                 broken = {link: why for link, why in broken.items() if index not in link}
-    for (caller, called), why in list(broken.items())[:MAX_LISTED]:
-        ends = f"from {nodes[caller].host} to {nodes[called].host}"
-        yield _broken(f"{nodes[caller].host} cannot reach {_named(nodes[called])}: {why}", why, ends)
+    for (source, to), why in list(broken.items())[:MAX_LISTED]:
+        ends = f"from {nodes[source].host} to {nodes[to].host}"
+        yield _broken_link(f"{nodes[source].host} cannot reach {_describe(nodes[to])}", why, ends)
     if len(broken) > MAX_LISTED:
         yield Finding("links", Grade.ERROR, f"{count(len(broken) - MAX_LISTED, 'more link')} failed")
-    if speeds := [each.speed for each in calls if each.speed]:
-        usual = sorted(speeds)[3 * len(speeds) // 4]  # Not the median: one slow node slows two links.
-        slow = [
-            f"{nodes[index].host} to {nodes[(index + 1) % len(nodes)].host} at most {rate(each.speed)}"
-            for index, each in enumerate(calls)
-            if each.speed and each.speed < min(usual / SLOW, SLOW_AT_MOST)
-        ]
-        if slow:
-            text = f"slow: {short_list(slow)}, where {rate(usual)} is usual"
-            yield Finding("links", Grade.WARNING, text, "check those cables, ports and interfaces' speeds")
-        pairs = count(len(nodes) * (len(nodes) - 1) // 2, "pair")
-        yield Finding("links", Grade.OK, f"{pairs} of nodes, both ways; neighbours at {rate(usual)}")
+    if speeds := {index: each.speed for index, each in enumerate(reports) if each.speed}:
+        yield from _compare_speeds(nodes, speeds)
 
 
-def rate(speed: float) -> str:
+def _compare_speeds(nodes: Sequence[NodeReport], speeds: dict[int, float]) -> Iterator[Finding]:
+    usual = sorted(speeds.values())[3 * len(speeds) // 4]  # Not the median: one slow node slows two links.
+    slow = [
+        f"{nodes[index].host} to {nodes[(index + 1) % len(nodes)].host} at most {format_speed(speed)}"
+        for index, speed in speeds.items()
+        if speed < min(usual / SLOW_FACTOR, SLOW_SPEED)
+    ]
+    if slow:
+        text = f"slow: {short_list(slow)}, where {format_speed(usual)} is usual"
+        yield Finding("links", Grade.WARNING, text, "check those cables, ports and interfaces' speeds")
+    pairs = count(len(nodes) * (len(nodes) - 1) // 2, "pair")
+    yield Finding("links", Grade.OK, f"{pairs} of nodes, both ways; neighbours at {format_speed(usual)}")
+
+
+def format_speed(speed: float) -> str:
+    """Returns a speed in bytes a second as text, in MB/s."""
     return f"{speed / 1e6:,.0f} MB/s" if speed >= 1e7 else f"{speed / 1e6:.1f} MB/s"
 
 
-def _broken(text: str, why: str, where: str) -> Finding:
-    mend = f"allow TCP on all ports {where}, or choose another network with --local-addr"
-    return Finding("links", Grade.ERROR, text, f"lower the MTU {where}" if why == _STALLED else mend)
+def _broken_link(text: str, why: str, where: str) -> Finding:
+    fix = f"allow TCP on all ports {where}, or choose another network with --local-addr"
+    if why == _STALLED:
+        fix = f"lower the MTU {where}"
+    return Finding("links", Grade.ERROR, f"{text}: {why}", fix)
 
 
-def _named(node: Node) -> str:
+def _describe(node: NodeReport) -> str:
     return f"{node.host} at {node.address}"
