@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import reconvene as rc
-from reconvene.recovery.healing import Offer, choose_sources
+from reconvene.recovery.healing import StateSummary, choose_sources
 
 pytestmark = pytest.mark.distributed(world_size=1)
 
@@ -105,7 +105,7 @@ def test_a_rollback_never_writes_into_what_a_value_was_borrowed_from():
     assert state.last == 1 and data.tolist() == [0, 1, 2]
 
 
-def test_a_module_that_changes_its_makeup_is_committed_as_it_is_now():
+def test_a_module_that_changes_its_structure_is_committed_as_it_is_now():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
     state = rc.State(model=model)
 
@@ -124,6 +124,30 @@ def test_a_module_that_changes_its_makeup_is_committed_as_it_is_now():
                 tensor.fill_(7)
             state.rollback()
             torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_commit_calls_state_dict_each_time(monkeypatch):
+    model = torch.nn.Linear(1, 1)
+    state, called, real = rc.State(model=model), [], torch.nn.Module.state_dict
+
+    def state_dict(module, **options):
+        called.append(module)
+        return real(module, **options)
+
+    @inside(state)
+    def _():
+        monkeypatch.setattr(torch.nn.Module, "state_dict", state_dict)
+        state.commit()
+        state.commit()
+
+    assert called == [model, model]
+
+
+def test_tied_weights_are_committed_once():
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3, bias=False))
+    model[1].weight = model[0].weight
+    inside(state := rc.State(model=model))(state.commit)
+    assert len(state._state_store.main.snapshots[-1].records["model"].tensors) == 1
 
 
 def test_a_commit_reuses_its_buffers_and_needs_no_collective():
@@ -188,7 +212,8 @@ def test_mistakes_are_named(mistake, error, words):
     ids=["the highest commit", "not an evicted rank's", "one that a set has too"],
 )
 def test_who_heals(versions, expected):
-    offers = [
-        Offer(rc.Member(rank, rank, "", 0), held, None, (0, 0, 0), "") for rank, held in enumerate(versions)
+    summaries = [
+        StateSummary(rc.Member(rank, rank, "", 0), held, None, (0, 0, 0), "")
+        for rank, held in enumerate(versions)
     ]
-    assert {name: (each.commit, each.donors) for name, each in choose_sources(offers).items()} == expected
+    assert {name: (each.commit, each.donors) for name, each in choose_sources(summaries).items()} == expected

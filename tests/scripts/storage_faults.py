@@ -90,7 +90,8 @@ def in_child(steps, *fault):
     Path("error").write_text("killed")
     if not (pid := os.fork()):
         try:
-            strike(*fault) if fault else None
+            if fault:
+                strike(*fault)
             train(steps)
             Path("error").write_text("ok")
         except BaseException as error:

@@ -110,7 +110,10 @@ class Saver:
     def _turn(self):
         if self._agent.workers.group is self._group:
             with contextlib.suppress(OSError):
-                self._renew() if self._run in self._world.folder.tenures else self._apply()
+                if self._run in self._world.folder.tenures:
+                    self._renew()
+                else:
+                    self._apply()
             self._world.timeline.after(TURN, self._agent.when_awake, self._turn)
 
     def _apply(self):

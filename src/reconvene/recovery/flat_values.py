@@ -1,4 +1,4 @@
-"""A value taken apart: its tensors, and a small pickle of all the rest."""
+"""Flattens any value into its tensors and a treespec, which is a small pickle of all the rest."""
 
 import functools
 import io
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from reconvene._compat.torch.state import copy_all
 from reconvene.recovery.members import Member
 from reconvene.recovery.process_sets import ProcessSet, same_host
 
@@ -19,31 +20,33 @@ _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _OURS = {"ProcessSet": ProcessSet, "same host": same_host, "Member": Member}
 _IDS = {id(value): name for name, value in _OURS.items()}
 
-Form = tuple[torch.Size, torch.dtype, torch.device]
-_form = operator.attrgetter("shape", "dtype", "device")
+TensorSpec = tuple[torch.Size, torch.dtype, torch.device]
+_spec = operator.attrgetter("shape", "dtype", "device")
 
 
 class FlatValue(NamedTuple):
-    skeleton: bytes
+    """A flattened value. Only a copy has `specs`, which describe the tensors that it was copied from."""
+
+    treespec: bytes
     tensors: list[Tensor]
-    forms: Sequence[Form] = ()
-    """In a copy: what the tensors were like."""
+    specs: Sequence[TensorSpec] = ()
 
 
-def forms_of(tensors: Sequence[Tensor]) -> list[Form]:
-    """Returns each tensor's form. Equal ones are shared, as thousands of tuples set the collector off."""
-    known: dict[Form, Form] = {}
-    return [known.setdefault(form, form) for form in map(_form, tensors)]
+def specs_of(tensors: Sequence[Tensor]) -> list[TensorSpec]:
+    """Returns each tensor's spec. Equal ones are shared, as thousands of tuples set the collector off."""
+    known: dict[TensorSpec, TensorSpec] = {}
+    return [known.setdefault(spec, spec) for spec in map(_spec, tensors)]
 
 
-def may_be_sharded() -> bool:
-    """Tells whether this process can have a sharded tensor at all."""
-    return "torch.distributed.tensor" in sys.modules
+def sharded_types() -> tuple[type, ...]:
+    """Returns the classes of sharded tensors, or none if this process has not loaded them."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return (module.DTensor,) if module else ()
 
 
 def is_sharded(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    """Tells whether a value is a tensor of which each rank holds a shard."""
+    return isinstance(value, sharded_types())
 
 
 class _Pickler(pickle.Pickler):
@@ -51,8 +54,7 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        sharded = sys.modules.get("torch.distributed.tensor")
-        self._kinds = _PLAIN | {sharded.DTensor} if sharded else _PLAIN
+        self._kinds = _PLAIN.union(sharded_types())
         self._numbers: dict[int, int] = {}
         self.tensors: list[Tensor] = []
 
@@ -67,11 +69,11 @@ class _Pickler(pickle.Pickler):
         return number
 
 
-class Unpickler(pickle.Unpickler):
-    """Loads a skeleton. `tensor` is asked once for each of its tensors, by number."""
+class _Unpickler(pickle.Unpickler):
+    """Resolves the persistent ids of `_Pickler`, and the id "tensor" of a treespec from format 1."""
 
-    def __init__(self, skeleton: bytes, tensor: Callable[[int], object]) -> None:
-        super().__init__(io.BytesIO(skeleton))
+    def __init__(self, treespec: bytes, tensor: Callable[[int], object]) -> None:
+        super().__init__(io.BytesIO(treespec))
         self._tensor = functools.cache(tensor)
 
     def persistent_load(self, name: int | str) -> object:
@@ -80,44 +82,44 @@ class Unpickler(pickle.Unpickler):
         return self._tensor if name == "tensor" else _OURS[name]
 
 
-def take_apart(value: object) -> FlatValue:
-    """The tensors are still the value's own."""
+def flatten(value: object) -> FlatValue:
+    """Returns a value's treespec and its tensors, which are not copied."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
     return FlatValue(file.getvalue(), pickler.tensors)
 
 
-def put_together(skeleton: bytes, tensor: Callable[[int], object]) -> Any:
-    return Unpickler(skeleton, tensor).load()
+def unflatten(treespec: bytes, tensor: Callable[[int], object]) -> Any:
+    """Rebuilds a flattened value. `tensor` is asked once for each of its tensors, by number."""
+    return _Unpickler(treespec, tensor).load()
 
 
-def copy_of(record: FlatValue, earlier: FlatValue | None, device: str | None = None) -> FlatValue:
-    """Into the buffers of an earlier copy, as far as they still fit."""
-    sources = record.tensors
+def copy_of(value: FlatValue, earlier: FlatValue | None, device: str | None = None) -> FlatValue:
+    """Returns a copy of a value, in the buffers of an earlier copy as far as they still fit."""
+    sources = value.tensors
     if not sources:
-        return record
-    forms = forms_of(sources)
+        return value
+    specs = specs_of(sources)
     with torch.inference_mode(False), torch.no_grad():
         if _PLAIN.issuperset(map(type, sources)):
-            copies = (
-                earlier.tensors if earlier and earlier.forms == forms else _buffers(forms, earlier, device)
-            )
-            torch._foreach_copy_(copies, sources)
+            copies = _buffers(specs, earlier or FlatValue(b"", []), device)
+            copy_all(copies, sources)
         else:
             copies = [
                 source.detach().to(device or source.device, copy=True).resolve_conj().contiguous()
                 for source in sources
             ]
-    return FlatValue(record.skeleton, copies, forms)
+    return FlatValue(value.treespec, copies, specs)
 
 
-def _buffers(forms: Sequence[Form], earlier: FlatValue | None, device: str | None) -> list[Tensor]:
-    """Returns a tensor of each form: the earlier copy's where that fits, and else a new one."""
-    old = dict(enumerate(zip(earlier.forms, earlier.tensors, strict=False))) if earlier else {}
+def _buffers(specs: Sequence[TensorSpec], earlier: FlatValue, device: str | None) -> list[Tensor]:
+    """Returns a tensor for each spec: the earlier copy's where that fits, and else a new one."""
+    if earlier.specs == specs:
+        return earlier.tensors
     return [
-        old[index][1]
-        if index in old and old[index][0] == form
-        else torch.empty(form[0], dtype=form[1], device=device or form[2])
-        for index, form in enumerate(forms)
+        earlier.tensors[index]
+        if index < len(earlier.specs) and earlier.specs[index] == (shape, dtype, source_device)
+        else torch.empty(shape, dtype=dtype, device=device or source_device)
+        for index, (shape, dtype, source_device) in enumerate(specs)
     ]

@@ -1,4 +1,4 @@
-"""Batches that do not depend on how many ranks share them."""
+"""`rc.ElasticLoader`, whose batches do not depend on how many ranks share them."""
 
 import hashlib
 from collections.abc import Iterator, Sized
@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from reconvene.recovery import runtime
 
-_OURS = {
+# These options of DataLoader are refused, and each has this replacement.
+_REPLACED = {
     "batch_size": "global_batch_size",
     "sampler": "shuffle",
     "batch_sampler": "shuffle",
@@ -31,7 +32,23 @@ class _Shares:
 class ElasticLoader:
     """Yields this rank's share of each global batch. Put it in the State, which then holds its place.
 
-    Other keywords go to DataLoader.
+    Args:
+        dataset: Anything with a length and indices.
+        global_batch_size: The samples in one step, over all ranks.
+        seed: With the epoch, it decides the order of the samples.
+        shuffle: Whether each epoch has an order of its own.
+        drop_last: Whether to leave out a last batch that is not full.
+        **options: Further keywords for DataLoader, such as `num_workers`.
+
+    Attributes:
+        epoch: How many epochs are finished.
+        position: How many samples of this epoch have been handed out, over all ranks.
+        indices: The samples in the last share. It is empty if that was only padding.
+        weight: The factor for the share's mean loss that makes the mean over ranks the global batch's.
+
+    Raises:
+        TypeError: The dataset is a stream, or an option would choose the batches.
+        ValueError: There is not one batch, or `in_order` is False.
     """
 
     def __init__(
@@ -50,8 +67,8 @@ class ElasticLoader:
             raise ValueError(f"global_batch_size must be a whole number above 0, not {global_batch_size!r}")
         if len(dataset) < (global_batch_size if drop_last else 1):
             raise ValueError(f"the dataset's {len(dataset)} samples do not make one batch")
-        if taken := options.keys() & _OURS.keys():
-            raise TypeError(f"ElasticLoader takes no {min(taken)}; see its {_OURS[min(taken)]}")
+        if taken := options.keys() & _REPLACED.keys():
+            raise TypeError(f"ElasticLoader takes no {min(taken)}; see its {_REPLACED[min(taken)]}")
         if not options.get("in_order", True):
             raise ValueError("ElasticLoader needs in_order=True, or the ranks' shares would not match")
         self.dataset = dataset
@@ -59,14 +76,11 @@ class ElasticLoader:
         self.seed = seed
         self.epoch = 0
         self.position = 0
-        """How many samples of this epoch have been handed out, over all ranks."""
         self.indices: list[int] = []
-        """Of the samples in the last share. Empty if that was only padding."""
         self.weight = 1.0
-        """Times the share's mean loss, so that the mean over ranks is the global batch's."""
         self._length = len(dataset)
         self._generation = 0
-        self._is_kept = False
+        self._is_in_state = False
         self._shuffle = shuffle
         self._drop_last = drop_last
         self._order: tuple[tuple[int, int], torch.Tensor] | None = None
@@ -75,20 +89,20 @@ class ElasticLoader:
         self._loader = DataLoader(dataset, batch_sampler=self._shares, generator=self._generator, **options)
 
     def __len__(self) -> int:
-        """Batches in a whole epoch."""
+        """Returns the number of batches in a whole epoch."""
         return len(self._starts(0))
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of this epoch."""
+        """Yields this rank's shares of the rest of this epoch."""
         generation = runtime.generation() if runtime.is_started() else self._generation
-        if self._generation not in (0, generation) and not self._is_kept:
-            self.epoch = self.position = 0  # Where a new worker's is.
+        if self._generation not in (0, generation) and not self._is_in_state:
+            self.epoch = self.position = 0  # It starts again after a recovery, as a new worker's does.
         self._generation = generation
         while starts := self._starts(self.position):
             rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
             epoch, order = self.epoch, self._order_of_epoch()
             self._generator.manual_seed(_mix(self.seed, epoch, self.position, rank))
-            self._shares.upcoming = self._padded_shares(order, starts, rank, size)
+            self._shares.upcoming = _padded_shares(order, starts, rank, size)
             for start, batch in zip(starts, self._loader, strict=True):
                 whole = order[start : start + self.global_batch_size]
                 self.indices = _share(whole, rank, size)
@@ -100,15 +114,17 @@ class ElasticLoader:
         self.epoch, self.position = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, int]:
-        self._is_kept = True
+        """Returns the loader's place, which does not depend on the number of ranks."""
+        self._is_in_state = True
         return {"epoch": self.epoch, "position": self.position, "seed": self.seed, "length": self._length}
 
     def load_state_dict(self, saved: dict[str, int]) -> None:
+        """Goes to a saved place. Raises ValueError if the dataset's length has changed in mid-epoch."""
         if saved["length"] != self._length and 0 < saved["position"] < saved["length"]:
             raise ValueError(
                 f"the dataset has {self._length} samples, but had {saved['length']} when this epoch began"
             )
-        self._is_kept = True
+        self._is_in_state = True
         self.epoch, self.seed = saved["epoch"], saved["seed"]
         self.position = self._length if saved["position"] == saved["length"] else saved["position"]
 
@@ -118,19 +134,19 @@ class ElasticLoader:
 
     def _order_of_epoch(self) -> torch.Tensor:
         if self._order is None or self._order[0] != (self.seed, self.epoch):
-            generator = torch.Generator().manual_seed(_mix(self.seed, self.epoch))
-            order = torch.randperm(self._length, generator=generator, device="cpu") if self._shuffle else None
-            self._order = (
-                (self.seed, self.epoch),
-                torch.arange(self._length, device="cpu") if order is None else order,
-            )
+            if self._shuffle:
+                generator = torch.Generator().manual_seed(_mix(self.seed, self.epoch))
+                order = torch.randperm(self._length, generator=generator, device="cpu")
+            else:
+                order = torch.arange(self._length, device="cpu")
+            self._order = (self.seed, self.epoch), order
         return self._order[1]
 
-    def _padded_shares(self, order: torch.Tensor, starts: range, rank: int, size: int) -> Iterator[list[int]]:
-        batch_size = self.global_batch_size
-        return (
-            _share(order[start : start + batch_size], rank, size) or [int(order[start])] for start in starts
-        )
+
+def _padded_shares(order: torch.Tensor, starts: range, rank: int, size: int) -> Iterator[list[int]]:
+    """Yields a rank's share of each batch. An empty one gets a sample, so that every rank takes each step."""
+    for start in starts:
+        yield _share(order[start : start + starts.step], rank, size) or [int(order[start])]
 
 
 def _share(batch: torch.Tensor, rank: int, size: int) -> list[int]:
@@ -140,5 +156,5 @@ def _share(batch: torch.Tensor, rank: int, size: int) -> list[int]:
 
 
 def _mix(*numbers: int) -> int:
-    """Sums would give seed 1 the epochs of seed 0."""
+    """Hashes numbers into one seed. A sum would give seed 1 the epochs of seed 0."""
     return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:7], "big")

@@ -1,4 +1,4 @@
-"""Who is in a generation."""
+"""Describes the workers of a generation."""
 
 import itertools
 import os
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Member(NamedTuple):
-    """One worker, as a process set's rule sees it."""
+    """One worker, as a process set's rule sees it. Its `slot` lasts, while its ranks may change."""
 
     rank: int
     slot: int
@@ -17,12 +17,12 @@ class Member(NamedTuple):
 
 
 def this_host() -> str:
-    """Under horovodrun, two names of one machine are two hosts."""
+    """Returns this worker's host name. Under horovodrun, two names of one machine are two hosts."""
     return os.environ.get("HOROVOD_HOSTNAME") or socket.gethostname()
 
 
 def assumed(world_size: int, neighbours: Mapping[int, int]) -> list[Member]:
-    """For a worker that has met no one yet, and knows only the slot of each rank on its own node."""
+    """Guesses the members for a worker that has no peers yet, from the slot of each rank on its node."""
     local_ranks = {rank: index for index, rank in enumerate(sorted(neighbours))}
     vacant = (slot for slot in itertools.count() if slot not in neighbours.values())
     return [

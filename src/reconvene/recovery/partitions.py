@@ -1,48 +1,54 @@
-"""Named values that are committed together, with their last commits."""
+"""The parts of a State: one that all ranks share, and one for each process set, with their last commits."""
 
 import pickle
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reconvene.recovery import flat_values, gpus, stateful
+from reconvene.recovery import flat_values, gpus, runtime, stateful
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
-from reconvene.recovery.makeup import makeup
 
-# What a value was when it was taken apart. Checkpoints hold these.
-STATEFUL = "stateful"
-ORIGINAL = "original"
-ASSIGNED = "assigned"
+# Checkpoints hold all five of these strings.
+SHARED = ""  # The name of the part that every rank holds.
+SETS = "_process_sets"  # The value in that part that lists the process sets.
+STATEFUL = "stateful"  # A value that is restored by loading state into it.
+ORIGINAL = "original"  # A plain value that is still the object that the script gave at first.
+ASSIGNED = "assigned"  # A plain value that the elastic function has assigned.
 
 
-@dataclass
-class Snapshot:
+class Snapshot(NamedTuple):
+    """A copy of one part's values, as they were at one commit."""
+
     generation: int
     commit: int
     records: dict[str, FlatValue]
 
 
 class Partition:
+    """One part of a State: named values that are committed, healed and saved together."""
+
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self.snapshots: list[Snapshot] = []
-        """The latest is last."""
+        self.snapshots: list[Snapshot] = []  # The latest is last.
         self.sealed = False
-        """An elastic function is running, which a new worker enters with only what was there before."""
+        """Whether an elastic function is running, which a new worker enters with only the earlier values."""
         self._stateful: set[str] = set()
         self._originals: dict[str, object] = {}
-        self._known: dict[str, tuple[list[object], FlatValue]] = {}
 
     def put(self, name: str, value: object) -> None:
+        """Sets a value. Raises RecoveryError if the part is sealed and a stateful object is involved."""
         is_stateful = stateful.is_stateful(value)
         if not self.sealed:
             stateful.check(name, value)
             self._originals[name] = value
-            (self._stateful.add if is_stateful else self._stateful.discard)(name)
+            if is_stateful:
+                self._stateful.add(name)
+            else:
+                self._stateful.discard(name)
         elif (is_stateful or name in self._stateful) and value is not self.values.get(name):
             raise RecoveryError(
                 f"state.{name} cannot be set inside the elastic function, as a new worker would have no such "
@@ -50,42 +56,26 @@ class Partition:
             )
         self.values[name] = value
 
-    def delete(self, name: str) -> None:
-        self.put(name, None)
-        del self.values[name]
-
     def take_apart(self) -> dict[str, FlatValue]:
+        """Returns every value as it is now, flattened and not copied."""
         return {name: self._taken_apart(name, value) for name, value in self.values.items()}
 
     def _taken_apart(self, name: str, value: object) -> FlatValue:
-        now = makeup(value)
-        if now and name in self._known and self._known[name][0] == now:
-            return self._known[name][1]
-        kind = ORIGINAL if value is self._originals.get(name) else ASSIGNED
-        content = (
-            (STATEFUL, stateful.read(value), stateful.modes(value))
-            if name in self._stateful
-            else (kind, value, [])
-        )
+        if name in self._stateful:
+            content = (STATEFUL, stateful.read(value), stateful.modes(value))
+        else:
+            content = (ORIGINAL if value is self._originals.get(name) else ASSIGNED, value, [])
         try:
-            record = flat_values.take_apart(content)
+            return flat_values.flatten(content)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise RecoveryError(
                 f"state.{name} cannot be committed, as it cannot be pickled: {error}"
             ) from None
-        if now:
-            self._known[name] = (now, record)
-        return record
 
     def first_device(self, kind: str) -> torch.device | None:
         """Returns the first device of one kind that holds a tensor of the last commit."""
-        held = (
-            form[2]
-            for each in self.snapshots[-1:]
-            for record in each.records.values()
-            for form in record.forms
-        )
-        return next((device for device in held if device.type == kind), None)
+        values = self.snapshots[-1].records.values() if self.snapshots else ()
+        return next((device for value in values for _, _, device in value.specs if device.type == kind), None)
 
     def move_to_own_devices(self, name: str, tensors: list[Tensor], kinds: Sequence[str]) -> list[Tensor]:
         """Moves a value's tensors from the CPU to this rank's own devices of these kinds."""
@@ -103,11 +93,12 @@ class Partition:
         ]
 
     def capture(self, generation: int, commit: int, depth: int) -> None:
+        """Adds a snapshot of the values, and keeps `depth` snapshots. It reuses the buffers of the oldest."""
         live = self.take_apart()
         old: dict[str, FlatValue] = {}
 
         def copy() -> None:
-            copies = {name: flat_values.copy_of(record, old.get(name)) for name, record in live.items()}
+            copies = {name: flat_values.copy_of(flat, old.get(name)) for name, flat in live.items()}
             self.snapshots.append(Snapshot(generation, commit, copies))
 
         try:
@@ -120,14 +111,13 @@ class Partition:
             raise
 
     def restore(self, saved: dict[str, FlatValue], *, from_disk: bool = False) -> None:
-        """Nothing of `saved` is shared with the result."""
+        """Sets the values to the saved ones, with which they then share no memory."""
         if (missing := self._stateful - saved.keys()) and not from_disk:
             raise RecoveryError(f"this rank has state.{min(missing)}, but the one that heals it has not")
-        self._known.clear()
         values = dict(self.values) if from_disk else {}
-        for name, record in saved.items():
+        for name, flat in saved.items():
             try:
-                values[name] = self._restored(name, record, from_disk)
+                values[name] = self._restore_value(name, flat, from_disk)
             except (RuntimeError, ValueError, KeyError) as error:
                 error.add_note(
                     f"while restoring state.{name}, whose structure must be the same as when it was saved"
@@ -136,22 +126,40 @@ class Partition:
         self.values.clear()
         self.values.update(values)
 
-    def _restored(self, name: str, record: FlatValue, from_disk: bool) -> object:
+    def _restore_value(self, name: str, flat: FlatValue, from_disk: bool) -> object:
         original, is_stateful = self._originals.get(name), name in self._stateful
-        copying = not is_stateful or stateful.keeps_what_it_loads(original)
+        must_clone = not (is_stateful and stateful.copies_on_load(original))
 
         def tensor(index: int) -> Tensor:
-            return record.tensors[index].clone() if copying else record.tensors[index]
+            return flat.tensors[index].clone() if must_clone else flat.tensors[index]
 
         with torch.no_grad():
-            kind, content, modes = flat_values.put_together(record.skeleton, tensor)
+            kind, content, modes = flat_values.unflatten(flat.treespec, tensor)
         if is_stateful != (kind == STATEFUL):
             raise RecoveryError(
                 f"state.{name} has a state_dict on one side only: here, or where it comes from"
             )
-        if is_stateful:
-            stateful.load(original, content)
-            # Not from a checkpoint, which may be from a last evaluation, or for a script that has changed.
-            stateful.set_modes(original, [] if from_disk else modes)
-            return original
-        return stateful.refill(original, content) if kind == ORIGINAL else content
+        if not is_stateful:
+            return stateful.refill(original, content) if kind == ORIGINAL else content
+        stateful.load(original, content)
+        if not from_disk:  # A checkpoint may be from a last evaluation, or for a script that has changed.
+            stateful.set_modes(original, modes)
+        return original
+
+
+class PartitionedState:
+    """All parts of one State and the count of their commits, which is what checkpoints know of it."""
+
+    def __init__(self) -> None:
+        self.main = Partition()  # The part that every rank holds.
+        self.parts: dict[str, Partition] = {}  # The parts that this rank holds in this generation.
+        self.number = 0  # States are numbered in the order in which they first enter an elastic function.
+        self.commits = 0
+        self.depth = 1  # How many commits are kept. If a set's members are one behind, all go back to theirs.
+        self.sharded = False
+        self.lock = threading.RLock()  # It keeps a commit from overwriting snapshots that are being saved.
+        self.copy_events: list[torch.cuda.Event] = []  # They fire once the GPUs have copied the last commit.
+
+    def record_sets(self) -> None:
+        """Puts the job's process sets among the shared values, so that they follow the commits."""
+        self.main.values[SETS] = list(runtime.current().sets.definitions)

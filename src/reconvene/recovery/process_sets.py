@@ -1,4 +1,4 @@
-"""Groups of workers that outlive a generation."""
+"""`rc.ProcessSet`, a subset of the workers that outlives a generation."""
 
 import operator
 import pickle
@@ -6,20 +6,23 @@ from collections.abc import Hashable, Iterable
 
 import torch.distributed as dist
 
-from reconvene.recovery import placeholder_group, runtime, set_table
+from reconvene.recovery import placeholder_group, set_table
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.members import Member
+from reconvene.recovery.runtime import current as current_runtime
 from reconvene.recovery.set_table import Definition, Rule
 
 
 def same_host(member: Member) -> Hashable:
+    """Labels a member by its host. Checkpoints hold this function's name, in the names of parts."""
     return member.host
 
 
 class ProcessSet:
-    """The workers in these slots. Every rank declares it at the same point, member or not.
+    """The workers in some slots. Every rank declares it at the same point, member or not.
 
-    Declaring the same slots again gives the same set.
+    Declaring the same slots again gives the same set. Raises ValueError unless `slots` holds one or more
+    different numbers from 0 up.
     """
 
     def __init__(self, slots: Iterable[int]) -> None:
@@ -30,70 +33,78 @@ class ProcessSet:
 
     @classmethod
     def by(cls, rule: Rule) -> "ProcessSet":
-        """One set for each label that the rule gives. This is the one that the calling rank is in."""
+        """Declares one set for each label that `rule(member)` returns, and returns the calling rank's.
+
+        A member whose label is None is in no set. Raises TypeError unless the rule can be pickled.
+        """
         try:
             pickle.dumps(rule)
         except (pickle.PicklingError, AttributeError):
             raise TypeError("a process set's rule must be a function at the top level of a module") from None
         made = cls.__new__(cls)
-        made._declare(rule)
+        made._declare(rule)  # noqa: SLF001
         return made
 
     @classmethod
     def per_host(cls) -> "ProcessSet":
+        """Declares one set for each host, and returns the calling rank's."""
         return cls.by(same_host)
 
     @property
     def ranks(self) -> list[int]:
-        """Its living members' ranks in the default group."""
-        run = runtime.current()
-        if self._definition not in run.sets.definitions:
+        """Returns the ranks of the set's living members, in the default group."""
+        runtime = current_runtime()
+        if self._definition not in runtime.sets.definitions:
             return []
-        ours = set_table.label(self._definition, run.me) if callable(self._definition) else ""
-        return set_table.ranks_by_label(self._definition, run.members).get(ours, [])
+        ours = set_table.label(self._definition, runtime.me) if callable(self._definition) else ""
+        return set_table.ranks_by_label(self._definition, runtime.members).get(ours, [])
 
     @property
     def active(self) -> bool:
-        """False if it has been removed, or none of its slots is filled."""
+        """Tells whether the set has not been removed, and has a living member."""
         return bool(self.ranks)
 
     @property
     def group(self) -> dist.ProcessGroup:
-        """Good for this generation only. On other ranks it is torch's marker for a non-member."""
-        run = runtime.current()
-        if run.is_alone:
+        """Returns the set's group in this generation, or on other ranks torch's marker for a non-member.
+
+        Raises RecoveryError if the set is removed or inactive, or if this worker has no peers yet.
+        """
+        runtime = current_runtime()
+        if runtime.is_alone:
             placeholder_group.refuse(f"{self}.group")
-        if self._definition not in run.sets.definitions:
+        if self._definition not in runtime.sets.definitions:
             raise RecoveryError(f"{self} has been removed")
         if not (callable(self._definition) or self.active):
             raise RecoveryError(f"{self} is inactive: none of its slots has a worker; check .active first")
-        group = run.sets.group_of(self._definition)
-        return group or dist.GroupMember.NON_GROUP_MEMBER  # type: ignore[return-value]
+        return runtime.sets.groups.get(self._definition) or dist.GroupMember.NON_GROUP_MEMBER  # type: ignore[return-value]
 
     def size(self) -> int:
+        """Returns the number of the set's living members."""
         return len(self.ranks)
 
     def included(self) -> bool:
+        """Tells whether this worker is in the set."""
         return dist.get_rank() in self.ranks
 
     def rank(self) -> int:
-        """This worker's rank within the set."""
+        """Returns this worker's rank within the set. Raises ValueError if it is no member."""
         if not self.included():
             raise ValueError(f"rank {dist.get_rank()} is not in {self}; check .included() first")
         return self.ranks.index(dist.get_rank())
 
     def remove(self) -> None:
-        """Every rank calls it at the same point. Again is harmless."""
-        if self._definition in (sets := runtime.current().sets).definitions:
+        """Removes the set, if that has not been done. Every rank calls it at the same point."""
+        if self._definition in (sets := current_runtime().sets).definitions:
             sets.remove(self._definition)
 
     def _declare(self, definition: Definition) -> None:
-        self._definition = definition
-        run = runtime.current()
-        run.sets.add([definition])
-        if not run.is_alone:
-            with run.surviving_outside():
-                run.sets.make_groups(run.members)
+        self._definition = definition  # Checkpoints hold this attribute by its name.
+        runtime = current_runtime()
+        runtime.sets.add([definition])
+        if not runtime.is_alone:
+            with runtime.surviving_outside():
+                runtime.sets.make_groups(runtime.members)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ProcessSet) and other._definition == self._definition
@@ -108,8 +119,8 @@ class ProcessSet:
 
 
 def name_of_part(process_set: ProcessSet, member: Member) -> str | None:
-    """What the state that this member shares with its set is called, in every process and run."""
-    definition = process_set._definition
+    """Returns the name, in all processes and runs, of the part that a member shares with a set, if any."""
+    definition = process_set._definition  # noqa: SLF001
     if (label := set_table.label(definition, member)) is None:
         return None
     return f"{process_set}[{label}]" if callable(definition) else repr(process_set)

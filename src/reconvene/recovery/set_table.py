@@ -1,4 +1,4 @@
-"""The job's process sets, in the order in which their groups are made."""
+"""Keeps the definitions of the job's process sets, and their groups in this generation."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
@@ -7,16 +7,19 @@ import torch.distributed as dist
 from reconvene.recovery.members import Member
 
 Rule = Callable[[Member], Hashable]
-# Slots, or a rule. Equal definitions are the same set.
+# A set is defined by its slots or by a rule. Equal definitions are the same set.
 Definition = tuple[int, ...] | Rule
 
 
 def label(definition: Definition, member: Member) -> Hashable:
-    """Members with one label share a group. None is in no group."""
-    return definition(member) if callable(definition) else ("" if member.slot in definition else None)
+    """Returns a member's label in a set, or None if it is not in it. Members with one label share a group."""
+    if callable(definition):
+        return definition(member)
+    return "" if member.slot in definition else None
 
 
 def ranks_by_label(definition: Definition, members: Sequence[Member]) -> dict[Hashable, list[int]]:
+    """Returns the ranks in each of the groups that a definition gives."""
     found: dict[Hashable, list[int]] = {}
     for member in members:
         if (name := label(definition, member)) is not None:
@@ -25,30 +28,32 @@ def ranks_by_label(definition: Definition, members: Sequence[Member]) -> dict[Ha
 
 
 class SetTable:
+    """The job's process sets, in the order in which every rank makes their groups."""
+
     def __init__(self) -> None:
         self.definitions: list[Definition] = []
-        self._groups: dict[Definition, dist.ProcessGroup | None] = {}
-
-    def group_of(self, definition: Definition) -> dist.ProcessGroup | None:
-        return self._groups.get(definition)
+        self.groups: dict[Definition, dist.ProcessGroup | None] = {}  # None where this rank is no member.
 
     def add(self, definitions: Iterable[Definition]) -> None:
+        """Appends the definitions that are new."""
         self.definitions += [each for each in definitions if each not in self.definitions]
 
     def remove(self, definition: Definition) -> None:
+        """Removes a set, and destroys its group."""
         self.definitions.remove(definition)
-        if group := self._groups.pop(definition, None):
+        if group := self.groups.pop(definition, None):
             dist.destroy_process_group(group)
 
     def make_groups(self, members: Sequence[Member]) -> None:
-        """Those that are missing. Every rank must do so at the same point."""
+        """Makes the groups that are missing. Every rank must call it at the same point."""
         for definition in self.definitions:
-            if definition not in self._groups:
+            if definition not in self.groups:
                 ours = None
                 for ranks in ranks_by_label(definition, members).values():
                     group = dist.new_group(ranks)
                     ours = group if dist.get_rank() in ranks else ours
-                self._groups[definition] = ours
+                self.groups[definition] = ours
 
     def forget_groups(self) -> None:
-        self._groups.clear()
+        """Drops the groups of a generation that has ended, and keeps the definitions."""
+        self.groups.clear()

@@ -1,30 +1,23 @@
-"""What a job must not lose."""
+"""`rc.State`, which holds all that a job must not lose."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
 from reconvene.recovery import gpus, runtime
 from reconvene.recovery.errors import RecoveryError
-from reconvene.recovery.partitions import Partition
+from reconvene.recovery.partitions import SETS, SHARED, Partition, PartitionedState
 from reconvene.recovery.process_sets import ProcessSet, name_of_part
 from reconvene.worker import heartbeat
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It is slow to load, so only `checkpoint_to` does that.
     from reconvene.recovery.checkpoint.checkpoints import Checkpoints
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
-# The part that every rank holds, and its entry that lists the process sets.
-EVERYONE = ""
-SETS = "_process_sets"
-
 
 class Values:
-    """Its attributes are a part's values."""
+    """The values of one part of a State, as attributes."""
 
     _part: Partition
 
@@ -45,63 +38,58 @@ class Values:
 
     def __delattr__(self, name: str) -> None:
         getattr(self, name)
-        self._part.delete(name)
+        self._part.put(name, None)  # It refuses what may not be replaced now.
+        del self._part.values[name]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(name for name in self._part.values if name != SETS)})"
 
 
-class StateStore:
-    """A State as the rest of recovery sees it."""
+class StateStore(PartitionedState):
+    """The values, snapshots, checkpoints and callbacks behind one `rc.State`."""
 
     def __init__(self) -> None:
-        self.main = Partition()
+        super().__init__()
         self.of_sets: dict[ProcessSet, Partition] = {}
-        self.number = 0
-        """Its place among the script's States, in the order in which they first enter an elastic function."""
-        self.lock = threading.RLock()
-        """Held while a commit overwrites the snapshots, and while another thread saves them."""
-        self.captured: list[torch.cuda.Event] = []
-        """They fire when the GPUs have finished copying the last commit."""
-        self.commits = 0
-        self.generation = 0
-        """The last in which it was healed."""
-        self.depth = 1
-        """How many commits are kept. If a set's members are one behind, all must go back to theirs."""
-        self.sharded = False
+        self.generation = 0  # The last generation in which the state was healed.
         self.checkpoints: Checkpoints | None = None
         self.reset_callbacks: list[Callable[[], object]] = []
         self.stop_callbacks: list[Callable[[], object]] = []
-        self.commit: Callable[[], None] | None = None
-        """Set while an elastic function runs."""
-        self.parts: dict[str, Partition] = {}
-        """Those that this rank shares in this generation."""
+        self.commit: Callable[[], None] | None = None  # It is set while an elastic function runs.
 
     def find_parts(self) -> None:
+        """Sets `parts` for a new generation, and drops the snapshots of any set that this rank has left."""
         me = runtime.current().me
         named = {name_of_part(each, me): part for each, part in self.of_sets.items()}
-        parts = {EVERYONE: self.main} | {name: part for name, part in named.items() if name}
         for name, part in named.items():
-            if name is None or self.parts.get(name) is not part:  # This rank has changed sets.
+            if name is None or self.parts.get(name) is not part:
                 part.snapshots.clear()
-        self.parts = parts
-
-    def note_sets(self) -> None:
-        self.main.values[SETS] = list(runtime.current().sets.definitions)
+        self.parts = {SHARED: self.main} | {name: part for name, part in named.items() if name}
 
     def capture(self, depth: int | None = None) -> None:
-        self.note_sets()
+        """Takes a snapshot of every part, unless the state is sharded, and tells the agent of the commit."""
+        self.record_sets()
         generation = runtime.current().generation
         with self.lock:
-            for part in () if self.sharded else self.parts.values():
-                part.capture(generation, self.commits, depth or self.depth)
+            if not self.sharded:
+                for part in self.parts.values():
+                    part.capture(generation, self.commits, depth or self.depth)
             if self.checkpoints:
-                self.captured = gpus.record_events()
+                self.copy_events = gpus.record_events()
             heartbeat.note_commit(generation, self.number, self.commits)
 
 
 class State(Values):
-    """Modules, optimizers, anything else with `state_dict`, and plain values, as attributes."""
+    """Holds all that must survive a failure, as attributes. At the first entry, all ranks take rank 0's.
+
+    Args:
+        **values: Objects with `state_dict` and `load_state_dict`, parameters, generators, and lists or dicts
+            of these are restored in place. Any other value must be one that can be pickled.
+
+    Raises:
+        AttributeError: A name starts with `_`, or is one of this class's own.
+        TypeError: A list or a dict mixes the two kinds of value.
+    """
 
     _state_store: StateStore
 
@@ -111,19 +99,20 @@ class State(Values):
 
     @property
     def commits(self) -> int:
-        """How many the job has made, over all restarts from a checkpoint."""
+        """Returns how many commits the job has made, over all restarts from a checkpoint."""
         return self._state_store.commits
 
     def commit(self) -> None:
-        """Make this the point to come back to. Every rank commits equally often, but none waits for another.
+        """Makes the present values the ones to come back to. Raises RecoveryError if one cannot be pickled.
 
-        Outside the elastic function it does nothing, as entering that commits.
+        Every rank commits equally often, but none waits for another. Outside the elastic function it does
+        nothing, as entering that commits.
         """
         if self._state_store.commit:
             self._state_store.commit()
 
     def rollback(self) -> None:
-        """Go back to the last commit, on this rank."""
+        """Goes back to the last commit, on this rank. Raises RecoveryError if none is in memory."""
         parts = self._state_store.parts.values()
         if not (parts and all(part.snapshots for part in parts)):
             raise RecoveryError(
@@ -133,7 +122,10 @@ class State(Values):
             part.restore(part.snapshots[-1].records)
 
     def part(self, process_set: ProcessSet, /, **values: Any) -> Values:
-        """Values that only this set's members share and heal. Other ranks need not call it."""
+        """Declares values that only one process set's members share and heal. Other ranks need not call it.
+
+        Returns an object with the `values` as attributes. Raises RecoveryError inside an elastic function.
+        """
         if self._state_store.commit:
             raise RecoveryError(
                 "call state.part() before the elastic function, so that a new worker has it too"
@@ -141,12 +133,12 @@ class State(Values):
         return Values(self._state_store.of_sets.setdefault(process_set, Partition()), values)
 
     def on_reset(self, callback: Callback) -> Callback:
-        """Called on every rank once the state is healed or resumed, before the elastic function."""
+        """Has every rank call this after a healing or a resume, before the elastic function. Returns it."""
         self._state_store.reset_callbacks.append(callback)
         return callback
 
     def on_stop(self, callback: Callback) -> Callback:
-        """Called on every rank when all have stopped at one commit and are about to be ended."""
+        """Has every rank call this when all have stopped at one commit and are about to end. Returns it."""
         self._state_store.stop_callbacks.append(callback)
         return callback
 
@@ -171,9 +163,10 @@ class State(Values):
             timeout: The seconds for which the job waits for storage that fails or does not answer.
 
         Raises:
-            RecoveryError: The folder cannot be written, or its driver is not installed.
+            RecoveryError: The folder cannot be written, its driver is missing, or training has begun.
+            ValueError: A number is not above 0.
         """
-        from reconvene.recovery.checkpoint.checkpoints import Checkpoints  # Slow to load.
+        from reconvene.recovery.checkpoint.checkpoints import Checkpoints
 
         if self._state_store.commit:
             raise RecoveryError("call state.checkpoint_to() before the elastic function")

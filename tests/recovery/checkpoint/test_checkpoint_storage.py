@@ -9,11 +9,11 @@ import pytest
 
 import reconvene as rc
 from reconvene.recovery.checkpoint import location
-from tests.support import ROOT, until
+from tests.support import until
 from tests.support.checkpoints import commits, contents, metrics_of, status_of
 from tests.support.jobs import COMMAND, RARE_GC
 
-FORMAT_1 = ROOT / "tests" / "recovery" / "format_1"
+FORMAT_1 = Path(__file__).with_name("format_1")
 MEGABYTE = 250_000  # In weights.
 
 

@@ -14,13 +14,13 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import reconvene as rc
-from tests.support import ROOT, SCRIPTS, until
+from tests.support import SCRIPTS, until
 from tests.support.checkpoints import commits
 from tests.support.jobs import RARE_GC
 
 REGRESSION = SCRIPTS / "regression.py"
 # Written by regression.py with STEPS=40 and EVERY=20. Every release must go on resuming from it.
-FORMAT_1 = ROOT / "tests" / "recovery" / "format_1"
+FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 @pytest.fixture
@@ -263,6 +263,12 @@ def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
         state = rc.State(steps=0)
         state.checkpoint_to("saved")
 
+        from reconvene.recovery.checkpoint.writer import Writer
+        def add(writer, save, real=Writer.add):
+            real(writer, save)
+            kit.touch("saving")
+        Writer.add = add
+
         @rc.elastic
         def train(state):
             while state.steps < 3:
@@ -270,7 +276,7 @@ def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
                 state.commit()
             total(1)
             if rc.slot() == 1 and once("died"):
-                time.sleep(0.5)
+                kit.wait_for("saving")
                 die()
 
         train(state)
@@ -308,37 +314,35 @@ def test_the_part_of_an_inactive_set_is_kept_until_the_set_is_back(run, saved):
     assert f"starts again from checkpoint {saved}/commit-000000003" in job.err and commits(saved) == [9]
 
 
-# Format 1 names our modules wherever a state holds a tensor or a process set. The script that wrote this one:
-WITH_SETS = """
+def with_sets(folder):
+    """Trains as the script that wrote format_1_with_sets did. Format 1 names our modules for such a state."""
     rc.init()
     model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3))
     model[1].weight = model[0].weight
     local, first = rc.ProcessSet.per_host(), rc.ProcessSet([0])
     state = rc.State(model=model, kept=None)
     ours = state.part(first, critic=torch.nn.Linear(1, 1, bias=False))
-    state.checkpoint_to("saved")
+    state.checkpoint_to(folder)
 
     @rc.elastic
     def train(state):
         if state.commits == 0:
             twice = torch.arange(3)
             state.kept = [local, {first: rc.Member(1, 2, "h", 3)}, twice, twice]
-            torch.nn.init.constant_(model[0].weight, 5), torch.nn.init.constant_(ours.critic.weight, 7)
+            torch.nn.init.constant_(model[0].weight, 5)
+            torch.nn.init.constant_(ours.critic.weight, 7)
         state.commit()
 
     train(state)
     sets, members, twice, again = state.kept
     assert sets == local and members == {first: rc.Member(1, 2, "h", 3)} and twice is again
-    values = [*twice.tolist(), model[1].weight.mean().item(), ours.critic.weight.item()]
-    kit.record(commits=state.commits, values=values)
-"""
+    return state.commits, [*twice.tolist(), model[1].weight.mean().item(), ours.critic.weight.item()]
 
 
-def test_format_1_with_process_sets_opens_whole_and_format_2_names_none_of_our_modules(run, saved):
+def test_format_1_with_process_sets_opens_whole_and_format_2_names_none_of_our_modules(distributed, saved):
     shutil.copytree(FORMAT_1.with_name("format_1_with_sets"), saved)
     for commits_made in (2, 3):
-        (record,) = run(1, text=WITH_SETS).ends_with(0).records()
-        assert (record["commits"], record["values"]) == (commits_made, [0, 1, 2, 5, 7])
+        assert distributed(1).run(lambda: with_sets(saved)) == [(commits_made, [0, 1, 2, 5, 7])]
     stored = {
         commit: b"".join(map(Path.read_bytes, (saved / f"commit-{commit:09}").iterdir())) for commit in (1, 3)
     }
@@ -369,11 +373,24 @@ def test_very_many_small_tensors_are_packed_and_come_back_as_they_were(tmp_path)
     assert len(keys) < 12 and "large" in keys
 
 
-def test_a_last_commit_that_is_saved_again_keeps_its_name_and_has_what_changed_after_it(count, saved):
-    after = "state.weights += 100"
-    count(2, steps=4, options="every_commits=2", after=after).ends_with(0)
+def test_a_last_commit_that_is_saved_again_keeps_its_name_and_has_what_changed_after_it(distributed, saved):
+    @rc.elastic
+    def train(state):
+        at_entry = state.weights.mean().item()
+        while state.commits < 4:
+            state.weights += 1
+            state.commit()
+        state.weights += 100
+        return at_entry
+
+    def function():
+        rc.init()
+        (state := rc.State(weights=torch.zeros(1000))).checkpoint_to(saved, every_commits=2)
+        return train(state)
+
+    assert distributed(2).run(function) == [0, 0]
     assert sorted(path.name for path in saved.glob("*commit-*")) == ["commit-000000002", "commit-000000004"]
-    assert count(1, steps=4).ends_with(0).events("enter")[0]["weight"] == 104
+    assert distributed(1).run(function) == [104]
 
 
 @pytest.mark.parametrize(

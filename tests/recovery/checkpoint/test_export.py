@@ -1,15 +1,15 @@
 """`reconvene export`."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
 from reconvene.cli.main import main
-from tests.support import ROOT
 
-STORED = ROOT / "tests" / "recovery"
+STORED = Path(__file__).parent
 SAVING = """
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.device_mesh import init_device_mesh

@@ -32,9 +32,20 @@ def at_commit_5(action):
     """
 
 
-def signal_all(job, signum):
-    agent_last = sorted(job.processes(), key=lambda process: process.pid == job.pid)
-    living.each_of(agent_last, lambda process: process.send_signal(signum))
+def send(job, signum, *, to_all):
+    if to_all:
+        agent_last = sorted(job.processes(), key=lambda process: process.pid == job.pid)
+        living.each_of(agent_last, lambda process: process.send_signal(signum))
+    else:
+        job.signal(signum)
+
+
+@pytest.fixture(autouse=True)
+def default_sighup():
+    """Undoes `nohup`, whose ignored SIGHUP every job would inherit."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
 
 
 @pytest.fixture
@@ -60,7 +71,7 @@ def assert_saved(saved, tmp_path):
 def test_a_signal_saves_the_last_commit_though_no_other_comes(count, assert_saved, signum, to_all):
     job = count(3, "--shutdown-timeout=9", step=HOLD)
     job.wait_for("held", times=3)
-    signal_all(job, signum) if to_all else job.signal(signum)
+    send(job, signum, to_all=to_all)
     assert job.ends_with(128 + signum).err.count("saving commit 5") == 1
     assert "Warning" not in job.err
     assert ("KeyboardInterrupt" in job.err) == (signum == signal.SIGINT)
@@ -136,7 +147,7 @@ def test_sigterm_to_every_process_of_a_job_that_trains_is_a_preemption(count, sa
     step = 'next(batches); state.steps == 3 and kit.record(event="going")'
     job = count(2, setup=setup, step=step, pause=0.01)
     job.wait_for("going", times=2)
-    signal_all(job, signal.SIGTERM)
+    send(job, signal.SIGTERM, to_all=True)
     assert "FAILED" not in job.ends_with(143).err and (loaders or len(job.events("stopped")) == 2)
     assert max(commits(saved)) >= 3
 
@@ -233,7 +244,10 @@ def test_a_last_save_that_takes_longer_than_the_grace(count, saved, tmp_path, is
     job.wait_for("held", times=2)
     job.signal(signal.SIGINT)
     job.wait_for("to save the last commit; a second Ctrl-C skips that")
-    job.signal(signal.SIGINT) if is_skipped else (tmp_path / "flowing").touch()
+    if is_skipped:
+        job.signal(signal.SIGINT)
+    else:
+        (tmp_path / "flowing").touch()
     job.ends_with(130)
     assert commits(saved) == ([] if is_skipped else [5])
 
@@ -316,7 +330,7 @@ def test_a_sharded_state_is_saved_at_its_next_commit(count, saved, signum, to_al
     """
     job = count(2, setup=setup, step='state.steps == 3 and kit.record(event="going")', pause=0.01)
     job.wait_for("going", times=2)
-    signal_all(job, signum) if to_all else job.signal(signum)
+    send(job, signum, to_all=to_all)
     job.ends_with(128 + signum)
     (commit,) = commits(saved)
     assert commit >= 3 and len(list(saved.glob("commit-*/*.distcp"))) == 2

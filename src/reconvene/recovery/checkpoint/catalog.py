@@ -1,4 +1,4 @@
-"""What a folder holds, which of its checkpoints is the latest, and which are no longer needed.
+"""Lists the checkpoints in a folder, and tells which is the latest, which are damaged, and which can go.
 
 Checkpoints are ranked by the lease's epoch and the run's generation before their commit. Each run and each
 generation starts from the highest-ranked one, so that order follows the line that training really took.
@@ -8,17 +8,49 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from reconvene import log
-from reconvene.recovery.checkpoint import manifest, streams
-from reconvene.recovery.checkpoint.manifest import Manifest
-from reconvene.recovery.checkpoint.storage import Storage
-from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.state import EVERYONE
+import msgspec
 
+from reconvene import log
+from reconvene._compat.torch.checkpoint import METADATA
+from reconvene.recovery.checkpoint.storage import Storage
+from reconvene.recovery.checkpoint.streams import Digest, digest_of
+from reconvene.recovery.errors import CheckpointError
+from reconvene.recovery.partitions import SHARED
+
+FORMAT = 2
+MANIFEST = "reconvene.json"
 # A number is added while another directory has the plain name. A kill can leave a checkpoint under its hidden
 # name, or in format 1 with ".replaced".
 DIRECTORY = re.compile(r"\.?commit-([0-9]+)(\.[0-9]+|\.replaced)?")
 MARKER = re.compile(r"\.unfinished-([0-9]+)-([0-9]+)-\w+")
+
+Era = tuple[int, int]  # The epoch of the folder's lease, and the generation of the run that held it.
+
+
+class _Version(msgspec.Struct, frozen=True):
+    """The field that a manifest of any format has."""
+
+    format: int
+
+
+class Manifest(_Version, frozen=True):
+    """The file that publishes a checkpoint. In format 1 it ends with `files`."""
+
+    commit: int
+    parts: list[str]
+    files: dict[str, Digest]
+    epoch: int = 0
+    generation: int = 0
+    serial: int = 0  # It counts the saves of one commit.
+    run: str = ""
+    writer: str = ""  # It describes the run for people.
+    written: str = ""
+    continues: str = ""  # The `identity` of the checkpoint that the run last resumed from or wrote.
+
+    @property
+    def identity(self) -> str:
+        """Returns the name by which a later manifest refers to this one."""
+        return f"{self.run}/{self.generation}/{self.commit}" if self.run else str(self.commit)
 
 
 @dataclass(frozen=True)
@@ -30,14 +62,16 @@ class Checkpoint:
 
     @property
     def commit(self) -> int:
+        """Returns the commit that it holds."""
         return self.manifest.commit
 
     @property
     def parts(self) -> set[str]:
+        """Returns the names of the parts that it holds."""
         return set(self.manifest.parts)
 
     @property
-    def era(self) -> tuple[int, int]:
+    def era(self) -> Era:
         """Returns the epoch and the generation in which it was written."""
         return self.manifest.epoch, self.manifest.generation
 
@@ -46,25 +80,26 @@ class Checkpoint:
 class Catalog:
     """A folder's directories, by their kind."""
 
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    """The published checkpoints, the latest first."""
-    drafts: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """Saves and removals that are not finished, with the epoch and the generation that began them."""
-    damaged: dict[str, str] = field(default_factory=dict)
-    """Those without a usable manifest, and what is wrong."""
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # The published ones, the latest first.
+    unfinished: dict[str, Era] = field(default_factory=dict)  # Saves and removals, and when they began.
+    damaged: dict[str, str] = field(default_factory=dict)  # Those with no usable manifest, and what is wrong.
 
     @property
     def names(self) -> set[str]:
-        return {each.name for each in self.checkpoints} | self.drafts.keys() | self.damaged.keys()
+        """Returns the names of the directories of all kinds."""
+        return {each.name for each in self.checkpoints} | self.unfinished.keys() | self.damaged.keys()
 
-    def parts_at(self, era: tuple[int, int], commit: int) -> set[str]:
+    def at(self, era: Era, commit: int) -> list[Checkpoint]:
+        """Returns the checkpoints that one generation has saved of one commit."""
+        return [each for each in self.checkpoints if (each.era, each.commit) == (era, commit)]
+
+    def parts_at(self, era: Era, commit: int) -> set[str]:
         """Returns the parts that one generation has saved of one commit, in however many checkpoints."""
-        same = (each for each in self.checkpoints if (each.era, each.commit) == (era, commit))
-        return {part for each in same for part in each.parts}
+        return {part for each in self.at(era, commit) for part in each.parts}
 
     def candidates(self) -> list[Checkpoint]:
         """Returns the checkpoints that a job could resume from, the best first."""
-        found = [each for each in self.checkpoints if EVERYONE in each.parts]
+        found = [each for each in self.checkpoints if SHARED in each.parts]
         if len(found) > 1 and (found[1].era, found[1].commit + 1) == (found[0].era, found[0].commit):
             # When a job ends, one process set may be a commit behind the others. All have the commit before.
             newer, older = (self.parts_at(each.era, each.commit) for each in found[:2])
@@ -91,29 +126,35 @@ def read(storage: Storage, discarded: Collection[int] = ()) -> Catalog:
 def add(catalog: Catalog, storage: Storage, name: str) -> None:
     """Looks at one directory, and enters it in the catalog."""
     files, found = storage.list(name).sizes, None
-    if manifest.NAME in files:
+    if MANIFEST in files:
         try:
-            found = manifest.decode(storage.read(f"{name}/{manifest.NAME}"))
-        except manifest.NewerFormat as newer:
-            raise CheckpointError(
-                f"{storage}/{name} has format {newer}, from a newer reconvene; "
-                f"this one reads {manifest.FORMAT}"
-            ) from None
+            found = _decode(storage.read(f"{name}/{MANIFEST}"), f"{storage}/{name}")
         except FileNotFoundError as error:  # It is being removed.
             log.swallowed(error)
             return
     named = DIRECTORY.fullmatch(name)
-    if found and manifest.METADATA in found.files and not (named and int(named[1]) != found.commit):
+    if found and METADATA in found.files and not (named and int(named[1]) != found.commit):
         catalog.checkpoints.append(Checkpoint(name, found))
     elif markers := [match for match in map(MARKER.fullmatch, files) if match]:
-        catalog.drafts[name] = max((int(match[1]), int(match[2])) for match in markers)
-    elif manifest.NAME in files:
+        catalog.unfinished[name] = max((int(match[1]), int(match[2])) for match in markers)
+    elif MANIFEST in files:
         problem = "is not this checkpoint's" if found else "cannot be understood"
-        catalog.damaged[name] = f"{manifest.NAME} {problem}"
+        catalog.damaged[name] = f"{MANIFEST} {problem}"
     elif not all(file.endswith(".distcp") for file in files):
-        catalog.damaged[name] = f"{manifest.NAME} is missing"
+        catalog.damaged[name] = f"{MANIFEST} is missing"
     elif files:  # An upload that was given up has arrived after all.
-        catalog.drafts[name] = (0, 0)
+        catalog.unfinished[name] = (0, 0)
+
+
+def _decode(data: bytes, where: str) -> Manifest | None:
+    """Returns None for a manifest that is damaged, and raises CheckpointError for one that is too new."""
+    with log.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        if (version := msgspec.json.decode(data, type=_Version).format) <= FORMAT:
+            return msgspec.json.decode(data, type=Manifest)
+        raise CheckpointError(
+            f"{where} has format {version}, from a newer reconvene; this one reads {FORMAT}"
+        )
+    return None
 
 
 def missing_bytes(storage: Storage, checkpoint: Checkpoint) -> str | None:
@@ -134,7 +175,7 @@ def damage(storage: Storage, checkpoint: Checkpoint, rank: int = 0, size: int = 
         if problem := missing_bytes(storage, checkpoint):
             return problem
         for name, digest in sorted(checkpoint.manifest.files.items())[rank::size]:
-            if streams.digest_of(storage, f"{checkpoint.name}/{name}", digest.size) != digest:
+            if digest_of(storage, f"{checkpoint.name}/{name}", digest.size) != digest:
                 return f"{name} has changed"
         return None
 
@@ -142,22 +183,22 @@ def damage(storage: Storage, checkpoint: Checkpoint, rank: int = 0, size: int = 
 
 
 def surplus(checkpoints: Sequence[Checkpoint], keep: int) -> Iterator[Checkpoint]:
-    """Yields those beyond the latest `keep` commits. As many again stay for parts that no later one has."""
+    """Yields checkpoints beyond the latest `keep` commits, but spares as many with a part's last copy."""
     commits: set[int] = set()
     saved: set[tuple[int, str]] = set()
     spared = 0
     for checkpoint in checkpoints:
-        its = {(checkpoint.commit, part) for part in checkpoint.parts}
+        held = {(checkpoint.commit, part) for part in checkpoint.parts}
         if len(commits) < keep:
             commits.add(checkpoint.commit)
-        if its <= saved:
+        if held <= saved:
             yield checkpoint
         elif checkpoint.commit not in commits:
             has_last_copy = bool(checkpoint.parts - {part for _, part in saved})
             spared += has_last_copy
             if not has_last_copy or spared > keep:
                 yield checkpoint
-        saved |= its
+        saved |= held
 
 
 def most_expendable(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:

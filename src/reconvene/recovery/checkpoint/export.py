@@ -14,9 +14,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from reconvene._compat.torch.checkpoint import COMPILED_PREFIX
 from reconvene.console import say
 from reconvene.errors import UsageError
-from reconvene.recovery.checkpoint import catalog, layout, location, manifest, ownership
+from reconvene.recovery.checkpoint import catalog, layout, location, ownership
 from reconvene.recovery.checkpoint.catalog import Catalog, Checkpoint
 from reconvene.recovery.checkpoint.layout import Placeholder, StoredPart
 from reconvene.recovery.checkpoint.lease import LeaseFiles, Owner
@@ -25,21 +26,18 @@ from reconvene.recovery.errors import CheckpointError
 from reconvene.recovery.partitions import STATEFUL
 
 TIMEOUT = 60.0
-# `torch.compile` puts this into the keys of what it wraps.
-_COMPILED = "_orig_mod."
 
 
-class Module(NamedTuple):
+class StoredModule(NamedTuple):
     """A stored module's state_dict, with placeholders for tensors that are not read yet."""
 
     part: StoredPart
-    value: str
-    """The name of the State's value that it is, or is in."""
+    value: str  # The name of the State's value that is the module, or holds it.
     state_dict: dict[str, Any]
 
 
 class Exported(NamedTuple):
-    """Names the module that was exported and its checkpoint, and counts its tensors."""
+    """The name of the module that was exported, its checkpoint, and the number of its tensors."""
 
     name: str
     source: str
@@ -50,7 +48,7 @@ def export(source: str, output: Path, *, name: str | None, as_safetensors: bool)
     """Exports a module from a checkpoint, or from a folder's latest. Raises UsageError if it cannot."""
     try:
         storage, checkpoints = _locate(source)
-        modules: dict[str, Module] = {}
+        modules: dict[str, StoredModule] = {}
         for checkpoint in checkpoints:
             for part in checkpoint.manifest.parts:
                 modules = _modules(part, StoredPart(storage, checkpoint, part)) | modules
@@ -66,7 +64,7 @@ def export(source: str, output: Path, *, name: str | None, as_safetensors: bool)
 def _locate(source: str) -> tuple[Storage, list[Checkpoint]]:
     """Returns the whole checkpoint that is meant, and then any that hold more parts of its commit."""
     storage = replace(Storage.open(location.resolve(source)), timeout=TIMEOUT, retries=True, on_trouble=say)
-    if manifest.NAME in storage.list().sizes:
+    if catalog.MANIFEST in storage.list().sizes:
         (url, name), found = posixpath.split(storage.url), Catalog()
         storage = replace(storage, url=url, root=posixpath.dirname(storage.root))
         catalog.add(found, storage, name)
@@ -81,21 +79,21 @@ def _locate(source: str) -> tuple[Storage, list[Checkpoint]]:
             continue
         for name, problem in found.damaged.items():
             say(f"passing over {storage}/{name}, as it is damaged ({problem})")
-        same = (c for c in found.checkpoints if (c.era, c.commit) == (checkpoint.era, checkpoint.commit))
-        more = [c for c in same if c.parts - checkpoint.parts and not catalog.damage(storage, c)]
+        same = found.at(checkpoint.era, checkpoint.commit)
+        more = [each for each in same if each.parts - checkpoint.parts and not catalog.damage(storage, each)]
         return storage, [checkpoint, *more]
     damaged = "; ".join(f"{name} is damaged ({problem})" for name, problem in found.damaged.items())
     raise ValueError(damaged or "there is no checkpoint of `checkpoint_to` there")
 
 
-def _modules(part_name: str, part: StoredPart) -> dict[str, Module]:
+def _modules(part_name: str, part: StoredPart) -> dict[str, StoredModule]:
     """Finds a part's modules, also those in lists and dicts, by the names that `--name` takes."""
     found = {}
     for name, value in part.outline.values.items():
-        kind, content, modes = _Inert(io.BytesIO(value.skeleton)).load()
+        kind, content, modes = _StructureUnpickler(io.BytesIO(value.treespec)).load()
         if kind == STATEFUL and modes:  # Only modules have a training mode.
             for path, state_dict in layout.leaves(content, OrderedDict):
-                found[layout.key_of(part_name, (name, *path))] = Module(part, name, state_dict)
+                found[layout.key_of(part_name, (name, *path))] = StoredModule(part, name, state_dict)
     return found
 
 
@@ -108,12 +106,12 @@ def _choose(names: list[str], wanted: str | None) -> str:
     raise ValueError(f"{problem}; choose one with --name: {', '.join(sorted(names))}")
 
 
-def _weights(module: Module) -> dict[str, Tensor]:
+def _weights(module: StoredModule) -> dict[str, Tensor]:
     tensors = module.part.read([module.value], {})[module.value].tensors
     weights = {}
     for key, value in module.state_dict.items():
         if isinstance(value, Placeholder):
-            weights[key.replace(_COMPILED, "")] = tensors[value.number]
+            weights[key.replace(COMPILED_PREFIX, "")] = tensors[value.number]
         else:
             say(f"leaving out {key}, which is not a plain tensor")
     return weights
@@ -121,7 +119,7 @@ def _weights(module: Module) -> dict[str, Tensor]:
 
 def _write(weights: dict[str, Tensor], output: Path, as_safetensors: bool) -> None:
     """Writes beside the output first, so that a failure leaves an earlier file as it was."""
-    draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
+    temporary = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
     # A view would bring its whole pack along, and safetensors takes no tensor twice.
     seen: set[int] = set()
     for key, tensor in weights.items():
@@ -129,19 +127,19 @@ def _write(weights: dict[str, Tensor], output: Path, as_safetensors: bool) -> No
             weights[key] = tensor.clone()
         seen.add(id(tensor))
     try:
-        with open(draft, "wb") as file:
+        with open(temporary, "wb") as file:
             if not as_safetensors:
                 torch.save(weights, file)
         if as_safetensors:
-            mode = draft.stat().st_mode
-            safetensors.torch.save_file(weights, draft, metadata={"format": "pt"})
-            draft.chmod(mode)  # It leaves the file readable by its owner alone.
-        os.replace(draft, output)
+            mode = temporary.stat().st_mode
+            safetensors.torch.save_file(weights, temporary, metadata={"format": "pt"})
+            temporary.chmod(mode)  # It leaves the file readable by its owner alone.
+        os.replace(temporary, output)
     except (OSError, RuntimeError, KeyError, safetensors.SafetensorError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise UsageError(f"cannot write {output}: {getattr(cause, 'strerror', None) or cause}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 class _Unknown(dict[Any, Any]):
@@ -158,8 +156,8 @@ class _Unknown(dict[Any, Any]):
     __call__ = __setstate__ = append = extend = add = _ignore
 
 
-class _Inert(pickle.Unpickler):
-    """Loads the structure of a skeleton, without the script's classes and without calling any of its code."""
+class _StructureUnpickler(pickle.Unpickler):
+    """Loads the structure of a treespec, without the script's classes and without calling any of its code."""
 
     def find_class(self, module: str, name: str) -> Any:
         return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Unknown

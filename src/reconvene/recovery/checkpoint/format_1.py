@@ -1,13 +1,13 @@
 """Converts the outline of a checkpoint of format 1 to that of format 2.
 
-Format 1 pickles its outline, and its skeletons name our modules. Only this file knows those names.
+Format 1 pickles its outline, and its treespecs name our modules. Only this file knows those names.
 """
 
 import pickle
 import pickletools
 from typing import Any
 
-# Each name, and the persistent id under which `records.put_together` finds the same thing.
+# Each name, and the persistent id under which `flat_values.unflatten` finds the same thing.
 _NAMES = {
     ("reconvene.recovery.records", "tensor_at"): "tensor",
     ("reconvene.recovery.process_sets", "same_host"): "same host",
@@ -21,19 +21,19 @@ def outline(data: bytes | bytearray) -> dict[str, Any]:
     """Returns the fields of a `layout.Outline`."""
     values = {
         name: {
-            "skeleton": _without_our_names(skeleton),
+            "skeleton": _without_our_names(treespec),
             "keys": [key for key, _ in places],
             "devices": [device for _, device in places],
         }
-        for name, (skeleton, places) in pickle.loads(data).items()
+        for name, (treespec, places) in pickle.loads(data).items()
     }
     return {"values": values}
 
 
-def _without_our_names(skeleton: bytes) -> bytes:
+def _without_our_names(treespec: bytes) -> bytes:
     """Rewrites a pickle's opcodes, so that it need not be run. Frames are optional, and are left out."""
-    opcodes = list(pickletools.genops(skeleton))
-    ends = [start for _, _, start in opcodes[1:]] + [len(skeleton)]
+    opcodes = list(pickletools.genops(treespec))
+    ends = [start for _, _, start in opcodes[1:]] + [len(treespec)]
     pushed: list[object] = [None]
     memo: list[object] = []
     rewritten = bytearray()
@@ -43,7 +43,7 @@ def _without_our_names(skeleton: bytes) -> bytes:
         if opcode.name == "STACK_GLOBAL" and (name := _NAMES.get((str(pushed[-2]), str(pushed[-1])))):
             rewritten += pickle.POP * 2 + pickle.PERSID + name.encode() + b"\n"
         else:
-            rewritten += skeleton[start:end]
+            rewritten += treespec[start:end]
         if opcode.name == "MEMOIZE":
             memo.append(pushed[-1])
         else:

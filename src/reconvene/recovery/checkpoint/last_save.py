@@ -22,14 +22,13 @@ from reconvene.ipc.worker_protocol import ExitAction
 from reconvene.recovery import gpus
 from reconvene.recovery.checkpoint import catalog, lease, ownership
 from reconvene.recovery.checkpoint.checkpoints import Checkpoints
-from reconvene.recovery.checkpoint.folder import FULL, Contents, Folder
+from reconvene.recovery.checkpoint.folder import Folder, SaveContents
 from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Tenure
 from reconvene.recovery.checkpoint.ranks import Ranks
-from reconvene.recovery.checkpoint.storage import pauses
+from reconvene.recovery.checkpoint.storage import FULL, pauses
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.partitions import Snapshot
+from reconvene.recovery.partitions import SHARED, PartitionedState, Snapshot
 from reconvene.recovery.runtime import Runtime
-from reconvene.recovery.state import EVERYONE, StateStore
 from reconvene.worker import signal_guard, threads
 
 TURNS = f"{ownership.DIRECTORY}/last-save"
@@ -41,84 +40,82 @@ MAX_INTERRUPTIONS = 1000
 
 
 class LastSave:
-    """Watches over one State while its elastic function runs."""
+    """Saves one State if this worker is about to end while the elastic function runs."""
 
-    def __init__(self, run: Runtime, state_store: StateStore, checkpoints: Checkpoints) -> None:
-        self._run = run
-        self._state_store = state_store
+    def __init__(self, runtime: Runtime, state: PartitionedState, checkpoints: Checkpoints) -> None:
+        self._runtime = runtime
+        self._state = state
         self._checkpoints = checkpoints
-        self._tried: int | None = None
-        """The last commit that this worker has saved alone, or has given up on."""
+        self._tried: int | None = None  # The last commit that this worker has tried to save alone.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Saves on the agent's order, on a signal that would kill this worker, and on an exception."""
-        run, ownership = self._run, self._checkpoints.ownership
+        runtime, ownership = self._runtime, self._checkpoints.ownership
         # Without an agent, a worker that ends takes its run with it.
-        ownership.is_finished = not run.agent
+        ownership.is_finished = not runtime.agent
         with contextlib.ExitStack() as cleanup:
-            if run.agent:
-                cleanup.enter_context(run.agent.saving_with(self._on_order, self._checkpoints.timeout))
-            if run.agent or not self._state_store.sharded:
+            if runtime.agent:
+                cleanup.enter_context(runtime.agent.saving_with(self._on_order, self._checkpoints.timeout))
+            if runtime.agent or not self._state.sharded:
                 cleanup.enter_context(signal_guard.guarded(self._on_signal))
             try:
                 yield
             except CheckpointError:
                 raise
             except BaseException as error:
-                _shielded(functools.partial(self._on_exception, type(error).__name__))
+                _run_uninterrupted(functools.partial(self._on_exception, type(error).__name__))
                 raise
         ownership.is_finished = True
 
     @contextlib.contextmanager
     def _on_order(self, ends_job: bool) -> Iterator[None]:
-        with (
-            self._state_store.lock
-        ):  # It is held until the agent has sent its signal, so no commit comes after.
+        with self._state.lock:  # It is held until the agent has sent its signal, so no commit comes after.
             self._save("before the workers stop")
             if ends_job:
                 self._checkpoints.ownership.release()
             yield
 
     def _on_exception(self, name: str) -> None:
-        if self._unsaved() and self._verdict(0) is ExitAction.SAVE:
+        if self._unsaved() and self._exit_action(0) is ExitAction.SAVE:
             self._save(f"as rank {os.environ.get('RANK', 0)} stops with {name}")
 
     def _on_signal(self, signum: int) -> None:
-        if (verdict := self._verdict(signum)) is ExitAction.SAVE:
-            with self._state_store.lock:
+        if (action := self._exit_action(signum)) is ExitAction.SAVE:
+            with self._state.lock:
                 try:
                     self._save(f"as rank {os.environ.get('RANK', 0)} has been told to stop")
-                    if not self._run.agent:
+                    if not self._runtime.agent:
                         self._checkpoints.ownership.release()
                 finally:
                     signal_guard.die(signum)
-        elif verdict is ExitAction.EXIT:
+        elif action is ExitAction.EXIT:
             signal_guard.die(signum)
 
-    def _verdict(self, signum: int) -> ExitAction:
-        return self._run.agent.ask_to_exit(signum) if self._run.agent else ExitAction.SAVE
+    def _exit_action(self, signum: int) -> ExitAction:
+        return self._runtime.agent.ask_to_exit(signum) if self._runtime.agent else ExitAction.SAVE
 
     def _unsaved(self) -> int | None:
         """Returns the last commit, if it is in memory and not known to be in the folder."""
-        snapshots = self._state_store.main.snapshots[-1:]
-        is_new = snapshots and snapshots[0].commit > self._checkpoints.saved_commit
-        return snapshots[0].commit if is_new and self._checkpoints.ownership.is_held else None
+        for last in self._state.main.snapshots[-1:]:  # A slice, as a commit may be emptying the list.
+            if last.commit > self._checkpoints.saved_commit and self._checkpoints.ownership.is_held:
+                return last.commit
+        return None
 
     def _save(self, occasion: str) -> None:
         checkpoints, reporter = self._checkpoints, self._checkpoints.reporter
-        with self._state_store.lock:
+        with self._state.lock:
             if (commit := self._unsaved()) in (None, self._tried):
                 return
             self._tried = commit
-            checkpoints.cancel(self._run)
+            checkpoints.cancel()
             failure = f"cannot save commit {commit} in {reporter.saves.folder}"
             give_up = time.monotonic() + checkpoints.timeout
-            self._run.update_status(waits_for_storage=True)
+            self._runtime.update_status(waits_for_storage=True)
             try:
                 for pause in pauses():
                     try:
-                        self._try(occasion, give_up)
+                        self._take_turn(occasion, give_up)
                         break
                     except OSError as error:
                         if time.monotonic() + pause >= give_up:
@@ -130,9 +127,10 @@ class LastSave:
                 reason = getattr(error, "strerror", None) or error
                 reporter.trouble(f"{failure}: {reason}; it is lost", "lost")
             finally:
-                self._run.update_status(waits_for_storage=False)
+                self._runtime.update_status(waits_for_storage=False)
 
-    def _try(self, occasion: str, give_up: float) -> None:
+    def _take_turn(self, occasion: str, give_up: float) -> None:
+        """Waits until the folder lacks nothing of ours, or until it is our turn to write what it lacks."""
         checkpoints = self._checkpoints
 
         def on_slow(text: str) -> None:
@@ -151,8 +149,9 @@ class LastSave:
             try:
                 turn = applicant.take(time.monotonic(), ended)
             except OSError as error:
-                if error.errno not in FULL or not folder.make_room(self._run.generation):
+                if error.errno not in FULL or not folder.make_room(self._runtime.generation):
                     raise
+                log.swallowed(error)
                 continue
             if turn:
                 with _renewed(turns, turn):
@@ -165,21 +164,19 @@ class LastSave:
     def _write(self, folder: Folder, occasion: str) -> None:
         checkpoints = self._checkpoints
         for (generation, commit), snapshots in self._missing(folder).items():
-            what = (
-                f"commit {commit}" if EVERYONE in snapshots else f"{', '.join(snapshots)} of commit {commit}"
-            )
+            what = f"commit {commit}" if SHARED in snapshots else f"{', '.join(snapshots)} of commit {commit}"
             say(f"saving {what} in {folder.storage}, {occasion}")
-            with gpus.side_streams(self._state_store.captured):
+            with gpus.side_streams(self._state.copy_events):
                 values = {
-                    (part, name): record._replace(tensors=[tensor.cpu() for tensor in record.tensors])
+                    (part, name): value._replace(tensors=[tensor.cpu() for tensor in value.tensors])
                     for part, snapshot in snapshots.items()
-                    for name, record in snapshot.records.items()
+                    for name, value in snapshot.records.items()
                 }
-            contents = Contents(generation, commit, values, list(snapshots), checkpoints.continues)
+            contents = SaveContents(generation, commit, values, list(snapshots), checkpoints.continues)
             checkpoint = folder.write(contents, Ranks())
-            if EVERYONE in snapshots:
+            if SHARED in snapshots:
                 checkpoints.published(checkpoint)
-            if self._state_store.depth == 1:  # With process sets, the other workers' parts are still to come.
+            if self._state.depth == 1:  # With process sets, the other workers' parts are still to come.
                 with log.suppress(OSError):  # The commit is safe, and the next run prunes.
                     folder.prune(checkpoint)
 
@@ -192,19 +189,19 @@ class LastSave:
         found = catalog.read(folder.storage, tenure.discarded)
         latest = next(iter(found.candidates()), None)
         missing: dict[tuple[int, int], dict[str, Snapshot]] = {}
-        for name, part in self._state_store.parts.items():
+        for name, part in self._state.parts.items():
             for snapshot in part.snapshots:
                 era = (tenure.epoch, snapshot.generation)
                 is_outdated = latest is not None and (
                     latest.era > era
-                    or (latest.era == era and latest.commit >= snapshot.commit + self._state_store.depth)
+                    or (latest.era == era and latest.commit >= snapshot.commit + self._state.depth)
                 )
                 if not is_outdated and name not in found.parts_at(era, snapshot.commit):
                     missing.setdefault((snapshot.generation, snapshot.commit), {})[name] = snapshot
         return dict(sorted(missing.items()))
 
 
-def _shielded(work: Callable[[], None]) -> None:
+def _run_uninterrupted(work: Callable[[], None]) -> None:
     """Runs the work in another thread and waits for it, so that only Ctrl-C can cut it short.
 
     A signal's handler raises in the main thread, as a DataLoader's does when its workers die. The work has

@@ -1,7 +1,7 @@
-"""Lays records out as the tensors of a torch.distributed.checkpoint, and reads them back.
+"""Lays flat values out as the tensors of a torch.distributed.checkpoint, and reads them back.
 
 A tensor's key is its path, such as `model.head.weight`, so other tools can read it. Each part has one more
-key, `<part>_outline`, with each value's skeleton and the key and device of each of its tensors.
+key, `<part>_outline`, with each value's treespec and the key and device of each of its tensors.
 
 torch spends about as long on each tensor as on a quarter of a megabyte. So where a part has very many small
 tensors, they are stored end to end in a few large ones, and the outline has their shapes.
@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from reconvene._compat.torch import checkpoint as torch_checkpoint
 from reconvene.recovery import flat_values
-from reconvene.recovery.checkpoint import format_1, torch_files
+from reconvene.recovery.checkpoint import format_1
 from reconvene.recovery.checkpoint.catalog import Checkpoint
 from reconvene.recovery.checkpoint.storage import Storage
-from reconvene.recovery.checkpoint.streams import Digest
+from reconvene.recovery.checkpoint.streams import CheckpointFiles, Digest
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.partitions import STATEFUL, Partition
 
@@ -32,10 +33,10 @@ MAX_UNPACKED = 1000
 MAX_PACK = 16 * 1024 * 1024
 
 
-class Value(msgspec.Struct, frozen=True):
+class StoredValue(msgspec.Struct, frozen=True):
     """One of a part's values. Its tensors have these keys, and were on these kinds of device."""
 
-    skeleton: bytes
+    treespec: bytes = msgspec.field(name="skeleton")
     keys: list[str]
     devices: list[str]
 
@@ -43,13 +44,13 @@ class Value(msgspec.Struct, frozen=True):
 class Outline(msgspec.Struct, frozen=True):
     """Describes a part's values, and says under which keys their tensors are stored."""
 
-    values: dict[str, Value]
+    values: dict[str, StoredValue]
     packs: dict[str, list[tuple[int, ...]]] = {}
     """For each key that holds several tensors, their shapes, in the order in which the values name it."""
 
 
 class Placeholder(NamedTuple):
-    """Stands for a record's tensor while its skeleton is looked at."""
+    """Stands for one of a flat value's tensors, where only the treespec is of interest."""
 
     number: int
 
@@ -62,38 +63,43 @@ def save(
     group: dist.ProcessGroup | None,
 ) -> dict[str, Digest]:
     """Writes all of these parts, and this rank's shards of any other. Returns the files that it wrote."""
-    flat: dict[str, Tensor] = {}
+    keyed: dict[str, Tensor] = {}
     for part in parts:
-        flat |= _flatten(part, {name: record for (its, name), record in staged.items() if its == part})
-    for (part, name), record in staged.items():
+        values = {name: value for (its_part, name), value in staged.items() if its_part == part}
+        keyed |= _tensors_by_key(part, values)
+    for (part, name), value in staged.items():
         if part not in parts:
-            flat |= dict(_shards(part, name, record))
-    return torch_files.save(storage, directory, flat, group)
+            keyed |= dict(_shards(part, name, value))
+    files = CheckpointFiles(storage, directory, {})
+    torch_checkpoint.save(keyed, group, files.create, files.write)
+    return files.digests
 
 
-def _flatten(part: str, values: Mapping[str, FlatValue]) -> dict[str, Tensor]:
+def _tensors_by_key(part: str, values: Mapping[str, FlatValue]) -> dict[str, Tensor]:
+    """Returns all that is stored of one part: its tensors, its packs and its outline."""
     small = {
-        name: [type(tensor) is Tensor and tensor.nbytes < SMALL for tensor in record.tensors]
-        for name, record in values.items()
+        name: [type(tensor) is Tensor and tensor.nbytes < SMALL for tensor in value.tensors]
+        for name, value in values.items()
     }
     is_packing = sum(map(sum, small.values())) > MAX_UNPACKED
-    packer, flat, outline = _Packer(part), {}, Outline({})
-    for name, record in values.items():
-        keys = [""] * len(record.tensors) if is_packing and all(small[name]) else _keys(part, name, record)
-        for number, tensor in enumerate(record.tensors):
+    packer, keyed, outline = _Packer(part), {}, Outline({})
+    for name, value in values.items():
+        keys = [""] * len(value.tensors) if is_packing and all(small[name]) else _keys(part, name, value)
+        for number, tensor in enumerate(value.tensors):
             if is_packing and small[name][number]:
                 keys[number] = packer.add(tensor)
             else:
-                flat[keys[number]] = tensor
-        kinds = {device: device.type for device in {form[2] for form in record.forms}}
-        outline.values[name] = Value(record.skeleton, keys, [kinds[form[2]] for form in record.forms])
+                keyed[keys[number]] = tensor
+        devices = [device for _, _, device in value.specs]
+        kinds = {device: device.type for device in set(devices)}
+        outline.values[name] = StoredValue(value.treespec, keys, [kinds[device] for device in devices])
     for key, tensors in packer.packs.items():
-        shapes: list[tuple[int, ...]] = [shape for shape, _, _ in flat_values.forms_of(tensors)]
+        shapes: list[tuple[int, ...]] = [shape for shape, _, _ in flat_values.specs_of(tensors)]
         outline.packs[key] = shapes
         is_uniform = shapes[0] and shapes.count(shapes[0]) == len(shapes)
-        flat[key] = torch.cat(tensors if is_uniform else [tensor.view(-1) for tensor in tensors]).view(-1)
-    flat[part + OUTLINE] = torch.frombuffer(bytearray(msgspec.msgpack.encode(outline)), dtype=torch.uint8)
-    return flat
+        keyed[key] = torch.cat(tensors if is_uniform else [tensor.view(-1) for tensor in tensors]).view(-1)
+    keyed[part + OUTLINE] = torch.frombuffer(bytearray(msgspec.msgpack.encode(outline)), dtype=torch.uint8)
+    return keyed
 
 
 class _Packer:
@@ -120,7 +126,8 @@ class StoredPart:
 
     def __init__(self, storage: Storage, checkpoint: Checkpoint, name: str) -> None:
         self._name = name
-        self._reader = torch_files.Reader(storage, checkpoint.name, checkpoint.manifest.files)
+        files = CheckpointFiles(storage, checkpoint.name, checkpoint.manifest.files)
+        self._reader = torch_checkpoint.TensorReader(files.open)
         data = bytearray(self._reader.describe(name + OUTLINE).size.numel())
         self._reader.fill({name + OUTLINE: torch.frombuffer(data, dtype=torch.uint8)})
         if checkpoint.manifest.format == 1:
@@ -129,12 +136,12 @@ class StoredPart:
             self.outline = msgspec.msgpack.decode(data, type=Outline)
 
     def restore(self, part: Partition) -> None:
-        """Loads it into the script's objects. What the script has gained since keeps its first value."""
+        """Loads the part into the script's objects. Values that the script has gained stay as they are."""
         values = self.outline.values
-        wanted = [name for name in values if name in part.values or not _was_stateful(values[name].skeleton)]
+        wanted = [name for name in values if name in part.values or not _was_stateful(values[name])]
         saved = self.read(wanted, dict(_shardings(self._name, part)))
-        for name, record in saved.items():
-            record.tensors[:] = part.move_to_own_devices(name, record.tensors, values[name].devices)
+        for name, value in saved.items():
+            value.tensors[:] = part.move_to_own_devices(name, value.tensors, values[name].devices)
         part.restore(saved, from_disk=True)
 
     def read(self, names: Collection[str], shards: Mapping[str, Tensor]) -> dict[str, FlatValue]:
@@ -145,13 +152,10 @@ class StoredPart:
         self._reader.fill(tensors)
         unpacked = {key: iter(_unpack(tensors[key], packs[key])) for key in packs if key in tensors}
         saved = {}
-        for (
-            name,
-            value,
-        ) in values.items():  # Also those that are not wanted, which have their places in packs.
-            its = [next(unpacked[key]) if key in unpacked else tensors.get(key) for key in value.keys]
+        for name, value in values.items():  # Also those that are not wanted, which take up places in packs.
+            found = [next(unpacked[key]) if key in unpacked else tensors.get(key) for key in value.keys]
             if name in names:
-                saved[name] = FlatValue(value.skeleton, its)  # type: ignore[arg-type]
+                saved[name] = FlatValue(value.treespec, found)  # type: ignore[arg-type]
         return saved
 
     def _empty(self, key: str, like: Tensor | None) -> Tensor:
@@ -168,23 +172,23 @@ def _unpack(pack: Tensor, shapes: list[tuple[int, ...]]) -> Collection[Tensor]:
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def _was_stateful(skeleton: bytes) -> bool:
-    return bool(flat_values.put_together(skeleton, Placeholder)[0] == STATEFUL)
+def _was_stateful(value: StoredValue) -> bool:
+    return bool(flat_values.unflatten(value.treespec, Placeholder)[0] == STATEFUL)
 
 
-def _shards(part: str, name: str, record: FlatValue) -> Iterator[tuple[str, Tensor]]:
-    if any(map(flat_values.is_sharded, record.tensors)):
-        for key, tensor in zip(_keys(part, name, record), record.tensors, strict=True):
+def _shards(part: str, name: str, value: FlatValue) -> Iterator[tuple[str, Tensor]]:
+    if any(map(flat_values.is_sharded, value.tensors)):
+        for key, tensor in zip(_keys(part, name, value), value.tensors, strict=True):
             if flat_values.is_sharded(tensor):
                 yield key, tensor
 
 
 def _shardings(part_name: str, part: Partition) -> Iterator[tuple[str, Tensor]]:
-    """Yields a model for each tensor that is sharded here. For a new optimizer's, that is their parameter."""
-    if not flat_values.may_be_sharded():
+    """Yields each key that is sharded here, with a tensor to shard it like: its own, or its parameter."""
+    if not flat_values.sharded_types():
         return
-    for name, record in part.take_apart().items():
-        yield from _shards(part_name, name, record)
+    for name, value in part.take_apart().items():
+        yield from _shards(part_name, name, value)
         for path, optimizer in leaves(part.values[name], torch.optim.Optimizer):
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             for index, parameter in enumerate(parameters):
@@ -192,11 +196,12 @@ def _shardings(part_name: str, part: Partition) -> Iterator[tuple[str, Tensor]]:
                     yield key_of(part_name, (name, *path, "state", index)), parameter
 
 
-def _keys(part: str, name: str, record: FlatValue) -> list[str]:
-    _, content, _ = flat_values.put_together(record.skeleton, Placeholder)
+def _keys(part: str, name: str, value: FlatValue) -> list[str]:
+    """Returns a different key for each of a value's tensors, which is its path if it has one."""
+    _, content, _ = flat_values.unflatten(value.treespec, Placeholder)
     paths = {index.number: path for path, index in leaves(content, Placeholder)}
     keys: dict[str, None] = {}
-    for number in range(len(record.tensors)):
+    for number in range(len(value.tensors)):
         key = key_of(part, (name, *paths.get(number, [f"#{number}"])))
         keys[f"{key}#{number}" if key in keys else key] = None
     return list(keys)

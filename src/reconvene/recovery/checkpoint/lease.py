@@ -8,20 +8,20 @@ A run may take it once the owner has released it, has provably ended, or has not
 seconds. The last can be wrong about an owner that is only paused. That costs no checkpoint: the owner looks
 at the lease before it publishes or prunes, and whatever it writes after all carries the lower epoch.
 
-Nothing here reads a clock or starts a thread, so the simulator runs this code.
+Nothing here reads a clock or starts a thread, so the simulator runs this code, on a storage of its own.
 """
 
 import errno
 import re
 from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from reconvene import log
-from reconvene.recovery.checkpoint.storage import Listing
+from reconvene.recovery.checkpoint.storage import Storage
 
 TERM = 15.0
 RENEW_EVERY = 3.0
@@ -32,36 +32,22 @@ MAX_DISCARDED = 64
 _NAME = re.compile(r"([0-9]+)\.json")
 
 
-class Files(Protocol):
-    """The part of `Storage` that a lease needs."""
-
-    def list(self, directory: str) -> Listing: ...
-    def read(self, name: str) -> bytes: ...
-    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None: ...
-    def remove(self, name: str) -> None: ...
-    def age(self, name: str) -> float: ...
-
-
 class Owner(Struct, frozen=True):
     """A run, as it describes itself to others."""
 
     run: str
-    job: str
-    """The same for two runs of one job, such as those on both sides of a partition."""
+    job: str  # It is the same for two runs of one job, such as those on both sides of a partition.
     description: str = ""
     generation: int = 0
-    processes: tuple[str, ...] = ()
-    """When all of these have ended, so has the run. Empty if there are too many to list."""
-    slurm: tuple[str, int] | None = None
-    """Slurm's job id, and how often that job has been requeued."""
+    processes: tuple[str, ...] = ()  # When all have ended, so has the run. None is listed if there are many.
+    slurm: tuple[str, int] | None = None  # Slurm's job id, and how often that job has been requeued.
 
 
 class Tenure(Struct, frozen=True):
     """A run's hold on the lease."""
 
     epoch: int
-    first_epoch: int
-    """When this run first took it."""
+    first_epoch: int  # The epoch in which this run first took the lease.
     discarded: tuple[int, ...] = ()
     """The epochs of runs from which an older run of the same job has taken the lease back."""
 
@@ -75,7 +61,7 @@ class Lease(Struct, frozen=True):
     released: bool = False
 
 
-class Found(NamedTuple):
+class LatestLease(NamedTuple):
     """The newest file in a lease's directory. `lease` is None while that is being written."""
 
     epoch: int
@@ -92,41 +78,41 @@ class LeaseLost(Exception):
 class LeaseFiles:
     """The lease in one directory, as one run sees it."""
 
-    def __init__(self, files: Files, directory: str, owner: Owner) -> None:
+    def __init__(self, storage: Storage, directory: str, owner: Owner) -> None:
         self.owner = owner
-        self._files = files
+        self._storage = storage
         self._directory = directory
 
-    def read(self) -> Found | None:
+    def read(self) -> LatestLease | None:
         """Returns the current lease, or None if there has never been one."""
         if not (epoch := max(self._epochs(), default=0)):
             return None
         try:
-            return Found(epoch, msgspec.json.decode(self._files.read(self._name(epoch)), type=Lease))
+            return LatestLease(epoch, msgspec.json.decode(self._storage.read(self._name(epoch)), type=Lease))
         except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError) as error:
             log.swallowed(error)
-            return Found(epoch, None)
+            return LatestLease(epoch, None)
 
-    def age(self, found: Found) -> float:
+    def age(self, found: LatestLease) -> float:
         """Returns the seconds since the lease was last renewed."""
         with log.suppress(FileNotFoundError):
-            return self._files.age(self._name(found.epoch))
+            return self._storage.age(self._name(found.epoch))
         return 0.0
 
     def create(self, tenure: Tenure) -> bool:
         """Takes the lease for a new epoch. Returns False if another run was quicker."""
         lease = Lease(self.owner, tenure)
         try:
-            self._files.write(self._name(tenure.epoch), msgspec.json.encode(lease), exclusive=True)
+            self._storage.write(self._name(tenure.epoch), msgspec.json.encode(lease), exclusive=True)
         except FileExistsError as error:
             log.swallowed(error)
             return False
         # The file may have been free only because a later owner had cleared it away.
-        if self.read() != Found(tenure.epoch, lease):
+        if self.read() != LatestLease(tenure.epoch, lease):
             return False
         for epoch in self._epochs():
             if epoch < tenure.epoch:
-                self._files.remove(self._name(epoch))
+                self._storage.remove(self._name(epoch))
         return True
 
     def confirm(self, tenure: Tenure, *, reclaim: bool) -> Lease:
@@ -156,11 +142,11 @@ class LeaseFiles:
         lease = self.confirm(tenure, reclaim=reclaim)
         if lease.owner.generation <= self.owner.generation:  # Otherwise the job has gone on without us.
             lease = replace(lease, owner=self.owner, renewals=lease.renewals + 1, released=release)
-            self._files.write(self._name(lease.tenure.epoch), msgspec.json.encode(lease))
+            self._storage.write(self._name(lease.tenure.epoch), msgspec.json.encode(lease))
         return lease.tenure
 
     def _epochs(self) -> list[int]:
-        matches = map(_NAME.fullmatch, self._files.list(self._directory).sizes)
+        matches = map(_NAME.fullmatch, self._storage.list(self._directory).sizes)
         return [int(match[1]) for match in matches if match]
 
     def _name(self, epoch: int) -> str:
@@ -176,13 +162,11 @@ class Applicant:
         self._lowest_epoch = lowest_epoch
         self._idle = 0.0
         self._looked_at = 0.0
-        self.rival: Found | None = None
-        """The lease that kept the last try from succeeding."""
-        self.rival_is_alive = False
-        """Whether the lease has been renewed while we watched."""
+        self.rival: LatestLease | None = None  # The lease that kept the last try from succeeding.
+        self.rival_is_alive = False  # Whether that lease has been renewed while we watched.
 
     def take(self, now: float, ended: Collection[str] = ()) -> Tenure | None:
-        """Tries once. `ended` has those of the rival's processes that are known to have ended."""
+        """Tries once to take the lease. `ended` has the rival's processes that are known to have ended."""
         found = self._files.read()
         lease = found.lease if found else None
         if lease and lease.owner.run == self._files.owner.run:
@@ -195,7 +179,7 @@ class Applicant:
         tenure = Tenure(epoch, epoch, lease.tenure.discarded if lease else ())
         return tenure if self._files.create(tenure) else None
 
-    def _is_free(self, found: Found, now: float, ended: Collection[str]) -> bool:
+    def _is_free(self, found: LatestLease, now: float, ended: Collection[str]) -> bool:
         earlier, self.rival = self.rival, found
         elapsed, self._looked_at = now - self._looked_at, now
         if found.lease and (found.lease.released or self._has_ended(found.lease.owner, ended)):

@@ -33,11 +33,6 @@ def resolve(folder: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
-def is_local(location: str) -> bool:
-    """Tells whether a result of `resolve` is a path on this machine."""
-    return location.startswith("/")
-
-
 def without_password(location: str) -> str:
     """Returns the location as it may be shown in messages and logs."""
     return _PASSWORD.sub(r"\1@", location)

@@ -1,5 +1,6 @@
 """Finds the job's folder, takes its lease for the job's workers, and keeps that lease renewed."""
 
+import functools
 import getpass
 import os
 import socket
@@ -14,33 +15,34 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from reconvene import log
-from reconvene._compat import linux
+from reconvene._compat import cpython, linux
 from reconvene.console import say
 from reconvene.recovery.checkpoint import catalog, lease
 from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Owner, Tenure
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
+from reconvene.recovery.partitions import PartitionedState
 from reconvene.recovery.runtime import Runtime
 from reconvene.text import encodable
 from reconvene.worker import threads
 
+logger = log.get_logger(__name__)
+
 DIRECTORY = ".lease"
 LOOK_EVERY = 0.25
 RELEASE_TIMEOUT = 5.0
-# A network file system may take this long to show one host what another has written.
-VISIBLE_WITHIN = 5.0
+VISIBLE_WITHIN = 5.0  # A network file system may take this long to show one host what another has written.
 MAX_LISTED_PROCESSES = 64
 
 
-class Claim(NamedTuple):
+class FolderSummary(NamedTuple):
     """What one rank knows of the job's folder when a generation begins."""
 
     url: str
     tenure: Tenure | None
-    process: str
-    earlier_url: str
-    """The folder that the job had before all its workers started again, if it is to go on there."""
+    process: str  # Its agent's, or without an agent its own.
+    earlier_url: str  # The job's folder from before all workers started again, if it is to go on there.
 
 
 class Ownership:
@@ -49,61 +51,58 @@ class Ownership:
     def __init__(self, storage: Storage, options: Mapping[str, Any] | None) -> None:
         self._storage = storage
         self._options = options
-        self._job_url = storage.url
+        self.url = storage.url  # The job's folder, which the script may not name in this process.
         self._tenure: Tenure | None = None
-        self._commits: Callable[[], int | None] = lambda: None
-        self._renews = False
+        self._state: weakref.ref[PartitionedState] | None = None
+        self._is_renewer = False
         self._renewer: threading.Thread | None = None
         self._writing = threading.Lock()
         self._released = threading.Event()
         self.owner = Owner("", "")
         self.is_finished = False
         """Whether the job has nothing more to save, so that this process may release the lease as it ends."""
-        self.loss: CheckpointError | None = None
-        """Set once the renewals find that the folder has become another run's."""
-
-    @property
-    def url(self) -> str:
-        return self._job_url
+        self.loss: CheckpointError | None = None  # It is set once a renewal finds the lease to be lost.
 
     @property
     def is_held(self) -> bool:
+        """Tells whether the run has taken the lease, though it may have lost it since."""
         return self._tenure is not None
 
-    def claim(self, run: Runtime, *, is_first_state: bool) -> Claim:
-        """Returns this rank's part of the exchange that `join` concludes."""
+    def summary(self, runtime: Runtime, *, is_first_state: bool) -> FolderSummary:
+        """Returns what this rank tells all others, for `join`."""
         earlier = ""
         # After a finished function, another folder may be the next trial of a sweep.
-        if run.orders and is_first_state and not run.orders.assignment.folder_is_finished:
-            earlier = run.orders.assignment.folder
-        process = run.orders.assignment.agent if run.orders else linux.process_identity(os.getpid())
-        return Claim(self.url, self._tenure, process, earlier)
+        if runtime.orders and is_first_state and not runtime.orders.assignment.folder_is_finished:
+            earlier = runtime.orders.assignment.folder
+        process = runtime.orders.assignment.agent if runtime.orders else linux.process_identity(os.getpid())
+        return FolderSummary(self.url, self._tenure, process, earlier)
 
-    def join(self, run: Runtime, claims: Sequence[Claim]) -> None:
+    def join(self, runtime: Runtime, summaries: Sequence[FolderSummary]) -> None:
         """Agrees on the folder with the other ranks. It touches no storage, which may be away."""
-        processes = tuple(sorted({claim.process for claim in claims}))
+        processes = tuple(sorted({each.process for each in summaries}))
         is_provable = all(processes) and len(processes) <= MAX_LISTED_PROCESSES
-        self.owner = _describe(run, processes if is_provable else ())
+        self.owner = _describe(runtime, processes if is_provable else ())
         size = dist.get_world_size()
-        self._renews = dist.get_rank() in (0, size // 2, size - 1)  # So that it outlasts the loss of a node.
-        if holders := [claim for claim in claims if claim.tenure]:
+        self._is_renewer = dist.get_rank() in (0, size // 2, size - 1)  # Three outlast the loss of a node.
+        if holders := [each for each in summaries if each.tenure]:
             if self._tenure is None:
-                self._job_url, self._tenure = holders[0].url, holders[0].tenure
+                self.url, self._tenure = holders[0].url, holders[0].tenure
         else:
-            self._job_url = next((claim.earlier_url for claim in claims if claim.earlier_url), claims[0].url)
+            self.url = next((each.earlier_url for each in summaries if each.earlier_url), summaries[0].url)
 
     def take(self, ranks: Ranks, **waiting: Any) -> None:
         """Takes the lease, on all ranks together. Raises CheckpointError if the folder is another run's."""
-        application = _Application(lambda: self.storage(**waiting), self.owner)
+        acquisition = _Acquisition(lambda: self.storage(**waiting), self.owner)
         while True:
-            tenure, processes = ranks.first(application.try_once)
+            tenure, processes = ranks.first(acquisition.try_once)
             if tenure:
                 break
             # Each rank can tell only for its own machine.
             ended = ranks.gather({name for name in processes if linux.has_ended(name)})
-            application.ended = set().union(*ended)
+            acquisition.ended = set().union(*ended)
         ranks.each(lambda: self._check_shared(self.storage(**waiting)))
         self._tenure = tenure
+        logger.info("took the lease on %s, in epoch %d", self._storage, tenure.epoch)
 
     def storage(self, **waiting: Any) -> Storage:
         """Returns the job's folder, with these settings for waiting.
@@ -111,13 +110,13 @@ class Ownership:
         The script may name another one in this process. That is used only if it is the same folder by
         another path, which its lease shows.
         """
-        if self._storage.url != (url := self._job_url):
+        if self._storage.url != (url := self.url):
             if self._has_our_lease(replace(self._storage, **waiting)):
-                self._job_url = self._storage.url
+                self.url = self._storage.url
             else:
-                jobs = replace(Storage.open(url, self._options), timeout=self._storage.timeout)
-                say(f"rank {os.environ['RANK']} uses the job's folder {jobs}, and not {self._storage}")
-                self._storage = jobs
+                of_job = replace(Storage.open(url, self._options), timeout=self._storage.timeout)
+                say(f"rank {os.environ['RANK']} uses the job's folder {of_job}, and not {self._storage}")
+                self._storage = of_job
         return replace(self._storage, **waiting)
 
     def confirm(self, storage: Storage, *, reclaim: bool) -> Tenure:
@@ -129,26 +128,31 @@ class Ownership:
             raise _taken(storage, rival) from None
         return self._tenure
 
-    def keep_renewed(self, holder: object, commits: Callable[[Any], int]) -> None:
-        """Renews the lease while `holder` exists. `commits(holder)` shows whether training goes on."""
-        reference = weakref.ref(holder)
-        self._commits = lambda: None if (alive := reference()) is None else commits(alive)
-        if self._renews and not self._renewer:
+    def keep_renewed(self, state: PartitionedState) -> None:
+        """Renews the lease for as long as the state exists, whose commits show whether training goes on."""
+        self._state = weakref.ref(state)
+        if self._is_renewer and not self._renewer:
             self._renewer = threads.start_thread("reconvene-lease", self._renew)
-            pid = os.getpid()
             # Ordinary exit handlers run too late to start a thread, or for a driver to look a name up.
-            threading._register_atexit(  # type: ignore[attr-defined]
-                lambda: self.release() if self.is_finished and os.getpid() == pid else None
-            )
+            cpython.before_threads_are_joined(functools.partial(self._at_exit, os.getpid()))
 
     def release(self) -> None:
         """Lets the next run have the folder at once. If this fails, the lease runs out by itself."""
         if not (self._renewer and self._tenure) or self._released.is_set():
             return
         self._released.set()
+        logger.info("releasing the lease on %s", self._storage)
         if self._writing.acquire(timeout=RELEASE_TIMEOUT):
             with log.suppress(OSError, LeaseLost):
                 self._files(self.storage(timeout=RELEASE_TIMEOUT)).renew(self._tenure, release=True)
+
+    def _at_exit(self, pid: int) -> None:
+        if self.is_finished and os.getpid() == pid:
+            self.release()
+
+    def _commits(self) -> int | None:
+        state = self._state() if self._state else None
+        return state.commits if state else None
 
     def _renew(self) -> None:
         earlier = self._commits()
@@ -159,9 +163,10 @@ class Ownership:
             is_training, earlier = commits != earlier, commits
             try:
                 with self._writing:
-                    if self._renews and self._tenure:
+                    if self._is_renewer and self._tenure:
                         self._tenure = self._files(self.storage()).renew(self._tenure, reclaim=is_training)
             except LeaseLost as rival:
+                log.swallowed(rival)
                 if is_training:
                     self.loss = _taken(self._storage, rival)
             except OSError as error:
@@ -185,8 +190,8 @@ class Ownership:
         return LeaseFiles(storage, DIRECTORY, self.owner)
 
 
-class _Application:
-    """Rank 0's tries for the lease, and what it says while another run has that."""
+class _Acquisition:
+    """Rank 0's tries to take the lease, with what it tells the user while another run has it."""
 
     def __init__(self, open_storage: Callable[[], Storage], owner: Owner) -> None:
         self._open_storage = open_storage
@@ -194,8 +199,7 @@ class _Application:
         self._applicant: Applicant | None = None
         self._began = time.monotonic()
         self._refusals = 0
-        self.ended: set[str] = set()
-        """Those of the other run's processes that have ended."""
+        self.ended: set[str] = set()  # Those of the other run's processes that have ended.
 
     def try_once(self) -> tuple[Tenure | None, Sequence[str]]:
         """Returns the tenure, or else the other run's processes. Raises CheckpointError if that run lives."""
@@ -226,9 +230,9 @@ def _taken(storage: Storage, rival: LeaseLost) -> CheckpointError:
     return CheckpointError(f"{storage} has been taken over by {rival}, as this job did not renew its lease")
 
 
-def _describe(run: Runtime, processes: tuple[str, ...]) -> Owner:
-    job = os.environ.get("TORCHELASTIC_RUN_ID", run.id) if run.agent else run.id
-    pid = run.orders.assignment.agent_pid if run.orders else os.getpid()
+def _describe(runtime: Runtime, processes: tuple[str, ...]) -> Owner:
+    job = os.environ.get("TORCHELASTIC_RUN_ID", runtime.id) if runtime.agent else runtime.id
+    pid = runtime.orders.assignment.agent_pid if runtime.orders else os.getpid()
     try:
         user = getpass.getuser()
     except (KeyError, OSError) as error:  # A container's user often has no name.
@@ -240,4 +244,4 @@ def _describe(run: Runtime, processes: tuple[str, ...]) -> Owner:
     if slurm_job := os.environ.get("SLURM_JOB_ID"):
         cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
         slurm = (f"{cluster}/{slurm_job}", int(os.environ.get("SLURM_RESTART_COUNT", 0)))
-    return Owner(run.id, encodable(job), encodable(description), run.generation, processes, slurm)
+    return Owner(runtime.id, encodable(job), encodable(description), runtime.generation, processes, slurm)

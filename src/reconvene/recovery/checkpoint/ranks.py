@@ -1,7 +1,7 @@
-"""The ranks that save or resume together, so that a step fails on all of them or on none."""
+"""Runs the steps of a save or a resume on several ranks, so that each fails on all of them or on none."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -36,7 +36,12 @@ class Ranks:
                 raise each
         return outcomes
 
+    def own(self, step: Callable[[], T]) -> T:
+        """Works as `each` does, but returns only this rank's result, which is not sent to the others."""
+        results: list[T] = []
+        self.each(lambda: results.append(step()))
+        return results[0]
+
     def first(self, step: Callable[[], T]) -> T:
         """Runs a step on rank 0, and gives its result or its failure to every rank."""
-        result: Any = self.each(step if self.rank == 0 else lambda: None)[0]
-        return result  # type: ignore[no-any-return]
+        return cast(T, self.each(step if self.rank == 0 else lambda: None)[0])

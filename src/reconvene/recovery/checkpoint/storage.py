@@ -24,12 +24,12 @@ from reconvene.worker import threads
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
-# A call that takes longer than this is reported, and still waited for.
-SLOW = 10.0
+SLOW = 10.0  # A call that takes longer than this is reported, and still waited for.
 POLL = 0.02
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 15.0
 
+FULL = (errno.ENOSPC, errno.EDQUOT)
 # Drivers raise these without a number.
 _CODES = {
     FileNotFoundError: errno.ENOENT,
@@ -64,16 +64,14 @@ class Storage:
     fs: Any
     root: str
     timeout: float = DEFAULT_TIMEOUT
-    retries: bool = False
-    """Whether a call that fails is repeated until the timeout."""
+    retries: bool = False  # Whether a call that fails is repeated until the timeout.
     is_cancelled: Callable[[], bool] = lambda: False
-    on_trouble: Callable[[str], None] = lambda _: None
-    """Hears of a call that is slow, or is going to be repeated."""
+    on_trouble: Callable[[str], None] = lambda _: None  # It hears of calls that are slow or are repeated.
 
     @classmethod
     def open(cls, url: str, options: Mapping[str, Any] | None = None) -> "Storage":
         """Loads the driver for a result of `location.resolve`. Raises ValueError if there is none."""
-        if location.is_local(url):
+        if os.path.isabs(url):
             return cls(url, fsspec.filesystem("file"), url)
         try:
             # A cached listing would hide what other processes have written.
@@ -90,7 +88,8 @@ class Storage:
 
     @property
     def is_local(self) -> bool:
-        return location.is_local(self.url)
+        """Tells whether the folder is a path on this machine."""
+        return os.path.isabs(self.url)
 
     def path(self, name: str) -> str:
         """Returns the driver's path for a name."""
@@ -116,9 +115,8 @@ class Storage:
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         """Returns a file's bytes, or a range of them."""
-        data: bytes = self.call(
-            f"reading {name}", lambda: self.fs.cat_file(self.path(name), start=start, end=end)
-        )
+        path = self.path(name)
+        data: bytes = self.call(f"reading {name}", lambda: self.fs.cat_file(path, start=start, end=end))
         return data
 
     def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
@@ -166,6 +164,7 @@ class Storage:
             except OSError as error:
                 if error.errno != errno.ENOSYS:
                     raise
+                log.swallowed(error)
         return 0.0
 
     def call(self, doing: str, work: Callable[[], T]) -> T:
@@ -178,6 +177,7 @@ class Storage:
                 pause = next(waits)
                 if not self.retries or error.errno in _FINAL or time.monotonic() + pause >= give_up:
                     raise
+                log.swallowed(error)
                 self.on_trouble(f"{error.strerror}; trying again for up to {self.timeout:g} s")
             self.sleep(pause)
 
@@ -219,7 +219,7 @@ class Storage:
         try:
             self.write(name, b"\n")
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # The file has been made, and is empty.
+            if error.errno in FULL:  # The file has been made, and is empty.
                 self.remove(name)
             raise
         yield name

@@ -1,4 +1,4 @@
-"""The thread that writes a generation's checkpoints while training goes on, and repeats what fails.
+"""Writes a generation's checkpoints in a thread, repeats what fails, and reports how that goes.
 
 Every rank's thread takes the same saves in the same order, and they agree before each try whether to make it.
 So a rank that has had to skip a save, or has a newer one waiting, never leaves the others in a collective.
@@ -11,57 +11,99 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch.distributed as dist
+
+from reconvene import log
+from reconvene.console import say
+from reconvene.ipc.worker_protocol import SaveStatus
 from reconvene.recovery.checkpoint.catalog import Checkpoint
-from reconvene.recovery.checkpoint.folder import Contents, Folder
+from reconvene.recovery.checkpoint.folder import Folder, SaveContents
 from reconvene.recovery.checkpoint.ranks import Ranks
-from reconvene.recovery.checkpoint.reporting import Reporter
 from reconvene.recovery.checkpoint.storage import pauses
+from reconvene.recovery.runtime import Runtime
 from reconvene.worker import threads
 
-# The thread is in no wait that outlasts a cut, unless its peer has stopped taking part.
-CLOSE_DEADLINE = 2.0
+logger = log.get_logger(__name__)
+
+CLOSE_DEADLINE = 2.0  # No wait of the thread outlasts an abort, unless its peer has stopped taking part.
+REMINDER = 60.0  # Storage that keeps failing in one way is mentioned again after this long.
+
+
+class Reporter:
+    """Tells the user and the agent of a folder's last good save, and of the trouble since then."""
+
+    def __init__(self) -> None:
+        self.saves = SaveStatus("")
+        self._runtime: Runtime | None = None
+        self._is_rank_0 = False
+        self._quiet_until: dict[object, float] = {}
+
+    def begin(self, runtime: Runtime, saves: SaveStatus) -> None:
+        """Starts a generation with what its ranks have agreed on."""
+        self._runtime, self._is_rank_0 = runtime, dist.get_rank() == 0
+        self._set_status(saves)
+
+    def saved(self, commit: int, at: float | None = None) -> None:
+        """Notes a checkpoint that has been published, or resumed from."""
+        if self.saves.error and self._is_rank_0 and at is None:
+            say(f"saved commit {commit} in {self.saves.folder}, so saving works again")
+        logger.info("commit %d is safe in %s", commit, self.saves.folder)
+        self._quiet_until.clear()
+        self._set_status(SaveStatus(self.saves.folder, commit, at or time.time()))
+
+    def trouble(self, text: str, kind: object, *, on_all_ranks: bool = False) -> None:
+        """Reports a failure or a delay, unless its kind is recent. If all have met it, rank 0 speaks."""
+        logger.debug("%s", text)
+        now = time.monotonic()
+        if now < self._quiet_until.get(kind, now):
+            return
+        self._quiet_until[kind] = now + REMINDER
+        if self._is_rank_0 or not on_all_ranks:
+            say(text)
+        self._set_status(SaveStatus(self.saves.folder, self.saves.commit, self.saves.at, text))
+
+    def _set_status(self, saves: SaveStatus) -> None:
+        self.saves = saves
+        if self._runtime:
+            self._runtime.update_status(saves=saves)
 
 
 @dataclass(eq=False)
 class Save:
-    """One commit on its way to the folder. The writer's condition guards its fields."""
+    """One commit on its way to the folder. The condition `changed` guards its fields."""
 
+    changed: threading.Condition
     commit: int
-    contents: Contents | None
-    """None if this rank has had to skip it."""
-    is_in_use: bool
-    """Whether the writer needs its buffers now. Between two tries it does not."""
+    contents: SaveContents | None  # It is None if this rank has had to skip the save.
+    is_in_use: bool  # Whether the writer needs its buffers now. Between two tries it does not.
     is_superseded: bool = False
     is_cancelled: bool = False
-    is_required: bool = False
-    """Whether the job cannot go on without it, so that failing for too long is an error."""
+    is_required: bool = False  # Whether the job cannot go on without it, so that failing for long is fatal.
     is_slow: bool = False
     is_done: bool = False
     is_published: bool = False
-    failure: OSError | None = None
-    """Why it has been given up, if it was required."""
+    failure: OSError | None = None  # Why it has been given up, if it was required.
+
+    def update(self, **fields: bool) -> None:
+        """Sets these fields, and wakes the threads that wait for a change."""
+        with self.changed:
+            vars(self).update(fields)
+            self.changed.notify_all()
 
 
+@dataclass(eq=False)
 class Writer:
-    """Writes the saves that it is given, one at a time."""
+    """The thread that writes the saves that it is given, one at a time, while training goes on."""
 
-    def __init__(
-        self,
-        ranks: Ranks,
-        changed: threading.Condition,
-        open_folder: Callable[..., Folder],
-        on_published: Callable[[Checkpoint], None],
-        reporter: Reporter,
-        timeout: float,
-    ) -> None:
-        self.ranks = ranks
-        self.error: Exception | None = None
-        """What has ended the thread: a lost peer, or a folder that has become another run's."""
-        self._changed = changed
-        self._open_folder = open_folder
-        self._on_published = on_published
-        self._reporter = reporter
-        self._timeout = timeout
+    ranks: Ranks
+    changed: threading.Condition
+    open_folder: Callable[..., Folder]
+    on_published: Callable[[Checkpoint], None]
+    reporter: Reporter
+    timeout: float
+
+    def __post_init__(self) -> None:
+        self.error: Exception | None = None  # What has ended the thread: a lost peer, or a lost lease.
         self._saves: queue.SimpleQueue[Save | None] = queue.SimpleQueue()
         self._is_closed = False
         self._thread = threads.start_thread("reconvene-checkpoint", self._work)
@@ -72,21 +114,22 @@ class Writer:
 
     def close(self) -> None:
         """Gives up what is being written, without waiting for the storage."""
-        with self._changed:
+        with self.changed:
             self._is_closed = True
-            self._changed.notify_all()
+            self.changed.notify_all()
         self._saves.put(None)
         self._thread.join(CLOSE_DEADLINE)
 
     def _work(self) -> None:
         while (save := self._saves.get()) and not (self._is_closed or self.error):
             try:
-                self._carry_out(save)
+                self._write_with_retries(save)
             except Exception as error:
+                log.swallowed(error)
                 self.error = error.with_traceback(None)  # Its frames would keep the group alive.
-            self._update(save, is_in_use=False, is_done=True)
+            save.update(is_in_use=False, is_done=True)
 
-    def _carry_out(self, save: Save) -> None:
+    def _write_with_retries(self, save: Save) -> None:
         if not all(self.ranks.gather(save.contents is not None)):
             return
         give_up: float | None = None
@@ -96,11 +139,12 @@ class Writer:
                 self._write(save)
                 return
             except OSError as error:
-                self._update(save, is_in_use=False)
+                log.swallowed(error)
+                save.update(is_in_use=False)
                 if error.errno == errno.ECANCELED:
                     return
                 if save.is_required and give_up is None:
-                    give_up = (began if error.errno == errno.ETIMEDOUT else time.monotonic()) + self._timeout
+                    give_up = (began if error.errno == errno.ETIMEDOUT else time.monotonic()) + self.timeout
                 if not self._tries_again(save, error, pause, give_up):
                     return
 
@@ -109,42 +153,41 @@ class Writer:
             return self._is_closed or save.is_cancelled or (save.is_superseded and save.is_slow)
 
         def on_slow(text: str) -> None:
-            self._update(save, is_slow=True)
-            self._reporter.trouble(f"saving commit {save.commit} in {self._where} is held up: {text}", "slow")
+            save.update(is_slow=True)
+            self.reporter.trouble(f"saving commit {save.commit} in {self._where} is held up: {text}", "slow")
 
         assert save.contents
-        waiting = {"is_cancelled": is_cancelled, "on_trouble": on_slow}
-        folders: list[Folder] = []
-        self.ranks.each(lambda: folders.append(self._open_folder(**waiting)))
-        checkpoint = folders[0].write(save.contents, self.ranks)
-        self._on_published(checkpoint)
-        self._update(save, is_in_use=False, is_published=True)
+        folder = self.ranks.own(lambda: self.open_folder(is_cancelled=is_cancelled, on_trouble=on_slow))
+        checkpoint = folder.write(save.contents, self.ranks)
+        self.on_published(checkpoint)
+        save.update(is_in_use=False, is_published=True)
         if self.ranks.rank == 0:
             try:
-                folders[0].prune(checkpoint)
+                folder.prune(checkpoint)
             except OSError as error:
+                log.swallowed(error)
                 if error.errno != errno.ECANCELED:
                     text = f"cannot remove old checkpoints from {self._where}: {error.strerror}"
-                    self._reporter.trouble(f"{text}; the next save tries again", "prune")
+                    self.reporter.trouble(f"{text}; the next save tries again", "prune")
 
     def _tries_again(self, save: Save, error: OSError, pause: float, give_up: float | None) -> bool:
         """Reports a failure, waits, and agrees with the other ranks on whether to go on."""
-        plan = (
-            f"the state is kept, and tried again for up to {self._timeout:g} s" if give_up else "trying again"
-        )
+        plan = "trying again"
+        if give_up:
+            plan = f"the state is kept, and tried again for up to {self.timeout:g} s"
         if give_up is None or time.monotonic() < give_up:
             text = f"cannot save commit {save.commit} in {self._where}: {error.strerror}; {plan}"
-            self._reporter.trouble(text, (error.errno, bool(give_up)), on_all_ranks=True)
+            self.reporter.trouble(text, (error.errno, bool(give_up)), on_all_ranks=True)
 
         def is_dropped() -> bool:
             return self._is_closed or save.is_cancelled or save.is_superseded
 
-        with self._changed:
+        with self.changed:
             is_late = give_up is not None and time.monotonic() >= give_up
             if give_up is not None:
-                self._changed.wait_for(is_dropped, max(0.0, min(pause, give_up - time.monotonic())))
+                self.changed.wait_for(is_dropped, max(0.0, min(pause, give_up - time.monotonic())))
             else:
-                self._changed.wait_for(lambda: is_dropped() or save.is_required, pause)
+                self.changed.wait_for(lambda: is_dropped() or save.is_required, pause)
             save.is_in_use = not (is_late or is_dropped())
         votes = self.ranks.gather((save.is_in_use, is_late))
         if any(late for _, late in votes):
@@ -153,9 +196,4 @@ class Writer:
 
     @property
     def _where(self) -> str:
-        return self._reporter.saves.folder
-
-    def _update(self, save: Save, **fields: bool) -> None:
-        with self._changed:
-            vars(save).update(fields)
-            self._changed.notify_all()
+        return self.reporter.saves.folder

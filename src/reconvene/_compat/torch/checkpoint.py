@@ -1,4 +1,4 @@
-"""Runs torch.distributed.checkpoint on a `Storage`.
+"""Runs torch.distributed.checkpoint on files of ours, through the internals of its writer and reader.
 
 torch's own fsspec support renames a file, has no deadlines, and syncs every disk of the machine. So its
 writer and reader get a file system of ours, and the files are those that they would write.
@@ -12,8 +12,7 @@ import os
 import secrets
 import types
 import warnings
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -23,68 +22,45 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan
 
+from reconvene._compat import require
 from reconvene._compat.torch import releases
-from reconvene.recovery.checkpoint.manifest import METADATA
-from reconvene.recovery.checkpoint.storage import Storage
-from reconvene.recovery.checkpoint.streams import Digest, Download, Upload
 
-save_with_torch = releases.checkpoint_saver()
+METADATA = ".metadata"
+COMPILED_PREFIX = "_orig_mod."  # `torch.compile` puts this into the keys of what it wraps.
+
+OpenFile = Callable[[str], contextlib.AbstractContextManager[io.IOBase]]
+_save = releases.checkpoint_saver()
+
+require(FileSystemWriter(os.curdir), "fs.create_stream", "single_file_per_rank", feature="checkpoints")
+require(FileSystemReader(os.curdir), "fs.create_stream", "storage_data", feature="checkpoints")
 
 
-class _Files:
-    """The methods of torch's `FileSystemBase` that its writer and reader call, for one directory."""
+class _FileSystem:
+    """The methods of torch's `FileSystemBase` that its writer and reader call, for one claimed directory."""
 
-    def __init__(self, storage: Storage, directory: str, digests: Mapping[str, Digest]) -> None:
-        self._storage = storage
-        self._directory = directory
+    def __init__(self, open_file: OpenFile, write_whole: Callable[[str, bytes], None] | None = None) -> None:
+        self._open_file = open_file
+        self._write_whole = write_whole
         self._metadata = io.BytesIO()
-        self._downloads: dict[str, Download] = {}
-        self.digests = dict(digests)
 
-    @contextlib.contextmanager
-    def create_stream(self, name: str, mode: str) -> Iterator[io.IOBase]:
-        path = f"{self._directory}/{name}"
-        if mode == "rb":
-            if name not in self._downloads:  # Only the last file keeps its cached blocks.
-                self._downloads = {name: Download(self._storage, path, self.digests[name].size)}
-            with _true_cause(download := self._downloads[name]):
-                download.seek(0)
-                yield download
-        elif name.startswith(METADATA):
-            yield self._metadata
-        else:
-            upload = Upload(self._storage, path)
-            try:
-                with _true_cause(upload):
-                    yield upload
-                self.digests[name] = upload.finish()
-            except BaseException:
-                upload.abandon()
-                raise
+    def create_stream(self, name: str, mode: str) -> contextlib.AbstractContextManager[io.IOBase]:
+        if mode != "rb" and name.startswith(METADATA):
+            return contextlib.nullcontext(self._metadata)
+        return self._open_file(name)
 
     def rename(self, _: str, name: str) -> None:
         """Writes the metadata, which torch believes to have written under another name."""
-        data = releases.portable_metadata(self._metadata.getvalue())
-        self._storage.write(f"{self._directory}/{name}", data, exclusive=True)
-        self.digests[name] = Digest(len(data), zlib.crc32(data))
+        assert self._write_whole
+        self._write_whole(name, releases.portable_metadata(self._metadata.getvalue()))
 
     def concat_path(self, _: object, name: str) -> str:
         return name
 
     def mkdir(self, _: object) -> None:
-        """Does nothing, as the directory has been claimed."""
+        pass
 
     def exists(self, _: str) -> bool:
         return False
-
-
-@contextlib.contextmanager
-def _true_cause(stream: Upload | Download) -> Iterator[None]:
-    """Raises the storage's error in the place of what torch has made of it."""
-    try:
-        yield
-    except Exception as error:
-        raise stream.error or error from None
 
 
 class _Writer(FileSystemWriter):
@@ -103,36 +79,34 @@ class _Writer(FileSystemWriter):
 
 
 def save(
-    storage: Storage, directory: str, tensors: dict[str, Tensor], group: dist.ProcessGroup | None
-) -> dict[str, Digest]:
-    """Saves every rank's tensors, and returns the files that this rank wrote. It fails on all or on none."""
-    files: Any = _Files(storage, directory, {})
+    tensors: dict[str, Tensor],
+    group: dist.ProcessGroup | None,
+    create_file: OpenFile,
+    write_whole: Callable[[str, bytes], None],
+) -> None:
+    """Saves every rank's tensors, and gives the metadata to `write_whole`. It fails on all ranks or none."""
     writer = _Writer(os.curdir, sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = files
+    writer.fs = _FileSystem(create_file, write_whole)  # type: ignore[assignment]
     # `catch_warnings` is not safe beside the training thread.
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")
     if group is None:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        save_with_torch(
-            tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=not group
-        )
+        _save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=not group)
     except CheckpointException as failure:
         rank, (error, _) = min(failure.failures.items())
         if isinstance(error, OSError):
             raise error from None
         raise OSError(errno.EIO, f"torch has raised {error!r} on rank {rank}") from None
-    return dict(files.digests)
 
 
-class Reader:
+class TensorReader:
     """Reads the tensors of one checkpoint, without any collective."""
 
-    def __init__(self, storage: Storage, directory: str, digests: Mapping[str, Digest]) -> None:
-        files: Any = _Files(storage, directory, digests)
+    def __init__(self, open_file: OpenFile) -> None:
         self._reader = FileSystemReader(os.curdir)
-        self._reader.fs = files
+        self._reader.fs = _FileSystem(open_file)  # type: ignore[assignment]
         self._metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(self._metadata, True)
 
