@@ -1,3 +1,4 @@
+import os
 import signal
 import threading
 
@@ -52,3 +53,8 @@ def test_an_interruption_lets_a_with_block_end_and_comes_before_the_next_call(bl
     assert not used
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
     assert "owner=0 " in repr(context) or "unlocked" in repr(context) or "torch" in repr(context)
+
+
+def test_the_files_that_are_protected_exist():
+    assert [path for path in interruption._PROTECTED if not os.path.exists(path)] == []
+    assert "<frozen importlib._bootstrap>" in interruption._FRAGILE_FILES

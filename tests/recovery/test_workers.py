@@ -306,8 +306,8 @@ def test_a_worker_that_sleeps_beside_a_failed_operation_or_computes_in_backward_
 @pytest.mark.slow
 def test_where_gloos_sockets_are_not_found_that_is_said_and_a_failure_restarts_all(run):
     job = run(3, "--max-restarts=1", text="""
-        from reconvene.recovery import runtime
-        runtime.watch_backends = lambda _: None  # torchcomms, too, builds its backends out of our sight.
+        from reconvene.recovery import gloo
+        gloo.watch_backends = lambda _: None  # torchcomms, too, builds its backends out of our sight.
         rc.init()
         kit.record(event="start")
 

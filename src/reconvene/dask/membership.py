@@ -1,6 +1,6 @@
-"""This rank's place in the job, kept up in the background.
+"""Follows the job's generations in the background, for a rank of a Dask cluster.
 
-Dask needs no new group when ranks come and go, so each generation is given up and joined at once.
+Dask needs no new group when ranks come and go, so each generation is left and the next entered at once.
 """
 
 import functools
@@ -12,55 +12,49 @@ from collections.abc import Callable
 from reconvene import log
 from reconvene.console import say
 from reconvene.constants import HEARTBEAT
-from reconvene.ipc.worker_protocol import LINK_VARIABLE, JoinMode, RankAssignment, WorkerPhase, WorkerRole
-from reconvene.worker.client import AgentClient
+from reconvene.ipc.worker_protocol import JoinMode, WorkerPhase, WorkerRole, WorkerStatus
+from reconvene.worker.client import AgentClient, Orders, has_agent
 
 
 class Membership:
-    def __init__(self, variable: str) -> None:
+    """This process's rank in the job, and whether it runs Dask's scheduler."""
+
+    def __init__(self) -> None:
         self.changed = threading.Condition()
         self.on_move: Callable[[], None] = lambda: None
-        """Called in the background, when the place has changed."""
-        try:
-            self.link = link = AgentClient(
-                variable, self.changed, role=WorkerRole.HELPER, phase=WorkerPhase.INSIDE
-            )
-        except ConnectionError as error:
-            raise RuntimeError(f"reconvene.dask.connect() {error}") from None
-        os.register_at_fork(after_in_child=link.close_in_child)
-        orders = link.next_orders()
-        self.assignment: RankAssignment = orders.assignment
+        """It is called in the background after each new assignment."""
+        status = WorkerStatus(role=WorkerRole.HELPER, phase=WorkerPhase.INSIDE)
+        self.link = AgentClient("reconvene.dask.connect()", self.changed, status)
+        orders = self.link.next_orders()
+        self.assignment = orders.assignment
         self.leads = orders.mode is JoinMode.FORM_GROUP and self.rank == 0
-        link.update_status(role=WorkerRole.LEADER if self.leads else WorkerRole.HELPER)
-        threading.Thread(target=self._follow, name="reconvene-post", daemon=True).start()
+        self.link.update_status(role=WorkerRole.LEADER if self.leads else WorkerRole.HELPER)
+        threading.Thread(target=self._follow, args=[orders], name="reconvene-membership", daemon=True).start()
 
     @property
     def rank(self) -> int:
+        """This process's rank in the latest generation."""
         return int(self.assignment.variables["RANK"])
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the latest generation."""
         return int(self.assignment.variables["WORLD_SIZE"])
 
-    def _follow(self) -> None:
-        link = self.link
+    def _follow(self, orders: Orders) -> None:
         with log.suppress(SystemExit):  # The main thread hears of that too.
-            while orders := link.current:
+            while True:
                 if orders.mode is not JoinMode.PLACEHOLDER:
-                    link.update_status(generation=orders.assignment.generation)
-                    link.wait_for(self._has_ended)
-                    link.update_status(left=orders.assignment.generation)
-                orders = link.next_orders()
+                    self.link.enter_generation()
+                    self.link.wait_for_end()
+                    self.link.leave_generation()
+                orders = self.link.next_orders()
                 self.assignment = orders.assignment
                 if self.leads and (self.rank or orders.mode is JoinMode.FORM_GROUP):
                     self._step_down()
                 with self.changed:
                     self.changed.notify_all()
                 self.on_move()
-
-    def _has_ended(self) -> bool:
-        orders = self.link.current
-        return orders is not self.link.latest or bool(orders and orders.ended)
 
     def _step_down(self) -> None:
         say("the job has started again with another rank 0, so this one ends")
@@ -71,9 +65,10 @@ class Membership:
 
 @functools.cache
 def post() -> Membership:
-    if not (variable := os.environ.get(LINK_VARIABLE)):
+    """Returns this process's one Membership, and connects to the agent at the first call."""
+    if not has_agent():
         raise RuntimeError(
             "reconvene.dask.connect() needs `reconvene run --nproc-per-node=N`, on Linux; "
             "without a launcher, use reconvene.dask.cluster()"
         )
-    return Membership(variable)
+    return Membership()

@@ -1,107 +1,91 @@
-"""A worker's dealings with its agent from inside another's loop, which can restart but not be healed."""
+"""What the frameworks' callbacks share. A framework's loop can be stopped and restarted, but not healed."""
 
 import contextlib
 import functools
-import os
 import threading
 from typing import NoReturn
 
-import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
-
-from reconvene.ipc import status_file
-from reconvene.ipc.worker_protocol import LINK_VARIABLE, ExitAction, Rollback, WorkerPhase
+from reconvene.ipc.worker_protocol import ExitAction, Rollback, WorkerPhase, WorkerStatus
 from reconvene.recovery import runtime
 from reconvene.recovery.step_agreement import StepAgreement
 from reconvene.worker import heartbeat, signal_guard
-from reconvene.worker.client import AgentClient, Orders
+from reconvene.worker.client import AgentClient, Orders, has_agent
 
 
 class CallbackClient:
-    """Without an agent, it does nothing."""
+    """Reports a training loop's steps to the agent, and stops all ranks at one. It needs no agent."""
 
-    def __init__(self, variable: str) -> None:
+    def __init__(self) -> None:
         self._changed = threading.Condition()
         self._steps = self._loops = 0
         self._is_in_loop = False
         self._cleanup = contextlib.ExitStack()
-        self._meeting: StepAgreement | None = None
-        self.link: AgentClient | None = None
-        if not variable:
+        self._stop: StepAgreement | None = None
+        self._agent: AgentClient | None = None
+        if not has_agent():
             return
         if runtime.is_started():
             raise RuntimeError("this callback cannot go with rc.init(), as the framework makes the group")
-        try:
-            self.link = link = AgentClient(variable, self._changed, heals=False, phase=WorkerPhase.OUTSIDE)
-        except ConnectionError as error:
-            raise RuntimeError(f"reconvene's callback {error}") from None
-        os.register_at_fork(after_in_child=link.close_in_child)
-        link.outlive_checkpoint_signal()
-        link.on_order = self._obey
-        link.update_status(generation=link.next_orders().assignment.generation)
-        if own := status_file.own():
-            own.equip()
+        status = WorkerStatus(heals=False, phase=WorkerPhase.OUTSIDE)
+        self._agent = AgentClient("reconvene's callback", self._changed, status, on_orders=self._on_orders)
+        self._orders = self._agent.next_orders()
+        self._agent.enter_generation()
 
     def begin(self, steps: int) -> None:
         """Starts a loop that has made this many steps already. Every rank calls it."""
-        if not (self.link and self.link.current):
+        if not self._agent:
             return
         with self._changed:
             self._loops, self._steps, self._is_in_loop = self._loops + 1, steps, True
         self._cleanup.close()
         self._cleanup.enter_context(signal_guard.guarded(self._on_signal))
-        generation, (_, loop, reached) = self.link.status.generation, self.link.current.assignment.reached
+        generation = self._agent.status.generation
+        _, loop, reached = self._orders.assignment.reached
         if loop == self._loops and reached > steps:
             origin = "from its latest checkpoint" if steps else "with no checkpoint"
             reason = f"the workers have started again {origin}, and each step counts as a commit"
-            self.link.update_status(rollback=Rollback(generation, reached, steps, reason))
+            self._agent.update_status(rollback=Rollback(generation, reached, steps, reason))
         heartbeat.note_commit(generation, self._loops, steps)
-        self.link.update_status(phase=WorkerPhase.INSIDE, saves_at_stop=True)
-        self._obey(self.link.current)
+        self._agent.update_status(phase=WorkerPhase.INSIDE, saves_at_stop=True)
+        self._on_orders(self._orders)
 
     def step(self) -> bool:
-        """After each optimizer step. If true, it is so on every rank, and all are to save and then `stay`."""
+        """Counts an optimizer step, and tells whether to save and `exit_saved`. All ranks get one answer."""
         heartbeat.beat()
         with self._changed:
             self._steps += 1
-        if self.link:
-            heartbeat.note_commit(self.link.status.generation, self._loops, self._steps)
-            if not self.link.status.progressed:
-                self.link.update_status(progressed=True)
-        return self._meeting is not None and self._meeting.is_at(self._steps, lambda: False)
+        if self._agent:
+            heartbeat.note_commit(self._agent.status.generation, self._loops, self._steps)
+            if not self._agent.status.progressed:
+                self._agent.update_status(progressed=True)
+        return self._stop is not None and self._stop.is_at(self._steps, lambda: False)
 
-    def stay(self) -> NoReturn:
-        """Until the agent has this worker exit, by SystemExit."""
-        assert self.link and self.link.current
-        link, orders = self.link, self.link.current
-        link.update_status(phase=WorkerPhase.STOPPED)
-        link.wait_for(lambda: orders.save)
-        link.update_status(phase=WorkerPhase.SAVED, has_checkpoint=True)
-        raise SystemExit(link.wait_for(lambda: link.exit_status))
+    def exit_saved(self) -> NoReturn:
+        """Reports that this rank has stopped and saved, and raises SystemExit when the agent says so."""
+        assert self._agent
+        self._agent.stop_at_commit()
+        self._agent.report_saved(has_checkpoint=True)
+        self._agent.wait_for_exit()
 
     def end(self) -> None:
+        """Ends the loop, whether it has finished or failed."""
         with self._changed:
-            meeting, self._meeting, self._is_in_loop = self._meeting, None, False
-        if meeting:
-            meeting.call_off()
+            stop, self._stop, self._is_in_loop = self._stop, None, False
+        if stop:
+            stop.cancel()
         self._cleanup.close()
-        if self.link:
-            self.link.update_status(phase=WorkerPhase.OUTSIDE, saves_at_stop=False)
+        if self._agent:
+            self._agent.update_status(phase=WorkerPhase.OUTSIDE, saves_at_stop=False)
 
     def _on_signal(self, signum: int) -> None:
-        if not self.link or self.link.ask_to_exit(signum) is not ExitAction.STAY:
+        if not self._agent or self._agent.ask_to_exit(signum) is not ExitAction.STAY:
             signal_guard.die(signum)
 
-    def _obey(self, orders: Orders) -> None:
+    def _on_orders(self, orders: Orders) -> None:
         with self._changed:
-            if orders.stop and self._is_in_loop and not self._meeting:
-                is_group = dist.is_initialized()
-                store = c10d._get_default_store() if is_group else dist.HashStore()
-                own = dist.PrefixStore(f"reconvene/loop {self._loops}", store)
-                size = dist.get_world_size() if is_group else 1
-                self._meeting = StepAgreement(own, size, lambda: self._steps, self._changed)
+            if orders.stop and self._is_in_loop and not self._stop:
+                self._stop = StepAgreement(f"loop {self._loops}", lambda: self._steps, self._changed)
 
 
-@functools.cache
-def callback_client() -> CallbackClient:
-    return CallbackClient(os.environ.get(LINK_VARIABLE, ""))
+# Returns this process's one client, and connects to the agent at the first call.
+callback_client = functools.cache(CallbackClient)

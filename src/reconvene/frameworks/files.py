@@ -37,8 +37,8 @@ def pass_over(storage: Storage, name: str, problem: str) -> None:
         say(f"passing over {storage}/{name}, as {problem}")
 
 
-def first_cut_file(storage: Storage, directory: str) -> str | None:
-    """Says which file in a directory, or below it, is not whole."""
+def find_damage(storage: Storage, directory: str) -> str | None:
+    """Returns words that name the first file in or below a directory that is not whole, if there is one."""
     for name, size in _walk(storage, directory):
         if not is_whole(storage, name, size):
             return f"{posixpath.relpath(name, directory)} is not whole"
@@ -56,13 +56,13 @@ def is_whole(storage: Storage, name: str, size: int) -> bool:
     """Tells whether a file is complete. One of a kind that we cannot judge counts as such."""
     file = Download(storage, name, size)
     try:
-        verdict = _is_whole(file, posixpath.splitext(name)[1], size)
+        result = _is_whole(file, posixpath.splitext(name)[1], size)
     except (ValueError, KeyError, struct.error, FileNotFoundError) as error:
         log.swallowed(error)
         return False
     if file.error:  # zipfile takes a failure to read for a bad file.
         raise file.error
-    return verdict
+    return result
 
 
 def _is_whole(file: Download, suffix: str, size: int) -> bool:

@@ -5,17 +5,19 @@ whole `WorkerStatus` whenever that changes. The agent sends `Welcome`, and then 
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 LINK_VARIABLE = "RECONVENE_LINK"
 
 
 class WorkerPhase(enum.StrEnum):
+    """Where a worker is, with respect to its elastic function."""
+
     INITIALIZING = enum.auto()
-    """In `rc.init`."""
+    """It is in `rc.init`."""
     OUTSIDE = enum.auto()
     WAITING = enum.auto()
-    """At an elastic function, with no group."""
+    """It waits at the function for a generation, with no group."""
     INSIDE = enum.auto()
     FINISHED = enum.auto()
     STOPPED = enum.auto()
@@ -23,8 +25,10 @@ class WorkerPhase(enum.StrEnum):
 
 
 class WorkerRole(enum.StrEnum):
+    """What a worker's success or failure means for the job."""
+
     PEER = enum.auto()
-    """One of a group of equals."""
+    """It is one of a group of equals."""
     LEADER = enum.auto()
     """It alone holds state, and its success is the job's."""
     HELPER = enum.auto()
@@ -67,14 +71,16 @@ class Rollback:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """All that a worker tells its agent."""
+
     role: WorkerRole = WorkerRole.PEER
     announcement: str = ""
-    """The leader's, for all servants."""
+    """What the leader has to tell all helpers."""
     phase: WorkerPhase = WorkerPhase.INITIALIZING
     generation: int = 0
-    """The last that it has taken its place in."""
+    """The last generation that it has entered."""
     left: int = 0
-    """The last whose groups it has given up."""
+    """The last generation whose groups it has given up."""
     heals: bool = True
     """False in an elastic function whose state a new worker could not be given."""
     can_cut: bool = True
@@ -82,7 +88,7 @@ class WorkerStatus:
     progressed: bool = False
     finishes: int = 0
     has_checkpoint: bool = False
-    """Of the commit at which it has stopped."""
+    """It has saved the commit at which it has stopped."""
     freeing: bool = False
     """It is in a cut collective or a teardown, which should take no time."""
     raised: bool = False
@@ -108,36 +114,38 @@ class WorkerStatus:
     last_saves_begun: int = 0
     last_saves_done: int = 0
     exit_requests: int = 0
-    """How often it has asked for a ExitAction."""
+    """How often it has asked for an ExitAction."""
     exit_signal: int = 0
-    """What made it ask last, or 0 for an exception."""
+    """The signal that made it ask last, or 0 for an exception."""
 
     @property
     def recovers(self) -> bool:
-        """Tells whether it can go on in another generation."""
+        """Whether it can go on in another generation."""
         return self.heals and self.can_cut
 
 
 @dataclass(frozen=True)
 class RankAssignment:
+    """A worker's rank and environment in one generation, and what its agent remembers of the job."""
+
     generation: int
     slot: int
-    variables: dict[str, str]
+    variables: dict[str, str] = field(repr=False)
     neighbours: dict[int, int]
     """The slot of each rank on this node."""
     address: str
-    """This node's, for the job's other nodes."""
-    secret: str
-    """The same for all of the job's workers. Empty on several nodes without a token."""
+    """This node's address, for the job's other nodes."""
+    secret: str = field(repr=False)
+    """It is the same for all of the job's workers, and empty on several nodes without a token."""
     run: str
     agent_pid: int
     agent: str
-    """The agent's process, as `liveness` names it."""
+    """The agent's process, as `linux.process_identity` names it."""
     reached: tuple[int, int, int]
     """How far this node's workers had come: the generation, the number of the State, and the commit."""
     folder: str
     folder_is_finished: bool
-    """These two are what its workers last told."""
+    """This and `folder` are what the node's workers last had in their status."""
 
 
 class JoinMode(enum.StrEnum):
@@ -155,7 +163,7 @@ class JoinMode(enum.StrEnum):
 class Identify:
     """The worker's first message, which proves which worker it is."""
 
-    key: str
+    key: str = field(repr=False)
 
 
 @dataclass(frozen=True)

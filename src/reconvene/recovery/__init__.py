@@ -1,4 +1,4 @@
-"""Inside a worker: state that outlives a generation, and groups that are cut and formed again."""
+"""What a worker needs to recover: state that outlives a generation, and groups that are formed again."""
 
 from reconvene._compat.torch import releases
 

@@ -1,21 +1,11 @@
-"""The names that `import reconvene as rc` offers."""
+"""The names of recovery that `import reconvene as rc` offers."""
 
-from reconvene.recovery.errors import RecoveryError
-from reconvene.recovery.loader import ElasticLoader
-from reconvene.recovery.loop import elastic
-from reconvene.recovery.members import Member
-from reconvene.recovery.process_sets import ProcessSet
-from reconvene.recovery.runtime import generation, init, slot
-from reconvene.recovery.state import State
-
-__all__ = [
-    "ElasticLoader",
-    "Member",
-    "ProcessSet",
-    "RecoveryError",
-    "State",
-    "elastic",
-    "generation",
-    "init",
-    "slot",
-]
+from reconvene.recovery.errors import RecoveryError as RecoveryError
+from reconvene.recovery.loader import ElasticLoader as ElasticLoader
+from reconvene.recovery.loop import elastic as elastic
+from reconvene.recovery.members import Member as Member
+from reconvene.recovery.process_sets import ProcessSet as ProcessSet
+from reconvene.recovery.runtime import generation as generation
+from reconvene.recovery.runtime import init as init
+from reconvene.recovery.runtime import slot as slot
+from reconvene.recovery.state import State as State

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from reconvene import log
+from reconvene._compat.torch import nccl
 from reconvene.recovery import gpus
 
 GLOO = "gloo"
@@ -17,20 +17,15 @@ def choose(store: dist.Store, world_size: int) -> str:
     """Adds NCCL if every rank can have a GPU of its own. All ranks call it, and get the same answer."""
     votes = dist.PrefixStore("reconvene/backend", store)
     count = torch.cuda.device_count() if dist.is_nccl_available() else 0  # This does not start CUDA.
-    if not count or votes.add(_view(), 1) > count:
+    if not count or votes.add(_visible_gpus(), 1) > count:
         votes.compare_set("choice", "", GLOO)
     elif votes.add("ranks with a GPU", 1) == world_size:
         votes.compare_set("choice", "", GLOO_AND_NCCL)
     return votes.get("choice").decode()
 
 
-def _view() -> str:
+def _visible_gpus() -> str:
     """Returns a name that ranks share if they see the same GPUs, and so have to share them out."""
     # A scheduler may hide GPUs by variables, or by control groups. Then each rank calls its own number 0.
-    list_uuids = getattr(torch.cuda, f"_raw_device_uuid_{'amdsmi' if torch.version.hip else 'nvml'}", list)
-    uuids: list[str] | None = None
-    with log.suppress(OSError):
-        uuids = list_uuids()
-    return "/".join(
-        [gpus.host_id(), *(os.environ.get(name, "") for name in _VISIBLE_DEVICES), *(uuids or ())]
-    )
+    visible = [os.environ.get(name, "") for name in _VISIBLE_DEVICES]
+    return "/".join([gpus.host_id(), *visible, *nccl.gpu_uuids()])

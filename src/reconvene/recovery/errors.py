@@ -1,4 +1,4 @@
-"""Telling a peer's loss from the user's own error."""
+"""Recovery's exceptions, and how a peer's loss is told from the user's own error."""
 
 import torch.distributed as dist
 
@@ -22,7 +22,7 @@ class Aborted(RuntimeError):
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """One that the user has wrapped with `raise ... from` still is."""
+    """Tells whether an error comes from a peer's loss, even if the user has wrapped it with `raise from`."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and not any(cause is each for each in seen):

@@ -1,7 +1,7 @@
-"""Frees a rank that is blocked on its peers.
+"""Frees a rank that is blocked on its peers, by cutting the sockets of Gloo and of the store.
 
 Gloo has no working abort. But shutting its connected sockets down, from any thread, fails every pending
-operation at once. So each Gloo group is built under our eyes, and its sockets are noted by inode, as
+operation at once. So each Gloo group is built through this module, which notes its sockets by inode, as
 descriptor numbers get reused. Its listening socket is left alone: Gloo aborts the process if that fails.
 
 Gloo loses an operation, which then never ends, if its connection fails in the middle of a message or on a
@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import datetime
 import fcntl
-import functools
 import os
 import select
 import socket
@@ -23,13 +22,14 @@ import termios
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from reconvene import log
+from reconvene._compat.torch import c10d
+from reconvene._compat.torch.gloo import has_gloos_marks, intercept_backends
 from reconvene.console import say
 from reconvene.forkserver.store import NO_LINGER
 from reconvene.recovery.errors import Interrupted
@@ -38,19 +38,18 @@ T = TypeVar("T")
 
 _libc = ctypes.CDLL(None)
 _TIMEVAL = struct.Struct("ll")
-# The kernel rounds a socket's timeout to its ticks.
-_TICK = 0.011
+# Seconds without new data after which a connection is between messages, and the longest wait for that.
 QUIET = 0.01
 LONGEST_TRANSFER = 2.0
-# Bytes. Gloo never reads a message for an operation that has failed, so we cannot wait for none.
-HOLDS_NO_SENDER_UP = 16 * 1024
-# Of tcpi_last_data_recv, in milliseconds.
+# So few bytes hold no sender up. We cannot wait for none, as Gloo never reads a failed operation's message.
+MAX_UNREAD = 16 * 1024
+# It picks tcpi_last_data_recv, which is in milliseconds.
 _TCP_INFO = struct.Struct("52xI")
 _UNSENT_BYTES = 0x894B
 
 
 class GlooSockets:
-    """The connections of one generation."""
+    """The connections of one generation, which any thread can cut."""
 
     def __init__(self, changed: threading.Condition) -> None:
         self._changed = changed
@@ -60,23 +59,27 @@ class GlooSockets:
         self._has_found_gloo = False
 
     def connect_store(self, host: str, port: int, timeout: datetime.timedelta) -> dist.Store:
+        """Returns a new client of the store. Raises Interrupted after a cut, as all that build here do."""
+
         def build() -> dist.Store:
             return dist.TCPStore(host, port, is_master=False, timeout=timeout)
 
         return self._build(build, lambda descriptor, _: _peer_port(descriptor) == port)
 
     def build_gloo(self, build: Callable[[], T], timeout: datetime.timedelta) -> T:
-        def is_gloos(descriptor: int, inheritable: bool) -> bool:
-            """Another thread may open a socket meanwhile, but not one with both of these marks."""
-            has_marks = inheritable and abs(_receive_timeout(descriptor) - timeout.total_seconds()) < _TICK
+        """Builds a Gloo backend that has this timeout, and notes its sockets."""
+
+        def is_gloos(descriptor: int, is_inheritable: bool) -> bool:
+            # Another thread may open a socket meanwhile, but not one with both of these marks.
+            has_marks = has_gloos_marks(is_inheritable, _receive_timeout(descriptor), timeout)
             self._has_found_gloo |= has_marks
             return has_marks
 
-        def build_with_patient_threads() -> T:
+        def build_without_preempting() -> T:
             _stop_preempting()
             return build()
 
-        return self._build(build_with_patient_threads, is_gloos)
+        return self._build(build_without_preempting, is_gloos)
 
     def build(self, build: Callable[[], T]) -> T:
         """Builds something whose sockets are not ours to cut. A cut only ends the wait for it."""
@@ -90,6 +93,7 @@ class GlooSockets:
         return bool(closed.poll(0))
 
     def cut(self) -> None:
+        """Fails every pending operation and every build, and keeps the sockets open until `release`."""
         with self._changed:
             self._is_cut = True
             sockets, self._sockets = self._sockets, {}
@@ -98,11 +102,12 @@ class GlooSockets:
         busy = {copy: original for copy, original in copies.items() if copy is not None}
         give_up = time.monotonic() + LONGEST_TRANSFER
         while busy:
-            for copy, original in list(busy.items()):
-                if _is_quiet(copy) or not _is_socket(*original) or time.monotonic() > give_up:
+            for copy, (descriptor, inode) in list(busy.items()):
+                if _is_quiet(copy) or _inode(descriptor) != inode or time.monotonic() > give_up:
                     _libc.shutdown(copy, socket.SHUT_RD)
                     del busy[copy]
-            time.sleep(QUIET / 4 if busy else 0)
+            if busy:
+                time.sleep(QUIET / 4)
 
     def can_cut(self) -> bool:
         """Tells whether Gloo's sockets have been found. If not, one rank says so, once.
@@ -111,7 +116,7 @@ class GlooSockets:
         """
         if self._has_found_gloo or dist.get_world_size() == 1:
             return True
-        if c10d._get_default_store().add("reconvene/ranks that cannot cut", 1) == 1:
+        if c10d.default_store().add("reconvene/ranks that cannot cut", 1) == 1:
             say(
                 "a failure will restart all workers: recovery needs Gloo's sockets, and finds none in this "
                 f"group of torch {torch.__version__}; if torchcomms is on, turn it off"
@@ -119,11 +124,11 @@ class GlooSockets:
         return False
 
     def release(self) -> None:
-        """Once every peer has left the generation too."""
+        """Closes the sockets that were cut. Call it once every peer has left the generation too."""
         self._held.close()
 
-    def _build(self, build: Callable[[], T], is_its: Callable[[int, bool], bool]) -> T:
-        """In a thread that can be left behind, since nothing wakes Gloo while it waits to be called."""
+    def _build(self, build: Callable[[], T], is_its_socket: Callable[[int, bool], bool]) -> T:
+        """Builds in a thread that can be left behind, as nothing wakes Gloo while it waits to be called."""
         outcome: list[T | Exception] = []
 
         def work() -> None:
@@ -134,7 +139,7 @@ class GlooSockets:
                 for descriptor, inode in _sockets().items():
                     if inode not in before:
                         with log.suppress(OSError), _duplicate(descriptor, inode) as copy:
-                            if copy is not None and is_its(copy, os.get_inheritable(descriptor)):
+                            if copy is not None and is_its_socket(copy, os.get_inheritable(descriptor)):
                                 found[descriptor] = inode
             except Exception as error:
                 result = error.with_traceback(None)
@@ -159,39 +164,16 @@ class GlooSockets:
 def watch_backends(current: Callable[[], GlooSockets | None]) -> None:
     """Builds backends through the generation's connections from now on, also for the user's groups."""
 
-    def build_gloo(wires: GlooSockets, build: Callable[[], T], keywords: dict[str, Any]) -> T:
-        return build() if keywords.get("timeout") is None else wires.build_gloo(build, keywords["timeout"])
+    def build_through_sockets(build: Callable[[], T], timeout: datetime.timedelta | None) -> T:
+        if not (sockets := current()):
+            return build()
+        return sockets.build(build) if timeout is None else sockets.build_gloo(build, timeout)
 
-    _watch("ProcessGroupGloo", current, build_gloo)
-    # From torch 2.15 these serve "nccl", and wait for all ranks as they are built.
-    for name in ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy"):
-        if hasattr(c10d, name):
-            _watch(name, current, lambda wires, build, _: wires.build(build))
-
-
-def _watch(
-    name: str,
-    current: Callable[[], GlooSockets | None],
-    through: Callable[[GlooSockets, Callable[[], Any], dict[str, Any]], Any],
-) -> None:
-    real = getattr(c10d, name)
-
-    class Watched(type):
-        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
-            build, wires = functools.partial(real, *arguments, **keywords), current()
-            return through(wires, build, keywords) if wires else build()
-
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real)
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(real, name)
-
-    vars(c10d)[name] = Watched(name, (), {})
+    intercept_backends(build_through_sockets)
 
 
 def reset_gloo_on_close() -> None:
-    """For a process that is about to exit. An orderly close would hold each port for another minute."""
+    """Has Gloo's sockets reset as the process exits, since an orderly close holds each port for a minute."""
     for descriptor in _sockets():
         with log.suppress(OSError):
             is_gloos = os.get_inheritable(descriptor) and _receive_timeout(descriptor) > 0
@@ -200,7 +182,7 @@ def reset_gloo_on_close() -> None:
 
 
 def _stop_preempting() -> None:
-    """For this thread and those that it starts.
+    """Keeps this thread, and those that it starts, from pushing others off their cores as they wake.
 
     Gloo's reader spins while a sender holds its lock. If waking lets it push that sender off its core, it
     spins for a whole time slice.
@@ -211,48 +193,47 @@ def _stop_preempting() -> None:
 
 
 def _sockets() -> dict[int, int]:
-    found = {}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with log.suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
-                found[descriptor] = status.st_ino
-    return found
+    """Returns the inode of each of this process's sockets, by descriptor."""
+    descriptors = map(int, os.listdir("/proc/self/fd"))
+    return {descriptor: inode for descriptor in descriptors if (inode := _inode(descriptor)) is not None}
 
 
-def _is_socket(descriptor: int, inode: int) -> bool:
+def _inode(descriptor: int) -> int | None:
+    """Returns a socket's inode, or None if the descriptor is closed or no socket."""
     with log.suppress(OSError):
         status = os.fstat(descriptor)
-        return stat.S_ISSOCK(status.st_mode) and status.st_ino == inode
-    return False
+        return status.st_ino if stat.S_ISSOCK(status.st_mode) else None
+    return None
 
 
 @contextlib.contextmanager
 def _duplicate(descriptor: int, inode: int) -> Iterator[int | None]:
-    """A descriptor of our own cannot turn into another socket between the check and the use."""
+    """Yields a copy of the descriptor if it still is that socket. A copy cannot turn into another socket."""
     with contextlib.ExitStack() as cleanup:
         copy = None
         with log.suppress(OSError):
-            if _is_socket(
-                descriptor, inode
-            ):  # Closing the copy of a file would release the user's locks on it.
+            if _inode(descriptor) == inode:  # Closing the copy of a file would release the user's locks.
                 cleanup.callback(os.close, candidate := os.dup(descriptor))
-                copy = candidate if _is_socket(candidate, inode) else None
+                copy = candidate if _inode(candidate) == inode else None
         yield copy
 
 
-# Not through a Python socket object, which could change whether the user's socket blocks.
+def _option(descriptor: int, level: int, name: int, layout: struct.Struct) -> tuple[int, ...]:
+    """Reads a socket's option without a Python socket object, which could change whether it blocks."""
+    value, size = ctypes.create_string_buffer(layout.size), ctypes.c_uint(layout.size)
+    _libc.getsockopt(descriptor, level, name, value, ctypes.byref(size))
+    return layout.unpack(value.raw)
+
+
 def _receive_timeout(descriptor: int) -> float:
-    value, size = ctypes.create_string_buffer(_TIMEVAL.size), ctypes.c_uint(_TIMEVAL.size)
-    _libc.getsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, value, ctypes.byref(size))
-    seconds, microseconds = _TIMEVAL.unpack(value.raw)
-    return float(seconds + microseconds / 1e6)
+    seconds, microseconds = _option(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL)
+    return seconds + microseconds / 1e6
 
 
 def _is_quiet(descriptor: int) -> bool:
-    info, size = ctypes.create_string_buffer(_TCP_INFO.size), ctypes.c_uint(_TCP_INFO.size)
-    _libc.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    (since_last_data,) = _option(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO)
     unread = int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
-    return unread < HOLDS_NO_SENDER_UP and _TCP_INFO.unpack(info.raw)[0] >= 1000 * QUIET
+    return unread < MAX_UNREAD and since_last_data >= 1000 * QUIET
 
 
 def _peer_port(descriptor: int) -> int | None:

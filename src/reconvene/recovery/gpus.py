@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
+from reconvene._compat.torch import nccl
+
 
 def in_use() -> list[torch.device]:
     """Returns the GPUs on which this process has a context, as a script need not set a current device."""
     if not torch.cuda.is_initialized():
         return []
-    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]
-    return [torch.device("cuda", index) for index in range(torch.cuda.device_count()) if has_context(index)]
+    return [torch.device("cuda", each) for each in range(torch.cuda.device_count()) if nccl.has_context(each)]
 
 
 def current_streams() -> list[torch.cuda.Stream]:

@@ -7,6 +7,7 @@ or save before its next commit. So an exception is raised in the main thread, in
 import _thread
 import contextlib
 import functools
+import importlib
 import os
 import signal
 import sys
@@ -29,11 +30,17 @@ LONGEST_HOLD = 1.0
 # This code checks for itself, and must not be left half-way.
 _PROTECTED = tuple(
     os.path.join(reconvene.__path__[0], name)
-    for name in ("recovery/loop.py", "recovery/runtime.py", "horovod/common/elastic.py")
+    for name in (
+        "recovery/exit_handler.py",
+        "recovery/loop.py",
+        "recovery/runtime.py",
+        "recovery/transports.py",
+        "horovod/common/elastic.py",
+    )
 )
 # An exception in these would leave a lock held, a module half loaded, or a mode such as autocast on.
 _FRAGILE_FUNCTIONS = ("__enter__", "__exit__", "__del__")
-_FRAGILE_FILES = (threading.__file__, "<frozen importlib._bootstrap>")
+_FRAGILE_FILES = (threading.__file__, importlib.__import__.__code__.co_filename)
 
 _outcome: Future[BaseException | None] | None = None
 
@@ -74,13 +81,13 @@ def _handle(_: int, frame: FrameType | None) -> None:
         return
     try:
         error = outcome.result(LONGEST_HOLD)
-    except TimeoutError as other:
-        log.swallowed(other)
+    except TimeoutError as timeout:
+        log.swallowed(timeout)
         return
-    if error and not _is_fragile(frame):
-        raise error
-    if error:
+    if error and _is_fragile(frame):
         sys.setprofile(functools.partial(_raise_at_next_call, error))
+    elif error:
+        raise error
 
 
 def _raise_at_next_call(error: BaseException, frame: FrameType, event: str, callee: object) -> None:

@@ -7,8 +7,6 @@ GPU has finished it and the store then has no mark. A store that is gone counts 
 """
 
 import functools
-import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -16,9 +14,10 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from reconvene import log
+from reconvene._compat.torch import c10d
+from reconvene._compat.torch import nccl as torch_nccl
 from reconvene.diagnosis import classify
 from reconvene.recovery import gpus, interruption
 from reconvene.recovery.errors import Aborted
@@ -36,44 +35,21 @@ ABORT_DEADLINE = 15.0
 WARM_UP_SIZES = (1, 256 * 1024, 8 * 1024 * 1024)
 _MARK = "reconvene/aborted"
 
-# torch's watchdog still finds errors and timeouts, but leaves the rest to us.
-_WHEN_RECOVERING = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-_DEFAULTS_WHEN_RECOVERING = {
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    # Otherwise it keeps asking a store that is gone, and sleeps for a minute after each error.
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
-}
-# The watchdog ends the process without first aborting, which would release wrong results.
-_OTHERWISE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
-
 _receives_and_replays = 0
 
-
-def reports_errors() -> bool:
-    """Tells whether this torch lets us ask a communicator for its error, as releases from 2.7 do."""
-    return not dist.is_nccl_available() or hasattr(dist.ProcessGroupNCCL, "get_error")
-
-
-def configure(*, may_recover: bool) -> None:
-    """Sets the variables that torch reads whenever it builds an NCCL backend."""
-    if may_recover and reports_errors():
-        os.environ.update(_WHEN_RECOVERING)
-        for name, value in _DEFAULTS_WHEN_RECOVERING.items():
-            os.environ.setdefault(name, value)
-    else:
-        os.environ.update(_OTHERWISE)
+logger = log.get_logger(__name__)
 
 
 @functools.cache
-def count_receives_and_replays() -> None:
+def _count_receives_and_replays() -> None:
     """Starts to count the other calls whose results an abort can spoil, as torch counts only collectives."""
 
     def counting(real: Callable[..., Any], is_on_gpu: Callable[..., bool]) -> Callable[..., Any]:
         @functools.wraps(real)
         def count(*arguments: Any, **keywords: Any) -> Any:
             global _receives_and_replays
-            _receives_and_replays += is_on_gpu(*arguments)
+            if is_on_gpu(*arguments):
+                _receives_and_replays += 1
             return real(*arguments, **keywords)
 
         return count
@@ -86,7 +62,7 @@ def count_receives_and_replays() -> None:
 def backend_of(group: dist.ProcessGroup) -> Any:
     """Returns the group's backend for GPUs, of whatever class, or None if that is Gloo or missing."""
     try:
-        backend = group._get_backend(torch.device("cuda"))
+        backend = c10d.backend_of(group, torch.device("cuda"))
     except RuntimeError as error:
         log.swallowed(error)
         return None
@@ -97,9 +73,7 @@ def backend_of(group: dist.ProcessGroup) -> Any:
 def new_backend(group: dist.ProcessGroup, store: dist.Store, device: torch.device) -> Any:
     """Builds an NCCL backend on one GPU, for a group that torch does not know of."""
     kind: Any = dist.ProcessGroupNCCL
-    options = kind.Options()
-    options._timeout = dist.default_pg_timeout
-    arguments = (dist.PrefixStore("nccl", store), group.rank(), group.size(), options)
+    arguments = (dist.PrefixStore("nccl", store), group.rank(), group.size(), torch_nccl.default_options())
     if kind.__name__ != "ProcessGroupNCCL2":
         return kind(*arguments)
     # From torch 2.16 it connects as it is built, and would otherwise guess the device.
@@ -111,7 +85,9 @@ class Communicators:
     """This rank's NCCL communicators in one generation."""
 
     def __init__(self, store: dist.Store, connection: GlooSockets | None = None) -> None:
-        """`connection` is the store's. Without an agent there is none, and the store may end before us."""
+        """Takes the store and its `connection`. Without an agent there is none: the store may end first."""
+        torch_nccl.require_gpu_names()
+        _count_receives_and_replays()
         self._store = store
         self._connection = connection
         self._unlisted: list[Any] = []
@@ -119,7 +95,7 @@ class Communicators:
         self._confirmed: float = _receives_and_replays
         """How many collectives had been queued when `confirm` last succeeded."""
         self._streams: list[torch.cuda.Stream] = []
-        """The script's, when it last called that."""
+        """The script's streams, when it last called that."""
         self._is_ending = threading.Event()
         self._has_ended = threading.Event()
         self._abort_began = 0.0
@@ -127,29 +103,34 @@ class Communicators:
 
     @property
     def backends(self) -> list[Any]:
-        return [*filter(None, map(backend_of, list(c10d._world.pg_names))), *self._unlisted]
+        """The NCCL backends of torch's groups, and those that were added."""
+        return [*filter(None, map(backend_of, c10d.all_groups())), *self._unlisted]
 
     @property
     def are_in_use(self) -> bool:
+        """Whether CUDA has started, and there is a backend."""
         return torch.cuda.is_initialized() and bool(self.backends)
 
     @property
     def have_unconfirmed_work(self) -> bool:
-        """Tells whether a collective has been queued that is not known to have ended well."""
+        """Whether a collective has been queued that is not known to have ended well."""
         if self._is_ending.is_set():
             self._has_ended.wait(ABORT_DEADLINE)  # The abort confirms what it finds finished.
         return self.are_in_use and self._launched() != self._confirmed
 
     @property
     def are_aborted(self) -> bool:
+        """Whether they are in use, and an abort has begun."""
         return self._is_ending.is_set() and self.are_in_use
 
     @property
     def is_aborting(self) -> bool:
+        """Whether an abort has begun, and has not ended."""
         return self._is_ending.is_set() and not self._has_ended.is_set()
 
     @property
     def is_abort_overdue(self) -> bool:
+        """Whether the abort has outlasted its deadline."""
         return time.monotonic() > self._abort_began + ABORT_DEADLINE
 
     def add(self, backend: Any) -> None:
@@ -161,7 +142,7 @@ class Communicators:
         if backend in self._unlisted:
             self._unlisted.remove(backend)
             self._is_connected.discard(id(backend))
-            (getattr(backend, "shutdown", None) or backend._shutdown)()
+            torch_nccl.shut_down(backend)
 
     def close(self) -> None:
         """Shuts down all backends that were added, and stops watching."""
@@ -171,7 +152,7 @@ class Communicators:
         self._join_helpers()
         self._has_ended.set()
 
-    def connect(self, group: dist.ProcessGroup, device: torch.device, wires: GlooSockets) -> None:
+    def connect(self, group: dist.ProcessGroup, device: torch.device, sockets: GlooSockets) -> None:
         """Forms the group's communicator in a thread that can be left behind, as nothing wakes NCCL there."""
         backend = backend_of(group)
         if id(backend) in self._is_connected:
@@ -188,7 +169,7 @@ class Communicators:
                     self._has_ended.wait(ABORT_DEADLINE)
                     _abort(backend)
 
-        wires.build(form)
+        sockets.build(form)
         self._is_connected.add(id(backend))
 
     def confirm(self) -> None:
@@ -220,9 +201,10 @@ class Communicators:
 
         self._start_helper("errors", poll)
 
-    def abort(self, interrupt_with: BaseException | None) -> None:
+    def abort(self, interrupt_with: BaseException) -> None:
         """Starts to abort all of them. If that spoils a result, the script is interrupted with this error."""
         if not self._is_ending.is_set():
+            logger.info("aborting NCCL's communicators")
             self._abort_began = time.monotonic()
             self._is_ending.set()
             threads.start_thread("reconvene-nccl-abort", lambda: self._abort_all(interrupt_with))
@@ -231,9 +213,9 @@ class Communicators:
         """Returns whether the abort is over. Without a limit here, the agent keeps the deadline."""
         return self._has_ended.wait(seconds)
 
-    def _abort_all(self, error: BaseException | None) -> None:
+    def _abort_all(self, error: BaseException) -> None:
         try:
-            if not (error and self.are_in_use):
+            if not self.are_in_use:
                 self._mark_and_abort()
                 return
             with interruption.holding_main_thread() as interrupt:
@@ -256,17 +238,17 @@ class Communicators:
             self._mark()
         # All at once, as an abort waits for the whole GPU, and so for the kernels of other communicators.
         aborts = [
-            threads.start_thread("reconvene-nccl-abort", lambda backend=backend: _abort(backend))  # type: ignore[misc]
+            threads.start_thread("reconvene-nccl-abort", functools.partial(_abort, backend))
             for backend in self.backends
         ]
         for thread in aborts:
             thread.join()
 
     def _is_gpu_stuck(self, launched: float) -> bool:
-        """Waits in a thread that can be left behind, as any call of CUDA may block until the abort."""
+        """Tells whether the GPUs fail to finish within the grace. If they do finish, that is confirmed."""
         has_finished = threading.Event()
 
-        def wait() -> None:
+        def wait() -> None:  # In a thread that can be left behind, as any call of CUDA may block.
             with log.suppress(RuntimeError):  # CUDA has failed, or the script is capturing a graph.
                 for stream in self._streams or gpus.current_streams():
                     stream.synchronize()
@@ -292,19 +274,15 @@ class Communicators:
     def _launched(self) -> float:
         """Counts the script's operations. Those on added backends are checked one by one, and left out."""
         listed = (each for each in self.backends if each not in self._unlisted)
-        try:
-            return float(
-                _receives_and_replays + sum(each._get_sequence_number_for_group() for each in listed)
-            )
-        except RuntimeError as error:  # A backend that does not count may always have more.
-            log.swallowed(error)
-            return math.nan
+        # With a backend that does not count this is NaN, so there may always be more.
+        return _receives_and_replays + sum(map(torch_nccl.count_collectives, listed))
 
     def _error(self) -> str:
         errors = set()
         for backend in self.backends:
-            with log.suppress(AttributeError, RuntimeError):  # Not every backend can tell.
-                errors |= {backend.get_error().name} - {"SUCCESS"}
+            if hasattr(backend, "get_error"):
+                with log.suppress(RuntimeError):  # Not every backend can tell.
+                    errors |= {backend.get_error().name} - {"SUCCESS"}
         if not errors:
             return ""
         return classify.NCCL_TIMED_OUT if "TIMEOUT" in errors else classify.NCCL_FAILED

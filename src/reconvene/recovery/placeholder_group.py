@@ -4,20 +4,14 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from reconvene._compat.torch import releases
+from reconvene._compat.torch import c10d, releases
 from reconvene.recovery.errors import RecoveryError
 
 BACKEND = "reconvene_alone"
-_OPERATIONS = """
-    _allgather_base _reduce_scatter_base all_gather_single all_gather_single_coalesced all_to_all_single
-    allgather allgather_coalesced allgather_into_tensor_coalesced allreduce allreduce_coalesced alltoall
-    alltoall_base barrier broadcast gather monitored_barrier new_group recv recv_anysource reduce
-    reduce_scatter reduce_scatter_single reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced
-    scatter send
-""".split()  # noqa: SIM905
 
 
 def refuse(operation: str, decorator: str = "@rc.elastic") -> NoReturn:
+    """Raises the RecoveryError for an operation that needs peers."""
     raise RecoveryError(
         f"{operation} was called before the {decorator} function, in a worker that was started to join a "
         "running job. Its peers are past this point. Move collectives, new groups and "
@@ -29,11 +23,12 @@ def _refusing(name: str) -> Any:
     return lambda *_, **__: refuse(f"the collective `{name}`")
 
 
-def init_alone(rank: int, world_size: int) -> None:
-    methods = {name: _refusing(name) for name in _OPERATIONS} | {"getBackendName": lambda _: BACKEND}
-    group = type("AloneGroup", (dist.ProcessGroup,), methods)
+def init(rank: int, world_size: int) -> None:
+    """Makes a default group that refuses every collective."""
+    methods = {name: _refusing(name) for name in c10d.group_operations()}
+    group = type("PlaceholderGroup", (dist.ProcessGroup,), {**methods, "getBackendName": lambda _: BACKEND})
     dist.Backend.register_backend(
         BACKEND, lambda _, rank, size, __: group(rank, size), devices=["cpu", "cuda"]
     )
     releases.delegate_new_group()
-    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
+    c10d.init_default_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)

@@ -11,23 +11,20 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from reconvene import log
 from reconvene._compat import cpython
+from reconvene._compat.torch import c10d, frames
 from reconvene.diagnosis.frames import COLLECTIVES
 
-# These also compute, so a thread is blocked there only if it uses no CPU.
-_BACKWARD, _OPERATORS = "torch/autograd/graph.py", "torch/_ops.py"
 
-
-def show_waits(after_wait: Callable[[], None]) -> None:
-    """Gives `wait` a frame, and a check of its result.
+def wrap_waits(after_wait: Callable[[], None]) -> None:
+    """Gives torch's `wait` a frame in this file, and calls `after_wait` whenever it returns.
 
     Nothing but that frame tells that a script is blocked on an asynchronous operation.
     """
-    real_wait, real_future_wait = dist.Work.wait, torch._C.Future.wait
+    frames.probe()
+    work_class, future_class = c10d.waitable_classes()
+    real_wait, real_future_wait = work_class.wait, future_class.wait
 
     @functools.wraps(real_wait)
     def wait(*arguments: Any, **keywords: Any) -> Any:
@@ -41,36 +38,33 @@ def show_waits(after_wait: Callable[[], None]) -> None:
         after_wait()
         return result
 
-    dist.Work.wait = wait  # type: ignore[method-assign]
-    torch._C.Future.wait = wait_for_future  # type: ignore[method-assign, assignment]
+    work_class.wait, future_class.wait = wait, wait_for_future
 
 
-class Stalls:
+class StallFinder:
     """Finds a thread that stands still where torch waits for peers. After a cut, it would wait for ever."""
 
     def __init__(self) -> None:
         self._earlier: set[tuple[int, ...]] = set()
 
-    def look(self, trainer: int) -> tuple[int, ...] | None:
-        """Returns the place of a thread that has neither moved nor computed since the last look.
-
-        `trainer` is the thread that runs the elastic function.
-        """
+    def find(self, script_thread: int) -> tuple[int, ...] | None:
+        """Returns the position of a thread that has neither moved nor computed since the last call."""
+        # `backward` and the operators also compute, so a thread is blocked there only if it uses no CPU.
         ticks, on_devices = _cpu_ticks()
         native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
-        places: set[tuple[int, ...]] = {
+        positions: set[tuple[int, ...]] = {
             (ident, id(frame), frame.f_lasti, ticks.get(native_ids.get(ident) or 0, 0) + on_devices)
             for ident, frame in cpython.current_frames().items()
-            if ident != threading.get_ident() and _may_wait_for_peers(frame.f_code, ident == trainer)
+            if ident != threading.get_ident() and _may_wait_for_peers(frame.f_code, ident == script_thread)
         }
-        earlier, self._earlier = self._earlier, places
-        return min(places & earlier, default=None)
+        earlier, self._earlier = self._earlier, positions
+        return min(positions & earlier, default=None)
 
 
-def _may_wait_for_peers(code: CodeType, is_trainer: bool) -> bool:
-    if code.co_name == "wait_for_future" or code.co_filename.endswith(_OPERATORS):
-        return is_trainer  # The script's other threads may wait there for anything.
-    return code.co_filename.endswith((*COLLECTIVES, _BACKWARD))
+def _may_wait_for_peers(code: CodeType, is_script_thread: bool) -> bool:
+    if code.co_name == "wait_for_future" or code.co_filename.endswith(frames.OPERATORS):
+        return is_script_thread  # The script's other threads may wait there for anything.
+    return code.co_filename.endswith((*COLLECTIVES, frames.BACKWARD))
 
 
 def _cpu_ticks() -> tuple[dict[int, int], int]:
@@ -80,5 +74,6 @@ def _cpu_ticks() -> tuple[dict[int, int], int]:
         with log.suppress(OSError):
             name, _, fields = (task / "stat").read_bytes().rpartition(b")")
             ticks[int(task.name)] = used = sum(map(int, fields.split()[11:13]))
-            on_devices += used * (b"(pt_autograd" in name)
+            if b"(" + frames.AUTOGRAD_THREAD in name:
+                on_devices += used
     return ticks, on_devices

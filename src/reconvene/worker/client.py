@@ -1,4 +1,8 @@
-"""A worker's connection to its agent, and the thread that listens on it."""
+"""A worker's side of its protocol with the agent, for `rc.init`, the frameworks' callbacks and Dask's ranks.
+
+A worker takes `next_orders`, enters that generation, and leaves it once it has ended. In between it may
+`finish`, or `stop_at_commit` and then `report_saved`.
+"""
 
 import contextlib
 import dataclasses
@@ -9,93 +13,160 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from reconvene import log
 from reconvene._compat import cpython
 from reconvene.diagnosis.frames import COLLECTIVES
-from reconvene.ipc import framing
-from reconvene.ipc import worker_protocol as to_worker
-from reconvene.ipc.worker_protocol import ExitAction, JoinMode, RankAssignment, WorkerStatus
+from reconvene.ipc import framing, status_file
+from reconvene.ipc import worker_protocol as protocol
+from reconvene.ipc.worker_protocol import ExitAction, WorkerPhase, WorkerRole, WorkerStatus
 from reconvene.worker import threads
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
-LOOK_EVERY = 0.5
-VERDICT_DEADLINE = 10.0
+STALL_CHECK_EVERY = 0.5
+EXIT_ANSWER_DEADLINE = 10.0
 
 # Saves the last commit, given whether the job ends, and holds further commits back until its block is left.
 Saver = Callable[[bool], contextlib.AbstractContextManager[object]]
+
+logger = log.get_logger(__name__)
+
+
+def has_agent() -> bool:
+    """Tells whether an agent has started this process, and expects it to connect."""
+    return bool(os.environ.get(protocol.LINK_VARIABLE))
+
+
+def takes_fields_of(
+    _: Callable[P, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Makes mypy check a method's keywords against the fields of a dataclass."""
+    return lambda method: method
 
 
 @dataclasses.dataclass
 class Orders:
     """What the agent has said about one generation."""
 
-    mode: JoinMode
-    assignment: RankAssignment
+    mode: protocol.JoinMode
+    assignment: protocol.RankAssignment
     ended: bool = False
     stop: bool = False
     save: bool = False
-    releases: int = 0
+    returns_allowed: int = 0
 
 
 class AgentClient:
-    def __init__(self, variable: str, changed: threading.Condition, **status: Any) -> None:
-        address, _, key = variable.partition("/")
-        self._changed = changed
-        self._socket = framing.LifelongSocket(socket.AF_UNIX)
-        self._socket.settimeout(None)
-        self._sending = threading.RLock()
+    """A worker's connection to its agent, and the thread that listens on it."""
+
+    def __init__(
+        self,
+        caller: str,
+        changed: threading.Condition,
+        status: WorkerStatus,
+        *,
+        error: type[Exception] = RuntimeError,
+        on_orders: Callable[[Orders], None] = lambda _: None,
+        find_stall: Callable[[int], object] = lambda _: None,
+    ) -> None:
+        """Connects to the agent, or raises `error` with a text that names the `caller`.
+
+        Each message is announced through `changed`, and then `on_orders` is called in the listening thread.
+        After a generation's end, `find_stall` is given the script's thread until the worker has left. It
+        returns something that stays the same for as long as one operation is stuck.
+        """
+        self.status = status
         self.exit_status: int | None = None
         self.announcement = ""
-        self._trainer = threading.get_ident()
-        self.status = WorkerStatus(**status)
         self.first: Orders | None = None
-        """Those with whose variables this worker was started."""
-        self.latest: Orders | None = None
+        """The orders with whose environment this worker was started."""
         self.current: Orders | None = None
-        """Of the generation that this worker is in."""
-        self.on_order: Callable[[Orders], None] = lambda _: None
-        self.unfinished_operation: Callable[[int], object] = lambda _: None
-        """Given the script's thread, it tells one collective from another, wherever that is waited for."""
+        """The orders of the generation that this worker is in."""
+        self._latest: Orders | None = None
+        self._changed = changed
+        self._on_orders = on_orders
+        self._find_stall = find_stall
+        self._script_thread = threading.get_ident()
         self._saver: Saver = contextlib.nullcontext
-        self._go_ons = 0
-        self._verdicts: list[ExitAction] = []
+        self._resumes = 0
+        self._exit_answers: list[ExitAction] = []
         self._asking = threading.Lock()
+        self._sending = threading.RLock()
+        self._socket = framing.LifelongSocket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        trains = status.role is WorkerRole.PEER
+        if trains and (own := status_file.own()):
+            own.equip()
+        address, _, key = os.environ[protocol.LINK_VARIABLE].partition("/")
         try:
             self._socket.connect(f"\0{address}")
-            framing.send(self._socket, to_worker.Identify(key))
+            framing.send(self._socket, protocol.Identify(key))
             # The agent holds this ready, so the wait is only for its event loop.
-            self.checkpoint_signal = framing.receive(self._socket, to_worker.Welcome)[0].checkpoint_signal
+            signum = framing.receive(self._socket, protocol.Welcome)[0].checkpoint_signal
         except (OSError, EOFError):
             self._socket.close()
-            raise ConnectionError(
-                "cannot reach this worker's agent; call it in one process of each worker, "
+            raise error(
+                f"{caller} cannot reach this worker's agent; call it in one process of each worker, "
                 "in the agent's network namespace"
             ) from None
+        os.register_at_fork(after_in_child=self._socket.close)
+        if trains and signum and threading.current_thread() is threading.main_thread():
+            # A scheduler may send the checkpoint signal to every process, but it is the agent's to act on.
+            signal.signal(signum, signal.getsignal(signum) or (lambda *_: None))
         self.update_status()
-        threads.start_thread("reconvene-link", self._listen)
+        threads.start_thread("reconvene-client", self._listen)
 
+    @takes_fields_of(WorkerStatus)
     def update_status(self, **changes: Any) -> None:
+        """Changes these fields of the status, and sends it to the agent."""
         with self._sending, log.suppress(OSError):
             self.status = dataclasses.replace(self.status, **changes)
+            logger.debug("sending phase %s, and changes to %s", self.status.phase, [*changes])
             framing.send(self._socket, self.status)
 
-    def wait_for(self, condition: Callable[[], T | None]) -> T:
-        """With no deadline: the agent keeps those, says what the wait is for, and ends us if need be."""
-        with self._changed:
-            while not (result := condition()):
-                if self.exit_status is not None:
-                    raise SystemExit(self.exit_status)
-                self._changed.wait()
-        return result
-
     def next_orders(self) -> Orders:
-        """Of a generation that we have not been in. It may have ended already."""
-        self.current = self.wait_for(lambda: self.latest if self.latest is not self.current else None)
-        self._trainer = threading.get_ident()
+        """Waits for the orders of a generation that is new to this worker. It may have ended already."""
+        self.current = self._wait_for(lambda: self._latest if self._latest is not self.current else None)
+        self._script_thread = threading.get_ident()
+        logger.info("assigned to generation %d (%s)", self.current.assignment.generation, self.current.mode)
         return self.current
+
+    @takes_fields_of(WorkerStatus)
+    def enter_generation(self, **changes: Any) -> None:
+        """Reports that this worker has taken its rank in the generation of its current orders."""
+        self.update_status(generation=self._orders.assignment.generation, finishes=0, broken="", **changes)
+
+    @takes_fields_of(WorkerStatus)
+    def leave_generation(self, **changes: Any) -> None:
+        """Reports that this worker has given up the groups of its generation."""
+        self.update_status(left=self.status.generation, freeing=False, **changes)
+
+    def finish(self) -> bool:
+        """Reports the elastic function's end. Returns true once all have finished, unless told to stop."""
+        orders, finishes = self._orders, self.status.finishes + 1
+        self.update_status(phase=WorkerPhase.FINISHED, finishes=finishes)
+        self._wait_for(lambda: orders.returns_allowed >= finishes or orders.stop or orders.ended)
+        return orders.returns_allowed >= finishes
+
+    def stop_at_commit(self) -> None:
+        """Reports that this worker has stopped, and waits for the order to save or the generation's end."""
+        self.update_status(phase=WorkerPhase.STOPPED)
+        self._wait_for(lambda: self._orders.save or self._orders.ended)
+
+    def report_saved(self, *, has_checkpoint: bool) -> None:
+        """Reports that this worker has saved whatever it saves at a stop."""
+        self.update_status(phase=WorkerPhase.SAVED, has_checkpoint=has_checkpoint)
+
+    def wait_for_end(self) -> None:
+        """Waits until the current generation has ended, or a later one has been assigned."""
+        self._wait_for(lambda: self._orders.ended or self._orders is not self._latest)
+
+    def wait_for_exit(self) -> NoReturn:
+        """Waits for the order to exit, and raises SystemExit."""
+        raise SystemExit(self._wait_for(lambda: self.exit_status))
 
     @contextlib.contextmanager
     def saving_with(self, saver: Saver, timeout: float) -> Iterator[None]:
@@ -113,81 +184,91 @@ class AgentClient:
         with self._asking, self._changed:
             asked = self.status.exit_requests + 1
             self.update_status(exit_requests=asked, exit_signal=signum)
-            is_answered = self._changed.wait_for(lambda: len(self._verdicts) >= asked, VERDICT_DEADLINE)
-            return self._verdicts[-1] if is_answered else ExitAction.SAVE
+            if self._changed.wait_for(lambda: len(self._exit_answers) >= asked, EXIT_ANSWER_DEADLINE):
+                return self._exit_answers[-1]
+            return ExitAction.SAVE
 
-    def outlive_checkpoint_signal(self) -> None:
-        """A scheduler may send it to every process. It is the agent's to act on."""
-        if self.checkpoint_signal and threading.current_thread() is threading.main_thread():
-            signal.signal(
-                self.checkpoint_signal, signal.getsignal(self.checkpoint_signal) or (lambda *_: None)
-            )
+    @property
+    def _orders(self) -> Orders:
+        assert self.current
+        return self.current
 
-    def close_in_child(self) -> None:
-        self._socket.close()
+    def _wait_for(self, condition: Callable[[], T | None]) -> T:
+        """Returns the condition's result once that is true. Raises SystemExit if the agent orders an exit.
+
+        There is no deadline: the agent keeps those, says what the wait is for, and ends us if need be.
+        """
+        with self._changed:
+            while not (result := condition()):
+                if self.exit_status is not None:
+                    raise SystemExit(self.exit_status)
+                self._changed.wait()
+        return result
 
     def _listen(self) -> None:
+        """Takes the agent's messages, and reports a script that is stuck in a generation that has ended."""
         readable = select.poll()
         readable.register(self._socket, select.POLLIN)
-        blocked_at: object = None
+        stall: object = None
         with log.suppress(EOFError, OSError):
             while True:
                 current = self.current
                 lingering = current and current.ended and self.status.left < current.assignment.generation
-                if readable.poll(1000 * LOOK_EVERY if lingering else None):
-                    self._on_message(framing.receive(self._socket, to_worker.ToWorker)[0])
+                if readable.poll(1000 * STALL_CHECK_EVERY if lingering else None):
+                    self._on_message(framing.receive(self._socket, protocol.ToWorker)[0])
                 elif self.status.left < self.status.generation:
-                    earlier = blocked_at
-                    blocked_at = self.unfinished_operation(self._trainer) or self._collective_in_progress()
+                    earlier = stall
+                    stall = self._find_stall(self._script_thread) or self._collective_in_progress()
                     with self._sending:  # The script may have left meanwhile.
-                        if (blocked_at or earlier) and self.status.left < self.status.generation:
-                            self.update_status(freeing=blocked_at == earlier)
+                        if (stall or earlier) and self.status.left < self.status.generation:
+                            self.update_status(freeing=stall == earlier)
 
-    def _on_message(self, message: to_worker.ToWorker) -> None:
-        """Notes what the agent has sent, and wakes whoever waits. It runs in the connection's thread."""
-        orders = self.latest
+    def _on_message(self, message: protocol.ToWorker) -> None:
+        """Notes what the agent has sent, and wakes whoever waits. It runs in the listening thread."""
+        logger.debug("received %s", type(message).__name__)  # Its fields may hold the job's secret.
+        orders = self._latest
         with self._changed:
             match message:
-                case to_worker.Exit(status):
+                case protocol.Exit(status):
                     self.exit_status = status
-                case to_worker.Announcement(text):
+                case protocol.Announcement(text):
                     self.announcement = text
-                case to_worker.SaveLastCommit(ends_job):
+                case protocol.SaveLastCommit(ends_job):
                     number = self.status.last_saves_begun + 1
                     self.update_status(last_saves_begun=number)
-                    threads.start_thread(
-                        "reconvene-last-save", functools.partial(self._save_last, number, ends_job)
-                    )
-                case to_worker.ResumeCommits():
-                    self._go_ons += 1
-                case to_worker.ExitAnswer(action):
-                    self._verdicts.append(action)
-                case to_worker.Assign(mode, assignment):
-                    self.latest = Orders(mode, assignment)
-                    self.first = self.first or self.latest
-                case to_worker.Interrupt() if orders:
+                    save = functools.partial(self._save_last_commit, number, ends_job)
+                    threads.start_thread("reconvene-last-save", save)
+                case protocol.ResumeCommits():
+                    self._resumes += 1
+                case protocol.ExitAnswer(action):
+                    self._exit_answers.append(action)
+                case protocol.Assign(mode, assignment):
+                    self._latest = Orders(mode, assignment)
+                    self.first = self.first or self._latest
+                case protocol.Interrupt() if orders:
                     orders.ended = True
-                case to_worker.StopAtCommit() if orders:
+                case protocol.StopAtCommit() if orders:
                     orders.stop = True
-                case to_worker.SaveAtStop() if orders:
+                case protocol.SaveAtStop() if orders:
                     orders.stop = orders.save = True
-                case to_worker.AllowReturn() if orders:
-                    orders.releases += 1
+                case protocol.AllowReturn() if orders:
+                    orders.returns_allowed += 1
             self._changed.notify_all()
-        if orders and orders is self.latest:
-            self.on_order(orders)
+        if orders and orders is self._latest:
+            self._on_orders(orders)
 
-    def _save_last(self, number: int, ends_job: bool) -> None:
+    def _save_last_commit(self, number: int, ends_job: bool) -> None:
         with contextlib.ExitStack() as holding:
             try:
                 holding.enter_context(self._saver(ends_job))
             finally:
                 self.update_status(last_saves_done=max(number, self.status.last_saves_done))
             with self._changed:
-                self._changed.wait_for(lambda: self._go_ons >= number)  # The agent keeps the deadline.
+                self._changed.wait_for(lambda: self._resumes >= number)  # The agent keeps the deadline.
 
     def _collective_in_progress(self) -> tuple[int, int] | None:
-        """Returns the script's place if it is inside a collective, even one that spins, as NCCL does."""
-        frame = cpython.current_frames().get(self._trainer)
-        inside = frame and frame.f_code.co_filename.replace(os.sep, "/").endswith(COLLECTIVES)
-        return (id(frame), frame.f_lasti) if frame and inside else None
+        """Returns where the script stands if it is inside a collective, even one that spins, as NCCL does."""
+        frame = cpython.current_frames().get(self._script_thread)
+        if frame and frame.f_code.co_filename.endswith(COLLECTIVES):
+            return id(frame), frame.f_lasti
+        return None

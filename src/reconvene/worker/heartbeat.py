@@ -17,19 +17,23 @@ from reconvene.worker import threads
 MEAN_PAUSE = 0.05
 MAX_PLACES = 8
 
-_trainer = 0
+_script_thread = 0
 
 
 def heartbeat() -> None:
-    """Tell the launcher that the job has made progress. Without a launcher it does nothing."""
+    """Tells the launcher that this worker has made progress, for `--hang-timeout` and to find stragglers.
+
+    It needs no `rc.init`, and without a launcher it does nothing.
+    """
     beat()
 
 
 def beat(*, is_first: bool = False) -> None:
-    global _trainer
+    """Counts a heartbeat, which may be a generation's first, and has the calling thread sampled."""
+    global _script_thread
     if own := status_file.own():
         own.beat(is_first=is_first)
-        is_sampled, _trainer = bool(_trainer), threading.get_ident()
+        is_sampled, _script_thread = bool(_script_thread), threading.get_ident()
         if not is_sampled:
             threads.start_thread("reconvene-profile", lambda: _sample(own))
 
@@ -41,22 +45,21 @@ def note_commit(generation: int, state: int, commit: int) -> None:
 
 
 def _sample(own: status_file.StatusFile) -> None:
-    dice = random.Random()  # A steady beat could fall in step with the training's.
+    jitter = random.Random()  # A steady beat could fall in step with the training's.
     while True:
         seen, until = Counter[str](), time.monotonic() + PROFILE_WINDOW
         while (before := time.monotonic()) < until:
-            time.sleep(dice.uniform(0, 2 * MEAN_PAUSE))
+            time.sleep(jitter.uniform(0, 2 * MEAN_PAUSE))
             # By time and not by count, as code that holds the GIL delays us.
-            seen[_place(cpython.current_frames().get(_trainer))] += round(1000 * (time.monotonic() - before))
+            place = _place(cpython.current_frames().get(_script_thread))
+            seen[place] += round(1000 * (time.monotonic() - before))
         profile = {place: 100 * ms // max(seen.total(), 1) for place, ms in seen.most_common(MAX_PLACES)}
-        own.write(
-            status_file.PROFILE_AT,
-            json.dumps(profile).encode().ljust(status_file.MAX_PROFILE)[: status_file.MAX_PROFILE],
-        )
+        text = json.dumps(profile).encode().ljust(status_file.MAX_PROFILE)
+        own.write(status_file.PROFILE_AT, text[: status_file.MAX_PROFILE])
 
 
 def _place(frame: FrameType | None) -> str:
-    """The innermost line of the user's own."""
+    """Names the innermost line of the user's own code, unless the thread waits for its peers."""
     stack = []
     while frame:
         stack.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))

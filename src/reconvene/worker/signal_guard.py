@@ -16,6 +16,8 @@ from reconvene import log
 from reconvene.worker import threads
 
 GUARDED = (signal.SIGTERM, signal.SIGHUP)
+# Marks a signal for which our handler was called, if only by a handler of the script's.
+_FROM_HANDLER = 0x80
 
 
 class _Guard:
@@ -25,11 +27,13 @@ class _Guard:
         self._read_end, self._write_end = os.pipe()
         os.set_blocking(self._write_end, False)
         self._has_wakeup = False
-        self.on_signal: Callable[[int], None] = die
+        self._on_signal: Callable[[int], None] = die
         threads.start_thread("reconvene-signals", self._listen)
         os.register_at_fork(after_in_child=self._remove_in_child)
 
-    def install(self) -> None:
+    def install(self, on_signal: Callable[[int], None]) -> None:
+        """Takes the signals that have no handler, and the wakeup pipe unless the script has it."""
+        self._on_signal = on_signal
         for signum in GUARDED:
             if signal.getsignal(signum) is signal.SIG_DFL:
                 signal.signal(signum, self._handle)
@@ -39,13 +43,13 @@ class _Guard:
         self._has_wakeup = theirs == -1
 
     def remove(self) -> None:
-        """Leaves in place whatever the script has installed meanwhile."""
+        """Undoes `install`, but leaves in place whatever the script has installed meanwhile."""
         for signum in GUARDED:
             if signal.getsignal(signum) == self._handle:
                 signal.signal(signum, signal.SIG_DFL)
         if self._has_wakeup and (theirs := signal.set_wakeup_fd(-1)) != self._write_end:
             signal.set_wakeup_fd(theirs)
-        self._has_wakeup, self.on_signal = False, die
+        self._has_wakeup, self._on_signal = False, die
 
     def _remove_in_child(self) -> None:
         self.remove()
@@ -60,16 +64,11 @@ class _Guard:
         while True:
             (byte,) = os.read(self._read_end, 1)
             signum = byte & ~_FROM_HANDLER
-            if signum in GUARDED and (byte & _FROM_HANDLER or signal.getsignal(signum) in self._ours):
-                self.on_signal(signum)
-
-    @property
-    def _ours(self) -> tuple[object, ...]:
-        return self._handle, signal.SIG_DFL  # The guard may have been removed since the signal came.
+            ours = (self._handle, signal.SIG_DFL)  # The guard may have been removed since the signal came.
+            if signum in GUARDED and (byte & _FROM_HANDLER or signal.getsignal(signum) in ours):
+                self._on_signal(signum)
 
 
-# Marks a signal for which our handler was called, if only by a handler of the script's.
-_FROM_HANDLER = 0x80
 _guard = functools.cache(_Guard)
 
 
@@ -80,8 +79,7 @@ def guarded(on_signal: Callable[[int], None]) -> Iterator[None]:
         yield
         return
     guard = _guard()
-    guard.on_signal = on_signal
-    guard.install()
+    guard.install(on_signal)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Our threads in a worker."""
+"""Starts reconvene's own threads in a worker."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ _BLOCKED = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS}
 
 
 def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
-    """It takes no signals, as a handler must run in the thread that the signal wakes: the user's."""
+    """Starts a daemon thread that takes no signals, as those must wake the thread that runs their handler."""
 
     def run() -> None:
         cpython.block_signals(_BLOCKED)
