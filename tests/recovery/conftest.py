@@ -25,6 +25,21 @@ def once(name):
         return False
     return True
 
+def touch_once_blocked(name, inside="torch/distributed/"):
+    '''Makes a file as soon as the main thread stands still below a frame of such a path.'''
+    import threading, traceback
+    def watch(earlier=None):
+        while True:
+            frame = sys._current_frames()[threading.main_thread().ident]
+            files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+            position = any(inside in file for file in files) and (frame.f_code, frame.f_lasti)
+            del frame  # It would keep groups alive.
+            if position and position == earlier:
+                return kit.touch(name)
+            earlier = position
+            time.sleep(0.02)
+    threading.Thread(target=watch, daemon=True).start()
+
 def total(value, group=None):
     tensor = torch.tensor(value)
     dist.all_reduce(tensor, group=group)

@@ -3,8 +3,6 @@ import os
 import socket
 import threading
 
-import pytest
-
 from reconvene.recovery import gloo
 
 
@@ -21,16 +19,14 @@ def test_a_message_that_no_one_will_read_does_not_hold_a_cut_up(monkeypatch):
     generation.release()
 
 
-@pytest.mark.parametrize(
-    ("policy", "gloos"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)]
-)
-def test_only_gloos_threads_stop_preempting_and_a_chosen_policy_stays(run, policy, gloos):
-    job = run(2, text=f"""
-        os.sched_setscheduler(0, {policy}, os.sched_param(0))
+def test_only_gloos_threads_stop_preempting_and_a_chosen_policy_stays(run):
+    job = run(2, text="""
+        os.sched_setscheduler(0, [os.SCHED_OTHER, os.SCHED_IDLE][kit.rank()], os.sched_param(0))
         rc.init()
         total(1)
-        names = {{int(t): open(f"/proc/self/task/{{t}}/comm").read() for t in os.listdir("/proc/self/task")}}
-        gloos = {{os.sched_getscheduler(thread) for thread, name in names.items() if "gloo" in name}}
+        names = {int(t): open(f"/proc/self/task/{t}/comm").read() for t in os.listdir("/proc/self/task")}
+        gloos = {os.sched_getscheduler(thread) for thread, name in names.items() if "gloo" in name}
         kit.record(gloos=list(gloos), main=os.sched_getscheduler(0))
         """).ends_with(0)  # fmt: skip
-    assert [(record["gloos"], record["main"]) for record in job.records()] == [([gloos], policy)] * 2
+    policies = [(record["gloos"], record["main"]) for record in job.by_rank()]
+    assert policies == [([os.SCHED_BATCH], os.SCHED_OTHER), ([os.SCHED_IDLE], os.SCHED_IDLE)]

@@ -55,9 +55,9 @@ def nccl():
 
 @pytest.fixture
 def start(run, nccl):
-    def start_job(workers, *parts, flags=("--max-restarts=1",), env=None):
+    def start_job(workers, *parts, flags=("--max-restarts=1",), prefix=()):
         text = PREAMBLE + "".join(map(textwrap.dedent, parts))
-        return run(workers, *flags, text=text, env={"NCCL": nccl, **(env or {})})
+        return run(workers, *flags, text=text, env={"NCCL": nccl}, prefix=prefix)
 
     return start_job
 
@@ -105,9 +105,9 @@ def test_the_function_does_not_return_with_work_still_queued(start):
             state.commit()
             if kit.rank() == 0 and once("stalled"):
                 gpu.stall()
-                threading.Thread(target=lambda: (kit.wait_for("queued.1"), time.sleep(1), die())).start()
+                threading.Thread(target=lambda: (kit.wait_for("returning.1"), die())).start()
             add_up(result)
-            kit.touch(f"queued.{kit.rank()}")
+            touch_once_blocked(f"returning.{kit.rank()}", inside="recovery/nccl.py")
             return result
 
         gpu.init()
@@ -356,7 +356,7 @@ def test_the_last_commit_is_saved_while_the_gpu_is_stuck_and_resumes_on_its_devi
         state.checkpoint_to("saved")
         train(state)
         """
-    job = start(2, text)
+    job = start(2, text, prefix=["env", "--default-signal=HUP"])  # Under nohup it would be ignored.
     until(lambda: (tmp_path / "queued").exists() or not job.running, job.__str__)
     job.signal(signal.SIGHUP)
     job.ends_with(128 + signal.SIGHUP)

@@ -34,19 +34,9 @@ def test_the_demo_kills_a_worker_and_ends_as_without_the_kill(launch):
     assert job.out.splitlines()[-1] == alone.out.splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    "blocked_in",
-    [
-        "dist.barrier()",
-        "dist.recv(torch.zeros(1), 1)",
-        "dist.all_reduce(torch.zeros(1), group=own)",
-        "dist.new_group([0, 1])",
-        "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))",
-    ],
-)
-def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_touched(run, blocked_in):
-    """Rank 1 never comes, and it is rank 2 that dies."""
-    job = run(3, "--max-restarts=1", text=f"""
+def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_touched(run):
+    """Rank 1 never comes, and it is rank 2 that dies. Each time rank 0 is blocked in another call."""
+    job = run(3, "--max-restarts=5", text="""
         import socket, threading
         server, pairs, stop = socket.create_server(("127.0.0.1", 0)), [], threading.Event()
         def connect_all_the_time():
@@ -61,18 +51,24 @@ def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_to
         def train(state):
             own = dist.new_group([0, 1])
             stop.set()
-            if rc.generation() == 1:
+            calls = [
+                dist.barrier,
+                lambda: dist.recv(torch.zeros(1), 1),
+                lambda: dist.all_reduce(torch.zeros(1), group=own),
+                lambda: dist.new_group([0, 1]),
+                lambda: torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)),
+            ]
+            if (case := kit.restarts()) < len(calls):
                 if rc.slot() == 0:
                     try:
-                        kit.touch("blocking")
-                        {blocked_in}
+                        touch_once_blocked(f"blocked {case}")
+                        calls[case]()
                     finally:
-                        kit.touch("freed")
+                        kit.touch(f"freed {case}")
                 elif rc.slot() == 1:
-                    kit.wait_for("freed")
+                    kit.wait_for(f"freed {case}")
                 else:
-                    kit.wait_for("blocking")
-                    time.sleep(0.2)
+                    kit.wait_for(f"blocked {case}")
                     die()
             return total(1)
 
@@ -84,7 +80,7 @@ def test_a_rank_blocked_on_a_living_peer_is_freed_and_its_own_sockets_are_not_to
         kit.record(event="end", result=result)
         """).ends_with(0)  # fmt: skip
     assert [record["result"] for record in job.events("end")] == [3] * 3
-    assert job.err.count("was killed") == 1
+    assert job.err.count("was killed") == 5
 
 
 @pytest.mark.slow
@@ -93,9 +89,9 @@ def test_a_rank_that_waits_in_init_keeps_its_process(run):
         kit.record(event="start")
         if kit.rank() == 1 and once("died"):
             kit.wait_for("in_init")
-            time.sleep(1)
             die()
-        kit.touch("in_init")
+        if kit.rank() == 0:
+            touch_once_blocked("in_init")
         rc.init()
         kit.record(event="end", total=total(1), restarts=kit.restarts())
         """).ends_with(0)  # fmt: skip
@@ -108,6 +104,7 @@ def test_a_rank_that_waits_in_init_keeps_its_process(run):
 )
 def test_a_users_own_error_is_real_even_while_a_peer_is_lost(run, error):
     job = run(2, "--max-restarts=5", "--fatal-exit-codes=1", text=f"""
+        from reconvene.recovery import runtime
         rc.init()
 
         @rc.elastic
@@ -117,7 +114,7 @@ def test_a_users_own_error_is_real_even_while_a_peer_is_lost(run, error):
             try:
                 dist.barrier()
             except RuntimeError:
-                time.sleep(0.5)
+                runtime.current().agent.wait_for_end()
                 raise {error}
 
         train(rc.State())
@@ -215,8 +212,8 @@ def test_a_worker_stuck_in_a_teardown_is_replaced_at_no_cost(run):
                 total(1)
                 if rc.slot() == 1:
                     dist.destroy_process_group = lambda: time.sleep(999)
+                kit.meet("prepared")
                 if rc.slot() == 2:
-                    time.sleep(0.5)
                     die()
             total(1)
 
@@ -358,8 +355,9 @@ def test_a_death_during_set_up_starts_all_again_so_its_collectives_work(run):
     job = run(3, "--max-restarts=1", text="""
         rc.init()
         if rc.slot() == 1 and once("died"):
-            time.sleep(0.5)
+            kit.wait_for("in barrier 0", "in barrier 2")
             die()
+        touch_once_blocked(f"in barrier {rc.slot()}")
         dist.barrier()
         kit.record(event="end", total=rc.elastic(lambda state: total(1))(rc.State()))
         """)  # fmt: skip
