@@ -194,8 +194,9 @@ def _stop_preempting() -> None:
 
 def _sockets() -> dict[int, int]:
     """Returns the inode of each of this process's sockets, by descriptor."""
-    descriptors = map(int, os.listdir("/proc/self/fd"))
-    return {descriptor: inode for descriptor in descriptors if (inode := _inode(descriptor)) is not None}
+    with os.scandir("/proc/self/fd") as entries:  # Its own descriptor is among them, and so stays open.
+        inodes = {int(entry.name): _inode(int(entry.name)) for entry in entries}
+    return {descriptor: inode for descriptor, inode in inodes.items() if inode is not None}
 
 
 def _inode(descriptor: int) -> int | None:
