@@ -51,11 +51,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Recovery needs torch, which neither the agent nor a program that only launches should import."""
+    """Imports a public name at its first use, as neither the agent nor a caller should import torch."""
     if name in __all__:
-        globals()[name] = getattr(
-            importlib.import_module(f"reconvene.{_HOMES.get(name, 'recovery.api')}"), name
-        )
+        home = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'recovery.api')}")
+        globals()[name] = getattr(home, name)
         return globals()[name]
     raise AttributeError(f"module 'reconvene' has no attribute {name!r}")
 

@@ -118,11 +118,9 @@ def test_a_plain_function_fails_with_its_worker_or_starts_again_on_all_the_rest(
 @pytest.mark.slow
 def test_the_loss_of_the_top_ranks_worker_just_after_success_is_an_error_and_no_short_list(dask_cluster):
     def die_with_the_results():
-        station, take_news = (
-            reconvene.dask.worker_agent._Station,
-            reconvene.dask.worker_agent._Station.take_news,
-        )
-        station.take_news = lambda self: os._exit(1) if (news := take_news(self)).results else news
+        node = reconvene.dask.worker_agent._DaskNode
+        take = node.take_progress
+        node.take_progress = lambda self: os._exit(1) if (progress := take(self)).results else progress
 
     client = dask_cluster(2)
     client.run(die_with_the_results, workers=[max(client.nthreads())])

@@ -35,6 +35,12 @@ def throw(error):
     raise error
 
 
+@pytest.fixture(autouse=True)
+def one_fork_server(monkeypatch):
+    """A group of one would otherwise have another OMP_NUM_THREADS, and so load torch again."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 @pytest.fixture
 def patient(monkeypatch):
     """With the other ranks' errors, however busy the machine is."""
@@ -135,7 +141,9 @@ def test_ranks_have_the_callers_variables_folder_and_path_as_they_are_now(monkey
     assert rc.launch(os.getppid, nproc=3)[0] == fork_server
 
 
-def test_a_variable_that_libraries_read_at_import_takes_effect():
+def test_a_variable_that_libraries_read_at_import_takes_effect(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert rc.launch(os.getenv, "OMP_NUM_THREADS", nproc=2) == ["1", "1"]
     assert rc.launch(torch.get_num_threads, nproc=2, env={"OMP_NUM_THREADS": "1"}) == [1, 1]
     assert rc.launch(torch.get_num_threads, nproc=2, env={"OMP_NUM_THREADS": "2"}) == [2, 2]
 
@@ -234,7 +242,9 @@ def test_each_kind_of_end_is_named(patient, action, exit_code, words):
     assert "ranks 0, 2 lost a peer" in str(caught.value)
 
 
-def test_a_failure_does_not_wait_for_ranks_that_are_busy_and_leaves_nothing(tmp_path):
+def test_a_failure_does_not_wait_for_ranks_that_are_busy_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(group, "GRACE", 0.2)
+
     def function():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         child = psutil.Popen(["sleep", "1000"], start_new_session=True)
@@ -263,9 +273,9 @@ def test_a_timeout_shows_every_rank_even_one_that_holds_the_gil_or_is_frozen(tmp
             total(1)
 
     with pytest.raises(rc.GroupTimeout) as caught:
-        rc.launch(function, nproc=5, timeout=5)
+        rc.launch(function, nproc=5, timeout=3)
     title, *parts = str(caught.value).split("\n\n")
-    assert title == "timed out after 5 s" and isinstance(caught.value, TimeoutError)
+    assert title == "timed out after 3 s" and isinstance(caught.value, TimeoutError)
     assert [part.partition("\n")[0] for part in parts] == [
         "rank 0 stood at",
         "rank 1 stood at",
@@ -278,11 +288,11 @@ def test_a_timeout_shows_every_rank_even_one_that_holds_the_gil_or_is_frozen(tmp
 
 class SlowToLoad:
     def __reduce__(self):
-        return time.sleep, (4,)
+        return time.sleep, (2,)
 
 
 def test_a_timeout_counts_from_the_start_of_the_function():
-    assert rc.launch(lambda _: 1, SlowToLoad(), nproc=1, timeout=3) == [1]
+    assert rc.launch(lambda _: 1, SlowToLoad(), nproc=1, timeout=1.5) == [1]
 
 
 class Unloadable:
@@ -334,7 +344,10 @@ def sabotage(folder, tries, action):
         (lambda: os._exit(9), "rank 1 of 3 exited with code 9"),
     ],
 )
-def test_a_formation_that_fails_is_tried_again_by_all_and_reported(tmp_path, capsys, action, words):
+def test_a_formation_that_fails_is_tried_again_by_all_and_reported(
+    tmp_path, capsys, monkeypatch, action, words
+):
+    monkeypatch.setattr(group, "AFTERMATH", 0.1)
     assert rc.launch(lambda _: print("body") or total(1), Saboteur(tmp_path, 2, action), nproc=3) == [3] * 3
     out, err = capsys.readouterr()
     assert out.split() == ["body"] * 3

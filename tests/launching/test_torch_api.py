@@ -139,6 +139,22 @@ def test_a_node_that_stays_alone(config, port):
         rc.elastic_launch(config(), "nowhere")()
 
 
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"min_nodes": 2}, "--nnodes='2:1': expected N or MIN:MAX"),
+        ({"nproc_per_node": 0}, "--nproc-per-node='0': expected a number from 1"),
+        ({"max_restarts": -1}, "--max-restarts='-1': expected a whole number"),
+        ({"role": "a\nb"}, "--role=.*printable"),
+        ({"local_addr": "a b"}, "--local-addr='a b': expected a host name"),
+        ({"rdzv_backend": "static", "rdzv_configs": {"rank": "x"}}, "--node-rank='x': expected a whole"),
+    ],
+)
+def test_a_field_is_refused_as_its_flag_would_be(config, fields, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        rc.elastic_launch(dataclasses.replace(config(), **fields), "true")()
+
+
 def test_a_range_of_nodes_gets_a_random_id_and_settings_may_hold_commas(port, caplog, capsys):
     settings = {"last_call_timeout": 0, "join_timeout": None, "password": "hunter,hunter"}
     meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": f"127.0.0.1:{port}", "rdzv_configs": settings}
@@ -154,6 +170,7 @@ def test_a_signal_reaches_the_workers_and_is_raised(launch, write):
     job = launch(write("s.py", """
         import signal
         import reconvene as rc
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         try:
             script = "trap 'echo hup; exit' HUP; echo ready; sleep 999 & wait"
             rc.elastic_launch(rc.LaunchConfig(1, 1, 1), "sh")("-c", script)

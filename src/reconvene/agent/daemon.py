@@ -1,176 +1,181 @@
 """A process that is the agent of one job after another, for the Python program that started it.
 
-Its reaper and its fork server stay, so a later job costs only its forks. The caller sends a job, and hears of
-each worker's start and exit, and then of the outcome. When the caller is gone, so is the job.
+Its reaper and its fork server stay, so a later job costs only its forks. When the caller is gone, so is the
+job. `daemon_protocol` has the messages.
 """
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
-
-import msgspec
 
 from reconvene import log
 from reconvene._compat.linux import PR_SET_NAME, prctl
 from reconvene.agent.agent import Agent
 from reconvene.agent.children import Child, Reaper
+from reconvene.agent.daemon_protocol import (
+    FromDaemon,
+    Refusal,
+    StartJob,
+    StopJob,
+    ToDaemon,
+    WorkerExited,
+    WorkerStarted,
+)
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
 from reconvene.agent.store_socket import StoreSocket
-from reconvene.config.node import NodeConfig
+from reconvene.config.node import NodeConfig, resolve
 from reconvene.errors import UsageError
 from reconvene.forkserver.parent import BLOCKED_SIGNALS, HANDED_OVER
-from reconvene.ipc import untyped
+from reconvene.ipc import framing
+from reconvene.membership.model import Outcome
 from reconvene.net.connections import allow_many_connections
 from reconvene.spec import CommandKind
 
-# An fork server holds a few hundred megabytes, which a notebook should get back.
+# A fork server holds a few hundred megabytes, which a notebook should get back.
 IDLE_LIFE = 600.0
 FLUSH_DEADLINE = 60.0
 
+logger = log.get_logger(__name__)
 
-class Configure(Protocol):
-    def __call__(
-        self, argv: Sequence[str], variables: Mapping[str, str], **overrides: object
-    ) -> NodeConfig: ...
+Relay = Callable[[WorkerStarted, int, Child], Child]
 
 
-def serve(descriptor: int, configure: Configure) -> None:
-    signal.pthread_sigmask(
-        signal.SIG_SETMASK, BLOCKED_SIGNALS
-    )  # What a signal means is for the caller to say.
+def main(descriptor: int) -> None:
+    """Serves the caller at the other end of this socket."""
+    # What a signal means is for the caller to say.
+    signal.pthread_sigmask(signal.SIG_SETMASK, BLOCKED_SIGNALS)
     prctl(PR_SET_NAME, b"reconvene-agent")
     os.set_inheritable(descriptor, False)
 
-    async def main() -> None:
+    async def serve() -> None:
         with socket.socket(fileno=descriptor) as caller:
             caller.setblocking(True)
-            await Daemon(caller, configure).serve()
+            await Daemon(caller).serve()
 
-    asyncio.run(main(), debug=False)
+    asyncio.run(serve(), debug=False)
 
 
 class RelayingSpawner(Spawner):
-    """Tells the caller of each worker, and gives the two a line to each other."""
+    """A spawner that gives each worker a connection, and hands its other end to `relay`."""
 
-    tell: Callable[[untyped.Message, Sequence[int]], None]
-    excuses = False
-    """The caller judges failures, so to the agent every worker succeeds."""
+    def __init__(
+        self, config: NodeConfig, environment: Environment, reaper: Reaper, output: Output, relay: Relay
+    ) -> None:
+        super().__init__(config, environment, reaper, output)
+        self._relay = relay
 
     async def start_worker(
         self, local_rank: int, variables: Mapping[str, str], streams: Mapping[int, int]
     ) -> Child:
-        callers, workers = socket.socketpair()
-        with callers, workers:
-            line = {} if self._config.command.kind is CommandKind.PROGRAM else {HANDED_OVER: workers.fileno()}
-            real = await super().start_worker(local_rank, variables, {**streams, **line})
-            started = {"started": real.pid, "local_rank": local_rank, "variables": dict(variables)}
-            self.tell(started, [callers.fileno()])
-        child = Child(real.pid, asyncio.get_running_loop().create_future())
-
-        def relay(exit_code: asyncio.Future[int]) -> None:
-            self.tell({"exited": real.pid, "code": exit_code.result()}, [])
-            child.exit_code.set_result(0 if self.excuses else exit_code.result())
-
-        real.exit_code.add_done_callback(relay)
-        return child
+        """Starts a worker, which gets the connection unless it is a program that knows nothing of us."""
+        callers_end, workers_end = socket.socketpair()
+        with callers_end, workers_end:
+            if self._config.command.kind is not CommandKind.PROGRAM:
+                streams = {**streams, HANDED_OVER: workers_end.fileno()}
+            child = await super().start_worker(local_rank, variables, streams)
+            rank, world_size = int(variables["RANK"]), int(variables["WORLD_SIZE"])
+            started = WorkerStarted(child.pid, local_rank, rank, world_size)
+            return self._relay(started, callers_end.fileno(), child)
 
 
 class Daemon:
-    def __init__(self, caller: socket.socket, configure: Configure) -> None:
+    """Runs an agent for each job that the caller sends, and tells the caller what happens in it."""
+
+    _agent: Agent
+
+    def __init__(self, caller: socket.socket) -> None:
         self._caller = caller
-        self._configure = configure
         self._output = Output()
         self._reaper = Reaper(os.environ)
         allow_many_connections()  # After the reaper has started, so that workers keep the user's limit.
         self._spawner: RelayingSpawner | None = None
 
     async def serve(self) -> None:
+        """Runs jobs until the caller or the reaper is gone, or no job has come for `IDLE_LIFE`."""
         try:
             while not self._reaper.gone and (job := await self._next_job()):
+                answer: FromDaemon
                 try:
                     answer = await self._run(job)
                 except UsageError as error:
-                    answer = {"refused": str(error)}
+                    answer = Refusal(str(error))
                 with log.suppress(TimeoutError):
                     async with asyncio.timeout(FLUSH_DEADLINE):
                         await self._output.flushed()
-                self._tell(answer)
+                self._send(answer)
         finally:
             if self._spawner:
                 self._spawner.close()
             self._reaper.dismiss()
 
-    async def _next_job(self) -> untyped.Message | None:
+    async def _next_job(self) -> StartJob | None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._caller, readable.set)
         try:
             async with asyncio.timeout(IDLE_LIFE):
                 await readable.wait()
-            message, _ = untyped.receive(self._caller)
+            message: ToDaemon = framing.receive(self._caller, ToDaemon)[0]
         except (EOFError, TimeoutError) as error:
             log.swallowed(error)
             return None
         finally:
             loop.remove_reader(self._caller)
-        return message if "argv" in message else await self._next_job()  # An order that came too late.
+        # A stop may have crossed the last job's outcome.
+        return message if isinstance(message, StartJob) else await self._next_job()
 
-    async def _run(self, job: untyped.Message) -> untyped.Message:
-        os.chdir(job["folder"])
-        config, environment = self._read(job)
+    async def _run(self, job: StartJob) -> Outcome:
+        logger.info("starting a job with %s workers here", job.spec.nproc_per_node)
+        os.chdir(job.spec.command.folder or os.curdir)
+        config = resolve(job.spec, job.variables)
+        environment, output, reaper = Environment(config, job.variables), self._output, self._reaper
         if self._spawner:
             self._spawner.turn_to(config, environment)
-        spawner = self._spawner = self._spawner or RelayingSpawner(
-            config, environment, self._reaper, self._output
-        )
-        spawner.tell, spawner.excuses = self._tell, job["excuse"]
+        else:
+            self._spawner = RelayingSpawner(config, environment, reaper, output, self._relay)
         loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as cleanup:
             store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
             log_folder = LogFolder(config)
             cleanup.callback(log_folder.tidy)
-            agent = Agent(config, environment, self._output, self._reaper, spawner, store_socket, log_folder)
-            loop.add_reader(self._caller, self._obey, agent, spawner)
+            self._agent = Agent(
+                config, environment, output, reaper, self._spawner, store_socket, log_folder, self._send
+            )
+            loop.add_reader(self._caller, self._on_caller_message)
             cleanup.callback(loop.remove_reader, self._caller)
-            return {"ended": msgspec.to_builtins(await agent.run())}
+            return await self._agent.run()
 
-    def _read(self, job: untyped.Message) -> tuple[NodeConfig, Environment]:
-        variables: dict[str, str] = job["variables"]
-        # Defaults from PET_*, and one thread for each worker, are rules of the command line alone.
-        for_flags = {name: value for name, value in variables.items() if not name.startswith("PET_")}
-        config = self._configure(job["argv"], {"OMP_NUM_THREADS": "", **for_flags}, **job["options"])
-        command = dataclasses.replace(config.command, folder=job["folder"], import_path=tuple(job["path"]))
-        policy = msgspec.structs.replace(config.rendezvous.policy, **job["policy"])
-        meeting = dataclasses.replace(config.rendezvous, policy=policy)
-        config = dataclasses.replace(
-            config,
-            command=command,
-            rendezvous=meeting,
-            spec=dataclasses.replace(config.spec, **job["settings"]),
-        )
-        environment = Environment(config, variables)
-        if "OMP_NUM_THREADS" not in variables:
-            environment.job_wide.pop("OMP_NUM_THREADS", None)
-        return config, environment
-
-    def _obey(self, agent: Agent, spawner: RelayingSpawner) -> None:
+    def _on_caller_message(self) -> None:
         try:
-            order, _ = untyped.receive(self._caller)
+            stop, _ = framing.receive(self._caller, StopJob)
         except EOFError as error:
             log.swallowed(error)
             asyncio.get_running_loop().remove_reader(self._caller)
-            order = {"stop": signal.SIGTERM}
-        if "stop" in order:
-            agent.shutdown.stop(order["stop"])
-        spawner.excuses |= "excuse" in order
+            stop = StopJob(signal.SIGTERM)
+        logger.info("stopping the job: %s", stop)
+        if stop.after:
+            self._agent.shutdown.stop_after(stop.signum, stop.after)
+        else:
+            self._agent.shutdown.stop(stop.signum)
 
-    def _tell(self, message: untyped.Message, descriptors: Sequence[int] = ()) -> None:
-        with log.suppress(ConnectionError):  # We read of that next.
-            untyped.send(self._caller, message, descriptors)
+    def _relay(self, started: WorkerStarted, connection: int, child: Child) -> Child:
+        """Tells the caller of a worker. The agent hears of its exit second, so `was_stopped` is exact."""
+        self._send(started, [connection])
+        relayed = Child(child.pid, asyncio.get_running_loop().create_future())
+
+        def on_exit(exit_code: asyncio.Future[int]) -> None:
+            is_wanted = any(worker.child is relayed for worker in self._agent.worker_group.workers.values())
+            self._send(WorkerExited(child.pid, exit_code.result(), was_stopped=not is_wanted))
+            relayed.exit_code.set_result(exit_code.result())
+
+        child.exit_code.add_done_callback(on_exit)
+        return relayed
+
+    def _send(self, message: FromDaemon, descriptors: Sequence[int] = ()) -> None:
+        with log.suppress(ConnectionError):  # The next read finds that the caller is gone.
+            framing.send(self._caller, message, descriptors)

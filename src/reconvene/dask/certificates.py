@@ -10,7 +10,7 @@ from distributed import Security
 
 
 def security_from(secret: str) -> Security:
-    """Ed25519 signs without randomness, so the same secret gives the same bytes."""
+    """Returns credentials that are the same for the same secret, as Ed25519 signs without randomness."""
     key = Ed25519PrivateKey.from_private_bytes(hashlib.sha256(f"dask {secret}".encode()).digest())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "reconvene")])
     # Hosts' clocks play no part.

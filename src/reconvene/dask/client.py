@@ -1,47 +1,33 @@
-"""A client that never reconnects, and closes once however many want that."""
+"""The client of our clusters, and the event loop that it runs on."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-import distributed
 from distributed import Security
 from distributed.utils import LoopRunner
 from tornado.ioloop import IOLoop
 
 from reconvene import log
+from reconvene._compat.dask import ClosingClient
 from reconvene.dask import ucx
 from reconvene.dask.settings import CLOSE_DEADLINE
 
 
-class Client(distributed.Client):
-    """Our scheduler never comes back, so its loss is this client's end."""
+class Client(ClosingClient):
+    """A client of one of our schedulers, which never come back. Dask shows the name of this class."""
 
-    _closing: asyncio.Future[None] | None = None
+    def __init__(self, address: str, security: Security, loop: IOLoop) -> None:
+        self._scheduler_address = address
+        super().__init__(address, loop=loop, security=security)
 
-    async def _start(self, *arguments: Any, **options: Any) -> Any:
-        ucx.prepare_for(self._start_arg)
-        return await super()._start(*arguments, **options)
-
-    async def _reconnect(self) -> None:
-        self.scheduler_comm = None  # Which ends `_handle_report`.
-
-    async def _handle_report(self) -> None:
-        await super()._handle_report()
-        if self._closing is None:
-            for state in list(self.futures.values()):
-                state.cancel(reason="scheduler-connection-lost", msg="The scheduler has ended.")
-            self._closing = asyncio.ensure_future(super()._close(fast=True))
-
-    async def _close(self, fast: bool = False) -> None:
-        self._closing = self._closing or asyncio.ensure_future(super()._close(fast))
-        await asyncio.shield(self._closing)
-        self.status = "closed"  # `close` writes "closing" from the user's thread, at any moment.
+    def before_start(self) -> None:
+        """Starts UCX if the scheduler uses it."""
+        ucx.prepare_for(self._scheduler_address)
 
 
 @contextlib.contextmanager
 def event_loop() -> Iterator[IOLoop]:
+    """Runs an event loop in a thread for as long as the block lasts."""
     runner = LoopRunner()
     runner.start()
     try:
@@ -51,8 +37,9 @@ def event_loop() -> Iterator[IOLoop]:
 
 
 @contextlib.contextmanager
-def connected(address: str, security: Security, loop: IOLoop, **options: Any) -> Iterator[Client]:
-    client = Client(address, loop=loop, security=security, **options)
+def connected(address: str, security: Security, loop: IOLoop) -> Iterator[Client]:
+    """Yields a client of the scheduler at this address, and closes it afterwards."""
+    client = Client(address, security, loop)
     try:
         yield client
     finally:

@@ -1,4 +1,4 @@
-"""`reconvene.dask.connect`."""
+"""`reconvene.dask.connect`, which makes a cluster of a job's ranks."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,10 +9,10 @@ from distributed import Client, Security
 from reconvene.dask import client, worker_rank
 from reconvene.dask.interrupts import stop_signals_as_exceptions
 from reconvene.dask.membership import post
-from reconvene.dask.scheduler_rank import leading
-from reconvene.dask.settings import DEFAULT_TIMEOUT, Settings, quietly
+from reconvene.dask.scheduler_rank import scheduling
+from reconvene.dask.settings import DEFAULT_TIMEOUT, ClusterSettings, quietly
 
-_of_the_first_call: dict[str, object] = {}
+_first_call: dict[str, object] = {}
 
 
 @contextlib.contextmanager
@@ -27,26 +27,38 @@ def connect(
     """Under `reconvene run`, makes a cluster of the job's ranks.
 
     Rank 0 is the scheduler, and gets a client once all workers are there. The other ranks are the workers.
-    They never return from here, and exit with the job.
+    They never return from this call, and exit with the job.
+
+    Args:
+        protocol: "tcp", "tls" or "ucx".
+        timeout: Seconds for the workers to come, and for them to hear from rank 0.
+        security: Credentials for TLS. By default Dask's settings count, or else the job's token.
+        scheduler_options: Keywords for `distributed.Scheduler`.
+        worker_options: Keywords for `distributed.Worker`.
+
+    Raises:
+        RuntimeError: There is no launcher, or the job has only one rank.
+        TimeoutError: A rank has not called this in time.
+        ValueError: An argument is wrong, or a later call asks for other workers than the first.
     """
-    settings = Settings(protocol, timeout, security, scheduler_options or {}, worker_options or {})
-    here = post()
-    credentials = settings.credentials(here.assignment.secret)
-    if not here.leads:
-        raise SystemExit(worker_rank.serve(here, settings, credentials))
+    settings = ClusterSettings(protocol, timeout, security, scheduler_options or {}, worker_options or {})
+    membership = post()
+    credentials = settings.credentials(membership.assignment.secret)
+    if not membership.leads:
+        raise SystemExit(worker_rank.serve(membership, settings, credentials))
     for_workers = (protocol, repr(security), settings.worker_options)
-    if _of_the_first_call.setdefault("workers", for_workers) != for_workers:
+    if _first_call.setdefault("workers", for_workers) != for_workers:
         raise ValueError(
             "the workers are still in their first connect(), so a later one cannot change "
             "protocol, security or worker_options"
         )
-    if here.world_size < 2:
+    if membership.world_size < 2:
         raise RuntimeError("rank 0 is the scheduler, so a job of one has no worker; raise --nproc-per-node")
     with (
         quietly(),
         client.event_loop() as loop,
         stop_signals_as_exceptions(loop),
-        leading(here, settings, credentials, loop) as address,
+        scheduling(membership, settings, credentials, loop) as address,
         client.connected(address, credentials, loop) as connected,
     ):
         yield connected

@@ -1,8 +1,7 @@
-"""`reconvene.dask.cluster`: a job on a resident agent, whose rank 0 is only the scheduler."""
+"""`reconvene.dask.cluster`: a job on an agent daemon, whose rank 0 is only the scheduler."""
 
 import contextlib
 import os
-import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,20 +12,17 @@ from distributed import Client, Security
 
 from reconvene.dask import client, worker_rank
 from reconvene.dask.membership import post
-from reconvene.dask.scheduler_rank import leading
-from reconvene.dask.settings import CLOSE_DEADLINE, DEFAULT_TIMEOUT, Settings, quietly
-from reconvene.launching import daemon_pool, failure_report
+from reconvene.dask.scheduler_rank import scheduling
+from reconvene.dask.settings import CLOSE_DEADLINE, DEFAULT_TIMEOUT, ClusterSettings, quietly
+from reconvene.launching import failure_report, preloads
 from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.launching.errors import GroupError
-from reconvene.launching.job import RANK_SCRIPT, Job
+from reconvene.launching.job import RANK_COMMAND, JobHandle, start_job
 from reconvene.launching.options import GroupOptions
-from reconvene.launching.payload import InitOptions, Payload, RankHooks, Work
-from reconvene.launching.preloads import BASE
-from reconvene.launching.rank_protocol import RankPhase, now
+from reconvene.launching.payload import Payload, RankHooks, RankOptions, Work
+from reconvene.spec import JobSpec
 
-LOOK_EVERY = 0.02
-# Rank 0 serves after its function has returned, so this would mislead.
-_AS_A_FUNCTION = re.compile(" during teardown| (after|before) its function had returned")
+POLL = 0.02
 # Set by the caller's default client, which is not the cluster's.
 _OF_A_CLIENT = ("scheduler", "get", "shuffle")
 
@@ -42,14 +38,25 @@ def cluster(
     scheduler_options: Mapping[str, Any] | None = None,
     worker_options: Mapping[str, Any] | None = None,
 ) -> Iterator[Client]:
-    """A scheduler and workers in processes of their own on this machine. `env` is for those alone."""
+    """Starts a scheduler and workers in processes of their own on this machine, and yields a client.
+
+    The arguments that are not listed here are those of `connect`.
+
+    Args:
+        workers: The number of workers.
+        env: Environment variables for those processes alone.
+
+    Raises:
+        GroupError: The scheduler has died, or a worker could not start. An exception of theirs is raised
+            itself, with this as its cause.
+    """
     __tracebackhide__ = True
     if type(workers) is not int or workers < 1:
         raise ValueError(f"workers={workers!r}: expected a whole number, 1 or more")
-    settings = Settings(protocol, timeout, security, scheduler_options or {}, worker_options or {})
+    settings = ClusterSettings(protocol, timeout, security, scheduler_options or {}, worker_options or {})
     options = GroupOptions(workers + 1, env=env)
     with (
-        _running(_Part(settings, env or {}), options) as (address, credentials),
+        _running(_ClusterRank(settings, env or {}), options) as (address, credentials),
         quietly(),
         client.event_loop() as loop,
         client.connected(address, credentials, loop) as connected,
@@ -57,87 +64,84 @@ def cluster(
         yield connected
 
 
-class _Part(Work):
-    """Of each rank."""
+class _ClusterRank(Work):
+    """The work of each rank, with the caller's Dask configuration."""
 
-    def __init__(self, settings: Settings, env: Mapping[str, str]) -> None:
+    def __init__(self, settings: ClusterSettings, env: Mapping[str, str]) -> None:
         inherited = {key: value for key, value in dask.config.config.items() if key not in _OF_A_CLIENT}
-        super().__init__(_take_part, (settings, inherited, dict(env)))
+        super().__init__(_run_rank, (settings, inherited, dict(env)))
 
     def set_up(self, cleanup: contextlib.ExitStack) -> None:
+        """Passes the rank's teardown on to the function."""
         self.keywords = {"cleanup": cleanup}
 
 
-def _take_part(
-    settings: Settings, config: dict[str, Any], env: dict[str, str], cleanup: contextlib.ExitStack
+def _run_rank(
+    settings: ClusterSettings, config: dict[str, Any], env: dict[str, str], cleanup: contextlib.ExitStack
 ) -> tuple[str, Security]:
-    """Rank 0 returns, and keeps its scheduler until the caller lets it leave."""
+    """Runs a worker and exits. But rank 0 returns, and keeps its scheduler until the caller lets it leave."""
     dask.config.update(dask.config.config, config)
     with warnings.catch_warnings(action="ignore"):  # Dask has said those as it was imported.
         dask.config.update(dask.config.config, dask.config.collect_env(env))
-    here = post()
-    credentials = settings.credentials(here.assignment.secret)
-    if not here.leads:
-        worker_rank.exit_now(worker_rank.serve(here, settings, credentials))
+    membership = post()
+    credentials = settings.credentials(membership.assignment.secret)
+    if not membership.leads:
+        worker_rank.exit_now(worker_rank.serve(membership, settings, credentials))
     cleanup.enter_context(quietly())
     loop = cleanup.enter_context(client.event_loop())
-    return cleanup.enter_context(leading(here, settings, credentials, loop)), credentials
+    return cleanup.enter_context(scheduling(membership, settings, credentials, loop)), credentials
 
 
 @contextlib.contextmanager
-def _running(part: _Part, options: GroupOptions) -> Iterator[tuple[str, Security]]:
+def _running(work: _ClusterRank, options: GroupOptions) -> Iterator[tuple[str, Security]]:
+    """Runs the job for as long as the block lasts, and yields the scheduler's address and credentials."""
     __tracebackhide__ = True
-    console, done = CallerConsole(), threading.Event()
-    payload = Payload(part, InitOptions(), RankHooks(), preload=(*BASE, __name__))
-    argv = [f"--nproc-per-node={options.nproc}", f"--log-dir={os.devnull}", RANK_SCRIPT]
-    with (
-        contextlib.closing(payload),
-        daemon_pool.borrowed(console) as resident,
-        contextlib.closing(Job(resident, console, payload)) as job,
-    ):
-        job.start(argv, options.variables(), grace=CLOSE_DEADLINE, excuse=False, needs_store=False)
+    spec = JobSpec(
+        RANK_COMMAND,
+        str(options.nproc),
+        log_dir=os.devnull,
+        shutdown_timeout=CLOSE_DEADLINE,
+        needs_store=False,
+    )
+    payload = Payload(work, RankOptions(), RankHooks(), preload=(*preloads.BASE, __name__))
+    with contextlib.closing(payload), start_job(spec, options.variables(), payload, CallerConsole()) as job:
         # Rank 0 keeps the deadline for the workers, and imports take as long as they take.
-        while not (0 in job.ranks and job.ranks[0].result):
-            _raise_if_failed(job, options)
-            _step(job)
-        attendant = threading.Thread(target=_attend, args=[job, done], name="reconvene-cluster", daemon=True)
-        found = job.ranks[0].open_result()
-        attendant.start()
+        job.run_until(lambda: job.ranks and job.ranks[0].result, act=lambda: _let_ranks_in(job))
+        _raise_if_failed(job)
+        found, done = job.ranks[0].open_result(), threading.Event()
+        follower = threading.Thread(target=_follow, args=[job, done], name="reconvene-cluster", daemon=True)
+        follower.start()
         try:
             yield found
         finally:
             done.set()
-            attendant.join()  # It has the deadline.
-        _raise_if_failed(job, options)
+            follower.join()  # It has the deadline.
+        _raise_if_failed(job)
 
 
-def _attend(job: Job, done: threading.Event) -> None:
-    """Passes output on and lets replacements in, and then sees the job to its end."""
-    while not (done.is_set() or job.outcome):
-        _step(job)
-    job.ranks[0].let_pass(RankPhase.LEAVING)
-    give_up = now() + 3 * CLOSE_DEADLINE
-    while not job.outcome:  # After a stop, the agent has its deadlines.
-        if now() > give_up and not job.is_stopping:
-            job.stop()
-        _step(job)
+def _follow(job: JobHandle, done: threading.Event) -> None:
+    """Passes output on and lets replacements in until `done` is set, and then ends the job."""
+    job.run_until(done.is_set, act=lambda: _let_ranks_in(job))
+    job.ranks[0].let_leave()
+    job.run_until(act=lambda: _let_ranks_in(job), timeout=3 * CLOSE_DEADLINE)
+    if not job.outcome:
+        job.stop()
+        job.run_until()  # The agent has the deadlines for this.
 
 
-def _step(job: Job) -> None:
-    job.step(LOOK_EVERY)
-    job.open_barriers(after_the_function=False)
+def _let_ranks_in(job: JobHandle) -> float:
+    job.open_barriers(after_function=False)
+    return POLL
 
 
-def _raise_if_failed(job: Job, options: GroupOptions) -> None:
+def _raise_if_failed(job: JobHandle) -> None:
     __tracebackhide__ = True
-    if job.refusal:
-        raise ValueError(job.refusal)
     if not (outcome := job.outcome) or not outcome.status:
         return
     if not outcome.cause:
         raise GroupError(f"the Dask cluster did not end by itself: {outcome.reason}")
-    ranks = list(job.ranks.values())
-    error = failure_report.of_failure(ranks, outcome, {}, options.nproc)
+    # Rank 0 serves after its function has returned, so words about the later phases would mislead.
+    error = failure_report.of_failure(job, failure_report.DURING_START)
     who = "a Dask worker" if error.rank else "the Dask scheduler"
-    error.args = (f"{who} failed: {_AS_A_FUNCTION.sub('', str(error))}",)
-    raise failure_report.as_raised(error, ranks)
+    error.args = (f"{who} failed: {error}",)
+    raise failure_report.as_raised(error, job.ranks)

@@ -1,8 +1,9 @@
-"""A scheduler that sees its workers off before it closes, whoever asks it to."""
+"""The scheduler of our clusters."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import distributed
 from distributed.core import Status
@@ -13,22 +14,27 @@ from reconvene.dask.settings import CLOSE_DEADLINE
 from reconvene.text import short_list
 
 DISMISS = "reconvene-dismiss"
-LOOK_EVERY = 0.005
+POLL = 0.005
 
-logger = logging.getLogger("distributed.scheduler")
+dask_logger = logging.getLogger("distributed.scheduler")
 
 
 class Scheduler(distributed.Scheduler, ucx.StopsListenersLast):
-    on_closing: Callable[[], None] = staticmethod(lambda: None)
-    _ending: asyncio.Future[None] | None = None
+    """A scheduler that dismisses its workers before it closes. Dask finds its settings by this name."""
+
+    def __init__(self, on_closing: Callable[[], None], **options: Any) -> None:
+        self._on_closing = on_closing
+        self._ending: asyncio.Future[None] | None = None
+        super().__init__(**options)
 
     async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
+        """Closes the workers and then the scheduler, once however many ask."""
         self._ending = self._ending or asyncio.ensure_future(self._end(reason))
         await asyncio.shield(self._ending)
 
     async def _end(self, reason: str) -> None:
         if self.status is Status.running:
-            self.on_closing()
+            self._on_closing()
             # Or each worker that leaves would be a loss of data, and an error.
             for client in list(self.clients.values()):
                 self.client_releases_keys([task.key for task in client.wants_what], client.client_key)
@@ -37,11 +43,11 @@ class Scheduler(distributed.Scheduler, ucx.StopsListenersLast):
             await asyncio.wait_for(super().close(reason=reason), CLOSE_DEADLINE)
         except TimeoutError as error:
             log.swallowed(error)
-            logger.warning("reconvene: the scheduler did not close within %g s", CLOSE_DEADLINE)
-        await self.see_last_calls_out()
+            dask_logger.warning("reconvene: the scheduler did not close within %g s", CLOSE_DEADLINE)
+        await self.stop_ucx_listeners()
 
     async def _dismiss_workers(self) -> None:
-        """Also those that arrive meanwhile."""
+        """Tells all workers to close, also those that arrive meanwhile, and waits until they have."""
         give_up, dismissed = self.loop.time() + CLOSE_DEADLINE, set[str]()
         while self.workers:
             for address in self.stream_comms.keys() - dismissed:
@@ -49,6 +55,6 @@ class Scheduler(distributed.Scheduler, ucx.StopsListenersLast):
                 self.worker_send(address, {"op": DISMISS})
             if self.loop.time() > give_up:
                 slow = short_list(sorted(self.workers))
-                logger.warning("reconvene: %s did not close within %g s", slow, CLOSE_DEADLINE)
+                dask_logger.warning("reconvene: %s did not close within %g s", slow, CLOSE_DEADLINE)
                 return
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(POLL)

@@ -1,4 +1,4 @@
-"""Rank 0: the scheduler, on an event loop in the background."""
+"""Rank 0 of a Dask job, which runs the scheduler on an event loop in the background."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from reconvene.console import say
 from reconvene.constants import REMINDER
 from reconvene.dask import ucx
 from reconvene.dask.membership import Membership
-from reconvene.dask.scheduler import LOOK_EVERY, Scheduler
-from reconvene.dask.settings import Settings
+from reconvene.dask.scheduler import POLL, Scheduler
+from reconvene.dask.settings import ClusterSettings
 from reconvene.net.addresses import Endpoint
 
 WORTH_SAYING = 10.0
@@ -24,45 +24,50 @@ _numbers = itertools.count(1)
 
 
 @contextlib.contextmanager
-def leading(post: Membership, settings: Settings, security: Security, loop: IOLoop) -> Iterator[str]:
-    """Yields the scheduler's address once all workers are there."""
-    leader = _Leader(post, settings, security)
+def scheduling(
+    membership: Membership, settings: ClusterSettings, security: Security, loop: IOLoop
+) -> Iterator[str]:
+    """Runs a scheduler for as long as the block lasts, and yields its address once all workers are there."""
+    rank = _SchedulerRank(membership, settings, security)
     try:
-        address = sync(loop, leader.start)
-        post.on_move = lambda: loop.add_callback(leader.listen_where_we_are)
-        sync(loop, leader.await_workers)
+        address = sync(loop, rank.start)
+        membership.on_move = lambda: loop.add_callback(rank.listen_on_new_address)
+        sync(loop, rank.await_workers)
         yield address
     finally:
-        post.on_move = lambda: None
-        sync(loop, leader.close)  # The scheduler keeps the deadlines.
+        membership.on_move = lambda: None
+        sync(loop, rank.close)  # The scheduler keeps the deadlines.
 
 
-class _Leader:
-    def __init__(self, post: Membership, settings: Settings, security: Security) -> None:
-        self._post = post
+class _SchedulerRank:
+    """Runs the scheduler, and announces its address to the other ranks."""
+
+    def __init__(self, membership: Membership, settings: ClusterSettings, security: Security) -> None:
+        self._membership = membership
         self._settings = settings
         self._security = security
         self._scheduler: Scheduler | None = None
-        self._host = post.assignment.address
+        self._host = membership.assignment.address
 
     async def start(self) -> str:
+        """Starts the scheduler, and returns its address."""
         options = {"dashboard_address": str(Endpoint(self._host, 0)), "dashboard": False}
         if "dashboard_address" in self._settings.scheduler_options:
             del options["dashboard"]
         ucx.prepare_for(address := self._settings.any_port_on(self._host))
         self._scheduler = scheduler = Scheduler(
+            on_closing=lambda: self._membership.link.update_status(announcement=""),
             host=address,
             security=self._security,
             **{**options, **self._settings.scheduler_options},
         )
-        scheduler.on_closing = lambda: self._post.link.update_status(announcement="")
         await scheduler
         self._announce(scheduler)
         return scheduler.address
 
-    async def listen_where_we_are(self) -> None:
-        """A job that began within one host has only a loopback address, until another host joins."""
-        scheduler, host = self._scheduler, self._post.assignment.address
+    async def listen_on_new_address(self) -> None:
+        """Follows a change of this rank's address, as from loopback when a second host joins."""
+        scheduler, host = self._scheduler, self._membership.assignment.address
         if scheduler and scheduler.status is Status.running and host != self._host:
             self._host = host
             await scheduler.listen(
@@ -73,10 +78,11 @@ class _Leader:
             self._announce(scheduler)
 
     async def await_workers(self) -> None:
+        """Waits until every other rank's worker is there. Raises TimeoutError."""
         scheduler, timeout = self._scheduler, self._settings.timeout
         assert scheduler
         give_up, say_at = scheduler.loop.time() + timeout, scheduler.loop.time() + WORTH_SAYING
-        while (here := len(scheduler.running)) < (wanted := self._post.world_size - 1):
+        while (here := len(scheduler.running)) < (wanted := self._membership.world_size - 1):
             if scheduler.loop.time() > give_up:
                 raise TimeoutError(
                     f"only {here} of {wanted} Dask workers came within {timeout:g} s; every rank must call "
@@ -85,13 +91,13 @@ class _Leader:
             if scheduler.loop.time() > say_at:
                 say_at += REMINDER
                 say(f"waiting for Dask workers: {here} of {wanted} are here")
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(POLL)
 
     async def close(self) -> None:
+        """Closes the scheduler, if it was made."""
         if self._scheduler:
             await self._scheduler.close(reason="reconvene-close")
 
     def _announce(self, scheduler: Scheduler) -> None:
-        self._post.link.update_status(
-            announcement=f"{next(_numbers)} {scheduler.listeners[-1].contact_address}"
-        )
+        announcement = f"{next(_numbers)} {scheduler.listeners[-1].contact_address}"
+        self._membership.link.update_status(announcement=announcement)

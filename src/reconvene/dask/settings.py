@@ -14,13 +14,15 @@ from distributed.utils import silence_logging_cmgr
 from reconvene.net.addresses import Endpoint
 
 DEFAULT_TIMEOUT = 600.0
-# For each step of the end: the client, the workers, the scheduler.
+# The client, the workers and the scheduler each have this long to close.
 CLOSE_DEADLINE = 10.0
-_OURS = ("host", "port", "interface", "protocol", "scheduler_ip", "scheduler_port")
+_SET_BY_JOB = ("host", "port", "interface", "protocol", "scheduler_ip", "scheduler_port")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ClusterSettings:
+    """The arguments that `cluster` and `connect` share."""
+
     protocol: str
     timeout: float
     security: Security | None
@@ -45,7 +47,7 @@ class Settings:
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise ValueError(f"timeout={self.timeout!r}: expected a positive number of seconds")
         for name, options in (("scheduler", self.scheduler_options), ("worker", self.worker_options)):
-            if taken := [key for key in (*_OURS, "security") if key in options]:
+            if taken := [key for key in (*_SET_BY_JOB, "security") if key in options]:
                 raise ValueError(f"{name}_options cannot set {taken[0]}, which comes from the job")
 
     @property
@@ -54,7 +56,7 @@ class Settings:
         return self.protocol == "tls" and not has_some
 
     def credentials(self, secret: str) -> Security:
-        """Ours, Dask's configured ones, or else ones that follow from the job's secret."""
+        """Returns the user's credentials, Dask's configured ones, or else ones made from the job's secret."""
         if self.protocol != "tls":
             return Security()
         if not self._makes_certificates:
@@ -68,13 +70,12 @@ class Settings:
         return security_from(secret)
 
     def any_port_on(self, host: str) -> str:
+        """Returns an address on which to listen at any free port."""
         return f"{self.protocol}://{Endpoint(host, 0)}"
 
 
 def quietly() -> contextlib.AbstractContextManager[object]:
-    """As LocalCluster is, unless the user has set Dask's logging up."""
-    return (
-        contextlib.nullcontext()
-        if dask.config.get("logging", None)
-        else silence_logging_cmgr(logging.WARNING)
-    )
+    """Returns a context in which Dask logs only warnings, unless the user has set its logging up."""
+    if dask.config.get("logging", None):
+        return contextlib.nullcontext()
+    return silence_logging_cmgr(logging.WARNING)

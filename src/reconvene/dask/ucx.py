@@ -1,87 +1,66 @@
-"""Starting UCX, also on a host with no GPU, and stopping its listeners."""
+"""Starts UCX, also on a host with no GPU, and stops its listeners."""
 
 import asyncio
 import ctypes
 import functools
-import importlib
 import logging
-from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
-from distributed.core import Server
 
 from reconvene import log
+from reconvene._compat.dask import ListeningServer, drop_ucx_connections, start_ucx, ucx_server
 
 _POOL_SIZES = ("distributed-ucxx.rmm.pool-size", "distributed.rmm.pool-size")
-LAST_CALLS = 3.0
-LOOK_EVERY = 0.005
+ACCEPT_DEADLINE = 3.0
+POLL = 0.005
 
-logger = logging.getLogger("distributed.comm")
+dask_logger = logging.getLogger("distributed.comm")
 
 
 def prepare_for(address: str) -> None:
-    """In the event loop, before anything listens there or calls it."""
+    """Starts UCX if the address needs it. Call it in the event loop, before the address is used."""
     if address.startswith("ucx://"):
         _start()
 
 
 @functools.cache
 def _start() -> None:
-    """It can take seconds, which Dask would count against its first connection, and then drop that."""
+    """Starts UCX. Dask would count those seconds against its first connection, and then drop that."""
     # A job has one environment, and a pool size in it must not fail the ranks that have no GPU.
-    if drops_pool := any(dask.config.get(key, None) for key in _POOL_SIZES) and not _has_gpu():
-        logger.warning("reconvene: there is no GPU here, so this process gets no RMM pool")
-    with dask.config.set(dict.fromkeys(_POOL_SIZES if drops_pool else ())):
-        importlib.import_module("distributed_ucxx.ucxx").init_once()
-    _finish_handshakes(importlib.import_module("ucxx"))
+    overrides = {}
+    if any(dask.config.get(key, None) for key in _POOL_SIZES) and not _has_gpu():
+        dask_logger.warning("reconvene: there is no GPU here, so this process gets no RMM pool")
+        overrides = dict.fromkeys(_POOL_SIZES)
+    with dask.config.set(overrides):
+        start_ucx(parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
 
 
-def _finish_handshakes(ucxx: Any) -> None:
-    """On a busy machine UCX and Dask each drop a call after some 5 s, and the listener logs an error."""
-    call = ucxx.create_endpoint
-    patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+class StopsListenersLast(ListeningServer):
+    """A server that lets UCX finish accepting a connection, as UCX logs an error if stopped during that."""
 
-    def call_to_the_end(*arguments: Any, **options: Any) -> asyncio.Future[Any]:
-        return asyncio.shield(call(*arguments, **{"connect_timeout": patience, **options}))
+    def keeps_listeners(self) -> bool:
+        """Tells whether a connection is being accepted. A closed server hangs up on it afterwards."""
+        return any(map(_is_accepting, self.listeners))
 
-    ucxx.create_endpoint = call_to_the_end
-    ucxx.create_listener = functools.partial(ucxx.create_listener, connect_timeout=patience)
+    async def stop_ucx_listeners(self) -> None:
+        """Stops the listeners that `close` has kept. A silent peer is not given its whole connect timeout."""
+        await self._until_accepted()
+        for listener in filter(_is_accepting, self.listeners):
+            drop_ucx_connections(ucx_server(listener))
+        await self._until_accepted()
+        for listener in filter(ucx_server, self.listeners):
+            listener.stop()
 
-
-class StopsListenersLast(Server):
-    """UCX logs an error if a listener stops while it takes a call. A closed server hangs up on that."""
-
-    def _stop_listeners(self) -> None:
-        if not any(map(_is_in_a_call, self.listeners)):
-            super()._stop_listeners()
-
-    async def see_last_calls_out(self) -> None:
-        """After `close`. A caller that fell silent would hold its call for the whole connect timeout."""
-        await self._calls_ended()
-        for listener in filter(_is_in_a_call, self.listeners):
-            _drop_calls(listener)
-        await self._calls_ended()
-        for listener in self.listeners:
-            if getattr(listener, "ucxx_server", None):
-                listener.stop()
-
-    async def _calls_ended(self) -> None:
+    async def _until_accepted(self) -> None:
         with log.suppress(TimeoutError):
-            async with asyncio.timeout(LAST_CALLS):
-                while any(map(_is_in_a_call, self.listeners)):
-                    await asyncio.sleep(LOOK_EVERY)
+            async with asyncio.timeout(ACCEPT_DEADLINE):
+                while self.keeps_listeners():
+                    await asyncio.sleep(POLL)
 
 
-def _drop_calls(listener: Any) -> None:
-    """UCX has no public way. In a release without this one, it only warns."""
-    with log.suppress(AttributeError):
-        for call in list(listener.ucxx_server._handler_tracker._futures):
-            call.cancel()
-
-
-def _is_in_a_call(listener: object) -> bool:
-    return bool(getattr(getattr(listener, "ucxx_server", None), "active_clients", 0))
+def _is_accepting(listener: object) -> bool:
+    return bool((server := ucx_server(listener)) and server.active_clients)
 
 
 def _has_gpu() -> bool:

@@ -1,9 +1,8 @@
-"""On a Dask worker: the agent of one `launch`, behind calls that Dask never repeats or moves."""
+"""A Dask worker's side of `launch`: its agent, behind calls that Dask never repeats or moves."""
 
 import asyncio
 import contextlib
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,189 +12,185 @@ from distributed import Worker
 from distributed.comm.addressing import get_address_host
 from distributed.worker import WORKER_ANY_RUNNING
 
+from reconvene import log
 from reconvene.console import STDERR
 from reconvene.constants import LOOPBACK
-from reconvene.errors import LAUNCHER_FAILED, USAGE
-from reconvene.launching import daemon_pool, serialization
+from reconvene.errors import LAUNCHER_FAILED
+from reconvene.launching import serialization
 from reconvene.launching.daemon_pool import CallerConsole
-from reconvene.launching.group import GRACE
-from reconvene.launching.job import RANK_SCRIPT, Job
-from reconvene.launching.payload import InitOptions, Payload, RankHooks, Work
+from reconvene.launching.job import RANK_COMMAND, JobHandle, JobRefused, start_job
+from reconvene.launching.payload import Payload, RankHooks, RankOptions
 from reconvene.launching.rank_protocol import RankPhase, now
 from reconvene.membership.model import Outcome
 from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
 from reconvene.reasons import Code
+from reconvene.spec import JobSpec
 
-LOOK_EVERY = 0.02
-# How long a question waits for news.
+POLL = 0.02
+# How long `poll` waits for news.
 LONG_POLL = 1.0
-# Without a question for this long, the caller is taken to be gone.
+# Without a `poll` for this long, the caller is taken to be gone.
 LEASE = 120.0
 MAX_OUTPUT = 4 * 1024 * 1024
+_OVERFLOW = b"\nreconvene: output comes too fast, and some is left out\n"
 
 
 @dataclass(frozen=True)
-class Charge:
-    """One station's part."""
+class NodeSpec:
+    """One Dask worker's part in a launch."""
 
-    work: bytes
-    manner: InitOptions
+    spec: JobSpec
+    variables: Mapping[str, str] = field(repr=False)
+    work: bytes = field(repr=False)
+    options: RankOptions
     preload: Sequence[str]
-    flags: Sequence[str]
-    variables: Mapping[str, str]
-    policy: Mapping[str, object]
-    order: int
 
 
 @dataclass
-class News:
+class NodeProgress:
+    """How far one Dask worker's part has come, with its output since the last `poll`."""
+
     output: list[tuple[int, bytes]] = field(default_factory=list)
-    is_through: bool = False
-    """All of its ranks wait at the barrier after the function."""
+    has_returned: bool = False
+    """Whether all of its ranks have reached the barrier after the function."""
     outcome: Outcome | None = None
+    refusal: str = ""
+    """Why the job cannot run there as specified."""
     results: dict[int, bytes] = field(default_factory=dict)
-    exception: bytes | None = None
-    """If the job's cause was here."""
     world_size: int = 0
-    """Of the group that its results are from."""
+    """The size of the group that its results are from."""
+    exception: bytes | None = None
+    """The pickled exception, if the job's cause was there."""
 
 
-_stations: dict[tuple[str, str], "_Station"] = {}
+_nodes: dict[tuple[str, str], "_DaskNode"] = {}
 
 
-def open_station(job: str, dask_worker: Worker) -> str:
-    """Returns an endpoint that its agent could serve."""
+def reserve(job_id: str, dask_worker: Worker) -> str:
+    """Makes the worker a node of the job, and returns an endpoint that its agent could serve."""
     host = LOOPBACK if dask_worker.address.startswith("inproc") else get_address_host(dask_worker.address)
-    station = _stations[job, dask_worker.address] = _Station(job, dask_worker)
-    threading.Thread(target=station.run, name="reconvene-station", daemon=True).start()
-    return str(Endpoint(host, station.reserved.getsockname()[1]))
+    node = _nodes[job_id, dask_worker.address] = _DaskNode(job_id, dask_worker)
+    threading.Thread(target=node.run, name="reconvene-dask-node", daemon=True).start()
+    return str(Endpoint(host, node.reserved.getsockname()[1]))
 
 
-def start(job: str, charge: Charge, dask_worker: Worker) -> None:
-    _stations[job, dask_worker.address].charge = charge
+def start(job_id: str, spec: NodeSpec, dask_worker: Worker) -> None:
+    """Has the node start its agent."""
+    _nodes[job_id, dask_worker.address].spec = spec
 
 
-async def ask(job: str, is_through: bool, dask_worker: Worker) -> News:
-    """`is_through` is what the caller last heard."""
-    station = _stations[job, dask_worker.address]
-    station.asked_at = now()
-    while now() < station.asked_at + LONG_POLL and not station.has_news(is_through):
-        await asyncio.sleep(LOOK_EVERY)
-    return station.take_news()
+async def poll(job_id: str, has_returned: bool, dask_worker: Worker) -> NodeProgress:
+    """Waits a while for news, and returns the node's progress. `has_returned` is what was last heard."""
+    node = _nodes[job_id, dask_worker.address]
+    node.polled_at = now()
+    while now() < node.polled_at + LONG_POLL and not node.has_news(has_returned):
+        await asyncio.sleep(POLL)
+    return node.take_progress()
 
 
-def release(job: str, dask_worker: Worker) -> None:
-    _stations[job, dask_worker.address].is_released = True
+def release(job_id: str, dask_worker: Worker) -> None:
+    """Opens the barrier after the function."""
+    _nodes[job_id, dask_worker.address].is_released = True
 
 
-async def close(job: str, dask_worker: Worker) -> None:
-    """Returns once its ranks are gone, which the agent's deadlines bound."""
-    if station := _stations.get((job, dask_worker.address)):
-        station.is_closed = True
-        while (job, dask_worker.address) in _stations:
-            await asyncio.sleep(LOOK_EVERY)
+async def close(job_id: str, dask_worker: Worker) -> None:
+    """Stops the node's ranks and waits until they are gone, which the agent's deadlines bound."""
+    if node := _nodes.get((job_id, dask_worker.address)):
+        node.is_closed = True
+        while (job_id, dask_worker.address) in _nodes:
+            await asyncio.sleep(POLL)
 
 
-class _Station(CallerConsole):
-    def __init__(self, job: str, worker: Worker) -> None:
+class _DaskNode(CallerConsole):
+    """Runs one job's agent from a thread of a Dask worker, and keeps its news for the next `poll`."""
+
+    def __init__(self, job_id: str, worker: Worker) -> None:
         super().__init__()
         self._worker = worker
-        self._key = (job, worker.address)
+        self._key = (job_id, worker.address)
         # Bound but not listening, so the agent can have the port and no one else is given it.
-        self.reserved: socket.socket = addresses.bind(None, 0)
-        self.charge: Charge | None = None
-        self.asked_at = now()
+        self.reserved = addresses.bind(None, 0)
+        self.spec: NodeSpec | None = None
+        self.polled_at = now()
         self.is_released = self.is_closed = False
         self._lock = threading.Lock()
-        self._news = News()
-        self._held = 0
+        self._progress = NodeProgress()
+        self._buffered = 0
 
     def write(self, which: int, data: bytes) -> None:
+        """Keeps output for the caller, up to `MAX_OUTPUT`."""
         with self._lock:
-            if self._held <= MAX_OUTPUT:
-                self._held += len(data)
-                self._news.output.append((which, data))
-                if self._held > MAX_OUTPUT:
-                    self._news.output.append(
-                        (STDERR, b"\nreconvene: output comes too fast, and some is left out\n")
-                    )
+            if self._buffered <= MAX_OUTPUT:
+                self._buffered += len(data)
+                self._progress.output.append((which, data))
+                if self._buffered > MAX_OUTPUT:
+                    self._progress.output.append((STDERR, _OVERFLOW))
 
-    def has_news(self, is_through: bool) -> bool:
-        news = self._news
-        return bool(news.output or news.outcome or news.is_through != is_through)
+    def has_news(self, has_returned: bool) -> bool:
+        """Tells whether there is anything that the caller has not heard."""
+        progress = self._progress
+        return bool(progress.output or progress.outcome or progress.has_returned != has_returned)
 
-    def take_news(self) -> News:
+    def take_progress(self) -> NodeProgress:
+        """Returns the progress, and forgets its output."""
         with self._lock:
-            news = self._news
-            self._news, self._held = replace(news, output=[]), 0
-        return news
+            progress = self._progress
+            self._progress, self._buffered = replace(progress, output=[]), 0
+        return progress
 
     def run(self) -> None:
+        """Waits for the specification, runs the job, and stays until the caller is done with it."""
         try:
             with self.reserved:
-                self._wait_while(lambda: self.charge is None)
-                if self.charge:
-                    self._serve(self.charge)
+                self._wait_while(lambda: self.spec is None)
+                if self.spec:
+                    self._run_job(self.spec)
         except Exception as error:
+            log.swallowed(error)
+            reason = Code.AGENT_FAILED(node=self._worker.address, error=repr(error))
             with self._lock:
-                self._news.outcome = Outcome(
-                    LAUNCHER_FAILED, Code.TEXT(text=f"{self._worker.address} cannot go on: {error!r}")
-                )
+                self._progress.refusal = str(error) if isinstance(error, JobRefused) else ""
+                self._progress.outcome = Outcome(LAUNCHER_FAILED, reason)
         self._wait_while(lambda: True)
-        del _stations[self._key]
+        del _nodes[self._key]
 
     @property
     def _is_abandoned(self) -> bool:
-        return (
-            self.is_closed or now() > self.asked_at + LEASE or self._worker.status not in WORKER_ANY_RUNNING
-        )
+        has_caller = not self.is_closed and now() <= self.polled_at + LEASE
+        return not has_caller or self._worker.status not in WORKER_ANY_RUNNING
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
         while condition() and not self._is_abandoned:
-            time.sleep(LOOK_EVERY)
+            time.sleep(POLL)
 
-    def _serve(self, charge: Charge) -> None:
-        work = Work(_open_and_run, [charge.work])
-        payload = Payload(work, charge.manner, RankHooks(), preload=charge.preload)
-        with (
-            contextlib.closing(payload),
-            daemon_pool.borrowed(self) as resident,
-            contextlib.closing(Job(resident, self, payload)) as job,
-        ):
-            variables = {**os.environ, **charge.variables}
-            argv = [*charge.flags, RANK_SCRIPT]
-            job.start(
-                argv, variables, grace=GRACE, excuse=False, policy=charge.policy, host_order=charge.order
-            )
-            while not (job.outcome or job.refusal):  # For as long as the function runs.
-                job.step(LOOK_EVERY)
-                self._open_barriers(job)
-                if self._is_abandoned and not job.is_stopping:
-                    job.stop()
-            self._sum_up(job)
+    def _run_job(self, node: NodeSpec) -> None:
+        spec = replace(node.spec, command=RANK_COMMAND)  # Its path is this host's.
+        payload = Payload(node.work, node.options, RankHooks(), preload=node.preload)
+        variables = {**os.environ, **node.variables}
+        with contextlib.closing(payload), start_job(spec, variables, payload, self) as job:
+            job.run_until(act=lambda: self._act(job))
+            self._collect(job)
 
-    def _open_barriers(self, job: Job) -> None:
-        ranks = job.ranks.values()
-        job.open_barriers(after_the_function=self.is_released)
-        through = (
-            rank.phase >= RankPhase.RETURNED if rank.is_alive else rank.exit_code == 0 for rank in ranks
-        )
+    def _act(self, job: JobHandle) -> float:
+        job.open_barriers(after_function=self.is_released)
+        returned = [
+            rank.phase >= RankPhase.RETURNED if rank.is_alive else not rank.exit_code for rank in job.ranks
+        ]
         with self._lock:
-            self._news.is_through = bool(ranks) and all(through)
+            self._progress.has_returned = bool(returned) and all(returned)
+        if self._is_abandoned and not job.is_stopping:
+            job.stop()
+        return POLL
 
-    def _sum_up(self, job: Job) -> None:
-        outcome = job.outcome or Outcome(USAGE, Code.TEXT(text=job.refusal))
+    def _collect(self, job: JobHandle) -> None:
+        outcome = job.outcome
+        assert outcome
         with self._lock:
-            for rank in job.ranks.values():
+            for rank in job.ranks:
                 if rank.result and not outcome.status:
-                    self._news.results[rank.number] = serialization.as_bytes(rank.result)
-                    self._news.world_size = rank.world_size
+                    self._progress.results[rank.number] = serialization.as_bytes(rank.result)
+                    self._progress.world_size = rank.world_size
                 if rank.exception and outcome.cause and outcome.cause.pid == rank.pid:
-                    self._news.exception = serialization.as_bytes(rank.exception)
-            self._news.outcome = outcome
-
-
-def _open_and_run(work: bytes) -> object:
-    opened: Work = serialization.unpack_bytes(work, in_rank=True)
-    return opened.run()
+                    self._progress.exception = serialization.as_bytes(rank.exception)
+            self._progress.outcome = outcome

@@ -1,6 +1,7 @@
-"""Every other rank: a Dask worker for each scheduler that rank 0 announces, until the job ends."""
+"""The ranks above 0 of a Dask job, which run a worker for each scheduler that rank 0 announces."""
 
 import asyncio
+import functools
 import os
 import socket
 import threading
@@ -8,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import dask.system
-import distributed
 from distributed import Security
 from distributed.comm.addressing import get_address_host
 from distributed.compatibility import asyncio_run
@@ -16,33 +16,34 @@ from distributed.config import get_loop_factory
 from distributed.system import MEMORY_LIMIT
 
 from reconvene import console, log
+from reconvene._compat.dask import RegisteringWorker
 from reconvene.dask import ucx
 from reconvene.dask.membership import Membership
 from reconvene.dask.scheduler import DISMISS
-from reconvene.dask.settings import CLOSE_DEADLINE, Settings, quietly
+from reconvene.dask.settings import CLOSE_DEADLINE, ClusterSettings, quietly
 from reconvene.net.addresses import Endpoint, is_loopback
 
 # If the scheduler has died, that should be the job's news, and not our exit.
 SCHEDULERS_HEAD_START = 1.0
 
 
-class Worker(distributed.Worker, ucx.StopsListenersLast):
-    """Dask logs an error if a worker closes in the middle of a heartbeat."""
+class Worker(RegisteringWorker, ucx.StopsListenersLast):
+    """A Dask worker that our scheduler can dismiss. Dask finds its settings by this name."""
 
-    on_registering: Callable[[], None] = staticmethod(lambda: None)
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, scheduler: str, on_registering: Callable[[], None], **options: Any) -> None:
         self.dismissed: asyncio.Future[None] = asyncio.Future()
+        self._on_registering = on_registering
         self._beats: set[asyncio.Task[Any] | None] = set()
         self._is_leaving = False
-        super().__init__(*arguments, **options)
+        super().__init__(scheduler, **options)
         self.stream_handlers[DISMISS] = lambda: self.dismissed.set_result(None)
 
-    async def _register_with_scheduler(self) -> None:
-        self.on_registering()
-        await super()._register_with_scheduler()
+    def before_registering(self) -> None:
+        """Calls `on_registering`."""
+        self._on_registering()
 
     async def heartbeat(self) -> None:
+        """Sends a heartbeat, unless the worker is leaving."""
         if not self._is_leaving:
             self._beats.add(beat := asyncio.current_task())
             try:
@@ -51,42 +52,47 @@ class Worker(distributed.Worker, ucx.StopsListenersLast):
                 self._beats.discard(beat)
 
     async def leave(self) -> None:
+        """Closes the worker between two heartbeats, as Dask logs an error in the middle of one."""
         self._is_leaving = True
         with log.suppress(TimeoutError):
             async with asyncio.timeout(CLOSE_DEADLINE / 2):
                 if beats := set(filter(None, self._beats)):
                     await asyncio.wait(beats)
                 await self.close(executor_wait=False, reason="reconvene-close")
-        await self.see_last_calls_out()
+        await self.stop_ucx_listeners()
 
 
-def serve(post: Membership, settings: Settings, security: Security) -> int:
-    """The status to exit with. It exits at once if a task still runs, which Python would wait for."""
+def serve(membership: Membership, settings: ClusterSettings, security: Security) -> int:
+    """Works until the job ends, and returns the exit status. With a task left running, it exits at once."""
     with quietly():
-        servant = _Servant(post, settings, security)
-        status: int = asyncio_run(servant.run(), loop_factory=get_loop_factory())
-    if servant.has_left_tasks:
+        rank = _WorkerRank(membership, settings, security)
+        status: int = asyncio_run(rank.run(), loop_factory=get_loop_factory())
+    if rank.has_left_tasks:
         exit_now(status)
     return status
 
 
 def exit_now(status: int) -> NoReturn:
+    """Exits without waiting for the threads of tasks, as Python would."""
     console.flush()
     os._exit(status)
 
 
-class _Servant:
-    def __init__(self, post: Membership, settings: Settings, security: Security) -> None:
-        self._post = post
-        self._link = post.link
+class _WorkerRank:
+    """Follows the job's announcements, with one Dask worker at a time."""
+
+    def __init__(self, membership: Membership, settings: ClusterSettings, security: Security) -> None:
+        self._membership = membership
+        self._link = membership.link
         self._settings = settings
         self._security = security
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._served = ""
         self.has_left_tasks = False
 
     async def run(self) -> int:
-        threading.Thread(target=self._relay_news, args=[asyncio.get_running_loop()], daemon=True).start()
+        """Serves one scheduler after another, and returns the status to exit with."""
+        threading.Thread(target=self._relay_changes, args=[asyncio.get_running_loop()], daemon=True).start()
         timeout = self._settings.timeout
         if not await self._until(self._has_new_scheduler, timeout):
             raise TimeoutError(f"rank 0 did not call connect() within {timeout:g} s")
@@ -103,22 +109,21 @@ class _Servant:
         return self._link.exit_status is not None
 
     def _has_new_scheduler(self) -> bool:
-        """One on another host's loopback will move, now that this host has joined."""
+        """Tells whether one is announced that can be reached. One on another host's loopback will move."""
         if (announcement := self._link.announcement) in ("", self._served):
             return False
-        return is_loopback(self._post.assignment.address) or not is_loopback(
-            get_address_host(announcement.split()[1])
-        )
+        host = get_address_host(announcement.split()[1])
+        return is_loopback(self._membership.assignment.address) or not is_loopback(host)
 
     async def _work(self, announcement: str) -> bool:
-        """False if Dask itself closed the worker, as for `client.restart`. Then a new process is wanted."""
-        host = self._post.assignment.address
+        """Serves one scheduler. Returns False if Dask closed the worker, which calls for a new process."""
+        host = self._membership.assignment.address
         ucx.prepare_for(scheduler := announcement.split()[1])
-        worker = Worker(scheduler, security=self._security, **self._options(host))
-        # Not once it has started: the scheduler lists it before that, and from then on its death is free.
-        worker.on_registering = lambda: self._link.update_status(progressed=True)
+        # The scheduler lists a worker before it has started, and from then on its death costs no restart.
+        on_registering = functools.partial(self._link.update_status, progressed=True)
+        worker = Worker(scheduler, on_registering, security=self._security, **self._options(host))
         starting = asyncio.ensure_future(worker)
-        starting.add_done_callback(lambda _: self._news.set())
+        starting.add_done_callback(lambda _: self._changed.set())
         await self._until(lambda: starting.done() or self._link.announcement != announcement)
         if not starting.done():  # Its scheduler has gone before it could register.
             starting.cancel()
@@ -130,9 +135,9 @@ class _Servant:
         starting.result()
         finished, dismissed = ends = [asyncio.ensure_future(worker.finished()), worker.dismissed]
         for end in ends:
-            end.add_done_callback(lambda _: self._news.set())
+            end.add_done_callback(lambda _: self._changed.set())
         await self._until(
-            lambda: finished.done() or dismissed.done() or self._post.assignment.address != host
+            lambda: finished.done() or dismissed.done() or self._membership.assignment.address != host
         )
         was_closed = finished.done()
         self.has_left_tasks |= bool(worker.active_threads)
@@ -154,17 +159,17 @@ class _Servant:
         }
 
     async def _until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Or until the job is over. False after the timeout."""
+        """Waits until the condition holds or the job is over. Returns False after the timeout."""
         with log.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not (self._is_over or condition()):
-                    self._news.clear()
-                    await self._news.wait()
+                    self._changed.clear()
+                    await self._changed.wait()
             return True
         return False
 
-    def _relay_news(self, loop: asyncio.AbstractEventLoop) -> None:
-        with self._post.changed, log.suppress(RuntimeError):  # The loop has closed.
+    def _relay_changes(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._membership.changed, log.suppress(RuntimeError):  # The loop has closed.
             while True:
-                loop.call_soon_threadsafe(self._news.set)
-                self._post.changed.wait()
+                loop.call_soon_threadsafe(self._changed.set)
+                self._membership.changed.wait()

@@ -1,3 +1,5 @@
+"""The errors of a group that was launched from Python."""
+
 from typing import Any
 
 
@@ -7,12 +9,12 @@ class GroupError(RuntimeError):
     rank: int | None = None
     """The rank that caused it, if one did."""
     exit_code: int | None = None
-    """That rank's. Negative for a signal."""
+    """That rank's exit code, which is negative for a signal."""
     aftermath: str = ""
     """The part of the text that is about the other ranks."""
     rendering: Any = None
-    """What the rank's `Stage` made of its exception."""
+    """What `RankHooks.render` made of that rank's exception."""
 
 
 class GroupTimeout(GroupError, TimeoutError):
-    """The text has every rank's stack."""
+    """A group has run out of time. The text has every rank's stack."""

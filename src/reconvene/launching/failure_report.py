@@ -1,160 +1,181 @@
-"""Which rank caused a group's failure, and the words for it."""
+"""Words the error of a group that has failed or timed out."""
 
 import collections
-import enum
-import re
+import math
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from reconvene import log
 from reconvene.launching import serialization, stacks
 from reconvene.launching.errors import GroupError, GroupTimeout
-from reconvene.launching.faults import Fault
-from reconvene.launching.job import RankHandle
+from reconvene.launching.job import JobHandle
+from reconvene.launching.rank_handle import RankHandle
 from reconvene.launching.rank_protocol import RankPhase
-from reconvene.membership.model import Outcome
-from reconvene.text import signal_name
+from reconvene.membership.model import Failure, FailureKind
+from reconvene.text import MAX_SUMMARY, signal_name
 
-MAX_SUMMARY = 200
-_WHEN = {
+Phrases = Mapping[RankPhase, str]
+
+# How a report says when a rank has ended.
+DURING_START: Phrases = {
     RankPhase.LOADING: " while loading the function",
     RankPhase.FORMING: " while forming the group",
     RankPhase.SETTING_UP: " during set-up",
+}
+_DURING_FUNCTION: Phrases = {
+    **DURING_START,
+    **dict.fromkeys([RankPhase.READY, RankPhase.RUNNING], ""),
     RankPhase.RETURNED: " after its function had returned",
     RankPhase.LEAVING: " during teardown",
 }
 _WAITS = {RankPhase.READY: "waited for the others to set up", RankPhase.RETURNED: "had returned"}
 
 
-class Fate(enum.IntEnum):
-    """The lowest is the likeliest cause."""
-
-    DIED = enum.auto()
-    """It could not report, so its peers may have spoken first."""
-    RAISED = enum.auto()
-    ABORTED = enum.auto()
-    """Gloo aborts some processes that lose a peer."""
-    SKIPPED = enum.auto()
-    REACTED = enum.auto()
-    """It made an error of its own out of the loss of a peer."""
-    STRUCK = enum.auto()
-    LOST_PEER = enum.auto()
-    STOPPED = enum.auto()
-    FINE = enum.auto()
-
-
-def of_failure(
-    ranks: Sequence[RankHandle], outcome: Outcome, struck: Mapping[RankHandle, Fault], size: int
-) -> GroupError:
-    judged = next((rank for rank in ranks if outcome.cause and rank.pid == outcome.cause.pid), None)
-    if outcome.cause and (judged is None or outcome.cause.alive):
-        return GroupError(f"{outcome.reason}\n{outcome.cause.detail}".rstrip())
-    for rank in ranks:
-        rank.was_stopped |= judged not in (None, rank)
-    fates = {rank: fate_of(rank, struck) for rank in ranks}
-    cause = judged or min(ranks, key=lambda rank: (fates[rank], rank.raised.time if rank.raised else 0))
-    headline = f"rank {cause.number} of {size} {_what(cause, fates[cause], struck)}"
-    if outcome.cause:
-        headline += "".join(map(str, outcome.reason.parts))
+def of_failure(job: JobHandle, phrases: Phrases = _DURING_FUNCTION) -> GroupError:
+    """Returns the error of a job that has ended, with its cause and what became of the other ranks."""
+    outcome, ranks = job.outcome, job.ranks
+    assert outcome
+    if outcome.cause and job.spec.policy.ends_at_first_failure:
+        cause = next((rank for rank in ranks if rank.pid == outcome.cause.pid), None)
+        if (
+            cause is None
+            or outcome.cause.alive
+            or (cause.was_stopped and not (cause.error or cause.struck_by))
+        ):
+            return GroupError(f"{outcome.reason}\n{outcome.cause.detail}".rstrip())
+        note = "".join(map(str, outcome.reason.parts))
+    elif suspects := _suspects(ranks):
+        cause, note = _likeliest(suspects), ""
+    else:
+        return GroupError(str(outcome.reason))
+    headline = f"rank {cause.number} of {job.spec.nproc_per_node} {_end_of(cause, 'was', phrases)}{note}"
     detail = cause.raised.trace.rstrip() if cause.raised else stacks.read(cause.stack_file)
-    aftermath = _aftermath({rank: fate for rank, fate in fates.items() if rank is not cause}, struck)
+    aftermath = _aftermath([rank for rank in ranks if rank is not cause], phrases)
     error = GroupError("\n".join(filter(None, [headline, detail, aftermath and f"\n{aftermath}"])))
     error.rank, error.exit_code, error.aftermath = cause.number, cause.exit_code, aftermath
     error.rendering = cause.raised and cause.raised.rendering
     return error
 
 
-def of_timeout(
-    headline: str, ranks: Sequence[RankHandle], struck: Mapping[RankHandle, Fault]
-) -> GroupTimeout:
-    def whereabouts(rank: RankHandle) -> str:
-        if not rank.was_stopped:
-            return _what(rank, fate_of(rank, struck), struck)
+def of_timeout(headline: str, ranks: Sequence[RankHandle], living: Collection[RankHandle]) -> GroupTimeout:
+    """Returns the error of a job whose time ran out, with the stacks of the ranks that were living then."""
+
+    def whereabouts(rank: RankHandle, was: str) -> str:
+        if rank not in living:
+            return _end_of(rank, was, _DURING_FUNCTION)
         if rank.phase in _WAITS:
             return _WAITS[rank.phase]
-        if stack := stacks.read(rank.stack_file):
-            state = "was frozen" if rank in struck else "stood"
-            return f"{'had returned, but ' * (rank.phase is RankPhase.LEAVING)}{state} at\n{stack}"
-        return f"gave no stack{_WHEN.get(rank.phase, '')}"
+        if not (stack := stacks.read(rank.stack_file)):
+            return f"gave no stack{_DURING_FUNCTION[rank.phase]}"
+        stood = f"{was} frozen at\n{stack}" if rank.struck_by else f"stood at\n{stack}"
+        return f"had returned, but {stood}" if rank.phase is RankPhase.LEAVING else stood
 
-    return GroupTimeout("\n\n".join([headline, *_folded((rank, whereabouts(rank)) for rank in ranks)]))
+    return GroupTimeout("\n\n".join([headline, *_folded(ranks, whereabouts)]))
 
 
 def as_raised(error: GroupError, ranks: Sequence[RankHandle]) -> BaseException:
-    parcel = next((rank.exception for rank in ranks if rank.number == error.rank and rank.exception), None)
-    return own_or(error, lambda: parcel and serialization.unpack(parcel))
+    """Returns the exception to raise in the caller, for an error that one of these ranks may have caused."""
+    file = next((rank.exception for rank in ranks if rank.number == error.rank and rank.exception), None)
+    return original_or(error, lambda: file and serialization.unpack(file))
 
 
-def own_or(error: GroupError, open_own: Callable[[], object]) -> BaseException:
-    """The rank's own exception where that can be had, with all that we know as its cause."""
+def original_or(error: GroupError, load_original: Callable[[], object]) -> BaseException:
+    """Returns the rank's own exception, with the error as its cause, or the error if that cannot be had."""
     with log.suppress(Exception):
-        own = open_own()
-        # These would end the caller.
-        if isinstance(own, BaseException) and not isinstance(own, SystemExit | KeyboardInterrupt):
-            own.__cause__ = error
-            return own
+        original = load_original()
+        # These two would end the caller.
+        if isinstance(original, BaseException) and not isinstance(original, SystemExit | KeyboardInterrupt):
+            original.__cause__ = error
+            return original
     return error
 
 
-def fate_of(rank: RankHandle, struck: Mapping[RankHandle, Fault]) -> Fate:
-    raised = rank.raised
-    heeds_a_signal = not raised or raised.summary.startswith(("SystemExit", "KeyboardInterrupt"))
-    if rank in struck and heeds_a_signal:
-        return Fate.STRUCK
-    if raised:
-        if rank.was_stopped and heeds_a_signal:
-            return Fate.STOPPED
-        if raised.has_lost_peer and not raised.is_minor:
-            return Fate.LOST_PEER if raised.is_lost_peer else Fate.REACTED
-        return Fate.SKIPPED if raised.is_minor else Fate.RAISED
-    if rank.phase is RankPhase.LEAVING and not rank.exit_code:
-        return Fate.FINE
-    if rank.was_stopped:
-        return Fate.STOPPED
-    return Fate.ABORTED if rank.exit_code == -signal.SIGABRT else Fate.DIED
+def _suspects(ranks: Sequence[RankHandle]) -> list[RankHandle]:
+    """Returns the failed ranks, less those whose end the caller knows to be no cause."""
+    failed = [rank for rank in ranks if rank.has_failed and not rank.is_struck]
+    if all(rank.has_only_lost_peer for rank in failed):  # Else a survivor has done wrong.
+        failed += [rank for rank in ranks if rank.is_struck]
+    if not all(rank.has_skipped or rank.has_lost_peer or rank.is_struck for rank in failed):
+        failed = [rank for rank in failed if not rank.has_skipped]
+    return failed or [rank for rank in ranks if rank.raised]
 
 
-def _what(rank: RankHandle, fate: Fate, struck: Mapping[RankHandle, Fault]) -> str:
-    when, code = _WHEN.get(rank.phase, ""), rank.exit_code or 0
-    if fate is Fate.STRUCK:
-        return f"was struck by {struck[rank]}"
-    if fate is Fate.FINE:
+def _likeliest(suspects: Sequence[RankHandle]) -> RankHandle:
+    """Returns the first suspect by `Failure.precedence`, and among equals by their own accounts."""
+    attempt = max(0, *(rank.failure.attempt if rank.failure else 0 for rank in suspects))
+
+    def order(rank: RankHandle) -> tuple[object, ...]:
+        # The agent describes no rank that has exited with 0, or was still there when the job ended.
+        failure = rank.failure or Failure(
+            rank.number,
+            rank.local_rank,
+            "",
+            rank.pid,
+            0,
+            maybe_consequence=rank.has_lost_peer,
+            attempt=attempt,
+        )
+        # One that died could not report, so its peers may have spoken first. But Gloo aborts some of those.
+        died_at = math.inf if rank.exit_code == -signal.SIGABRT else 0
+        return failure.precedence, rank.has_lost_peer, rank.raised.time if rank.raised else died_at
+
+    return min(suspects, key=order)
+
+
+def _end_of(rank: RankHandle, was: str, phrases: Phrases) -> str:
+    """Says what became of a rank. `was` is that word or its plural."""
+    when, code = phrases.get(rank.phase, ""), rank.exit_code or 0
+    if rank.is_struck:
+        return f"{was} struck by {rank.struck_by}"
+    if rank.failure and (rank.failure.kind is FailureKind.OUT_OF_MEMORY or rank.failure.alive):
+        return rank.failure.how
+    if rank.error:
+        summary = rank.error.summary.partition("\n")[0]
+        if len(summary) > MAX_SUMMARY:
+            summary = f"{summary[:MAX_SUMMARY]}..."
+        return f"raised {summary},{when}" if when else f"raised {summary}"
+    if _has_left_in_order(rank):
         return "had returned" if rank.result else "had not begun"
-    if fate is Fate.STOPPED:
-        return _WAITS.get(rank.phase, "had yet to end") + ", and was stopped"
-    if rank.raised:
-        summary = rank.raised.summary.partition("\n")[0]
-        return f"raised {summary[:MAX_SUMMARY]}{'...' * (len(summary) > MAX_SUMMARY)}{when and f',{when}'}"
+    if rank.was_stopped or rank.is_alive:
+        return f"{_WAITS.get(rank.phase, 'had yet to end')}, and {was} stopped"
     if code < 0:
-        return f"was killed by {signal_name(-code)}{when}"
-    return f"exited with code {code}{when or ' before its function had returned'}"
+        return f"{was} killed by {signal_name(-code)}{when}"
+    if rank.phase in phrases and not when:
+        when = " before its function had returned"
+    return f"exited with code {code}{when}"
 
 
-def _aftermath(fates: Mapping[RankHandle, Fate], struck: Mapping[RankHandle, Fault]) -> str:
-    def lines(chosen: Iterable[tuple[RankHandle, str]], title: str) -> list[str]:
-        folded = [f"  {line}" for line in _folded(chosen)]
-        return [title, *folded] if folded else []
-
-    words = {rank: _what(rank, fate, struck) for rank, fate in fates.items()}
-    lost = [rank for rank, fate in fates.items() if fate is Fate.LOST_PEER]
-    if lost:  # Their errors differ in little but a port.
-        words |= dict.fromkeys(lost, f"lost a peer, and {words[lost[0]]}")
-    follows = {rank for rank, fate in fates.items() if fate in (Fate.REACTED, Fate.LOST_PEER, Fate.STOPPED)}
-    return "\n".join(
-        lines(((rank, words[rank]) for rank in fates if rank in follows), "As a consequence:")
-        + lines(((rank, words[rank]) for rank in fates if rank not in follows), "Meanwhile:")
-    )
+def _has_left_in_order(rank: RankHandle) -> bool:
+    return rank.phase is RankPhase.LEAVING and not rank.exit_code and not rank.raised
 
 
-def _folded(told: Iterable[tuple[RankHandle, str]]) -> list[str]:
-    ranks_by_words = collections.defaultdict(list)
-    for rank, words in told:
-        ranks_by_words[words].append(str(rank.number))
-    return [
-        f"rank {numbers[0]} {words}" if len(numbers) == 1 else f"ranks {', '.join(numbers)} {_plural(words)}"
-        for words, numbers in ranks_by_words.items()
-    ]
+def _aftermath(ranks: Sequence[RankHandle], phrases: Phrases) -> str:
+    """Says what became of the ranks other than the cause."""
+    cut_off = [rank for rank in ranks if rank.error and rank.has_only_lost_peer]
+
+    def end_of(rank: RankHandle, was: str) -> str:
+        if rank in cut_off:  # Their errors differ in little but a port, so the first stands for all.
+            return f"lost a peer, and {_end_of(cut_off[0], was, phrases)}"
+        return _end_of(rank, was, phrases)
+
+    sections: dict[str, list[RankHandle]] = {"As a consequence:": [], "Meanwhile:": []}
+    for rank in ranks:
+        was_stopped = rank.was_stopped and not (rank.has_failed or _has_left_in_order(rank))
+        follows = (rank.has_lost_peer or was_stopped) and not rank.is_struck
+        sections["As a consequence:" if follows else "Meanwhile:"].append(rank)
+    return "\n".join("\n  ".join([title, *_folded(each, end_of)]) for title, each in sections.items() if each)
 
 
-def _plural(words: str) -> str:
-    return re.sub(r"^was |(?<=, and )was (?=stopped$)", "were ", words)
+def _folded(ranks: Iterable[RankHandle], describe: Callable[[RankHandle, str], str]) -> list[str]:
+    """Returns one sentence for each set of ranks that have the same description."""
+    alike = collections.defaultdict(list)
+    for rank in ranks:
+        alike[describe(rank, "was")].append(rank)
+    sentences = []
+    for words, each in alike.items():
+        numbers = ", ".join(str(rank.number) for rank in each)
+        is_plural = len(each) > 1
+        sentences.append(
+            f"ranks {numbers} {describe(each[0], 'were')}" if is_plural else f"rank {numbers} {words}"
+        )
+    return sentences

@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Trigger:
-    """With neither a function nor a time, it is just before the rank's own function."""
+    """When a fault strikes. With neither a function nor a time, that is just before the rank's function."""
 
     before: Function | None = None
     after: Function | None = None
@@ -37,10 +37,11 @@ class Trigger:
 
     @property
     def function(self) -> Function | None:
+        """Returns the function whose calls are counted, if any."""
         return self.after if self.before is None else self.before
 
     def watched(self) -> object:
-        """What a profiler sees of the function, under any name and through any decorator."""
+        """Returns what a profiler sees of the function, under any name and through any decorator."""
         function = inspect.unwrap(self.function)  # type: ignore[arg-type]
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TypeError(
@@ -61,15 +62,17 @@ class Trigger:
 
 @dataclass(frozen=True)
 class Fault:
+    """A signal or a delay that is to strike one rank."""
+
     name: str
     rank: int
-    moment: Trigger
+    trigger: Trigger
     signal: int | None
     seconds: float
     """How long the rank is held."""
 
     def __str__(self) -> str:
-        return f"the {self.name} of rank {self.rank} {self.moment}"
+        return f"the {self.name} of rank {self.rank} {self.trigger}"
 
 
 def kill(
@@ -81,8 +84,21 @@ def kill(
     at: float | None = None,
     signal: int = signals.SIGKILL,
 ) -> Fault:
-    """Sends the rank a signal before or after a call of a function, or `at` seconds into the run."""
-    return Fault("kill", rank, _moment(before, after, call, at), signals.Signals(signal), 0)
+    """Returns a fault for `faults=` that sends a rank a signal, by default just before its function.
+
+    Args:
+        rank: The rank to strike.
+        before: A function or Python method. The fault strikes as the rank enters it.
+        after: The same, as the rank leaves it.
+        call: Which call of that function in the rank's process, counted from 1.
+        at: Seconds after the start of the rank's function, in place of `before` and `after`.
+        signal: The signal to send.
+
+    Raises:
+        TypeError: More than one moment is given, or a function that cannot be watched.
+        ValueError: `call`, `at` or `signal` is out of range.
+    """
+    return Fault("kill", rank, _trigger(before, after, call, at), signals.Signals(signal), 0)
 
 
 def freeze(
@@ -94,34 +110,40 @@ def freeze(
     call: int = 1,
     at: float | None = None,
 ) -> Fault:
-    """Stops all of the rank's threads, for good unless `seconds` is given. Its connections stay open."""
+    """Returns a fault that stops all of a rank's threads, for good unless `seconds` is given.
+
+    The rank's connections stay open. The other arguments and the errors are those of `kill`.
+    """
     seconds = math.inf if seconds is None else _check_seconds("seconds", seconds)
-    return Fault("freeze", rank, _moment(before, after, call, at), signals.SIGSTOP, seconds)
+    return Fault("freeze", rank, _trigger(before, after, call, at), signals.SIGSTOP, seconds)
 
 
 def delay(
     rank: int, seconds: float, *, before: Function | None = None, after: Function | None = None, call: int = 1
 ) -> Fault:
-    """Holds up the one thread that has reached the moment."""
-    return Fault("delay", rank, _moment(before, after, call, None), None, _check_seconds("seconds", seconds))
+    """Returns a fault that holds up, for `seconds`, the one thread that has reached the moment.
+
+    The other arguments and the errors are those of `kill`.
+    """
+    return Fault("delay", rank, _trigger(before, after, call, None), None, _check_seconds("seconds", seconds))
 
 
 def arm(faults: Mapping[int, Fault], strike: Callable[[int], object]) -> None:
-    """In a rank. A profiler watches for the moments, until the last has come."""
+    """Has a profiler in a rank call `strike` with each fault's index at its trigger, up to the last one."""
     waiting = collections.defaultdict(list)
     calls: collections.Counter[tuple[str, int]] = collections.Counter()
     for number, fault in faults.items():
-        if fault.moment.function:
-            event = "call" if fault.moment.before else "return"
-            waiting[event, id(fault.moment.watched())].append(number)
-        elif fault.moment.at is None:
+        if fault.trigger.function:
+            event = "call" if fault.trigger.before else "return"
+            waiting[event, id(fault.trigger.watched())].append(number)
+        elif fault.trigger.at is None:
             strike(number)
 
     def watch(frame: types.FrameType, event: str, builtin: object) -> None:
         key = (event[2:], id(builtin)) if event.startswith("c_") else (event, id(frame.f_code))
         if numbers := waiting.get(key):
             calls[key] += 1
-            for number in [each for each in numbers if faults[each].moment.call == calls[key]]:
+            for number in [each for each in numbers if faults[each].trigger.call == calls[key]]:
                 numbers.remove(number)
                 if not any(waiting.values()):
                     disarm()
@@ -133,12 +155,13 @@ def arm(faults: Mapping[int, Fault], strike: Callable[[int], object]) -> None:
 
 
 def disarm() -> None:
+    """Stops watching for triggers."""
     threading.setprofile(None)
     sys.setprofile(None)
 
 
-def _moment(before: Function | None, after: Function | None, call: int, at: float | None) -> Trigger:
-    """A method stands for its function, on whichever object."""
+def _trigger(before: Function | None, after: Function | None, call: int, at: float | None) -> Trigger:
+    """Returns a trigger in which a method stands for its function, on whichever object."""
     return Trigger(getattr(before, "__func__", before), getattr(after, "__func__", after), call, at)
 
 

@@ -1,224 +1,223 @@
 """Runs a function on one group: the barriers, the deadlines, and further tries at forming it."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import math
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from reconvene import log
 from reconvene._compat.torch import releases
+from reconvene.console import STDERR, STDOUT
 from reconvene.errors import LAUNCHER_FAILED
-from reconvene.launching import daemon_pool, failure_report, stacks
+from reconvene.launching import failure_report, stacks
 from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.launching.errors import GroupError
 from reconvene.launching.fault_injector import FaultInjector
-from reconvene.launching.job import RANK_SCRIPT, Job, RankHandle
+from reconvene.launching.job import RANK_COMMAND, JobHandle, start_job
 from reconvene.launching.options import GroupOptions
-from reconvene.launching.payload import InitOptions, Payload, RankHooks, Work
+from reconvene.launching.payload import Payload, RankHooks, RankOptions, Work
+from reconvene.launching.rank_handle import RankHandle
 from reconvene.launching.rank_protocol import RankPhase, now
+from reconvene.membership.model import JobPolicy
+from reconvene.spec import JobSpec, Streams
 
 FORMATION_TRIES = 3
 FORMATION_DEADLINE = 60.0
-# For imports and fixtures, where the function itself has a timeout.
+# The least time for imports and fixtures, where the function itself has a timeout.
 SET_UP_DEADLINE = 300.0
-# After a failure, for the other ranks to show what it does to them.
+# After a failure, the other ranks have this long to show what it does to them.
 AFTERMATH = 1.0
 DUMP_DEADLINE = 5.0
 GRACE = 3.0
+
+logger = log.get_logger(__name__)
 
 
 def run(
     work: Work,
     options: GroupOptions,
-    stage: RankHooks,
+    hooks: RankHooks,
     console: CallerConsole,
     variables: Mapping[str, str],
-    flags: Sequence[str] = (),
+    prefix_output: object = False,
     while_packing: contextlib.AbstractContextManager[object] | None = None,
 ) -> list[Any]:
-    """The results by rank. `console.retried` hears of each formation that is tried again."""
+    """Runs the work on a new group, and returns the results by rank. Raises what `rc.launch` does.
+
+    With `prefix_output`, each line of output starts with `[rank0]:` or the like.
+    """
     __tracebackhide__ = True
     if not callable(work.function):
         raise TypeError(f"the first argument is the function to run, not {work.function!r}")
     if options.init and not importlib.util.find_spec("torch"):
         raise ModuleNotFoundError("a group needs torch, which is not installed", name="torch")
     releases.require_supported(ImportError)
-    manner = InitOptions(options.init, options.backend, is_judged=options.max_restarts > 0)
-    argv = [
-        f"--nproc-per-node={options.nproc}",
-        f"--max-restarts={options.max_restarts}",
-        "--max-backoff=0",
-        f"--log-dir={os.devnull}",
-        *flags,
-        RANK_SCRIPT,
-    ]
-    tries = 0
+    restarts = options.max_restarts > 0
+    policy = JobPolicy(max_restarts=options.max_restarts, max_backoff=0, ends_at_first_failure=restarts)
+    spec = JobSpec(
+        RANK_COMMAND, str(options.nproc), policy=policy, log_dir=os.devnull, shutdown_timeout=GRACE
+    )
+    if prefix_output:
+        spec = dataclasses.replace(spec, role="rank", tee=Streams(STDOUT | STDERR))
+    rank_options = RankOptions(options.init, options.backend, may_restart=restarts)
     with while_packing or contextlib.nullcontext():
-        payload = Payload(work, manner, stage, options.faults)
+        payload = Payload(work, rank_options, hooks, options.faults)
+    tries = 0
     with contextlib.closing(payload):
         while True:
             tries += 1
-            with contextlib.ExitStack() as cleanup:
-                with daemon_pool.borrowed(console) as resident:
-                    job = cleanup.enter_context(contextlib.closing(Job(resident, console, payload)))
-                    job.start(argv, variables, grace=GRACE, excuse=not manner.is_judged)
-                    group = Group(job, options)
-                    group.oversee()
-                if job.refusal:
-                    raise ValueError(job.refusal)
-                if not (error := group.error()):
-                    return [rank.open_result() for rank in group.ranks]
-                if group.failed_in is RankPhase.LOADING:
-                    work.refuse_flaws()
-                if group.failed_in is not RankPhase.FORMING:
-                    raise failure_report.as_raised(error, group.ranks)
-                if tries == FORMATION_TRIES:
-                    error.args = (f"the group did not form in {tries} tries. In the last, {error}",)
-                    raise error
-                headline = str(error).partition("\n")[0]
-                console.retried(f"the group did not form in try {tries} of {FORMATION_TRIES}: {headline}")
+            with start_job(spec, variables, payload, console) as job:
+                supervisor = GroupSupervisor(job, options)
+                if not (error := supervisor.run()):
+                    return [rank.open_result() for rank in job.ranks]
+                if supervisor.failed_in is RankPhase.LOADING:
+                    work.check_picklable()
+                if supervisor.failed_in is not RankPhase.FORMING:
+                    raise failure_report.as_raised(error, job.ranks)
+            if tries == FORMATION_TRIES:
+                error.args = (f"the group did not form in {tries} tries. In the last, {error}",)
+                raise error
+            headline = str(error).partition("\n")[0]
+            console.retried(f"the group did not form in try {tries} of {FORMATION_TRIES}: {headline}")
 
 
-class Group:
-    def __init__(self, job: Job, options: GroupOptions) -> None:
+class GroupSupervisor:
+    """Sees one try through: it opens the barriers, keeps the deadlines, and stops a job that has failed."""
+
+    def __init__(self, job: JobHandle, options: GroupOptions) -> None:
         self.failed_in: RankPhase | None = None
+        """The phase of a failure that came before the function began."""
         self._job = job
         self._options = options
-        self._striker = FaultInjector(options.faults)
+        self._agent_restarts = job.spec.policy.ends_at_first_failure
+        self._injector = FaultInjector(options.faults)
         self._started = now()
         self._loaded: float | None = None
         self._began: float | None = None
-        self._overdue = ""
-        self._is_troubled = False
 
-    @property
-    def ranks(self) -> list[RankHandle]:
-        return [rank for _, rank in sorted(self._job.ranks.items())]
-
-    def oversee(self) -> None:
+    def run(self) -> GroupError | None:
+        """Follows the job to its end, and returns its error, if any."""
         job = self._job
-        while not (self._has_ended() or self._sees_trouble()):
-            self._open_barriers()
-            deadline, what = self._deadline()
-            if now() >= deadline:
-                self._overdue = what
-                self._dump_stacks()
-                break
-            if self._began is not None:
-                deadline = min(deadline, self._began + self._striker.act(self.ranks, now() - self._began))
-                self._open_barriers()
-            job.step(deadline - now())
-        if self._is_troubled:
-            job.excuse()
-            self._await_exits(AFTERMATH)
-        if not self._has_ended():
-            job.stop()
-            self._striker.kill_frozen()
-        while not self._has_ended():  # The agent has its deadlines for this.
-            job.step(None)
+        job.run_until(lambda: self._has_failed() or now() >= self._deadline()[0], act=self._act)
+        if job.outcome:
+            return self._error()
+        if not self._has_failed():
+            return self._time_out()
+        logger.info("a rank has failed, and the others have %g s to end", AFTERMATH)
+        job.stop(after=AFTERMATH)
+        job.run_until(act=self._let_leave, timeout=AFTERMATH)
+        self._finish()
+        return self._error()
 
-    def error(self) -> GroupError | None:
-        outcome = self._job.outcome
+    def _finish(self) -> None:
+        self._injector.kill_frozen()
+        self._job.run_until()  # The agent has the deadlines for this.
+
+    def _error(self) -> GroupError | None:
+        job, outcome = self._job, self._job.outcome
         assert outcome
-        if self._overdue:
-            return failure_report.of_timeout(self._overdue, self.ranks, self._striker.struck)
         if outcome.status == LAUNCHER_FAILED:
             self.failed_in = RankPhase.FORMING if self._began is None else None
             return GroupError(str(outcome.reason))
-        if self._is_troubled or outcome.status or any(map(self._has_failed, self.ranks)):
-            error = failure_report.of_failure(self.ranks, outcome, self._striker.struck, self._options.nproc)
+        # Without restarts, the agent also fails a job for the ranks that a fault was meant to kill.
+        has_failed = outcome.status and (self._agent_restarts or not outcome.cause)
+        if has_failed or any(rank.has_failed and not self._is_written_off(rank) for rank in job.ranks):
+            error = failure_report.of_failure(job)
             if self._began is None and error.rank is not None:
-                cause = self._job.ranks[error.rank]
-                is_mistake = cause.raised and cause.raised.summary.startswith(
-                    ("ValueError", "AssertionError")
-                )
-                self.failed_in = None if is_mistake and cause.phase is RankPhase.FORMING else cause.phase
+                cause = next(rank for rank in job.ranks if rank.number == error.rank)
+                if not (cause.phase is RankPhase.FORMING and cause.raised and cause.raised.is_mistake):
+                    self.failed_in = cause.phase
             return error
-        if missed := self._striker.pending.values():
+        if missed := self._injector.pending.values():
             return GroupError(f"the function ended before {' and '.join(map(str, missed))}")
         return None
 
-    def _has_ended(self) -> bool:
-        return bool(self._job.outcome or self._job.refusal)
+    def _has_failed(self) -> bool:
+        """Tells whether there is a failure that it is for the caller to end the job for."""
+        # A bad exit counts once the agent has described it, which a stop could cut short.
+        known = (rank for rank in self._job.ranks if rank.failure or rank.raised or not rank.exit_code)
+        failed = [rank for rank in known if rank.has_failed]
+        if self._began is None:
+            return bool(failed)
+        if self._agent_restarts:  # It would restart after a skip, and take an exit with 0 for a success.
+            return any(rank.has_skipped or (rank.exit_code == 0 and not rank.struck_by) for rank in failed)
+        return not all(self._is_written_off(rank) or self._follows_skip(rank) for rank in failed)
 
-    def _has_failed(self, rank: RankHandle) -> bool:
-        if rank in self._striker.struck and not self._options.max_restarts:
-            return failure_report.fate_of(rank, self._striker.struck) is not failure_report.Fate.STRUCK
-        return bool(rank.raised or (not rank.is_alive and (rank.exit_code or not rank.result)))
+    def _is_written_off(self, rank: RankHandle) -> bool:
+        """Tells whether a fault has struck the rank, and the group goes on without it."""
+        return rank.is_struck and not self._agent_restarts
 
-    def _has_bowed_out(self, rank: RankHandle) -> bool:
-        """After a skip the other ranks run on, since one of them may yet fail."""
-        if self._began is None or self._options.max_restarts or not rank.raised:
-            return False
-        return rank.has_skipped or (
-            rank.raised.has_lost_peer and any(each.has_skipped for each in self.ranks)
-        )
+    def _follows_skip(self, rank: RankHandle) -> bool:
+        """Tells whether a skip has ended the rank. The others run on then, as one of them may yet fail."""
+        return rank.has_skipped or (rank.has_lost_peer and any(each.has_skipped for each in self._job.ranks))
 
-    def _sees_trouble(self) -> bool:
-        failed = [rank for rank in self.ranks if self._has_failed(rank) and not self._has_bowed_out(rank)]
-        if self._options.max_restarts and self._began is not None:
-            # Failures are the agent's to judge, but it would take these for a success, or restart them.
-            failed = [
-                rank
-                for rank in failed
-                if (rank.exit_code == 0 and rank not in self._striker.struck) or rank.has_skipped
-            ]
-        self._is_troubled = bool(failed)
-        return self._is_troubled
+    def _act(self) -> float:
+        """Opens barriers and injects faults. Returns the seconds until the next fault or deadline."""
+        self._open_barriers()
+        wake_at, _ = self._deadline()
+        if self._began is not None:
+            wake_at = min(wake_at, self._began + self._injector.act(self._job.ranks, now() - self._began))
+            self._open_barriers()
+        return wake_at - now()
 
     def _open_barriers(self) -> None:
-        ranks, everyone = self.ranks, self._options.nproc
+        ranks, everyone = self._job.ranks, self._options.nproc
         if self._loaded is None and sum(rank.phase >= RankPhase.FORMING for rank in ranks) == everyone:
             self._loaded = now()
         if self._began is None and sum(rank.phase is RankPhase.READY for rank in ranks) == everyone:
             self._began = now()
-        for rank in ranks:
-            if rank.phase is RankPhase.READY and self._began is not None:
-                rank.let_pass(RankPhase.RUNNING, faults=self._striker.planned_for(rank))
+        if self._began is not None:
+            for rank in ranks:
+                rank.let_begin(self._injector.planned_for(rank))
         if sum(map(self._is_through, ranks)) == everyone:
-            self._send_home()
-            self._striker.kill_frozen()
+            self._let_leave()
+            self._injector.kill_frozen()
 
     def _is_through(self, rank: RankHandle) -> bool:
-        if self._has_bowed_out(rank):
+        """Tells whether the barrier after the function need not wait for the rank any longer."""
+        if self._follows_skip(rank):
             return True
-        if rank in self._striker.struck and not self._options.max_restarts:
-            return rank.phase >= RankPhase.RETURNED or not rank.is_alive or self._striker.is_frozen(rank)
+        if self._is_written_off(rank):
+            is_frozen = rank.struck_by is not None and rank.struck_by.signal == signal.SIGSTOP
+            return rank.phase >= RankPhase.RETURNED or not rank.is_alive or is_frozen
         return rank.phase is RankPhase.LEAVING or (rank.phase is RankPhase.RETURNED and rank.is_alive)
 
-    def _send_home(self) -> None:
-        for rank in self.ranks:
-            if rank.phase in (RankPhase.READY, RankPhase.RETURNED):
-                rank.let_pass(RankPhase.LEAVING)
+    def _let_leave(self) -> None:
+        for rank in self._job.ranks:
+            rank.let_leave()
+
+    def _is_forming(self) -> bool:
+        is_under_way = self._loaded is not None and self._began is None
+        return is_under_way and any(rank.phase is RankPhase.FORMING for rank in self._job.ranks)
 
     def _deadline(self) -> tuple[float, str]:
+        """Returns the deadline that holds now, and the headline for missing it."""
         timeout = self._options.timeout
         if self._began is not None:
             return self._began + (timeout or math.inf), f"timed out after {timeout or 0:g} s"
-        if self._loaded is not None and any(rank.phase is RankPhase.FORMING for rank in self.ranks):
+        if self._loaded is not None and self._is_forming():
             return self._loaded + FORMATION_DEADLINE, f"forming took more than {FORMATION_DEADLINE:g} s"
         limit = max(timeout, SET_UP_DEADLINE) if timeout else math.inf
         return self._started + limit, f"imports and set-up took more than {limit:g} s"
 
-    def _dump_stacks(self) -> None:
-        """All are stopped first, so that each is seen as it was before any other ended."""
-        if self._loaded is not None and any(rank.phase is RankPhase.FORMING for rank in self.ranks):
-            self.failed_in = RankPhase.FORMING if self._began is None else None
-        self._job.excuse()
-        for rank in self.ranks:
-            rank.was_stopped |= rank.is_alive
+    def _time_out(self) -> GroupError:
+        """Has each rank write its stack and die. All are paused first, so that none sees another's end."""
+        job, (_, headline) = self._job, self._deadline()
+        logger.info("%s", headline)
+        if self._is_forming():
+            self.failed_in = RankPhase.FORMING
+        job.stop(after=DUMP_DEADLINE)
+        living = [rank for rank in job.ranks if rank.is_alive]
+        for rank in living:
             rank.signal(signal.SIGSTOP)
-        for rank in self.ranks:
+        for rank in living:
             rank.signal_main_thread(stacks.SIGNAL)
-        for rank in self.ranks:
+        for rank in living:
             rank.signal(signal.SIGCONT)
-        self._await_exits(DUMP_DEADLINE)
-
-    def _await_exits(self, within: float) -> None:
-        give_up = now() + within
-        while not self._has_ended() and (left := give_up - now()) > 0:
-            if not self._overdue:
-                self._send_home()
-            self._job.step(left)
+        job.run_until(timeout=DUMP_DEADLINE)
+        self._finish()
+        return failure_report.of_timeout(headline, job.ranks, living)

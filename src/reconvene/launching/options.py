@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from reconvene.launching.faults import Fault
 
-OURS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_SET_BY_AGENT = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
 class GroupOptions:
+    """The keywords of `rc.launch`."""
+
     nproc: int
     backend: str | None = None
     timeout: float | None = None
@@ -36,11 +38,12 @@ class GroupOptions:
         for name, value in (self.env or {}).items():
             if not (isinstance(name, str) and isinstance(value, str)):
                 raise TypeError(f"env= takes strings, not {name!r}: {value!r}")
-            if name in OURS:
+            if name in _SET_BY_AGENT:
                 raise ValueError(f"env= cannot set {name}, which each rank gets from its group")
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env= cannot set {name!r} to {value!r}")
 
     def variables(self) -> dict[str, str]:
+        """Returns the environment variables that the ranks inherit."""
         threads = {"OMP_NUM_THREADS": "1"} if self.nproc > 1 else {}
         return {**threads, **os.environ, **(self.env or {})}

@@ -1,4 +1,4 @@
-"""Which libraries the fork server imports: those that the function, or a user's module behind it, refers to."""
+"""Chooses what the fork server imports: the libraries that the function or the user's modules refer to."""
 
 import functools
 import re
@@ -8,33 +8,35 @@ import types
 from collections.abc import Iterable, Iterator
 
 from reconvene import log
+from reconvene._compat.torch.launcher import COMPILER
 from reconvene.forkserver.script_analysis import TRAINING_NAMES
 from reconvene.launching import imports
 from reconvene.launching.serialization import Contents
 
+# By name, as the caller must not import these.
 BASE = ("reconvene.launching.rank",)
 GROUP = ("torch", "torch.distributed", "reconvene.recovery.api")
-COMPILER = "torch._dynamo"
 _TRAINS = re.compile(rf"\b({'|'.join(sorted(TRAINING_NAMES))})\b")
 
 _lock = threading.Lock()
 _chosen: dict[str, None] = dict.fromkeys(BASE)
 _wanted: dict[str, None] = {}
-_surveyed: set[str] = set()
+_scanned: set[str] = set()
 
 
 def want(modules: Iterable[str]) -> None:
-    """Ahead of need, so that one fork server serves all that is to come."""
+    """Notes modules that later groups will need, so that one fork server serves them all."""
     with _lock:
-        _survey(list(modules))
+        _scan(list(modules))
 
 
 def choose(contents: Contents, *, forms_group: bool) -> list[str]:
-    """The list changes only for a new package, since each change costs a new fork server."""
+    """Returns the modules to preload. They change only for a new package, as that costs a new fork server."""
     with _lock:
         names = [*contents.modules, *(name for code in contents.code for name in _names_in(code))]
-        _survey([*(GROUP if forms_group else ()), *contents.modules], trains=_TRAINS.search(" ".join(names)))
-        if set(map(_weight_bearer, _wanted)) - set(map(_weight_bearer, _chosen)) - sys.stdlib_module_names:
+        modules = [*GROUP, *contents.modules] if forms_group else list(contents.modules)
+        _scan(modules, trains=bool(_TRAINS.search(" ".join(names))))
+        if set(map(_package_of, _wanted)) - set(map(_package_of, _chosen)) - sys.stdlib_module_names:
             _chosen.update(_wanted)
         # Ours and torch come first, since an import that cannot be forked keeps out all that follow it.
         return sorted(_chosen, key=lambda name: not name.startswith(("torch", "reconvene")))
@@ -47,16 +49,18 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _weight_bearer(name: str) -> str:
+def _package_of(name: str) -> str:
+    """Returns the top-level package. torch's compiler takes so long to load that it counts as its own."""
     return name if name == COMPILER else name.partition(".")[0]
 
 
-def _survey(pending: list[str], trains: object = False) -> None:
+def _scan(pending: list[str], trains: bool = False) -> None:
+    """Notes the libraries among these modules, and those that the user's among them refer to."""
     for name in pending:
-        if name in _surveyed or name == "__main__":
+        if name in _scanned or name == "__main__":
             continue
         if imports.is_users(name):
-            _surveyed.add(name)
+            _scanned.add(name)
             pending += _referred_to_by(name)
             trains = trains or _mentions_training(imports.file_of(name))
         elif name in GROUP or (imports.file_of(name) and all(map(str.isidentifier, name.split(".")))):

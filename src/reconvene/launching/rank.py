@@ -1,56 +1,62 @@
 """The life of a rank: load, form the group, set up, a barrier, the function, a barrier, tear down."""
 
-import collections
 import contextlib
 import faulthandler
 import linecache
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO, NoReturn
 
 from reconvene import console, log
 from reconvene._compat import cpython
 from reconvene._compat.linux import IS_LINUX
+from reconvene._compat.torch import launcher
 from reconvene.forkserver import heap
 from reconvene.forkserver.parent import HANDED_OVER
+from reconvene.ipc import status_file
 from reconvene.ipc.worker_protocol import LINK_VARIABLE
-from reconvene.launching import faults, imports, rank_coverage, serialization, stacks
-from reconvene.launching.payload import InitOptions, Raised, RankSpec, Work
-from reconvene.launching.rank_protocol import CallerConnection, RankPhase, now
+from reconvene.launching import faults, imports, rank_coverage, rank_protocol, serialization, stacks
+from reconvene.launching.payload import Raised, RankOptions, RankSpec, Work
+from reconvene.launching.rank_protocol import CallerConnection, RankPhase, Reached, now
 from reconvene.worker import run_path
 
 MAX_TRACE = 256 * 1024
 
 
 def main() -> NoReturn:
-    line = CallerConnection(HANDED_OVER)
-    brief_file, work_file, stack_file = line.call({"hello": True})[1]
+    """Takes over the caller's surroundings, does the work that it sends, and exits."""
+    caller = CallerConnection(HANDED_OVER)
+    spec_file, work_file, stack_file = caller.call(Reached(RankPhase.LOADING))[1]
     faulthandler.enable(stack_file)
     faulthandler.register(stacks.SIGNAL, stack_file, chain=True)
-    with brief_file:
-        brief: RankSpec = serialization.unpack(brief_file, in_rank=True)
-    os.chdir(brief.folder)
-    sys.path[:], sys.argv[:] = brief.path, brief.argv
-    sys.meta_path.insert(0, imports.Finder(brief.modules, brief.stage.loader))
-    linecache.cache.update(brief.sources)
-    if brief.main_file:  # What the function spawns looks there for the script's classes.
-        sys.modules["__main__"].__file__ = brief.main_file
-    rank = Rank(line, brief)
-    with rank_coverage.measured(brief.coverage, line), brief.stage.open(line):
-        rank.live(work_file)
+    with spec_file:
+        spec: RankSpec = serialization.unpack(spec_file, in_rank=True)
+    os.chdir(spec.folder)
+    sys.path[:], sys.argv[:] = spec.path, spec.argv
+    sys.meta_path.insert(0, imports.CallersModules(spec.modules, spec.hooks.loader))
+    linecache.cache.update(spec.sources)
+    if spec.main_file:  # What the function spawns looks there for the script's classes.
+        sys.modules["__main__"].__file__ = spec.main_file
+    rank = RankProcess(caller, spec)
+    with rank_coverage.measured(spec.coverage, caller), spec.hooks.open(caller):
+        rank.run(work_file)
     rank.exit()
 
 
-class Rank:
-    def __init__(self, line: CallerConnection, brief: RankSpec) -> None:
-        self._line = line
-        self._brief = brief
+class RankProcess:
+    """This process, as one rank of its caller's group."""
+
+    def __init__(self, caller: CallerConnection, spec: RankSpec) -> None:
+        self._caller = caller
+        self._spec = spec
+        self._status_file = status_file.own()  # Now, as the function may change the variable that names it.
         self._status = 0
         self._pid = os.getpid()
 
-    def live(self, work_file: BinaryIO) -> None:
+    def run(self, work_file: BinaryIO) -> None:
+        """Goes through all phases, and reports the first exception to the caller."""
         try:
             with contextlib.ExitStack() as cleanup:
                 try:
@@ -61,7 +67,7 @@ class Rank:
             self._report(error)
 
     def exit(self) -> NoReturn:
-        """As Python would, but for taking torch's modules and operators apart, which outlasts most tests."""
+        """Exits as Python would, but leaves torch's modules and operators whole, which saves much time."""
         if not self._status:
             cpython.join_threads()
         heap.leave_operators_registered()
@@ -74,49 +80,62 @@ class Rank:
         os._exit(self._status)
 
     def _work(self, work_file: BinaryIO, cleanup: contextlib.ExitStack) -> None:
+        caller, options = self._caller, self._spec.options
         work, planned = _load(work_file)
-        self._line.tell({"phase": RankPhase.FORMING})
-        _keep_formations_apart()
-        _form(self._brief.manner)
-        self._line.tell({"phase": RankPhase.SETTING_UP})
+        caller.tell(Reached(RankPhase.FORMING))
+        launcher.keep_formations_apart()
+        if options.init:
+            _form_group(options)
+        caller.tell(Reached(RankPhase.SETTING_UP))
         work.set_up(cleanup)
-        orders, _ = self._line.call({"phase": RankPhase.READY})
-        if "faults" not in orders:
+        answer, _ = caller.call(Reached(RankPhase.READY))
+        if not isinstance(answer, rank_protocol.Begin):
             return
-        armed = {number: planned[number] for number in orders["faults"]}
-        faults.arm(armed, lambda number: self._line.call({"strike": number}))
+        armed = {index: planned[index] for index in answer.faults}
+        faults.arm(armed, lambda index: caller.call(rank_protocol.FaultDue(index)))
         try:
             result = work.run()
         finally:
             if armed:
                 faults.disarm()
-        self._brief.stage.check()
+        self._spec.hooks.check()
         _ask_for_plain_restarts()
-        with _packed_result(result) as parcel:
-            place = {"rank": os.environ.get("RANK"), "size": os.environ.get("WORLD_SIZE")}
-            self._line.call({"phase": RankPhase.RETURNED, **place}, parcel)
+        with _packed_result(result) as file:
+            caller.call(rank_protocol.Returned(_rank_and_size() if options.may_restart else None), file)
 
     def _report(self, error: BaseException) -> None:
         if self._status:
+            log.swallowed(error)
             return
-        moment, stage = now(), self._brief.stage
+        time, hooks = now(), self._spec.hooks
         exits_with = error.code if isinstance(error, SystemExit) else None
         self._status = (isinstance(exits_with, int) and exits_with % 256) or 1
         if os.getpid() != self._pid:  # The function has forked, and this is the child.
             os._exit(0 if isinstance(error, SystemExit) and not exits_with else self._status)
-        sys.last_value = error  # What exit handlers take for an uncaught one.
+        sys.last_value = error  # Exit handlers take this for an uncaught exception.
         error.__traceback__ = stacks.from_the_users_frame(error.__traceback__)
         trace = "".join(traceback.format_exception(error))[-MAX_TRACE:]
         summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
         lost = [_is_lost_peer(each) for each in (error, error.__context__) if each is not None]
         raised = Raised(
-            moment, summary, trace, lost[0], any(lost), stage.is_minor(error), stage.render(error)
+            time,
+            summary,
+            trace,
+            is_lost_peer=lost[0],
+            has_lost_peer=any(lost),
+            is_exit=isinstance(error, SystemExit | KeyboardInterrupt),
+            is_mistake=type(error) in (ValueError, AssertionError),
+            is_minor=hooks.is_minor(error),
+            rendering=hooks.render(error),
         )
-        if self._brief.manner.is_judged:
+        # The agent reads the traceback from either place.
+        if self._spec.options.may_restart:
             os.write(2, trace.encode(errors="backslashreplace"))
             run_path.record(summary, trace)
+        elif self._status_file:
+            self._status_file.note(status_file.TRACE_AT, error)
         with serialization.pack(raised) as report, serialization.pack(_portable(error)) as exception:
-            self._line.tell({"raised": True}, report, exception)
+            self._caller.tell(rank_protocol.ErrorReport(), report, exception)
 
 
 def _load(file: BinaryIO) -> tuple[Work, Sequence[faults.Fault]]:
@@ -127,43 +146,30 @@ def _load(file: BinaryIO) -> tuple[Work, Sequence[faults.Fault]]:
     return work, planned
 
 
-def _form(manner: InitOptions) -> None:
-    """With `rc.init`, so that the function may call that too. It ends with an exchange among all ranks."""
-    if not manner.init:
-        return
+def _form_group(options: RankOptions) -> None:
+    """Calls `rc.init`, so that the function may do so too. That ends with an exchange among all ranks."""
     import torch
 
     from reconvene.recovery import runtime
 
-    if not manner.is_judged:
+    if not options.may_restart:
         del os.environ[LINK_VARIABLE]  # No worker would be replaced, so none is to wait for that.
-    uses_gpus = manner.backend is None or "nccl" in manner.backend
+    uses_gpus = options.backend is None or "nccl" in options.backend
     if uses_gpus and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    runtime.init(manner.backend)
+    runtime.init(options.backend)
     if not runtime.current().is_alone:
         _ask_for_plain_restarts()
 
 
-def _keep_formations_apart() -> None:
-    """A function may destroy its group and form another. That would find the old addresses in the store."""
-    if not (c10d := sys.modules.get("torch.distributed.distributed_c10d")):
-        return
-    rendezvous = c10d.rendezvous
-    formations: collections.Counter[tuple[str, int]] = collections.Counter()
-
-    def with_a_prefix(url: str, *arguments: Any, **keywords: Any) -> Iterator[tuple[Any, int, int]]:
-        for store, rank, size in rendezvous(url, *arguments, **keywords):
-            formations[url, size] += 1
-            # Not the first, which a node without torch loaded this early must be able to join.
-            count = formations[url, size] - 1
-            yield c10d.PrefixStore(f"{size}/{count}", store) if count else store, rank, size
-
-    vars(c10d)["rendezvous"] = with_a_prefix
+def _rank_and_size() -> tuple[int, int] | None:
+    """Returns this rank's place, which a recovery may have changed, or None if a test has spoiled it."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
 
 
 def _ask_for_plain_restarts() -> None:
-    """Until it enters an elastic function, which this function may never do."""
+    """Has the agent restart this rank and not heal it, until it enters an elastic function, if ever."""
     if (runtime := sys.modules.get("reconvene.recovery.runtime")) and runtime.is_started():
         runtime.current().update_status(heals=False)
 
@@ -184,8 +190,8 @@ def _packed_result(result: object) -> BinaryIO:
 
 
 def _portable(error: BaseException) -> object:
-    """What the caller can make the same exception from, if anything."""
-    for candidate in (error, _Bare(error)):
+    """Returns what the caller can unpickle the same exception from, or None."""
+    for candidate in (error, _WithoutInit(error)):
         with log.suppress(Exception):
             copy = serialization.round_trip(candidate, in_rank=True)
             if type(copy) is type(error) and str(copy) == str(error):
@@ -193,8 +199,8 @@ def _portable(error: BaseException) -> object:
     return None
 
 
-class _Bare:
-    """Goes around an `__init__` whose arguments are not the exception's `args`."""
+class _WithoutInit:
+    """Pickles an exception whose `__init__` takes other arguments than its `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error

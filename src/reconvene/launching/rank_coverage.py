@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from reconvene import log
+from reconvene._compat import coverage as internals
 from reconvene.launching.rank_protocol import CallerConnection
 
 _OPTIONS = (
@@ -20,27 +21,31 @@ _OPTIONS = (
 )
 
 
-class Settings(NamedTuple):
+class CoverageSettings(NamedTuple):
+    """What the caller's coverage.py measures."""
+
     options: dict[str, Any]
     folder: str
     """What the paths in them are relative to."""
 
 
-def settings() -> Settings | None:
-    if not (running := _running()):
+def settings() -> CoverageSettings | None:
+    """Returns the settings of the coverage.py that measures this process, if one does."""
+    if not ((running := _running()) and internals.can_merge(running)):
         return None
-    from coverage import CoverageException, files
+    from coverage import CoverageException
 
     options = {}
     for name in _OPTIONS:
         with log.suppress(CoverageException):  # An older release.
             options[name] = running.get_option(f"run:{name}")
     options["concurrency"] = [each for each in options["concurrency"] if each != "multiprocessing"]
-    return Settings(options, files.relative_directory())
+    return CoverageSettings(options, internals.relative_folder())
 
 
 @contextlib.contextmanager
-def measured(settings: Settings | None, line: CallerConnection) -> Iterator[None]:
+def measured(settings: CoverageSettings | None, caller: CallerConnection) -> Iterator[None]:
+    """Measures the block in a rank, and adds what it ran to the caller's data."""
     if settings is None:
         yield
         return
@@ -59,13 +64,16 @@ def measured(settings: Settings | None, line: CallerConnection) -> Iterator[None
         measurer.stop()
         data = measurer.get_data()
         read = data.arcs if settings.options["branch"] else data.lines
-        line.ask(_merge, {file: found for file in data.measured_files() if (found := read(file))})
+        caller.ask(_merge, {file: found for file in data.measured_files() if (found := read(file))})
 
 
 def _merge(found: dict[str, list[Any]]) -> None:
     if running := _running():
-        data = running._data  # `get_data` would warn of all that is not measured yet.
-        (data.add_arcs if running.get_option("run:branch") else data.add_lines)(found)
+        data = internals.data_so_far(running)
+        if running.get_option("run:branch"):
+            data.add_arcs(found)
+        else:
+            data.add_lines(found)
 
 
 def _running() -> Any:

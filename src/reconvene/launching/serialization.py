@@ -16,6 +16,7 @@ import cloudpickle
 from reconvene import log
 from reconvene._compat import linux
 from reconvene._compat.linux import IS_LINUX
+from reconvene._compat.torch import launcher
 
 _ZIP = b"PK"
 # Tests like to replace the built-in.
@@ -31,22 +32,23 @@ _received: dict[int, tuple[int, Any]] = {}
 
 @dataclass
 class Contents:
-    """What a rank needs in order to open a parcel."""
+    """The modules that a pickle refers to, and the code that it holds."""
 
     modules: dict[str, None] = field(default_factory=dict)
     code: list[types.CodeType] = field(default_factory=list)
 
 
 class _HasTensors(Exception):
-    pass
+    """The value has to be written again, with `torch.save`."""
 
 
 def nameless_file() -> BinaryIO:
+    """Returns an empty file in memory."""
     return open(linux.memory_file("reconvene"), "w+b")
 
 
 def pack(value: object, *, contents: Contents | None = None) -> BinaryIO:
-    """A caller gives `contents`, to be filled. A rank gives none."""
+    """Pickles a value into a new file. A caller gives `contents`, to be filled, and a rank gives none."""
     file = nameless_file()
     try:
         _write(file, value, contents)
@@ -58,6 +60,7 @@ def pack(value: object, *, contents: Contents | None = None) -> BinaryIO:
 
 
 def unpack(file: BinaryIO, *, in_rank: bool = False) -> Any:
+    """Returns the value that `pack` has put in a file."""
     with _own_reader(file) as reader:
         has_tensors = reader.read(len(_ZIP)) == _ZIP
         reader.seek(0)
@@ -75,30 +78,42 @@ def unpack(file: BinaryIO, *, in_rank: bool = False) -> Any:
 
 
 def as_bytes(file: BinaryIO) -> bytes:
-    """For a parcel that leaves this machine."""
+    """Returns a packed file's bytes, which can leave this machine."""
     with _own_reader(file) as reader:
         return reader.read()
 
 
+def as_file(data: bytes) -> BinaryIO:
+    """Returns a new file with these bytes."""
+    file = nameless_file()
+    file.write(data)
+    file.flush()
+    return file
+
+
 def unpack_bytes(data: bytes, *, in_rank: bool = False) -> Any:
-    with nameless_file() as file:
-        file.write(data)
-        file.flush()
+    """Returns the value in a packed file's bytes."""
+    with as_file(data) as file:
         return unpack(file, in_rank=in_rank)
 
 
 def round_trip(value: object, *, in_rank: bool = False) -> Any:
+    """Returns the copy of a value that packing and unpacking it makes."""
     with pack(value, contents=None if in_rank else Contents()) as file:
         return unpack(file)
 
 
 def _write(file: BinaryIO, value: object, contents: Contents | None) -> None:
-    """Tensors go through `torch.save`, since pickle would copy a storage once for each view of it."""
+    """Writes with `torch.save` if there are tensors, as pickle would copy a storage for each view of it."""
     definitions: dict[int, Any] = {}  # Filled while `value`, which comes first, is written.
+    storages = launcher.storage_classes()
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """Notes what it pickles, and sends a rank's copy of a definition back as the original."""
+
         def reducer_override(self, item: Any) -> Any:
-            if type(self) is Pickler and type(item).__module__ == "torch.storage":  # torch's is a subclass.
+            """Returns how to rebuild an item, or NotImplemented for the usual way."""
+            if type(self) is Pickler and issubclass(type(item), storages):  # torch's own is a subclass.
                 raise _HasTensors
             if contents is None and id(item) in _received:
                 return _original, (_received[id(item)][0],)
@@ -150,12 +165,12 @@ def _note(item: Any, contents: Contents) -> None:
 
 
 def _original(number: int) -> Any:
-    """So that the caller gets instances of its own classes, and those keep their own methods."""
+    """Returns a definition that was sent, so that the caller gets instances of its own, unchanged classes."""
     return _sent[number] if number in _sent else dict(_received.values())[number]
 
 
 def _own_reader(file: BinaryIO) -> BinaryIO:
-    """All ranks' descriptors of one parcel share a position."""
+    """Opens a file again, as all ranks' descriptors of it share one position."""
     if IS_LINUX:
         return open(f"/proc/self/fd/{file.fileno()}", "rb")
     return io.BytesIO(os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0))

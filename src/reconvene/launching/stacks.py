@@ -10,34 +10,34 @@ import types
 from typing import BinaryIO
 
 from reconvene.launching import faults
+from reconvene.worker import client
 
-# One that nothing else uses, and that ends the process afterwards.
+# Nothing else uses this signal, and it ends the process after the dump.
 SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGVTALRM)
 MAX_DUMP = 1024 * 1024
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = tuple(os.path.join(_PACKAGE, name, "") for name in ("launching", "testing"))
-_OUR_THREAD = os.path.join(_PACKAGE, "worker", "client.py")
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 def from_the_users_frame(entry: types.TracebackType | None) -> types.TracebackType | None:
+    """Returns a traceback without the frames of ours at its start."""
     while entry and entry.tb_frame.f_code.co_filename.startswith(_OURS):
         entry = entry.tb_next
     return entry
 
 
 def read(file: BinaryIO) -> str:
-    """The main thread first, each with its most recent call last."""
+    """Returns the stacks in a dump: the main thread's first, and each with its most recent call last."""
     dump = os.pread(file.fileno(), MAX_DUMP, 0).decode(errors="replace")
     threads = [_frames(text) for text in reversed(_THREAD.split(dump)[1:])]
     text = "".join(traceback.format_list(threads[0])) if threads else ""
     for frames in threads[1:]:
-        if frames and not any(frame.filename == _OUR_THREAD for frame in frames):
-            text += "  and in another thread:\n" + textwrap.indent(
-                "".join(traceback.format_list(frames)), "  "
-            )
+        if frames and not any(frame.filename == client.__file__ for frame in frames):
+            stack = "".join(traceback.format_list(frames))
+            text += f"  and in another thread:\n{textwrap.indent(stack, '  ')}"
     return text.rstrip()
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import os
 import signal
 import socket
@@ -11,25 +10,32 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from reconvene import log
-from reconvene.errors import NEVER_FORMED, NODE_LOST
+from reconvene._compat.torch import launcher
+from reconvene.config import values
+from reconvene.constants import DEFAULT_JOB_ID
+from reconvene.errors import NEVER_FORMED, NODE_LOST, UsageError
 from reconvene.ipc.commands import with_local_rank
-from reconvene.launching import daemon_pool
 from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.launching.errors import GroupError
-from reconvene.launching.job import RANK_SCRIPT, Job
-from reconvene.launching.payload import InitOptions, Payload, RankHooks, Work
-from reconvene.membership.model import Outcome
-from reconvene.spec import NumaMode
+from reconvene.launching.job import RANK_COMMAND, JobHandle, start_job
+from reconvene.launching.payload import Payload, RankHooks, RankOptions, Work
+from reconvene.membership.model import JobPolicy, Outcome
+from reconvene.net.addresses import parse_host
+from reconvene.spec import Command, CommandKind, JobSpec, NumaMode, Streams
+
+T = TypeVar("T")
 
 _DEFAULT_EXIT_BARRIER = 300.0
+
+logger = log.get_logger(__name__)
 
 
 @dataclass
 class LaunchConfig:
-    """Each field means what the flag of the same name means to `reconvene run`."""
+    """One node's settings for a job. Each field means what the flag of its name does to `reconvene run`."""
 
     min_nodes: int
     max_nodes: int
@@ -74,10 +80,7 @@ class LaunchConfig:
 
 
 class elastic_launch:
-    """Calling it runs this node's share of a job, and returns its workers' results by global rank.
-
-    The entry point is a function, which forms the group itself, or the name of a program.
-    """
+    """A callable that runs `launch_agent` with the arguments of the call, and returns its results."""
 
     def __init__(
         self,
@@ -90,6 +93,7 @@ class elastic_launch:
         self._health_check_server = health_check_server
 
     def __call__(self, *args: Any) -> dict[int, Any]:
+        """Runs this node's share of the job, and returns its workers' results by global rank."""
         return launch_agent(self._config, self._entrypoint, list(args), self._health_check_server)
 
 
@@ -99,51 +103,68 @@ def launch_agent(
     args: list[Any],
     health_check_server: Any = None,
 ) -> dict[int, Any]:
+    """Runs this node's share of a job.
+
+    Args:
+        config: The settings, as our `LaunchConfig` or torch's.
+        entrypoint: The name of a program, or a function that forms the group itself.
+        args: The entry point's arguments. `${local_rank}` in a string is filled in.
+        health_check_server: A server to start before the job and to stop after it.
+
+    Returns:
+        The results of this node's workers by global rank, which are None for a program.
+
+    Raises:
+        ChildFailedError: A worker has failed, and no restart is left.
+        SignalException: A signal has stopped the job.
+        RendezvousTimeoutError: The job never formed.
+        RendezvousConnectionError: Too many nodes were lost.
+        GroupError: The job has failed for any other reason.
+        ValueError: The job cannot run with these settings.
+    """
     # Static nodes meet by rank, and have to agree on the id.
     if not config.run_id and (config.max_nodes == 1 or config.rdzv_backend != "static"):
         config.run_id = str(uuid.uuid4())
         if config.max_nodes > 1:
-            logging.getLogger(__name__).warning(
+            logger.warning(
                 "reconvene: no run_id was given, so other nodes can join only with run_id=%r", config.run_id
             )
     # It may be torch's own, of a release with fewer fields.
     known = {each.name for each in dataclasses.fields(LaunchConfig)}
     config = LaunchConfig(**{name: value for name, value in vars(config).items() if name in known})
-    variables, console = dict(os.environ), CallerConsole()
-    if config.log_line_prefix_template:
-        variables["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = config.log_line_prefix_template
     with contextlib.ExitStack() as cleanup:
         payload = None
         if isinstance(entrypoint, str):
-            name, command = os.path.basename(entrypoint), ["--no-python", "--", entrypoint, *map(str, args)]
+            name = os.path.basename(entrypoint)
+            command = Command(entrypoint, tuple(map(str, args)), CommandKind.PROGRAM)
         elif callable(entrypoint):
-            name, command = getattr(entrypoint, "__name__", "the function"), [RANK_SCRIPT, _mark(entrypoint)]
-            payload = Payload(_LikeTorchs(entrypoint, args), InitOptions(), RankHooks())
+            name = getattr(entrypoint, "__name__", "the function")
+            # The argument tells two jobs apart that have the same id, and names the job in `ps`.
+            label = str(getattr(entrypoint, "__qualname__", type(entrypoint).__qualname__))
+            command = dataclasses.replace(RANK_COMMAND, arguments=(label,))
+            payload = Payload(_Entrypoint(entrypoint, args), RankOptions(), RankHooks())
             cleanup.callback(payload.close)
         else:
             raise TypeError(f"the entry point is a function or a program's name, not {entrypoint!r}")
+        spec = _job_spec(config, command)
         if health_check_server:
             cleanup.callback(health_check_server.stop)
             if not getattr(health_check_server, "started", False):
                 health_check_server.start()
-        resident = cleanup.enter_context(daemon_pool.borrowed(console, shared=False))
-        job = cleanup.enter_context(contextlib.closing(Job(resident, console, payload)))
-        argv, grace = [*_flags(config), *command], config.shutdown_timeout or 0
-        job.start(argv, variables, grace=grace, excuse=False, options={"rdzv_conf": _rdzv_conf(config)})
+        job = cleanup.enter_context(start_job(spec, os.environ, payload, CallerConsole(), shared=False))
         with _passing_on_signals(config.signals_to_handle, job) as caught:
-            while not (job.outcome or job.refusal):  # For as long as the job runs.
-                job.step(None)
-                job.open_barriers(after_the_function=True)
-        if job.outcome is None:
-            raise ValueError(job.refusal)
+            job.run_until(act=job.open_barriers)
+        assert job.outcome
         if caught or job.outcome.status:
-            raise _torchs_error(name, job, job.outcome, caught)
-        done = (rank for rank in job.ranks.values() if rank.exit_code == 0)
-        return {rank.number: rank.open_result() for rank in done}
+            raise _torch_error(name, job, job.outcome, caught)
+        return {rank.number: rank.open_result() for rank in job.ranks if rank.exit_code == 0}
 
 
-class _LikeTorchs(Work):
+class _Entrypoint(Work):
+    """A function that is called as torch's launcher would."""
+
     def run(self) -> object:
+        """Calls the function, for which an exit with 0 is a success."""
         try:
             return super().run()
         except SystemExit as stop:
@@ -152,66 +173,85 @@ class _LikeTorchs(Work):
             return None
 
     def set_up(self, cleanup: contextlib.ExitStack) -> None:
+        """Fills in `${local_rank}`."""
         local_rank = int(os.environ["LOCAL_RANK"])
         self.arguments = [
             with_local_rank([each], local_rank)[0] if type(each) is str else each for each in self.arguments
         ]
 
 
-def _mark(function: Callable[..., Any]) -> str:
-    """Tells two jobs apart that have the same id, and names the job in `ps`."""
-    return str(getattr(function, "__qualname__", type(function).__qualname__))
+def _job_spec(config: LaunchConfig, command: Command) -> JobSpec:
+    """Returns the job's specification. A field that is None or empty has its flag's default."""
+    conf = {key: str(value) for key, value in config.rdzv_configs.items() if value is not None}
+    node_rank = conf.pop("rank", None)
+    if config.rdzv_backend != "static":
+        node_rank = None
+    exit_barrier = config.exit_barrier_timeout
+    if exit_barrier == _DEFAULT_EXIT_BARRIER:  # Our default is to wait for as long as the others work.
+        exit_barrier = None
+    low, high = _checked(values.node_range, "--nnodes", f"{config.min_nodes}:{config.max_nodes}") or (1, 1)
+    spec = JobSpec(
+        command,
+        nproc_per_node=_checked(str, "--nproc-per-node", config.nproc_per_node) or JobSpec.nproc_per_node,
+        role=_checked(values.name, "--role", config.role) or JobSpec.role,
+        policy=JobPolicy(
+            job_id=_checked(values.name, "--rdzv-id", config.run_id) or DEFAULT_JOB_ID,
+            min_nodes=low,
+            max_nodes=high,
+            max_restarts=_checked(values.whole_number, "--max-restarts", config.max_restarts) or 0,
+        ),
+        rdzv_backend=str(config.rdzv_backend or JobSpec.rdzv_backend),
+        rdzv_endpoint=str(config.rdzv_endpoint or ""),
+        rdzv_conf=conf,
+        node_rank=_checked(values.whole_number, "--node-rank", node_rank) or 0,
+        local_addr=_checked(parse_host, "--local-addr", config.local_addr),
+        log_line_prefix_template=config.log_line_prefix_template,
+        duplicate_stdout_filters=tuple(filter(None, map(str, config.duplicate_stdout_filters or ()))),
+        duplicate_stderr_filters=tuple(filter(None, map(str, config.duplicate_stderr_filters or ()))),
+        event_log_handler=str(config.event_log_handler or JobSpec.event_log_handler),
+        signals_to_handle=config.signals_to_handle or JobSpec.signals_to_handle,
+        shutdown_timeout=_checked(values.seconds, "--shutdown-timeout", config.shutdown_timeout),
+        exit_barrier_timeout=_checked(values.seconds, "--exit-barrier-timeout", exit_barrier),
+        virtual_local_rank=bool(config.virtual_local_rank),
+        numa_binding=NumaMode(config.numa_options.affinity_mode) if config.numa_options else None,
+    )
+    if not config.logs_specs:
+        return spec
+    redirects, tee, local_ranks = launcher.log_routing(config.logs_specs)
+    return dataclasses.replace(
+        spec,
+        log_dir=_checked(str, "--log-dir", config.logs_specs.root_log_dir),
+        redirects=_streams("--redirects", redirects),
+        tee=_streams("--tee", tee),
+        local_ranks_filter=_checked(
+            values.local_ranks, "--local-ranks-filter", ",".join(map(str, local_ranks or ()))
+        ),
+    )
 
 
-def _rdzv_conf(config: LaunchConfig) -> dict[str, str]:
-    """Returns the settings as the flag's parser would. The flag itself cannot hold a comma in a value."""
-    given = config.rdzv_configs.items()
-    return {key: str(value) for key, value in given if key != "rank" and value is not None}
+def _checked(parse: Callable[[str], T], flag: str, value: object) -> T | None:
+    """Returns a field's value if its flag would take it, and None for an empty one. Raises ValueError."""
+    try:
+        return None if value in (None, "") else values.checked(parse, flag, str(value))
+    except UsageError as error:
+        raise ValueError(str(error)) from None
 
 
-def _flags(config: LaunchConfig) -> list[str]:
-    values: dict[str, object] = {
-        "nnodes": f"{config.min_nodes}:{config.max_nodes}",
-        "nproc-per-node": config.nproc_per_node,
-        "rdzv-id": config.run_id,
-        "role": config.role,
-        "rdzv-endpoint": config.rdzv_endpoint,
-        "rdzv-backend": config.rdzv_backend,
-        "node-rank": config.rdzv_configs.get("rank") if config.rdzv_backend == "static" else None,
-        "max-restarts": config.max_restarts,
-        "local-addr": config.local_addr,
-        "event-log-handler": config.event_log_handler,
-        "numa-binding": config.numa_options and NumaMode(config.numa_options.affinity_mode),
-        "signals-to-handle": config.signals_to_handle,
-        "duplicate-stdout-filters": _listed(config.duplicate_stdout_filters),
-        "duplicate-stderr-filters": _listed(config.duplicate_stderr_filters),
-    }
-    if config.exit_barrier_timeout != _DEFAULT_EXIT_BARRIER:  # Ours is to wait as long as the others work.
-        values["exit-barrier-timeout"] = config.exit_barrier_timeout
-    if logs := config.logs_specs:
-        values |= {
-            "log-dir": logs.root_log_dir,
-            "redirects": _streams(logs._redirects),
-            "tee": _streams(logs._tee),
-            "local-ranks-filter": _listed(sorted(logs._local_ranks_filter or ())),
-        }
-    flags = [f"--{name}={value}" for name, value in values.items() if value not in (None, "")]
-    return flags + ["--virtual-local-rank"] * config.virtual_local_rank
-
-
-def _listed(items: Sequence[object] | None) -> str:
-    return ",".join(str(item).replace(",", ",,") for item in items or ())
-
-
-def _streams(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return ",".join(f"{rank}:{int(streams)}" for rank, streams in value.items())
-    return str(int(value))
+def _streams(flag: str, std: Any) -> Streams:
+    """Converts one of torch's `Std`, or a mapping of them by local rank."""
+    if isinstance(std, Mapping):
+        text = ",".join(f"{rank}:{int(each)}" for rank, each in std.items())
+    else:
+        text = str(int(std))
+    return _checked(values.streams, flag, text) or Streams()
 
 
 @contextlib.contextmanager
-def _passing_on_signals(names: str, job: Job) -> Iterator[list[signal.Signals]]:
+def _passing_on_signals(names: str, job: JobHandle) -> Iterator[list[signal.Signals]]:
+    """Has these signals stop the job, where this thread can handle them. Yields a list of those that came."""
     caught: list[signal.Signals] = []
+    if threading.current_thread() is not threading.main_thread():
+        names = ""
 
     def stop(signum: int, _frame: object) -> None:
         if signum == signal.SIGINT and signum in caught:
@@ -220,8 +260,8 @@ def _passing_on_signals(names: str, job: Job) -> Iterator[list[signal.Signals]]:
         job.stop(signum)
 
     with contextlib.ExitStack() as cleanup:
-        for name in names.split(",") if threading.current_thread() is threading.main_thread() else ():
-            with log.suppress(KeyError, OSError):  # The agent remarks on these.
+        for name in filter(None, names.split(",")):
+            with log.suppress(KeyError, OSError):  # The agent warns of these.
                 signum = signal.Signals[name.strip()]
                 if signal.getsignal(signum) is not signal.SIG_IGN:
                     former = signal.signal(signum, stop)
@@ -229,8 +269,8 @@ def _passing_on_signals(names: str, job: Job) -> Iterator[list[signal.Signals]]:
         yield caught
 
 
-def _torchs_error(name: str, job: Job, outcome: Outcome, caught: Sequence[signal.Signals]) -> Exception:
-    """Of torch's own classes, which callers' handlers and `@record` name."""
+def _torch_error(name: str, job: JobHandle, outcome: Outcome, caught: Sequence[signal.Signals]) -> Exception:
+    """Returns the job's error in torch's own classes, which callers' handlers and `@record` name."""
     from torch.distributed.elastic import rendezvous
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
@@ -248,7 +288,7 @@ def _torchs_error(name: str, job: Job, outcome: Outcome, caught: Sequence[signal
     if not first.error_file_data.get("message") or not os.path.isfile(first.error_file):
         first.message = f"{outcome.reason}\n{cause.detail}".rstrip()
     failures = {cause.rank: first}
-    for rank in job.ranks.values():
+    for rank in job.ranks:
         if rank.number in outcome.consequences and rank.exit_code:
             failure = failures[rank.number] = ProcessFailure(rank.local_rank, rank.pid, rank.exit_code, "")
             failure.message = rank.raised.trace if rank.raised else failure.message
