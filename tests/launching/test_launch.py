@@ -355,6 +355,16 @@ def test_a_formation_that_fails_is_tried_again_by_all_and_reported(
         assert f"reconvene: the group did not form in try {attempt} of 3: {words}" in err
 
 
+def test_with_restarts_too_a_failed_formation_is_tried_again_and_costs_none(tmp_path, capsys, monkeypatch):
+    def restarts(_):
+        return os.environ["TORCHELASTIC_RESTART_COUNT"]
+
+    monkeypatch.setattr(group, "AFTERMATH", 0.1)
+    saboteur = Saboteur(tmp_path, 1, functools.partial(os._exit, 9))
+    assert rc.launch(restarts, saboteur, nproc=2, max_restarts=1) == ["0", "0"]
+    assert "did not form in try 1 of 3: rank 1 of 2 exited with code 9" in capsys.readouterr().err
+
+
 def test_a_formation_that_hangs_is_given_up_with_the_stacks(tmp_path, monkeypatch):
     monkeypatch.setattr(group, "FORMATION_DEADLINE", 0.5)
     saboteur = Saboteur(tmp_path, 99, functools.partial(time.sleep, 1000))

@@ -85,6 +85,8 @@ class JobHandle:
         self.outcome: Outcome | None = None
         self.is_stopping = False
         self._ranks: dict[int, RankHandle] = {}
+        self._takes_replacements = True
+        self._unanswered: list[socket.socket] = []
         self._daemon = daemon
         self._payload = payload
         self._console = console
@@ -128,6 +130,8 @@ class JobHandle:
     def stop(self, signum: int = signal.SIGTERM, *, after: float = 0.0) -> None:
         """Ends the job. Ranks get the signal unless they end by themselves within `after` seconds."""
         self.is_stopping = True
+        if after:  # The agent may be restarting already, and a new process must not hide a failed one.
+            self._takes_replacements = False
         self._daemon.send(StopJob(signum, after))
 
     def close(self) -> None:
@@ -135,6 +139,8 @@ class JobHandle:
         self._selector.close()
         for rank in self._ranks.values():
             rank.close()
+        for connection in self._unanswered:
+            connection.close()
 
     def _pass_on(self, which: int) -> None:
         if not self._daemon.pass_on(which, self._console):
@@ -176,6 +182,9 @@ class JobHandle:
     def _add_rank(self, started: WorkerStarted, connection: socket.socket) -> None:
         logger.debug("%s", started)
         if former := self._ranks.get(started.local_rank):
+            if not self._takes_replacements:
+                self._unanswered.append(connection)
+                return
             self._hang_up(former)
             former.close()
         process = None
