@@ -7,7 +7,7 @@ import types
 import pytest
 
 from reconvene.agent.numa import CannotBind, Machine
-from reconvene.forkserver.parent import STANDBY_NAME
+from reconvene.forkserver.parent import PREFORK_NAME
 from reconvene.spec import NumaMode
 from tests.scripts import living
 from tests.support import SCRIPTS, unavailable, until
@@ -178,9 +178,9 @@ def column(job, name):
     return [record[name] for record in job.ends_with(0).by_rank()]
 
 
-def test_every_thread_of_a_warm_worker_is_bound_also_in_a_fork_made_ahead(bound, cpus, write):
+def test_every_thread_of_a_warm_worker_is_bound_also_in_a_preforked_one(bound, cpus, write):
     job = bound("--nproc-per-node=2", "--max-restarts=1", FAIL="1")
-    until(lambda: len(living.such_that(job.processes(), lambda p: p.name() == STANDBY_NAME)) == 3, "forks")
+    until(lambda: len(living.such_that(job.processes(), lambda p: p.name() == PREFORK_NAME)) == 3, "forks")
     write("fail", "")
     assert column(job, "cpus") == [[cpus[1:2]]] * 2 + [[cpus[:1]]] * 2
     assert column(job, "warm") == [True] * 4

@@ -1,4 +1,4 @@
-"""Each hazard, with one script run both ways."""
+"""Each thing that makes a fork unsafe, with one script run both ways."""
 
 import subprocess
 
@@ -74,7 +74,7 @@ def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, 
         ("assert 'RANK' in list(os.environ), 'no rank'", "raises AssertionError: no rank"),
     ],
 )
-def test_a_hazard_stops_preloading_just_before_its_import(both_ways, write, library, code, why):
+def test_preloading_stops_just_before_an_unsafe_import(both_ways, write, library, code, why):
     library("safe")
     library("risky", f"import os, socket, subprocess, tempfile, threading\nvalue = None\n{code}")
     write("vendored/settings.py", "")
@@ -94,7 +94,7 @@ def test_a_hazard_stops_preloading_just_before_its_import(both_ways, write, libr
     assert (both_ways.runs("safe"), both_ways.runs("risky")) == (2, 3)
 
 
-def test_scans_of_the_environment_and_job_wide_variables_are_no_hazard(both_ways, write, library):
+def test_scans_of_the_environment_and_job_wide_variables_are_safe(both_ways, write, library):
     library(
         "lib",
         """
@@ -178,7 +178,7 @@ def test_the_users_modules_are_looked_through_but_run_only_in_workers(both_ways,
 
 
 @pytest.mark.slow
-def test_a_late_torch_is_remarked_on_and_preload_brings_it_in(launch, write):
+def test_a_late_torch_is_warned_of_and_preload_brings_it_in(launch, write):
     script = write("w.py", "import sys\nprint('torch' in sys.modules)\nimport torch")
     job = launch(script).ends_with(0)
     assert job.out == "False\n" and "the leading imports end at w.py line 2" in job.err
@@ -196,17 +196,17 @@ def test_preload_takes_the_users_own_module_and_is_still_watched(both_ways, writ
 
 
 @pytest.mark.parametrize(
-    ("work", "hazard"),
+    ("work", "is_unsafe"),
     [("numpy.ones((600, 600)) @ numpy.ones((600, 600))", False), ("torch.ones(2000, 2000).sum()", True)],
     ids=["openblas", "openmp"],
 )
 @pytest.mark.slow
-def test_thread_pools(both_ways, write, library, work, hazard):
+def test_thread_pools(both_ways, write, library, work, is_unsafe):
     library("lib", f"import numpy, torch\ndef work(): return float(({work}).sum())\nwork()")
     script = write("w.py", "import lib, kit\nkit.record(result=lib.work())")
     runs = both_ways(script, env={"OMP_NUM_THREADS": "2"})
     runs.agree()
-    assert ("starts a thread" in runs.stopped, both_ways.runs("lib")) == (hazard, 3 if hazard else 1)
+    assert ("starts a thread" in runs.stopped, both_ways.runs("lib")) == (is_unsafe, 3 if is_unsafe else 1)
 
 
 def test_an_initialised_cuda_driver_stops_preloading(both_ways, write, library, tmp_path):

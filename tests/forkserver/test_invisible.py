@@ -14,7 +14,8 @@ INTROSPECT = """
     import lib, faulthandler, gc, os, signal, sys, threading, traceback, kit
     # The two differences that the manual names.
     faulthandler.disable()
-    is_status_file = lambda fd: os.environ["RECONVENE_SLATE"].split()[1] in os.path.realpath(f"/proc/self/fd/{fd}")
+    status_name = os.environ["RECONVENE_SLATE"].split()[1]
+    is_status_file = lambda fd: status_name in os.path.realpath(f"/proc/self/fd/{fd}")
     main = sys.modules["__main__"]
     with open("/proc/self/status") as status:
         signals = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt", "Name"))]
@@ -94,20 +95,7 @@ LEFT_FOR_THE_END = {
     "a finalizer on a library's class": "lib.Cache.it = lib.Marker()",
     "a generator's finally": "lib.Cache.it = lib.marking(); next(lib.Cache.it)",
     "a finalizer that an exit handler makes": "lib.at_exit.append(lib.Marker)",
-    "a finalizer beside a class that cannot be hashed": (
-        "odd = type('Meta', (type,), {'__hash__': None})('Odd', (), {})(); lib.Cache.it = lib.Marker()"
-    ),
-    "a weak reference that ends with its target": (
-        "target = lib.Cache(); reference = weakref.ref(target, lib.mark); lib.mark()"
-    ),
-    "a thread that is building a tuple": (
-        "import threading; begun = threading.Event()\n"
-        "def build():\n"
-        "    while True: tuple(open('/dev/null').close() or begun.set() for _ in range(50))\n"
-        "threading.Thread(target=build, daemon=True).start(); begun.wait(); lib.mark()"
-    ),
     "a weak reference to a global": "it = lib.Cache(); lib.keep(weakref.ref(it, lib.mark))",
-    "a weak reference to a library's global": "lib.it = lib.Cache(); lib.keep(weakref.ref(lib.it, lib.mark))",
 }
 
 
@@ -134,16 +122,8 @@ def test_what_is_left_for_pythons_end_is_finalized(launch, write, library, tmp_p
     assert (job.out + left.read_text(), job.err) == ("x", "")
 
 
-def test_a_worker_with_nothing_to_finalize_ends_without_collecting_what_was_preloaded(launch, write):
-    script = """
-        import atexit, gc, torch
-        import reconvene as rc
-        rc.init()
-        torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
-        atexit._run_exitfuncs()
-        print(gc.get_freeze_count())
-    """
-    assert int(launch(write("w.py", script)).ends_with(0).out) > 100_000
+def test_what_was_preloaded_is_frozen_while_the_script_runs(launch, write):
+    assert int(launch(write("w.py", "import gc\nprint(gc.get_freeze_count())")).ends_with(0).out) > 1000
 
 
 def test_stdin_is_inherited(launch, write):

@@ -1,4 +1,4 @@
-"""Forks that are made ahead of a restart."""
+"""The processes that are forked before a restart needs them."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from reconvene.forkserver.import_plan import ImportPlan
-from reconvene.forkserver.parent import STANDBY_NAME
+from reconvene.forkserver.parent import PREFORK_NAME
 from reconvene.forkserver.script_analysis import ScriptAnalysis
 from tests.scripts import living
 from tests.support import until
@@ -22,15 +22,15 @@ FAILS_ON_DEMAND = """
 """
 
 
-def made_ahead(job):
+def preforked(job):
     children = psutil.Process(job.records()[0]["parent"]).children()
-    return {each.pid for each in living.named(children, STANDBY_NAME)}
+    return {each.pid for each in living.named(children, PREFORK_NAME)}
 
 
 def wait_beside_forks(job):
     job.wait_for("throw", times=2)
-    until(lambda: len(made_ahead(job)) == 3, "a fork for each worker and the store")
-    return job, made_ahead(job)
+    until(lambda: len(preforked(job)) == 3, "a fork for each worker and the store")
+    return job, preforked(job)
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def restarted(job, folder):
 
 
 @pytest.mark.releases
-def test_a_restart_takes_them_up(waiting, tmp_path):
+def test_a_restart_uses_them(waiting, tmp_path):
     job, forks = waiting
     assert restarted(job, tmp_path) < forks
 

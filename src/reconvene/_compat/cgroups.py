@@ -1,4 +1,4 @@
-"""What this process's control groups say, in version 1 or 2."""
+"""Reads this process's control groups, in version 1 or 2."""
 
 import collections
 import re
@@ -12,7 +12,7 @@ RECENT_LOOKS = 6
 
 
 def folders(controller: str, proc: Path = Path("/proc/self")) -> Iterator[Path]:
-    """Of our group and its ancestors."""
+    """Yields the folders of our group and its ancestors, for this controller."""
     try:
         memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
         mounts = [line.split() for line in (proc / "mountinfo").read_text(errors="replace").splitlines()]
@@ -21,38 +21,36 @@ def folders(controller: str, proc: Path = Path("/proc/self")) -> Iterator[Path]:
         return
     for _, controllers, group in memberships:
         for _, _, _, root, mount_point, *_, kind, _, options in mounts:
-            version_1 = kind == "cgroup" and controller in set(controllers.split(",")) & set(
-                options.split(",")
-            )
-            if version_1 or (kind == "cgroup2" and not controllers):
+            has_controller = controller in controllers.split(",") and controller in options.split(",")
+            if (kind == "cgroup" and has_controller) or (kind == "cgroup2" and not controllers):
                 inside = Path(group).relative_to(root) if Path(group).is_relative_to(root) else Path()
                 yield from (mount_point / part for part in (inside, *inside.parents))
 
 
 class MemoryKills:
-    """The kernel counts them for each group, and does not say whom it killed."""
+    """Notices kills for lack of memory, which the kernel counts for each group without saying whose."""
 
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
         self._folders = list(folders("memory", proc))
-        counters = (
-            folder / name for folder in self._folders for name in ("memory.events", "memory.oom_control")
-        )
+        counters = self._files("memory.events", "memory.oom_control")
         self._counter = next((path for path in counters if _number(path, "oom_kill ") is not None), None)
         self._seen = collections.deque([self._count()], RECENT_LOOKS)
 
     def look(self) -> None:
+        """Notes the present count, and forgets the oldest."""
         self._seen.append(self._count())
 
     def evidence(self) -> str | None:
-        """None unless there has just been one. Else the limit, if there is any."""
+        """Returns None unless there has just been a kill, and else words for the limit, or "" without one."""
         if self._count() <= self._seen[0]:
             return None
-        files = (
-            folder / name for folder in self._folders for name in ("memory.max", "memory.limit_in_bytes")
-        )
+        files = self._files("memory.max", "memory.limit_in_bytes")
         # Version 1 writes no limit as a huge one.
         limits = [limit for limit in map(_number, files) if limit and limit < 2**62]
         return f"its control group may use {min(limits) / 2**20:,.0f} MiB" if limits else ""
+
+    def _files(self, *names: str) -> list[Path]:
+        return [folder / name for folder in self._folders for name in names]
 
     def _count(self) -> int:
         return (self._counter and _number(self._counter, "oom_kill ")) or 0

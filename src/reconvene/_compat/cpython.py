@@ -1,7 +1,8 @@
-"""The private names of CPython that workers and ranks rely on."""
+"""The private names of CPython that workers, ranks and the fork server rely on."""
 
 import _signal  # type: ignore[import-not-found]
 import atexit
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -13,6 +14,20 @@ require(sys, "_current_frames", feature="reconvene")
 require(threading, "_shutdown", "_register_atexit", feature="reconvene")
 require(atexit, "_run_exitfuncs", feature="reconvene")
 require(_signal, "pthread_sigmask", feature="reconvene")
+
+# The name of the copy of `os.urandom` from which `random.SystemRandom` and `secrets` draw.
+URANDOM_IN_RANDOM = "_urandom"
+
+
+def probe_for_warm_start() -> None:
+    """Raises UnsupportedRelease if Python lacks a name that only the fork server needs."""
+    require(random, URANDOM_IN_RANDOM, feature="warm start")
+    require(threading.main_thread(), "_native_id", feature="warm start")
+
+
+def refresh_main_thread_id() -> None:
+    """Corrects the main thread's `native_id`, which after a fork is still the parent's."""
+    threading.main_thread()._native_id = threading.get_native_id()  # type: ignore[attr-defined]
 
 
 def current_frames() -> dict[int, FrameType]:

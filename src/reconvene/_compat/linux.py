@@ -4,7 +4,9 @@ import ctypes
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from reconvene import log
 
@@ -16,15 +18,39 @@ PR_SET_CHILD_SUBREAPER = 36
 PR_SET_PTRACER = 0x59616D61
 
 _MFD_CLOEXEC = 1
-_libc = ctypes.CDLL(None)
+_PF_EXITING = 0x4
+libc = ctypes.CDLL(None)
 # conda-forge's Python is built for a C library so old that it lacks `os.memfd_create`.
-_memfd_create = getattr(_libc, "memfd_create", None)
+_memfd_create = getattr(libc, "memfd_create", None)
+
+
+class NativeThread(NamedTuple):
+    """A thread as the kernel knows it."""
+
+    id: int
+    name: str
+    is_running: bool
+    is_exiting: bool
+
+
+def thread_ids() -> list[int]:
+    """Returns the native ids of this process's threads. Raises OSError without /proc."""
+    return [int(name) for name in os.listdir("/proc/self/task")]
+
+
+def threads() -> Iterator[NativeThread]:
+    """Yields those of this process's threads that /proc shows. Each read lets go of the GIL."""
+    with log.suppress(OSError):
+        for thread in thread_ids():
+            with log.suppress(OSError):  # It has just ended.
+                name, fields = _stat(f"self/task/{thread}")
+                yield NativeThread(thread, name, fields[0] in "RD", bool(int(fields[6]) & _PF_EXITING))
 
 
 def prctl(option: int, argument: int | bytes) -> None:
     """Sets one of this process's `PR_SET_` options. Other systems have none of them."""
     if IS_LINUX:
-        _libc.prctl(option, argument if isinstance(argument, bytes) else ctypes.c_ulong(argument))
+        libc.prctl(option, argument if isinstance(argument, bytes) else ctypes.c_ulong(argument))
 
 
 def memory_file(name: str) -> int:
@@ -71,5 +97,12 @@ def _machine() -> str:
 
 def _status(pid: int) -> tuple[str, str]:
     """Returns a process's state, and its start in ticks since boot, which setting the clock does not move."""
-    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    _, fields = _stat(str(pid))
     return fields[0], fields[19]
+
+
+def _stat(task: str) -> tuple[str, list[str]]:
+    """Returns the name of a process or thread, and the fields that follow it in its `stat` file."""
+    with open(f"/proc/{task}/stat", "rb", buffering=0) as file:
+        name, _, fields = file.read().decode(errors="replace").partition("(")[2].rpartition(")")
+    return name, fields.split()

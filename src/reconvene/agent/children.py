@@ -1,8 +1,9 @@
-"""The agent's side of the reaper and the fork server: asking for processes, and hearing of their end."""
+"""The agent's side of the spawn protocol, by which it asks for processes and hears of their end."""
 
 import asyncio
 import collections
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Callable, Iterable, Mapping
@@ -13,8 +14,11 @@ import psutil
 from reconvene import log
 from reconvene.errors import LauncherError
 from reconvene.forkserver import reaper
-from reconvene.ipc import untyped
+from reconvene.ipc import framing
+from reconvene.ipc import spawn_protocol as protocol
 from reconvene.ipc.commands import python_command
+
+logger = log.get_logger(__name__)
 
 ANSWER_DEADLINE = 60.0
 SEND_DEADLINE = 10.0
@@ -22,20 +26,23 @@ SEND_DEADLINE = 10.0
 
 @dataclass(frozen=True)
 class Child:
+    """A process that the reaper or the fork server has started."""
+
     pid: int
     exit_code: asyncio.Future[int]
 
     async def wait(self) -> int:
+        """Waits for the exit code. Cancelling this does not affect others who wait."""
         return await asyncio.shield(self.exit_code)
 
     def signal(self, signum: int) -> None:
-        """To it alone."""
+        """Signals the process, but not its group, unless it has ended."""
         if not self.exit_code.done():
             with log.suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid, signum)
 
     def signal_group(self, signum: int) -> bool:
-        """False if no process is left in the group. Only for a group that is known to be ours still."""
+        """Signals the process's group, which must still be ours, and tells whether any of it is left."""
         try:
             os.killpg(self.pid, signum)
         except (ProcessLookupError, PermissionError) as error:
@@ -45,63 +52,59 @@ class Child:
         return True
 
 
+# None once the connection is closed.
+_Answer = asyncio.Future[protocol.Reply | Child | None]
+
+
 class ParentGone(LauncherError):
-    pass
+    """The reaper or the fork server has ended, or does not answer."""
 
 
-class ParentLink:
-    """Answers come in the order of the requests. Exits come at any time."""
+class ParentConnection:
+    """The agent's connection to the reaper or to a fork server."""
 
     def __init__(self, name: str, connection: socket.socket) -> None:
         self._name = name
         self._socket = connection
         self._socket.settimeout(SEND_DEADLINE)
         self._loop = asyncio.get_running_loop()
-        self._answers: collections.deque[asyncio.Future[untyped.Message | None]] = collections.deque()
+        self._answers: collections.deque[_Answer] = collections.deque()
         self._children: dict[int, Child] = {}
         self.gone = False
         self.on_lost: Callable[[ParentGone], None] = lambda _: None
+        """The agent of each job sets this, since a reaper may outlast it."""
         self._loop.add_reader(connection, self._read)
 
     async def ask(
         self,
-        request: untyped.Message,
+        request: protocol.Spawn | protocol.Sweep | protocol.Preload,
         descriptors: Iterable[int] = (),
         deadline: float | None = ANSWER_DEADLINE,
-    ) -> untyped.Message:
-        answer: asyncio.Future[untyped.Message | None] = self._loop.create_future()
+    ) -> protocol.Reply | Child:
+        """Sends a request and returns its reply, with a Child for `ChildStarted`. Raises ParentGone."""
+        answer: _Answer = self._loop.create_future()
+        logger.debug("to the %s: %s", self._name, type(request).__name__)  # Its fields hold variables.
         try:
-            untyped.send(self._socket, request, list(descriptors))
+            framing.send(self._socket, request, list(descriptors))
             self._answers.append(answer)
             async with asyncio.timeout(deadline):
-                message = await asyncio.shield(answer)
+                if reply := await asyncio.shield(answer):
+                    return reply
         except OSError as error:
             log.swallowed(error)
             self.close()
-            message = None
-        if message is None:
-            raise self._gone()
-        return message
+        raise self._gone()
 
-    async def fork(
-        self, request: untyped.Message, descriptors: Mapping[int, int], *, signals_blocked: bool
-    ) -> Child:
-        """`descriptors` maps the child's numbers to ours. A signals_blocked child ignores all but SIGKILL."""
-        answer = await self.ask(
-            {
-                **request,
-                "targets": list(descriptors),
-                "signals_blocked": signals_blocked,
-                "agent": os.getpid(),
-            },
-            descriptors.values(),
-        )
-        if "error" in answer:
-            raise LauncherError(f"cannot start a process: {answer['error']}")
-        child: Child = answer["child"]
-        return child
+    async def spawn(self, request: protocol.Spawn, descriptors: Iterable[int]) -> Child:
+        """Starts a process, which gets these descriptors under the numbers in the request's `targets`."""
+        reply = await self.ask(request, descriptors)
+        if isinstance(reply, protocol.ForkFailed):
+            raise LauncherError(f"cannot start a process: {reply.error}")
+        assert isinstance(reply, Child)
+        return reply
 
     def close(self) -> None:
+        """Closes the connection, fails the open requests, and counts all children as killed."""
         if self.gone:
             return
         self.gone = True
@@ -110,31 +113,35 @@ class ParentLink:
         while self._answers:
             self._answers.popleft().set_result(None)
         for child in self._children.values():
-            child.exit_code.set_result(-9)  # The kernel kills them with their parent.
+            child.exit_code.set_result(-signal.SIGKILL)  # The kernel kills them with their parent.
 
     def _gone(self) -> ParentGone:
         return ParentGone(f"the {self._name} process has ended or does not answer")
 
     def _read(self) -> None:
+        reply: protocol.Reply
         try:
-            message, _ = untyped.receive(self._socket)
+            reply, _ = framing.receive(self._socket, protocol.Reply)
         except (EOFError, TimeoutError) as error:
             log.swallowed(error)
             self.on_lost(self._gone())
             self.close()
             return
-        if "exited" in message:
-            if child := self._children.pop(message["exited"], None):
-                child.exit_code.set_result(message["code"])
-            return
-        if "pid" in message:
-            message["child"] = self._children[message["pid"]] = Child(
-                message["pid"], self._loop.create_future()
-            )
-        self._answers.popleft().set_result(message)
+        logger.debug("from the %s: %.100s", self._name, reply)
+        match reply:
+            case protocol.ChildExited(pid, code):
+                if child := self._children.pop(pid, None):
+                    child.exit_code.set_result(code)
+            case protocol.ChildStarted(pid):  # Noted at once, as its exit may be the next message.
+                self._children[pid] = Child(pid, self._loop.create_future())
+                self._answers.popleft().set_result(self._children[pid])
+            case _:
+                self._answers.popleft().set_result(reply)
 
 
-class Reaper(ParentLink):
+class Reaper(ParentConnection):
+    """Starts a reaper, and is the agent's connection to it."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -147,25 +154,14 @@ class Reaper(ParentLink):
         self.pid = self._process.pid
         super().__init__("reaper", ours)
 
-    async def execute(
-        self,
-        argv: list[str],
-        environment: Mapping[str, str],
-        descriptors: Mapping[int, int],
-        *,
-        signals_blocked: bool,
-        folder: str | None,
-        cpus: list[int] | None = None,
-    ) -> Child:
-        request = {"argv": argv, "environment": dict(environment), "folder": folder, "cpus": cpus}
-        return await self.fork(request, descriptors, signals_blocked=signals_blocked)
-
-    async def sweep(self, spare: Iterable[int]) -> list[int]:
-        """End all descendants but these. Returns those that cannot be killed."""
-        survivors: list[int] = (await self.ask({"spare": list(spare)}))["survivors"]
-        return survivors
+    async def sweep(self, keep: Iterable[int]) -> list[int]:
+        """Ends all descendants but these. Returns those that cannot be killed."""
+        reply = await self.ask(protocol.Sweep(list(keep)))
+        assert isinstance(reply, protocol.Swept)
+        return reply.survivors
 
     def process_groups(self) -> set[int]:
+        """Returns the process groups of all descendants."""
         groups = set()
         with log.suppress(psutil.Error):
             for process in psutil.Process(self.pid).children(recursive=True):
@@ -174,7 +170,7 @@ class Reaper(ParentLink):
         return groups
 
     def dismiss(self) -> None:
-        """It ends whatever is left, and then itself."""
+        """Has the reaper end whatever is left, and waits for it to exit."""
         self.close()
         with log.suppress(subprocess.TimeoutExpired):
             self._process.wait(ANSWER_DEADLINE)

@@ -8,6 +8,8 @@ CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_D
 
 @dataclass(frozen=True)
 class Visible:
+    """The GPUs that a process's variables leave it."""
+
     source: str
     """The variable that decides."""
     devices: tuple[str, ...]
@@ -20,5 +22,7 @@ def visible(variables: Mapping[str, str]) -> Visible | None:
     source = HIP if variables.get(HIP) else next((name for name in (CUDA, ROCR) if name in variables), None)
     if source is None:
         return None
-    entries = tuple(filter(None, map(str.strip, variables[source].split(","))))
-    return Visible(source, tuple(map(str, range(len(entries)))) if source == ROCR else entries)
+    entries = [entry.strip() for entry in variables[source].split(",") if entry.strip()]
+    if source == ROCR:
+        entries = [str(position) for position in range(len(entries))]
+    return Visible(source, tuple(entries))

@@ -1,4 +1,4 @@
-"""`--numa-binding`: the CPUs near each worker's GPU, by the rules of torchrun's four modes."""
+"""Chooses the CPUs near each worker's GPU for `--numa-binding`, by the rules of torchrun's four modes."""
 
 import asyncio
 import os
@@ -33,7 +33,7 @@ for index in range(module.device_count()):
 
 
 class CannotBind(Exception):
-    """Its text says why."""
+    """A worker cannot be bound, for the reason that the text gives."""
 
 
 async def cpus_of_workers(
@@ -49,12 +49,10 @@ async def cpus_of_workers(
     except CannotBind as reason:
         say(f"--numa-binding leaves the workers unbound: {reason}")
         return {}
-    bound, reasons = {}, []
+    bound, reasons, mode = {}, [], config.spec.numa_binding
     for local_rank in range(config.workers):
         try:
-            bound[local_rank] = machine.cpus_for(
-                config.spec.first_local_rank + local_rank, config.spec.numa_binding
-            )
+            bound[local_rank] = machine.cpus_for(config.spec.first_local_rank + local_rank, mode)
         except CannotBind as reason:
             reasons.append(reason)
     if reasons:
@@ -98,10 +96,10 @@ class Machine:
             complexes = sorted(_grouped(cpus, self._last_cache_of), key=len, reverse=True)
             return complexes[position % len(complexes)]
         cores = _grouped(cpus, self._core_of)
-        share, spare = divmod(len(cores), len(neighbours))
+        share, extra = divmod(len(cores), len(neighbours))
         if not share:
             raise CannotBind(f"NUMA node {node} has fewer usable cores than its {len(neighbours)} GPUs")
-        start, end = (each * share + min(each, spare) for each in (position, position + 1))
+        start, end = (each * share + min(each, extra) for each in (position, position + 1))
         return [cpu for core in cores[start:end] for cpu in core]
 
     def _node_of(self, device: int) -> int:
@@ -143,7 +141,7 @@ def _grouped(cpus: Iterable[int], key: Callable[[int], int]) -> list[list[int]]:
 
 
 async def _pci_addresses(variables: Mapping[str, str]) -> list[str]:
-    """Returns those of the devices that a process with these variables sees, in its order."""
+    """Returns the addresses of the devices that a process with these variables sees, in its order."""
     probe = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-c", _LIST_DEVICES),
         stdin=subprocess.DEVNULL,

@@ -2,31 +2,33 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from reconvene import forkserver, log
-from reconvene._compat.linux import IS_LINUX
+from reconvene._compat import linux
 from reconvene.agent import numa
-from reconvene.agent.children import Child, ParentGone, ParentLink, Reaper
+from reconvene.agent.children import Child, ParentConnection, ParentGone, Reaper
 from reconvene.agent.environment import Environment
 from reconvene.agent.logs import uses_terminal
 from reconvene.agent.output import Output
-from reconvene.agent.streams import Stream
+from reconvene.agent.streams import Sink, Stream
 from reconvene.config.node import NodeConfig
 from reconvene.console import STDERR, STDOUT
 from reconvene.forkserver import store
-from reconvene.forkserver.parent import HANDED_OVER
-from reconvene.ipc import untyped
+from reconvene.forkserver.parent import HANDED_OVER, OWN_LINE
+from reconvene.ipc import spawn_protocol as protocol
 from reconvene.ipc.commands import python_command
 from reconvene.spec import CommandKind
 
+logger = log.get_logger(__name__)
+
 _BOOT = os.path.join(forkserver.__path__[0], "boot")
 EXIT_HANDLERS_DEADLINE = 10.0
-JOBS_BEFORE_SETTLING_IN = 4
 # Variables that Python, the loader or libraries read as they start, where we cannot see it.
 _READ_UNSEEN = re.compile(
     r"PYTHON|LD_|GLIBC_|MALLOC_|LC_|LANG$|TZ$|G?OMP_|KMP_|MKL|OPENBLAS_|DNNL_|ONEDNN_|ATEN_|C10_|GLOG_"
@@ -39,107 +41,121 @@ _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def _identity(config: NodeConfig) -> object:
+    """Returns what two jobs must have in common to share a fork server."""
     return config.command.start(), config.command.arguments, config.spec.preload
 
 
-def _can_be_warm(config: NodeConfig) -> bool:
-    return config.warm and config.command.kind is not CommandKind.PROGRAM and IS_LINUX
+class _OwnLines(Stream):
+    """A stream of which the console gets only reconvene's own lines."""
+
+    def __init__(self, console: Sink, say: Callable[[str], None]) -> None:
+        super().__init__()
+        self._log_to, self._say = console, say
+
+    def feed(self, data: bytes) -> None:
+        super().feed(data)
+        for line in OWN_LINE.findall(data):  # Each was one write, so it is whole.
+            if line.startswith(log.PREFIX.encode()):
+                self._log_to.write_lines(self, line)
+            else:
+                self._say(line.decode(errors="replace").removeprefix("reconvene: ").rstrip())
 
 
 class Spawner:
+    """Starts the processes of one job after another, and keeps a fork server for them."""
+
     def __init__(self, config: NodeConfig, environment: Environment, reaper: Reaper, output: Output) -> None:
         self._config = config
         self._environment = environment
         self._reaper = reaper
         self._output = output
-        self._warm = _can_be_warm(config)
-        self._safe_steps: int | None = None
-        self._fork_server: ParentLink | None = None
-        self._process: Child | None = None
-        self._holds_torch = False
-        self._may_use_torch = True
-        self._jobs = 0
-        """That this fork server has served."""
-        self._hatched_with: dict[str, str] = {}
-        self._read_at_import: set[str] = set()
+        self._say_once = functools.cache(output.say)
+        self._warm = config.warm
+        self._max_imports: int | None = None
+        self._server: ParentConnection | None = None
+        self._server_process: Child | None = None
+        self._server_variables: dict[str, str] = {}
+        self._preloaded = protocol.Preloaded()
         self._cpus: dict[int, list[int]] = {}
-        """By local rank, for the workers that --numa-binding binds."""
+        """The CPUs of the workers that --numa-binding binds, by local rank."""
         self._has_chosen_cpus = False
 
     @property
     def own_pids(self) -> list[int]:
-        return [self._process.pid] if self._process else []
+        """The processes that a sweep between generations must keep."""
+        return [self._server_process.pid] if self._server_process else []
 
     def turn_to(self, config: NodeConfig, environment: Environment) -> None:
-        """Another job. It keeps the fork server if a new one would be no different."""
+        """Goes on to another job, and keeps the fork server if a new one would be no different."""
         former, self._config, self._environment = self._config, config, environment
-        self._jobs += 1
         self._has_chosen_cpus = False
         changed = self._changes().keys() - _LABELS
-        is_other = _identity(config) != _identity(former)
-        if is_other or changed & self._read_at_import or any(map(_READ_UNSEEN.match, changed)):
+        was_read = changed & self._preloaded.variables_read or any(map(_READ_UNSEEN.match, changed))
+        if was_read or _identity(config) != _identity(former):
             self._start_over()
 
     async def load(self) -> None:
-        """Have an fork server ready, with as many imports as are safe. Imports take as long as they take."""
+        """Gets a fork server ready, with as many imports as are safe, however long those take."""
         if not self._has_chosen_cpus:
             await self._choose_cpus()
-        if self._jobs == JOBS_BEFORE_SETTLING_IN and self._fork_server:
-            self._jobs += 1
-            with log.suppress(ParentGone):
-                await self._fork_server.ask({"settle_in": True})
-        while self._warm and (self._fork_server is None or self._fork_server.gone):
+        if self._warm and not linux.IS_LINUX:
+            self._warm = False
+            self._say_once("no warm start, as it needs Linux")
+        while self._warm and (self._server is None or self._server.gone):
             try:
-                answer = await self._hatch()
+                reply = await self._start_server()
             except ParentGone:
                 if self._reaper.gone:
                     raise
-                answer = {"tainted": "an import that ended the process", "safe_steps": None}
-            if "tainted" in answer:
-                self._output.say(f"warm start stops before {answer['tainted']}")
-                self._safe_steps = answer["safe_steps"]
-                self._warm = bool(self._safe_steps)
-                await self._discard()
-            else:
-                self._holds_torch, self._read_at_import = answer["holds_torch"], set(answer["read"])
-                self._may_use_torch = answer["may_use_torch"]
-                if answer["remark"]:
-                    self._output.say(f"warm start stops before {answer['remark']}")
+                reply = protocol.PreloadFailed("warm start stops before an import that ended the process")
+            match reply:
+                case protocol.Preloaded(warning=warning):
+                    logger.info("the fork server is ready")
+                    self._preloaded = reply
+                    if warning:
+                        self._output.say(warning)
+                case protocol.PreloadFailed(warning, safe_imports):
+                    self._output.say(warning)
+                    self._warm, self._max_imports = safe_imports > 0, safe_imports
+                    await self._discard_server()
 
     async def start_worker(
         self, local_rank: int, variables: Mapping[str, str], streams: Mapping[int, int]
     ) -> Child:
-        command = self._config.command
-        arguments = command.arguments_of(local_rank)
-        changes = {**self._changes(), **variables}
-        request = {"local_rank": local_rank, "environment": changes, "literal": command.is_literal}
-        cpus = self._cpus.get(local_rank)
-        if child := await self._fork({**request, "cpus": cpus}, streams, signals_blocked=False):
+        """Starts a worker with these variables of its own. `streams` maps its descriptors to ours."""
+        command, cpus = self._config.command, tuple(self._cpus.get(local_rank, ()))
+        changes, filled_in = {**self._changes(), **variables}, None if command.is_literal else local_rank
+        request = protocol.ForkWorker(changes, filled_in, targets=tuple(streams), cpus=cpus, is_worker=True)
+        if child := await self._fork(request, streams):
             return child
-        environment = {**self._environment.job_wide, **variables}
-        return await self._execute(
-            command.start() + arguments, environment, streams, signals_blocked=False, cpus=cpus
-        )
+        argv = command.start() + command.arguments_of(local_rank)
+        return await self._execute(argv, variables, streams, cpus, is_worker=True)
 
     async def start_store(self, listener: socket.socket, stderr: int) -> Child:
+        """Starts a store on this socket."""
         descriptors = {HANDED_OVER: listener.fileno(), STDERR: stderr}
-        if self._holds_torch and (child := await self._fork({}, descriptors, signals_blocked=True)):
+        request = protocol.ForkStore(targets=tuple(descriptors))
+        if self._preloaded.has_torch and (child := await self._fork(request, descriptors)):
             return child
-        on_demand = self._fork_server is not None and not self._may_use_torch
-        argv = python_command(store.main, on_demand)
-        return await self._execute(argv, self._environment.job_wide, descriptors, signals_blocked=True)
+        on_demand = self._server is not None and not self._preloaded.may_use_torch
+        return await self._execute(python_command(store.main, on_demand), {}, descriptors)
+
+    def quiet_stream(self) -> Stream:
+        """Returns a stream for a fork server or a store, which shows each warning of ours once."""
+        return _OwnLines(self._output.console[STDERR], self._say_once)
 
     def close(self) -> None:
-        fork_server, process = self._fork_server, self._process
-        self._fork_server = self._process = None
-        if fork_server:
-            fork_server.close()
-        if process:
-            process.signal(signal.SIGKILL)
+        """Kills the fork server, and with it all that it has forked."""
+        if self._server:
+            self._server.close()
+        if self._server_process:
+            self._server_process.signal(signal.SIGKILL)
+        self._server = self._server_process = None
 
     def _start_over(self) -> None:
+        logger.info("the next workers need a new fork server")
         self.close()
-        self._warm, self._safe_steps = _can_be_warm(self._config), None
+        self._warm, self._max_imports = self._config.warm, None
 
     async def _choose_cpus(self) -> None:
         """Applies --numa-binding. Libraries size their thread pools at import, by the CPUs that they see."""
@@ -151,25 +167,26 @@ class Spawner:
             return
         variables = self._environment.job_wide
         causes = [f"{name} is set" for name in _PINNING if variables.get(name)]
-        causes += ["OMP_NUM_THREADS is not set"] * (not variables.get("OMP_NUM_THREADS"))
+        if not variables.get("OMP_NUM_THREADS"):
+            causes.append("OMP_NUM_THREADS is not set")
         if causes:
             self._warm = False
             self._output.say(f"no warm start, as --numa-binding gives workers different CPUs and {causes[0]}")
 
-    def _common_cpus(self) -> list[int] | None:
+    def _common_cpus(self) -> tuple[int, ...]:
         """Returns the CPUs of all workers, if all are bound to the same."""
-        first, *others = map(self._cpus.get, range(self._config.workers))
-        return first if all(each == first for each in others) else None
+        choices = {tuple(self._cpus.get(local_rank, ())) for local_rank in range(self._config.workers)}
+        return choices.pop() if len(choices) == 1 else ()
 
     def _changes(self) -> dict[str, str | None]:
-        """Of the job's variables since the fork server was started. None for one that is gone."""
-        then, now = self._hatched_with, self._environment.job_wide
+        """Returns the job's variables that differ from the fork server's, with None for one that is gone."""
+        then, now = self._server_variables, self._environment.job_wide
         return {name: now.get(name) for name, _ in then.items() ^ now.items()}
 
-    async def _discard(self) -> None:
-        """Undo what its imports did, as far as their exit handlers and a sweep can."""
-        if self._process:
-            await asyncio.wait([self._process.exit_code], timeout=EXIT_HANDLERS_DEADLINE)
+    async def _discard_server(self) -> None:
+        """Undoes what the fork server's imports did, as far as their exit handlers and a sweep can."""
+        if self._server_process:
+            await asyncio.wait([self._server_process.exit_code], timeout=EXIT_HANDLERS_DEADLINE)
         self.close()
         await self._reaper.sweep([])
 
@@ -178,53 +195,52 @@ class Spawner:
         argv: list[str],
         variables: Mapping[str, str],
         descriptors: Mapping[int, int],
+        cpus: tuple[int, ...] = (),
         *,
-        signals_blocked: bool,
-        cpus: list[int] | None = None,
+        is_worker: bool = False,
     ) -> Child:
-        folder = self._config.command.folder
-        return await self._reaper.execute(
-            argv, variables, descriptors, signals_blocked=signals_blocked, folder=folder, cpus=cpus
-        )
+        """Has the reaper run a program, with these variables added to the job's."""
+        variables, folder = {**self._environment.job_wide, **variables}, self._config.command.folder
+        targets = tuple(descriptors)
+        request = protocol.Execute(argv, variables, folder, targets=targets, cpus=cpus, is_worker=is_worker)
+        return await self._reaper.spawn(request, descriptors.values())
 
-    async def _fork(
-        self, request: untyped.Message, descriptors: Mapping[int, int], *, signals_blocked: bool
-    ) -> Child | None:
-        """None without an fork server, also if it has just died: the next generation gets a new one."""
+    async def _fork(self, request: protocol.ForkRequest, descriptors: Mapping[int, int]) -> Child | None:
+        """Returns a fork, or None without a fork server. If it has just died, the next `load` starts one."""
         with log.suppress(ParentGone):
-            if self._fork_server:
-                return await self._fork_server.fork(request, descriptors, signals_blocked=signals_blocked)
+            if self._server:
+                return await self._server.spawn(request, descriptors.values())
         return None
 
-    async def _hatch(self) -> untyped.Message:
-        config, command, self._jobs = self._config, self._config.command, 0
-        environment, self._hatched_with = dict(self._environment.job_wide), dict(self._environment.job_wide)
-        if "PYTHONPATH" in environment:
-            environment["RECONVENE_USERS_PYTHONPATH"] = environment["PYTHONPATH"]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, environment.get("PYTHONPATH")]))
+    async def _start_server(self) -> protocol.Reply | Child:
+        """Starts a fork server, and returns its reply to `Preload`."""
+        config, command = self._config, self._config.command
+        self._server_variables = dict(self._environment.job_wide)
+        users_path = self._server_variables.get("PYTHONPATH")
+        variables = {"PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, users_path]))}
+        if users_path is not None:
+            variables["RECONVENE_USERS_PYTHONPATH"] = users_path
         ours, theirs = socket.socketpair()
-        self._fork_server = ParentLink("fork_server", ours)
+        self._server = ParentConnection("fork server", ours)
         with contextlib.ExitStack() as handed_over:
             descriptors = {HANDED_OVER: handed_over.enter_context(theirs).fileno()}
             for which in (STDOUT, STDERR):
                 # Python and libraries note what kind of stream they have, so it must be the workers' kind.
                 if not any(uses_terminal(config, rank, which) for rank in range(config.workers)):
-                    descriptors[which] = self._output.pipe_to(Stream())
+                    descriptors[which] = self._output.pipe_to(self.quiet_stream())
                     handed_over.callback(os.close, descriptors[which])
             argv = [*command.start(), *command.arguments]
-            self._process = await self._execute(
-                argv, environment, descriptors, signals_blocked=True, cpus=self._common_cpus()
-            )
+            self._server_process = await self._execute(argv, variables, descriptors, self._common_cpus())
         policy = config.rendezvous.policy
         may_restart = policy.max_restarts > 0 or policy.min_nodes < policy.max_nodes
-        brief = {
-            "forks_of_a_restart": (config.workers + config.spec.needs_store) * may_restart,
-            "script": None if command.kind is CommandKind.MODULE else command.target,
-            "module": command.target if command.kind is CommandKind.MODULE else None,
-            "through_runpy": command.kind is CommandKind.RUN_PATH,
-            "preload": config.spec.preload,
-            "import_path": command.import_path,
-            "limit": self._safe_steps,
-            "per_worker": self._environment.per_worker,
-        }
-        return await self._fork_server.ask(brief, deadline=None)
+        request = protocol.Preload(
+            script=None if command.kind is CommandKind.MODULE else command.target,
+            module=command.target if command.kind is CommandKind.MODULE else None,
+            through_runpy=command.kind is CommandKind.RUN_PATH,
+            import_path=command.import_path,
+            extra_modules=config.spec.preload,
+            max_imports=self._max_imports,
+            per_worker_variables=self._environment.per_worker,
+            processes_per_restart=config.workers + int(config.spec.needs_store) if may_restart else 0,
+        )
+        return await self._server.ask(request, deadline=None)

@@ -1,4 +1,4 @@
-"""The socket of each generation's store: bound here once, then handed over, so no one can take its port."""
+"""Binds the socket of each generation's store, which is handed over so that no one can take its port."""
 
 import importlib.util
 import re
@@ -19,6 +19,8 @@ MAX_SCRIPT = 4 * 1024 * 1024
 
 
 class StoreSocket:
+    """The bound socket behind MASTER_PORT. Unless `served`, it only holds the port for rank 0."""
+
     def __init__(self, config: NodeConfig) -> None:
         self.remark = ""
         self.served = config.spec.needs_store and importlib.util.find_spec("torch") is not None
@@ -31,6 +33,7 @@ class StoreSocket:
             self._take_master_port(config.master, config.command)
 
     def reserve(self) -> StoreAddress:
+        """Binds a port if none is bound, and returns it."""
         try:
             self._socket = self._socket or self._bind(0)
         except OSError as error:
@@ -39,22 +42,24 @@ class StoreSocket:
 
     @property
     def listener(self) -> socket.socket:
+        """The socket that `reserve` has bound."""
         assert self._socket
         return self._socket
 
     def release(self) -> None:
-        """After a generation. A new port keeps other nodes' old workers out of the next store."""
+        """Gives up a port that the user did not choose, to keep old workers out of the next store."""
         if not self._fixed:
             self.close()
 
     def close(self) -> None:
+        """Gives up the port, whoever chose it."""
         if self._socket:
             self._socket.close()
             self._socket = None
 
     def _bind(self, port: int) -> socket.socket:
         # Listening lets workers queue up before the store runs. Not listening lets rank 0 bind too.
-        bound = (addresses.listen if self.served else addresses.bind)(self._host, port)
+        bound = addresses.listen(self._host, port) if self.served else addresses.bind(self._host, port)
         # Its connections end with a reset, or each would hold a port for another minute.
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
         return bound

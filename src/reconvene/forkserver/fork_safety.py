@@ -3,93 +3,91 @@
 import contextlib
 import ctypes
 import gc
+import inspect
 import os
 import pkgutil
 import stat
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import FrameType
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from reconvene import log
-from reconvene.forkserver import after_fork, modules
+from reconvene._compat import lightning, linux
+from reconvene.forkserver import modules
 from reconvene.forkserver.patches import observe
 
 HARMLESS_THREADS = frozenset({"jemalloc_bg_thd"})
 CUDA_ERROR_NOT_INITIALIZED = 3
-_PF_EXITING = 0x4
 
 
-class Hazard(BaseException):
-    """The text completes a sentence about the import. Not an Exception, which libraries catch."""
+class UnsafeImport(BaseException):
+    """What an import does that forks must not share. It is no Exception, since libraries catch those."""
 
 
-class Watch:
-    """While entered, it sees what imports do. `check` raises for the first hazard."""
+class ImportWatcher:
+    """Sees what imports do while `watching`, and what they have left behind at each `check`."""
 
-    def __init__(self, per_worker: Collection[str]) -> None:
+    def __init__(self, per_worker_variables: Collection[str]) -> None:
         self.variables_read: set[str] = set()
-        """By name, and not in a scan of all."""
-        self._scan: list[str] = []
-        self.cached_rank: list[str] = []
-        """Modules that read a per-worker variable, and that we can repair."""
-        self.allowed_users_module = ""
-        self._per_worker = per_worker
-        self._found: list[str] = []
+        """The variables that were asked for by name, and not in a scan of all."""
+        self.modules_with_rank: set[str] = set()
+        """The modules that have read a per-worker variable, and that a fork can put right."""
+        self.allows_users_modules = False
+        self._per_worker = per_worker_variables
+        self._rest_of_scan: list[str] = []
+        self._iterate = type(os.environ).__iter__  # Before it is watched.
+        self._problems: list[str] = []
         self._temporary_folders: list[str] = []
         self._first_on_path = sys.path[0]
         self._descriptors = _open_files()
-        self._patches = contextlib.ExitStack()
 
-    def __enter__(self) -> "Watch":
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watches variables, temporary folders and the search for modules, until the block ends."""
         # Per-worker variables are absent here, so a scan of the whole environment never asks for one.
-        self._patches.enter_context(observe(type(os.environ), "__getitem__", before=self._read))
-        self._patches.enter_context(observe(type(os.environ), "__iter__", before=self._begin_scan))
-        self._patches.enter_context(observe(type(os.environ), "__setitem__", before=self._write))
-        self._patches.enter_context(observe(tempfile, "mkdtemp", after=self._temporary_folders.append))
-        sys.meta_path.insert(0, self)
-        self._patches.callback(sys.meta_path.remove, self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._patches.close()
+        with (
+            observe(type(os.environ), "__getitem__", before=self._on_read),
+            observe(type(os.environ), "__iter__", before=self._on_scan),
+            observe(type(os.environ), "__setitem__", before=self._on_write),
+            observe(tempfile, "mkdtemp", after=self._temporary_folders.append),
+        ):
+            sys.meta_path.insert(0, self)
+            try:
+                yield
+            finally:
+                sys.meta_path.remove(self)
 
     def check(self) -> None:
-        for hazard in (*self._found, *self._leftovers()):
-            raise Hazard(hazard)
+        """Raises UnsafeImport for the first problem so far."""
+        if problems := [*self._problems, *self._leftovers()]:
+            raise UnsafeImport(problems[0])
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: Any = None
-    ) -> ModuleSpec | None:
-        """As an import hook: stops a library before it runs one of the user's modules."""
-        if path is None and name not in sys.builtin_module_names and not self.allowed_users_module:
-            spec = PathFinder.find_spec(name, sys.path[:1])
-            if spec and spec.has_location and not modules.is_library(spec):
-                self._found.append(f"imports {spec.origin}, which is part of the script")
-                raise Hazard(self._found[-1])
-        return None
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """Stops a library before it runs one of the user's modules. Python calls this import hook."""
+        if path is None and not self.allows_users_modules and (file := modules.beside_script(name)):
+            self._problems.append(f"imports {file}, which is part of the script")
+            raise UnsafeImport(self._problems[-1])
 
-    def _begin_scan(self, environ: Any) -> None:
-        self._scan = [environ.decodekey(key) for key in reversed(environ._data)]
+    def _on_scan(self, environ: Any) -> None:
+        self._rest_of_scan = list(self._iterate(environ))[::-1]
 
-    def _read(self, _environ: object, name: str) -> None:
-        if self._scan[-1:] == [name]:
-            self._scan.pop()
+    def _on_read(self, _environ: object, name: str) -> None:
+        if self._rest_of_scan[-1:] == [name]:
+            self._rest_of_scan.pop()
         elif isinstance(name, str):
             self.variables_read.add(name)
         if name in self._per_worker:
-            reader = _caller()
-            if reader in after_fork.REPAIRS:
-                self.cached_rank.append(reader)
+            reader = _calling_module()
+            if reader in lightning.MODULES_WITH_RANK:
+                self.modules_with_rank.add(reader)
             else:
-                self._found.append(f"reads {name} (in {reader})")
+                self._problems.append(f"reads {name} (in {reader})")
 
-    def _write(self, _environ: object, name: str, _value: str) -> None:
+    def _on_write(self, _environ: object, name: str, _value: str) -> None:
         if name in self._per_worker:
-            self._found.append(f"sets {name} (in {_caller()})")
+            self._problems.append(f"sets {name} (in {_calling_module()})")
 
     def _leftovers(self) -> Iterator[str]:
         if _cuda_is_initialised():
@@ -100,7 +98,9 @@ class Watch:
             yield "starts a process"
         if _open_files().keys() - self._descriptors.keys():
             gc.collect()
-            yield from (f"keeps {f} open" for fd, f in _open_files().items() if fd not in self._descriptors)
+            for descriptor, file in _open_files().items():
+                if descriptor not in self._descriptors:
+                    yield f"keeps {file} open"
         if self._first_on_path in sys.path:
             for folder in sys.path[: sys.path.index(self._first_on_path)]:
                 # Python will put the script's folder before it again.
@@ -112,13 +112,12 @@ class Watch:
             yield f"makes the temporary folder {folder}"
 
 
-def _caller() -> str:
-    frame: FrameType | None = sys._getframe()
+def _calling_module() -> str:
+    """Returns the name of the module that is using `os.environ`."""
+    frame = inspect.currentframe()
     while frame:
         name = str(frame.f_globals.get("__name__"))
-        if name not in ("os", "collections.abc", "_collections_abc") and not name.startswith(
-            str(__package__)
-        ):
+        if name not in ("os", Mapping.get.__module__) and not name.startswith(str(__package__)):
             return name
         frame = frame.f_back
     return "compiled code"
@@ -137,16 +136,13 @@ def _cuda_is_initialised() -> bool:
 
 def _other_threads() -> Iterator[str]:
     python_names = {thread.native_id: thread.name for thread in threading.enumerate()}
-    for task in map(int, os.listdir("/proc/self/task")):
-        with log.suppress(OSError), open(f"/proc/self/task/{task}/stat") as file:
-            name, _, fields = file.read().partition("(")[2].rpartition(")")
-            exiting = int(fields.split()[6]) & _PF_EXITING
-            if task != os.getpid() and name not in HARMLESS_THREADS and not exiting:
-                yield python_names.get(task, "a native one, such as OpenMP's")
+    for thread in linux.threads():
+        if thread.id != os.getpid() and thread.name not in HARMLESS_THREADS and not thread.is_exiting:
+            yield python_names.get(thread.id, "a native one, such as OpenMP's")
 
 
 def _threads_that_outlast_a_fork() -> list[str]:
-    """OpenBLAS's threads have no name to know them by, but they stand down for a fork."""
+    """Names the threads that are left after a trial fork, for which OpenBLAS's nameless ones stand down."""
     if threading.active_count() == 1 and any(_other_threads()):
         if (probe := os.fork()) == 0:
             os._exit(0)
@@ -174,7 +170,7 @@ def _shares_memory() -> bool:
 
 
 def _open_files() -> dict[int, str]:
-    """Forks would share each one's position, or its connection. Devices have neither."""
+    """Returns the descriptors whose position or connection forks would share. Devices have neither."""
     found = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with log.suppress(OSError):

@@ -1,4 +1,4 @@
-"""What the script would import first anyway: the libraries in its leading import statements.
+"""Finds what the script would import first anyway: the libraries in its leading import statements.
 
 The walk follows Python's own order. It looks through the user's modules without running them, and
 ends at the first statement that could do more than import or define something.
@@ -7,35 +7,45 @@ ends at the first statement that could do more than import or define something.
 import ast
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from reconvene import log
 from reconvene.forkserver import modules
-from reconvene.forkserver.purity import is_inert, last_name
 
 _CATCHES_IMPORT_ERROR = ("ImportError", "ModuleNotFoundError", "Exception")
+# Calls and decorators, by their last name, that only build a value.
+_PURE = frozenset(
+    """
+    NamedTuple NewType ParamSpec Path TypeVar abspath abstractmethod basename cache cached_property
+    classmethod contextmanager dataclass dict dirname field float frozenset getLogger get_logger
+    inference_mode int join len list lru_cache namedtuple no_grad overload override property range record
+    realpath resolve set setter staticmethod str tuple
+    """.split()  # noqa: SIM905
+)
 
 
-class Source(NamedTuple):
+class ParsedModule(NamedTuple):
+    """One of the user's modules, parsed."""
+
     path: str
     package: str
     tree: ast.Module
 
 
-class Stop(Exception):
-    """The text says where the walk ended."""
+class _EndOfImports(Exception):
+    """Ends the walk. Its text says where."""
 
 
 class ImportPlan:
-    """Give it a script's path or a module's name."""
+    """The import statements to preload for a script's path or a module's name, and where they end."""
 
     def __init__(self, *, script: str | None = None, module: str | None = None) -> None:
         self.statements: dict[str, tuple[str, int]] = {}
-        """Each with its file and line."""
+        """The file and line of each statement, by its text."""
         self._users_names: set[str] = set()
         self.stopped_at = ""
-        self.main: Source | None = None
+        self.main: ParsedModule | None = None
         self._own_package = module.partition(".")[0] if module else None
         self._entered: set[str] = set()
         try:
@@ -43,19 +53,21 @@ class ImportPlan:
                 self._walk_main_module(module)
             elif script:
                 self._walk_main(os.path.join(script, "__main__.py") if os.path.isdir(script) else script, "")
-        except Stop as stop:
+        except _EndOfImports as stop:
             self.stopped_at = str(stop)
 
     def is_users(self, name: str) -> bool:
+        """Tells whether a module is the user's own, and so is read but never preloaded."""
         top = name.partition(".")[0]
         spec = modules.locate(top)
         return top == self._own_package or (spec is not None and not modules.is_library(spec))
 
-    def source_of(self, name: str) -> Source | None:
+    def source_of(self, name: str) -> ParsedModule | None:
+        """Returns a module parsed, or None if it has no valid source."""
         spec = modules.locate(name)
         if spec and spec.origin and (tree := modules.parse(spec.origin)):
             is_package = spec.submodule_search_locations is not None
-            return Source(spec.origin, name if is_package else name.rpartition(".")[0], tree)
+            return ParsedModule(spec.origin, name if is_package else name.rpartition(".")[0], tree)
         return None
 
     def _walk_main_module(self, name: str) -> None:
@@ -68,7 +80,7 @@ class ImportPlan:
 
     def _walk_main(self, path: str, package: str) -> None:
         if tree := modules.parse(path):
-            self.main = Source(path, package, tree)
+            self.main = ParsedModule(path, package, tree)
             for parent in lineage(package):
                 self._enter(parent)
             self._walk(tree.body, self.main)
@@ -79,10 +91,10 @@ class ImportPlan:
             return
         self._entered.add(name)
         if (source := self.source_of(name)) is None:
-            raise Stop(f"`import {name}`, which has no source to read")
+            raise _EndOfImports(f"`import {name}`, which has no source to read")
         self._walk(source.tree.body, source)
 
-    def _walk(self, body: list[ast.stmt], source: Source) -> None:
+    def _walk(self, body: list[ast.stmt], source: ParsedModule) -> None:
         for statement in body:
             match statement:
                 case ast.Import() | ast.ImportFrom():
@@ -93,12 +105,12 @@ class ImportPlan:
                     self._walk(statement.body if source is self.main else statement.orelse, source)
                 case ast.Try(handlers=[handler], finalbody=[]) if _catches_import_error(handler):
                     self._walk_optional(statement, handler, source)
-                case _ if not is_inert(statement, self._users_names):
-                    raise _stop(statement, source)
+                case _ if not _is_pure(statement, self._users_names):
+                    raise _EndOfImports(f"{os.path.basename(source.path)} line {statement.lineno}")
                 case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
                     self._users_names.add(name)
 
-    def _walk_optional(self, attempt: ast.Try, handler: ast.ExceptHandler, source: Source) -> None:
+    def _walk_optional(self, attempt: ast.Try, handler: ast.ExceptHandler, source: ParsedModule) -> None:
         for statement in attempt.body:
             if not all(modules.locate(name.partition(".")[0]) for name in imported_names(statement, source)):
                 self._walk(handler.body, source)
@@ -106,10 +118,10 @@ class ImportPlan:
             self._walk([statement], source)
         self._walk(attempt.orelse, source)
 
-    def _import(self, statement: ast.Import | ast.ImportFrom, source: Source) -> None:
+    def _import(self, statement: ast.Import | ast.ImportFrom, source: ParsedModule) -> None:
         for name in imported_names(statement, source):
             if not modules.locate(name.partition(".")[0]):
-                raise Stop  # The workers will fail here, in Python's words.
+                raise _EndOfImports  # The workers will fail here, in Python's words.
             if self.is_users(name):
                 for module in lineage(name):
                     self._enter(module)
@@ -119,19 +131,19 @@ class ImportPlan:
                 # As written, since libraries such as transformers load a name when it is asked for.
                 self._add(ast.unparse(statement), source, statement)
 
-    def _add(self, text: str, source: Source, statement: ast.stmt) -> None:
+    def _add(self, text: str, source: ParsedModule, statement: ast.stmt) -> None:
         if not text.startswith("from __future__ "):
             self.statements.setdefault(text, (os.path.abspath(source.path), statement.lineno))
 
 
 def lineage(name: str) -> Iterator[str]:
-    """`a`, `a.b`, `a.b.c`."""
+    """Yields a module's packages and then the module: `a`, `a.b`, `a.b.c`."""
     parts = name.split(".") if name else []
     return (".".join(parts[: index + 1]) for index in range(len(parts)))
 
 
-def imported_names(statement: ast.AST, source: Source) -> list[str]:
-    """Every module that this statement may import."""
+def imported_names(statement: ast.AST, source: ParsedModule) -> list[str]:
+    """Returns every module that this statement may import."""
     if isinstance(statement, ast.Import):
         return [alias.name for alias in statement.names]
     if not isinstance(statement, ast.ImportFrom):
@@ -149,5 +161,43 @@ def _catches_import_error(handler: ast.ExceptHandler) -> bool:
     return any(kind is None or last_name(kind) in _CATCHES_IMPORT_ERROR for kind in caught)
 
 
-def _stop(statement: ast.stmt, source: Source) -> Stop:
-    return Stop(f"{os.path.basename(source.path)} line {statement.lineno}")
+def _is_pure(statement: ast.stmt, users_names: Collection[str]) -> bool:
+    """Tells whether a statement cannot change what a later import sees, such as variables or `sys.path`."""
+
+    def trusted(callee: ast.expr) -> bool:  # Never what the user has defined, whatever its name.
+        return last_name(callee) in _PURE and last_name(callee) not in users_names
+
+    def pure(*nodes: ast.AST | None) -> bool:
+        # Even a read of a variable counts, since a later import may set it.
+        return all(
+            trusted(part.func) if isinstance(part, ast.Call) else last_name(part) != "environ"
+            for node in filter(None, nodes)
+            for part in ast.walk(node)
+        )
+
+    def plainly_decorated(decorators: list[ast.expr]) -> bool:
+        return all(pure(each) if isinstance(each, ast.Call) else trusted(each) for each in decorators)
+
+    match statement:
+        case ast.Pass():
+            return True
+        case ast.Expr(value):
+            return pure(value)
+        case ast.Assign(targets, value):
+            return all(isinstance(target, ast.Name) for target in targets) and pure(value)
+        case ast.AnnAssign(ast.Name(), annotation, value):
+            return pure(annotation, value)
+        case ast.FunctionDef() | ast.AsyncFunctionDef():
+            return plainly_decorated(statement.decorator_list) and pure(statement.args)
+        case ast.ClassDef():
+            return (
+                plainly_decorated(statement.decorator_list)
+                and pure(*statement.bases, *statement.keywords)
+                and all(_is_pure(member, users_names) for member in statement.body)
+            )
+    return False
+
+
+def last_name(node: ast.AST) -> str:
+    """Returns the `c` of `a.b.c`, or "" for what is no name."""
+    return getattr(node, "attr", None) or getattr(node, "id", "")

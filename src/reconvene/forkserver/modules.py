@@ -13,6 +13,7 @@ _OURS = reconvene.__path__[0] + os.sep
 
 
 def locate(name: str) -> ModuleSpec | None:
+    """Returns where an import would find the module, without importing its packages."""
     package, _, _ = name.rpartition(".")
     if package:
         parent = locate(package)
@@ -28,7 +29,7 @@ def locate(name: str) -> ModuleSpec | None:
 
 
 def is_library(spec: ModuleSpec) -> bool:
-    """Editable installs and plain folders on PYTHONPATH count as the user's own."""
+    """Tells whether a module is installed. Editable installs and folders on PYTHONPATH are the user's own."""
     if spec.name.partition(".")[0] == "reconvene" or str(spec.origin).startswith(_OURS):
         return True
     places = [spec.origin] if spec.has_location and spec.origin else spec.submodule_search_locations or []
@@ -38,9 +39,15 @@ def is_library(spec: ModuleSpec) -> bool:
     )
 
 
-def parse(path: str | None) -> ast.Module | None:
-    """None for anything but readable, valid source. The worker will report that in Python's words."""
-    if path is None or not os.path.isfile(path):
+def beside_script(name: str) -> str | None:
+    """Returns the file of the user's module of this name, if the first folder of `sys.path` has one."""
+    spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name, sys.path[:1])
+    return spec.origin if spec and spec.has_location and not is_library(spec) else None
+
+
+def parse(path: str) -> ast.Module | None:
+    """Returns a file's syntax tree, or None if it has none. The worker reports that in Python's words."""
+    if not os.path.isfile(path):
         return None
     try:
         with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""Watching calls to a function while libraries are imported."""
+"""Watches the calls of a function by replacing it for a while."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ def observe(
     before: Callable[..., object] | None = None,
     after: Callable[[Any], object] | None = None,
 ) -> Iterator[None]:
-    """`before` gets the arguments, `after` the result. A copy that a library kept goes quiet afterwards."""
+    """Shows each call's arguments to `before`, and its result to `after`, until the block ends."""
     original = getattr(owner, name)
     watching = True
 
@@ -31,6 +31,6 @@ def observe(
     try:
         yield
     finally:
-        watching = False
+        watching = False  # A library may have kept a copy.
         if getattr(owner, name) is observed:
             setattr(owner, name, original)

@@ -1,94 +1,210 @@
-"""Runs the planned imports, watching each."""
+"""Runs the script's leading imports in the fork server, which meanwhile looks to them like a worker."""
 
-import importlib.util
+import atexit
+import contextlib
+import os
+import signal
 import sys
-from importlib.machinery import PathFinder
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from reconvene._compat.torch import releases
-from reconvene.forkserver import modules
-from reconvene.forkserver.fork_safety import Hazard, Watch
+from reconvene import log
+from reconvene._compat import cpython, lightning
+from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl
+from reconvene._compat.torch import releases, warm_start
+from reconvene.forkserver import gloo_threads, heap, modules, store
+from reconvene.forkserver.fork_safety import ImportWatcher, UnsafeImport
 from reconvene.forkserver.import_plan import ImportPlan
+from reconvene.forkserver.parent import BLOCKED_SIGNALS
+from reconvene.forkserver.patches import observe
+from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.script_analysis import ScriptAnalysis
+from reconvene.ipc.spawn_protocol import Preload, Preloaded
+from reconvene.ipc.status_file import clear_handled_exception, record_handled_exception
+
+logger = log.get_logger(__name__)
 
 RECOVERY = "reconvene.recovery.api"
-COMPILER = "import torch._dynamo"
-# What an optimizer's first step imports, in the releases that have it.
-FIRST_STEP = "torch.profiler._cupti_monitor"
+# Makes torch.cuda.is_available() leave the driver alone, which could not be forked afterwards.
+FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+# The file and line of an import that is not the script's.
+_NOWHERE = ("<preload>", 1)
 
 
-class Step(NamedTuple):
-    statement: str
-    path: str = "<preload>"
-    line: int = 1
-    asked_for: str = ""
-    """The module, if it comes from --preload."""
+class PreloadError(Exception):
+    """This process must not be forked. Another can run the first `safe_imports` imports."""
 
-
-class Tainted(Exception):
-    """This process must not be forked. Another can run the first `safe_steps` steps."""
-
-    def __init__(self, safe_steps: int | None, reason: str) -> None:
+    def __init__(self, reason: str, safe_imports: int = 0) -> None:
         super().__init__(reason)
-        self.safe_steps = safe_steps
+        self.safe_imports = safe_imports
 
 
-def preload(
-    plan: ImportPlan, survey: ScriptAnalysis, asked_for: list[str], limit: int | None, watch: Watch
-) -> str:
-    """Returns a remark for the user, if the script's own statements kept a library out."""
-    steps = [
-        *(Step(statement, *place) for statement, place in plan.statements.items()),
-        *(Step(f"import {name}", asked_for=name) for name in asked_for),
-    ]
-    imports_torch = any(step.statement.split()[1].partition(".")[0] == "torch" for step in steps)
-    if imports_torch and "reconvene" in survey.libraries:
-        # `import reconvene` loads these only when they are used, which a replacement has no time for.
-        steps.append(Step(f"import {RECOVERY}"))
-        steps += [Step("import reconvene.recovery.checkpoint.last_save")] * survey.checkpoints
-    for index, step in enumerate(steps[:limit]):
-        _run(index, step, watch)
-    # Every optimizer imports torch._dynamo, which takes as long as torch. But the script would get
-    # there only later, perhaps after setting variables that it reads.
-    compiler_is_next = limit is None and survey.trains and not survey.sets_unknown_variables
-    if compiler_is_next and "torch" in sys.modules and "torch._dynamo" not in sys.modules:
-        read_before, watch.variables_read = watch.variables_read, set()
-        _run(len(steps), Step(COMPILER), watch)
-        if clash := watch.variables_read & survey.variables_set:
-            raise Tainted(len(steps), f"`{COMPILER}`: it reads {min(clash)}, which the script sets")
-        watch.variables_read |= read_before
-        if importlib.util.find_spec(FIRST_STEP):
-            _run(len(steps), Step(f"import {FIRST_STEP}"), watch)
-    late = [name for name in survey.libraries if name not in sys.modules]
-    if limit is None and plan.stopped_at and "torch" in late:
-        return (
-            f"`import torch`: the leading imports end at {plan.stopped_at}; "
-            "import it before that, or pass --preload torch if the order does not matter"
-        )
-    return ""
+class Preloader:
+    """Carries out a `Preload` request, and keeps what each fork must then put right."""
+
+    def __init__(self, request: Preload) -> None:
+        self._request = request
+        self.generators = RandomGenerators()
+        self.modules_with_rank: set[str] = set()
+        self.prefork_size = request.processes_per_restart
+
+    def run(self, our_modules: set[str]) -> Preloaded:
+        """Imports what it can. Raises PreloadError or UnsupportedRelease if forking is then not safe."""
+        request = self._request
+        cpython.probe_for_warm_start()
+        sys.path[:] = request.import_path or sys.path
+        atexit.register(gloo_threads.wait_until_idle)  # Before all other handlers, to run after them.
+        with heap.frozen_afterwards(), _like_a_worker(), _script_folder_first(request.script):
+            _refuse_shadowing(our_modules)
+            plan = ImportPlan(script=request.script, module=request.module)
+            analysis = ScriptAnalysis(plan)
+            watcher = ImportWatcher(request.per_worker_variables)
+            with _main_named(plan, request), self.generators.watching(), watcher.watching():
+                self._import_all(plan, analysis, watcher)
+            if dist := sys.modules.get("torch.distributed"):
+                store.stop_reverse_lookups()
+                if dist.is_available():
+                    _patch_torch()
+            self.generators.find_all()
+        self.modules_with_rank = watcher.modules_with_rank
+        # A recovery needs one worker. So may the function that `rc.launch` runs, which we cannot analyse.
+        if RECOVERY in request.extra_modules:
+            self.prefork_size = 1
+        elif analysis.recovers:
+            self.prefork_size = min(self.prefork_size, 1)
+        warning = ""
+        is_torch_left_out = "torch" in analysis.libraries and "torch" not in sys.modules
+        if is_torch_left_out and plan.stopped_at and request.max_imports is None:
+            warning = (
+                f"warm start stops before `import torch`: the leading imports end at {plan.stopped_at}; "
+                "import it before that, or pass --preload torch if the order does not matter"
+            )
+        may_use_torch = bool(analysis.libraries or request.extra_modules or not plan.main)
+        return Preloaded(dist is not None, may_use_torch, frozenset(watcher.variables_read), warning)
+
+    def _import_all(self, plan: ImportPlan, analysis: ScriptAnalysis, watcher: ImportWatcher) -> None:
+        extra = [f"import {name}" for name in self._request.extra_modules]
+        statements = [*plan.statements, *extra]
+        asked_for = range(len(plan.statements), len(statements))
+        imports_torch = any(each.split()[1].partition(".")[0] == "torch" for each in statements)
+        if imports_torch and "reconvene" in analysis.libraries:
+            # `import reconvene` loads these only when they are used, which a replacement has no time for.
+            statements.append(f"import {RECOVERY}")
+            if analysis.checkpoints:
+                statements.append("import reconvene.recovery.checkpoint.last_save")
+        for index, statement in enumerate(statements[: self._request.max_imports]):
+            watcher.allows_users_modules = index in asked_for
+            _import(index, statement, watcher, *plan.statements.get(statement, _NOWHERE))
+        watcher.allows_users_modules = False
+        if self._request.max_imports is None:
+            _import_compiler(len(statements), analysis, watcher)
 
 
-def refuse_shadowing(ours: set[str]) -> None:
-    """A worker would get the module that we imported, where a cold one gets the user's."""
-    for name in sorted({name.partition(".")[0] for name in ours} - {"reconvene", *sys.builtin_module_names}):
-        spec = PathFinder.find_spec(name, sys.path[:1])
-        if spec and spec.has_location and not modules.is_library(spec):
-            raise Tainted(None, f"`import {name}`: {spec.origin} hides the standard library's")
+def _import_compiler(index: int, analysis: ScriptAnalysis, watcher: ImportWatcher) -> None:
+    """Imports torch's compiler, as every optimizer does, since that takes as long as torch itself.
+
+    The script would get there only later, perhaps after setting variables that the compiler reads.
+    """
+    is_missing = "torch" in sys.modules and warm_start.COMPILER not in sys.modules
+    if not is_missing or not analysis.trains or analysis.sets_unknown_variables:
+        return
+    statement = f"import {warm_start.COMPILER}"
+    read_before, watcher.variables_read = watcher.variables_read, set()
+    _import(index, statement, watcher, *_NOWHERE)
+    if clash := watcher.variables_read & analysis.variables_set:
+        raise PreloadError(f"`{statement}`: it reads {min(clash)}, which the script sets", index)
+    watcher.variables_read |= read_before
+    for name in warm_start.modules_of_first_step():
+        _import(index, f"import {name}", watcher, *_NOWHERE)
 
 
-def _run(index: int, step: Step, watch: Watch) -> None:
-    watch.allowed_users_module = step.asked_for
+def _import(index: int, statement: str, watcher: ImportWatcher, path: str, line: int) -> None:
+    """Runs one import statement as if it stood at this line, so that a warning names the script."""
+    logger.debug("preloading `%s`", statement)
     try:
         try:
-            # Placed, so that a warning names the script's line.
-            exec(
-                compile("\n" * (step.line - 1) + step.statement, step.path, "exec"), {"__name__": "__main__"}
-            )
+            exec(compile("\n" * (line - 1) + statement, path, "exec"), {"__name__": "__main__"})
             releases.put_off_template_folder()
+            lightning.probe(watcher.modules_with_rank)
         finally:
-            watch.check()  # A hazard, such as reading RANK, may be why it raised.
-    except Hazard as hazard:
-        raise Tainted(index, f"`{step.statement}`: it {hazard}") from None
+            watcher.check()  # What it finds, such as a read of RANK, may be why the import has raised.
+    except UnsafeImport as problem:
+        raise PreloadError(f"`{statement}`: it {problem}", index) from None
     except BaseException as error:
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise Tainted(index, f"`{step.statement}`: it raises {summary}") from None
+        raise PreloadError(f"`{statement}`: it raises {summary}", index) from None
+
+
+def _patch_torch() -> None:
+    """Installs what lets a worker's failure be explained, and its Gloo groups end cleanly."""
+    warm_start.wrap(
+        "barrier",
+        before=[record_handled_exception],
+        after=[clear_handled_exception],
+        otherwise="a worker that fails and then waits for its peers may not be named as the cause",
+    )
+    warm_start.wrap(
+        "destroy_process_group",
+        before=[record_handled_exception, warm_start.probe_gloo_threads, gloo_threads.wait_until_idle],
+        otherwise="a worker may abort as it ends its group, and a failure may be blamed on its peers",
+    )
+    warm_start.keep_groups_until_reducers_are_freed()
+    releases.repair_gloo()
+
+
+def _refuse_shadowing(our_modules: set[str]) -> None:
+    """Raises if a worker would get a module that we have imported, where a cold one gets the user's."""
+    packages = {name.partition(".")[0] for name in our_modules} - {"reconvene"}
+    for name in sorted(packages):
+        if file := modules.beside_script(name):
+            raise PreloadError(f"`import {name}`: {file} hides the standard library's")
+
+
+@contextlib.contextmanager
+def _script_folder_first(script: str | None) -> Iterator[None]:
+    """Puts the script's folder on `sys.path` for a while. Python does so itself before it runs the script."""
+    if sys.flags.safe_path:
+        yield
+        return
+    if script is None:
+        folder = os.getcwd()
+    elif os.path.isdir(script):
+        folder = os.path.abspath(script)
+    else:
+        folder = os.path.dirname(os.path.realpath(script))
+    sys.path.insert(0, folder)
+    yield
+    if folder in sys.path:
+        sys.path.remove(folder)
+
+
+@contextlib.contextmanager
+def _main_named(plan: ImportPlan, request: Preload) -> Iterator[None]:
+    """Gives `__main__.__file__` and `sys.argv[0]` the values that they have while the script runs."""
+    main, launcher = sys.modules["__main__"], sys.argv[0]
+    if plan.main:
+        main.__file__ = os.path.abspath(plan.main.path)
+    if request.through_runpy:
+        del sys.argv[0]
+    elif request.module and plan.main:
+        sys.argv[0] = plan.main.path
+    yield
+    vars(main).pop("__file__", None)
+    if request.through_runpy:
+        sys.argv.insert(0, launcher)
+    elif request.module:
+        sys.argv[:1] = [launcher]
+
+
+@contextlib.contextmanager
+def _like_a_worker() -> Iterator[None]:
+    """Unblocks signals as in a worker, but adopts orphans and keeps torch away from the CUDA driver."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, BLOCKED_SIGNALS)  # What an import starts inherits the mask.
+    prctl(PR_SET_CHILD_SUBREAPER, 1)  # So that a daemon which it starts is seen as our child.
+    written = {FORK_SAFE_CUDA_CHECK} & os.environ.keys()
+    os.environ.setdefault(FORK_SAFE_CUDA_CHECK, "1")
+    with observe(type(os.environ), "__setitem__", before=lambda _, name, __: written.add(name)):
+        yield
+    if FORK_SAFE_CUDA_CHECK not in written:  # Lightning sets it too.
+        os.environ.pop(FORK_SAFE_CUDA_CHECK, None)
+    prctl(PR_SET_CHILD_SUBREAPER, 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)

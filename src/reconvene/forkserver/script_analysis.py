@@ -1,14 +1,13 @@
-"""What all of the user's code, not only its first lines, says about the job."""
+"""Reads all of the user's code, and not only its first lines, for what it says about the job."""
 
 import ast
 import sys
 
 from reconvene.forkserver import modules
-from reconvene.forkserver.import_plan import ImportPlan, Source, imported_names, lineage
-from reconvene.forkserver.purity import last_name
+from reconvene.forkserver.import_plan import ImportPlan, ParsedModule, imported_names, last_name, lineage
 
 MAX_FILES = 300
-# Using any of these imports torch._dynamo.
+# Using any of these imports torch's compiler.
 TRAINING_NAMES = frozenset(
     {"optim", "DistributedDataParallel", "Trainer", "Accelerator", "fully_shard", "Fabric"}
 )
@@ -18,41 +17,45 @@ _SETS_ONE = ("setdefault", "pop", "putenv", "unsetenv")
 
 
 class ScriptAnalysis:
+    """The libraries, names and variables that the script and the user's modules behind it use."""
+
     def __init__(self, plan: ImportPlan) -> None:
         self._names: set[str] = set()
         self.variables_set: set[str] = set()
         self.sets_unknown_variables = False
         self.libraries: list[str] = []
         """Installed packages, outside the standard library, that are imported anywhere."""
-        pending = [plan.main] if plan.main else []
+        to_read = [plan.main] if plan.main else []
         seen: set[str] = set()
-        for source in pending:
+        for source in to_read:
             for name in self._read(source):
                 unseen = [module for module in lineage(name) if module not in seen]
                 seen.update(unseen)
                 if unseen and plan.is_users(name):
-                    pending += filter(None, map(plan.source_of, unseen))
+                    to_read += filter(None, map(plan.source_of, unseen))
                 elif unseen and "." not in unseen[0] and _is_third_party(unseen[0]):
                     self.libraries.append(unseen[0])
-            if len(pending) > MAX_FILES:
+            if len(to_read) > MAX_FILES:
                 self.sets_unknown_variables = True
                 break
 
     @property
     def trains(self) -> bool:
+        """Whether the script seems to make an optimizer."""
         return not self._names.isdisjoint(TRAINING_NAMES)
 
     @property
     def checkpoints(self) -> bool:
+        """Whether the script seems to use our checkpoints."""
         return "checkpoint_to" in self._names
 
     @property
     def recovers(self) -> bool:
-        """Whether it seems to have an elastic function. A wrong guess costs only time or memory."""
+        """Whether the script seems to have an elastic function. A wrong guess costs only time or memory."""
         has_state = not self._names.isdisjoint(_STATES)
         return has_state and "elastic" in self._names and bool({"reconvene", "horovod"} & {*self.libraries})
 
-    def _read(self, source: Source) -> list[str]:
+    def _read(self, source: ParsedModule) -> list[str]:
         imported = []
         for node in ast.walk(source.tree):
             match node:

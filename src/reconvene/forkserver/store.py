@@ -1,6 +1,5 @@
-"""One generation's TCPStore, on the socket that the agent bound."""
+"""The process that serves one generation's TCPStore, on the socket that the agent has bound."""
 
-import ctypes
 import datetime
 import gc
 import importlib
@@ -14,8 +13,10 @@ import threading
 from typing import Any, NoReturn
 
 from reconvene import log
+from reconvene._compat import glibc
 from reconvene._compat.linux import PR_SET_NAME, prctl
 from reconvene._compat.torch import releases
+from reconvene.console import STDERR
 from reconvene.forkserver.parent import HANDED_OVER
 
 # Loopback, and in no one's hosts file.
@@ -25,7 +26,7 @@ NO_LINGER = struct.pack("ii", 1, 0)
 
 
 def serve(listener: int) -> NoReturn:
-    """Until killed."""
+    """Serves a store until this process is killed."""
     try:
         prctl(PR_SET_NAME, b"reconvene-store")
         with socket.socket(fileno=os.dup(listener)) as bound:
@@ -47,20 +48,24 @@ def serve(listener: int) -> NoReturn:
 
 
 def stop_reverse_lookups() -> None:
-    """Spare this process and its forks a wait for DNS each time they connect to a store.
+    """Spares this process and its forks a wait for DNS each time they connect to a store.
 
     torch looks up the name of every store address, only for its logs, until one lookup fails.
     Where the resolver drops packets that takes ten seconds or more. So we let one fail at once, in
     a thread whose resolver makes no attempts, with a store that lives for a millisecond.
     """
+    thread = threading.Thread(target=_fail_one_lookup, name="reconvene-lookup")
+    thread.start()
+    thread.join()
 
-    def fail_one_lookup() -> None:
-        with log.suppress(AttributeError, OSError, RuntimeError, TypeError):
-            glibc = ctypes.CDLL(None)
-            glibc["__res_init"]()
-            thread_resolver = glibc["__res_state"]
-            thread_resolver.restype = ctypes.POINTER(ctypes.c_int)
-            thread_resolver()[1] = 0  # The `retry` field.
+
+def _fail_one_lookup() -> None:
+    if not glibc.disable_dns_in_this_thread(otherwise="connecting to the store may wait for DNS"):
+        return
+    stderr = os.dup(STDERR)
+    with log.suppress(AttributeError, OSError, RuntimeError, TypeError), open(os.devnull, "wb") as nowhere:
+        try:
+            os.dup2(nowhere.fileno(), STDERR)  # torch warns of the failure.
             listener = socket.create_server((NAMELESS_ADDRESS, 0))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
             # Without libuv, nothing of this store outlasts it.
@@ -72,14 +77,8 @@ def stop_reverse_lookups() -> None:
                 use_libuv=False,
                 timeout=datetime.timedelta(seconds=2),
             )
-
-    stderr = os.dup(2)
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-    thread = threading.Thread(target=fail_one_lookup, name="reconvene-lookup")
-    thread.start()
-    thread.join()
-    os.dup2(stderr, 2)
+        finally:
+            os.dup2(stderr, STDERR)
     os.close(stderr)
 
 
@@ -88,7 +87,7 @@ def _store_class() -> Any:
 
 
 def main(on_demand: bool) -> NoReturn:
-    """For a job whose fork server holds no torch. On demand, that is imported for the first caller."""
+    """Serves a store that no fork server could fork. On demand, torch is imported for the first caller."""
     gc.disable()
     if on_demand:
         select.select([HANDED_OVER], [], [])  # No deadline: there may never be one.

@@ -1,4 +1,4 @@
-"""`--run-path`: run a file with runpy, and record an exception as torch's `@record` does.
+"""Carries out `--run-path`: runs a file with runpy, and records an exception as torch's `@record` does.
 
 This file is run by path, so it imports nothing of ours.
 """
@@ -13,6 +13,7 @@ import traceback
 
 
 def main() -> None:
+    """Runs the file that the first argument names as `__main__`."""
     del sys.argv[0]
     sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     faulthandler.enable()
@@ -24,6 +25,7 @@ def main() -> None:
 
 
 def record(summary: str, trace: str) -> None:
+    """Writes an exception to this worker's error file, in torchelastic's format."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         extra = {"py_callstack": trace, "timestamp": str(int(time.time()))}
         with open(path, "w") as file:

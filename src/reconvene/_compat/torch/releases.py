@@ -5,7 +5,6 @@ Version numbers decide only for old releases, which no longer change. Otherwise 
 
 import atexit
 import functools
-import glob
 import importlib.util
 import io
 import os
@@ -18,8 +17,10 @@ import weakref
 from typing import Any
 
 from reconvene import log
+from reconvene._compat import available, linux, require
 
 OLDEST = (2, 6)
+GLOO_THREAD = "pt_gloo_runloop"
 
 _prefixes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -61,6 +62,7 @@ def clone_store(store: Any) -> Any:
         return store.clone()
     # Before torch 2.8 a store does not tell its prefixes, so all ranks agree on a new one.
     if store not in _prefixes:
+        require(store, "_underlying_non_prefix_store", feature="Horovod's API")
         _prefixes[store] = store.compare_set("prefix of clones", "", os.urandom(16).hex()).decode()
     dist, inner = sys.modules["torch.distributed"], store._underlying_non_prefix_store
     if isinstance(inner, dist.TCPStore):
@@ -71,7 +73,9 @@ def clone_store(store: Any) -> Any:
 def checkpoint_saver() -> Any:
     """Returns torch.distributed.checkpoint's `save`, or in 2.6 its inner part, which takes `no_dist`."""
     module = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
-    return module._save_state_dict if is_before((2, 7)) else module.save
+    name = "_save_state_dict" if is_before((2, 7)) else "save"
+    require(module, name, feature="checkpoints")
+    return getattr(module, name)
 
 
 def delegate_new_group() -> None:
@@ -79,6 +83,7 @@ def delegate_new_group() -> None:
     if not is_before((2, 13)):
         return
     c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+    require(c10d, "_new_group_with_tag", "_get_default_group", feature="recovery")
     make = c10d._new_group_with_tag
 
     def delegating(*arguments: Any, **keywords: Any) -> Any:
@@ -120,6 +125,8 @@ def _free_groups_without_gil(group_class: Any) -> None:
     A group's Python object holds the GIL as it is freed, but its backend's does not. So we keep that one
     until the group is gone.
     """
+    if not available(group_class, "_register_backend", otherwise="a worker may hang as it frees a group"):
+        return
     register = group_class._register_backend
     # pybind11 clears an object's weak references after its C++ destructor has run.
     kept: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
@@ -136,9 +143,8 @@ def _name_threads(backend_class: Any) -> None:
     """Gives Gloo's threads the name by which a worker finds them, to wait for them before it ends."""
     build = backend_class.__init__
 
-    def native_threads() -> set[str]:
-        of_python = {str(thread.native_id) for thread in threading.enumerate()}
-        return {os.path.basename(task) for task in glob.glob("/proc/self/task/*")} - of_python
+    def native_threads() -> set[int]:
+        return {each.id for each in linux.threads()} - {each.native_id for each in threading.enumerate()}
 
     @functools.wraps(build)
     def naming(*arguments: object, **keywords: object) -> None:
@@ -146,7 +152,7 @@ def _name_threads(backend_class: Any) -> None:
         build(*arguments, **keywords)
         for thread in native_threads() - before:
             with log.suppress(OSError), open(f"/proc/self/task/{thread}/comm", "w") as name:
-                name.write("pt_gloo_runloop")
+                name.write(GLOO_THREAD)
 
     backend_class.__init__ = naming
 
@@ -160,6 +166,8 @@ def put_off_template_folder() -> None:
     module: Any = sys.modules.get("torch.distributed.nn.jit.instantiator")
     if not (shared := getattr(module, "_TEMP_DIR", None)):
         return
+    names = ("_do_instantiate_remote_module_template", "INSTANTIATED_TEMPLATE_DIR_PATH")
+    require(module, *names, feature="preloading it")
     module._TEMP_DIR = None
     shared.cleanup()
     with log.suppress(ValueError):

@@ -9,12 +9,12 @@ import os
 import sys
 
 
-def _incubate() -> None:
+def _run_fork_server() -> None:
     here = os.path.dirname(__file__)
     sys.path.remove(here)
     del os.environ["PYTHONPATH"]
-    if (users := os.environ.pop("RECONVENE_USERS_PYTHONPATH", None)) is not None:
-        os.environ["PYTHONPATH"] = users
+    if (users_path := os.environ.pop("RECONVENE_USERS_PYTHONPATH", None)) is not None:
+        os.environ["PYTHONPATH"] = users_path
 
     import site
 
@@ -33,7 +33,7 @@ def _incubate() -> None:
 
 
 try:
-    _incubate()
+    _run_fork_server()
 except BaseException:
     # Python would report this and go on to run the script, in a process that is no worker.
     sys.excepthook(*sys.exc_info())

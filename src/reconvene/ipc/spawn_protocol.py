@@ -1,0 +1,116 @@
+"""The messages between an agent and the two processes that fork for it: the reaper and the fork server.
+
+Each request gets one reply, in order. `ChildExited` may come at any time.
+"""
+
+import os
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spawn:
+    """What all requests for a process share. The reply is `ChildStarted` or `ForkFailed`."""
+
+    targets: tuple[int, ...]
+    """The numbers that the child gives to the descriptors which come with the request."""
+    cpus: tuple[int, ...] = ()
+    is_worker: bool = False
+    """Any other child keeps the stop signals blocked."""
+    agent_pid: int = field(default_factory=os.getpid)
+
+
+@dataclass(frozen=True)
+class Execute(Spawn):
+    """Asks the reaper to run a program."""
+
+    argv: list[str]
+    variables: dict[str, str]
+    folder: str | None
+
+
+@dataclass(frozen=True)
+class ForkWorker(Spawn):
+    """Asks the fork server for a process that goes on to run the script."""
+
+    changes: dict[str, str | None]
+    """The variables that differ from the fork server's, with None for one to remove."""
+    local_rank: int | None
+    """What replaces `${local_rank}` in the arguments, unless they are literal."""
+
+
+@dataclass(frozen=True)
+class ForkStore(Spawn):
+    """Asks the fork server for a process that serves a TCPStore."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Asks the reaper to end all its descendants but these. The reply is `Swept`."""
+
+    keep: list[int]
+
+
+@dataclass(frozen=True)
+class Preload:
+    """A fork server's first request, for the imports. The reply is `Preloaded` or `PreloadFailed`."""
+
+    script: str | None
+    module: str | None
+    through_runpy: bool
+    import_path: tuple[str, ...]
+    extra_modules: tuple[str, ...]
+    max_imports: int | None
+    per_worker_variables: list[str]
+    processes_per_restart: int
+
+
+@dataclass(frozen=True)
+class ChildStarted:
+    """Says that the process which was asked for exists."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class ForkFailed:
+    """Says why the system has refused another process."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class ChildExited:
+    """Says that a child has ended. The code is negative for a signal."""
+
+    pid: int
+    code: int
+
+
+@dataclass(frozen=True)
+class Swept:
+    """Names the processes that even SIGKILL has not ended."""
+
+    survivors: list[int]
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    """Says that the fork server is ready, and what it has learned of the script."""
+
+    has_torch: bool = False
+    may_use_torch: bool = True
+    variables_read: frozenset[str] = frozenset()
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class PreloadFailed:
+    """Says why this fork server must not fork. A new one can run the first `safe_imports` imports."""
+
+    warning: str
+    safe_imports: int = 0
+
+
+ReaperRequest = Execute | Sweep
+ForkRequest = ForkWorker | ForkStore
+Reply = ChildStarted | ForkFailed | ChildExited | Swept | Preloaded | PreloadFailed

@@ -1,0 +1,57 @@
+"""A worker's status file, with both of its ends in one process."""
+
+import contextlib
+import os
+
+import pytest
+
+from reconvene.ipc import status_file
+
+
+@pytest.fixture
+def ends(monkeypatch):
+    with contextlib.closing(status_file.StatusReader()) as reader:
+        descriptor = os.open(reader.variable.split()[0], os.O_WRONLY)
+        writer = status_file.StatusFile(descriptor)
+        monkeypatch.setattr(status_file, "own", lambda: writer)
+        yield writer, reader
+        os.close(descriptor)
+
+
+def test_heartbeats_and_commits_are_zeros_until_they_are_written(ends):
+    writer, reader = ends
+    assert (reader.pulse, reader.commit, reader.profile, reader.trace) == ((0, 0, 0), (0, 0, 0), {}, "")
+    writer.beat()
+    writer.beat()
+    writer.write(status_file.COMMIT_AT, status_file.COMMIT.pack(1, 2, 3))
+    assert reader.pulse.beats == 2 and 0 < reader.pulse.first <= reader.pulse.last
+    assert reader.commit == (1, 2, 3) and not reader.has_ended
+
+
+@pytest.mark.parametrize(
+    ("data", "profile"),
+    [
+        (b'{"w.py:3": 90}  ', {"w.py:3": 90}),
+        (b'{"w.py', {}),
+        (b'{"a": "b"}', {}),
+        (b"[1]", {}),
+        (b"\xff", {}),
+    ],
+)
+def test_a_damaged_profile_reads_as_none(ends, data, profile):
+    writer, reader = ends
+    writer.write(status_file.PROFILE_AT, data)
+    assert reader.profile == profile
+
+
+def test_the_exception_that_is_being_handled_is_recorded_until_it_is_cleared(ends):
+    _, reader = ends
+    status_file.record_handled_exception()
+    assert reader.pending == ""
+    try:
+        raise ValueError("bad batch")
+    except ValueError:
+        status_file.record_handled_exception()
+        assert reader.pending.endswith("ValueError: bad batch")
+        status_file.clear_handled_exception()
+    assert reader.pending == ""
