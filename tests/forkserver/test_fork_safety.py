@@ -1,10 +1,14 @@
 """Each thing that makes a fork unsafe, with one script run both ways."""
 
+import functools
 import subprocess
 
 import pytest
 
 from tests.support import need, without_waits
+
+# For a case that varies another.
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 GENERATORS = """
     import multiprocessing, os, random, secrets, time
@@ -56,16 +60,16 @@ def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, 
     ("code", "why"),
     [
         ("value = os.environ['RANK']", "reads RANK (in risky)"),
-        ("value = os.getenv('LOCAL_RANK')", "reads LOCAL_RANK"),
-        ("value = 'MASTER_PORT' in os.environ", "reads MASTER_PORT"),
+        slow("value = os.getenv('LOCAL_RANK')", "reads LOCAL_RANK"),
+        slow("value = 'MASTER_PORT' in os.environ", "reads MASTER_PORT"),
         ("os.environ['WORLD_SIZE'] = '1'", "sets WORLD_SIZE"),
         (
             "threading.Thread(target=threading.Event().wait, daemon=True, name='poll').start()",
             "thread (poll)",
         ),
         ("file = open(__file__); value = file.read(4)", "risky.py open"),
-        ("pair = socket.socketpair()", "keeps socket:"),
-        ("child = subprocess.Popen(['sleep', '1000'])", "starts a process"),
+        slow("pair = socket.socketpair()", "keeps socket:"),
+        slow("child = subprocess.Popen(['sleep', '1000'])", "starts a process"),
         ("import multiprocessing; lock = multiprocessing.get_context('fork').Lock()", "makes a lock"),
         ("subprocess.run('setsid sleep 1000 &', shell=True)", "starts a process"),
         ("import sys; sys.path.insert(0, 'vendored')", "to hide the script's settings"),
@@ -124,7 +128,8 @@ def test_a_module_that_hides_the_standard_librarys_means_a_plain_start(both_ways
 
 
 @pytest.mark.parametrize(
-    "setter", ["os.environ['MODE'] = 'fast'", "import configure", "import decorated", "import named"]
+    "setter",
+    ["os.environ['MODE'] = 'fast'", "import configure", slow("import decorated"), slow("import named")],
 )
 def test_nothing_is_preloaded_past_a_statement_that_could_set_a_variable(both_ways, write, library, setter):
     library("early")

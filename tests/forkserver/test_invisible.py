@@ -1,5 +1,6 @@
 """A forked worker is what `python -u script.py` would be."""
 
+import functools
 import re
 import signal
 import subprocess
@@ -8,6 +9,9 @@ import zipapp
 import pytest
 
 from tests.support import SCRIPTS
+
+# For a case that varies another.
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 INTROSPECT = """
     "The docstring."
@@ -44,7 +48,15 @@ INTROSPECT = """
 
 @pytest.mark.parametrize(
     "command",
-    ["app/__main__.py", "link.py", "app", "app.pyz", "-m app", "-m app.__main__", "--run-path link.py"],
+    [
+        slow("app/__main__.py"),
+        "link.py",
+        "app",
+        "app.pyz",
+        "-m app",
+        slow("-m app.__main__"),
+        "--run-path link.py",
+    ],
 )
 def test_the_interpreter_looks_the_same(both_ways, write, library, tmp_path, command):
     library("lib", "import signal, sys\nsignal.signal(signal.SIGCHLD, lambda *_: 0)\nseen = sys.path[0]")
@@ -60,11 +72,11 @@ def test_the_interpreter_looks_the_same(both_ways, write, library, tmp_path, com
     ("ending", "status"),
     [
         ("def f(): raise ValueError('x')\nf()", 1),
-        ("raise SystemExit('a message')", 1),
+        slow("raise SystemExit('a message')", 1),
         ("raise KeyboardInterrupt", 130),
         ("import nowhere", 1),
         ("def (", 1),
-        ("exit(256 + 9)", 9),
+        slow("exit(256 + 9)", 9),
     ],
 )
 def test_tracebacks_and_exit_codes(both_ways, write, ending, status):
