@@ -23,7 +23,7 @@ class Worker(types.SimpleNamespace):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: stacks.glimpse([Worker(pid=os.getpid())]),
+        lambda: stacks.dump([Worker(pid=os.getpid())]),
         lambda: slurm._nodes_left("1"),
         lambda: numa._pci_addresses({}),
         lambda: discovery.discover("true"),
