@@ -10,8 +10,8 @@ from tests.support import ROOT
 SOURCE = ROOT / "src" / "reconvene"
 # These cannot import the log: two run before reconvene is on the path, and one is the log.
 WITHOUT_LOG = {"run_path.py", "sitecustomize.py", "log.py"}
-# Users know these by the names that Horovod and the two frameworks give them.
-PUBLIC_TWINS = {"State", "ProcessSet", "ReconveneCallback"}
+# Horovod and the two frameworks' users know these names, and Dask finds a Worker's settings by its name.
+PUBLIC_TWINS = {"State", "ProcessSet", "ReconveneCallback", "Worker"}
 
 
 @pytest.fixture(scope="module")

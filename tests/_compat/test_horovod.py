@@ -15,7 +15,6 @@ from reconvene._compat.torch import horovod
     [
         (dist.ProcessGroup, "_register_backend"),
         (dist.ProcessGroup, "_set_default_backend"),
-        (torch, "_foreach_copy_"),
         (batchnorm, "_BatchNorm"),
     ],
 )

@@ -26,7 +26,7 @@ if "get_device_properties" in command:
     cuda = Bag(device_count=devices.__len__, get_device_properties=devices.__getitem__)
     accelerator = Bag(is_available=lambda: bool(buses), current_accelerator=lambda: "cuda")
     sys.modules["torch"] = Bag(accelerator=accelerator, get_device_module=lambda _: cuda)
-elif "-m reconvene " in command or "reconvene.cli.daemon_entry" in command:
+elif "-m reconvene " in command or "reconvene.agent.daemon" in command:
     import pathlib, reconvene.agent.numa
     reconvene.agent.numa.SYSFS = pathlib.Path(os.environ["SYSFS"])
 """

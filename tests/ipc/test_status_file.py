@@ -20,11 +20,11 @@ def ends(monkeypatch):
 
 def test_heartbeats_and_commits_are_zeros_until_they_are_written(ends):
     writer, reader = ends
-    assert (reader.pulse, reader.commit, reader.profile, reader.trace) == ((0, 0, 0), (0, 0, 0), {}, "")
+    assert (reader.heartbeats, reader.commit, reader.profile, reader.trace) == ((0, 0, 0), (0, 0, 0), {}, "")
     writer.beat()
     writer.beat()
     writer.write(status_file.COMMIT_AT, status_file.COMMIT.pack(1, 2, 3))
-    assert reader.pulse.beats == 2 and 0 < reader.pulse.first <= reader.pulse.last
+    assert reader.heartbeats.beats == 2 and 0 < reader.heartbeats.first <= reader.heartbeats.last
     assert reader.commit == (1, 2, 3) and not reader.has_ended
 
 
@@ -47,11 +47,11 @@ def test_a_damaged_profile_reads_as_none(ends, data, profile):
 def test_the_exception_that_is_being_handled_is_recorded_until_it_is_cleared(ends):
     _, reader = ends
     status_file.record_handled_exception()
-    assert reader.pending == ""
+    assert reader.handled_exception == ""
     try:
         raise ValueError("bad batch")
     except ValueError:
         status_file.record_handled_exception()
-        assert reader.pending.endswith("ValueError: bad batch")
+        assert reader.handled_exception.endswith("ValueError: bad batch")
         status_file.clear_handled_exception()
-    assert reader.pending == ""
+    assert reader.handled_exception == ""

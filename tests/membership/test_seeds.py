@@ -81,7 +81,7 @@ def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, na
 @pytest.mark.parametrize(
     ("owner", "name", "bug", "complaint"),
     [
-        (lease.Applicant, "_is_free", lambda *_: True, "taken from a run that renews it"),
+        (lease.Contender, "_is_free", lambda *_: True, "taken from a run that renews it"),
         (
             lease.LeaseFiles,
             "confirm",

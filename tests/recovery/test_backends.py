@@ -61,7 +61,7 @@ def test_a_tensor_with_no_counterpart_goes_to_the_gpu_that_the_rank_uses(
 def test_received_tensors_go_to_the_devices_of_their_counterparts(monkeypatch):
     live = [types.SimpleNamespace(device=torch.device(name)) for name in ("cuda:5", "cpu", "cuda:6")]
     monkeypatch.setattr(torch.Tensor, "to", lambda _, device: str(device))
-    monkeypatch.setattr(Partition, "_taken_apart", lambda *_: types.SimpleNamespace(tensors=live))
+    monkeypatch.setattr(Partition, "_flatten", lambda *_: types.SimpleNamespace(tensors=live))
     part = Partition()
     part.put("value", None)
     received = [torch.empty(1)] * 3

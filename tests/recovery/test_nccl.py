@@ -356,7 +356,7 @@ def test_the_last_commit_is_saved_while_the_gpu_is_stuck_and_resumes_on_its_devi
         state.checkpoint_to("saved")
         train(state)
         """
-    job = start(2, text, prefix=["env", "--default-signal=HUP"])  # Under nohup it would be ignored.
+    job = start(2, text)
     until(lambda: (tmp_path / "queued").exists() or not job.running, job.__str__)
     job.signal(signal.SIGHUP)
     job.ends_with(128 + signal.SIGHUP)

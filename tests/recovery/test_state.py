@@ -147,7 +147,7 @@ def test_tied_weights_are_committed_once():
     model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3, bias=False))
     model[1].weight = model[0].weight
     inside(state := rc.State(model=model))(state.commit)
-    assert len(state._state_store.main.snapshots[-1].records["model"].tensors) == 1
+    assert len(state._state_store.main.snapshots[-1].flat["model"].tensors) == 1
 
 
 def test_a_commit_reuses_its_buffers_and_needs_no_collective():
@@ -155,7 +155,7 @@ def test_a_commit_reuses_its_buffers_and_needs_no_collective():
 
     def buffers():
         (snapshot,) = state._state_store.main.snapshots
-        return [tensor.data_ptr() for tensor in snapshot.records["model"].tensors]
+        return [tensor.data_ptr() for tensor in snapshot.flat["model"].tensors]
 
     @inside(state)
     def _():

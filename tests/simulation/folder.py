@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from reconvene.recovery.checkpoint.lease import Applicant, Lease, LeaseFiles, LeaseLost, Owner
-from reconvene.recovery.checkpoint.storage import Listing
+from reconvene.recovery.checkpoint.lease import Contender, Lease, LeaseFiles, LeaseLost, Owner
+from reconvene.recovery.checkpoint.storage import DirectoryListing
 
 # Shorter than the real ones, so that the faults outlast them.
 TERM = 4.0
@@ -72,7 +72,7 @@ class Files:
         return self._folder.files
 
     def list(self, directory):
-        return Listing({posixpath.basename(name): 1 for name in self._files}, [])
+        return DirectoryListing({posixpath.basename(name): 1 for name in self._files}, [])
 
     def read(self, name):
         return self._files[name][0]
@@ -104,7 +104,7 @@ class Saver:
         )
         owner = Owner(self._run, "job", agent.name, self._generation, names)
         self._files = LeaseFiles(Files(world, agent.host), "lease", owner)
-        self._applicant = Applicant(self._files, term=TERM)
+        self._applicant = Contender(self._files, term=TERM)
         self._turn()
 
     def _turn(self):
@@ -130,7 +130,7 @@ class Saver:
         except LeaseLost:
             if is_training:  # The real job fails here. This one is started again by its user.
                 del folder.tenures[self._run]
-                self._applicant = Applicant(self._files, term=TERM)
+                self._applicant = Contender(self._files, term=TERM)
             return
         folder.tenures[self._run] = tenure
         if is_training:

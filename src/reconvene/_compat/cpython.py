@@ -1,6 +1,7 @@
 """The private names of CPython that workers, ranks and the fork server rely on."""
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import atexit
 import random
 import sys
@@ -12,6 +13,7 @@ from reconvene._compat import require
 
 require(sys, "_current_frames", feature="reconvene")
 require(threading, "_shutdown", "_register_atexit", feature="reconvene")
+require(_thread, "interrupt_main", feature="reconvene")
 require(atexit, "_run_exitfuncs", feature="reconvene")
 require(_signal, "pthread_sigmask", feature="reconvene")
 
@@ -38,6 +40,11 @@ def current_frames() -> dict[int, FrameType]:
 def before_threads_are_joined(handler: Callable[[], object]) -> None:
     """Registers an exit handler that runs before all others. Raises RuntimeError if Python is exiting."""
     threading._register_atexit(handler)  # type: ignore[attr-defined]
+
+
+def interrupt_main(signum: int) -> None:
+    """Has the main thread run this signal's handler, as if the signal had come."""
+    _thread.interrupt_main(signum)  # type: ignore[arg-type]
 
 
 def join_threads() -> None:

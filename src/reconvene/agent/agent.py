@@ -52,6 +52,9 @@ class AgentListener:
     def on_say(self, reason: Reason) -> None:
         """Takes each line that the job's membership shows on the console."""
 
+    def on_failure(self, failure: Failure) -> None:
+        """Takes each failure of one of this node's processes."""
+
     def on_checkpoint_news(self, news: SaveStatus | Rollback) -> None:
         """Takes each save, each error in saving, and each step back to an earlier commit."""
 
@@ -68,7 +71,6 @@ class Agent:
         spawner: Spawner,
         store_socket: StoreSocket,
         log_folder: LogFolder,
-        on_failure: Callable[[Failure], None] | None = None,
     ) -> None:
         self._config = config
         self._environment = environment
@@ -77,7 +79,7 @@ class Agent:
         self._reaper.on_lost = self._give_up
         self._spawner = spawner
         self._store_socket = store_socket
-        self._on_failure = on_failure
+        self.log_folder = log_folder
         self._node = _describe_node(config)
         self._tasks = asyncio.TaskGroup()
         self._work: set[asyncio.Task[None]] = set()
@@ -99,7 +101,7 @@ class Agent:
 
     async def run(self, tasks: Sequence[AgentTask] = ()) -> Outcome:
         """Takes part in the job until it has an outcome and no worker is left. The tasks run meanwhile."""
-        for warning in filter(None, (*self._config.warnings, self._store_socket.remark)):
+        for warning in filter(None, (*self._config.warnings, self._store_socket.warning)):
             self._output.say(warning)
         with contextlib.ExitStack() as cleanup:
             if self._environment.job_wide.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
@@ -155,8 +157,9 @@ class Agent:
 
     def _report(self, report: e.Report) -> None:
         logger.debug("report: %s", type(report).__name__)
-        if self._on_failure and isinstance(report, e.WorkerFailed):
-            self._on_failure(report.failure)
+        if isinstance(report, e.WorkerFailed):
+            for listener in self.listeners:
+                listener.on_failure(report.failure)
         self.session.report(report)
 
     def _on_job_state(self, job_state: JobState) -> None:

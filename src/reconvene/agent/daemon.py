@@ -5,7 +5,7 @@ job. `daemon_protocol` has the messages.
 """
 
 import asyncio
-import contextlib
+import functools
 import os
 import signal
 import socket
@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from reconvene import log
 from reconvene._compat.linux import PR_SET_NAME, prctl
-from reconvene.agent.agent import Agent
+from reconvene.agent.agent import Agent, AgentListener
 from reconvene.agent.children import Child, Reaper
 from reconvene.agent.daemon_protocol import (
     FromDaemon,
@@ -25,16 +25,14 @@ from reconvene.agent.daemon_protocol import (
     WorkerStarted,
 )
 from reconvene.agent.environment import Environment
-from reconvene.agent.logs import LogFolder
+from reconvene.agent.host import AgentHost
 from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
-from reconvene.agent.store_socket import StoreSocket
 from reconvene.config.node import NodeConfig, resolve
 from reconvene.errors import UsageError
 from reconvene.forkserver.parent import BLOCKED_SIGNALS, HANDED_OVER
 from reconvene.ipc import framing
-from reconvene.membership.model import Outcome
-from reconvene.net.connections import allow_many_connections
+from reconvene.membership.model import Failure, Outcome
 from reconvene.spec import CommandKind
 
 # A fork server holds a few hundred megabytes, which a notebook should get back.
@@ -84,22 +82,19 @@ class RelayingSpawner(Spawner):
             return self._relay(started, callers_end.fileno(), child)
 
 
-class Daemon:
+class Daemon(AgentListener):
     """Runs an agent for each job that the caller sends, and tells the caller what happens in it."""
 
     _agent: Agent
 
     def __init__(self, caller: socket.socket) -> None:
         self._caller = caller
-        self._output = Output()
-        self._reaper = Reaper(os.environ)
-        allow_many_connections()  # After the reaper has started, so that workers keep the user's limit.
-        self._spawner: RelayingSpawner | None = None
+        self._host = AgentHost(Output(), os.environ, functools.partial(RelayingSpawner, relay=self._relay))
 
     async def serve(self) -> None:
         """Runs jobs until the caller or the reaper is gone, or no job has come for `IDLE_LIFE`."""
         try:
-            while not self._reaper.gone and (job := await self._next_job()):
+            while not self._host.reaper.gone and (job := await self._next_job()):
                 answer: FromDaemon
                 try:
                     answer = await self._run(job)
@@ -107,12 +102,10 @@ class Daemon:
                     answer = Refusal(str(error))
                 with log.suppress(TimeoutError):
                     async with asyncio.timeout(FLUSH_DEADLINE):
-                        await self._output.flushed()
+                        await self._host.output.flushed()
                 self._send(answer)
         finally:
-            if self._spawner:
-                self._spawner.close()
-            self._reaper.dismiss()
+            self._host.close()
 
     async def _next_job(self) -> StartJob | None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
@@ -133,22 +126,18 @@ class Daemon:
         logger.info("starting a job with %s workers here", job.spec.nproc_per_node)
         os.chdir(job.spec.command.folder or os.curdir)
         config = resolve(job.spec, job.variables)
-        environment, output, reaper = Environment(config, job.variables), self._output, self._reaper
-        if self._spawner:
-            self._spawner.turn_to(config, environment)
-        else:
-            self._spawner = RelayingSpawner(config, environment, reaper, output, self._relay)
         loop = asyncio.get_running_loop()
-        with contextlib.ExitStack() as cleanup:
-            store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
-            log_folder = LogFolder(config)
-            cleanup.callback(log_folder.tidy)
-            self._agent = Agent(
-                config, environment, output, reaper, self._spawner, store_socket, log_folder, self._send
-            )
+        with self._host.agent(config, Environment(config, job.variables)) as self._agent:
+            self._agent.listeners.append(self)
             loop.add_reader(self._caller, self._on_caller_message)
-            cleanup.callback(loop.remove_reader, self._caller)
-            return await self._agent.run()
+            try:
+                return await self._agent.run()
+            finally:
+                loop.remove_reader(self._caller)
+
+    def on_failure(self, failure: Failure) -> None:
+        """Tells the caller how the agent sees a failure."""
+        self._send(failure)
 
     def _on_caller_message(self) -> None:
         try:

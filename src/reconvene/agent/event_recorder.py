@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from reconvene.agent.agent import Agent, AgentListener
-from reconvene.agent.logs import LogFolder
 from reconvene.config.node import NodeConfig
 from reconvene.constants import HEARTBEAT
 from reconvene.diagnosis import advice, events
@@ -29,12 +28,10 @@ MAX_NODES_THAT_ALL_WRITE = 16
 class EventRecorder(AgentListener):
     """Keeps the event log of one agent's job."""
 
-    def __init__(
-        self, config: NodeConfig, agent: Agent, folder: LogFolder, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, config: NodeConfig, agent: Agent, say: Callable[[str], None]) -> None:
         self._config = config
         self._agent = agent
-        self._folder = folder
+        self._folder = agent.log_folder
         self._began = time.monotonic()
         job, script = encodable(config.rendezvous.policy.job_id), encodable(config.command.target)
         header = events.Log(0.0, events.VERSION, job, script, socket.gethostname(), os.getpid(), time.time())
@@ -132,8 +129,8 @@ class EventRecorder(AgentListener):
         started, now = self._started, time.monotonic()
         if started is None:
             return
-        pulses = (worker.status_file.pulse for worker in self._agent.worker_group.workers.values())
-        if beats := [at for pulse in pulses for at in (pulse.first, pulse.last) if started < at <= now]:
+        counts = (worker.status_file.heartbeats for worker in self._agent.worker_group.workers.values())
+        if beats := [at for count in counts for at in (count.first, count.last) if started < at <= now]:
             if self._last_beat is None:
                 self._log.add(events.Working(self._at(min(beats))))
             self._last_beat = max(*beats, self._last_beat or 0.0)

@@ -1,4 +1,4 @@
-"""A process that is the agent of one job, with its console and its signals."""
+"""Runs the agent of one job in this process, with its console and its signals."""
 
 import asyncio
 import contextlib
@@ -7,22 +7,20 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from reconvene.agent import failures, status_server
+from reconvene.agent import failures
 from reconvene.agent.agent import Agent, AgentTask
-from reconvene.agent.children import Reaper
 from reconvene.agent.environment import Environment
 from reconvene.agent.event_recorder import EventRecorder
+from reconvene.agent.host import AgentHost
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.signals import handle_signals
-from reconvene.agent.spawner import Spawner
-from reconvene.agent.store_socket import StoreSocket
+from reconvene.agent.status_server import StatusServer
 from reconvene.agent.terminal import terminal_restored
 from reconvene.config.node import NodeConfig
 from reconvene.diagnosis import root_cause
 from reconvene.membership.model import Outcome
 from reconvene.net import http
-from reconvene.net.connections import allow_many_connections
 
 # How long output may wait for a stuck console once the agent has been told to stop.
 LAST_FLUSH = 5.0
@@ -30,44 +28,31 @@ LAST_FLUSH = 5.0
 
 @dataclass(frozen=True)
 class Hooks:
-    on_start: Callable[[Agent], None] = lambda _: None
+    """What a scheduler or the ssh driver adds to an agent."""
+
+    on_start: Callable[[Agent], None] | None = None
     tasks: Sequence[AgentTask] = ()
     """They run for as long as the agent does."""
-    on_failure: Callable[[Agent, str], None] = lambda *_: None
-    """Given the summary, once it is on the console."""
+    on_failure: Callable[[Agent, str], None] | None = None
+    """It is given the failure's report, once that is on the console."""
 
 
 def run(config: NodeConfig, hooks: Hooks, output: Output | None = None) -> int:
-    """The job's exit status. Raises UsageError before anything has started."""
+    """Runs this node's part of a job, and returns its exit status. Raises UsageError if it cannot start."""
     with contextlib.ExitStack() as cleanup:
-        store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
-        place = (
-            None if config.spec.host_order else config.spec.dashboard_address
-        )  # Of agents started together, only the first.
         dashboard = None
-        if place:
-            dashboard = cleanup.enter_context(http.listen(place.host, place.port, "serve the dashboard"))
-        log_folder = LogFolder(config)
-        cleanup.callback(log_folder.tidy)
+        # Of agents that were started together, only the first serves it.
+        if (address := config.spec.dashboard_address) and not config.spec.host_order:
+            dashboard = cleanup.enter_context(http.listen(address.host, address.port, "serve the dashboard"))
         cleanup.enter_context(terminal_restored())
-        job = _run(config, store_socket, log_folder, output or Output(), hooks, dashboard)
+        job = _run(config, hooks, output or Output(), dashboard)
         return asyncio.run(job, debug=False)  # PYTHONDEVMODE is meant for the script.
 
 
-async def _run(
-    config: NodeConfig,
-    store_socket: StoreSocket,
-    log_folder: LogFolder,
-    output: Output,
-    hooks: Hooks,
-    dashboard: socket.socket | None,
-) -> int:
+async def _run(config: NodeConfig, hooks: Hooks, output: Output, dashboard: socket.socket | None) -> int:
     environment = Environment(config, os.environ)
-    reaper = Reaper(environment.job_wide)
-    allow_many_connections()  # After the reaper has started, so that workers keep the user's limit.
-    spawner = Spawner(config, environment, reaper, output)
-    try:
-        agent = Agent(config, environment, output, reaper, spawner, store_socket, log_folder)
+    host = AgentHost(output, environment.job_wide)
+    with contextlib.closing(host), host.agent(config, environment) as agent:
         handle_signals(
             config.signals,
             stop=agent.shutdown.stop,
@@ -76,24 +61,22 @@ async def _run(
             checkpoint=agent.shutdown.checkpoint,
             checkpoint_signal=config.spec.checkpoint_signal,
         )
-        hooks.on_start(agent)
-        recorder = EventRecorder(config, agent, log_folder, output.say)
+        if hooks.on_start:
+            hooks.on_start(agent)
+        recorder = EventRecorder(config, agent, output.say)
         agent.listeners.append(recorder)
-        server = status_server.StatusServer(config, agent, recorder, dashboard, output.say)
+        server = StatusServer(config, agent, recorder, dashboard, output.say)
         outcome = await agent.run([*hooks.tasks, recorder.run, server.serve])
-    finally:
-        spawner.close()
-        reaper.dismiss()
-    summary = _explain(config.command.target, outcome, log_folder, output) if outcome.status else None
+    summary = _explain(config.command.target, outcome, agent.log_folder, output) if outcome.status else ""
     await recorder.close(outcome)
     await _flush(output, agent.shutdown.told_to_stop)
-    if summary is not None:
+    if outcome.status and hooks.on_failure:
         hooks.on_failure(agent, summary)
     return outcome.status
 
 
 def _explain(name: str, outcome: Outcome, log_folder: LogFolder, output: Output) -> str:
-    log_folder.tidy()
+    """Shows and returns the report of a failed job, and writes it for whatever runs the agent."""
     kept = log_folder.path if log_folder.path and os.path.isdir(log_folder.path) else None
     summary = root_cause.summary(name, outcome, kept)
     output.say(summary, on_every_node=root_cause.summary(name, outcome, None))
@@ -106,7 +89,7 @@ def _explain(name: str, outcome: Outcome, log_folder: LogFolder, output: Output)
 
 
 async def _flush(output: Output, told_to_stop: asyncio.Event) -> None:
-    """No deadline unless we are told to stop: a pager may take as long as its reader likes."""
+    """Waits for the console, with no deadline unless we are told to stop: a pager may take its time."""
     flushed = asyncio.create_task(output.flushed())
     told = asyncio.create_task(told_to_stop.wait())
     await asyncio.wait([flushed, told], return_when=asyncio.FIRST_COMPLETED)

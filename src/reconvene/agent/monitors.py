@@ -111,7 +111,7 @@ async def _look(signs: dict[Worker, _SignsOfLife], elapsed: float) -> None:
     """Updates the signs. Without heartbeats, progress is reading, writing, computing or a moving stack."""
     quiet = []
     for worker, each in signs.items():
-        beats = worker.status_file.pulse.beats
+        beats = worker.status_file.heartbeats.beats
         counter = beats or _sum_over(worker, _bytes_moved)
         each.idle += elapsed
         # The storage has its own deadline, and its own message.

@@ -59,9 +59,9 @@ class Shutdown:
             self._leave(signum)
 
     async def let_workers_end(self) -> None:
-        """Waits until all workers have ended, for as long as `stop_after` allows."""
+        """Waits until all workers have ended and each failure is described, as `stop_after` allows."""
         workers = self._group.workers.values()
-        while time.monotonic() < self._signal_at and any(worker.alive for worker in workers):
+        while time.monotonic() < self._signal_at and not all(worker.is_accounted_for for worker in workers):
             await asyncio.sleep(EXIT_POLL)
 
     def withdraw(self) -> None:

@@ -64,7 +64,7 @@ def _has_failed(worker: Worker) -> bool:
 def _activity(worker: Worker, found: StackDump) -> tuple[RankActivity, str]:
     if not worker.alive:
         return RankActivity.EXITED, ""
-    trace = worker.status_file.trace or worker.status_file.pending
+    trace = worker.status_file.trace or worker.status_file.handled_exception
     if trace and not classify.is_symptom(trace):
         return RankActivity.RAISED, failures.shortened(trace)
     if found.is_stopped:

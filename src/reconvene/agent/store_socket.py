@@ -22,7 +22,7 @@ class StoreSocket:
     """The bound socket behind MASTER_PORT. Unless `served`, it only holds the port for rank 0."""
 
     def __init__(self, config: NodeConfig) -> None:
-        self.remark = ""
+        self.warning = ""
         self.served = config.spec.needs_store and importlib.util.find_spec("torch") is not None
         if self.served:
             releases.require_supported(UsageError)
@@ -80,7 +80,7 @@ class StoreSocket:
                     f'{problem}, which the script hard-codes; use init_method="env://" and leave '
                     "MASTER_PORT alone, or choose another port"
                 ) from None
-            self.remark = f"{problem}, so MASTER_PORT will be a free one"
+            self.warning = f"{problem}, so MASTER_PORT will be a free one"
 
 
 def _text_of(command: Command) -> str:

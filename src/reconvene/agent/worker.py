@@ -14,7 +14,7 @@ from reconvene.agent.children import Child
 from reconvene.agent.logs import AttemptLogs
 from reconvene.agent.streams import Stream
 from reconvene.agent.worker_server import WorkerConnection
-from reconvene.ipc.status_reader import StatusReader
+from reconvene.ipc.status_file import StatusReader
 from reconvene.ipc.worker_protocol import WorkerPhase, WorkerRole, WorkerStatus
 from reconvene.membership.events import Keep
 from reconvene.membership.model import LoopStage, WorkerSummary
@@ -124,6 +124,11 @@ class Process:
     def alive(self) -> bool:
         """Tells whether its exit has yet to be heard of."""
         return not self.child.exit_code.done()
+
+    @property
+    def is_accounted_for(self) -> bool:
+        """Tells whether it has succeeded, or its failure has been reported."""
+        return self.is_reported or (not self.alive and self.child.exit_code.result() == 0)
 
     @property
     def is_dismissed(self) -> bool:

@@ -24,8 +24,7 @@ from reconvene.agent.worker_server import WorkerServer
 from reconvene.config.node import NodeConfig
 from reconvene.errors import signal_status
 from reconvene.ipc import worker_protocol as to_worker
-from reconvene.ipc.status_file import STATUS_FILE_VARIABLE
-from reconvene.ipc.status_reader import StatusReader
+from reconvene.ipc.status_file import STATUS_FILE_VARIABLE, StatusReader
 from reconvene.ipc.worker_protocol import LINK_VARIABLE, JoinMode, RankAssignment, WorkerRole, WorkerStatus
 from reconvene.membership import events as e
 from reconvene.membership.model import LoopStage, WorkerSummary

@@ -8,7 +8,7 @@ from distributed import Client, Security
 
 from reconvene.dask import client, worker_rank
 from reconvene.dask.interrupts import stop_signals_as_exceptions
-from reconvene.dask.membership import post
+from reconvene.dask.membership import current_membership
 from reconvene.dask.scheduler_rank import scheduling
 from reconvene.dask.settings import DEFAULT_TIMEOUT, ClusterSettings, quietly
 
@@ -42,7 +42,7 @@ def connect(
         ValueError: An argument is wrong, or a later call asks for other workers than the first.
     """
     settings = ClusterSettings(protocol, timeout, security, scheduler_options or {}, worker_options or {})
-    membership = post()
+    membership = current_membership()
     credentials = settings.credentials(membership.assignment.secret)
     if not membership.leads:
         raise SystemExit(worker_rank.serve(membership, settings, credentials))

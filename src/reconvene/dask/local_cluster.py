@@ -11,7 +11,7 @@ import dask
 from distributed import Client, Security
 
 from reconvene.dask import client, worker_rank
-from reconvene.dask.membership import post
+from reconvene.dask.membership import current_membership
 from reconvene.dask.scheduler_rank import scheduling
 from reconvene.dask.settings import CLOSE_DEADLINE, DEFAULT_TIMEOUT, ClusterSettings, quietly
 from reconvene.launching import failure_report, preloads
@@ -83,7 +83,7 @@ def _run_rank(
     dask.config.update(dask.config.config, config)
     with warnings.catch_warnings(action="ignore"):  # Dask has said those as it was imported.
         dask.config.update(dask.config.config, dask.config.collect_env(env))
-    membership = post()
+    membership = current_membership()
     credentials = settings.credentials(membership.assignment.secret)
     if not membership.leads:
         worker_rank.exit_now(worker_rank.serve(membership, settings, credentials))

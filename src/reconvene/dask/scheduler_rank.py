@@ -31,11 +31,10 @@ def scheduling(
     rank = _SchedulerRank(membership, settings, security)
     try:
         address = sync(loop, rank.start)
-        membership.on_move = lambda: loop.add_callback(rank.listen_on_new_address)
-        sync(loop, rank.await_workers)
-        yield address
+        with membership.on_each_assignment(lambda: loop.add_callback(rank.listen_on_new_address)):
+            sync(loop, rank.await_workers)
+            yield address
     finally:
-        membership.on_move = lambda: None
         sync(loop, rank.close)  # The scheduler keeps the deadlines.
 
 
@@ -56,7 +55,7 @@ class _SchedulerRank:
             del options["dashboard"]
         ucx.prepare_for(address := self._settings.any_port_on(self._host))
         self._scheduler = scheduler = Scheduler(
-            on_closing=lambda: self._membership.link.update_status(announcement=""),
+            on_closing=lambda: self._membership.agent.update_status(announcement=""),
             host=address,
             security=self._security,
             **{**options, **self._settings.scheduler_options},
@@ -100,4 +99,4 @@ class _SchedulerRank:
 
     def _announce(self, scheduler: Scheduler) -> None:
         announcement = f"{next(_numbers)} {scheduler.listeners[-1].contact_address}"
-        self._membership.link.update_status(announcement=announcement)
+        self._membership.agent.update_status(announcement=announcement)

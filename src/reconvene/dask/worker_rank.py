@@ -83,7 +83,7 @@ class _WorkerRank:
 
     def __init__(self, membership: Membership, settings: ClusterSettings, security: Security) -> None:
         self._membership = membership
-        self._link = membership.link
+        self._agent = membership.agent
         self._settings = settings
         self._security = security
         self._changed = asyncio.Event()
@@ -98,19 +98,19 @@ class _WorkerRank:
             raise TimeoutError(f"rank 0 did not call connect() within {timeout:g} s")
         # Between clusters there is no deadline: rank 0 does as it likes, and the job ends with it.
         while await self._until(self._has_new_scheduler) and not self._is_over:
-            self._served = self._link.announcement
+            self._served = self._agent.announcement
             if self._served and not await self._work(self._served):
                 await self._until(lambda: False, SCHEDULERS_HEAD_START)
                 break
-        return self._link.exit_status or 0
+        return self._agent.exit_status or 0
 
     @property
     def _is_over(self) -> bool:
-        return self._link.exit_status is not None
+        return self._agent.exit_status is not None
 
     def _has_new_scheduler(self) -> bool:
         """Tells whether one is announced that can be reached. One on another host's loopback will move."""
-        if (announcement := self._link.announcement) in ("", self._served):
+        if (announcement := self._agent.announcement) in ("", self._served):
             return False
         host = get_address_host(announcement.split()[1])
         return is_loopback(self._membership.assignment.address) or not is_loopback(host)
@@ -120,18 +120,18 @@ class _WorkerRank:
         host = self._membership.assignment.address
         ucx.prepare_for(scheduler := announcement.split()[1])
         # The scheduler lists a worker before it has started, and from then on its death costs no restart.
-        on_registering = functools.partial(self._link.update_status, progressed=True)
+        on_registering = functools.partial(self._agent.update_status, progressed=True)
         worker = Worker(scheduler, on_registering, security=self._security, **self._options(host))
         starting = asyncio.ensure_future(worker)
         starting.add_done_callback(lambda _: self._changed.set())
-        await self._until(lambda: starting.done() or self._link.announcement != announcement)
+        await self._until(lambda: starting.done() or self._agent.announcement != announcement)
         if not starting.done():  # Its scheduler has gone before it could register.
             starting.cancel()
             await asyncio.wait([starting])
             await worker.leave()
             self._served = ""
             return True
-        self._link.update_status(progressed=not starting.exception())
+        self._agent.update_status(progressed=not starting.exception())
         starting.result()
         finished, dismissed = ends = [asyncio.ensure_future(worker.finished()), worker.dismissed]
         for end in ends:

@@ -79,7 +79,7 @@ def _become_worker(request: ForkWorker, modules_with_rank: set[str], output: dic
         for arguments in (sys.argv, sys.orig_argv):
             arguments[:] = with_local_rank(arguments, request.local_rank)
     if own := status_file.own():
-        own.equip()
+        own.record_failures()
     cpython.refresh_main_thread_id()
     lightning.refresh_rank(modules_with_rank)
     for descriptor, text in output.items():

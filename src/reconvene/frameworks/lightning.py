@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, Trainer
 from reconvene import log
 from reconvene.frameworks import files
 from reconvene.frameworks.callback_client import callback_client
-from reconvene.recovery.checkpoint.storage import Listing, Storage
+from reconvene.recovery.checkpoint.storage import DirectoryListing, Storage
 from reconvene.worker.client import has_agent
 from reconvene.worker.heartbeat import heartbeat
 
@@ -96,7 +96,7 @@ def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     return None
 
 
-def _recency(storage: Storage, name: str, listing: Listing) -> tuple[float, list[int]]:
+def _recency(storage: Storage, name: str, listing: DirectoryListing) -> tuple[float, list[int]]:
     """Sorts by time. An object store counts whole seconds, so the numbers in a name break a tie."""
     inside = [name] if name in listing.sizes else [f"{name}/{file}" for file in storage.list(name).sizes]
     times = []

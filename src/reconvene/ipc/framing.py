@@ -9,6 +9,7 @@ paths and environment variables that are not UTF-8.
 """
 
 import base64
+import contextlib
 import enum
 import functools
 import json
@@ -26,10 +27,6 @@ MAX_DESCRIPTORS = 8
 HEADER = struct.Struct("!I")
 
 
-class LifelongSocket(socket.socket):
-    """A socket that stays open until the process ends, so that a warm worker's exit need not finalize it."""
-
-
 def send(connection: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
     """Sends one message, and with it copies of these file descriptors."""
     data = frame(message)
@@ -43,14 +40,18 @@ def receive(connection: socket.socket, expected: type[T] | types.UnionType) -> t
 
     Raises EOFError once the other end is gone, and ValueError for any other message.
     """
-    try:
-        start, descriptors, _, _ = socket.recv_fds(connection, HEADER.size, MAX_DESCRIPTORS)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        (size,) = HEADER.unpack(start + _read(connection, HEADER.size - len(start)))
-        return decode(_read(connection, size), expected), descriptors
-    except ConnectionError:
-        raise EOFError from None
+    with contextlib.ExitStack() as on_error:
+        try:
+            start, descriptors, _, _ = socket.recv_fds(connection, HEADER.size, MAX_DESCRIPTORS)
+            for descriptor in descriptors:
+                on_error.callback(os.close, descriptor)
+                os.set_inheritable(descriptor, False)
+            (size,) = HEADER.unpack(start + _read(connection, HEADER.size - len(start)))
+            message = decode(_read(connection, size), expected)
+        except ConnectionError:
+            raise EOFError from None
+        on_error.pop_all()
+    return message, descriptors
 
 
 def frame(message: object) -> bytes:
@@ -96,16 +97,18 @@ def _from_json(value: Any, kind: Any) -> Any:
         return None if value is None else _from_json(value, arguments[0])
     if origin in (dict, Mapping):
         return {arguments[0](key): _from_json(item, arguments[1]) for key, item in value.items()}
+    if origin and not isinstance(value, list):
+        raise TypeError(f"expected a list, and not a {type(value).__name__}")
     if origin is tuple and arguments[-1] is not ...:
         return tuple(_from_json(item, its_kind) for item, its_kind in zip(value, arguments, strict=True))
     if origin:
         return origin(_from_json(item, arguments[0]) for item in value)
     if kind in (bool, int, float, str):
         if not isinstance(value, int | float if kind is float else kind):
-            raise TypeError(f"{value!r} is no {kind.__name__}")
+            raise TypeError(f"expected a {kind.__name__}, and not a {type(value).__name__}")
         return value
     if kind is bytes:
-        return base64.b64decode(value)
+        return base64.b64decode(value, validate=True)
     if issubclass(kind, enum.Enum):
         return kind(value)
     return kind(**{name: _from_json(item, _field_types(kind)[name]) for name, item in value.items()})

@@ -54,7 +54,7 @@ class StatusFile:
             self._first = now
         self.write(HEARTBEATS_AT, HEARTBEATS.pack(self._beats, self._first, now))
 
-    def equip(self) -> None:
+    def record_failures(self) -> None:
         """Has the exception or crash that ends the script written here, as a terminal would swallow it."""
         if self._records_failures:
             return
@@ -128,7 +128,7 @@ class StatusReader:
             self.variable = f"/proc/{os.getpid()}/fd/{self._descriptor} {name}"
 
     @property
-    def pulse(self) -> Heartbeats:
+    def heartbeats(self) -> Heartbeats:
         """The worker's heartbeats so far."""
         return Heartbeats(*self._unpack(HEARTBEATS, HEARTBEATS_AT))
 
@@ -157,7 +157,7 @@ class StatusReader:
         return self._text(TRACE_AT, MAX_TRACE)
 
     @property
-    def pending(self) -> str:
+    def handled_exception(self) -> str:
         """The exception that the worker was handling when it left its peers, or began to wait for them."""
         return self._text(HANDLED_AT, MAX_TRACE)
 

@@ -43,7 +43,7 @@ def run(
     hooks: RankHooks,
     console: CallerConsole,
     variables: Mapping[str, str],
-    prefix_output: object = False,
+    prefix_output: bool = False,
     while_packing: contextlib.AbstractContextManager[object] | None = None,
 ) -> list[Any]:
     """Runs the work on a new group, and returns the results by rank. Raises what `rc.launch` does.

@@ -133,7 +133,7 @@ class RankProcess:
             os.write(2, trace.encode(errors="backslashreplace"))
             run_path.record(summary, trace)
         elif self._status_file:
-            self._status_file.note(status_file.TRACE_AT, error)
+            self._status_file.write_traceback(status_file.TRACE_AT, error)
         with serialization.pack(raised) as report, serialization.pack(_portable(error)) as exception:
             self._caller.tell(rank_protocol.ErrorReport(), report, exception)
 
@@ -158,7 +158,7 @@ def _form_group(options: RankOptions) -> None:
     if uses_gpus and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     runtime.init(options.backend)
-    if not runtime.current().is_alone:
+    if not runtime.current().has_placeholder_group:
         _ask_for_plain_restarts()
 
 

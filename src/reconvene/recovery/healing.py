@@ -38,7 +38,7 @@ class StateSummary(NamedTuple):
 
 
 @dataclass
-class Source:
+class PartSource:
     """The ranks that need one part, and those that hold the commit to which it is healed, if any do."""
 
     sharers: list[int]
@@ -53,14 +53,14 @@ class Healed(NamedTuple):
     token: str  # It is the same on all ranks, and new each time.
 
 
-def choose_sources(summaries: Sequence[StateSummary]) -> dict[str, Source]:
+def choose_sources(summaries: Sequence[StateSummary]) -> dict[str, PartSource]:
     """Chooses the highest commit that every part has. An evicted rank's, of an older generation, loses."""
     holders: dict[str, dict[int, list[int]]] = {}
     sources = {}
     for name in sorted({name for summary in summaries for name in summary.versions}):
         sharers = [summary for summary in summaries if name in summary.versions]
         held = [(*version, summary.member.rank) for summary in sharers for version in summary.versions[name]]
-        sources[name] = Source([summary.member.rank for summary in sharers], [])
+        sources[name] = PartSource([summary.member.rank for summary in sharers], [])
         latest = max(held, default=(0,))[0]
         for generation, commit, rank in held:
             if generation == latest:
@@ -152,7 +152,7 @@ def _report_lost_work(
         runtime.update_status(rollback=Rollback(runtime.generation, commit, state.commits, reason))
 
 
-def _say_if_commits_differ(sources: dict[str, Source]) -> None:
+def _say_if_commits_differ(sources: dict[str, PartSource]) -> None:
     held = {name or "the shared state": source.commit for name, source in sources.items() if source.donors}
     if dist.get_rank() == 0 and len(set(held.values())) > 1:
         listed = ", ".join(f"{name} at {commit}" for name, commit in held.items())
@@ -160,7 +160,7 @@ def _say_if_commits_differ(sources: dict[str, Source]) -> None:
 
 
 def _recreate(
-    lost: list[str], sources: dict[str, Source], runtime: Runtime, state: StateStore, *, announce: bool
+    lost: list[str], sources: dict[str, PartSource], runtime: Runtime, state: StateStore, *, announce: bool
 ) -> bool:
     """Takes each lost part from a checkpoint or its first rank's script. Returns whether the job resumed."""
     for name in lost:
@@ -189,15 +189,15 @@ def _recreate(
     return checkpoint is not None
 
 
-def share(part: Partition, source: Source, runtime: Runtime, commit: int, *, up_to_date: bool) -> None:
+def share(part: Partition, source: PartSource, runtime: Runtime, commit: int, *, up_to_date: bool) -> None:
     """Sends a part from its donors to its other ranks, and restores it unless this donor is `up_to_date`.
 
     Each round doubles the ranks that have it. A rank keeps its snapshot until it has all of the new one.
     """
     rank, donors = dist.get_rank(), list(source.donors)
     needy = [each for each in source.sharers if each not in source.donors]
-    values = next((each.records for each in reversed(part.snapshots) if each.commit == source.commit), {})
-    up_to_date = up_to_date and rank in donors and part.snapshots[-1].records is values
+    values = next((each.flat for each in reversed(part.snapshots) if each.commit == source.commit), {})
+    up_to_date = up_to_date and rank in donors and part.snapshots[-1].flat is values
     while needy:
         served, needy = needy[: len(donors)], needy[len(donors) :]
         if rank in served:

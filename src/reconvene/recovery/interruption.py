@@ -4,7 +4,6 @@ A Gloo collective that is cut raises. With NCCL the script just wakes up with wr
 or save before its next commit. So an exception is raised in the main thread, in the way that Ctrl-C is.
 """
 
-import _thread
 import contextlib
 import functools
 import importlib
@@ -19,6 +18,7 @@ from typing import ParamSpec, TypeVar
 
 import reconvene
 from reconvene import log
+from reconvene._compat import cpython
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,7 +62,7 @@ def holding_main_thread() -> Iterator[Callable[[BaseException], None]]:
     global _outcome
     outcome = _outcome = Future()
     if signal.getsignal(SIGNAL) is _handle:
-        _thread.interrupt_main(SIGNAL)  # type: ignore[arg-type]
+        cpython.interrupt_main(SIGNAL)
 
     def finish(error: BaseException | None) -> None:
         if not outcome.done():

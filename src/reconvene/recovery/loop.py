@@ -67,7 +67,7 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
         state_store.capture(depth=1)
     else:
         state_store.number, runtime.states = runtime.states, runtime.states + 1
-        values = (value for partition in partitions for value in partition.take_apart().values())
+        values = (value for partition in partitions for value in partition.flatten().values())
         state_store.sharded = any(flat_values.is_sharded(each) for value in values for each in value.tensors)
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     runtime.first_call = runtime.first_call or (code, state_store)
@@ -99,7 +99,7 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
 
 def _confirm_before_entry(runtime: Runtime) -> None:
     """Raises if the state may hold the output of an aborted collective, since entering commits it."""
-    runtime.note_nccl()
+    runtime.require_nccl_recovery()
     if runtime.communicators and runtime.communicators.have_unconfirmed_work:
         try:
             runtime.confirm()

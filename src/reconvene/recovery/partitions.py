@@ -25,7 +25,7 @@ class Snapshot(NamedTuple):
 
     generation: int
     commit: int
-    records: dict[str, FlatValue]
+    flat: dict[str, FlatValue]
 
 
 class Partition:
@@ -56,11 +56,11 @@ class Partition:
             )
         self.values[name] = value
 
-    def take_apart(self) -> dict[str, FlatValue]:
+    def flatten(self) -> dict[str, FlatValue]:
         """Returns every value as it is now, flattened and not copied."""
-        return {name: self._taken_apart(name, value) for name, value in self.values.items()}
+        return {name: self._flatten(name, value) for name, value in self.values.items()}
 
-    def _taken_apart(self, name: str, value: object) -> FlatValue:
+    def _flatten(self, name: str, value: object) -> FlatValue:
         if name in self._stateful:
             content = (STATEFUL, stateful.read(value), stateful.modes(value))
         else:
@@ -74,14 +74,14 @@ class Partition:
 
     def first_device(self, kind: str) -> torch.device | None:
         """Returns the first device of one kind that holds a tensor of the last commit."""
-        values = self.snapshots[-1].records.values() if self.snapshots else ()
+        values = self.snapshots[-1].flat.values() if self.snapshots else ()
         return next((device for value in values for _, _, device in value.specs if device.type == kind), None)
 
     def move_to_own_devices(self, name: str, tensors: list[Tensor], kinds: Sequence[str]) -> list[Tensor]:
         """Moves a value's tensors from the CPU to this rank's own devices of these kinds."""
         if not set(kinds) - {"cpu"}:
             return tensors
-        live = self._taken_apart(name, self.values[name]).tensors if name in self.values else []
+        live = self._flatten(name, self.values[name]).tensors if name in self.values else []
         usual = {tensor.device.type: tensor.device for tensor in reversed(live)}
         usual |= {kind: gpus.own_device(kind) for kind in set(kinds) - usual.keys()}
         devices = [usual[kind] for kind in kinds]
@@ -94,7 +94,7 @@ class Partition:
 
     def capture(self, generation: int, commit: int, depth: int) -> None:
         """Adds a snapshot of the values, and keeps `depth` snapshots. It reuses the buffers of the oldest."""
-        live = self.take_apart()
+        live = self.flatten()
         old: dict[str, FlatValue] = {}
 
         def copy() -> None:
@@ -103,7 +103,7 @@ class Partition:
 
         try:
             while len(self.snapshots) >= depth:
-                old = self.snapshots.pop(0).records
+                old = self.snapshots.pop(0).flat
             copy()
         except BaseException:
             if not self.snapshots:  # A signal's handler has raised, and the commit before is overwritten.

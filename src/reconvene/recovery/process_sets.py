@@ -71,7 +71,7 @@ class ProcessSet:
         Raises RecoveryError if the set is removed or inactive, or if this worker has no peers yet.
         """
         runtime = current_runtime()
-        if runtime.is_alone:
+        if runtime.has_placeholder_group:
             placeholder_group.refuse(f"{self}.group")
         if self._definition not in runtime.sets.definitions:
             raise RecoveryError(f"{self} has been removed")
@@ -102,7 +102,7 @@ class ProcessSet:
         self._definition = definition  # Checkpoints hold this attribute by its name.
         runtime = current_runtime()
         runtime.sets.add([definition])
-        if not runtime.is_alone:
+        if not runtime.has_placeholder_group:
             with runtime.surviving_outside():
                 runtime.sets.make_groups(runtime.members)
 

@@ -48,7 +48,7 @@ class Runtime:
         """Whether this process has been started into a job that was training already."""
         self.generation = 1
         self.slot = 0
-        self.is_alone = False
+        self.has_placeholder_group = False
         """Whether the default group is a placeholder."""
         self.in_function = False
         self.first_call: object = None
@@ -124,7 +124,7 @@ class Runtime:
         """Waits for the GPUs, and raises unless all that they have computed can be trusted."""
         if not self.communicators:
             return
-        self.note_nccl()
+        self.require_nccl_recovery()
         try:
             self.communicators.confirm()
         except Aborted:
@@ -159,7 +159,7 @@ class Runtime:
             self._has_explained_gloo = True
             say("not every rank has a GPU of its own, so collectives go through Gloo and not NCCL")
 
-    def note_nccl(self) -> None:
+    def require_nccl_recovery(self) -> None:
         """Falls back to restarts if NCCL is in use, and this torch could not recover from it."""
         can_cut = self.agent and self.agent.status.can_cut
         if can_cut and not reports_errors() and self.transports.uses_nccl:
@@ -241,7 +241,7 @@ class Runtime:
             self._tear_down()
             agent.leave_generation()
         self._take_rank(orders)
-        self.is_alone = True
+        self.has_placeholder_group = True
         world_size = int(os.environ["WORLD_SIZE"])
         placeholder_group.init(int(os.environ["RANK"]), world_size)
         self.members = members.assumed(world_size, orders.assignment.neighbours)
@@ -263,7 +263,7 @@ class Runtime:
     def _form_group(self, orders: Orders, phase: WorkerPhase) -> None:
         assert self.agent
         self._take_rank(orders)
-        self.is_alone = False
+        self.has_placeholder_group = False
         self.transports.release_old_sockets()
         self.agent.enter_generation(phase=phase, progressed=False)
         with self.changed:
@@ -305,7 +305,7 @@ class Runtime:
         self.abort()
         self.orders = None
         self.release_groups()
-        if not self.is_alone:
+        if not self.has_placeholder_group:
             gc.collect()  # An old DistributedDataParallel would go on hooking into the gradients.
         self.transports.wait_for_abort()
         self.update_status(freeing=True)

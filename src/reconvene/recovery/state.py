@@ -119,7 +119,7 @@ class State(Values):
                 "there is no commit in memory: the state is sharded, or training has not begun"
             )
         for part in parts:
-            part.restore(part.snapshots[-1].records)
+            part.restore(part.snapshots[-1].flat)
 
     def part(self, process_set: ProcessSet, /, **values: Any) -> Values:
         """Declares values that only one process set's members share and heal. Other ranks need not call it.

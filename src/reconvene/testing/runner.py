@@ -23,8 +23,6 @@ logger = log.get_logger(__name__)
 
 T = TypeVar("T")
 
-# These flags start each line of a rank's output with this prefix.
-_FLAGS = ("--role=rank", "--tee=3")
 _PREFIX = re.compile(rb"\[rank(\d+)\]:")
 
 
@@ -66,7 +64,15 @@ class GroupRunner:
         env = {"OMP_NUM_THREADS": "1", **options.variables()}
         logger.info("running %s on %d ranks", self._item.nodeid, options.nproc)
         with contextlib.closing(_CapturingConsole(self._item)) as console:
-            return group.run(work, options, PytestRankHooks(self._item), console, env, _FLAGS, while_packing)
+            return group.run(
+                work,
+                options,
+                PytestRankHooks(self._item),
+                console,
+                env,
+                prefix_output=True,
+                while_packing=while_packing,
+            )
 
 
 class _CapturingConsole(CallerConsole):

@@ -95,11 +95,11 @@ class AgentClient:
         self._exit_answers: list[ExitAction] = []
         self._asking = threading.Lock()
         self._sending = threading.RLock()
-        self._socket = framing.LifelongSocket(socket.AF_UNIX)
+        self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         trains = status.role is WorkerRole.PEER
         if trains and (own := status_file.own()):
-            own.equip()
+            own.record_failures()
         address, _, key = os.environ[protocol.LINK_VARIABLE].partition("/")
         try:
             self._socket.connect(f"\0{address}")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from reconvene.recovery.checkpoint import lease
-from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Owner
+from reconvene.recovery.checkpoint.lease import Contender, LeaseFiles, LeaseLost, Owner
 from reconvene.recovery.checkpoint.storage import Storage
 from tests.scripts import living
 from tests.support import until
@@ -146,7 +146,7 @@ def test_of_runs_that_take_a_released_lease_at_once_exactly_one_holds_it(tmp_pat
 
     def take(name, files=storage, *, release=False):
         files = LeaseFiles(files, "lease", Owner(name, name))
-        if tenure := Applicant(files).take(0):
+        if tenure := Contender(files).take(0):
             holders[name] = tenure
             if release:
                 files.renew(holders.pop(name), release=True)
@@ -165,8 +165,8 @@ def test_of_runs_that_take_a_released_lease_at_once_exactly_one_holds_it(tmp_pat
 def test_the_lease_is_taken_back_only_from_a_younger_run_of_the_same_job(tmp_path, job, is_reclaimed):
     storage = Storage.open(str(tmp_path))
     older, younger = (LeaseFiles(storage, "lease", owner) for owner in (Owner("a", "ours"), Owner("b", job)))
-    first = Applicant(older).take(0)
-    second = Applicant(younger, term=0).take(0)
+    first = Contender(older).take(0)
+    second = Contender(younger, term=0).take(0)
     with pytest.raises(LeaseLost):
         older.confirm(first, reclaim=False)
     if is_reclaimed:

@@ -12,7 +12,7 @@ from reconvene._compat import available, require
 
 _FEATURE = "Horovod's interface"
 require(dist.ProcessGroup, "_register_backend", "_set_default_backend", feature=_FEATURE)
-require(torch, "_foreach_copy_", "Tensor._indices", "Tensor._values", feature=_FEATURE)
+require(torch, "Tensor._indices", "Tensor._values", feature=_FEATURE)
 require(batchnorm, "_BatchNorm._check_input_dim", feature=_FEATURE)
 
 
@@ -21,11 +21,6 @@ def register_backend(group: dist.ProcessGroup, device_type: str, kind: Any, back
     group._register_backend(torch.device(device_type), kind, backend)
     if device_type == "cpu":
         group._set_default_backend(kind)
-
-
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copies each source into its target, in few kernels."""
-    torch._foreach_copy_(targets, sources)
 
 
 def indices_and_values(sparse: Tensor) -> tuple[Tensor, Tensor]:

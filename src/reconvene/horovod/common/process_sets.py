@@ -68,7 +68,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.slots is None:
         raise ValueError("Attempted to add a duplicate process set: the global one is always there")
-    register([added], are_slots=not runtime.in_function and (runtime.is_alone or runtime.generation == 1))
+    register(
+        [added],
+        are_slots=not runtime.in_function and (runtime.has_placeholder_group or runtime.generation == 1),
+    )
     return added
 
 
@@ -91,7 +94,7 @@ def register(process_sets: Sequence[ProcessSet], *, are_slots: bool) -> None:
     world = current_world()
     wanted = [each.slots or _slots_of(world, each.ranks, are_slots) for each in process_sets]
     _check_agreement(world, "add", wanted)
-    has_fixed_size = not (world.runtime.is_alone or os.environ.get("HOROVOD_ELASTIC"))
+    has_fixed_size = not (world.runtime.has_placeholder_group or os.environ.get("HOROVOD_ELASTIC"))
     for index, slots in enumerate(wanted):
         is_global = has_fixed_size and len(slots) == len(world.members)
         if is_global or slots in world.declared or slots in wanted[:index]:
@@ -106,7 +109,9 @@ def register(process_sets: Sequence[ProcessSet], *, are_slots: bool) -> None:
 
 def _slots_of(world: World, ranks: list[int], are_slots: bool) -> tuple[int, ...]:
     members = world.members
-    is_past_the_end = ranks and ranks[-1] >= len(members) and not (are_slots and world.runtime.is_alone)
+    is_past_the_end = (
+        ranks and ranks[-1] >= len(members) and not (are_slots and world.runtime.has_placeholder_group)
+    )
     if not ranks or ranks[0] < 0 or len(set(ranks)) < len(ranks) or is_past_the_end:
         raise ValueError(f"a process set needs different ranks from 0 to {len(members) - 1}, not {ranks}")
     if are_slots and world.subset is None:
@@ -116,7 +121,7 @@ def _slots_of(world: World, ranks: list[int], are_slots: bool) -> tuple[int, ...
 
 def _check_agreement(world: World, action: str, sets: list[tuple[int, ...]]) -> None:
     if (
-        world.runtime.is_alone
+        world.runtime.has_placeholder_group
     ):  # A new worker has no peers until the elastic function, and gets their sets there.
         return
     calls = world.gather((action, sets), "process sets")

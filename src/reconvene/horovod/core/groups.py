@@ -58,7 +58,7 @@ class PrivateGroups:
         register_backend(group, "cuda", _Backend.NCCL, backend)
         self._nccl_backends.append(backend)
         self._communicators.add(backend)
-        self._runtime.note_nccl()
+        self._runtime.require_nccl_recovery()
         self._communicators.connect(group, device, self._sockets)
 
     def check(self) -> None:

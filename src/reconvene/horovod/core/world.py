@@ -102,7 +102,7 @@ class World:
         """Returns a set's engine, which it starts if need be. An error names the function `caller`."""
         if engine := self._engines.get(slots):
             return engine
-        if self.runtime.is_alone:
+        if self.runtime.has_placeholder_group:
             placeholder_group.refuse(f"hvd.{caller}", "@hvd.elastic.run")
         if self.id_of(slots) is None:
             raise ValueError("that process set is not registered; see hvd.init and hvd.add_process_set")
@@ -119,7 +119,7 @@ class World:
 
     def connect(self) -> None:
         """Connects this rank's sets while all ranks are here. Later it could wait for one that has exited."""
-        if self.runtime.is_alone:
+        if self.runtime.has_placeholder_group:
             return
         for slots in (None, *self.sets.values()):
             if self.rank in self.ranks_of(slots) and slots not in self._engines:

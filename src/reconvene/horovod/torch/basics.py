@@ -124,4 +124,4 @@ def _with_same(field: str) -> list[Member]:
 def _assumed(name: str) -> int | None:
     """Returns the number that the agent has told a new worker, for as long as that has no peers."""
     text = os.environ.get(f"HOROVOD_{name}")
-    return int(text) if text and current_world().runtime.is_alone else None
+    return int(text) if text and current_world().runtime.has_placeholder_group else None

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reconvene._compat.torch.horovod import copy_each
+from reconvene._compat.torch.state import copy_all
 from reconvene.horovod.common.exceptions import HorovodInternalError
 from reconvene.horovod.core import collectives, groups
 from reconvene.horovod.core.engine import Engine, Operation
@@ -97,7 +97,7 @@ class BucketStep:
         with _lock, torch.no_grad():
             self._missing[index] -= 1
             if not self._missing[index]:
-                copy_each(bucket.views, bucket.gradients())
+                copy_all(bucket.views, bucket.gradients())
                 self._on_full(bucket, index)
 
     def _on_full(self, bucket: Bucket, index: int) -> None:
@@ -137,7 +137,7 @@ class CpuStep(BucketStep):
                 raise HorovodInternalError(str(error)) from error
             with torch.no_grad():
                 collectives.scale(bucket.flat, self._request.scales[1], divisor)
-                copy_each(bucket.gradients(), bucket.views)
+                copy_all(bucket.gradients(), bucket.views)
 
     def send_full_buckets(self) -> bool:
         """Sends the next buckets for as long as they are full, and tells whether all have now gone."""
@@ -172,7 +172,7 @@ class GpuStep(BucketStep):
         for bucket, operation in self._sent:
             (result,) = self._engine.wait(operation)
             with torch.no_grad():
-                copy_each(bucket.gradients(), bucket.split(result))
+                copy_all(bucket.gradients(), bucket.split(result))
 
     def _on_full(self, bucket: Bucket, index: int) -> None:
         step = self._request

@@ -24,7 +24,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Sequence[Any], root_rank: i
         named = [each if isinstance(each, tuple) else (None, each) for each in params]
     else:
         raise ValueError(f"invalid params of type: {type(params)}; expected a state_dict or a list")
-    if current_world().runtime.is_alone:
+    if current_world().runtime.has_placeholder_group:
         return
     tensors = [tensor.data for _, tensor in named if isinstance(tensor, Tensor)]
     dense = [tensor.contiguous() for tensor in tensors]
@@ -45,7 +45,7 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, 
         raise ValueError("cannot broadcast torch.optim.LBFGS state")
     if not optimizer.state:
         _fill_gradients_with_zeros(optimizer, model)
-    if current_world().runtime.is_alone:
+    if current_world().runtime.has_placeholder_group:
         return
     if not broadcast_object(bool(optimizer.state), root_rank):
         if optimizer.state:

@@ -118,7 +118,7 @@ class Reducer:
             self._clear()
 
     def _has_peers(self) -> bool:
-        if not has_world() or current_world().runtime.is_alone:
+        if not has_world() or current_world().runtime.has_placeholder_group:
             return False
         return bool(self.process_set.included()) and len(self.process_set.ranks) > 1
 

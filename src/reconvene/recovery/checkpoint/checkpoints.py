@@ -281,7 +281,7 @@ class Checkpoints:
         old, self._buffers = self._buffers, {}
         for part_name, part in state.parts.items():
             if state.sharded or part_name in self._writes:
-                for name, value in part.take_apart().items():
+                for name, value in part.flatten().items():
                     earlier = old.pop((part_name, name), None)
                     self._buffers[part_name, name] = flat_values.copy_of(value, earlier, "cpu")
 

@@ -23,7 +23,7 @@ from reconvene.recovery import gpus
 from reconvene.recovery.checkpoint import catalog, lease, ownership
 from reconvene.recovery.checkpoint.checkpoints import Checkpoints
 from reconvene.recovery.checkpoint.folder import Folder, SaveContents
-from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Tenure
+from reconvene.recovery.checkpoint.lease import Contender, LeaseFiles, LeaseLost, Tenure
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import FULL, pauses
 from reconvene.recovery.errors import CheckpointError
@@ -141,7 +141,7 @@ class LastSave:
         me = (linux.process_identity(os.getpid()),)
         owner = replace(checkpoints.ownership.owner, run=secrets.token_hex(8), processes=me, slurm=None)
         turns = LeaseFiles(folder.storage, TURNS, owner)
-        applicant = Applicant(turns, term=TURN_TERM)
+        applicant = Contender(turns, term=TURN_TERM)
         pause = max(LOOK_EVERY, int(os.environ.get("WORLD_SIZE", 1)) / LOOKS_PER_SECOND)
         while self._missing(folder):
             rival = applicant.rival and applicant.rival.lease
@@ -170,7 +170,7 @@ class LastSave:
                 values = {
                     (part, name): value._replace(tensors=[tensor.cpu() for tensor in value.tensors])
                     for part, snapshot in snapshots.items()
-                    for name, value in snapshot.records.items()
+                    for name, value in snapshot.flat.items()
                 }
             contents = SaveContents(generation, commit, values, list(snapshots), checkpoints.continues)
             checkpoint = folder.write(contents, Ranks())

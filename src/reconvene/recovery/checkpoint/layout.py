@@ -187,7 +187,7 @@ def _shardings(part_name: str, part: Partition) -> Iterator[tuple[str, Tensor]]:
     """Yields each key that is sharded here, with a tensor to shard it like: its own, or its parameter."""
     if not flat_values.sharded_types():
         return
-    for name, value in part.take_apart().items():
+    for name, value in part.flatten().items():
         yield from _shards(part_name, name, value)
         for path, optimizer in leaves(part.values[name], torch.optim.Optimizer):
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])

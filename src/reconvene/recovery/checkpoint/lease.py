@@ -153,7 +153,7 @@ class LeaseFiles:
         return f"{self._directory}/{epoch}.json"
 
 
-class Applicant:
+class Contender:
     """A run that wants the lease, and watches its owner from one try to the next."""
 
     def __init__(self, files: LeaseFiles, *, term: float = TERM, lowest_epoch: int = 1) -> None:

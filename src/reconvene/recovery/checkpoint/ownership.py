@@ -18,7 +18,7 @@ from reconvene import log
 from reconvene._compat import cpython, linux
 from reconvene.console import say
 from reconvene.recovery.checkpoint import catalog, lease
-from reconvene.recovery.checkpoint.lease import Applicant, LeaseFiles, LeaseLost, Owner, Tenure
+from reconvene.recovery.checkpoint.lease import Contender, LeaseFiles, LeaseLost, Owner, Tenure
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
@@ -196,7 +196,7 @@ class _Acquisition:
     def __init__(self, open_storage: Callable[[], Storage], owner: Owner) -> None:
         self._open_storage = open_storage
         self._owner = owner
-        self._applicant: Applicant | None = None
+        self._applicant: Contender | None = None
         self._began = time.monotonic()
         self._refusals = 0
         self.ended: set[str] = set()  # Those of the other run's processes that have ended.
@@ -206,7 +206,7 @@ class _Acquisition:
         storage = self._open_storage()
         if self._applicant is None:
             used = max((each.manifest.epoch for each in catalog.read(storage).checkpoints), default=0)
-            self._applicant = Applicant(LeaseFiles(storage, DIRECTORY, self._owner), lowest_epoch=used + 1)
+            self._applicant = Contender(LeaseFiles(storage, DIRECTORY, self._owner), lowest_epoch=used + 1)
         tenure = self._applicant.take(time.monotonic(), self.ended)
         if tenure or not (rival := self._applicant.rival):
             return tenure, ()

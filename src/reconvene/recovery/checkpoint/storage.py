@@ -41,7 +41,7 @@ _CODES = {
 _FINAL = (*_CODES.values(), errno.ENOTDIR, errno.EROFS, errno.ECANCELED)
 
 
-class Listing(NamedTuple):
+class DirectoryListing(NamedTuple):
     """The entries of one directory."""
 
     sizes: dict[str, int]
@@ -95,9 +95,9 @@ class Storage:
         """Returns the driver's path for a name."""
         return posixpath.join(self.root, name) if name else self.root
 
-    def list(self, directory: str = "") -> Listing:
+    def list(self, directory: str = "") -> DirectoryListing:
         """Lists a directory. One that does not exist is empty, as in an object store."""
-        path, listing = self.path(directory), Listing({}, [])
+        path, listing = self.path(directory), DirectoryListing({}, [])
         try:
             entries = self.call(f"listing {directory or 'the folder'}", lambda: self.fs.ls(path, detail=True))
         except FileNotFoundError as error:

@@ -58,7 +58,7 @@ class StateDictHandler(StateHandler):
 
     def restore(self) -> None:
         """Loads the saved `state_dict` in place."""
-        self._partition.restore(self._partition.snapshots[-1].records)
+        self._partition.restore(self._partition.snapshots[-1].flat)
 
     def sync(self) -> None:
         """Streams the root's present tensors to its peers."""
@@ -66,7 +66,7 @@ class StateDictHandler(StateHandler):
         donor = world.members[world.root(0)].rank
         if is_donor := world.me.rank == donor:
             self.save()
-        source = healing.Source([member.rank for member in world.members], [donor])
+        source = healing.PartSource([member.rank for member in world.members], [donor])
         healing.share(self._partition, source, world.runtime, 0, up_to_date=is_donor)
 
 
