@@ -1,3 +1,5 @@
+"""Runs the `reconvene` program for `python -m reconvene`."""
+
 import sys
 
 from reconvene.cli.main import main

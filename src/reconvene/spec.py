@@ -114,19 +114,21 @@ class JobSpec:
     duplicate_stdout_filters: tuple[str, ...] = ()
     duplicate_stderr_filters: tuple[str, ...] = ()
     event_log_handler: str = "null"
+    logs_specs: str = "default"
     dashboard_address: Endpoint | None = None
 
     signals_to_handle: str = ",".join(each.name for each in DEFAULT_SIGNALS)
     checkpoint_signal: signal.Signals | None = None
     shutdown_timeout: float | None = None
     exit_barrier_timeout: float | None = None
+    """`math.inf` means no limit, whatever torchrun's variable says."""
     hang_timeout: float | None = None
     extra_start_time: float = 0.0
-    """Added to the join timeout before the job has formed, for agents that are slow to start."""
+    """It is added to the join timeout before the job has formed, for agents that are slow to start."""
     extra_import_time: float = 0.0
-    """Added to the join timeout for libraries to load."""
+    """It is added to the join timeout for libraries to load."""
     extra_drain_time: float = 0.0
-    """Added to the shutdown timeout for workers to reach a commit before their node leaves."""
+    """It is added to the shutdown timeout for workers to reach a commit before their node leaves."""
 
     no_warm: bool = False
     preload: tuple[str, ...] = ()
@@ -140,8 +142,8 @@ class JobSpec:
     host_order: int = 0
     """This node's place among agents that were started together, which decides its first ranks."""
     first_local_rank: int = 0
-    """Above 0 for an agent that adds workers to a host which has one already."""
+    """It is above 0 for an agent that adds workers to a host which has one already."""
     workers_on_host: int | None = None
-    """Set where a scheduler has started several agents on each host, whose workers are to see one node."""
+    """It is set where a scheduler starts several agents on a host, whose workers are to see one node."""
     horovod_host: str | None = None
     """Under `horovodrun`, this host's name as it was listed. Its workers then get Horovod's variables."""

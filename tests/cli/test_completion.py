@@ -12,6 +12,8 @@ from reconvene.cli.main import main
     ("typed", "offered"),
     [
         ("reconvene st", ["status"]),
+        ("reconvene h", ["horovodrun"]),
+        ("reconvene --v", ["--version"]),
         ("reconvene run --rdzv-e", ["--rdzv-endpoint"]),
         ("reconvene run --pri", ["--print-completion"]),
         ("reconvene status --st", ["--stacks"]),

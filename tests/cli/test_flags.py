@@ -5,13 +5,16 @@ import sys
 import pytest
 
 from reconvene.agent.environment import Environment
-from reconvene.cli.flags import FLAGS
+from reconvene.cli import run
+from reconvene.cli.flags import FLAGS, job_spec, worker_command
+from reconvene.cli.grammar import from_options
 from reconvene.cli.main import main
-from reconvene.cli.run import configure
 from reconvene.errors import UsageError
+from reconvene.ipc import framing
 from reconvene.membership.model import Timeouts
 from reconvene.net.addresses import Endpoint
-from reconvene.spec import CommandKind, Streams
+from reconvene.spec import CommandKind, JobSpec, Streams
+from reconvene.ssh.plan import SshOptions
 from tests.support import ROOT
 
 C10D = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=head"
@@ -23,10 +26,17 @@ def script(tmp_path, monkeypatch):
     (tmp_path / "s.py").touch()
 
 
-def config(line, **variables):
-    return configure(line.split(), variables)
+def config(line, *more, **variables):
+    options, words = run.parser().parse([*line.split(), *more], variables)
+    return run.node_config(options, worker_command(options, words), variables)[1]
 
 
+def specs(*flags):
+    options, words = run.parser().parse([*flags, "s.py"], {})
+    return job_spec(options, worker_command(options, words)), from_options(SshOptions, options)
+
+
+@pytest.mark.slow
 def test_every_torchrun_flag_is_known_in_every_spelling(launch):
     code = "from torch.distributed.run import *; print(*get_args_parser()._option_string_actions)"
     spellings = set(launch(code, launcher=(sys.executable, "-c")).ends_with(0).out.split())
@@ -69,6 +79,18 @@ def test_both_spellings_and_the_variable_have_the_same_effect(name, value):
     assert dashed != config("s.py", **base)
     assert dashed == config(f"--{key}={value} s.py", **base)
     assert dashed == config("s.py", **{**base, f"PET_{key.upper()}": value})
+
+
+@pytest.mark.parametrize("flag", [flag for flag in FLAGS if flag.default], ids=lambda flag: flag.name)
+def test_the_default_that_help_shows_is_the_specifications(flag):
+    assert specs(f"--{flag.name}={flag.default}") == specs()
+
+
+def test_a_specification_survives_a_message():
+    flags = [f"--{name}={value}" for name, value in SAMPLES.items()]
+    flags += ["--numa-binding=node", "--checkpoint-signal=USR1", "--dashboard", "--fatal-exit-codes=2-4"]
+    spec, _ = specs(*flags, "--world-sizes=9", "--preload=a", "--log-dir=\udcff")
+    assert framing.decode(framing.encode(spec), JobSpec) == spec
 
 
 def test_the_command_line_beats_a_variable_even_a_bad_one():
@@ -158,7 +180,7 @@ def test_standalone_jobs_get_a_fresh_id():
 def test_rendezvous_keys():
     conf = " join_timeout = 9, last_call_timeout=0,close_timeout=8,"
     conf += "keep_alive_interval=2,is_host=No,read_timeout=1,cas_backoff_max_seconds=0.5,x=1"
-    made = configure([*C10D.split(), "--rdzv-conf", conf, "s.py"], {"RECONVENE_TOKEN": "t"})
+    made = config(C10D, "--rdzv-conf", conf, "s.py", RECONVENE_TOKEN="t")
     assert made.rendezvous.timeouts == Timeouts(join=9, last_call=0, close=8)
     assert made.rendezvous.policy.heartbeat_timeout == 6
     assert made.rendezvous.hosts_endpoint is False
@@ -223,8 +245,14 @@ def test_a_token_file_is_read_however_it_was_saved(tmp_path, encoding):
     assert "s3cret" not in repr(made)
 
 
+def test_a_token_file_in_utf_16_is_refused(tmp_path):
+    (tmp_path / "token").write_text("s3cret", encoding="utf-16")
+    with pytest.raises(UsageError, match="--token-file token is UTF-16; save it as UTF-8"):
+        config(f"{C10D} --token-file=token s.py")
+
+
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("line", "expected"),
     [
         ("", "no script given"),
         ("missing.py", "cannot find the script 'missing.py'"),
@@ -232,7 +260,7 @@ def test_a_token_file_is_read_however_it_was_saved(tmp_path, encoding):
         ("-m nowhere.train", "no module named 'nowhere.train'"),
         ("-m json.nowhere", "no module named 'json.nowhere'"),
         ("-m email", "no module named 'email' to run"),
-        ("--no-python nowhere", "cannot find the program"),
+        ("--no-python nowhere", "--no-python: cannot find the program"),
         ("--no-python s.py", "chmod +x"),
         ("-m --no-python s", "cannot go with --no-python"),
         ("--nproc-per-nod3=2 s.py", "did you mean --nproc-per-node?"),
@@ -241,7 +269,7 @@ def test_a_token_file_is_read_however_it_was_saved(tmp_path, encoding):
         ("--nnodes", "expected one argument"),
         ("--nnodes=3:2 s.py", "0 < MIN <= MAX"),
         ("--nproc-per-node=0 s.py", "from 1 to 4096"),
-        ("--nproc-per-node=npu s.py", "torch finds no npu device"),
+        pytest.param("--nproc-per-node=npu s.py", "torch finds no npu device", marks=pytest.mark.slow),
         ("--max-restarts=-1 s.py", "expected a whole number"),
         ("--shutdown-timeout=nan s.py", "number of seconds"),
         ("--fatal-exit-codes=9-3 s.py", "--fatal-exit-codes='9-3'"),
@@ -272,25 +300,25 @@ def test_a_token_file_is_read_however_it_was_saved(tmp_path, encoding):
         ("--log-dir=/proc/logs s.py", "cannot write logs in /proc/logs"),
     ],
 )
-def test_bad_input_gets_one_line_before_anything_starts(line, complaint, capsys):
+def test_bad_input_gets_one_line_before_anything_starts(line, expected, capsys):
     assert main(["run", *line.split()]) == 2
     (message,) = capsys.readouterr().err.splitlines()
-    assert complaint in message
+    assert expected in message
     assert os.listdir() == ["s.py"]
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "expected"),
     [
         (b"echo", "first line must name"),
         (b"#!/bin/sh\r\n", "Windows line ends"),
         (b"#!/no/sh\n", "'/no/sh' does not"),
     ],
 )
-def test_a_program_that_the_system_would_not_start(tmp_path, text, complaint):
+def test_a_program_that_the_system_would_not_start(tmp_path, text, expected):
     (tmp_path / "job").write_bytes(text)
     (tmp_path / "job").chmod(0o755)
-    with pytest.raises(UsageError, match=complaint):
+    with pytest.raises(UsageError, match=expected):
         config("--no-python ./job")
 
 

@@ -5,8 +5,9 @@ import re
 import pytest
 import yaml
 
+from reconvene.cli import run
+from reconvene.cli.flags import worker_command
 from reconvene.cli.manifest import manifest
-from reconvene.cli.run import configure
 from reconvene.errors import UsageError
 from tests.support import kubeflow
 
@@ -41,6 +42,11 @@ def container(made):
     return spec["template"]["spec"]["containers"][0]
 
 
+def config_in_pod(argv, variables):
+    options, words = run.parser().parse(argv, variables)
+    return run.node_config(options, worker_command(options, words), variables)[1]
+
+
 def as_the_kubelet_passes_it(text):
     return re.sub(r"\$\$|\$\(\w+\)", lambda match: "$" if match[0] == "$$" else "EXPANDED", text)
 
@@ -60,7 +66,7 @@ def test_a_pod_runs_what_was_asked_for_with_its_arguments_as_typed(kind, nnodes,
     )
     main = container(made)
     assert main["command"] == ["reconvene", "run"]
-    config = configure(list(map(as_the_kubelet_passes_it, main["args"])), variables)
+    config = config_in_pod(list(map(as_the_kubelet_passes_it, main["args"])), variables)
     policy = config.rendezvous.policy
     assert (policy.nnodes, policy.max_restarts, config.workers) == (nnodes, 3, 8)
     assert list(config.command.arguments) == ["--image", *AWKWARD]
@@ -110,12 +116,12 @@ def test_a_pod_gets_more_grace_than_its_workers():
 @pytest.mark.parametrize("kind", ["job", "pytorchjob"])
 def test_etcd_is_passed_on(kind):
     made = objects(f"--kind={kind} --nnodes=1:4 --rdzv-backend=etcd --rdzv-endpoint=a,b --no-python true")
-    config = configure(container(made)["args"], kubeflow.pytorch_job("t", 4, elastic=1)["t-worker-0"])
+    config = config_in_pod(container(made)["args"], kubeflow.pytorch_job("t", 4, elastic=1)["t-worker-0"])
     assert str(config.rendezvous.etcd) == "a:2379,b:2379"
 
 
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("line", "expected"),
     [
         ("", "usage: reconvene manifest"),
         ("--name=My_Job t.py", "small letters"),
@@ -142,6 +148,6 @@ def test_etcd_is_passed_on(kind):
         ("t.py \udcff", "not UTF-8"),
     ],
 )
-def test_bad_input_is_refused_by_name(line, complaint):
-    with pytest.raises(UsageError, match=complaint):
+def test_bad_input_is_refused_by_name(line, expected):
+    with pytest.raises(UsageError, match=expected):
         objects(line)

@@ -2,10 +2,8 @@
 
 import pytest
 
-from reconvene.cli import grammar
-from reconvene.cli.flags import FLAGS
-from reconvene.cli.run import configure
-from reconvene.cli.scheduler_defaults import scheduler_env
+from reconvene.cli import run
+from reconvene.cli.flags import worker_command
 from reconvene.errors import UsageError
 from reconvene.schedulers.node_list import expand_counts, expand_nodes
 
@@ -22,10 +20,8 @@ FOUR_TASKS = {"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_PROCID": "6", "SLURM_
 
 
 def config(flags="", **variables):
-    argv, variables = [*flags.split(), "--no-python", "true"], STEP | variables
-    given, _ = grammar.parse(FLAGS, argv, variables, defaults=False)
-    around = scheduler_env(given, variables)
-    return around.adapt(configure(argv, variables | around.variables(given)))
+    options, words = run.parser().parse([*flags.split(), "--no-python", "true"], STEP | variables)
+    return run.node_config(options, worker_command(options, words), STEP | variables)[1]
 
 
 @pytest.mark.parametrize(
@@ -128,16 +124,24 @@ def test_a_command_that_srun_did_not_start_is_a_job_of_its_own(variables):
 
 
 def test_a_job_that_spans_steps_keeps_the_id_and_the_ranks_that_it_would_have_anywhere():
-    meeting = config("--nnodes=6 --master-addr=head").rendezvous
-    assert (meeting.policy.job_id, meeting.node_rank, str(meeting.endpoint)) == ("none", 0, "head:29500")
+    rendezvous = config("--nnodes=6 --master-addr=head").rendezvous
+    assert (rendezvous.policy.job_id, rendezvous.node_rank, str(rendezvous.endpoint)) == (
+        "none",
+        0,
+        "head:29500",
+    )
 
 
 @pytest.mark.parametrize(
-    ("flags", "variables", "complaint"),
-    [("--nnodes=2", FOUR_TASKS, "counts tasks, of which there are 8"), ("--nnodes=4", {}, "only 2 tasks")],
+    ("flags", "variables", "expected"),
+    [
+        ("--nnodes=2", FOUR_TASKS, "counts tasks, of which there are 8"),
+        ("--nnodes=4", {}, "only 2 tasks"),
+        ("", {"SLURM_STEP_TASKS_PER_NODE": "3000(x2)"}, "at most 4096 nodes"),
+    ],
 )
-def test_a_size_that_the_step_cannot_have_is_refused(flags, variables, complaint):
-    with pytest.raises(UsageError, match=complaint):
+def test_a_size_that_the_step_cannot_have_is_refused(flags, variables, expected):
+    with pytest.raises(UsageError, match=expected):
         config(flags, **variables)
 
 
@@ -148,8 +152,8 @@ def test_under_mpirun_an_endpoint_needs_no_port():
 
 
 def test_etcd_takes_the_steps_size_and_id():
-    meeting = config("--rdzv-backend=etcd --rdzv-endpoint=a,b:1").rendezvous
-    assert (meeting.policy.job_id, meeting.policy.nnodes, str(meeting.etcd)) == (
+    rendezvous = config("--rdzv-backend=etcd --rdzv-endpoint=a,b:1").rendezvous
+    assert (rendezvous.policy.job_id, rendezvous.policy.nnodes, str(rendezvous.etcd)) == (
         "slurm-77.2",
         "2",
         "a:2379,b:1",
@@ -162,8 +166,8 @@ def test_mpirun_inside_an_allocation_meets_on_its_first_node_and_ignores_its_dae
         for name, text in zip(("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"), "5814", strict=True)
     }
     made = config(SLURM_JOB_NODELIST="gpu[06-07]", **ranks)
-    meeting = made.rendezvous
-    assert (meeting.endpoint.host, meeting.node_rank, meeting.policy.nnodes) == ("gpu06", 5, "8")
+    rendezvous = made.rendezvous
+    assert (rendezvous.endpoint.host, rendezvous.node_rank, rendezvous.policy.nnodes) == ("gpu06", 5, "8")
     assert (made.spec.first_local_rank, made.spec.workers_on_host) == (1, 4)
 
 

@@ -40,7 +40,7 @@ def list_hosts(folder, text):
 @pytest.mark.parametrize(
     ("script", "env", "status", "words"),
     [
-        ("echo localhost:1", {"HOROVOD_ELASTIC_TIMEOUT": "3"}, 1, "gave up after 3 s .* it has 1 of 2 slots"),
+        ("echo localhost:1", {"HOROVOD_ELASTIC_TIMEOUT": "2"}, 1, "gave up after 2 s .* it has 1 of 2 slots"),
         ("exit 9", {}, 2, "the discovery script exited with 9\n"),
     ],
 )
@@ -107,7 +107,7 @@ def test_one_host_grows_and_shrinks_by_slots_and_waits_at_its_minimum(horovodrun
 
 @pytest.mark.parametrize(("listed", "size"), [("localhost:1", 1), ("127.0.0.1:2", 2)])
 @pytest.mark.slow
-def test_the_only_agent_hands_over_to_its_heir_and_no_step_has_too_many(
+def test_the_only_agent_hands_over_to_its_successor_and_no_step_has_too_many(
     horovodrun, network, tmp_path, listed, size
 ):
     list_hosts(tmp_path, "localhost:2")

@@ -1,11 +1,13 @@
 import json
 import re
 import sys
+import threading
 
 import pytest
 
 import reconvene.horovod.torch as hvd
-from reconvene.cli import horovod_flags
+from reconvene import horovod
+from reconvene.cli import horovodrun as command_line
 from reconvene.cli.main import main
 from tests.support import ROOT
 from tests.support.manual import blocks
@@ -57,7 +59,7 @@ def test_prefixes_variables_and_ranks_host_by_host(horovodrun, write):
 
 
 def test_timestamps_files_and_flags_without_effect(horovodrun, tmp_path):
-    idle = [f"--{name}=1" for name in horovod_flags.IDLE_WITH_A_VALUE]
+    idle = [f"--{name}=1" for name in command_line.IGNORED_WITH_A_VALUE]
     idle += ["--no-autotune", "--gloo", "--verbose", "--log-level", "info", "--cycle-time", "5"]
     flags = ("-np", 11, "-prefix-timestamp", "--output-file", "out", *idle)
     job = horovodrun(*flags, "--", "sh", "-c", "echo $HOROVOD_RANK; printf tail >&2").ends_with(0)
@@ -75,6 +77,7 @@ def test_the_command_is_run_as_given(horovodrun, write):
         assert job.out == "[0]<stdout>:a=b ${local_rank}\n"
 
 
+@pytest.mark.slow
 def test_one_failure_stops_all_and_the_status_is_1(horovodrun, cluster, write):
     cluster.add("a", port=2222)
     write("hosts", "a slots=2")
@@ -108,7 +111,7 @@ def test_horovod_can_be_imported_under_pytest_too_but_only_there(horovodrun, lau
 
 
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("line", "expected"),
     [
         ("true", "-np N"),
         ("-np 2", "COMMAND"),
@@ -125,13 +128,13 @@ def test_horovod_can_be_imported_under_pytest_too_but_only_there(horovodrun, lau
         ("-np 1 --config-file /dev/zero true", "it is larger than"),
     ],
 )
-def test_bad_input_gets_one_line(line, complaint, capsys):
+def test_bad_input_gets_one_line(line, expected, capsys):
     assert main(["horovodrun", *line.split()]) == 2
-    assert complaint in capsys.readouterr().err
+    assert expected in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "expected"),
     [
         ("params: [", "line 1"),
         ("- params", "the file to be a mapping"),
@@ -143,11 +146,11 @@ def test_bad_input_gets_one_line(line, complaint, capsys):
         ("params: !!python/name:os.getpid", "could not determine a constructor"),
     ],
 )
-def test_a_bad_config_file_gets_one_line(text, complaint, tmp_path, capsys):
+def test_a_bad_config_file_gets_one_line(text, expected, tmp_path, capsys):
     (path := tmp_path / "config.yaml").write_text(text)
     assert main(["horovodrun", "-np", "1", f"--config-file={path}", "true"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert f"--config-file {path}: " in line and complaint in line
+    assert f"--config-file {path}: " in line and expected in line
 
 
 def test_the_manuals_script_runs(horovodrun, write, tmp_path):
@@ -161,10 +164,10 @@ def test_the_manuals_script_runs(horovodrun, write, tmp_path):
 def test_timeouts_come_from_flags_and_else_from_variables(monkeypatch):
     monkeypatch.setenv("HOROVOD_START_TIMEOUT", "7")
     monkeypatch.setenv("HOROVOD_ELASTIC_TIMEOUT", "8")
-    options = horovod_flags.parse(["--elastic-timeout=9", "true"])
-    assert (options.start_timeout, options.elastic_timeout) == (7, 9)
-    options = horovod_flags.parse(["--timeline-filename=trace", "true"])
-    assert horovod_flags.variables(options) == {"HOROVOD_TIMELINE": "trace"}
+    plan = command_line.driver_plan(command_line.parse(["-np", "1", "--elastic-timeout=9", "true"]))
+    assert (plan.ssh.start_timeout, plan.remote.job.rdzv_conf["join_timeout"]) == (7, "9.0")
+    options = command_line.parse(["--timeline-filename=trace", "true"])
+    assert command_line.variables(options) == {"HOROVOD_TIMELINE": "trace"}
 
 
 def test_version_build_and_the_manual(capsys):
@@ -173,10 +176,19 @@ def test_version_build_and_the_manual(capsys):
     assert re.match(r"(?s)0.28.1\nHorovod v0.28.1:\n\nAvailable Frameworks:\n.*\[X\] PyTorch", said)
     assert ("[X] NCCL" if hvd.nccl_built() else "[ ] NCCL") in said
     manual = (ROOT / "docs" / "from-horovod.md").read_text()
-    shown = [action for action in horovod_flags.parser()._actions[1:-1] if action.help != "==SUPPRESS=="]
+    shown = [action for action in command_line.make_parser()._actions[1:-1] if action.help != "==SUPPRESS=="]
     assert [
         each.dest for each in shown if not any(f"`{name}" in manual for name in each.option_strings)
     ] == []
+
+
+def test_horovod_run_refuses_bad_input_before_it_starts_anything():
+    with pytest.raises(TypeError, match="argument 1 of print cannot reach the ranks"):
+        horovod.run(print, (threading.Lock(),))
+    with pytest.raises(ValueError, match="num_proc='0': expected 1 or more"):
+        horovod.run(print, num_proc=0)
+    with pytest.raises(ValueError, match="asks for 3 slots, but the hosts have 2"):
+        horovod.run(print, num_proc=3, hosts="localhost:2")
 
 
 @pytest.mark.slow
@@ -198,6 +210,8 @@ def test_horovod_run_on_other_hosts(cluster, launch, write):
             assert len(horovod.run(work, (1,), {"fail": False}, np=2, min_num_proc=1)) == 1
         with pytest.raises(RuntimeError):
             horovod.run(work, (1,), {"fail": True})
+        with pytest.raises(ValueError, match="status 2"):
+            horovod.run(work, executable="nowhere")
         for options in ({"hosts": "a:1", "hostfile": "x"}, {"use_gloo": True, "use_mpi": True}):
             with pytest.raises(ValueError, match="only allow one"):
                 horovod.run(work, **options)

@@ -6,6 +6,7 @@ import pytest
 
 from reconvene.errors import UsageError
 from reconvene.ssh import discovery, hosts, placement
+from reconvene.ssh.plan import SizeLimits
 from reconvene.ssh.protocol import Progress
 
 AS_PEOPLE_WRITE = """\
@@ -31,6 +32,13 @@ def test_a_hostfile_as_people_write_it(tmp_path, encoding, line_end):
         *{"a": 2, "b": 3, "c": 4, "me@d.example": 1, "fd00::1": 2, "fd00::2": 2}.items(),
         *{"fd00::3": None, "10.0.0.1": None}.items(),
     ]
+
+
+@pytest.mark.parametrize(("encoding", "expected"), [("utf-16", "is UTF-16"), ("latin-1", "is not UTF-8")])
+def test_a_hostfile_in_another_encoding_is_refused(tmp_path, encoding, expected):
+    (tmp_path / "hosts").write_text("café\n", encoding=encoding)
+    with pytest.raises(UsageError, match=expected):
+        hosts.of_file(tmp_path / "hosts")
 
 
 def test_a_host_that_is_listed_again_adds_up_in_a_file_but_not_in_a_discovery():
@@ -63,30 +71,30 @@ def test_a_line_that_cannot_be_read_is_quoted_with_its_number(line):
 def test_a_script_that_fails_or_hangs(monkeypatch, tmp_path):
     with pytest.raises(UsageError, match=r"exited with 3: no cloud$"):
         asyncio.run(discovery.discover("echo a; echo no cloud >&2; exit 3"))
-    monkeypatch.setattr(discovery, "DEADLINE", 2)
-    with pytest.raises(UsageError, match="did not end within 2 s"):
+    monkeypatch.setattr(discovery, "DEADLINE", 1)
+    with pytest.raises(UsageError, match="did not end within 1 s"):
         asyncio.run(discovery.discover(f"echo $$ > {tmp_path}/pid; exec sleep 1000"))
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
-class Post(SimpleNamespace):
+class FakeAgent(SimpleNamespace):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
-def post(host, slots, first=0, progress=Progress.HOLDS_STATE):
-    return Post(host=host, slots=slots, first_local_rank=first, progress=progress, is_retiring=False)
+def agent(host, slots, first=0, progress=Progress.HOLDS_STATE):
+    return FakeAgent(host=host, slots=slots, first_local_rank=first, progress=progress, is_retiring=False)
 
 
 @pytest.mark.parametrize(
-    ("listed", "posts", "most", "expected"),
+    ("listed", "agents", "most", "expected"),
     [
-        ({"a": 2, "b": None, "resting": 1}, [], None, [("a", 2, 0), ("b", None, 0)]),
+        ({"a": 2, "b": None, "cooling": 1}, [], None, [("a", 2, 0), ("b", None, 0)]),
         ({"a": 4, "b": 4, "c": 4}, [], 6, [("a", 4, 0), ("b", 2, 0)]),
-        ({"a": 4}, [post("a", 1)], None, [("a", 3, 1)]),
-        ({"a": 4}, [post("a", 2, first=2)], None, [("a", 2, 0)]),
-        ({"a": 1}, [post("a", 2)], None, [("a", 1, 0)]),
-        ({"a": 1, "b": 1}, [post("a", 2), post("b", 1)], None, []),
-        ({"b": 2}, [post("a", 2)], 2, [("b", 2, 0)]),
+        ({"a": 4}, [agent("a", 1)], None, [("a", 3, 1)]),
+        ({"a": 4}, [agent("a", 2, first=2)], None, [("a", 2, 0)]),
+        ({"a": 1}, [agent("a", 2)], None, [("a", 1, 0)]),
+        ({"a": 1, "b": 1}, [agent("a", 2), agent("b", 1)], None, []),
+        ({"b": 2}, [agent("a", 2)], 2, [("b", 2, 0)]),
     ],
     ids=[
         "all",
@@ -95,18 +103,18 @@ def post(host, slots, first=0, progress=Progress.HOLDS_STATE):
         "a gap",
         "fewer, beside the only agent",
         "fewer, once the old agent has gone",
-        "an heir",
+        "a successor",
     ],
 )
-def test_which_agents_are_started(listed, posts, most, expected):
-    assert placement.openings(listed, posts, placement.Limits(most_slots=most), ["resting"]) == expected
+def test_which_agents_are_started(listed, agents, most, expected):
+    assert placement.to_start(listed, agents, SizeLimits(max_slots=most), ["cooling"]) == expected
 
 
 @pytest.mark.parametrize(
     ("others", "can_go"),
-    [([post("b", 2)], True), ([post("b", 1)], False), ([post("b", 2, progress=Progress.JOINED)], False)],
+    [([agent("b", 2)], True), ([agent("b", 1)], False), ([agent("b", 2, progress=Progress.JOINED)], False)],
 )
 def test_an_unlisted_host_goes_only_if_enough_stay_and_one_has_the_state(others, can_go):
-    leaver = post("a", 2)
-    found = placement.to_retire({"b": 2}, [leaver, *others], placement.Limits(least_slots=2))
+    leaver = agent("a", 2)
+    found = placement.to_retire({"b": 2}, [leaver, *others], SizeLimits(min_slots=2))
     assert list(found) == [(leaver, can_go)]

@@ -57,6 +57,7 @@ def test_a_failure_is_told_once_with_the_workers_status(cluster, launch, write):
     flags = ("--hostfile=hosts", "--ssh-port=2222", f"--ssh-identity-file={cluster.folder}/id")
     job = launch(*flags, script, on=cluster.desk).ends_with(7)
     assert job.err.count("FAILED: rank 2 (local rank 1 on b") == 1
+    assert "this is node" not in job.err
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
@@ -89,8 +90,8 @@ def test_an_unreachable_host_is_named(cluster, launch, write, fault, words):
     job.ends_with(200).wait_for(words)
 
 
-@pytest.mark.parametrize("meeting_place", ["the launcher", "a host"])
-def test_hosts_that_have_no_route_back_to_where_ssh_came_from(cluster, launch, meeting_place):
+@pytest.mark.parametrize("endpoint_on", ["the launcher", "a host"])
+def test_hosts_that_have_no_route_back_to_where_ssh_came_from(cluster, launch, endpoint_on):
     need("nft")
     cluster.add("ab")
     cluster.desk.run("ip addr add 10.77.0.99/24 dev eth0")
@@ -99,13 +100,16 @@ def test_hosts_that_have_no_route_back_to_where_ssh_came_from(cluster, launch, m
         f"echo 'table ip t {{ chain c {{ type filter hook input priority 0; {rule} }}; }}' | nft -f -"
     )
     at_a_host = f"--rdzv-endpoint={cluster.hosts['a'].address}"
-    flag = at_a_host if meeting_place == "a host" else "--local-addr=10.77.0.99"
+    flag = at_a_host if endpoint_on == "a host" else "--local-addr=10.77.0.99"
     assert len(launch("-H", "a,b", flag, SCRIPTS / "show.py", on=cluster.desk).ends_with(0).records()) == 2
 
 
 def test_a_mistake_that_shows_on_the_hosts_names_one(cluster, launch):
     cluster.add("a")
     launch("-H", "a", "nowhere.py", on=cluster.desk).ends_with(2).wait_for("a: cannot find the script")
+    launch("-H", "a", "--no-python", "nowhere", on=cluster.desk).ends_with(2).wait_for(
+        "a: cannot find the program"
+    )
 
 
 def test_a_job_of_fixed_size_ends_when_a_host_is_lost(cluster, launch, write):

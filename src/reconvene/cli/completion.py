@@ -1,19 +1,13 @@
-"""`reconvene completion`, and the flag that torchrun has for it from 2.14 on."""
+"""`reconvene completion`, which prints the script that completes commands and flags."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from reconvene.cli.grammar import Flag
-from reconvene.config import values
-
-PRINT_COMPLETION = Flag(
-    "print-completion",
-    "print the completion script for bash or zsh, and exit",
-    "SHELL",
-    values.one_of("bash", "zsh"),
-    from_variable=False,
-    ours=True,
-)
+from reconvene.cli.grammar import Parser
 
 
-def print_completion() -> None:
+def main(argv: Sequence[str]) -> int:
+    """Prints the script, which is the same for bash and zsh."""
+    Parser("reconvene completion", description="Print the completion script.").parse_args(argv)
     print(Path(__file__).with_suffix(".sh").read_text(), end="")
+    return 0

@@ -7,7 +7,7 @@ fi
 _reconvene() {
     local word=${COMP_WORDS[COMP_CWORD]} words=
     if [ "$COMP_CWORD" = 1 ]; then
-        words=$(reconvene --help | sed -n 's/^  \([a-z-][a-z-]*\) .*/\1/p')
+        words=$(reconvene --help | sed -nE 's/^ {2,4}([a-z-]+)( .*)?$/\1/p')
     elif [ "${word#-}" != "$word" ]; then
         words=$(reconvene "${COMP_WORDS[1]}" --help 2>/dev/null | grep '^  -' | grep -o -e '--[a-z][a-z-]*' | sort -u)
     fi

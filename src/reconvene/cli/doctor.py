@@ -1,5 +1,6 @@
-"""`reconvene doctor`: the flags of `run`, with our own script in the user's place."""
+"""`reconvene doctor`, which takes the flags of `run` and runs our checks in the script's place."""
 
+import argparse
 import asyncio
 import dataclasses
 import os
@@ -15,105 +16,105 @@ from msgspec.structs import replace
 from rich.table import Table
 
 from reconvene.agent import foreground
-from reconvene.cli import grammar, over_ssh
+from reconvene.cli import run
 from reconvene.cli.flags import FLAGS
-from reconvene.cli.run import configure_here, lists_hosts
-from reconvene.config.node import NodeConfig
+from reconvene.cli.grammar import FlagParser
 from reconvene.diagnosis.terminal import show, text
 from reconvene.doctor import endpoint, findings
 from reconvene.doctor.findings import Finding, Grade
 from reconvene.errors import NEVER_FORMED, UsageError
 from reconvene.ipc.commands import MAILBOX_VARIABLE
-from reconvene.ssh import driver
-from reconvene.ssh.merged_output import MergedOutput
+from reconvene.membership.model import JobPolicy
+from reconvene.spec import Command, CommandKind
+from reconvene.ssh.driver import drive
 from reconvene.text import count
 
-UNWELL = 1
+FOUND_ERRORS = 1
 JOIN_TIMEOUT = 120
 SUBJECTS = ("names", "ports", "job", "interfaces", "limits", "versions", "devices", "links", "all-reduce")
-BLURB = grammar.CommandHelp(
-    "doctor",
-    "Check that a job with these flags could run. Start it on every node, as you would the job.",
-    "SCRIPT is not run, only compared between the nodes.",
-    "[SCRIPT [arguments]]",
-)
-# Of the user's flags, those that say where workers run.
+# The checks' own job keeps the flags that start with these, which say where workers run.
 _KEPT = (
     *("nnodes", "nproc-per-node", "node-rank", "standalone", "local-addr", "virtual-local-rank"),
     *("rdzv-", "master-", "token-", "tls-", "host", "ssh-", "start-timeout"),
 )
 _STYLES = {Grade.OK: "green", Grade.WARNING: "yellow", Grade.ERROR: "bold red"}
 
+# What was found before the job, its exit status, and whether this node is to show the findings.
+_Result = tuple[list[Finding], int, bool]
 
-def doctor(argv: Sequence[str]) -> int:
-    options, command = grammar.parse(FLAGS, argv, os.environ, defaults=False, blurb=BLURB)
-    typed, _ = grammar.read(FLAGS, argv, BLURB)
-    kept = [flag for flag in FLAGS if flag.name.startswith(_KEPT)]
-    for flag in set(FLAGS) - set(kept):
-        os.environ.pop(f"PET_{flag.key.upper()}", None)
-    script = command[0] if command and not (options.module or options.no_python) else ""
-    words = [word for flag in kept for word in grammar.words_for(flag, getattr(typed, flag.key))]
-    conf = {"join_timeout": str(JOIN_TIMEOUT)} if "timeout" not in (options.rdzv_conf or {}) else {}
-    words.append("--rdzv-conf=" + ",".join(map("=".join, (conf | (options.rdzv_conf or {})).items())))
-    words += [f"--log-dir={os.devnull}", "--preload=torch.distributed"]
-    command = ["--module", "reconvene.doctor.worker", script, "own-gpu" * bool(options.virtual_local_rank)]
+
+def main(argv: Sequence[str]) -> int:
+    """Runs the checks and shows their findings. Returns FOUND_ERRORS if any of those is an error."""
+    options, words = FlagParser(
+        "doctor",
+        FLAGS,
+        "Check that a job with these flags could run. Start it on every node, as you would the job.",
+        "SCRIPT is not run, only compared between the nodes.",
+        "[SCRIPT [arguments]]",
+    ).parse(argv, os.environ)
+    script = words[0] if words and not (options.module or options.no_python) else ""
+    arguments = (script, "own-gpu" if options.virtual_local_rank else "")
+    command = Command("reconvene.doctor.worker", arguments, CommandKind.MODULE)
+    options = _for_the_checks(options)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory(prefix="reconvene_") as mailbox:
-        if lists_hosts(options):
-            found, status, speaks = list[Finding](), _over_ssh([*words, *command], mailbox), True
-        else:
-            found, status, speaks = _on_this_node([*words, *command], mailbox)
-        if (handed_in := Path(mailbox, findings.FILE)).exists():
-            found += msgspec.json.decode(handed_in.read_bytes(), type=list[Finding])
+    with tempfile.TemporaryDirectory(prefix="reconvene_") as folder:
+        check = _check_over_ssh if run.lists_hosts(options) else _check_on_this_node
+        found, status, is_shown = check(options, command, folder)
+        if (from_workers := Path(folder, findings.FILE)).exists():
+            found += msgspec.json.decode(from_workers.read_bytes(), type=list[Finding])
     if status:
         what = "did not form" if status == NEVER_FORMED else f"ended with status {status}"
         found.append(Finding("job", Grade.ERROR, f"the checks' own job {what}, for the reason above"))
-    is_unwell = any(each.grade is Grade.ERROR for each in found)
-    if speaks:
+    if is_shown:
         _show(found)
-    return status if 128 < status < NEVER_FORMED else UNWELL * is_unwell
+    if 128 < status < NEVER_FORMED:  # A signal has stopped it.
+        return status
+    return FOUND_ERRORS if any(each.grade is Grade.ERROR for each in found) else 0
 
 
-def _over_ssh(argv: list[str], mailbox: str) -> int:
-    plan = over_ssh.plan(argv)
-    mission = dataclasses.replace(plan.mission, mailbox={}, job_id=_apart(plan.mission.job_id))
-    return driver.drive(dataclasses.replace(plan, mission=mission, mailbox=mailbox), MergedOutput()).status
+def _for_the_checks(options: argparse.Namespace) -> argparse.Namespace:
+    """Returns the options of the checks' own job."""
+    kept = {flag.key: getattr(options, flag.key) if flag.name.startswith(_KEPT) else None for flag in FLAGS}
+    conf = options.rdzv_conf or {}
+    if "timeout" not in conf:
+        conf = {"join_timeout": str(JOIN_TIMEOUT), **conf}
+    kept.update(rdzv_conf=conf, log_dir=os.devnull, preload=("torch.distributed",))
+    return argparse.Namespace(**kept)
 
 
-def _on_this_node(argv: list[str], mailbox: str) -> tuple[list[Finding], int, bool]:
-    """What was found before the job, its status, and whether this node is to show the findings."""
+def _check_over_ssh(options: argparse.Namespace, command: Command, folder: str) -> _Result:
+    plan = run.driver_plan(options, command)
+    remote = plan.remote.with_job(policy=_with_own_id(plan.remote.job.policy))
+    return [], drive(dataclasses.replace(plan, remote=remote, transfer_folder=folder)), True
+
+
+def _check_on_this_node(options: argparse.Namespace, command: Command, folder: str) -> _Result:
     if not find_spec("torch"):
-        raise UsageError(
-            f"{sys.executable} on {socket.gethostname()} has no torch; install reconvene beside yours"
-        )
-    given, _ = grammar.parse(FLAGS, argv, os.environ, defaults=False)
-    around, config = configure_here(argv, given)
-    config = _kept_apart(config)
-    found = asyncio.run(endpoint.check(config.rendezvous))
-    # In a pod, names and hosts come up in any order.
-    if around.pod:
+        host = socket.gethostname()
+        raise UsageError(f"{sys.executable} on {host} has no torch; install reconvene beside yours")
+    scheduler, config = run.node_config(options, command, os.environ)
+    rendezvous = dataclasses.replace(config.rendezvous, policy=_with_own_id(config.rendezvous.policy))
+    config = dataclasses.replace(config, rendezvous=rendezvous)
+    found = asyncio.run(endpoint.check(rendezvous))
+    if scheduler.pod:  # There, names and hosts come up in any order.
         found = [each for each in found if each.grade is not Grade.ERROR]
     elif any(each.grade is Grade.ERROR for each in found):
         return found, 0, True
-    os.environ[MAILBOX_VARIABLE] = mailbox
+    os.environ[MAILBOX_VARIABLE] = folder
     return found, foreground.run(config, foreground.Hooks()), not config.spec.host_order
 
 
-def _kept_apart(config: NodeConfig) -> NodeConfig:
-    meeting = config.rendezvous
-    policy = replace(meeting.policy, job_id=_apart(meeting.policy.job_id))
-    return dataclasses.replace(config, rendezvous=dataclasses.replace(meeting, policy=policy))
-
-
-def _apart(job_id: str) -> str:
-    """Or it would join the real job, if that runs."""
-    return f"doctor of {job_id}"
+def _with_own_id(policy: JobPolicy) -> JobPolicy:
+    """Returns the policy with another job id, so that the checks do not join the real job."""
+    return replace(policy, job_id=f"doctor of {policy.job_id}")
 
 
 def _show(found: Sequence[Finding]) -> None:
-    troubled = {each.subject for each in found if each.grade is not Grade.OK}
+    with_problems = {each.subject for each in found if each.grade is not Grade.OK}
     shown = [
-        each for each in dict.fromkeys(found) if each.grade is not Grade.OK or each.subject not in troubled
+        each
+        for each in dict.fromkeys(found)
+        if each.grade is not Grade.OK or each.subject not in with_problems
     ]
     table = Table.grid(padding=(0, 2))
     for is_short in (True, True, False):

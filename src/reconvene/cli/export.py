@@ -1,6 +1,5 @@
-"""`reconvene export`: from a checkpoint to a file with a module's weights."""
+"""`reconvene export`, which writes a module's weights from a checkpoint to one file."""
 
-import argparse
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -15,8 +14,8 @@ SAFETENSORS = ".safetensors"
 TORCH = (".pt", ".pth", ".bin")
 
 
-def export(argv: Sequence[str]) -> None:
-    """Carries out the command. Raises UsageError if there is nothing to export, or nowhere to write it."""
+def main(argv: Sequence[str]) -> int:
+    """Writes the file. Raises UsageError if there is nothing to export, or nowhere to write it."""
     options = _parser().parse_args(argv)
     if "://" in options.output:
         raise UsageError("the output must be a file on this machine, and not a URL")
@@ -34,9 +33,10 @@ def export(argv: Sequence[str]) -> None:
     done = export(options.checkpoint, output, name=options.name, as_safetensors=suffix == SAFETENSORS)
     text = f"reconvene: wrote {count(done.tensors, 'tensor')} of {done.name} from {done.source} to {output}"
     print(printable(text), file=sys.stderr)
+    return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     parser = Parser(prog="reconvene export", description="Write a module's weights, under its own keys.")
     parser.add_argument("checkpoint", help="a checkpoint, or a folder for its latest one: a path or a URL")
     parser.add_argument("output", help=f"a file that ends in {SAFETENSORS}, or in {', '.join(TORCH)}")

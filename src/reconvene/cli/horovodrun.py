@@ -1,160 +1,232 @@
-"""`reconvene horovodrun`: a driver and its agents, with Horovod's prefixes and variables."""
+"""`reconvene horovodrun`, which takes Horovod's flags and its file of flags."""
 
 import argparse
-import base64
 import importlib.util
-import itertools
-import os
-import re
-import shutil
-import signal
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from reconvene import __version__, horovod
-from reconvene._compat.linux import PR_SET_PDEATHSIG, prctl
-from reconvene.cli import horovod_flags, over_ssh
-from reconvene.constants import MAX_NODES, UNLIMITED_RESTARTS
+from reconvene.cli.grammar import Parser, from_options
+from reconvene.config import values
 from reconvene.errors import UsageError
-from reconvene.ipc.commands import MAILBOX_VARIABLE
-from reconvene.spec import DEFAULT_SIGNALS
-from reconvene.ssh import hosts
-from reconvene.ssh.driver import DriverPlan, drive
-from reconvene.ssh.merged_output import MergedOutput
-from reconvene.ssh.placement import Limits
+from reconvene.horovod.plan import JOIN_TIMEOUT, HorovodOptions, horovod_plan
+from reconvene.net.addresses import parse_port
+from reconvene.ssh.driver import drive
+from reconvene.ssh.plan import DriverPlan, SshOptions
 
-GRACE = 5.0
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
-# For a host that is no longer listed, or for libraries to load.
-PATIENCE = 600.0
+T = TypeVar("T")
+
+# Workers get these as Horovod's variables, but they tune machinery that we do not have.
+IGNORED_NUMBERS = {
+    "fusion-threshold-mb": "HOROVOD_FUSION_THRESHOLD",
+    "cycle-time-ms": "HOROVOD_CYCLE_TIME",
+    "cache-capacity": "HOROVOD_CACHE_CAPACITY",
+    "autotune-warmup-samples": "HOROVOD_AUTOTUNE_WARMUP_SAMPLES",
+    "autotune-steps-per-sample": "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE",
+    "autotune-bayes-opt-max-samples": "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
+    "autotune-gaussian-process-noise": "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
+    "num-nccl-streams": "HOROVOD_NUM_NCCL_STREAMS",
+    "thread-affinity": "HOROVOD_THREAD_AFFINITY",
+}
+IGNORED_ON_OR_OFF = {
+    "hierarchical-allreduce": "HOROVOD_HIERARCHICAL_ALLREDUCE",
+    "hierarchical-allgather": "HOROVOD_HIERARCHICAL_ALLGATHER",
+    "torus-allreduce": "HOROVOD_TORUS_ALLREDUCE",
+    "autotune": "HOROVOD_AUTOTUNE",
+    "timeline-mark-cycles": "HOROVOD_TIMELINE_MARK_CYCLES",
+    "mpi-threads-disable": "HOROVOD_MPI_THREADS_DISABLE",
+    "log-hide-timestamp": "HOROVOD_LOG_HIDE_TIME",
+}
+IGNORED_WITH_A_VALUE = (*IGNORED_NUMBERS, "autotune-log-file", "mpi-args", "binding-args")
+IGNORED_SWITCHES = ("disable-cache", "gloo", "mpi", "jsrun")
+_VARIABLES = {
+    **IGNORED_NUMBERS,
+    **IGNORED_ON_OR_OFF,
+    "autotune-log-file": "HOROVOD_AUTOTUNE_LOG",
+    "timeline-filename": "HOROVOD_TIMELINE",
+    "gloo-timeout-seconds": "HOROVOD_GLOO_TIMEOUT_SECONDS",
+    "stall-check": "HOROVOD_STALL_CHECK_DISABLE",
+    "stall-check-warning-time-seconds": "HOROVOD_STALL_CHECK_TIME_SECONDS",
+    "stall-check-shutdown-time-seconds": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+    "log-level": "HOROVOD_LOG_LEVEL",
+    "tcp": "NCCL_IB_DISABLE",
+}
+# The sections of --config-file, each with the prefix that makes a flag of its keys.
+_SECTIONS = {
+    "params": "",
+    "autotune": "autotune-",
+    "timeline": "timeline-",
+    "stall_check": "stall-check-",
+    "library_options": "",
+    "logging": "log-",
+}
+MAX_CONFIG_FILE = 1024 * 1024
+LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 
 
-def horovodrun(argv: Sequence[str]) -> int:
-    options = horovod_flags.parse(list(argv))
+def main(argv: Sequence[str]) -> int:
+    """Runs the job, and returns its exit status, which is 1 for any failure of the job itself."""
+    options = parse(argv)
     if options.version or options.check_build:
-        print(horovod.__version__ if options.version else _build())
+        print(horovod.__version__ if options.version else _describe_build())
         return 0
-    plan = _plan(options)
-    digits = len(str((options.max_np or options.num_proc) - 1))
-    console = MergedOutput(timestamps=options.timestamps, folder=options.output_filename, digits=digits)
-    ending = drive(plan, console)
-    return 1 if ending.status and ending.is_the_jobs else ending.status
+    return drive(driver_plan(options))
 
 
-def for_a_caller() -> None:
-    """For `horovod.run`, with whose process it ends."""
-    from reconvene.cli.main import main
-
-    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    sys.exit(main(["horovodrun", *sys.argv[1:]]))
+def driver_plan(options: argparse.Namespace) -> DriverPlan:
+    """Returns the plan for parsed flags."""
+    ssh = from_options(SshOptions, options)
+    return horovod_plan(from_options(HorovodOptions, options, ssh=ssh, variables=variables(options)))
 
 
-def _plan(options: argparse.Namespace) -> DriverPlan:
-    assigned = list(itertools.takewhile(_ASSIGNMENT.match, options.command))
-    command = options.command[len(assigned) :]
-    if options.num_proc is None or not command:
-        raise UsageError("usage: reconvene horovodrun -np N [flags] COMMAND")
-    discovery = options.host_discovery_script
-    listed = over_ssh.listed_hosts(options) or ({} if discovery else {"localhost": options.num_proc})
-    is_elastic = bool(discovery or options.min_np)
-    limits = _limits(options, listed, is_elastic)
-    count = MAX_NODES if discovery else len(listed)
-    flags = [f"--shutdown-timeout={GRACE}", f"--rdzv-conf=join_timeout={options.elastic_timeout}"]
-    flags += ["--tee=3", f"--log-dir={os.devnull}"]
-    policy: dict[str, object] = {}
-    if is_elastic:
-        flags += [f"--max-restarts={UNLIMITED_RESTARTS}", f"--min-workers={limits.least_slots}"]
-        policy = {"min_slots": limits.least_slots, "start_slots": limits.first_slots}
-        policy |= {"max_reconfigurations": options.reset_limit, "fails_without_survivor": True}
-    mailbox = os.environ.get(MAILBOX_VARIABLE) if horovod.CALL_RUNNER in options.command else None
-    return DriverPlan(
-        mission=over_ssh.mission(
-            [*flags, *_as_a_script(command)],
-            _variables(options, is_elastic, dict(word.split("=", 1) for word in assigned)),
-            (1 if is_elastic else count, count),
-            policy=policy,
-            # --elastic-timeout is for slots that are missing, and not for hosts that are slow to start.
-            timeouts={"arrival": options.start_timeout, "loading": PATIENCE, "parting": PATIENCE},
-            horovod=True,
-            interfaces=[
-                name for text in options.network_interfaces or () for name in text.split(",") if name
-            ],
-            mailbox=mailbox and {path.name: _encoded(path) for path in Path(mailbox).iterdir()},
-        ),
-        listed=listed,
-        discovery=discovery,
-        default_slots=options.slots_per_host,
-        limits=limits,
-        is_elastic=is_elastic,
-        needs_directory=count > 1,
-        ssh=over_ssh.ssh_command(options),
-        start_timeout=options.start_timeout,
-        join_timeout=options.elastic_timeout,
-        grace=GRACE,
-        signals=DEFAULT_SIGNALS,
-        cool_down=_cool_down(options.blacklist_cooldown_range),
-        mailbox=mailbox,
+def make_parser() -> Parser:
+    """Returns the command's parser."""
+    parser = Parser(prog="reconvene horovodrun", description="Start a Horovod job, as horovodrun does.")
+    add = parser.add_argument
+    count, whole = _argument_type(values.positive_count), _argument_type(values.whole_number)
+    seconds, amount = _argument_type(values.positive_number), _argument_type(values.non_negative)
+    add("-v", "--version", action="store_true", help="print the version")
+    add("-cb", "--check-build", action="store_true", help="print what is available")
+    add("-np", "--num-proc", type=count, metavar="N", help="the slots that the job needs to start")
+    add("-H", "--hosts", metavar="HOST:SLOTS,...", help="default: localhost, with -np slots")
+    add("-hostfile", "--hostfile", metavar="FILE", help="lines of `HOST slots=N`")
+    add("--host-discovery-script", metavar="COMMAND", help="prints the hosts; it is run every second")
+    add("--slots-per-host", type=count, metavar="N", help="for hosts that are listed without")
+    add(
+        "--min-np", "--min-num-proc", type=count, metavar="N", help="with fewer, the job waits (default: -np)"
     )
+    add("--max-np", "--max-num-proc", type=count, metavar="N", help="use no more slots than this")
+    text = f"the wait for enough slots (default: {JOIN_TIMEOUT:g})"
+    add("--elastic-timeout", type=seconds, metavar="SECONDS", help=text)
+    add("--reset-limit", type=whole, metavar="N", help="fail at one more reset than this")
+    text = "a lost host's rest"
+    add("--blacklist-cooldown-range", type=seconds, nargs=2, metavar=("LOW", "HIGH"), help=text)
+    add("--network-interfaces", action="append", metavar="NAME,...", help="the first that a host has is used")
+    add("--network-interface", action="append", dest="network_interfaces", metavar="NAME", help="repeatable")
+    text = f"for ssh to start an agent (default: {SshOptions.start_timeout:g})"
+    add("--start-timeout", type=seconds, metavar="SECONDS", help=text)
+    add(
+        "--gloo-timeout-seconds",
+        type=seconds,
+        metavar="SECONDS",
+        help="for an operation that all have joined",
+    )
+    add("-p", "--ssh-port", type=_argument_type(parse_port), metavar="PORT")
+    add("-i", "--ssh-identity-file", metavar="FILE")
+    add("--output-filename", metavar="FOLDER", help="also write each rank's output there")
+    add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true", dest="timestamps")
+    add("--timeline-filename", metavar="FILE", help="write a trace of the operations")
+    add("--config-file", metavar="FILE", help="Horovod's YAML file of flags; those given here win")
+    add("--tcp", action="store_const", const=True, help="keep NCCL off InfiniBand")
+    add("--stall-check", action=argparse.BooleanOptionalAction, help="report operations that wait for a rank")
+    for name, text in (("warning", "how often to report one"), ("shutdown", "when to fail it")):
+        add(f"--stall-check-{name}-time-seconds", type=amount, metavar="SECONDS", help=text)
+    add("--verbose", action="store_true", help="accepted, but has no effect")
+    add("--log-level", type=str.upper, choices=LOG_LEVELS, help="sets HOROVOD_LOG_LEVEL, and no more")
+    for name in IGNORED_WITH_A_VALUE:
+        add(f"--{name}", type=amount if name in IGNORED_NUMBERS else str, help=argparse.SUPPRESS)
+    for name in IGNORED_SWITCHES:
+        add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
+    pairs = [(name, f"no-{name}", name) for name in IGNORED_ON_OR_OFF]
+    for on, off, name in (*pairs, ("log-without-timestamp", "log-with-timestamp", "log-hide-timestamp")):
+        for flag, value in ((on, True), (off, False)):
+            add(f"--{flag}", action="store_const", const=value, dest=_dest(name), help=argparse.SUPPRESS)
+    add("command", nargs=argparse.REMAINDER, help="run as given")
+    return parser
 
 
-def _limits(options: argparse.Namespace, listed: hosts.Hosts, is_elastic: bool) -> Limits:
-    first, least, most = options.num_proc, options.min_np or options.num_proc, options.max_np
-    if not least <= first <= (most or first):
-        raise UsageError(
-            f"expected --min-np <= -np <= --max-np, not {least}, {first} and {most or 'no limit'}"
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Returns the flags, with the open ones filled from --config-file, and the workers' `command`."""
+    parser = make_parser()
+    options, words = parser.parse_leading_flags(argv)
+    if options.config_file:
+        for name, value in vars(_read_config_file(parser, options.config_file)).items():
+            if getattr(options, name) is None:
+                setattr(options, name, value)
+    options.command = words[1:] if words[:1] == ["--"] else words
+    return options
+
+
+def variables(options: argparse.Namespace) -> dict[str, str]:
+    """Returns the environment variables that Horovod makes of these flags."""
+    found = {}
+    for name, variable in _VARIABLES.items():
+        value = getattr(options, _dest(name))
+        is_switched_off = (name.startswith("autotune") and not options.autotune) or (
+            name.startswith("timeline") and not options.timeline_filename
         )
-    slots = [each or options.slots_per_host for each in listed.values()]
-    if listed and all(slots) and sum(slots) < first:
-        raise UsageError(f"-np asks for {first} slots, but the hosts have {sum(slots)}")
-    return Limits(least_slots=least, first_slots=first, most_slots=most if is_elastic else None)
+        if value is None or is_switched_off:
+            continue
+        if name == "stall-check":
+            value = not value
+        elif name == "fusion-threshold-mb":
+            value = value * 1024 * 1024 // 1
+        found[variable] = value if isinstance(value, str) else str(float(value)).removesuffix(".0")
+    return found
 
 
-def _cool_down(given: Sequence[float] | None) -> tuple[float, float]:
-    low, high = given or DriverPlan.cool_down
-    if not 1 <= low <= high <= 3600:
-        raise UsageError(f"--blacklist-cooldown-range {low:g} {high:g}: expected 1 <= LOW <= HIGH <= 3600")
-    return low, high
+def _read_config_file(parser: Parser, path: str) -> argparse.Namespace:
+    """Parses the file's keys as the flags that they stand for."""
+    import yaml  # Only here, as it is slow to load.
+
+    try:
+        with open(path, "rb") as file:
+            if len(text := file.read(MAX_CONFIG_FILE + 1)) > MAX_CONFIG_FILE:
+                raise UsageError(f"it is larger than {MAX_CONFIG_FILE} bytes")
+        return parser.parse_args(list(_as_flags(yaml.safe_load(text), parser.flag_actions)))
+    except OSError as error:
+        raise UsageError(f"cannot read --config-file {path}: {error.strerror}") from None
+    except (UsageError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UsageError(f"--config-file {path}: {' '.join(str(error).split())[:400]}") from None
 
 
-def _variables(options: argparse.Namespace, is_elastic: bool, assigned: dict[str, str]) -> dict[str, str]:
-    given = {**os.environ, **assigned}
-    optional = {
-        "HOROVOD_ELASTIC": is_elastic and 1,
-        horovod.MOST_WORKERS_VARIABLE: options.max_np,
-    }
-    return {
-        **given,
-        **horovod_flags.variables(options),
-        **{name: str(value) for name, value in optional.items() if value},
-        "HOROVOD_CONTROLLER": "gloo",
-        "HOROVOD_CPU_OPERATIONS": "gloo",
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [horovod.SHIM, given.get("PYTHONPATH")])),
-    }
+def _as_flags(config: object, actions: Mapping[str, argparse.Action]) -> Iterator[str]:
+    """Yields a flag for each key that Horovod knows. As there, other keys are ignored."""
+    sections = _mapping(config, "the file")
+    controller = sections.get("controller") or "gloo"
+    if not isinstance(controller, str) or controller.lower() not in ("gloo", "mpi"):
+        raise UsageError("No such controller supported; expected gloo or mpi")
+    for section, prefix in _SECTIONS.items():
+        for key, value in _mapping(sections.get(section), section).items():
+            name = prefix.rstrip("-") if key == "enabled" else prefix + str(key).replace("_", "-")
+            if value is None or not (name in _VARIABLES or name == "log-with-timestamp"):
+                continue
+            if actions[f"--{name}"].nargs != 0:
+                if not isinstance(value, str | int | float):
+                    raise UsageError(f"{section}.{key}: expected a number or a text")
+                yield f"--{name}={value}"
+            elif value not in (True, False):
+                raise UsageError(f"{section}.{key}: expected true or false")
+            elif value:
+                yield f"--{name}"
+            elif name != "tcp":
+                yield "--log-without-timestamp" if name == "log-with-timestamp" else f"--no-{name}"
 
 
-def _as_a_script(command: Sequence[str]) -> list[str]:
-    """So that it starts warm, if it is our own Python with a script or a module."""
-    found = shutil.which(command[0]) or ""
-    is_our_python = os.path.dirname(os.path.abspath(found)) == os.path.dirname(sys.executable) and (
-        os.path.realpath(found) == os.path.realpath(sys.executable)
-    )
-    match list(command[2:] if command[1:2] == ["-u"] else command[1:]):
-        case _ if not is_our_python or "PYTHON_EXEC" in os.environ:
-            pass
-        case ["-m", module, *rest]:
-            return ["--module", "--", module, *rest]
-        case [script, *rest] if not script.startswith("-"):
-            return ["--", script, *rest]
-    return ["--no-python", "--", *command]
+def _mapping(value: object, what: str) -> Mapping[object, object]:
+    if not isinstance(value, dict | None):
+        raise UsageError(f"expected {what} to be a mapping of keys to values")
+    return value or {}
 
 
-def _encoded(path: Path) -> str:
-    return base64.b64encode(path.read_bytes()).decode()
+def _dest(name: str) -> str:
+    return name.replace("-", "_")
 
 
-def _build() -> str:
+def _argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Adapts one of our parsers to argparse's `type`."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text[:200]!r}: {error}") from None
+
+    return convert
+
+
+def _describe_build() -> str:
     """Describes the build in Horovod's layout, which install scripts search."""
     torch = importlib.util.find_spec("torch")
     # By its files, as the launcher must not import torch. Its builds for GPUs have NCCL or RCCL.

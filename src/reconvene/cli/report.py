@@ -1,6 +1,5 @@
-"""`reconvene report`: from an event log to a page."""
+"""`reconvene report`, which makes an HTML page of an event log."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,28 +12,30 @@ from reconvene.errors import UsageError
 from reconvene.text import count, printable
 
 
-def report(argv: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> int:
+    """Writes the page. Raises UsageError if there is no such log, or nowhere to write."""
     options = _parser().parse_args(argv)
     source = _find(options.log)
     header, events, unreadable = event_log.read(source)
-    told = timeline.build_timeline(header, events)
-    told.unreadable = unreadable
+    history = timeline.build_timeline(header, events)
+    history.unreadable = unreadable
     if options.output == "-":
-        sys.stdout.buffer.write(page(told))
-        return
+        sys.stdout.buffer.write(page(history))
+        return 0
     output = Path(options.output)
     try:
         if output.exists() and output.samefile(source):
             raise UsageError(f"--output={output} is the event log itself")
-        output.write_bytes(page(told))
+        output.write_bytes(page(history))
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from None
-    skipped = f", without {count(unreadable, 'unreadable line')}" * bool(unreadable)
+    skipped = f", without {count(unreadable, 'unreadable line')}" if unreadable else ""
     print(printable(f"reconvene: wrote {output} from {source}{skipped}"), file=sys.stderr)
+    return 0
 
 
 def _find(wanted: str | None) -> Path:
-    """The latest that fits."""
+    """Returns the latest event log that a path, a job's id or a script's name stands for."""
     path = Path(wanted or "")
     if wanted and path.is_dir():
         found = [*path.glob("*.jsonl"), *path.glob(f"*/{event_log.NAME}")]
@@ -61,7 +62,7 @@ def _names_of(path: Path) -> tuple[str, ...]:
     return header.job, header.script, Path(header.script).name
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     parser = Parser(prog="reconvene report", description="Write a job's timeline as one HTML page.")
     parser.add_argument(
         "log", nargs="?", help="an event log, a --log-dir or a job's id or script (default: your latest job)"

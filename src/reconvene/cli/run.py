@@ -1,57 +1,90 @@
-"""`reconvene run`: from words and variables to the agent's configuration."""
+"""`reconvene run`, which starts this node's agent, or over ssh one on each host."""
 
 import argparse
 import contextlib
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from reconvene.agent import foreground
-from reconvene.cli import grammar
-from reconvene.cli.completion import PRINT_COMPLETION, print_completion
-from reconvene.cli.flags import FLAGS, job_spec
-from reconvene.cli.scheduler_defaults import SchedulerEnv, scheduler_env
-from reconvene.cli.scheduler_hooks import scheduler_hooks
+from reconvene.cli import completion
+from reconvene.cli.flags import FLAGS, job_spec, worker_command
+from reconvene.cli.grammar import Flag, FlagParser, from_options
+from reconvene.config import values
 from reconvene.config.node import NodeConfig, resolve
 from reconvene.errors import UsageError
+from reconvene.schedulers.detection import SchedulerEnv, SchedulerFlags, detect
+from reconvene.schedulers.hooks import scheduler_hooks
+from reconvene.spec import Command
+
+if TYPE_CHECKING:
+    from reconvene.ssh.plan import DriverPlan
+
+# torchrun has it from 2.14 on.
+PRINT_COMPLETION = Flag(
+    "print-completion",
+    "print the completion script for bash or zsh, and exit",
+    "SHELL",
+    values.one_of("bash", "zsh"),
+    from_variable=False,
+    ours=True,
+)
 
 
-def run(argv: Sequence[str]) -> int:
-    given, _ = grammar.parse((*FLAGS, PRINT_COMPLETION), argv, os.environ, defaults=False)
-    if given.print_completion:
-        print_completion()
-        return 0
-    if lists_hosts(given):
-        from reconvene.cli.over_ssh import run_on_hosts
+def main(argv: Sequence[str]) -> int:
+    """Runs the job, and returns its exit status."""
+    options, words = parser().parse(argv, os.environ)
+    if options.print_completion:
+        return completion.main([])
+    command = worker_command(options, words)
+    if lists_hosts(options):
+        from reconvene.ssh.driver import drive  # Most jobs start without it, and so sooner.
 
-        return run_on_hosts(argv)
-    around, config = configure_here(argv, given)
+        return drive(driver_plan(options, command))
+    scheduler, config = node_config(options, command, os.environ)
     with contextlib.ExitStack() as cleanup:
-        return foreground.run(config, scheduler_hooks(given, around, config, cleanup))
+        hooks = scheduler_hooks(scheduler, config, cleanup, options.health_port, requeue=options.requeue)
+        return foreground.run(config, hooks)
 
 
-def configure_here(argv: Sequence[str], given: argparse.Namespace) -> tuple[SchedulerEnv, NodeConfig]:
-    """With the defaults of whatever has started this process."""
-    around = scheduler_env(given, os.environ)
-    return around, around.adapt(configure(argv, {**os.environ, **around.variables(given)}))
+def parser() -> FlagParser:
+    """Returns the command's parser."""
+    return FlagParser(
+        "run",
+        (*FLAGS, PRINT_COMPLETION),
+        "Start a training job, as torchrun does.",
+        "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
+    )
 
 
-def lists_hosts(given: argparse.Namespace) -> bool:
-    return any(each is not None for each in (given.hosts, given.hostfile, given.host_discovery_script))
+def node_config(
+    options: argparse.Namespace, command: Command, variables: Mapping[str, str]
+) -> tuple[SchedulerEnv, NodeConfig]:
+    """Returns the scheduler that has started us, and this node's configuration with that one's defaults."""
+    scheduler = detect(from_options(SchedulerFlags, options), variables)
+    defaults = {key: value for key, value in vars(scheduler.defaults).items() if vars(options)[key] is None}
+    spec = job_spec(argparse.Namespace(**(vars(options) | defaults)), command)
+    return scheduler, scheduler.adapt(resolve(spec, variables))
+
+
+def lists_hosts(options: argparse.Namespace) -> bool:
+    """Tells whether the flags ask for agents to be started over ssh."""
+    return any(each is not None for each in (options.hosts, options.hostfile, options.host_discovery_script))
+
+
+def driver_plan(options: argparse.Namespace, command: Command) -> "DriverPlan":
+    """Returns the plan for flags that list hosts."""
+    from reconvene.ssh.plan import SshOptions, plan_job
+
+    if options.standalone or options.node_rank:
+        raise UsageError("a list of hosts cannot go with --standalone or --node-rank")
+    if options.requeue or options.health_port:
+        raise UsageError("a list of hosts cannot go with --requeue or --health-port")
+    return plan_job(job_spec(options, command), from_options(SshOptions, options), options.nnodes)
 
 
 def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: object) -> NodeConfig:
-    options, words = grammar.parse(FLAGS, argv, variables, defaults=False)
+    """Returns the configuration for a command line, without a scheduler's defaults."""
+    options, words = parser().parse(argv, variables)
     vars(options).update(overrides)
-    config = resolve(job_spec(options, words), variables)
-    return dataclasses.replace(config, warnings=(*_logs_specs_warnings(options.logs_specs), *config.warnings))
-
-
-def _logs_specs_warnings(name: str | None) -> list[str]:
-    if name in (None, "default"):
-        return []
-    import importlib.metadata  # Slow to load, and seldom needed.
-
-    if not importlib.metadata.entry_points(group="torchrun.logs_specs", name=name):
-        raise UsageError(f"--logs-specs={name!r}: no such entry point in torchrun.logs_specs")
-    return ["--logs-specs has no effect: plug-ins need torch, which the agent never loads"]
+    return resolve(job_spec(options, worker_command(options, words)), variables)

@@ -1,6 +1,5 @@
-"""`reconvene serve`: from its words to a listening directory."""
+"""`reconvene serve`, which is the rendezvous endpoint of any number of jobs."""
 
-import argparse
 import asyncio
 import errno
 import sys
@@ -8,14 +7,14 @@ from collections.abc import Sequence
 
 from reconvene.cli.grammar import Parser
 from reconvene.config.rendezvous import C10D_PORT
-from reconvene.config.values import checked
-from reconvene.errors import UsageError
+from reconvene.errors import UsageError, checked
 from reconvene.net import addresses
 from reconvene.net.connections import allow_many_connections
 from reconvene.rendezvous.server import serve_directory
 
 
-def serve(argv: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> int:
+    """Serves the directory until a signal stops it."""
     options = _parser().parse_args(argv)
     port = checked(addresses.parse_port, "--port", options.port)
     host = None if options.host is None else checked(addresses.parse_host, "--host", options.host)
@@ -23,10 +22,10 @@ def serve(argv: Sequence[str]) -> None:
         listener = addresses.listen(host, port)
     except OSError as error:
         where = addresses.Endpoint(host, port) if host else f"port {port}"
-        hint = "; an agent on this host serves it unless it has --rdzv-conf=is_host=0" * (
-            error.errno == errno.EADDRINUSE
-        )
-        raise UsageError(f"cannot listen on {where}: {error.strerror}{hint}") from None
+        text = f"cannot listen on {where}: {error.strerror}"
+        if error.errno == errno.EADDRINUSE:
+            text += "; an agent on this host serves it unless it has --rdzv-conf=is_host=0"
+        raise UsageError(text) from None
 
     def announce() -> None:
         address, port = listener.getsockname()[:2]
@@ -36,9 +35,10 @@ def serve(argv: Sequence[str]) -> None:
     allow_many_connections()
     with listener:
         asyncio.run(serve_directory(listener, announce))
+    return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     parser = Parser(
         prog="reconvene serve",
         description="Be the --rdzv-endpoint of any number of jobs. It only tells nodes where their job is.",

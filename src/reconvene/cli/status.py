@@ -1,8 +1,8 @@
-"""`reconvene status`: finding jobs, and asking them."""
+"""`reconvene status`, which finds running jobs and shows what they answer."""
 
-import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -14,15 +14,15 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from reconvene import log
-from reconvene.cli import grammar
 from reconvene.cli.flags import FLAGS, job_spec
-from reconvene.cli.grammar import Flag
-from reconvene.config import etcd, rendezvous
+from reconvene.cli.grammar import Flag, FlagParser
+from reconvene.config import etcd
 from reconvene.config.credentials import credentials
+from reconvene.config.rendezvous import C10D_PORT, parsed_endpoint
+from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.diagnosis import terminal
 from reconvene.diagnosis.snapshot import JobStatus
 from reconvene.errors import UsageError
-from reconvene.membership.model import JobPolicy
 from reconvene.net.connections import dial
 from reconvene.net.errors import NetworkError
 from reconvene.net.handshake import DEADLINE
@@ -30,68 +30,60 @@ from reconvene.rendezvous import queries
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.finding import find_coordinator
 from reconvene.rendezvous.queries import Query
+from reconvene.spec import Command, JobSpec
 from reconvene.text import printable
 
 NOT_FOUND = 1
 REFRESH = 1.0
 
-_OF_RUN = (
-    "rdzv-endpoint",
-    "rdzv-id",
-    "rdzv-backend",
-    "rdzv-conf",
-    "token-file",
-    "tls-cert",
-    "tls-key",
-    "tls-ca",
-)
-OWN_FLAGS = (
+STATUS_FLAGS = (
     Flag("watch", "go on showing it, every second", short="w"),
     Flag("json", "one line of JSON: a list of jobs"),
     Flag("stacks", "also show where every rank stands"),
-    *(flag for flag in FLAGS if flag.name in _OF_RUN),
-)
-BLURB = grammar.CommandHelp(
-    "status",
-    "Show your jobs on this machine, or with --rdzv-endpoint any job whose id and token you have.",
-    "JOB is a job's id, its script, or the pid of an agent.",
-    "[JOB]",
+    *(flag for flag in FLAGS if flag.name.startswith(("rdzv-", "token-", "tls-"))),
 )
 
 
 @dataclass
-class Survey:
+class JobListing:
+    """The jobs that have answered, and what has gone wrong in asking."""
+
     jobs: list[JobStatus] = field(default_factory=list)
-    troubles: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
 
-def status(argv: Sequence[str]) -> int:
-    options, words = grammar.parse(OWN_FLAGS, argv, {}, blurb=BLURB)
+def main(argv: Sequence[str]) -> int:
+    """Shows the jobs, and returns NOT_FOUND if there is none."""
+    parser = FlagParser(
+        "status",
+        STATUS_FLAGS,
+        "Show your jobs on this machine, or with --rdzv-endpoint any job whose id and token you have.",
+        "JOB is a job's id, its script, or the pid of an agent.",
+        "[JOB]",
+    )
+    options, words = parser.parse(argv, {})
     if words[1:]:  # Flags may follow the job.
-        options, words = grammar.parse(
-            OWN_FLAGS, [*argv[: -len(words)], *words[1:], words[0]], {}, blurb=BLURB
-        )
+        options, words = parser.parse([*argv[: -len(words)], *words[1:], words[0]], {})
     if words[1:] or (words and options.rdzv_endpoint):
         raise UsageError("usage: reconvene status [flags] [JOB], or --rdzv-endpoint=HOST --rdzv-id=ID")
     query = Query(bool(options.stacks))
-    meeting = _meeting(options) if options.rdzv_endpoint else None
-    wanted = words[0] if words else None if options.rdzv_id == "none" else options.rdzv_id
-
-    def survey() -> Awaitable[Survey]:
-        return _at_endpoint(meeting, query) if meeting else _here(wanted, query)
-
+    if options.rdzv_endpoint:
+        ask = functools.partial(_ask_endpoint, _rendezvous(job_spec(options, Command(""))), query)
+    else:
+        job_id = None if options.rdzv_id == DEFAULT_JOB_ID else options.rdzv_id
+        ask = functools.partial(_ask_local_agents, words[0] if words else job_id, query)
     with log.suppress(BrokenPipeError):
-        return asyncio.run(_show(survey, as_json=options.json, watch=options.watch))
+        return asyncio.run(_show(ask, as_json=options.json, watch=options.watch))
     return 0
 
 
-async def _show(survey: Callable[[], Awaitable[Survey]], *, as_json: bool, watch: bool) -> int:
+async def _show(ask: Callable[[], Awaitable[JobListing]], *, as_json: bool, watch: bool) -> int:
     is_live = watch and not as_json and sys.stdout.isatty()
     with Live(auto_refresh=False) if is_live else contextlib.nullcontext() as live:
         while True:  # With --watch, until the user has seen enough.
-            found = await survey()
+            found = await ask()
             if live:
-                live.update(_drawn(found.jobs, found.troubles), refresh=True)
+                live.update(_draw(found.jobs, found.errors), refresh=True)
             else:
                 _print(found, as_json=as_json)
             if not watch:
@@ -99,68 +91,65 @@ async def _show(survey: Callable[[], Awaitable[Survey]], *, as_json: bool, watch
             await asyncio.sleep(REFRESH)
 
 
-def _print(found: Survey, *, as_json: bool) -> None:
+def _print(found: JobListing, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(msgspec.to_builtins(found.jobs)), flush=True)  # In ASCII, which steers no terminal.
     elif found.jobs:
-        terminal.show(_drawn(found.jobs, ()))
-    for trouble in found.troubles:
-        print(printable(f"reconvene: {trouble}"), file=sys.stderr)
+        terminal.show(_draw(found.jobs, ()))
+    for error in found.errors:
+        print(printable(f"reconvene: {error}"), file=sys.stderr)
 
 
-def _drawn(jobs: Sequence[JobStatus], troubles: Sequence[str]) -> RenderableType:
+def _draw(jobs: Sequence[JobStatus], errors: Sequence[str]) -> RenderableType:
     parts = [part for job in jobs for part in (terminal.draw(job), "")]
-    return Group(*parts[:-1], *(terminal.text(each, "yellow") for each in troubles))
+    return Group(*parts[:-1], *(terminal.text(each, "yellow") for each in errors))
 
 
-async def _here(wanted: str | None, query: Query) -> Survey:
+async def _ask_local_agents(wanted: str | None, query: Query) -> JobListing:
+    """Lists this user's jobs on this machine: all, or those with the wanted id, script or agent's pid."""
+
     async def ask(name: str, pid: int, query: Query) -> JobStatus | None:
+        deadline = 2 * query.deadline + DEADLINE  # The agent may first try its coordinator.
         try:
-            # The agent may first try its coordinator.
-            return await queries.ask(
-                await queries.dial_local(name), query, JobStatus, 2 * query.deadline + DEADLINE
-            )
+            return await queries.ask(await queries.dial_local(name), query, JobStatus, deadline)
         except NetworkError as error:
-            survey.troubles.append(f"the agent with pid {pid} does not answer: {error}")
+            found.errors.append(f"the agent with pid {pid} does not answer: {error}")
             return None
 
-    survey, agents = Survey(), sorted(queries.local_agents().items(), key=lambda each: each[1])
-    glances = await asyncio.gather(*(ask(*agent, Query()) for agent in agents))
+    found, agents = JobListing(), sorted(queries.local_agents().items(), key=lambda each: each[1])
+    answers = await asyncio.gather(*(ask(*agent, Query()) for agent in agents))
     chosen = {
         (job.host, job.pid): (agent, job)  # Agents of one job tell their coordinator's view.
-        for agent, job in zip(agents, glances, strict=True)
+        for agent, job in zip(agents, answers, strict=True)
         if job and wanted in (None, job.job, job.script, os.path.basename(job.script), str(agent[1]))
     }
-    survey.jobs = [job for _, job in chosen.values()]
+    found.jobs = [job for _, job in chosen.values()]
     if query.stacks:
-        survey.jobs = list(
-            filter(None, await asyncio.gather(*(ask(*agent, query) for agent, _ in chosen.values())))
-        )
-    if not (survey.jobs or survey.troubles):
-        survey.troubles.append(
-            f"no job of yours{f' that matches {wanted!r}' * bool(wanted)} runs on this machine; "
+        answers = await asyncio.gather(*(ask(*agent, query) for agent, _ in chosen.values()))
+        found.jobs = [job for job in answers if job]
+    if not (found.jobs or found.errors):
+        which = f" that matches {wanted!r}" if wanted else ""
+        found.errors.append(
+            f"no job of yours{which} runs on this machine; "
             "give --rdzv-endpoint for one elsewhere, or try `reconvene report` for one that has ended"
         )
-    return survey
+    return found
 
 
-async def _at_endpoint(meeting: Rendezvous, query: Query) -> Survey:
-    whom = str(meeting.endpoint or f"etcd at {meeting.etcd}")
+async def _ask_endpoint(rendezvous: Rendezvous, query: Query) -> JobListing:
+    whom = str(rendezvous.endpoint or f"etcd at {rendezvous.etcd}")
     try:
-        place = await find_coordinator(meeting)
-        whom = f"the job's coordinator at {place}"
-        channel = await dial([place.host], place.port, meeting.job_key, meeting.credentials)
-        return Survey([await queries.ask(channel, query, JobStatus, query.deadline)])
+        address = await find_coordinator(rendezvous)
+        whom = f"the job's coordinator at {address}"
+        channel = await dial([address.host], address.port, rendezvous.job_key, rendezvous.credentials)
+        return JobListing([await queries.ask(channel, query, JobStatus, query.deadline)])
     except NetworkError as error:
-        return Survey([], [f"{whom}: {error}"])
+        return JobListing([], [f"{whom}: {error}"])
 
 
-def _meeting(options: argparse.Namespace) -> Rendezvous:
-    policy, secrets = JobPolicy(options.rdzv_id, 1, 1), credentials(job_spec(options, ["status"]), os.environ)
-    if options.rdzv_backend in etcd.BACKENDS:
-        return Rendezvous(
-            policy, etcd=etcd.etcd(options.rdzv_endpoint, options.rdzv_conf, os.environ), credentials=secrets
-        )
-    return Rendezvous(
-        policy, rendezvous.parsed_endpoint(options.rdzv_endpoint, rendezvous.C10D_PORT), credentials=secrets
-    )
+def _rendezvous(spec: JobSpec) -> Rendezvous:
+    secrets = credentials(spec, os.environ)
+    if spec.rdzv_backend in etcd.BACKENDS:
+        cluster = etcd.etcd(spec.rdzv_endpoint, spec.rdzv_conf, os.environ)
+        return Rendezvous(spec.policy, etcd=cluster, credentials=secrets)
+    return Rendezvous(spec.policy, parsed_endpoint(spec.rdzv_endpoint, C10D_PORT), credentials=secrets)

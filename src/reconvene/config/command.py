@@ -1,4 +1,4 @@
-"""The script or program to run, checked before anything starts."""
+"""Checks the script or program to run, before anything starts."""
 
 import dataclasses
 import importlib.util
@@ -13,17 +13,25 @@ from reconvene.errors import UsageError
 from reconvene.spec import Command, CommandKind
 
 
+class UnusableProgram(UsageError):
+    """The workers' program cannot run. `problem` says why without naming --no-python."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"--no-python: {problem}")
+        self.problem = problem
+
+
 def checked_command(command: Command, variables: Mapping[str, str]) -> Command:
     """Returns the command with this host's interpreter. Raises UsageError if it cannot run here."""
     working_folder()
-    target, kind = command.target, command.kind
-    python = (
-        sys.executable if kind is CommandKind.RUN_PATH else variables.get("PYTHON_EXEC") or sys.executable
-    )
+    target, kind, python = command.target, command.kind, sys.executable
+    if kind is not CommandKind.RUN_PATH:
+        python = variables.get("PYTHON_EXEC") or python
     if kind is CommandKind.PROGRAM:
-        _check_program(target, "--no-python")
-    else:
-        _check_program(python, "PYTHON_EXEC")
+        if problem := _problem_with_program(target):
+            raise UnusableProgram(problem)
+    elif problem := _problem_with_program(python):
+        raise UsageError(f"PYTHON_EXEC: {problem}")
     if kind in (CommandKind.SCRIPT, CommandKind.RUN_PATH):
         _check_script(target)
     elif kind is CommandKind.MODULE and python == sys.executable and not _module_exists(target):
@@ -33,6 +41,7 @@ def checked_command(command: Command, variables: Mapping[str, str]) -> Command:
 
 
 def working_folder() -> str:
+    """Returns the current directory. Raises UsageError if it has been removed."""
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -48,15 +57,14 @@ def _check_script(path: str) -> None:
         raise UsageError(f"cannot read the script {file!r}: permission denied")
 
 
-def _check_program(name: str, source: str) -> None:
+def _problem_with_program(name: str) -> str | None:
     if path := shutil.which(name):
         problem = _problem_with_first_line(path)
     elif os.path.isfile(name):
         problem = f"write ./{name}" if os.access(name, os.X_OK) else "make it executable with chmod +x"
     else:
-        raise UsageError(f"{source}: cannot find the program {name!r}")
-    if problem:
-        raise UsageError(f"{source}: cannot run {name!r}; {problem}")
+        return f"cannot find the program {name!r}"
+    return f"cannot run {name!r}; {problem}" if problem else None
 
 
 def _problem_with_first_line(path: str) -> str | None:
@@ -76,7 +84,7 @@ def _problem_with_first_line(path: str) -> str | None:
 
 
 def _module_exists(name: str) -> bool:
-    """Without importing its packages."""
+    """Tells whether `python -m` would find a module, without importing its packages."""
     top, *parts = name.split(".")
     if not top or (name.endswith(".py") and os.path.isfile(name)):
         return False

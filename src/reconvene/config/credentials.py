@@ -1,4 +1,4 @@
-"""The token and the TLS files."""
+"""Reads the job's token and its TLS files."""
 
 import codecs
 import contextlib
@@ -14,6 +14,7 @@ MAX_SECRET = 4096
 
 
 def credentials(spec: JobSpec, variables: Mapping[str, str]) -> Credentials:
+    """Returns the token, from its file or its variable, and the TLS settings."""
     if spec.token_file:
         token = read_secret("--token-file", spec.token_file)
     else:
@@ -22,7 +23,7 @@ def credentials(spec: JobSpec, variables: Mapping[str, str]) -> Credentials:
 
 
 def read_secret(source: str, path: str) -> bytes:
-    """The same secret however an editor saved it."""
+    """Returns a file's secret, without the byte order mark and white space that an editor adds."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_SECRET + 1)
@@ -30,7 +31,7 @@ def read_secret(source: str, path: str) -> bytes:
         raise UsageError(f"cannot read {source} {path}: {error.strerror}") from None
     if len(data) > MAX_SECRET:
         raise UsageError(f"{source} {path} is longer than {MAX_SECRET} bytes")
-    # A token may be any bytes, so it is not decoded. But nodes would disagree on one that a shell has widened.
+    # A token may be any bytes, so it is not decoded. But nodes would disagree if one had it in UTF-16.
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UsageError(f"{source} {path} is UTF-16; save it as UTF-8")
     if secret := data.removeprefix(codecs.BOM_UTF8).strip():
@@ -49,7 +50,7 @@ def _tls(certificate: str | None, key: str | None, authority: str | None) -> Tls
 
 @contextlib.contextmanager
 def tls_files(files: Mapping[str, str | None]) -> Iterator[None]:
-    """Around the loading of these, which are given by the flags that name them."""
+    """Turns errors in loading these files into UsageError. The keys are the flags that name them."""
     for flag, path in files.items():
         if path and (os.path.isdir(path) or not os.access(path, os.R_OK)):
             raise UsageError(f"cannot read {flag} {path}")

@@ -1,4 +1,4 @@
-"""The flags that say where etcd is, and how to be let in."""
+"""Reads the flags that say where etcd is, and how to log in to it."""
 
 import dataclasses
 import ssl
@@ -7,8 +7,7 @@ from importlib.util import find_spec
 
 from reconvene.config import values
 from reconvene.config.credentials import read_secret, tls_files
-from reconvene.config.values import checked
-from reconvene.errors import UsageError
+from reconvene.errors import UsageError, checked
 from reconvene.net.addresses import Endpoint, parse_endpoint
 from reconvene.net.handshake import refuse_passphrase
 from reconvene.rendezvous.config import Etcd
@@ -23,6 +22,7 @@ KEYS = ("protocol", "etcd_prefix", "user", "password", "password_file", *_AUTHOR
 
 
 def etcd(endpoints: str, conf: Mapping[str, str], variables: Mapping[str, str]) -> Etcd:
+    """Returns etcd's settings, given --rdzv-endpoint and --rdzv-conf."""
     if not find_spec("httpx"):
         raise UsageError("etcd needs httpx: pip install httpx, or install reconvene with its etcd extra")
     members, uses_tls = members_and_tls(endpoints, conf)
@@ -43,6 +43,7 @@ def etcd(endpoints: str, conf: Mapping[str, str], variables: Mapping[str, str]) 
 
 
 def members_and_tls(endpoints: str, conf: Mapping[str, str]) -> tuple[tuple[Endpoint, ...], bool]:
+    """Returns etcd's members and whether they use TLS, without opening any file."""
     members, schemes = checked(_members, "--rdzv-endpoint", endpoints)
     if "protocol" in conf:
         schemes.add(checked(values.one_of("http", "https"), "--rdzv-conf protocol", conf["protocol"]))

@@ -1,4 +1,4 @@
-"""A job's specification, resolved on one host."""
+"""Resolves a job's specification on one host."""
 
 import dataclasses
 import math
@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from reconvene.config import values
 from reconvene.config.command import checked_command
-from reconvene.config.rendezvous import rendezvous
-from reconvene.config.values import checked
+from reconvene.config.rendezvous import resolve_rendezvous
 from reconvene.config.worker_count import worker_count
-from reconvene.errors import UsageError
+from reconvene.errors import UsageError, checked
 from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.net.addresses import Endpoint
 from reconvene.rendezvous.config import Rendezvous
@@ -40,7 +39,7 @@ class NodeConfig:
     signals: tuple[signal.Signals, ...]
     prefix_template: str
     warnings: tuple[str, ...]
-    """Said once, at the start."""
+    """The agent shows these once, at its start."""
 
     @property
     def shutdown_timeout(self) -> float:
@@ -53,23 +52,23 @@ def resolve(spec: JobSpec, variables: Mapping[str, str]) -> NodeConfig:
 
     Raises UsageError if the job cannot run on this host as specified.
     """
-    warnings = []
+    warnings = _logs_specs_warnings(spec.logs_specs)
     if spec.event_log_handler != "null":
         warnings.append(
             "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"
         )
     command = checked_command(spec.command, variables)
-    meeting, master = rendezvous(spec, variables, warnings)
+    rendezvous, master = resolve_rendezvous(spec, variables, warnings)
     exit_barrier = _seconds(spec.exit_barrier_timeout, EXIT_BARRIER_VARIABLE, variables)
     timeouts = replace(
-        meeting.timeouts,
+        rendezvous.timeouts,
         grace=shutdown_timeout(spec.shutdown_timeout, variables),
         exit_barrier=None if exit_barrier == math.inf else exit_barrier,
         arrival=spec.extra_start_time,
         loading=spec.extra_import_time,
         parting=spec.extra_drain_time,
     )
-    workers, policy = checked(worker_count, "--nproc-per-node", spec.nproc_per_node), meeting.policy
+    workers, policy = checked(worker_count, "--nproc-per-node", spec.nproc_per_node), rendezvous.policy
     if policy.max_nodes == 1 and policy.min_workers > workers and not policy.min_slots:
         raise UsageError(f"--min-workers={policy.min_workers} is more than the job's {workers}")
     if spec.world_sizes:
@@ -91,7 +90,7 @@ def resolve(spec: JobSpec, variables: Mapping[str, str]) -> NodeConfig:
         spec=spec,
         command=command,
         workers=workers,
-        rendezvous=dataclasses.replace(meeting, policy=policy, timeouts=timeouts),
+        rendezvous=dataclasses.replace(rendezvous, policy=policy, timeouts=timeouts),
         master=master,
         warm=warm,
         signals=signals,
@@ -114,6 +113,16 @@ def shutdown_timeout(given: float | None, variables: Mapping[str, str]) -> float
     return Timeouts().grace if seconds is None else seconds
 
 
+def _logs_specs_warnings(name: str) -> list[str]:
+    if name == JobSpec.logs_specs:
+        return []
+    import importlib.metadata  # Slow to load, and seldom needed.
+
+    if not importlib.metadata.entry_points(group="torchrun.logs_specs", name=name):
+        raise UsageError(f"--logs-specs={name!r}: no such entry point in torchrun.logs_specs")
+    return ["--logs-specs has no effect: plug-ins need torch, which the agent never loads"]
+
+
 def _seconds(given: float | None, variable: str, variables: Mapping[str, str]) -> float | None:
     if given is None and (text := variables.get(variable)):
         return checked(values.seconds, variable, text)
@@ -121,6 +130,7 @@ def _seconds(given: float | None, variable: str, variables: Mapping[str, str]) -
 
 
 def _with_sizes(policy: JobPolicy, sizes: frozenset[int], workers: int) -> JobPolicy:
+    """Returns the policy with only those numbers of nodes that make one of the --world-sizes."""
     if policy.min_workers:
         raise UsageError("--world-sizes cannot go with --min-workers, which lets a job run at any size")
     counts = frozenset(count for count in range(1, policy.max_nodes + 1) if count * workers in sizes)

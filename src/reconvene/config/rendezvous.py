@@ -1,4 +1,4 @@
-"""The rendezvous flags, in their static, c10d, etcd and standalone forms."""
+"""Reads the rendezvous flags, in their static, c10d, etcd and standalone forms."""
 
 import functools
 import uuid
@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from reconvene.config import etcd, values
 from reconvene.config.credentials import credentials
-from reconvene.config.values import checked
 from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID, HEARTBEAT
-from reconvene.errors import UsageError
+from reconvene.errors import UsageError, checked
 from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.net.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
 from reconvene.net.handshake import Credentials
@@ -23,29 +22,24 @@ T = TypeVar("T")
 
 C10D_PORT = 29400
 STATIC_PORT = 29500
-TORCHRUN_KEEP_ALIVE = (5.0, 3.0)
+STATIC_JOIN_TIMEOUT = 900.0
+TORCHRUN_KEEP_ALIVE_INTERVAL, TORCHRUN_KEEP_ALIVE_ATTEMPTS = 5.0, 3.0
 HONOURED_KEYS = (
-    "join_timeout",
-    "timeout",
-    "last_call_timeout",
-    "close_timeout",
-    "keep_alive_interval",
-    "keep_alive_max_attempt",
-    "is_host",
-    "store_type",
+    *("join_timeout", "timeout", "last_call_timeout", "close_timeout"),
+    *("keep_alive_interval", "keep_alive_max_attempt", "is_host", "store_type"),
 )
-IDLE_KEYS = ("heartbeat_timeout", "read_timeout", "cas_backoff_max_seconds")
+KEYS_WITHOUT_EFFECT = ("heartbeat_timeout", "read_timeout", "cas_backoff_max_seconds")
 
 
-def rendezvous(
+def resolve_rendezvous(
     spec: JobSpec, variables: Mapping[str, str], warnings: list[str]
 ) -> tuple[Rendezvous, Endpoint | None]:
-    """How to meet, and for a static one-node job where the user expects the store."""
+    """Returns how this node finds the others, and where a static one-node job is to have its store."""
     conf = spec.rdzv_conf
     low, high = spec.policy.min_nodes, spec.policy.max_nodes
     static = spec.rdzv_backend == "static" and not spec.standalone
     times, secrets = timeouts(conf, static), credentials(spec, variables)
-    heartbeat_timeout = _silence(conf)
+    heartbeat_timeout = _heartbeat_timeout(conf)
 
     def policy(job_id: str, min_nodes: int, max_nodes: int, *, uses_etcd: bool = False) -> JobPolicy:
         return replace(
@@ -58,7 +52,8 @@ def rendezvous(
         )
 
     on_etcd = spec.rdzv_backend in etcd.BACKENDS
-    if unknown := [key for key in conf if key not in HONOURED_KEYS + IDLE_KEYS + etcd.KEYS * on_etcd]:
+    known = HONOURED_KEYS + KEYS_WITHOUT_EFFECT + (etcd.KEYS if on_etcd else ())
+    if unknown := [key for key in conf if key not in known]:
         # A comma in a password makes the rest of it look like a key.
         named = count(len(unknown), "unknown key") if "password" in conf else ", ".join(unknown)
         warnings.append(f"--rdzv-conf: ignoring {named}")
@@ -75,12 +70,12 @@ def rendezvous(
 
     job_id = spec.policy.job_id or DEFAULT_JOB_ID
     if on_etcd and high > 1:
-        warnings += _about_secrets(secrets)
-        arbiter = etcd.etcd(spec.rdzv_endpoint, conf, variables)
-        _refuse_link_local(*(member.host for member in arbiter.members), spec.local_addr)
+        warnings += _warnings_about(secrets)
+        cluster = etcd.etcd(spec.rdzv_endpoint, conf, variables)
+        _refuse_link_local(*(member.host for member in cluster.members), spec.local_addr)
         return Rendezvous(
             policy=policy(job_id, low, high, uses_etcd=True),
-            etcd=arbiter,
+            etcd=cluster,
             local_address=spec.local_addr,
             timeouts=times,
             credentials=secrets,
@@ -96,7 +91,7 @@ def rendezvous(
         warnings.append(
             f"the static form waits for all {high} nodes; --rdzv-backend=c10d can start with {low}"
         )
-    warnings += _about_secrets(secrets)
+    warnings += _warnings_about(secrets)
     return Rendezvous(
         policy=policy(job_id, high if static else low, high),
         endpoint=endpoint,
@@ -109,15 +104,15 @@ def rendezvous(
 
 
 def check_conf(conf: Mapping[str, str]) -> None:
-    """For a job that is to run elsewhere."""
+    """Checks the values in --rdzv-conf, for a job that is to run elsewhere."""
     timeouts(conf, static=False)
-    _silence(conf)
+    _heartbeat_timeout(conf)
     _key(conf, "is_host", values.boolean)
     _key(conf, "store_type", values.one_of("tcp"))
 
 
 def _refuse_link_local(*hosts: str | None) -> None:
-    """Nodes pass each other's addresses on, and a zone means something only on the host that names it."""
+    """Refuses addresses with a zone. Nodes pass addresses on, and a zone has meaning on one host only."""
     for host in hosts:
         if host and is_link_local(host):
             raise UsageError(
@@ -126,7 +121,7 @@ def _refuse_link_local(*hosts: str | None) -> None:
             )
 
 
-def _about_secrets(secrets: Credentials) -> list[str]:
+def _warnings_about(secrets: Credentials) -> list[str]:
     warning = "no token: anyone who reaches this job can join it; set RECONVENE_TOKEN or --token-file"
     return [] if secrets.token or secrets.tls else [warning]
 
@@ -150,6 +145,7 @@ def _dynamic_endpoint(spec: JobSpec, *, alone: bool) -> Endpoint | None:
 
 
 def parsed_endpoint(text: str, default_port: int | None) -> Endpoint:
+    """Reads --rdzv-endpoint. Without a default port, it must have one."""
     return checked(functools.partial(parse_endpoint, default_port=default_port), "--rdzv-endpoint", text)
 
 
@@ -158,18 +154,20 @@ def _key(conf: Mapping[str, str], key: str, parse: Callable[[str], T]) -> T | No
 
 
 def timeouts(conf: Mapping[str, str], static: bool) -> Timeouts:
+    """Returns the timeouts that --rdzv-conf sets, with the defaults for the rest."""
     default = Timeouts()
     join, timeout = (_key(conf, key, values.positive_number) for key in ("join_timeout", "timeout"))
     return Timeouts(
-        join=join or timeout or (900.0 if static else default.join),
+        join=join or timeout or (STATIC_JOIN_TIMEOUT if static else default.join),
         last_call=_key(conf, "last_call_timeout", values.seconds),
         close=_key(conf, "close_timeout", values.positive_number) or default.close,
     )
 
 
-def _silence(conf: Mapping[str, str]) -> float:
+def _heartbeat_timeout(conf: Mapping[str, str]) -> float:
     interval = _key(conf, "keep_alive_interval", values.positive_number)
     attempts = _key(conf, "keep_alive_max_attempt", values.positive_number)
     if not (interval or attempts):
         return DEFAULT_HEARTBEAT_TIMEOUT
-    return max((interval or TORCHRUN_KEEP_ALIVE[0]) * (attempts or TORCHRUN_KEEP_ALIVE[1]), 3 * HEARTBEAT)
+    interval, attempts = interval or TORCHRUN_KEEP_ALIVE_INTERVAL, attempts or TORCHRUN_KEEP_ALIVE_ATTEMPTS
+    return max(interval * attempts, 3 * HEARTBEAT)

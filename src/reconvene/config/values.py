@@ -1,33 +1,20 @@
-"""Flags' values. Each parser raises ValueError with what it expected."""
+"""The parsers of flags' values. Each raises ValueError with what it expected."""
 
 import math
 import re
 import signal
 from collections.abc import Callable
-from typing import TypeVar
 
 from reconvene import log
 from reconvene.constants import LOOPBACK, MAX_NODES
-from reconvene.errors import UsageError
 from reconvene.net.addresses import Endpoint, parse_endpoint, parse_port
-from reconvene.spec import Streams
-
-T = TypeVar("T")
+from reconvene.spec import NumaMode, Streams
 
 MAX_NAME = 512
-# Among other settings, or before the host in a URL.
-_MAY_HOLD_PASSWORD = re.compile(r"password|:.*@", re.IGNORECASE | re.DOTALL)
-
-
-def checked(parse: Callable[[str], T], source: str, text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        value = "" if _MAY_HOLD_PASSWORD.search(text) else f"={text[:200]!r}"
-        raise UsageError(f"{source}{value}: {error}") from None
 
 
 def boolean(text: str) -> bool:
+    """Reads a word such as `true` or `no`, or a number."""
     word = text.strip().lower()
     if re.fullmatch(r"-?[0-9]{1,9}", word):
         return int(word) != 0
@@ -37,49 +24,60 @@ def boolean(text: str) -> bool:
 
 
 def whole_number(text: str) -> int:
+    """Reads a whole number, 0 or more."""
     if not re.fullmatch(r"\+?[0-9]{1,18}", text.strip()):
         raise ValueError("expected a whole number, 0 or more")
     return int(text)
 
 
+def positive_count(text: str) -> int:
+    """Reads a whole number, 1 or more."""
+    if not (count := whole_number(text)):
+        raise ValueError("expected 1 or more")
+    return count
+
+
+def non_negative(text: str, expected: str = "a number, 0 or more") -> float:
+    """Reads a finite number, 0 or more."""
+    with log.suppress(ValueError):
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    raise ValueError(f"expected {expected}")
+
+
 def seconds(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError as error:
-        log.swallowed(error)
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise ValueError("expected a number of seconds, 0 or more")
-    return value
+    """Reads a duration, which may be 0."""
+    return non_negative(text, "a number of seconds, 0 or more")
 
 
 def positive_number(text: str) -> float:
-    try:
-        if value := seconds(text):
-            return value
-    except ValueError as error:
-        log.swallowed(error)
-    raise ValueError("expected a number above 0")
+    """Reads a finite number above 0."""
+    if not (value := non_negative(text, "a number above 0")):
+        raise ValueError("expected a number above 0")
+    return value
 
 
 def name(text: str) -> str:
+    """Reads a job's id or a role's name."""
     if len(text) > MAX_NAME or not text.isprintable():
         raise ValueError(f"expected at most {MAX_NAME} printable characters")
     return text
 
 
 def fixed_port(text: str) -> int:
+    """Reads a port other than 0."""
     if not (port := parse_port(text)):
         raise ValueError("expected a port from 1 to 65535")
     return port
 
 
-def place_to_listen(text: str) -> Endpoint:
-    """A port alone means loopback, and a host alone any port."""
+def listen_address(text: str) -> Endpoint:
+    """Reads `[HOST:]PORT`. A port alone means loopback, and a host alone any port."""
     return Endpoint(LOOPBACK, parse_port(text)) if text.strip().isdigit() else parse_endpoint(text, 0)
 
 
-def module_names(text: str) -> tuple[str, ...]:
+def modules(text: str) -> tuple[str, ...]:
+    """Reads modules' names with commas between them."""
     names = tuple(part.strip() for part in text.split(","))
     if not all(part.isidentifier() for module in names for part in module.split(".")):
         raise ValueError("expected a module's name, such as torch.nn")
@@ -87,6 +85,8 @@ def module_names(text: str) -> tuple[str, ...]:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Returns a parser that accepts only these texts."""
+
     def parse(text: str) -> str:
         if text not in choices:
             raise ValueError(f"expected one of {', '.join(choices)}")
@@ -95,7 +95,13 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def numa_mode(text: str) -> NumaMode:
+    """Reads a value of --numa-binding."""
+    return NumaMode(one_of(*NumaMode)(text))
+
+
 def node_range(text: str) -> tuple[int, int]:
+    """Reads `N` or `MIN:MAX` as a minimum and a maximum."""
     if match := re.fullmatch(r"\s*([0-9]{1,9})\s*(?::\s*([0-9]{1,9})\s*)?", text):
         low, high = int(match[1]), int(match[2] or match[1])
         if 0 < low <= high <= MAX_NODES:
@@ -104,6 +110,7 @@ def node_range(text: str) -> tuple[int, int]:
 
 
 def streams(text: str) -> Streams:
+    """Reads a value of --redirects or --tee."""
     compact = "".join(text.split())
     if re.fullmatch(r"[0-3]", compact):
         return Streams(int(compact))
@@ -116,6 +123,7 @@ def streams(text: str) -> Streams:
 
 
 def local_ranks(text: str) -> frozenset[int] | None:
+    """Reads local ranks with commas between them. An empty text gives None, which means all."""
     try:
         return frozenset(map(whole_number, text.split(","))) if text.strip() else None
     except ValueError:
@@ -123,6 +131,7 @@ def local_ranks(text: str) -> frozenset[int] | None:
 
 
 def exit_codes(text: str) -> frozenset[int]:
+    """Reads exit statuses and ranges of them."""
     codes: set[int] = set()
     for item in filter(None, map(str.strip, text.split(","))):
         match = re.fullmatch(r"([0-9]{1,3})(?:\s*-\s*([0-9]{1,3}))?", item)
@@ -133,6 +142,7 @@ def exit_codes(text: str) -> frozenset[int]:
 
 
 def sizes(text: str) -> frozenset[int]:
+    """Reads a value of --world-sizes."""
     items = [item.strip() for item in text.split(",")]
     if not all(re.fullmatch(r"[1-9][0-9]{0,7}", item) for item in items):
         raise ValueError("expected numbers of workers, like 8,16,32")
@@ -140,7 +150,7 @@ def sizes(text: str) -> frozenset[int]:
 
 
 def substrings(text: str) -> tuple[str, ...]:
-    """Commas separate, and a doubled one is a comma."""
+    """Reads texts with commas between them, in which a doubled comma is a comma."""
     return tuple(item.replace(",,", ",") for item in re.findall(r"(?:[^,]|,,)+", text))
 
 
@@ -160,12 +170,13 @@ def pairs(text: str) -> dict[str, str]:
 
 
 def signal_named(text: str) -> signal.Signals | None:
-    """None for what is no signal, or cannot be handled."""
+    """Returns the signal of this name, or None if there is none that can be handled."""
     found = signal.Signals.__members__.get("SIG" + text.strip().upper().removeprefix("SIG"))
     return None if found in (signal.SIGKILL, signal.SIGSTOP) else found
 
 
 def one_signal(text: str) -> signal.Signals:
+    """Reads the name of a signal, with or without `SIG`."""
     found = signal_named(text)
     if found is None or found is signal.SIGCHLD:
         raise ValueError("expected the name of a signal that can be handled, such as USR1")

@@ -1,4 +1,4 @@
-"""`--nproc-per-node` as a number."""
+"""Turns --nproc-per-node into a number."""
 
 import math
 import os
@@ -23,6 +23,7 @@ print(devices.device_count() if hasattr(devices, "device_count") and devices.is_
 
 
 def worker_count(text: str) -> int:
+    """Returns the number of workers that the flag means here. Raises ValueError if there is none."""
     kind = text.strip()
     if kind == "cpu":
         return usable_cpus()
@@ -39,7 +40,7 @@ def worker_count(text: str) -> int:
 
 
 def usable_cpus(proc: Path = Path("/proc/self")) -> int:
-    """The smaller of the affinity mask and the tightest CPU quota, rounded up."""
+    """Returns the smaller of the affinity mask's size and the tightest CPU quota, rounded up."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = filter(None, map(_quota, cgroups.folders("cpu", proc)))
     return min([allowed, *map(math.ceil, quotas)])

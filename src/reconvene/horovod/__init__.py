@@ -13,7 +13,8 @@ CALL_RUNNER = os.path.join(SHIM, "reconvene_horovod_call.py")
 
 
 def __getattr__(name: str) -> Any:
-    """`run`, and all of `horovod.torch`, which the launcher must not import."""
-    if name.startswith("_") or name in ("torch", "common", "core", "runner"):
+    """Loads `run`, or a name of `horovod.torch`, on first use, as the launcher must not import torch."""
+    if name.startswith("_") or name in ("torch", "common", "core", "runner", "plan", "call"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'runner' if name == 'run' else 'torch'}"), name)
+    home = "runner" if name == "run" else "torch"
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)

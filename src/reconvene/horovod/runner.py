@@ -1,22 +1,32 @@
-"""`horovod.run`: a function as the command of `reconvene horovodrun`."""
+"""`horovod.run`, which runs a function as a Horovod job."""
 
-import os
-import pickle
+import dataclasses
 import shlex
-import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from reconvene.errors import USAGE
-from reconvene.horovod import CALL_RUNNER
-from reconvene.ipc.commands import MAILBOX_VARIABLE, python_calling
-from reconvene.launching import serialization
+from reconvene import log
+from reconvene._compat.linux import PR_SET_PDEATHSIG, prctl
+from reconvene.config.values import positive_count, positive_number, whole_number
+from reconvene.errors import USAGE, UsageError, checked
+from reconvene.horovod import CALL_RUNNER, call
+from reconvene.horovod.plan import HorovodOptions, horovod_plan
+from reconvene.ipc import framing
+from reconvene.ipc.commands import python_command
+from reconvene.launching.payload import Work
+from reconvene.net.addresses import parse_port
+from reconvene.schedulers.process import run_command
+from reconvene.ssh.driver import drive
+from reconvene.ssh.plan import DriverPlan, SshOptions
+
+T = TypeVar("T")
 
 
 def run(
@@ -48,7 +58,23 @@ def run(
     min_np: int | None = None,
     max_np: int | None = None,
 ) -> list[Any]:
-    """Runs the function, which calls `hvd.init()` itself, on every slot. Returns results by rank."""
+    """Runs a function, which calls `hvd.init()` itself, on every slot.
+
+    Args:
+        func: The function, which each worker calls with `args` and `kwargs`.
+        num_proc: The slots that the job needs. It and the rest mean what `horovodrun`'s flags do, with
+            `slots` for --slots-per-host and `cooldown_range` for --blacklist-cooldown-range.
+            `disable_cache`, `verbose`, `use_gloo`, `use_mpi` and `mpi_args` have no effect.
+        executable: The command of the workers' Python, if it is not this one.
+
+    Returns:
+        The results by rank. An elastic job gives those of its first `min_num_proc` ranks.
+
+    Raises:
+        TypeError: The function or one of its arguments cannot be pickled.
+        ValueError: The job cannot run with these options.
+        RuntimeError: The job has failed, and its standard error says why.
+    """
     if hosts is not None and hostfile is not None:
         raise ValueError("Argument hosts and hostfile only allow one provided.")
     if use_gloo and use_mpi:
@@ -61,65 +87,64 @@ def run(
     ]:
         if value is not None:
             warnings.warn(f"{old} is deprecated, use {new} instead", DeprecationWarning, stacklevel=2)
-    num_proc, least = np or num_proc, min_np or min_num_proc
-    interfaces = network_interfaces or network_interface
-    values = {
-        "num-proc": num_proc,
-        "min-np": least,
-        "max-np": max_np or max_num_proc,
-        "slots-per-host": slots,
-        "reset-limit": reset_limit,
-        "hosts": hosts,
-        "hostfile": hostfile,
-        "host-discovery-script": host_discovery_script,
-        "start-timeout": start_timeout,
-        "ssh-port": ssh_port,
-        "ssh-identity-file": ssh_identity_file,
-        "output-filename": output_filename,
-        "network-interfaces": interfaces if isinstance(interfaces, str | None) else ",".join(interfaces),
-    }
-    flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    flags += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
-    with tempfile.TemporaryDirectory(prefix="reconvene_") as mailbox:
-        Path(mailbox, "path").write_bytes(pickle.dumps(sys.path))
-        _put((func, args, kwargs or {}), Path(mailbox, "call"), serialization.Contents())
-        _launch([*flags, *shlex.split(executable or shlex.quote(sys.executable)), CALL_RUNNER], mailbox)
-        results = sorted(Path(mailbox).glob("result.*"), key=lambda path: int(path.suffix[1:]))
-        is_elastic = least or host_discovery_script
-        return [_get(path) for path in results[: (least or num_proc) if is_elastic else None]]
+    interfaces = network_interfaces or network_interface or ()
+    try:
+        ssh = SshOptions(
+            _option(str, "hosts", hosts),
+            _option(str, "hostfile", hostfile),
+            _option(str, "host_discovery_script", host_discovery_script),
+            _option(parse_port, "ssh_port", ssh_port),
+            _option(str, "ssh_identity_file", ssh_identity_file),
+        )
+        cool_down = [checked(positive_number, "cooldown_range", str(each)) for each in cooldown_range or ()]
+        options = HorovodOptions(
+            [*shlex.split(executable or shlex.quote(sys.executable)), CALL_RUNNER],
+            ssh,
+            num_proc=_option(positive_count, "num_proc", np or num_proc),
+            min_np=_option(positive_count, "min_num_proc", min_np or min_num_proc),
+            max_np=_option(positive_count, "max_num_proc", max_np or max_num_proc),
+            slots_per_host=_option(positive_count, "slots", slots),
+            reset_limit=_option(whole_number, "reset_limit", reset_limit),
+            blacklist_cooldown_range=cool_down or DriverPlan.cool_down,
+            network_interfaces=[interfaces] if isinstance(interfaces, str) else interfaces,
+            start_timeout=_option(positive_number, "start_timeout", start_timeout),
+            output_filename=_option(str, "output_filename", output_filename),
+        )
+        plan = horovod_plan(options)
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    with tempfile.TemporaryDirectory(prefix="reconvene_") as folder:
+        call.write_call(Work(func, args, kwargs or {}), Path(folder))
+        if status := _drive_in_child(dataclasses.replace(plan, transfer_folder=folder)):
+            kind = ValueError if status == USAGE else RuntimeError
+            raise kind(f"the Horovod job ended with status {status}; its standard error says why")
+        return call.read_results(Path(folder), plan.limits.min_slots if plan.is_elastic else None)
 
 
-def answer_call() -> None:
-    mailbox = Path(os.environ[MAILBOX_VARIABLE])
-    sys.path[:0] = pickle.loads((mailbox / "path").read_bytes())
-    function, arguments, keywords = _get(mailbox / "call", in_rank=True)
-    result = function(*arguments, **keywords)
-    _put(result, mailbox / f"result.{os.environ['HOROVOD_RANK']}", None)
+def _option(parse: Callable[[str], T], name: str, value: object) -> T | None:
+    """Checks an argument as its flag would be checked, so that a path or a number's text will do too."""
+    return None if value is None else checked(parse, name, str(value))
 
 
-def _launch(words: list[str], mailbox: str) -> None:
-    """In a process of its own, since a launcher takes over its signals."""
-    command = [*python_calling("reconvene.cli.horovodrun", "for_a_caller()"), *words]
-    with subprocess.Popen(
-        command, env={**os.environ, MAILBOX_VARIABLE: mailbox}, process_group=0
-    ) as launcher:
-        try:
-            status = launcher.wait()
-        except BaseException:
-            launcher.send_signal(signal.SIGTERM)
-            launcher.wait()
-            raise
-    if status:
-        kind = ValueError if status == USAGE else RuntimeError
-        raise kind(f"the Horovod job ended with status {status}; its standard error says why")
+def _drive_in_child(plan: DriverPlan) -> int:
+    """Runs the driver in a process of its own, since it takes over its signals, and returns the status."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        command = python_command(_child_main, theirs.fileno())
+        with subprocess.Popen(command, pass_fds=[theirs.fileno()], process_group=0) as child:
+            try:
+                theirs.close()
+                with log.suppress(ConnectionError):  # The child has ended, and its status tells how.
+                    framing.send(ours, plan)
+                return child.wait()
+            except BaseException:
+                child.send_signal(signal.SIGTERM)
+                child.wait()
+                raise
 
 
-def _put(value: object, path: Path, contents: serialization.Contents | None) -> None:
-    with serialization.pack(value, contents=contents) as parcel, path.open("wb") as file:
-        parcel.seek(0)
-        shutil.copyfileobj(parcel, file)
-
-
-def _get(path: Path, *, in_rank: bool = False) -> Any:
-    with path.open("rb") as file:
-        return serialization.unpack(file, in_rank=in_rank)
+def _child_main(descriptor: int) -> None:
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    with socket.socket(fileno=descriptor) as caller:
+        plan, _ = framing.receive(caller, DriverPlan)
+    sys.exit(run_command(lambda: drive(plan)))

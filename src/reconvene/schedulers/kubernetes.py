@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from reconvene import log
 
 PYTORCHJOB_PORT = 23456
+INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
 TERMINATION_LOG = "/dev/termination-log"
 TERMINATION_LOG_VARIABLE = "RECONVENE_TERMINATION_LOG"
 # The kubelet keeps this many bytes, from the end.
@@ -18,29 +19,35 @@ _KUBEFLOW_POD = re.compile(r"(?P<job>.+)-(?P<role>master|worker|node-0)-(?P<inde
 
 @dataclass(frozen=True)
 class Pod:
+    """The pod that this process runs in."""
+
     hostname: str
-    index: str | None = None
+    index: str = ""
     job: str | None = None
     first_pod: str | None = None
-    """Of a PyTorchJob's workers."""
+    """The name of a PyTorchJob's first worker, if this is one of its workers."""
 
     def is_named(self, host: str) -> bool:
-        """Its name under a Service, which DNS may not know yet, or know with a former pod's address."""
+        """Tells whether this is the pod's name, which DNS may not know yet, or know with a former address."""
         return host.lower().partition(".")[0] == self.hostname
 
 
 def pod(variables: Mapping[str, str], hostname: str) -> Pod | None:
+    """Returns the pod that this process runs in, or None outside Kubernetes."""
     if "KUBERNETES_SERVICE_HOST" not in variables:
         return None
     match = _KUBEFLOW_POD.fullmatch(hostname)
     if not (match and "PET_NNODES" in variables and "PET_NPROC_PER_NODE" in variables):
-        return Pod(hostname, variables.get("JOB_COMPLETION_INDEX"))
+        return Pod(hostname, variables.get(INDEX_VARIABLE, "").strip())
     job = match["job"]
     return Pod(hostname, match["index"], job, f"{job}-worker-0" if match["role"] == "worker" else None)
 
 
 def leave_termination_message(text: str) -> None:
-    """Too long a one loses its middle: the first line has the cause, and a traceback ends with it."""
+    """Writes why the pod has failed to where the kubelet reads it.
+
+    Too long a text loses its middle: the first line has the cause, and a traceback ends with it.
+    """
     path = os.environ.get(TERMINATION_LOG_VARIABLE)
     if not path and "KUBERNETES_SERVICE_HOST" in os.environ and os.path.exists(TERMINATION_LOG):
         path = TERMINATION_LOG

@@ -1,4 +1,4 @@
-"""A job as Kubernetes objects, and those as YAML."""
+"""Describes a job as Kubernetes objects, and writes those as YAML."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,42 +20,47 @@ SIGKILL_STATUS, SIGTERM_STATUS = 137, 143
 
 
 @dataclass(frozen=True)
-class Job:
+class KubernetesJob:
+    """All that a manifest says about a job, whatever its kind."""
+
     name: str
     namespace: str | None
     image: str
     min_nodes: int
     max_nodes: int
     arguments: tuple[str, ...]
-    """Of `reconvene run`, without the flags that the fields here stand for."""
+    """The arguments of `reconvene run`, without the flags that the fields here stand for."""
     names_endpoint: bool
     is_dynamic: bool
-    """Its nodes have no fixed ranks."""
+    """Whether its nodes have no fixed ranks."""
     workers: str
     variables: Mapping[str, str]
     resources: Mapping[str, str]
     claims: Mapping[str, str]
     mounted_secrets: Mapping[str, str]
-    """Both by the folder that each is mounted on."""
+    """This and `claims` give names by the folder that each is mounted on."""
     retries: int
     """How often each pod may be made again, on average, before the job fails."""
     secret: str
     token: str | None
-    """None if the Secret exists already."""
+    """The token to put in a new Secret, or None if the Secret exists already."""
     grace: int
     health_port: int
     runtime: str
 
     @property
     def is_elastic(self) -> bool:
+        """Tells whether the job can run with fewer than all of its pods."""
         return self.min_nodes < self.max_nodes
 
 
-def indexed_job(job: Job) -> list[Object]:
+def indexed_job(job: KubernetesJob) -> list[Object]:
+    """Returns an Indexed Job, and the headless Service that gives its pods their names."""
     flags = [f"--nnodes={job.min_nodes}:{job.max_nodes}" if job.is_elastic else f"--nnodes={job.max_nodes}"]
     if not job.names_endpoint and job.max_nodes > 1:
         flags += [f"--rdzv-endpoint={job.name}-0.{job.name}:{ENDPOINT_PORT}"]
-        flags += ["--rdzv-backend=c10d"] * job.is_dynamic
+        if job.is_dynamic:
+            flags += ["--rdzv-backend=c10d"]
     flags += [f"--rdzv-id={job.name}"]
     retried = [SIGKILL_STATUS, SIGTERM_STATUS, NEVER_FORMED, NODE_LOST, LAUNCHER_FAILED]
     spec = {
@@ -83,8 +88,8 @@ def indexed_job(job: Job) -> list[Object]:
     return [_object(job, "v1", "Service", spec=service), _object(job, "batch/v1", "Job", spec=spec)]
 
 
-def pytorch_job(job: Job) -> list[Object]:
-    """With workers alone, so that no pod's loss ends the job."""
+def pytorch_job(job: KubernetesJob) -> list[Object]:
+    """Returns a Kubeflow PyTorchJob. It has workers alone, so that no pod's loss ends the job."""
     policy = {"rdzvBackend": "c10d", "minReplicas": job.min_nodes, "maxReplicas": job.max_nodes}
     workers = {
         "replicas": job.max_nodes,
@@ -100,7 +105,8 @@ def pytorch_job(job: Job) -> list[Object]:
     return [_object(job, "kubeflow.org/v1", "PyTorchJob", spec=spec)]
 
 
-def train_job(job: Job) -> list[Object]:
+def train_job(job: KubernetesJob) -> list[Object]:
+    """Returns a Kubeflow TrainJob."""
     pod = _pod(job, "node")
     (container,) = pod["containers"]
     trainer = {key: container[key] for key in ("image", "command", "args", "env")}
@@ -116,26 +122,27 @@ def train_job(job: Job) -> list[Object]:
     return [_object(job, "trainer.kubeflow.org/v1alpha1", "TrainJob", spec=spec)]
 
 
-KINDS: Mapping[str, Callable[[Job], list[Object]]] = {
+KINDS: Mapping[str, Callable[[KubernetesJob], list[Object]]] = {
     "job": indexed_job,
     "pytorchjob": pytorch_job,
     "trainjob": train_job,
 }
 
 
-def as_yaml(kind: str, job: Job) -> str:
+def as_yaml(kind: str, job: KubernetesJob) -> str:
+    """Returns the objects of one of the KINDS as YAML, after the token's Secret if that is new."""
     objects = KINDS[kind](job)
     if job.token:
         objects.insert(0, _object(job, "v1", "Secret", job.secret, stringData={TOKEN_KEY: job.token}))
     return yaml.dump_all(map(_tidied, objects), Dumper=_Dumper, sort_keys=False, width=2**30)
 
 
-def _object(job: Job, api: str, kind: str, name: str = "", **rest: object) -> Object:
+def _object(job: KubernetesJob, api: str, kind: str, name: str = "", **rest: object) -> Object:
     metadata = {"name": name or job.name, "namespace": job.namespace}
     return {"apiVersion": api, "kind": kind, "metadata": metadata, **rest}
 
 
-def _pod(job: Job, container: str, flags: Sequence[str] = ()) -> Object:
+def _pod(job: KubernetesJob, container: str, flags: Sequence[str] = ()) -> Object:
     flags = (*flags, f"--nproc-per-node={job.workers}", f"--health-port={job.health_port}")
     token = {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": job.secret, "key": TOKEN_KEY}}}
     volume_of = {claim: f"volume-{number}" for number, claim in enumerate(dict.fromkeys(job.claims.values()))}
@@ -171,27 +178,27 @@ def _pod(job: Job, container: str, flags: Sequence[str] = ()) -> Object:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes replaces `$(NAME)` with a variable, and `$$` with `$`."""
+    """Escapes a text, as Kubernetes replaces `$(NAME)` with a variable, and `$$` with `$`."""
     return re.sub(r"\$(?=[$(])", "$$", text)
 
 
-class _Text(str):
-    """Always in quotes, as parsers disagree on what `y`, `1e3` or `0o7` are without."""
+class _Quoted(str):
+    """A text that is always quoted, as parsers disagree on what `y`, `1e3` or `0o7` are otherwise."""
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """A dumper that quotes each `_Quoted`."""
 
 
 _Dumper.add_representer(
-    _Text, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"')
+    _Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"')
 )
 
 
 def _tidied(value: Any) -> Any:
-    """Without empty fields, and with no part shared, which would become an alias."""
+    """Returns a copy without empty fields, and with no part shared, which would become an alias."""
     if isinstance(value, dict):
         return {key: _tidied(each) for key, each in value.items() if each is not None}
     if isinstance(value, list):
         return list(map(_tidied, value))
-    return _Text(value) if isinstance(value, str) else value
+    return _Quoted(value) if isinstance(value, str) else value

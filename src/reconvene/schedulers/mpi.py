@@ -1,4 +1,4 @@
-"""What mpirun's variables say. None of them has the address of rank 0."""
+"""Reads mpirun's variables. None of them has the address of rank 0."""
 
 from collections.abc import Mapping
 
@@ -15,6 +15,7 @@ _FAMILIES = (
 
 
 def task(variables: Mapping[str, str]) -> Task | None:
+    """Returns this process's task, or None unless Open MPI, MVAPICH or MPICH has started it."""
     for rank, size, local_rank, local_size in _FAMILIES:
         if rank in variables and local_rank in variables:
             count, here = number_in(variables, size), number_in(variables, local_size)

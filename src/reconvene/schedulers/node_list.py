@@ -1,4 +1,4 @@
-"""Slurm's short forms for lists of nodes and of task counts. Each raises ValueError with what it expected."""
+"""Expands Slurm's short forms for nodes and task counts. A ValueError says what was expected."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ _REPEAT = re.compile(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?")
 
 
 def expand_nodes(text: str) -> list[str]:
-    """`n[08-10],gpu3` is n08, n09, n10 and gpu3. Several brackets in a name give their product."""
+    """Expands `n[08-10],gpu3` to n08, n09, n10 and gpu3. Several brackets in a name give their product."""
     patterns = _NAME.findall(text := text.strip())
     if ",".join(patterns) != text or not patterns:
         raise ValueError("expected names with commas between them, like n[08-10,15],gpu3")
@@ -34,7 +34,7 @@ def expand_nodes(text: str) -> list[str]:
 
 
 def expand_counts(text: str) -> list[int]:
-    """`2(x3),1` is 2, 2, 2 and 1."""
+    """Expands `2(x3),1` to 2, 2, 2 and 1."""
     counts: list[int] = []
     for item in text.strip().split(","):
         if not (match := _REPEAT.fullmatch(item)) or len(counts) + int(match[2] or 1) > MAX_NODES:
@@ -44,7 +44,7 @@ def expand_counts(text: str) -> list[int]:
 
 
 def _ranges(text: str) -> list[tuple[range, int]]:
-    """Each with the width that its leading zeros fix."""
+    """Returns the ranges in one pair of brackets, each with the width that its leading zeros fix."""
     ranges = []
     for item in text.split(","):
         if not (match := _RANGE.fullmatch(item)) or int(match[2] or match[1]) < int(match[1]):

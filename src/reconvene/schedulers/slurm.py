@@ -1,4 +1,4 @@
-"""What a Slurm step's variables say, and the two things that we ask of Slurm itself."""
+"""Reads a Slurm step's variables, and asks Slurm for a job's nodes or to requeue it."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from reconvene import log
 from reconvene.agent import devices, subprocesses
 from reconvene.agent.agent import Agent
 from reconvene.constants import HEARTBEAT
-from reconvene.errors import UsageError
+from reconvene.errors import UsageError, checked
 from reconvene.membership import events as e
 from reconvene.schedulers.node_list import expand_counts, expand_nodes
 from reconvene.schedulers.task import Task, number_in
@@ -31,13 +31,15 @@ _GPUS_PER_TASK = re.compile(r"(?:^|,)(?:gres[/:])?gpu(?::[^,=]+)?[:=]0*[1-9][0-9
 
 @dataclass(frozen=True)
 class SlurmStep:
+    """The step that srun has started, with this process's task in it."""
+
     job: str
     tasks_by_node: Mapping[str, int]
     task: Task
 
 
 def step(variables: Mapping[str, str]) -> SlurmStep | None:
-    """None unless srun started this very command, and not a shell in which it was typed."""
+    """Returns the step, or None unless srun started this very command and not a shell around it."""
     if not variables.get("SLURM_STEP_NODELIST") or _is_typed(variables):
         return None
     number = number_in(variables, "SLURM_STEP_ID" if "SLURM_STEP_ID" in variables else "SLURM_STEPID")
@@ -72,13 +74,16 @@ def step(variables: Mapping[str, str]) -> SlurmStep | None:
 
 
 def first_node(variables: Mapping[str, str]) -> str | None:
-    """Of the allocation, if we are in one."""
+    """Returns the first node of the allocation, if we are in one."""
     name = "SLURM_JOB_NODELIST"
     return _expanded(variables, name, expand_nodes)[0] if variables.get(name) else None
 
 
 async def report_lost_nodes(step: SlurmStep, agent: Agent) -> None:
-    """No variable shows --no-kill. But a job that still runs after Slurm took a node from it has that."""
+    """Tells the job's membership how many of its nodes Slurm has taken away, whenever it lacks some.
+
+    No variable shows --no-kill. But a job that still runs after Slurm took a node from it has that.
+    """
     pause = HEARTBEAT
     while True:
         await asyncio.sleep(pause)
@@ -92,7 +97,7 @@ async def report_lost_nodes(step: SlurmStep, agent: Agent) -> None:
 
 
 def requeue(job: str) -> str:
-    """What to tell the user."""
+    """Has Slurm requeue the job, and returns what to tell the user."""
     command = ["scontrol", "requeue", job]
     try:
         done = subprocess.run(
@@ -104,7 +109,10 @@ def requeue(job: str) -> str:
 
 
 def _is_typed(variables: Mapping[str, str]) -> bool:
-    """In a shell from `srun --pty`. Later steps inherit that shell's variable, but not its terminal."""
+    """Tells whether the command was typed in a shell from `srun --pty`.
+
+    Later steps inherit that shell's variable, but not its terminal.
+    """
     if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
     try:
@@ -116,7 +124,7 @@ def _is_typed(variables: Mapping[str, str]) -> bool:
 
 
 async def _nodes_left(job: str) -> set[str] | None:
-    """None if Slurm does not say, or the job is being ended."""
+    """Returns the job's nodes, or None if Slurm does not say or the job is being ended."""
     with log.suppress(OSError, ValueError):
         squeue = await asyncio.create_subprocess_exec(
             *("squeue", "--noheader", f"--jobs={job}", "--format=%A %T %N"),
@@ -154,7 +162,4 @@ def _binding(variables: Mapping[str, str]) -> str:
 
 
 def _expanded(variables: Mapping[str, str], name: str, expand: Callable[[str], T]) -> T:
-    try:
-        return expand(variables.get(name, ""))
-    except ValueError as error:
-        raise UsageError(f"{name}={variables.get(name, '')[:200]!r}: {error}") from None
+    return checked(expand, name, variables.get(name, ""))

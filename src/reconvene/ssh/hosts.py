@@ -1,5 +1,6 @@
-"""Lists of hosts as people write them: in a flag, in a file, or printed by a script."""
+"""Reads lists of hosts as people write them: in a flag, in a file, or printed by a script."""
 
+import codecs
 import re
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from reconvene.net import addresses
 MAX_TEXT = 1024 * 1024
 
 Hosts = dict[str, int | None]
-"""Slots by name, in the order given. None where the list does not say."""
+"""Each host's slots by its name, in the order given. They are None where the list does not say."""
 
 _ENTRY = re.compile(
     r"(?P<user>[\w.$][\w.$-]*@)?(?P<host>\[[^\]\s]+\]|[^\s\[\]]+?)(?:\s*:\s*(?P<count>[0-9]+))?"
@@ -21,23 +22,27 @@ _EXPECTED = "expected HOST, HOST:SLOTS, HOST slots=SLOTS or [IPV6]:SLOTS"
 
 
 def of_flag(text: str) -> Hosts:
+    """Reads the value of -H."""
     items = [item.strip() for item in text.split(",") if item.strip()]
-    return _some(_gather((("-H", item) for item in items), add_up=True), "-H")
+    return _not_empty(_gather((("-H", item) for item in items), add_up=True), "-H")
 
 
 def of_file(path: str) -> Hosts:
+    """Reads a hostfile."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_TEXT + 1)
     except OSError as error:
         raise UsageError(f"cannot read the hostfile {path}: {error.strerror}") from None
-    return _some(of_lines(data, path, add_up=True), path)
+    return _not_empty(of_lines(data, path, add_up=True), path)
 
 
 def of_lines(data: bytes, source: str, *, add_up: bool) -> Hosts:
-    """With `add_up`, a host that is listed again gets more slots, as in a scheduler's node file."""
+    """Reads a host from each line. With `add_up`, a repeated one gets more slots, as in a node file."""
     if len(data) > MAX_TEXT:
         raise UsageError(f"{source} is longer than {MAX_TEXT} bytes")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(f"{source} is UTF-16; save it as UTF-8")
     text = data.decode("utf-8-sig", errors="replace")
     lines = (line.partition("#")[0].strip() for line in re.split(r"\r\n|\r|\n", text))
     numbered = ((f"{source} line {number}", line) for number, line in enumerate(lines, 1) if line)
@@ -45,7 +50,7 @@ def of_lines(data: bytes, source: str, *, add_up: bool) -> Hosts:
 
 
 def is_this_machine(name: str) -> bool:
-    """By the name alone. Any other goes to ssh, whose own configuration may say what it means."""
+    """Tells by the name alone whether a host is this one. What others mean is left to ssh's settings."""
     return addresses.is_loopback(name) or addresses.is_own_name(name) or addresses.is_local(name)
 
 
@@ -82,7 +87,7 @@ def _parse(text: str) -> tuple[str, int | None]:
     return (match["user"] or "") + host, int(slots[:20]) if slots else None
 
 
-def _some(hosts: Hosts, source: str) -> Hosts:
+def _not_empty(hosts: Hosts, source: str) -> Hosts:
     if not hosts:
         raise UsageError(f"{source} lists no host with a slot")
     return hosts

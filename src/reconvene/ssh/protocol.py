@@ -1,22 +1,25 @@
-"""What passes between a driver and an outpost.
+"""The messages between the driver and a remote agent.
 
-The outpost reads lines of JSON on its standard input: its mission, then signals, heartbeats and the orders to
-retire or to kill itself. It writes its own news among the workers' standard error, as lines of JSON behind a
-mark that only the two of them know.
+The driver writes frames to the agent's standard input: a `RemoteSpec`, and then any `ToRemote`. The agent
+writes each `FromRemote` as one line among its workers' standard error, after a marker that only the two know.
 """
 
+import dataclasses
 import enum
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-HEARTBEAT = 5.0
-# A driver whose machine has lost power closes no connection.
-SILENCE = 120.0
+from reconvene.spec import JobSpec
+
+DRIVER_HEARTBEAT = 5.0
+# After so long without a message the driver counts as gone. A machine that loses power closes no connection.
+DRIVER_TIMEOUT = 120.0
 
 
 class Progress(enum.IntEnum):
-    DIALLING = 0
+    """How far a remote agent has come."""
+
+    CONNECTING = 0
     STARTED = 1
     JOINED = 2
     HOLDS_STATE = 3
@@ -26,32 +29,90 @@ class Progress(enum.IntEnum):
 
 @dataclass(frozen=True)
 class RemoteSpec:
-    argv: list[str]
-    """Of `reconvene run`."""
-    variables: dict[str, str]
+    """The job that a remote agent is to run, with what it needs from the driver's machine."""
+
+    job: JobSpec
+    variables: dict[str, str] = field(repr=False)
     folder: str
-    token: str
-    job_id: str
-    nnodes: tuple[int, int]
-    policy: dict[str, Any] = field(default_factory=dict)
-    timeouts: dict[str, float] = field(default_factory=dict)
-    """Of these two, the fields that no flag sets."""
-    horovod: bool = False
-    interfaces: list[str] = field(default_factory=list)
-    """The first that the host has is used."""
-    mailbox: dict[str, str] | None = None
-    """Files for the workers, in base 64. Those that they add are sent back."""
-    port: int = 0
-    """Of the driver's directory. 0 if the user gave an endpoint, or the job has one node."""
-    driver: str = ""
-    """Its address, if the ssh connection is not to tell."""
-    drivers_name: str = ""
+    token: str = field(repr=False)
+    interfaces: tuple[str, ...] = ()
+    """The workers use the first of these that the host has."""
+    files: dict[str, bytes] | None = field(default=None, repr=False)
+    """The contents of a folder for the workers, if they get one. The files that they add are sent back."""
+    directory_port: int = 0
+    """The port of the driver's directory. It is 0 if the user gave an endpoint, or the job has one node."""
+    driver_address: str = ""
+    """If it is empty, the agent goes by where the ssh connection came from."""
+    driver_name: str = ""
     host: str = ""
-    slots: int | None = None
-    first_local_rank: int = 0
-    order: int = 0
-    mark: str = ""
+    marker: str = ""
+
+    def with_job(self, **changes: Any) -> "RemoteSpec":
+        """Returns a copy in which these fields of the job are replaced."""
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, **changes))
 
 
-def encode(message: dict[str, Any]) -> bytes:
-    return f"{json.dumps(message)}\n".encode()
+@dataclass(frozen=True)
+class DriverAlive:
+    """The driver's heartbeat."""
+
+
+@dataclass(frozen=True)
+class SignalRemote:
+    """Has the agent send a signal to itself. After SIGKILL there is no last save."""
+
+    signum: int
+
+
+@dataclass(frozen=True)
+class RetireRemote:
+    """Asks the agent to leave the job, unless it has come further than the driver knows."""
+
+    known_progress: Progress
+
+
+ToRemote = DriverAlive | SignalRemote | RetireRemote
+
+
+@dataclass(frozen=True)
+class RemoteProgress:
+    """Tells the driver that the agent's progress has changed."""
+
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class RemoteLine:
+    """One of the agent's own lines for the console."""
+
+    text: str
+    on_every_node: str
+    """The text without what concerns this node alone. The driver shows one of the lines that share it."""
+
+
+@dataclass(frozen=True)
+class RetireAnswer:
+    """Tells the driver whether the agent leaves, as `RetireRemote` has asked."""
+
+    leaves: bool
+
+
+@dataclass(frozen=True)
+class FilePiece:
+    """A part of a file that the workers have added to their folder."""
+
+    name: str
+    offset: int
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class RemoteEnded:
+    """The agent's last message."""
+
+    status: int
+    with_the_job: bool
+    """Whether the whole job has ended, and not just this agent."""
+
+
+FromRemote = RemoteProgress | RemoteLine | RetireAnswer | FilePiece | RemoteEnded

@@ -1,7 +1,8 @@
-"""The driver's side of one outpost: an ssh client, or for this machine the outpost itself."""
+"""The driver's handle on one agent, whose process is an ssh client, or on this machine the agent itself."""
 
 import asyncio
 import dataclasses
+import functools
 import os
 import re
 import secrets
@@ -9,14 +10,22 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from reconvene import log
 from reconvene.console import STDERR, STDOUT
 from reconvene.errors import NEVER_FORMED, NODE_LOST
-from reconvene.ipc.commands import python_calling
-from reconvene.ssh import hosts, merged_output
-from reconvene.ssh.protocol import HEARTBEAT, Progress, RemoteSpec, encode
+from reconvene.ipc import framing
+from reconvene.ipc.commands import python_command
+from reconvene.ssh import hosts, remote_main
+from reconvene.ssh import protocol as p
+from reconvene.ssh.merged_output import Demultiplexer, MergedOutput
+from reconvene.ssh.protocol import Progress
+
+logger = log.get_logger(__name__)
 
 SSH_FAILED = 255
 # These describe this machine or this login, and each host has its own.
@@ -24,148 +33,186 @@ _NOT_FOR_OTHER_HOSTS = re.compile(
     r".*(CUDA|HIP|ROCR)_VISIBLE_DEVICES|BASH_FUNC_.*|OLDPWD|SSH_.*|HOSTNAME|DISPLAY|XDG_RUNTIME_DIR"
     r"|XDG_SESSION_.*|DBUS_SESSION_BUS_ADDRESS|KRB5CCNAME|HOME|USER|LOGNAME|HOROVOD_SECRET_KEY"
 )
-# For an order to pass through ssh before its connection is closed.
-TIME_TO_HEAR = 1.0
+# Seconds for a message to pass through ssh before its connection is closed.
+DELIVERY_TIME = 1.0
+
+
+class Placement(NamedTuple):
+    """The slots of one host that one agent fills. With None for them, --nproc-per-node decides."""
+
+    host: str
+    slots: int | None
+    first_local_rank: int
 
 
 class RemoteAgent:
+    """An agent that the driver has started, as far as its messages tell."""
+
     def __init__(
-        self, mission: RemoteSpec, shown: merged_output.MergedOutput, changed: Callable[[], None]
+        self,
+        common: p.RemoteSpec,
+        placement: Placement,
+        console: MergedOutput,
+        transfer_folder: str | None,
+        on_change: Callable[[], None],
     ) -> None:
-        self.host, self.slots, self.first_local_rank = mission.host, mission.slots, mission.first_local_rank
-        self.progress = Progress.DIALLING
+        self.host, self.slots, self.first_local_rank = placement
+        self.progress = Progress.CONNECTING
         self.is_retiring = False
+        """Whether it has been asked to retire, and has not refused."""
         self.is_leaving = False
-        """It has agreed to retire."""
+        """Whether it has agreed to retire."""
         self.status: int | None = None
         self.ended_with_the_job = False
-        self.complaint = ""
-        """Why it is gone, if its agent could not say."""
-        self.withheld = ""
-        """The last that it said while retiring, which matters only if the job ends with it."""
-        self._is_local = hosts.is_this_machine(mission.host)
-        self._mission = self._addressed(mission)
-        self._console = shown
-        self._changed = changed
+        self.error = ""
+        """Why it is gone, if it could not say so itself."""
+        self.withheld: p.RemoteLine | None = None
+        """The last that it said while leaving, which matters only if the job ends with it."""
+        self._is_local = hosts.is_this_machine(self.host)
+        self._spec = self._own_spec(common)
+        self._console = console
+        self._transfer_folder = transfer_folder
+        self._on_change = on_change
         self._process: asyncio.subprocess.Process | None = None
-        self._reported: int | None = None
-        self._held: list[bytes] = [encode(dataclasses.asdict(self._mission))]
+        self._reported_status: int | None = None
+        self._unsent: list[p.RemoteSpec | p.ToRemote] = [self._spec]
 
     def signal(self, signum: int) -> None:
-        self._send(encode({"signal": signum}))
+        """Sends a signal to the agent."""
+        self._send(p.SignalRemote(signum))
 
     def retire(self) -> None:
-        """What we know of it is a moment old, so it stays if it has got further since."""
+        """Asks the agent to leave. What we know of it is a moment old, so it stays if it has got further."""
+        logger.info("retiring the agent on %s at %s", self.host, self.progress.name)
         self.is_retiring = True
-        self._send(encode({"retire": max(self.progress, Progress.STARTED)}))
+        self._send(p.RetireRemote(max(self.progress, Progress.STARTED)))
 
     def hurry(self) -> None:
         """Ends the agent without a last save, which it would make if it only found its input closed."""
-        self._send(encode({"kill": True}))
-        asyncio.get_running_loop().call_later(TIME_TO_HEAR, self.kill)
+        self.signal(signal.SIGKILL)
+        asyncio.get_running_loop().call_later(DELIVERY_TIME, self.kill)
 
     def kill(self) -> None:
-        """The outpost then finds its input closed."""
+        """Kills our process. An agent on another host then finds its input closed."""
         if self._process and self._process.returncode is None:
             with log.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    async def run(self, ssh: Sequence[str], start_timeout: float, mailbox: str | None) -> None:
-        loop, output = asyncio.get_running_loop(), self._console.output
-
-        def hear(news: merged_output.News) -> None:
-            """In the output's thread, so in order with the workers' lines."""
-            if "say" in news:
-                if self.is_leaving:  # The rest of the job tells of that.
-                    self.withheld = news["say"]
-                else:
-                    self._console.say_once(news["say"], self)
-            elif "leaves" in news:
-                self.is_leaving = True
-                output.say(f"{self.host} is listed with fewer slots or none, so workers leave there")
-            elif "file" in news and mailbox:
-                merged_output.deliver(news, mailbox, output)
-            else:
-                loop.call_soon_threadsafe(self._note, news)
-
-        taps = merged_output.taps(self._console, self._mission.mark, hear)
-        pipes = {which: output.pipe_to(tap.stream) for which, tap in taps.items()}
+    async def run(self, ssh: Sequence[str], start_timeout: float) -> None:
+        """Starts the agent, and sets `status` once it has ended and all its output is shown."""
+        output = self._console.output
+        on_message = functools.partial(self._on_message, asyncio.get_running_loop())
+        stdout = Demultiplexer(self._console, STDOUT, self._spec.marker, on_message)
+        stderr = Demultiplexer(self._console, STDERR, self._spec.marker, on_message)
+        pipes = output.pipe_to(stdout.stream), output.pipe_to(stderr.stream)
         try:
-            code = await self._attend(ssh, pipes, start_timeout)
+            code = await self._run_process(ssh, *pipes, start_timeout)
         finally:
             self.kill()
-        await output.flushed(*(tap.stream for tap in taps.values()))
-        output.retire([tap.stream for tap in taps.values()], [])
-        if self._reported is None and not self.complaint:
-            self.complaint = self._explain(code, taps[STDERR].last_line.decode(errors="replace"))
-        lost = NEVER_FORMED if self.progress is Progress.DIALLING else NODE_LOST
-        self.status = lost if self._reported is None else self._reported
-        self._changed()
+        await output.flushed(stdout.stream, stderr.stream)
+        output.retire([stdout.stream, stderr.stream], [])
+        self.status = self._reported_status
+        if self.status is None:
+            self.error = self.error or self._explain(code, stderr.last_line.decode(errors="replace"))
+            self.status = NEVER_FORMED if self.progress is Progress.CONNECTING else NODE_LOST
+        self._on_change()
 
-    async def _attend(self, ssh: Sequence[str], pipes: dict[int, int], start_timeout: float) -> int:
-        outpost = python_calling("reconvene.cli.remote_entry", "main()")
-        argv = outpost if self._is_local else [*ssh, "--", self.host, f"exec {shlex.join(outpost)}"]
+    async def _run_process(self, ssh: Sequence[str], stdout: int, stderr: int, start_timeout: float) -> int:
+        argv = python_command(remote_main.main)
+        if not self._is_local:
+            argv = [*ssh, "--", self.host, f"exec {shlex.join(argv)}"]
         try:
             self._process = process = await asyncio.create_subprocess_exec(
-                *argv,
-                stdin=subprocess.PIPE,
-                stdout=pipes[STDOUT],
-                stderr=pipes[STDERR],
-                start_new_session=True,
+                *argv, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, start_new_session=True
             )
         except OSError as error:
-            self.complaint = f"cannot reach {self.host}: cannot run {argv[0]} ({error.strerror})"
+            self.error = f"cannot reach {self.host}: cannot run {argv[0]} ({error.strerror})"
             return SSH_FAILED
         finally:
-            for pipe in pipes.values():
-                os.close(pipe)
-        self._send(b"".join(self._held))
+            os.close(stdout)
+            os.close(stderr)
+        for message in self._unsent:
+            self._send(message)
         give_up = asyncio.get_running_loop().call_later(start_timeout, self._check_start, start_timeout)
         exited = asyncio.ensure_future(process.wait())
-        while not (await asyncio.wait([exited], timeout=HEARTBEAT))[0]:  # For as long as the job lasts.
-            self._send(encode({}))
+        while not (await asyncio.wait([exited], timeout=p.DRIVER_HEARTBEAT))[0]:  # As long as the job lasts.
+            self._send(p.DriverAlive())
         give_up.cancel()
         return exited.result()
 
-    def _addressed(self, mission: RemoteSpec) -> RemoteSpec:
+    def _own_spec(self, common: p.RemoteSpec) -> p.RemoteSpec:
+        spec = common.with_job(
+            nproc_per_node=str(self.slots or common.job.nproc_per_node),
+            first_local_rank=self.first_local_rank,
+            horovod_host=None if common.job.horovod_host is None else self.host,
+        )
         variables = {
             name: value
-            for name, value in mission.variables.items()
+            for name, value in spec.variables.items()
             if self._is_local or not _NOT_FOR_OTHER_HOSTS.fullmatch(name)
         }
         return dataclasses.replace(
-            mission,
+            spec,
             variables=variables,
             # Its own name means this machine, without confining the job to loopback.
-            driver=mission.driver or (socket.gethostname() if self._is_local else ""),
-            drivers_name=socket.gethostname(),
-            mark=secrets.token_hex(8),
+            driver_address=spec.driver_address or (socket.gethostname() if self._is_local else ""),
+            driver_name=socket.gethostname(),
+            host=self.host,
+            marker=secrets.token_hex(8),
         )
 
-    def _send(self, line: bytes) -> None:
+    def _send(self, message: p.RemoteSpec | p.ToRemote) -> None:
         if self._process is None:
-            self._held.append(line)
+            self._unsent.append(message)
         elif self._process.stdin and not self._process.stdin.is_closing():
-            self._process.stdin.write(line)
+            self._process.stdin.write(framing.frame(message))
 
-    def _note(self, news: merged_output.News) -> None:
-        if "progress" in news:
-            self.progress = Progress(news["progress"])
-        elif "stays" in news:
-            self.is_retiring = False
-        elif "ended" in news:
-            self._reported, self.ended_with_the_job = news["ended"], news["with_the_job"]
-        self._changed()
+    def _on_message(self, loop: asyncio.AbstractEventLoop, message: p.FromRemote) -> None:
+        """Acts on a message. It runs in the output's thread, and so in order with the workers' lines."""
+        match message:
+            case p.RemoteLine() if self.is_leaving:  # The rest of the job tells of that.
+                self.withheld = message
+            case p.RemoteLine():
+                self._console.say_once(message, self)
+            case p.RetireAnswer(leaves=True):
+                self.is_leaving = True
+                self._console.output.say(
+                    f"{self.host} is listed with fewer slots or none, so workers leave there"
+                )
+            case p.FilePiece() if self._transfer_folder:
+                self._store(message, Path(self._transfer_folder, os.path.basename(message.name)))
+            case _:
+                loop.call_soon_threadsafe(self._update, message)
+
+    def _update(self, message: p.FromRemote) -> None:
+        logger.debug("from %s: %s", self.host, message)
+        match message:
+            case p.RemoteProgress(progress):
+                self.progress = progress
+            case p.RetireAnswer(leaves=False):
+                self.is_retiring = False
+            case p.RemoteEnded(status, with_the_job):
+                self._reported_status, self.ended_with_the_job = status, with_the_job
+        self._on_change()
+
+    def _store(self, piece: p.FilePiece, path: Path) -> None:
+        try:
+            with path.open("r+b" if piece.offset else "wb") as file:
+                file.seek(piece.offset)
+                file.write(piece.data)
+        except OSError as error:
+            self._console.output.say(f"cannot write to {path}: {error.strerror}")
 
     def _check_start(self, timeout: float) -> None:
-        if self.progress is Progress.DIALLING:
-            self.complaint = f"cannot reach {self.host}: no answer within {timeout:g} s; see --start-timeout"
+        if self.progress is Progress.CONNECTING:
+            self.error = f"cannot reach {self.host}: no answer within {timeout:g} s; see --start-timeout"
             self.kill()
 
     def _explain(self, code: int, last_line: str) -> str:
-        if self.progress > Progress.DIALLING:
+        if self.progress > Progress.CONNECTING:
             return f"lost {self.host}: its agent or its ssh connection has ended"
         if code == SSH_FAILED:
             return f"cannot reach {self.host}: {last_line or 'ssh failed'}"
-        python = python_calling("", "")[0]
-        return f"cannot start an agent on {self.host}, which needs reconvene under {python}: {last_line}"
+        return (
+            f"cannot start an agent on {self.host}, which needs reconvene under {sys.executable}: {last_line}"
+        )

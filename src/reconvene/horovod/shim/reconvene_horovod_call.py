@@ -3,7 +3,7 @@
 import torch.optim  # noqa: F401  For the warm start.
 
 import reconvene.horovod.torch  # noqa: F401
-from reconvene.horovod import runner
+from reconvene.horovod.call import answer_call
 
 if __name__ == "__main__":
-    runner.answer_call()
+    answer_call()

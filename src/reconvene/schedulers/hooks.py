@@ -1,6 +1,5 @@
 """What an agent does for its scheduler while it runs, and when it fails."""
 
-import argparse
 import contextlib
 import functools
 import os
@@ -8,45 +7,54 @@ import sys
 
 from reconvene.agent.agent import Agent, AgentTask
 from reconvene.agent.foreground import Hooks
-from reconvene.cli.scheduler_defaults import SchedulerEnv
 from reconvene.config import values
 from reconvene.config.node import NodeConfig
-from reconvene.errors import UsageError, signal_status
+from reconvene.errors import UsageError, checked, signal_status
 from reconvene.membership.model import LoopStage
 from reconvene.net import http
 from reconvene.schedulers import health, kubernetes, slurm
+from reconvene.schedulers.detection import SchedulerEnv
 
 HEALTH_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 
 
 def scheduler_hooks(
-    given: argparse.Namespace, around: SchedulerEnv, config: NodeConfig, cleanup: contextlib.ExitStack
+    scheduler: SchedulerEnv,
+    config: NodeConfig,
+    cleanup: contextlib.ExitStack,
+    health_port: int | None,
+    *,
+    requeue: bool,
 ) -> Hooks:
-    step, tasks = around.step, list[AgentTask]()
-    if given.requeue and not step:
+    """Returns the agent's hooks, given --health-port and --requeue. `cleanup` closes their sockets."""
+    step, tasks = scheduler.step, list[AgentTask]()
+    if requeue and not step:
         raise UsageError("--requeue is for a command that srun has started")
     if step and config.rendezvous.policy.has_fixed_nodes and config.rendezvous.node_rank is None:
         tasks.append(functools.partial(slurm.report_lost_nodes, step))
-    is_first_on_host = around.task is None or around.task.local_number == 0
-    if is_first_on_host and (port := _health_port(given)):
+    is_first_on_host = scheduler.task is None or scheduler.task.local_number == 0
+    if is_first_on_host and (port := health_port or _health_port_of_torchrun()):
         listener = cleanup.enter_context(http.listen(None, port, "answer health checks"))
         tasks.append(functools.partial(health.serve, listener))
 
     def on_failure(agent: Agent, summary: str) -> None:
         kubernetes.leave_termination_message(summary)
-        if step and given.requeue and (news := _requeue(step, agent, config)):
-            print(f"reconvene: {news}", file=sys.stderr)
+        if step and requeue and (result := _requeue(step, agent, config)):
+            print(f"reconvene: {result}", file=sys.stderr)
 
     return Hooks(tasks=tasks, on_failure=on_failure)
 
 
-def _health_port(given: argparse.Namespace) -> int | None:
+def _health_port_of_torchrun() -> int | None:
     text = os.environ.get(HEALTH_VARIABLE)
-    return given.health_port or (values.checked(values.fixed_port, HEALTH_VARIABLE, text) if text else None)
+    return checked(values.fixed_port, HEALTH_VARIABLE, text) if text else None
 
 
 def _requeue(step: slurm.SlurmStep, agent: Agent, config: NodeConfig) -> str | None:
-    """What to tell the user. A job that saves nothing would be requeued without end."""
+    """Requeues the job if it has saved on its checkpoint signal, and returns what to tell the user.
+
+    A job that saves nothing would be requeued without end.
+    """
     job_state, signum = agent.session.job_state, config.spec.checkpoint_signal
     if not (signum and agent.outcome and agent.outcome.status == signal_status(signum)):
         return None
