@@ -1,7 +1,7 @@
 """The exit statuses that are our own, and the errors that end a command with one line."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -35,6 +35,11 @@ def checked(parse: Callable[[str], T], source: str, text: str) -> T:
     except ValueError as error:
         value = "" if _MAY_HOLD_PASSWORD.search(text) else f"={text[:200]!r}"
         raise UsageError(f"{source}{value}: {error}") from None
+
+
+def checked_variable(parse: Callable[[str], T], name: str, variables: Mapping[str, str]) -> T | None:
+    """Parses an environment variable as `checked` does, or returns None if it is unset or empty."""
+    return checked(parse, name, variables[name]) if variables.get(name) else None
 
 
 def error_status(error: Exception) -> int:

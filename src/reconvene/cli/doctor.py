@@ -48,9 +48,9 @@ def main(argv: Sequence[str]) -> int:
     options, words = FlagParser(
         "doctor",
         FLAGS,
+        "[SCRIPT [arguments]]",
         "Check that a job with these flags could run. Start it on every node, as you would the job.",
         "SCRIPT is not run, only compared between the nodes.",
-        "[SCRIPT [arguments]]",
     ).parse(argv, os.environ)
     script = words[0] if words and not (options.module or options.no_python) else ""
     arguments = (script, "own-gpu" if options.virtual_local_rank else "")

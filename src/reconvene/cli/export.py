@@ -16,7 +16,11 @@ TORCH = (".pt", ".pth", ".bin")
 
 def main(argv: Sequence[str]) -> int:
     """Writes the file. Raises UsageError if there is nothing to export, or nowhere to write it."""
-    options = _parser().parse_args(argv)
+    parser = Parser(prog="reconvene export", description="Write a module's weights, under its own keys.")
+    parser.add_argument("checkpoint", help="a checkpoint, or a folder for its latest one: a path or a URL")
+    parser.add_argument("output", help=f"a file that ends in {SAFETENSORS}, or in {', '.join(TORCH)}")
+    parser.add_argument("--name", help="the module's name in the State, if that has several")
+    options = parser.parse_args(argv)
     if "://" in options.output:
         raise UsageError("the output must be a file on this machine, and not a URL")
     output = Path(options.output).expanduser()
@@ -34,11 +38,3 @@ def main(argv: Sequence[str]) -> int:
     text = f"reconvene: wrote {count(done.tensors, 'tensor')} of {done.name} from {done.source} to {output}"
     print(printable(text), file=sys.stderr)
     return 0
-
-
-def _parser() -> Parser:
-    parser = Parser(prog="reconvene export", description="Write a module's weights, under its own keys.")
-    parser.add_argument("checkpoint", help="a checkpoint, or a folder for its latest one: a path or a URL")
-    parser.add_argument("output", help=f"a file that ends in {SAFETENSORS}, or in {', '.join(TORCH)}")
-    parser.add_argument("--name", help="the module's name in the State, if that has several")
-    return parser

@@ -99,14 +99,7 @@ class Flag:
 class FlagParser(Parser):
     """The parser of a command whose flags are a table of `Flag`."""
 
-    def __init__(
-        self,
-        command: str,
-        flags: Sequence[Flag],
-        description: str,
-        epilog: str,
-        operands: str = "SCRIPT [arguments]",
-    ) -> None:
+    def __init__(self, command: str, flags: Sequence[Flag], operands: str, description: str, epilog: str):
         super().__init__(f"reconvene {command}", f"%(prog)s [flags] {operands}", description, epilog)
         self._flags = flags
         for flag in flags:
@@ -125,12 +118,12 @@ class FlagParser(Parser):
             words.remove("--")
         return typed, words
 
-    def parse(
-        self, argv: Sequence[str], variables: Mapping[str, str]
-    ) -> tuple[argparse.Namespace, list[str]]:
+    def parse(self, argv: Sequence[str], env: Mapping[str, str]) -> tuple[argparse.Namespace, list[str]]:
         """Returns each flag's value, or None if it is left open, and the script with its arguments."""
-        typed, words = self.read(argv)
-        return values_of(self._flags, typed, variables), words
+        options, words = self.read(argv)
+        for flag in self._flags:
+            setattr(options, flag.key, flag.value(getattr(options, flag.key), env))
+        return options, words
 
     def _spell_out(self, word: str) -> str:
         if not word.startswith("--"):
@@ -147,13 +140,6 @@ class FlagParser(Parser):
         close = difflib.get_close_matches(name, [flag.name for flag in flags], n=1)
         hint = f"did you mean --{close[0]}?" if close else "the script's own flags go after its name"
         raise UsageError(f"unknown flag {typed}; {hint}")
-
-
-def values_of(
-    flags: Sequence[Flag], typed: argparse.Namespace, variables: Mapping[str, str]
-) -> argparse.Namespace:
-    """Returns the values of these flags, given their texts from `FlagParser.read`."""
-    return argparse.Namespace(**{flag.key: flag.value(getattr(typed, flag.key), variables) for flag in flags})
 
 
 def from_options(kind: Callable[..., T], options: argparse.Namespace, **more: object) -> T:

@@ -18,38 +18,30 @@ from reconvene.ssh.plan import DriverPlan, SshOptions
 T = TypeVar("T")
 
 # Workers get these as Horovod's variables, but they tune machinery that we do not have.
-IGNORED_NUMBERS = {
-    "fusion-threshold-mb": "HOROVOD_FUSION_THRESHOLD",
-    "cycle-time-ms": "HOROVOD_CYCLE_TIME",
-    "cache-capacity": "HOROVOD_CACHE_CAPACITY",
-    "autotune-warmup-samples": "HOROVOD_AUTOTUNE_WARMUP_SAMPLES",
-    "autotune-steps-per-sample": "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE",
-    "autotune-bayes-opt-max-samples": "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES",
-    "autotune-gaussian-process-noise": "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE",
-    "num-nccl-streams": "HOROVOD_NUM_NCCL_STREAMS",
-    "thread-affinity": "HOROVOD_THREAD_AFFINITY",
-}
-IGNORED_ON_OR_OFF = {
-    "hierarchical-allreduce": "HOROVOD_HIERARCHICAL_ALLREDUCE",
-    "hierarchical-allgather": "HOROVOD_HIERARCHICAL_ALLGATHER",
-    "torus-allreduce": "HOROVOD_TORUS_ALLREDUCE",
-    "autotune": "HOROVOD_AUTOTUNE",
-    "timeline-mark-cycles": "HOROVOD_TIMELINE_MARK_CYCLES",
-    "mpi-threads-disable": "HOROVOD_MPI_THREADS_DISABLE",
-    "log-hide-timestamp": "HOROVOD_LOG_HIDE_TIME",
-}
+IGNORED_NUMBERS = (
+    *("fusion-threshold-mb", "cycle-time-ms", "cache-capacity", "num-nccl-streams", "thread-affinity"),
+    *("autotune-warmup-samples", "autotune-steps-per-sample", "autotune-bayes-opt-max-samples"),
+    "autotune-gaussian-process-noise",
+)
+IGNORED_ON_OR_OFF = (
+    *("hierarchical-allreduce", "hierarchical-allgather", "torus-allreduce", "autotune"),
+    *("timeline-mark-cycles", "mpi-threads-disable", "log-hide-timestamp"),
+)
 IGNORED_WITH_A_VALUE = (*IGNORED_NUMBERS, "autotune-log-file", "mpi-args", "binding-args")
 IGNORED_SWITCHES = ("disable-cache", "gloo", "mpi", "jsrun")
+# Each flag's variable, which is HOROVOD_ and the flag's name unless it is listed.
 _VARIABLES = {
-    **IGNORED_NUMBERS,
-    **IGNORED_ON_OR_OFF,
+    name: "HOROVOD_" + name.upper().replace("-", "_")
+    for name in (*IGNORED_NUMBERS, *IGNORED_ON_OR_OFF, "gloo-timeout-seconds", "log-level")
+} | {
+    "fusion-threshold-mb": "HOROVOD_FUSION_THRESHOLD",
+    "cycle-time-ms": "HOROVOD_CYCLE_TIME",
+    "log-hide-timestamp": "HOROVOD_LOG_HIDE_TIME",
     "autotune-log-file": "HOROVOD_AUTOTUNE_LOG",
     "timeline-filename": "HOROVOD_TIMELINE",
-    "gloo-timeout-seconds": "HOROVOD_GLOO_TIMEOUT_SECONDS",
     "stall-check": "HOROVOD_STALL_CHECK_DISABLE",
     "stall-check-warning-time-seconds": "HOROVOD_STALL_CHECK_TIME_SECONDS",
     "stall-check-shutdown-time-seconds": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
-    "log-level": "HOROVOD_LOG_LEVEL",
     "tcp": "NCCL_IB_DISABLE",
 }
 # The sections of --config-file, each with the prefix that makes a flag of its keys.
@@ -93,9 +85,8 @@ def make_parser() -> Parser:
     add("-hostfile", "--hostfile", metavar="FILE", help="lines of `HOST slots=N`")
     add("--host-discovery-script", metavar="COMMAND", help="prints the hosts; it is run every second")
     add("--slots-per-host", type=count, metavar="N", help="for hosts that are listed without")
-    add(
-        "--min-np", "--min-num-proc", type=count, metavar="N", help="with fewer, the job waits (default: -np)"
-    )
+    text = "with fewer, the job waits (default: -np)"
+    add("--min-np", "--min-num-proc", type=count, metavar="N", help=text)
     add("--max-np", "--max-num-proc", type=count, metavar="N", help="use no more slots than this")
     text = f"the wait for enough slots (default: {JOIN_TIMEOUT:g})"
     add("--elastic-timeout", type=seconds, metavar="SECONDS", help=text)
@@ -106,12 +97,8 @@ def make_parser() -> Parser:
     add("--network-interface", action="append", dest="network_interfaces", metavar="NAME", help="repeatable")
     text = f"for ssh to start an agent (default: {SshOptions.start_timeout:g})"
     add("--start-timeout", type=seconds, metavar="SECONDS", help=text)
-    add(
-        "--gloo-timeout-seconds",
-        type=seconds,
-        metavar="SECONDS",
-        help="for an operation that all have joined",
-    )
+    text = "for an operation that all have joined"
+    add("--gloo-timeout-seconds", type=seconds, metavar="SECONDS", help=text)
     add("-p", "--ssh-port", type=_argument_type(parse_port), metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE")
     add("--output-filename", metavar="FOLDER", help="also write each rank's output there")
@@ -128,10 +115,10 @@ def make_parser() -> Parser:
         add(f"--{name}", type=amount if name in IGNORED_NUMBERS else str, help=argparse.SUPPRESS)
     for name in IGNORED_SWITCHES:
         add(f"--{name}", action="store_true", help=argparse.SUPPRESS)
-    pairs = [(name, f"no-{name}", name) for name in IGNORED_ON_OR_OFF]
-    for on, off, name in (*pairs, ("log-without-timestamp", "log-with-timestamp", "log-hide-timestamp")):
-        for flag, value in ((on, True), (off, False)):
-            add(f"--{flag}", action="store_const", const=value, dest=_dest(name), help=argparse.SUPPRESS)
+    for name in IGNORED_ON_OR_OFF:
+        add(f"--{name}", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    for name, hides in (("--log-without-timestamp", True), ("--log-with-timestamp", False)):
+        add(name, action="store_const", const=hides, dest="log_hide_timestamp", help=argparse.SUPPRESS)
     add("command", nargs=argparse.REMAINDER, help="run as given")
     return parser
 
@@ -152,7 +139,7 @@ def variables(options: argparse.Namespace) -> dict[str, str]:
     """Returns the environment variables that Horovod makes of these flags."""
     found = {}
     for name, variable in _VARIABLES.items():
-        value = getattr(options, _dest(name))
+        value = getattr(options, name.replace("-", "_"))
         is_switched_off = (name.startswith("autotune") and not options.autotune) or (
             name.startswith("timeline") and not options.timeline_filename
         )
@@ -208,10 +195,6 @@ def _mapping(value: object, what: str) -> Mapping[object, object]:
     if not isinstance(value, dict | None):
         raise UsageError(f"expected {what} to be a mapping of keys to values")
     return value or {}
-
-
-def _dest(name: str) -> str:
-    return name.replace("-", "_")
 
 
 def _argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -5,15 +5,14 @@ import functools
 import math
 import re
 import secrets
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from reconvene.cli.flags import FLAGS, job_spec
-from reconvene.cli.grammar import Flag, FlagParser, values_of
-from reconvene.config import etcd, rendezvous, values
+from reconvene.cli.grammar import Flag, FlagParser
+from reconvene.config import etcd, rendezvous, values, worker_count
 from reconvene.config.node import shutdown_timeout
-from reconvene.constants import MAX_WORKERS
+from reconvene.config.values import matching
 from reconvene.errors import UsageError, checked
 from reconvene.schedulers import kubernetes, manifests
 from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Command, JobSpec
@@ -24,33 +23,20 @@ MAX_NAME = 45
 GRACE_MARGIN = 15
 
 
-def _matching(pattern: str, expected: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"expected {expected}")
-        return text
-
-    return parse
-
-
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _OBJECT_NAME = rf"(?=.{{1,253}}(:|$)){_LABEL}(\.{_LABEL})*"
-_job_name = _matching(
+_job_name = matching(
     rf"[a-z]([-a-z0-9]{{0,{MAX_NAME - 2}}}[a-z0-9])?",
     f"up to {MAX_NAME} small letters, digits and dashes, from a letter to a letter or digit",
 )
-_object_name = _matching(_OBJECT_NAME, "a name of small letters, digits, dashes and dots")
-_quantity = _matching(
-    r"[0-9]{1,15}(\.[0-9]{1,9})?(m|[kMGTP]|[KMGTP]i)?", "a quantity such as 4, 500m or 32Gi"
-)
-_variable = _matching(r"(?s)[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
-_volume = _matching(rf"{_OBJECT_NAME}:/[^:]+", "CLAIM:/FOLDER")
-_secret = _matching(rf"{_OBJECT_NAME}:/[^:]+", "SECRET:/FOLDER")
-_workers = _matching(
-    r"[1-9][0-9]{0,3}|cpu|gpu|xpu|auto", f"a number from 1 to {MAX_WORKERS}, cpu, gpu, xpu or auto"
-)
-_image = _matching(r"[!-~]+", "an image's name")
-_namespace = _matching(_LABEL, "small letters, digits and dashes")
+_object_name = matching(_OBJECT_NAME, "a name of small letters, digits, dashes and dots")
+_quantity = matching(r"[0-9]{1,15}(\.[0-9]{1,9})?(m|[kMGTP]|[KMGTP]i)?", "a quantity such as 4, 500m or 32Gi")
+_variable = matching(r"(?s)[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
+_volume = matching(rf"{_OBJECT_NAME}:/[^:]+", "CLAIM:/FOLDER")
+_secret = matching(rf"{_OBJECT_NAME}:/[^:]+", "SECRET:/FOLDER")
+_workers = matching(r"[1-9][0-9]{0,3}|cpu|gpu|xpu|auto", worker_count.EXPECTED)
+_image = matching(r"[!-~]+", "an image's name")
+_namespace = matching(_LABEL, "small letters, digits and dashes")
 
 _flag = functools.partial(Flag, ours=True)
 _repeatable = functools.partial(_flag, repeatable=True)
@@ -77,14 +63,12 @@ REFUSED = (
 )
 # The manifest writes these itself.
 TAKEN_OVER = ("nnodes", "nproc-per-node", "health-port")
-_WOULD_BE_VISIBLE = (
-    "would stand in every pod's description; mount a file with --secret, and give password_file="
-)
+_VISIBLE = "would stand in every pod's description; mount a file with --secret, and give password_file="
 
 
 def main(argv: Sequence[str]) -> int:
     """Prints the manifest."""
-    sys.stdout.write(manifest(argv))
+    print(manifest(argv), end="")
     return 0
 
 
@@ -96,11 +80,12 @@ def manifest(argv: Sequence[str]) -> str:
     typed, command = FlagParser(
         "manifest",
         (*POD_FLAGS, *FLAGS),
+        "SCRIPT [arguments]",
         "Write the YAML that runs a job on Kubernetes, for `kubectl apply -f -`.",
         "The flags from --nnodes on are those of `reconvene run`. SCRIPT is a path in the image.",
     ).read(argv)
     own = argparse.Namespace(**{flag.key: _pod_value(flag, getattr(typed, flag.key)) for flag in POD_FLAGS})
-    options = values_of(FLAGS, typed, {})
+    options = argparse.Namespace(**{flag.key: flag.value(getattr(typed, flag.key), {}) for flag in FLAGS})
     words = {flag.name: _words(flag, getattr(typed, flag.key)) for flag in FLAGS}
     if not (command and own.image):
         raise UsageError("usage: reconvene manifest --image IMAGE [flags] SCRIPT [arguments]")
@@ -112,7 +97,7 @@ def manifest(argv: Sequence[str]) -> str:
     if TOKEN_VARIABLE in variables:
         raise UsageError(f"--env cannot set {TOKEN_VARIABLE}; name your own Secret with --token-secret")
     if ETCD_PASSWORD_VARIABLE in variables:
-        raise UsageError(f"--env {ETCD_PASSWORD_VARIABLE}= {_WOULD_BE_VISIBLE}")
+        raise UsageError(f"--env {ETCD_PASSWORD_VARIABLE}= {_VISIBLE}")
     if options.health_port in (manifests.ENDPOINT_PORT, kubernetes.PYTORCHJOB_PORT, rendezvous.STATIC_PORT):
         raise UsageError(f"--health-port={options.health_port} is a port on which pods meet")
     claims, mounted_secrets = _mounts(own.volume, own.secret)
@@ -168,7 +153,7 @@ def _check_rendezvous(kind: str, spec: JobSpec, *, names_backend: bool) -> None:
     if backend == "static" and (endpoint or (names_backend and is_range)):
         raise UsageError("a range of nodes, or an endpoint of your own, needs --rdzv-backend=c10d or etcd")
     if "password" in conf:
-        raise UsageError(f"--rdzv-conf password= {_WOULD_BE_VISIBLE}")
+        raise UsageError(f"--rdzv-conf password= {_VISIBLE}")
     rendezvous.check_conf(conf)
     if backend in etcd.BACKENDS:
         etcd.members_and_tls(endpoint, conf)

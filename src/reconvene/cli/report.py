@@ -14,7 +14,12 @@ from reconvene.text import count, printable
 
 def main(argv: Sequence[str]) -> int:
     """Writes the page. Raises UsageError if there is no such log, or nowhere to write."""
-    options = _parser().parse_args(argv)
+    parser = Parser(prog="reconvene report", description="Write a job's timeline as one HTML page.")
+    parser.add_argument(
+        "log", nargs="?", help="an event log, a --log-dir or a job's id or script (default: your latest job)"
+    )
+    parser.add_argument("-o", "--output", default="report.html", help="- for stdout (default: %(default)s)")
+    options = parser.parse_args(argv)
     source = _find(options.log)
     header, events, unreadable = event_log.read(source)
     history = timeline.build_timeline(header, events)
@@ -60,12 +65,3 @@ def _names_of(path: Path) -> tuple[str, ...]:
         log.swallowed(error)
         return ()
     return header.job, header.script, Path(header.script).name
-
-
-def _parser() -> Parser:
-    parser = Parser(prog="reconvene report", description="Write a job's timeline as one HTML page.")
-    parser.add_argument(
-        "log", nargs="?", help="an event log, a --log-dir or a job's id or script (default: your latest job)"
-    )
-    parser.add_argument("-o", "--output", default="report.html", help="- for stdout (default: %(default)s)")
-    return parser

@@ -52,6 +52,7 @@ def parser() -> FlagParser:
     return FlagParser(
         "run",
         (*FLAGS, PRINT_COMPLETION),
+        "SCRIPT [arguments]",
         "Start a training job, as torchrun does.",
         "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
     )

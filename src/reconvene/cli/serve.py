@@ -2,11 +2,11 @@
 
 import asyncio
 import errno
-import sys
 from collections.abc import Sequence
 
 from reconvene.cli.grammar import Parser
 from reconvene.config.rendezvous import C10D_PORT
+from reconvene.console import say
 from reconvene.errors import UsageError, checked
 from reconvene.net import addresses
 from reconvene.net.connections import allow_many_connections
@@ -15,7 +15,13 @@ from reconvene.rendezvous.server import serve_directory
 
 def main(argv: Sequence[str]) -> int:
     """Serves the directory until a signal stops it."""
-    options = _parser().parse_args(argv)
+    parser = Parser(
+        prog="reconvene serve",
+        description="Be the --rdzv-endpoint of any number of jobs. It only tells nodes where their job is.",
+    )
+    parser.add_argument("--host", help="the address to listen on (default: all)")
+    parser.add_argument("--port", default=str(C10D_PORT), help="0 for a free one (default: %(default)s)")
+    options = parser.parse_args(argv)
     port = checked(addresses.parse_port, "--port", options.port)
     host = None if options.host is None else checked(addresses.parse_host, "--host", options.host)
     try:
@@ -30,19 +36,9 @@ def main(argv: Sequence[str]) -> int:
     def announce() -> None:
         address, port = listener.getsockname()[:2]
         where = addresses.Endpoint(address, port) if host else f"port {port}"
-        print(f"reconvene: serving the directory on {where}", file=sys.stderr)
+        say(f"serving the directory on {where}")
 
     allow_many_connections()
     with listener:
         asyncio.run(serve_directory(listener, announce))
     return 0
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        prog="reconvene serve",
-        description="Be the --rdzv-endpoint of any number of jobs. It only tells nodes where their job is.",
-    )
-    parser.add_argument("--host", help="the address to listen on (default: all)")
-    parser.add_argument("--port", default=str(C10D_PORT), help="0 for a free one (default: %(default)s)")
-    return parser

@@ -57,9 +57,9 @@ def main(argv: Sequence[str]) -> int:
     parser = FlagParser(
         "status",
         STATUS_FLAGS,
+        "[JOB]",
         "Show your jobs on this machine, or with --rdzv-endpoint any job whose id and token you have.",
         "JOB is a job's id, its script, or the pid of an agent.",
-        "[JOB]",
     )
     options, words = parser.parse(argv, {})
     if words[1:]:  # Flags may follow the job.

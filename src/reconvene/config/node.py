@@ -13,7 +13,7 @@ from reconvene.config import values
 from reconvene.config.command import checked_command
 from reconvene.config.rendezvous import resolve_rendezvous
 from reconvene.config.worker_count import worker_count
-from reconvene.errors import UsageError, checked
+from reconvene.errors import UsageError, checked, checked_variable
 from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.net.addresses import Endpoint
 from reconvene.rendezvous.config import Rendezvous
@@ -52,11 +52,7 @@ def resolve(spec: JobSpec, variables: Mapping[str, str]) -> NodeConfig:
 
     Raises UsageError if the job cannot run on this host as specified.
     """
-    warnings = _logs_specs_warnings(spec.logs_specs)
-    if spec.event_log_handler != "null":
-        warnings.append(
-            "--event-log-handler has no effect: its handlers live in torch, which the agent never loads"
-        )
+    warnings = _flags_without_effect(spec)
     command = checked_command(spec.command, variables)
     rendezvous, master = resolve_rendezvous(spec, variables, warnings)
     exit_barrier = _seconds(spec.exit_barrier_timeout, EXIT_BARRIER_VARIABLE, variables)
@@ -113,20 +109,22 @@ def shutdown_timeout(given: float | None, variables: Mapping[str, str]) -> float
     return Timeouts().grace if seconds is None else seconds
 
 
-def _logs_specs_warnings(name: str) -> list[str]:
-    if name == JobSpec.logs_specs:
-        return []
-    import importlib.metadata  # Slow to load, and seldom needed.
+def _flags_without_effect(spec: JobSpec) -> list[str]:
+    """Returns a warning for each flag whose lack of effect the user would notice."""
+    why = {}
+    if (name := spec.logs_specs) != JobSpec.logs_specs:
+        import importlib.metadata  # Slow to load, and seldom needed.
 
-    if not importlib.metadata.entry_points(group="torchrun.logs_specs", name=name):
-        raise UsageError(f"--logs-specs={name!r}: no such entry point in torchrun.logs_specs")
-    return ["--logs-specs has no effect: plug-ins need torch, which the agent never loads"]
+        if not importlib.metadata.entry_points(group="torchrun.logs_specs", name=name):
+            raise UsageError(f"--logs-specs={name!r}: no such entry point in torchrun.logs_specs")
+        why["--logs-specs"] = "plug-ins need torch"
+    if spec.event_log_handler != JobSpec.event_log_handler:
+        why["--event-log-handler"] = "its handlers live in torch"
+    return [f"{flag} has no effect: {reason}, which the agent never loads" for flag, reason in why.items()]
 
 
 def _seconds(given: float | None, variable: str, variables: Mapping[str, str]) -> float | None:
-    if given is None and (text := variables.get(variable)):
-        return checked(values.seconds, variable, text)
-    return given
+    return checked_variable(values.seconds, variable, variables) if given is None else given
 
 
 def _with_sizes(policy: JobPolicy, sizes: frozenset[int], workers: int) -> JobPolicy:

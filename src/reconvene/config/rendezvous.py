@@ -11,7 +11,7 @@ from reconvene.config import etcd, values
 from reconvene.config.credentials import credentials
 from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID, HEARTBEAT
 from reconvene.errors import UsageError, checked
-from reconvene.membership.model import JobPolicy, Timeouts
+from reconvene.membership.model import Timeouts
 from reconvene.net.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
 from reconvene.net.handshake import Credentials
 from reconvene.rendezvous.config import Rendezvous
@@ -39,17 +39,9 @@ def resolve_rendezvous(
     low, high = spec.policy.min_nodes, spec.policy.max_nodes
     static = spec.rdzv_backend == "static" and not spec.standalone
     times, secrets = timeouts(conf, static), credentials(spec, variables)
-    heartbeat_timeout = _heartbeat_timeout(conf)
-
-    def policy(job_id: str, min_nodes: int, max_nodes: int, *, uses_etcd: bool = False) -> JobPolicy:
-        return replace(
-            spec.policy,
-            job_id=job_id,
-            min_nodes=min_nodes,
-            max_nodes=max_nodes,
-            uses_etcd=uses_etcd,
-            heartbeat_timeout=heartbeat_timeout,
-        )
+    job_id = spec.policy.job_id or DEFAULT_JOB_ID
+    policy = replace(spec.policy, job_id=job_id, heartbeat_timeout=_heartbeat_timeout(conf))
+    one_node = replace(policy, min_nodes=1, max_nodes=1)
 
     on_etcd = spec.rdzv_backend in etcd.BACKENDS
     known = HONOURED_KEYS + KEYS_WITHOUT_EFFECT + (etcd.KEYS if on_etcd else ())
@@ -66,15 +58,14 @@ def resolve_rendezvous(
     if spec.standalone and low > 1:
         raise UsageError(f"--standalone means one node, but --nnodes asks for at least {low}")
     if spec.standalone or implicitly_alone:
-        return Rendezvous(policy(str(uuid.uuid4()), 1, 1), timeouts=times), None
+        return Rendezvous(replace(one_node, job_id=str(uuid.uuid4())), timeouts=times), None
 
-    job_id = spec.policy.job_id or DEFAULT_JOB_ID
     if on_etcd and high > 1:
         warnings += _warnings_about(secrets)
         cluster = etcd.etcd(spec.rdzv_endpoint, conf, variables)
         _refuse_link_local(*(member.host for member in cluster.members), spec.local_addr)
         return Rendezvous(
-            policy=policy(job_id, low, high, uses_etcd=True),
+            policy=replace(policy, uses_etcd=True),
             etcd=cluster,
             local_address=spec.local_addr,
             timeouts=times,
@@ -82,7 +73,7 @@ def resolve_rendezvous(
         ), None
     endpoint = _static_endpoint(spec) if static else _dynamic_endpoint(spec, alone=high == 1)
     if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
-        return Rendezvous(policy(job_id, 1, 1), timeouts=times), endpoint if static else None
+        return Rendezvous(one_node, timeouts=times), endpoint if static else None
     if endpoint.port == 0:
         raise UsageError(f"the other nodes cannot find the endpoint {endpoint}; give it a port")
     local_address = None if is_loopback(endpoint.host) else spec.local_addr
@@ -93,7 +84,7 @@ def resolve_rendezvous(
         )
     warnings += _warnings_about(secrets)
     return Rendezvous(
-        policy=policy(job_id, high if static else low, high),
+        policy=replace(policy, min_nodes=high) if static else policy,
         endpoint=endpoint,
         node_rank=spec.node_rank if static else None,
         local_address=local_address,

@@ -25,9 +25,7 @@ def boolean(text: str) -> bool:
 
 def whole_number(text: str) -> int:
     """Reads a whole number, 0 or more."""
-    if not re.fullmatch(r"\+?[0-9]{1,18}", text.strip()):
-        raise ValueError("expected a whole number, 0 or more")
-    return int(text)
+    return int(matching(r"\+?[0-9]{1,18}", "a whole number, 0 or more")(text.strip()))
 
 
 def positive_count(text: str) -> int:
@@ -84,15 +82,20 @@ def modules(text: str) -> tuple[str, ...]:
     return names
 
 
-def one_of(*choices: str) -> Callable[[str], str]:
-    """Returns a parser that accepts only these texts."""
+def matching(pattern: str, expected: str) -> Callable[[str], str]:
+    """Returns a parser that accepts only texts which match the whole pattern."""
 
     def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
         return text
 
     return parse
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    """Returns a parser that accepts only these texts."""
+    return matching("|".join(map(re.escape, choices)), f"one of {', '.join(choices)}")
 
 
 def numa_mode(text: str) -> NumaMode:
@@ -143,10 +146,8 @@ def exit_codes(text: str) -> frozenset[int]:
 
 def sizes(text: str) -> frozenset[int]:
     """Reads a value of --world-sizes."""
-    items = [item.strip() for item in text.split(",")]
-    if not all(re.fullmatch(r"[1-9][0-9]{0,7}", item) for item in items):
-        raise ValueError("expected numbers of workers, like 8,16,32")
-    return frozenset(map(int, items))
+    size = matching(r"[1-9][0-9]{0,7}", "numbers of workers, like 8,16,32")
+    return frozenset(int(size(item.strip())) for item in text.split(","))
 
 
 def substrings(text: str) -> tuple[str, ...]:

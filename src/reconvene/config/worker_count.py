@@ -12,6 +12,7 @@ from reconvene.config import values
 from reconvene.constants import MAX_WORKERS
 
 PROBE_DEADLINE = 300.0
+EXPECTED = f"a number from 1 to {MAX_WORKERS}, cpu, gpu, xpu or auto"
 
 # Run in a child, as the agent never imports torch.
 _COUNT_DEVICES = """
@@ -36,7 +37,7 @@ def worker_count(text: str) -> int:
     with log.suppress(ValueError):
         if 0 < (count := values.whole_number(kind)) <= MAX_WORKERS:
             return count
-    raise ValueError(f"expected a number from 1 to {MAX_WORKERS}, cpu, gpu, xpu or auto")
+    raise ValueError(f"expected {EXPECTED}")
 
 
 def usable_cpus(proc: Path = Path("/proc/self")) -> int:

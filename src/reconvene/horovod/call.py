@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ def answer_call() -> None:
     """Runs the work in a worker, and writes its result."""
     folder = Path(os.environ[MAILBOX_VARIABLE])
     sys.path[:0] = pickle.loads((folder / "path").read_bytes())
-    result = _read(folder / "call", in_rank=True).run()
+    result = serialization.unpack_bytes((folder / "call").read_bytes(), in_rank=True).run()
     # Only now is the rank known, as an elastic job may have changed it.
     _write(result, folder / f"result.{os.environ['HOROVOD_RANK']}", None)
 
@@ -34,15 +33,9 @@ def answer_call() -> None:
 def read_results(folder: Path, limit: int | None) -> list[Any]:
     """Returns the results by rank, or only those of the first ranks."""
     paths = sorted(folder.glob("result.*"), key=lambda path: int(path.suffix[1:]))
-    return [_read(path) for path in paths[:limit]]
+    return [serialization.unpack_bytes(path.read_bytes()) for path in paths[:limit]]
 
 
 def _write(value: object, path: Path, contents: serialization.Contents | None) -> None:
-    with serialization.pack(value, contents=contents) as packed, path.open("wb") as file:
-        packed.seek(0)
-        shutil.copyfileobj(packed, file)
-
-
-def _read(path: Path, *, in_rank: bool = False) -> Any:
-    with path.open("rb") as file:
-        return serialization.unpack(file, in_rank=in_rank)
+    with serialization.pack(value, contents=contents) as packed:
+        path.write_bytes(serialization.as_bytes(packed))

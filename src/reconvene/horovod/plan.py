@@ -9,17 +9,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from reconvene.config import values
 from reconvene.constants import MAX_NODES, UNLIMITED_RESTARTS
-from reconvene.errors import UsageError, checked
+from reconvene.errors import UsageError, checked_variable
 from reconvene.horovod import MOST_WORKERS_VARIABLE, SHIM
 from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.spec import Command, CommandKind, JobSpec, Streams
 from reconvene.ssh.hosts import Hosts
 from reconvene.ssh.merged_output import HOROVOD_PREFIX
-from reconvene.ssh.plan import DriverPlan, OutputOptions, SizeLimits, SshOptions, remote_spec
+from reconvene.ssh.plan import DriverPlan, SizeLimits, SshOptions, remote_spec
 
 SHUTDOWN_TIMEOUT = 5.0
 # It is also the time for libraries to load, and for a host that is no longer listed to reach a commit.
@@ -51,8 +49,8 @@ class HorovodOptions:
 
 def horovod_plan(options: HorovodOptions) -> DriverPlan:
     """Returns the driver's plan. Raises UsageError if the options do not go together."""
-    elastic_timeout = _timeout(options.elastic_timeout, "HOROVOD_ELASTIC_TIMEOUT", JOIN_TIMEOUT)
-    start_timeout = _timeout(options.start_timeout, "HOROVOD_START_TIMEOUT", SshOptions.start_timeout)
+    elastic_timeout = options.elastic_timeout or _timeout("HOROVOD_ELASTIC_TIMEOUT", JOIN_TIMEOUT)
+    start_timeout = options.start_timeout or _timeout("HOROVOD_START_TIMEOUT", SshOptions.start_timeout)
     assignments = list(itertools.takewhile(_ASSIGNMENT.match, options.command))
     words, num_proc = options.command[len(assignments) :], options.num_proc
     if num_proc is None or not words:
@@ -61,12 +59,14 @@ def horovod_plan(options: HorovodOptions) -> DriverPlan:
     listed = options.ssh.listed_hosts() or ({} if is_discovered else {"localhost": num_proc})
     is_elastic = is_discovered or bool(options.min_np)
     limits = _limits(options, num_proc, listed, is_elastic)
+    low, high = options.blacklist_cooldown_range
+    if not 1 <= low <= high <= 3600:
+        raise UsageError(f"--blacklist-cooldown-range {low:g} {high:g}: expected 1 <= LOW <= HIGH <= 3600")
     nodes = MAX_NODES if is_discovered else len(listed)
     policy = JobPolicy(min_nodes=nodes, max_nodes=nodes)
     if is_elastic:
-        policy = replace(
-            policy,
-            min_nodes=1,
+        policy = JobPolicy(
+            max_nodes=nodes,
             max_restarts=UNLIMITED_RESTARTS,
             min_workers=limits.min_slots,
             min_slots=limits.min_slots,
@@ -89,7 +89,6 @@ def horovod_plan(options: HorovodOptions) -> DriverPlan:
         horovod_host="",  # The driver fills it in.
     )
     interfaces = tuple(name for text in options.network_interfaces for name in text.split(",") if name)
-    rank_digits = len(str((options.max_np or num_proc) - 1))
     return DriverPlan(
         remote_spec(job, _variables(options, assignments, is_elastic), interfaces=interfaces),
         dataclasses.replace(options.ssh, start_timeout=start_timeout),
@@ -97,35 +96,27 @@ def horovod_plan(options: HorovodOptions) -> DriverPlan:
         limits,
         is_elastic,
         default_slots=options.slots_per_host,
-        cool_down=_cool_down(options.blacklist_cooldown_range),
-        output=OutputOptions(options.timestamps, options.output_filename, rank_digits),
+        cool_down=(low, high),
+        timestamps=options.timestamps,
+        output_folder=options.output_filename,
+        rank_digits=len(str((options.max_np or num_proc) - 1)),
         failure_status=1,
     )
 
 
-def _timeout(given: float | None, variable: str, default: float) -> float:
-    if not given and (text := os.environ.get(variable)):
-        return checked(values.positive_number, variable, text)
-    return given or default
+def _timeout(variable: str, default: float) -> float:
+    return checked_variable(values.positive_number, variable, os.environ) or default
 
 
 def _limits(options: HorovodOptions, num_proc: int, listed: Hosts, is_elastic: bool) -> SizeLimits:
     least, most = options.min_np or num_proc, options.max_np
     if not least <= num_proc <= (most or num_proc):
-        raise UsageError(
-            f"expected --min-np <= -np <= --max-np, not {least}, {num_proc} and {most or 'no limit'}"
-        )
+        given = f"{least}, {num_proc} and {most or 'no limit'}"
+        raise UsageError(f"expected --min-np <= -np <= --max-np, not {given}")
     slots = [each or options.slots_per_host or 0 for each in listed.values()]
     if listed and all(slots) and sum(slots) < num_proc:
         raise UsageError(f"-np asks for {num_proc} slots, but the hosts have {sum(slots)}")
     return SizeLimits(min_slots=least, start_slots=num_proc, max_slots=most if is_elastic else None)
-
-
-def _cool_down(given: Sequence[float]) -> tuple[float, float]:
-    low, high = given
-    if not 1 <= low <= high <= 3600:
-        raise UsageError(f"--blacklist-cooldown-range {low:g} {high:g}: expected 1 <= LOW <= HIGH <= 3600")
-    return low, high
 
 
 def _variables(options: HorovodOptions, assignments: Sequence[str], is_elastic: bool) -> dict[str, str]:

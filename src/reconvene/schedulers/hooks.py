@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import os
-import sys
 
 from reconvene.agent.agent import Agent, AgentTask
 from reconvene.agent.foreground import Hooks
 from reconvene.config import values
 from reconvene.config.node import NodeConfig
-from reconvene.errors import UsageError, checked, signal_status
+from reconvene.console import say
+from reconvene.errors import UsageError, checked_variable, signal_status
 from reconvene.membership.model import LoopStage
 from reconvene.net import http
 from reconvene.schedulers import health, kubernetes, slurm
@@ -32,22 +32,17 @@ def scheduler_hooks(
         raise UsageError("--requeue is for a command that srun has started")
     if step and config.rendezvous.policy.has_fixed_nodes and config.rendezvous.node_rank is None:
         tasks.append(functools.partial(slurm.report_lost_nodes, step))
-    is_first_on_host = scheduler.task is None or scheduler.task.local_number == 0
-    if is_first_on_host and (port := health_port or _health_port_of_torchrun()):
+    port = health_port or checked_variable(values.fixed_port, HEALTH_VARIABLE, os.environ)
+    if port and (scheduler.task is None or scheduler.task.local_number == 0):  # One agent on each host.
         listener = cleanup.enter_context(http.listen(None, port, "answer health checks"))
         tasks.append(functools.partial(health.serve, listener))
 
     def on_failure(agent: Agent, summary: str) -> None:
         kubernetes.leave_termination_message(summary)
         if step and requeue and (result := _requeue(step, agent, config)):
-            print(f"reconvene: {result}", file=sys.stderr)
+            say(result)
 
     return Hooks(tasks=tasks, on_failure=on_failure)
-
-
-def _health_port_of_torchrun() -> int | None:
-    text = os.environ.get(HEALTH_VARIABLE)
-    return checked(values.fixed_port, HEALTH_VARIABLE, text) if text else None
 
 
 def _requeue(step: slurm.SlurmStep, agent: Agent, config: NodeConfig) -> str | None:

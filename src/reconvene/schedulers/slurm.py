@@ -4,25 +4,23 @@ import asyncio
 import os
 import re
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from reconvene import log
 from reconvene.agent import devices, subprocesses
 from reconvene.agent.agent import Agent
 from reconvene.constants import HEARTBEAT
-from reconvene.errors import UsageError, checked
+from reconvene.errors import UsageError, checked, checked_variable
 from reconvene.membership import events as e
 from reconvene.schedulers.node_list import expand_counts, expand_nodes
 from reconvene.schedulers.task import Task, number_in
-
-T = TypeVar("T")
 
 # From here up, a step is the batch script's or an interactive shell's.
 SPECIAL_STEPS = 0xFFFFFFF0
 COMMAND_DEADLINE = 20.0
 LONGEST_PAUSE = 10.0
+_TASKS_PER_NODE = "SLURM_STEP_TASKS_PER_NODE"
 # As in `gres/gpu:verbose,map:0,1+gres/nic:closest`. Before Slurm 23.11 there is no `gres/`.
 _GPU_BINDING = re.compile(r"(?:^|\+)(?:gres[/:])?gpu:([^+]+)")
 # As in `cpu=8,gres/gpu:h100=1`. Some releases have a colon in place of the `=`.
@@ -46,12 +44,10 @@ def step(variables: Mapping[str, str]) -> SlurmStep | None:
     if number >= SPECIAL_STEPS:
         return None
     job = str(number_in(variables, "SLURM_JOB_ID"))
-    nodes = _expanded(variables, "SLURM_STEP_NODELIST", expand_nodes)
-    counts = _expanded(variables, "SLURM_STEP_TASKS_PER_NODE", expand_counts)
+    nodes = checked(expand_nodes, "SLURM_STEP_NODELIST", variables["SLURM_STEP_NODELIST"])
+    counts = checked(expand_counts, _TASKS_PER_NODE, variables.get(_TASKS_PER_NODE, ""))
     if len(counts) != len(nodes):
-        raise UsageError(
-            f"SLURM_STEP_TASKS_PER_NODE is for {len(counts)} nodes, but the step has {len(nodes)}"
-        )
+        raise UsageError(f"{_TASKS_PER_NODE} is for {len(counts)} nodes, but the step has {len(nodes)}")
     here = counts[number_in(variables, "SLURM_NODEID", len(nodes))]
     gpus, binding = _gpus(variables), _binding(variables)
     # Tasks on one socket all get that socket's GPUs.
@@ -75,8 +71,8 @@ def step(variables: Mapping[str, str]) -> SlurmStep | None:
 
 def first_node(variables: Mapping[str, str]) -> str | None:
     """Returns the first node of the allocation, if we are in one."""
-    name = "SLURM_JOB_NODELIST"
-    return _expanded(variables, name, expand_nodes)[0] if variables.get(name) else None
+    nodes = checked_variable(expand_nodes, "SLURM_JOB_NODELIST", variables)
+    return nodes[0] if nodes else None
 
 
 async def report_lost_nodes(step: SlurmStep, agent: Agent) -> None:
@@ -159,7 +155,3 @@ def _binding(variables: Mapping[str, str]) -> str:
         return binding
     per_task = _GPUS_PER_TASK.search(variables.get("SLURM_TRES_PER_TASK", ""))
     return "per_task" if per_task or variables.get("SLURM_GPUS_PER_TASK") else "none"
-
-
-def _expanded(variables: Mapping[str, str], name: str, expand: Callable[[str], T]) -> T:
-    return checked(expand, name, variables.get(name, ""))

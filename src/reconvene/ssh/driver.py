@@ -57,7 +57,7 @@ class Driver:
         self._ssh = plan.ssh.command()
         self._join_timeout = timeouts(self._spec.job.rdzv_conf, static=False).join
         self._exit_timeout = shutdown_timeout(self._spec.job.shutdown_timeout, os.environ) + EXIT_DEADLINE
-        self._console = MergedOutput(plan.output)
+        self._console = MergedOutput(plan)
         self._say = self._console.output.say
         self._listed = self._with_slots(plan.listed)
         self._agents: list[RemoteAgent] = []

@@ -10,7 +10,7 @@ from reconvene.agent.output import Output
 from reconvene.agent.streams import Sink, Stream
 from reconvene.errors import UsageError
 from reconvene.ipc import framing
-from reconvene.ssh.plan import OutputOptions
+from reconvene.ssh.plan import DriverPlan
 from reconvene.ssh.protocol import FromRemote, RemoteLine
 
 # For so many seconds after one agent has said something, the same from another counts as a duplicate.
@@ -23,14 +23,14 @@ _HOROVOD_PREFIX = re.compile(rb"\[(\d+)\]<(stdout|stderr)>:")
 class MergedOutput:
     """The console and the files that all remote agents share."""
 
-    def __init__(self, options: OutputOptions) -> None:
-        if options.folder:
+    def __init__(self, plan: DriverPlan) -> None:
+        if plan.output_folder:
             try:
-                os.makedirs(options.folder, exist_ok=True)
+                os.makedirs(plan.output_folder, exist_ok=True)
             except OSError as error:
-                raise UsageError(f"cannot write output in {options.folder}: {error.strerror}") from None
+                raise UsageError(f"cannot write output in {plan.output_folder}: {error.strerror}") from None
         self.output = Output()
-        self.options = options
+        self.plan = plan
         self._files: dict[tuple[bytes, bytes], Sink | None] = {}
         self._said: dict[str, tuple[float, object]] = {}
 
@@ -45,8 +45,8 @@ class MergedOutput:
 
     def file_of(self, rank: bytes, stream: bytes) -> Sink | None:
         """Returns the file that gets a copy of one stream of a rank, if there is to be one."""
-        if self.options.folder and (rank, stream) not in self._files:
-            folder = os.path.join(self.options.folder, f"rank.{int(rank):0{self.options.rank_digits}}")
+        if self.plan.output_folder and (rank, stream) not in self._files:
+            folder = os.path.join(self.plan.output_folder, f"rank.{int(rank):0{self.plan.rank_digits}}")
             with log.suppress(OSError):  # Opening the file reports it.
                 os.makedirs(folder, exist_ok=True)
             self._files[rank, stream] = self.output.open_file(os.path.join(folder, stream.decode()))
@@ -87,10 +87,10 @@ class Demultiplexer(Sink):
         self.mid_line = None if data.endswith((b"\n", b"\r")) else writer
 
     def _stamp_and_copy(self, line: bytes) -> bytes:
-        """Applies the OutputOptions. A line without a prefix continues the one before it."""
+        """Adds the time, and copies the line to its rank's file. One without a prefix continues the last."""
         if prefix := _HOROVOD_PREFIX.match(line):
             self._file = self._console.file_of(prefix[1], prefix[2])
-            if self._console.options.timestamps:
+            if self._console.plan.timestamps:
                 line = time.asctime().encode() + line
         if self._file:
             self._file.write(line)

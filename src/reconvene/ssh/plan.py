@@ -70,16 +70,6 @@ class SizeLimits:
 
 
 @dataclass(frozen=True)
-class OutputOptions:
-    """What `horovodrun` does to lines that have a rank's prefix."""
-
-    timestamps: bool = False
-    folder: str | None = None
-    """Where each rank's lines are copied to."""
-    rank_digits: int = 1
-
-
-@dataclass(frozen=True)
 class DriverPlan:
     """Everything that the driver is told. It can be sent in a message."""
 
@@ -93,7 +83,11 @@ class DriverPlan:
     default_slots: int | None = None
     cool_down: tuple[float, float] = (5.0, 600.0)
     """The first and the longest wait before a lost host is tried again."""
-    output: OutputOptions = OutputOptions()
+    timestamps: bool = False
+    """Whether the time stands before each line that has Horovod's prefix."""
+    output_folder: str | None = None
+    """Where such lines are copied to, in a folder for each rank whose number has `rank_digits`."""
+    rank_digits: int = 1
     failure_status: int | None = None
     """The exit status of any job that fails, if not the job's own."""
     transfer_folder: str | None = None
