@@ -64,8 +64,8 @@ def pods(network, launch):
 )
 def test_no_flags_are_needed_and_the_first_pods_name_may_resolve_late(pods, write, made, name):
     first, *others = made
-    for hostname in others:
-        pods.start(hostname, made[hostname]).wait_for(f"endpoint {name}:\\d+: name not found")
+    for agent in [pods.start(hostname, made[hostname]) for hostname in others]:
+        agent.wait_for(f"endpoint {name}:\\d+: name not found")
     pods.start(first, made[first]).wait_for("1 of 3(:3)? nodes here")
     pods.publish(first, name)
     assert pods.settle_at(3, made) == [0, 1, 2]
