@@ -103,7 +103,7 @@ def test_a_broken_link_that_the_endpoint_has_no_part_in_is_named_on_every_node(f
     drop(fleet.hosts["C"], f"ip saddr {fleet.hosts['B'].address} tcp flags syn / syn,ack")
     for shown in examine(fleet, status=1):
         assert re.findall(r"error +(.*)", shown)[0] == "links       B cannot reach C at 10.77.0.3: no answer"
-        assert "mend: allow TCP on all ports from B to C" in shown and "1 error," in shown
+        assert "fix: allow TCP on all ports from B to C" in shown and "1 error," in shown
 
 
 @pytest.mark.slow
@@ -117,7 +117,7 @@ def test_a_node_behind_a_firewall_is_named_in_place_of_its_links(fleet):
 @pytest.mark.slow
 def test_a_link_that_loses_large_packets_is_told_from_a_closed_one(fleet):
     drop(fleet.hosts["C"], f"ip saddr {fleet.hosts['B'].address} ip length > 1000")
-    assert "mend: lower the MTU from B to C" in examine(fleet, status=1)[0]
+    assert "fix: lower the MTU from B to C" in examine(fleet, status=1)[0]
 
 
 @pytest.mark.slow
@@ -151,11 +151,11 @@ def test_what_is_wrong_on_one_node_names_that_node(fleet, write):
 @pytest.mark.parametrize(
     ("endpoint", "complaint"),
     [
-        ("nowhere", "names +A cannot look up nowhere.*\n +mend: give an address"),
-        ("10.77.0.99", "ports +A cannot reach 10.77.0.99:29400.*\n +mend: check that"),
+        ("nowhere", "names +A cannot look up nowhere.*\n +fix: give an address"),
+        ("10.77.0.99", "ports +A cannot reach 10.77.0.99:29400.*\n +fix: check that"),
         (
             "10.77.0.2",
-            "ports +10.77.0.2:29400: another program owns the port.*\n +mend: give the endpoint another",
+            "ports +10.77.0.2:29400: another program owns the port.*\n +fix: give the endpoint another",
         ),
     ],
 )

@@ -23,7 +23,7 @@ from reconvene.diagnosis.terminal import show, text
 from reconvene.doctor import endpoint, findings
 from reconvene.doctor.findings import Finding, Grade
 from reconvene.errors import NEVER_FORMED, UsageError
-from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.ipc.commands import TRANSFER_VARIABLE
 from reconvene.membership.model import JobPolicy
 from reconvene.spec import Command, CommandKind
 from reconvene.ssh.driver import drive
@@ -100,7 +100,7 @@ def _check_on_this_node(options: argparse.Namespace, command: Command, folder: s
         found = [each for each in found if each.grade is not Grade.ERROR]
     elif any(each.grade is Grade.ERROR for each in found):
         return found, 0, True
-    os.environ[MAILBOX_VARIABLE] = folder
+    os.environ[TRANSFER_VARIABLE] = folder
     return found, foreground.run(config, foreground.Hooks()), not config.spec.host_order
 
 
@@ -121,8 +121,8 @@ def _show(found: Sequence[Finding]) -> None:
         table.add_column(no_wrap=is_short)
     for each in sorted(shown, key=lambda each: SUBJECTS.index(each.subject)):
         table.add_row(text(each.grade, _STYLES[each.grade]), each.subject, text(each.text))
-        if each.mend:
-            table.add_row("", "", text(f"mend: {each.mend}", "cyan"))
+        if each.fix:
+            table.add_row("", "", text(f"fix: {each.fix}", "cyan"))
     errors, warnings = (sum(each.grade is grade for each in shown) for grade in (Grade.ERROR, Grade.WARNING))
     show(table)
     print(f"\n{count(errors, 'error')}, {count(warnings, 'warning')}")

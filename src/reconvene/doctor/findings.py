@@ -21,4 +21,4 @@ class Finding(Struct, frozen=True):
     subject: str
     grade: Grade
     text: str
-    mend: str = ""
+    fix: str = ""

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from reconvene.doctor import findings, gpus, links, node
 from reconvene.doctor.findings import Finding, Grade
-from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.ipc.commands import TRANSFER_VARIABLE
 from reconvene.net import addresses
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ def _all_reduce(store: dist.Store, rank: int, size: int) -> Iterator[Finding]:
 
 def _save(found: list[Finding], is_leader: bool) -> None:
     if is_leader:
-        Path(os.environ[MAILBOX_VARIABLE], findings.FILE).write_bytes(msgspec.json.encode(found))
+        Path(os.environ[TRANSFER_VARIABLE], findings.FILE).write_bytes(msgspec.json.encode(found))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.ipc.commands import TRANSFER_VARIABLE
 from reconvene.launching import serialization
 from reconvene.launching.payload import Work
 
@@ -23,7 +23,7 @@ def write_call(work: Work, folder: Path) -> None:
 
 def answer_call() -> None:
     """Runs the work in a worker, and writes its result."""
-    folder = Path(os.environ[MAILBOX_VARIABLE])
+    folder = Path(os.environ[TRANSFER_VARIABLE])
     sys.path[:0] = pickle.loads((folder / "path").read_bytes())
     result = serialization.unpack_bytes((folder / "call").read_bytes(), in_rank=True).run()
     # Only now is the rank known, as an elastic job may have changed it.

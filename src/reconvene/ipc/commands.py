@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import reconvene
 
 # A folder whose files have come from the launching machine, and whose new files go back there.
-MAILBOX_VARIABLE = "RECONVENE_MAILBOX"
+TRANSFER_VARIABLE = "RECONVENE_TRANSFER_FOLDER"
 
 
 def python_command(function: Callable[..., object], *arguments: int) -> list[str]:
@@ -18,16 +18,6 @@ def python_command(function: Callable[..., object], *arguments: int) -> list[str
     root, name = os.path.dirname(reconvene.__path__[0]), function.__name__
     call = f"from {function.__module__} import {name}; {name}({', '.join(map(repr, arguments))})"
     return [sys.executable, "-P", "-c", f"import sys; sys.path.append({root!r}); {call}"]
-
-
-def python_calling(module: str, call: str) -> list[str]:
-    root = os.path.dirname(reconvene.__path__[0])
-    return [
-        sys.executable,
-        "-P",
-        "-c",
-        f"import sys; sys.path.append({root!r}); import {module} as m; m.{call}",
-    ]
 
 
 def with_local_rank(arguments: Iterable[str], local_rank: int) -> list[str]:

@@ -25,7 +25,7 @@ from reconvene.config.node import NodeConfig, resolve
 from reconvene.constants import HEARTBEAT
 from reconvene.errors import COMMAND_ERRORS, LAUNCHER_FAILED, UsageError, error_status
 from reconvene.ipc import framing
-from reconvene.ipc.commands import MAILBOX_VARIABLE
+from reconvene.ipc.commands import TRANSFER_VARIABLE
 from reconvene.net.addresses import Endpoint, is_loopback
 from reconvene.reasons import Code, Reason
 from reconvene.spec import TOKEN_VARIABLE
@@ -198,7 +198,7 @@ def _transfer_folder(files: dict[str, bytes] | None, output: RelayedOutput) -> I
         yield
         return
     with tempfile.TemporaryDirectory(prefix="reconvene_") as folder:
-        os.environ[MAILBOX_VARIABLE] = folder
+        os.environ[TRANSFER_VARIABLE] = folder
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
         yield
