@@ -47,7 +47,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
     send = Channel.send
 
     def send_and_count(channel: Channel, message) -> None:
-        tally.messages += not isinstance(message, m.Pulse | m.Alive)
+        tally.messages += not isinstance(message, m.Heartbeat | m.HeartbeatAck)
         send(channel, message)
 
     async def agent(tasks: asyncio.TaskGroup, number: int) -> None:
@@ -58,7 +58,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
             credentials=Credentials(b"token"),
         )
         node = Node(secrets.token_hex(8), f"host-{os.getpid()}-{number}", os.getpid(), workers=8)
-        session = Session(config, node, say=lambda text: None)
+        session = Session(config, node, say=lambda reason: None)
         tasks.create_task(session.run())
         await asyncio.sleep(0)
         session.report(e.Loaded())

@@ -16,7 +16,7 @@ from benchmarks.rows import Row
 
 SMALL, LARGE = 64, 1024
 PATIENCE = 120.0
-# Longer than the silence that evicts.
+# Longer than the heartbeat timeout.
 WATCH = 7.0
 HEAD_START = 2.0
 LINEAR = 2.0
@@ -51,7 +51,7 @@ class Crowd:
 
 
 def await_generation(crowds: list[Crowd], size: int, began: float) -> tuple[Phase, int]:
-    """And that generation's number."""
+    """Waits for a generation of this size, and returns what it took, and its number."""
     ended, messages = began, 0
     for crowd in crowds:
         while (report := json.loads(crowd.line(began + PATIENCE)))["size"] != size:
@@ -112,7 +112,7 @@ def rows() -> Iterator[Row]:
         _, taken_over = measure("reconvene", size, lose_coordinator=True)
         phases[size] = (formed, shrunk, taken_over)
         they_formed, they_shrank = of_torch(size) if size == SMALL else (math.nan, math.nan)
-        peer = "torch" * (size == SMALL)
+        peer = "torch" if size == SMALL else ""
         yield Row(f"{size:,} agents form", formed.seconds, " s", peer, they_formed)
         yield Row(f"{size:,} agents lose a tenth", shrunk.seconds, " s", peer, they_shrank)
         yield Row(f"{size:,} agents lose a tenth with the coordinator", taken_over.seconds, " s")

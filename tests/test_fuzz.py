@@ -18,7 +18,7 @@ from reconvene.diagnosis.page import page
 from reconvene.errors import UsageError
 from reconvene.membership import messages as m
 from reconvene.membership.model import Failure, JobPolicy, Node, Outcome, Route
-from reconvene.membership.state import Entry, JobState, Roster, Standing
+from reconvene.membership.state import JobMember, JobState, LogPosition, MemberList
 from reconvene.net import addresses, handshake
 from reconvene.net.channel import Channel
 from reconvene.net.errors import NetworkError
@@ -50,14 +50,14 @@ JOB_STATE = JobState(
     "run",
     1,
     POLICY,
-    Roster((Entry(NODE, "::1", 0),)).pack(),
+    MemberList((JobMember(NODE, "::1", 0),)).pack(),
     1,
-    outcome=Outcome(1, Code.TEXT(text=""), FAILURE),
+    outcome=Outcome(1, Code.WORKER_FAILED(Code.FATAL_EXIT_CODE(), failure=FAILURE.headline), FAILURE),
 )
 MESSAGES = [
-    m.Hello("id", Standing("run", 1), job_state=JOB_STATE),
+    m.Hello("id", LogPosition("run", 1), job_state=JOB_STATE),
     m.Join(NODE, POLICY, Route("a", "b"), m.NodeState(failure=FAILURE), "run", 1, False, 0.0, False, (), 0.0),
-    m.Pulse(1.0, 2.0, "nodes", True, 0),
+    m.Heartbeat(1.0, 2.0, Code.NO_QUORUM(Code.SILENT_NODES(nodes="a")), True, 0),
 ]
 
 

@@ -22,7 +22,11 @@ def test_the_endpoints_node_dies_and_is_reborn(fleet):
     assert [fleet.starts(name) for name in "ABC"] == [[3], [3, 2, 3], [3, 2, 3]]
 
 
-@pytest.mark.parametrize(("victim", "rest"), [("A", "BC"), ("B", "AC")], ids=["coordinator", "member"])
+@pytest.mark.parametrize(
+    ("victim", "rest"),
+    [("A", "BC"), pytest.param("B", "AC", marks=pytest.mark.slow)],
+    ids=["coordinator", "member"],
+)
 def test_a_node_is_cut_off_forms_no_group_of_its_own_and_returns(fleet, victim, rest):
     fleet.form("ABC", "1:3", "--rdzv-conf=last_call_timeout=30", busy=True)
     fleet.cut(victim)
@@ -82,7 +86,7 @@ def test_a_node_that_was_cut_off_does_not_go_on_when_it_finds_the_job_gone(fleet
 
 
 @pytest.mark.slow
-def test_a_second_run_founded_in_a_partition_stops_and_joins_the_first(fleet):
+def test_a_second_run_started_in_a_partition_stops_and_joins_the_first(fleet):
     fleet.form("ABC", "1:3", "--rdzv-conf=last_call_timeout=30")
     fleet.cut("A")
     fleet.kill("A")
@@ -116,7 +120,7 @@ def test_an_outage_that_outlasts_the_join_timeout_ends_the_job_on_both_sides(fle
 
 @pytest.mark.parametrize(("victim", "rest"), [("A", "B"), ("B", "A")], ids=["coordinator", "member"])
 @pytest.mark.slow
-def test_a_goodbye_hands_over_even_if_the_host_then_vanishes(fleet, victim, rest):
+def test_a_node_that_leaves_hands_over_even_if_its_host_then_vanishes(fleet, victim, rest):
     fleet.form("AB", "1:2", busy=True)
     leaver = fleet.agents.pop(victim)
     leaver.signal(signal.SIGTERM)
@@ -128,7 +132,7 @@ def test_a_goodbye_hands_over_even_if_the_host_then_vanishes(fleet, victim, rest
 
 
 @pytest.mark.slow
-def test_a_signal_to_every_process_of_a_node_is_a_goodbye_and_no_failure(fleet):
+def test_a_signal_to_every_process_of_a_node_is_a_leave_and_no_failure(fleet):
     fleet.form("ABC", "2:3", busy=True)
     leaver = fleet.agents.pop("B")
     agent_last = sorted(leaver.processes(), key=lambda process: process.pid == leaver.pid)
@@ -173,7 +177,7 @@ def test_a_wrong_clock_and_an_overloaded_machine_evict_no_one(fleet, launch):
     spin = "import time\nend = time.monotonic() + 5\nwhile time.monotonic() < end: pass"
     for spinner in [launch("-c", spin, launcher=[sys.executable]) for _ in range(16)]:
         spinner.ends_with(0)
-    # Then no one runs at all, for longer than the silence that evicts.
+    # Then no one runs at all, for longer than the heartbeat timeout.
     frozen = [process for agent in fleet.agents.values() for process in agent.processes()]
     living.each_of(frozen, psutil.Process.suspend)
     launch("5", launcher=["sleep"]).ends_with(0)

@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.mark.slow
-def test_one_count_for_the_job_and_one_charge_for_an_incident(fleet):
+def test_one_count_for_the_job_and_one_restart_for_an_incident(fleet):
     fleet.form("ABC", "3", "--max-restarts=2", busy=True)
     for restarts, name in enumerate("AB", 1):
         fleet.tell(f"fail.{name}", 7)
@@ -17,7 +17,7 @@ def test_one_count_for_the_job_and_one_charge_for_an_incident(fleet):
 
 
 @pytest.mark.slow
-def test_five_preemptions_are_free_and_then_a_bug_is_charged(fleet):
+def test_five_preemptions_are_free_and_then_a_bug_is_counted(fleet):
     fleet.form("ABC", "2:3", "--max-restarts=1", busy=True)
     order = "ABC"
     for signum in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM):

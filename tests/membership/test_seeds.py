@@ -2,11 +2,11 @@
 
 import pytest
 
-from reconvene.membership import consensus, search
+from reconvene.membership import consensus, discovery
 from reconvene.recovery.checkpoint import lease
 from tests.simulation.scenario import attempt, play
 
-BATCHES = 6
+BATCHES = 20
 each_batch = pytest.mark.parametrize(
     "batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in range(1, BATCHES))]
 )
@@ -21,7 +21,7 @@ def test_the_invariants_hold(request, batch):
 
 @pytest.mark.timeout(0)
 @each_batch
-def test_the_invariants_hold_with_an_arbiter(request, batch):
+def test_the_invariants_hold_with_etcd(request, batch):
     seeds = range(batch, request.config.getoption("--seeds"), BATCHES)
     assert list(filter(None, (attempt(seed, uses_etcd=True) for seed in seeds))) == []
 
@@ -35,7 +35,7 @@ def test_a_node_that_learns_of_a_recovery_second_hand_refills_its_slots(seed):
     play(seed)
 
 
-def test_a_founding_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
+def test_a_first_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
     play(15006)
 
 
@@ -46,25 +46,27 @@ def test_a_seed_replays_exactly():
     assert len(first) > 100 and first == second
 
 
-def any_half_is_a_quorum(ledger, nodes):
-    return 2 * sum(node in ledger.voters for node in nodes) >= len(ledger.voters)
+def any_half_is_a_quorum(acceptor, nodes):
+    return 2 * sum(node in acceptor.voters for node in nodes) >= len(acceptor.voters)
 
 
-def the_dead_need_no_lease(ledger, votes, silent, decisive=consensus.Ledger.is_decisive):
-    return decisive(ledger, votes, silent) or all(id in votes or id in ledger.dead for id in ledger.voters)
+def the_dead_need_no_lease(acceptor, votes, silent, decisive=consensus.Acceptor.is_decisive):
+    return decisive(acceptor, votes, silent) or all(
+        id in votes or id in acceptor.dead for id in acceptor.voters
+    )
 
 
-def a_refusal_proves_death(calls, link, *, dead=False, refused=False, end=search.Search.end):
+def a_refusal_proves_death(calls, link, *, dead=False, refused=False, end=discovery.LeaderDiscovery.end):
     return end(calls, link, dead=dead or refused)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
-        (consensus.Ledger, "is_quorum", any_half_is_a_quorum),
-        (consensus.Ledger, "is_decisive", the_dead_need_no_lease),
-        (consensus.Round, "inherited", lambda round: None),
-        (search.Search, "end", a_refusal_proves_death),
+        (consensus.Acceptor, "is_quorum", any_half_is_a_quorum),
+        (consensus.Acceptor, "is_decisive", the_dead_need_no_lease),
+        (consensus.PaxosRound, "inherited", lambda round: None),
+        (discovery.LeaderDiscovery, "end", a_refusal_proves_death),
     ],
     ids=["majority rule", "lease", "adoption", "forged reset"],
 )
@@ -100,9 +102,9 @@ def test_a_planted_bug_in_the_folders_lease_is_found(monkeypatch, owner, name, b
 
 
 @pytest.mark.slow
-def test_a_planted_bug_in_deciding_without_the_arbiter_is_found(monkeypatch):
-    def are_a_majority(ledger, nodes):
-        return 2 * sum(id in nodes for id in ledger.voters) > len(ledger.voters)
+def test_a_planted_bug_in_deciding_without_etcd_is_found(monkeypatch):
+    def are_a_majority(acceptor, nodes):
+        return 2 * sum(id in nodes for id in acceptor.voters) > len(acceptor.voters)
 
-    monkeypatch.setattr(consensus.Ledger, "is_everyone", are_a_majority)
+    monkeypatch.setattr(consensus.Acceptor, "is_everyone", are_a_majority)
     assert any("the run has forked" in (attempt(seed, uses_etcd=True) or "") for seed in range(20_000))

@@ -6,7 +6,9 @@ import re
 import pytest
 
 from reconvene.errors import NODE_LOST
-from reconvene.membership.model import JobPolicy, Timeouts
+from reconvene.membership import events as e
+from reconvene.membership.model import JobPolicy, Timeouts, WorkerSummary
+from reconvene.reasons import Code
 from tests.simulation.recovering_workers import RecoveringWorkers
 from tests.simulation.world import World
 
@@ -26,7 +28,7 @@ def start_times(agent):
 @pytest.mark.parametrize(
     ("nodes", "last_call", "wait"), [(5, None, 0), (3, None, 5), (2, None, 35), (2, 10, 10), (3, 60, 60)]
 )
-def test_how_long_founding_waits_after_the_last_arrival(nodes, last_call, wait):
+def test_how_long_a_new_job_waits_after_the_last_arrival(nodes, last_call, wait):
     world = World(JobPolicy("job", 2, 5), Timeouts(last_call=last_call))
     for name in "ABCDE"[:nodes]:
         world.run(3)
@@ -59,7 +61,7 @@ def test_the_loss_of_a_node_that_is_done_does_not_restart_the_rest():
 
 
 @pytest.mark.parametrize("uses_etcd", [False, True])
-@pytest.mark.parametrize("last", range(3))
+@pytest.mark.parametrize("last", [0, *(pytest.param(last, marks=pytest.mark.slow) for last in (1, 2))])
 @pytest.mark.parametrize("status", [0, 7])
 def test_nodes_that_are_done_leave_at_the_exit_barriers_timeout(uses_etcd, last, status):
     world, agents = formed("ABC", 3, 3, exit_barrier=30, uses_etcd=uses_etcd)
@@ -135,7 +137,7 @@ def test_a_cool_down_doubles_up_to_its_limit_and_is_forgiven():
         world.run(0.5)
         world.until(lambda: b.workers.training, 700, "its return")
         world.run(6)
-        return int(next(iter(re.findall(r"sits out for (\d+) s", " ".join(a.said))), 0))
+        return int(next(iter(re.findall(r"sits out for (\d+) s", " ".join(map(str, a.said)))), 0))
 
     assert [seconds_out() for _ in range(9)] == [0, 10, 20, 40, 80, 160, 320, 600, 600]
     world.run(650)
@@ -159,7 +161,7 @@ def test_half_the_nodes_vanishing_with_the_coordinator_stops_the_rest():
         world.power_off(gone.host)
     world.run(100)
     assert len(start_times(c)) == len(start_times(d)) == 1
-    assert "too few are here to go on safely" in c.said[-1]
+    assert "too few are here to go on safely" in str(c.said[-1])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -197,7 +199,7 @@ def test_a_broken_host_cannot_use_up_the_restarts_of_a_job_that_does_not_need_it
     assert a.workers.training and a.workers.assignment.restarts == 2
 
 
-def test_a_failure_that_follows_a_rank_does_not_bench_one_host_after_another():
+def test_a_failure_that_follows_a_rank_does_not_blacklist_one_host_after_another():
     world, (a, *_) = formed("ABCD", 1, 4, max_restarts=99, max_backoff=0)
     for _ in range(8):
         world.until(lambda: world.training, 5, "a restart")
@@ -225,7 +227,7 @@ def test_the_rest_start_again_only_when_a_leavers_workers_have_saved(leaver):
     agents[leaver].workers.stop_time, told_at = 20, world.now
     agents.pop(leaver).terminate()
     world.until(lambda: len(start_times(agents[0])) == 2, 21, "the next generation")
-    assert world.now > told_at + 10 and any("the workers on" in line for line in agents[0].said)
+    assert world.now > told_at + 10 and any("the workers on" in str(line) for line in agents[0].said)
 
 
 def test_a_leaver_that_vanishes_while_it_saves_holds_no_one_up():
@@ -255,7 +257,7 @@ def test_workers_may_use_their_whole_grace_with_a_short_join_timeout():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_reborn_endpoint_host_with_enough_agents_for_a_job_founds_no_second_run(seed):
+def test_a_reborn_endpoint_host_with_enough_agents_for_a_job_starts_no_second_run(seed):
     world = World(JobPolicy("job", 2, 2), seed=seed)
     for name in "ABCD":
         world.start(name)
@@ -273,7 +275,7 @@ def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups():
     a, b, c = (world.start(name) for name in "ABC")
     b.host.refuses_calls = c.host.refuses_calls = True
     world.run(4)
-    assert any("open the firewall" in line for line in a.said)
+    assert any("open the firewall" in str(line) for line in a.said)
     a.kill()
     world.run(60)
     assert len(world.groups) == 1
@@ -339,7 +341,7 @@ def test_a_second_run_in_a_partition_never_outranks_the_first_in_the_folder(stor
 
 
 @pytest.mark.parametrize("set_up", [20, 1000])
-def test_a_horovod_job_waits_for_an_added_hosts_workers_but_only_for_a_minute(set_up):
+def test_a_job_that_needs_a_survivor_waits_for_an_added_hosts_workers_but_only_for_a_minute(set_up):
     world = World(JobPolicy("job", 1, 3, min_workers=1, fails_without_survivor=True), Timeouts(last_call=0.0))
     world.kind_of_workers = RecoveringWorkers
     first = world.start("A")
@@ -354,3 +356,107 @@ def test_a_horovod_job_waits_for_an_added_hosts_workers_but_only_for_a_minute(se
     _, again = start_times(first)
     assert again - added.born == pytest.approx(min(set_up, 60), abs=6)
     assert first.workers.assignment.world_size == first.workers.count + 3 * (set_up < 60)
+
+
+@pytest.mark.parametrize("names", ["A", "AB"])
+@pytest.mark.parametrize("ends_at_first_failure", [True, False])
+def test_whether_workers_run_on_after_one_has_failed(names, ends_at_first_failure):
+    world, agents = formed(names, len(names), len(names), ends_at_first_failure=ends_at_first_failure)
+    agents[0].workers._report_failure(7, attempt=0)
+    world.run(60)
+    assert len(world.living) == (0 if ends_at_first_failure else len(names))
+    for agent in world.living:
+        agent.workers.succeed(agent.workers.group)
+    world.run(0.5)
+    assert [(agent.outcome.status, agent.outcome.cause.rank) for agent in agents] == [(7, 0) for _ in names]
+
+
+def test_workers_that_run_on_after_a_failure_end_once_a_node_is_lost():
+    world, (a, b) = formed("AB", 2, 2, ends_at_first_failure=False, fatal_exit_codes=frozenset([7]))
+    a.workers._report_failure(7, attempt=0)
+    world.run(10)
+    b.kill()
+    world.run(1)
+    assert a.outcome.status == 7
+
+
+def test_a_node_that_the_scheduler_withdraws_lowers_the_minimum_and_not_the_policy():
+    world, (a, b, c) = formed("ABC", 3, 3, has_fixed_nodes=True)
+    world.referee.started = lambda *_: None  # It would object to a generation below the minimum.
+    c.kill()
+    world.run(5)
+    assert not world.training and a.peer.view().lacks_nodes
+    a.step(e.NodesWithdrawn(1))
+    world.until(lambda: world.training == [a, b], 5, "a smaller generation")
+    assert b.ledger.policy == world.policy and Code.NODE_WITHDRAWN() in b.said
+
+
+def announce(agent, text):
+    agent.step(e.SummaryChanged(WorkerSummary(announcement=text)))
+
+
+@pytest.mark.parametrize("uses_etcd", [False, True])
+def test_node_0s_announcement_reaches_all_at_once_and_with_no_vote(uses_etcd):
+    world, agents = formed("ABC", 3, 3, uses_etcd=uses_etcd)
+    first, second, _ = sorted(agents, key=lambda agent: agent.workers.assignment.node_rank)
+    number = first.ledger.number
+    announce(second, "not node 0")
+    for text in ("here", "", "there"):
+        announce(first, text)
+        world.run(0.02)
+        assert [agent.announcements[-1] for agent in agents] == [text, text, text]
+    spare = world.start("D")
+    world.run(2)
+    assert second.announcements == ["here", "", "there"] and spare.announcements == ["there"]
+    assert first.ledger.number == number
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_announcement_outlasts_a_takeover_that_node_0_is_late_for(seed):
+    world = World(JobPolicy("job", 4, 5), seed=seed, serve=True)
+    coordinator = world.start("Z")
+    world.run(2)
+    first, *rest = (world.start(name) for name in "ABCD")
+    world.until(lambda: len(world.training) == 5, 5, "the first generation")
+    announce(first, "here")
+    world.run(1)
+    assert coordinator.has_quorum and first.workers.assignment.node_rank == 0
+    first.stall(2)
+    coordinator.kill()
+    world.until(lambda: len(world.training) == 4, 10, "the next generation")
+    assert all(agent.announcements == ["here"] for agent in rest)
+
+
+def test_an_announcement_ends_with_node_0_which_is_not_heeded_without_a_quorum():
+    world, (a, b, c) = formed("ABC", 3, 3)
+    announce(a, "here")
+    world.run(1)
+    cut = world.network.split([a.host])
+    world.run(10)
+    announce(a, "cut off")
+    world.run(1)
+    assert a.announcements == ["here"] and b.announcements == c.announcements == ["here", ""]
+    world.network.unblock(cut)
+    world.run(5)
+    assert {agent.announcements[-1] for agent in (a, b, c)} == {"cut off"}
+
+
+def test_each_request_for_stacks_gets_one_answer():
+    world, (a, b, c) = formed("ABC", 3, 3)
+    b.step(e.CollectStacks(0))
+    a.step(e.CollectStacks(0))
+    world.run(0.01)
+    a.step(e.CollectStacks(1))
+    world.run(0.3)
+    assert b.stacks == {0: None}
+    assert [[group.ranks for group in a.stacks[request]] for request in (0, 1)] == [[(0, 1, 2)], [(0, 1, 2)]]
+    c.workers._report = lambda *_: None
+    a.step(e.CollectStacks(2))
+    world.run(11)
+    assert 2 not in a.stacks
+    world.run(2)
+    assert [group.ranks for group in a.stacks[2]] == [(0, 1)]
+    a.step(e.CollectStacks(3))
+    a.terminate()
+    world.run(1)
+    assert (a.stacks[3], a.peer.step(0, e.CollectStacks(4))) == (None, [e.StacksCollected(4, None)])

@@ -29,7 +29,7 @@ def etcd(stopped_etcd):
 
 def test_a_job_trains_and_survives_its_coordinator_which_then_rejoins(etcd, fleet):
     fleet.form("ABC", "2:3", "--rdzv-backend=etcd-v2", busy=True)
-    assert [key.rpartition("/")[2] for key in etcd.stored()] == ["coordinator", "job_state"]
+    assert [key.rpartition("/")[2] for key in etcd.stored()] == ["coordinator", "state"]
     fleet.kill("A")
     fleet.settles_as("BC")
     fleet.start("A")
@@ -106,7 +106,7 @@ def test_a_node_lost_in_an_outage_is_left_out_once_etcd_is_back(etcd, fleet):
     fleet.finish()
 
 
-def test_a_newcomer_joins_a_job_that_is_cut_off_from_etcd_and_founds_no_other(etcd, fleet):
+def test_a_newcomer_joins_a_job_that_is_cut_off_from_etcd_and_starts_no_other(etcd, fleet):
     fleet.configure("1:3", ON_ETCD, SOON)
     fleet.start("A")
     fleet.settles_as("A")
@@ -199,6 +199,6 @@ def test_tls_a_user_and_a_password(stopped_etcd, fleet, write):
 def test_a_value_that_the_job_did_not_write_is_not_believed(etcd, fleet):
     fleet.form("AB", "2", ON_ETCD)
     fleet.finish()
-    (key,) = [key for key in etcd.stored() if key.endswith("job_state")]
+    (key,) = [key for key in etcd.stored() if key.endswith("/state")]
     etcd.control("put", key, "x" * 100)
     assert f"the key {key} was not written by this job" in fleet.start("A").ends_with(2).err

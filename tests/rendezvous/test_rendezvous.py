@@ -85,7 +85,10 @@ def test_a_rerun_with_the_same_id_starts_anew(c10d, endpoint, write):
 
 @pytest.mark.parametrize(
     ("reply", "said"),
-    [(b"HTTP/1.1 400\r\n", "another program owns the port"), (b"", "does not answer as reconvene")],
+    [
+        (b"HTTP/1.1 400\r\n", "another program owns the port"),
+        pytest.param(b"", "does not answer as reconvene", marks=pytest.mark.slow),
+    ],
 )
 def test_another_program_on_the_port_is_reported_and_outwaited(c10d, endpoint, port, reply, said):
     class Handler(socketserver.StreamRequestHandler):

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from reconvene.membership.directory import Answer, Claim, Elsewhere, Yours
-from reconvene.membership.state import Standing
+from reconvene.membership.directory import Answer, Claim, Granted, Redirect
+from reconvene.membership.state import LogPosition
 from reconvene.net.connections import MAX_HANDSHAKES, allow_many_connections, dial
 from reconvene.net.errors import ChannelClosed
 from reconvene.net.handshake import Credentials
@@ -27,7 +27,7 @@ def served_port(launch):
 
 async def claim(port, coordinator_port):
     channel = await dial(["127.0.0.1"], port, SERVICE, Credentials())
-    channel.send(Claim(b"job", coordinator_port, "host", "command", False, Standing()))
+    channel.send(Claim(b"job", coordinator_port, "host", "command", False, LogPosition()))
     return channel, await channel.receive(Answer)
 
 
@@ -70,7 +70,7 @@ def test_an_entry_expires_when_its_holder_falls_silent(served_port):
             await channel.wait_closed()
         return type(first), second, type(third)
 
-    assert asyncio.run(scenario()) == (Yours, Elsewhere(None, 1111), Yours)
+    assert asyncio.run(scenario()) == (Granted, Redirect(None, 1111), Granted)
 
 
 def test_callers_that_never_shake_hands_are_bounded_and_block_no_one(served_port):
@@ -86,7 +86,7 @@ def test_callers_that_never_shake_hands_are_bounded_and_block_no_one(served_port
             cleanup.enter_context(socket.create_connection(("127.0.0.1", served_port), DEADLINE))
             for _ in range(MAX_HANDSHAKES + 100)
         ]
-        assert isinstance(asyncio.run(ask()), Yours)
+        assert isinstance(asyncio.run(ask()), Granted)
         for mute in mutes[:100]:
             assert mute.recv(1, socket.MSG_DONTWAIT) == b""
         for mute in mutes:

@@ -15,7 +15,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--processes", type=int, help="default: one for each core")
     parser.add_argument("--replay", type=int, metavar="SEED", help="print all that happens in this one")
-    parser.add_argument("--etcd", action="store_true", help="give each job an arbiter")
+    parser.add_argument("--etcd", action="store_true", help="give each job an etcd")
     arguments = parser.parse_args()
     if arguments.replay is not None:
         play(arguments.replay, trace=print, uses_etcd=arguments.etcd)

@@ -6,13 +6,13 @@ import re
 
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
-from reconvene.membership.knocker import Listing
+from reconvene.membership.discovery import Registration
 from reconvene.membership.model import Node, Outcome
-from reconvene.membership.peer import Leading, Peer
+from reconvene.membership.peer import Peer
 from reconvene.reasons import Code
 
 TICK = e.Tick()
-GOODBYE = Outcome(143, Code.TEXT(text="stopped by SIGTERM"))
+TERMINATED = Outcome(143, Code.STOPPED_BY_SIGNAL(signal="SIGTERM", node="its node"))
 MAX_DRIFT = 0.03
 
 
@@ -28,10 +28,12 @@ class Agent:
         self.alive = True
         self.outcome = None
         self.said = []
+        self.announcements = []
+        self.stacks = {}
         self.sockets = {}
         self.accepted_links = itertools.count(-1, -1)
         self.trap = None
-        """Called with each message before it is sent."""
+        """It is called with each message before it is sent."""
         self._backlog = None
         self._alarm = math.inf
         self._offset, self._rate = random.uniform(0, 1e5), 1 + random.uniform(-MAX_DRIFT, MAX_DRIFT)
@@ -42,7 +44,9 @@ class Agent:
         host.listeners[self._port] = self
         id = f"{random.getrandbits(16):04x}-{self.name}"
         node = Node(id, host.name, len(world.agents), workers, command=command, rank=rank, port=self._port)
-        self.peer = Peer(node, world.policy, world.timeouts, Listing("endpoint", b"job", False), self._now())
+        self.peer = Peer(
+            node, world.policy, world.timeouts, Registration("endpoint", b"job", False), self._now()
+        )
         self.workers = world.kind_of_workers(world, self, workers, load_time)
         self._timeline.after(0, self.when_awake, self.step, TICK)
 
@@ -50,16 +54,20 @@ class Agent:
         return self.name
 
     @property
+    def context(self):
+        return self.peer._context
+
+    @property
     def ledger(self):
-        return self.peer.context.ledger
+        return self.context.acceptor
 
     @property
     def id(self):
-        return self.peer.context.node.id
+        return self.context.node.id
 
     @property
-    def in_office(self):
-        return self.alive and isinstance(self.peer.role, Leading) and self.peer.role.coordinator.in_office
+    def has_quorum(self):
+        return self.alive and self.peer.view().has_quorum
 
     @property
     def stalled(self):
@@ -82,7 +90,7 @@ class Agent:
             self.when_awake(action, *arguments)
 
     def terminate(self):
-        self.when_awake(self.workers.terminate, GOODBYE)
+        self.when_awake(self.workers.terminate, TERMINATED)
 
     def kill(self):
         if self.alive:
@@ -96,11 +104,11 @@ class Agent:
             self._world.endpoint.find_server()
 
     def step(self, event):
-        peer, job_state = self.peer, self.peer.context.ledger.job_state
+        peer, job_state = self.peer, self.peer.job_state
         effects = peer.step(self._now(), event)
         if self._timeline.trace:
             self._trace(event, effects)
-        if (latest := peer.context.ledger.job_state) is not job_state and latest:
+        if (latest := peer.job_state) is not job_state and latest:
             self._world.referee.learned(self, latest)
         for effect in effects:
             if self.trap and type(effect) is e.Send:
@@ -134,15 +142,18 @@ class Agent:
                     world.network.close(socket)
             case e.Dial(link, address, port):
                 world.network.dial(self, link, address, port)
-            case e.Ask(claim):
+            case e.AskDirectory(claim):
                 world.endpoint.ask(self, claim)
-            case e.Petition(swap):
-                world.endpoint.petition(self, swap)
+            case e.AskEtcd(txn):
+                world.endpoint.transact(self, txn)
             case e.Withdraw():
                 world.endpoint.hang_up(self)
             case e.Say(reason):
-                text = str(reason)
-                self.said.append(text)
+                self.said.append(reason)
+            case e.Announce(announcement):
+                self.announcements.append(announcement)
+            case e.StacksCollected(request, groups):
+                self.stacks[request] = groups
             case e.Finish(outcome):
                 world.referee.finished(self, outcome)
                 self.outcome = outcome
@@ -152,10 +163,14 @@ class Agent:
 
     def _trace(self, event, effects):
         for arrow, item in (("<-", event), *(("   ->", effect) for effect in effects)):
-            if item is not TICK and not isinstance(getattr(item, "message", None), m.Pulse | m.Alive):
+            if item is not TICK and not isinstance(
+                getattr(item, "message", None), m.Heartbeat | m.HeartbeatAck
+            ):
                 socket = self.sockets.get(getattr(item, "link", None))
                 other = f" [{socket.other.owner}]" if socket and socket.other else ""
                 text = re.sub(
-                    r"""policy=Policy\(.*?has_fixed_nodes=\w+\), |roster=b(['"]).*?\1, """, "", repr(item)
+                    r"""policy=JobPolicy\(.*?node_counts=.*?\)\), |membership=b(['"]).*?\1, """,
+                    "",
+                    repr(item),
                 )
                 self._timeline.note(self.name, f"{arrow}{other} {text}")

@@ -1,7 +1,7 @@
 """The production directory, served by an agent on its host or by `reconvene serve`."""
 
 from reconvene.membership import events as e
-from reconvene.membership.directory import Directory, Elsewhere, NotYet
+from reconvene.membership.directory import Directory, Redirect, TryLater
 from reconvene.net.connections import CONNECT_DEADLINE
 
 
@@ -46,13 +46,13 @@ class Endpoint:
     def _answer(self, agent, connection, claim):
         delay = self._network.delay(self.host, agent.host)
         if not self._network.joins(agent.host, self.host) or (self._server and self._server.stalled):
-            answer, delay = NotYet("no answer"), CONNECT_DEADLINE
+            answer, delay = TryLater("no answer"), CONNECT_DEADLINE
             self._connections.pop(agent, None)
         elif self._directory is None or self._connections.get(agent) != (claim.job, connection):
-            answer = NotYet("connection refused")
+            answer = TryLater("connection refused")
         else:
             address = None if agent.host is self.host else agent.host.address
             answer = self._directory.answer(self._timeline.now, claim, connection, address)
-            if isinstance(answer, Elsewhere):
-                answer = Elsewhere(answer.address or self.host.address, answer.port)
+            if isinstance(answer, Redirect):
+                answer = Redirect(answer.address or self.host.address, answer.port)
         self._timeline.after(delay, agent.when_awake, agent.step, e.Answered(answer))

@@ -23,7 +23,7 @@ class Faults:
 
     def strike(self):
         if self.active and (living := self._world.living):
-            leaders = [agent for agent in living if agent.in_office]
+            leaders = [agent for agent in living if agent.has_quorum]
             victim = self._random.choice(leaders if leaders and self._random.random() < 0.5 else living)
             kind = self._random.choice(self._kinds)
             self._world.timeline.note(victim.name, f"FAULT {kind.__name__}")
@@ -99,15 +99,15 @@ class Faults:
 
     def ambush(self, agent):
         """Strikes in the middle of a decision, when only some have been told."""
-        kind = self._random.choice([m.Canvass, m.Propose, m.Propose, m.Commit, m.Commit, m.Vote])
+        kind = self._random.choice([m.Prepare, m.Accept, m.Accept, m.Learn, m.Learn, m.Accepted])
         spared = iter(range(self._random.randrange(4)))
-        blow = self._random.choice([self.crash, self.power_cut, self.isolate, self.split, self.one_way])
+        fault = self._random.choice([self.crash, self.power_cut, self.isolate, self.split, self.one_way])
 
         def trap(message):
             if isinstance(message, kind) and next(spared, None) is None:
                 agent.trap = None
-                self._world.timeline.note(agent.name, f"AMBUSH {blow.__name__}")
-                blow(agent)
+                self._world.timeline.note(agent.name, f"AMBUSH {fault.__name__}")
+                fault(agent)
 
         agent.trap = trap
         self._random.choice([self.bug, self.terminate, self.crash, self.isolate])(

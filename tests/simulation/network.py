@@ -121,11 +121,13 @@ class Network:
         if not socket.open:
             return
         if self.is_rejected(socket.host, target):
-            self._fail(socket, self.delay(socket.host, socket.host), "connection refused", e.Ending.REFUSED)
+            self._fail(
+                socket, self.delay(socket.host, socket.host), "connection refused", e.LinkEnding.REFUSED
+            )
         elif not self.joins(socket.host, target):
             self._fail(socket, CONNECT_DEADLINE, "no answer")
         elif port not in target.listeners or target.refuses_calls:
-            self._fail(socket, self.delay(target, socket.host), "connection refused", e.Ending.REFUSED)
+            self._fail(socket, self.delay(target, socket.host), "connection refused", e.LinkEnding.REFUSED)
         else:
             callee = target.listeners[port]
             socket.other = Socket(callee, next(callee.accepted_links))
@@ -133,7 +135,7 @@ class Network:
             self.send(socket, GREETING)
             self._fail(socket, DEADLINE, "no handshake")
 
-    def _fail(self, socket, delay, why, ending=e.Ending.UNEXPLAINED):
+    def _fail(self, socket, delay, why, ending=e.LinkEnding.UNEXPLAINED):
         def unless_greeted():
             if socket.open and not socket.greeted:
                 self.close(socket)
@@ -178,7 +180,7 @@ class Network:
             socket.owner.step(e.Connected(socket.link, socket.route))
         elif item is HANG_UP or item is RESET:
             del socket.owner.sockets[socket.link]
-            ending = e.Ending.ORDERLY if item is HANG_UP else e.Ending.UNEXPLAINED
+            ending = e.LinkEnding.ORDERLY if item is HANG_UP else e.LinkEnding.UNEXPLAINED
             socket.owner.step(e.Closed(socket.link, "the connection broke", ending))
         else:
             socket.owner.step(e.Received(socket.link, item))

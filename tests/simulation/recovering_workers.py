@@ -34,7 +34,7 @@ class RecoveringWorkers(Workers):
                 self._soon(0.5, self.succeed, self.group)
             case _:
                 super().obey(order)
-        self._call_roll()
+        self._report_summary()
 
     def terminate(self, outcome):
         if self._holders:
@@ -48,7 +48,7 @@ class RecoveringWorkers(Workers):
             victim = self._random.choice(sorted(self._living))
             was_placed = self._living.pop(victim) == "placed"
             self._holders.discard(victim)
-            self._call_roll()
+            self._report_summary()
             self._report_failure(exit_code, self._attempt)
             if self.group and was_placed:
                 self._break_group()
@@ -104,15 +104,15 @@ class RecoveringWorkers(Workers):
     def _get_ready(self, rank, token):
         if self._living.get(rank) == token:
             self._living[rank] = "ready"
-            self._call_roll()
+            self._report_summary()
 
     def _reach(self, group, stage):
         if self.group is group and not group.broken and self._stage:
             self._stage = max(self._stage, stage)
-            self._call_roll()
+            self._report_summary()
 
-    def _call_roll(self):
-        roll = WorkerSummary(
+    def _report_summary(self):
+        summary = WorkerSummary(
             declared=bool(self._living),
             holds_state=bool(self._holders),
             ready=tuple(sorted(rank for rank, phase in self._living.items() if phase == "ready")),
@@ -120,7 +120,7 @@ class RecoveringWorkers(Workers):
             stage=self._stage,
             finishes=int(self._stage is LoopStage.FINISHED),
         )
-        self._report(0, e.SummaryChanged(roll))
+        self._report(0, e.SummaryChanged(summary))
 
     def _soon(self, longest, action, *arguments):
         self._timeline.after(self._random.uniform(0, longest), self._agent.when_awake, action, *arguments)

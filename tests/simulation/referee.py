@@ -1,7 +1,8 @@
 """What must hold at every moment, whatever the faults."""
 
 from reconvene.errors import NEVER_FORMED, NODE_LOST
-from tests.simulation.agent import GOODBYE
+from reconvene.reasons import Code
+from tests.simulation.agent import TERMINATED
 
 
 class Referee:
@@ -14,14 +15,14 @@ class Referee:
     def learned(self, agent, job_state):
         first = self.job_states.setdefault((job_state.run, job_state.number), job_state)
         assert first == job_state, (
-            f"the run has forked at job_state {job_state.number}:\n{first}\n{job_state}"
+            f"the run has forked at job state {job_state.number}:\n{first}\n{job_state}"
         )
         latest = self.latest.setdefault(job_state.run, job_state)
         if job_state.number > latest.number:
-            assert not latest.outcome, "a job_state follows the outcome"
+            assert not latest.outcome, "a job state follows the outcome"
             assert job_state.generation >= latest.generation and job_state.restarts >= latest.restarts
             self.latest[job_state.run] = job_state
-        assert job_state.restarts <= self._world.bugs, f"a restart was charged for no bug: {job_state.reason}"
+        assert job_state.restarts <= self._world.bugs, f"a restart was counted for no bug: {job_state.reason}"
 
     def started(self, agent, group):
         policy, assignments = self._world.policy, group.assignments.values()
@@ -41,9 +42,9 @@ class Referee:
 
     def finished(self, agent, outcome):
         world = self._world
-        job_state = agent.ledger.job_state or self.latest.get(agent.peer.context.former_run)
+        job_state = agent.ledger.job_state or self.latest.get(agent.context.former_run)
         assert agent.outcome is None, "a second outcome"
-        if outcome.status == 0 and "leaves after waiting" in str(outcome.reason):
+        if outcome.status == 0 and outcome.reason.code is Code.LEFT_EXIT_BARRIER:
             assert agent.workers.succeeded_at + world.timeouts.exit_barrier * 0.9 <= world.now, "left early"
         elif outcome.status == 0:
             group = world.groups[job_state.run, job_state.generation]
@@ -53,13 +54,11 @@ class Referee:
             assert job_state.outcome == outcome
             assert world.bugs, f"the job failed for no bug: {outcome.reason}"
             assert world.bugs > job_state.restarts or outcome.status in world.policy.fatal_exit_codes
-        elif "before this node came" in str(outcome.reason) or "went on without this node" in str(
-            outcome.reason
-        ):
+        elif outcome.reason.code in (Code.ALREADY_SUCCEEDED, Code.ENDED_WITHOUT_NODE):
             assert any(each.outcome for each in self.latest.values()), "late for a job that has not ended"
         elif outcome.status in (NEVER_FORMED, NODE_LOST):
-            assert "has replaced" in str(outcome.reason) or world.now > 0.9 * world.timeouts.join, (
+            assert outcome.reason.code is Code.NODE_REPLACED or world.now > 0.9 * world.timeouts.join, (
                 f"gave up early: {outcome.reason}"
             )
         else:
-            assert outcome == GOODBYE, f"{agent} ended with {outcome}"
+            assert outcome == TERMINATED, f"{agent} ended with {outcome}"

@@ -3,7 +3,7 @@
 import random
 
 from reconvene.membership.model import JobPolicy, Timeouts
-from reconvene.membership.penalties import FIRST_COOL_DOWN
+from reconvene.membership.policy.backoff import FIRST_COOL_DOWN
 from tests.simulation.faults import FATAL, Faults
 from tests.simulation.recovering_workers import RecoveringWorkers
 from tests.simulation.world import World
@@ -86,7 +86,7 @@ def _suffer(world, faults, dice):
     world.run(moment + dice.uniform(0.5, 8))
     faults.stop()
     world.run(0.01)
-    world.until(lambda: not any(a.peer.member.state.goodbye for a in world.living), RECOVERY, "goodbyes")
+    world.until(lambda: not any(a.peer._workers.state.drain for a in world.living), RECOVERY, "drains")
 
 
 def _recover(world, static):
@@ -112,10 +112,10 @@ def _recover(world, static):
             world.start("A")
 
     def calm_for_a_while():
-        if _is_stranded(world) and not static:
+        if _lacks_quorum_for_good(world) and not static:
             world.start("A")
         if not _is_whole(world):
-            return _has_ended(world) or _is_stranded(world)
+            return _has_ended(world) or _lacks_quorum_for_good(world)
         groups = len(world.groups)
         world.run(CALM)
         return _is_whole(world) and len(world.groups) == groups
@@ -134,7 +134,9 @@ def _end(world):
 
 def _longest_cool_down(world):
     """One that is being served, or that the faults' last effects may still bring."""
-    counts = [strikes.count for job_state in world.referee.latest.values() for strikes in job_state.strikes]
+    counts = [
+        host.count for state in world.referee.latest.values() for host in state.bookkeeping.host_failures
+    ]
     return FIRST_COOL_DOWN * 2 ** (max(counts) - 1) if counts else 0
 
 
@@ -147,7 +149,7 @@ def _endpoint_stays(world):
 
 
 def _could_go_on(world):
-    """More than half of some run's latest roster lives, and that is enough. An arbiter needs no half."""
+    """More than half of some run's latest members live, and that is enough. etcd needs no half."""
     if world.policy.uses_etcd:
         return len(world.living) >= world.policy.min_nodes
     for run in {agent.ledger.run for agent in world.living} - {""}:
@@ -155,7 +157,7 @@ def _could_go_on(world):
         # A later job state that only the dead know cannot be learned without a quorum of this one.
         job_state = max((agent.ledger.job_state for agent in agents), key=lambda job_state: job_state.number)
         living = {agent.id for agent in agents}
-        voters = {entry.node.id for entry in job_state.unpack_roster().entries}
+        voters = {member.node.id for member in job_state.unpack_roster().members}
         if len(voters & living) >= max(len(voters) // 2 + 1, world.policy.min_nodes):
             return True
     return False
@@ -166,16 +168,18 @@ def _saves(world):
     return _has_ended(world) or (latest and any(latest.run == agent.ledger.run for agent in world.training))
 
 
-def _is_stranded(world):
+def _lacks_quorum_for_good(world):
     """No node has a run with a quorum, or can know how that ended. Only a new node starts another."""
     living = {agent.id for agent in world.living}
 
     def has_lost_it(agent):
-        ledger = agent.ledger
-        if not ledger.run:
-            return agent.peer.veteran
-        is_known = agent.peer.veteran or agent.id in ledger.voters
-        return is_known and not any(each.in_office for each in world.living) and not ledger.is_quorum(living)
+        acceptor = agent.ledger
+        if not acceptor.run:
+            return agent.peer._was_member
+        is_known = agent.peer._was_member or agent.id in acceptor.voters
+        return (
+            is_known and not any(each.has_quorum for each in world.living) and not acceptor.is_quorum(living)
+        )
 
     return not world.policy.uses_etcd and all(map(has_lost_it, world.living))
 
@@ -187,5 +191,5 @@ def _is_whole(world):
         and len({id(agent.workers.group) for agent in training}) == 1
         and len({(agent.ledger.run, agent.ledger.number) for agent in living}) == 1
         and all(len(agent.workers.assignment.local_ranks) == agent.workers.count for agent in training)
-        and sum(agent.in_office for agent in living) == 1
+        and sum(agent.has_quorum for agent in living) == 1
     )

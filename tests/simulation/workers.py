@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from reconvene.membership import events as e
 from reconvene.membership.model import Failure, StoreAddress
+from reconvene.membership.stack_groups import RankActivity, StackGroup
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Group:
 
 
 class Workers:
-    """Of an unmodified script."""
+    """The workers of an unmodified script."""
 
     def __init__(self, world, agent, count, load_time):
         self._world = world
@@ -49,6 +50,8 @@ class Workers:
                 self._prepare(order)
             case e.Start(assignment):
                 self._start(assignment)
+            case e.Inspect(request):
+                self._report(0.1, e.Inspected(request, self._stacks()))
             case e.Finish():
                 self.stop()
                 self._report(max(self._ready_at - self._timeline.now, 0) if self.history else 0, e.Stopped())
@@ -88,6 +91,15 @@ class Workers:
         store = StoreAddress(self._random.randrange(1024, 65536), True) if order.hosts_store else None
         delay = max(self._ready_at - self._timeline.now, order.delay if order.refill else 0, 0.001)
         self._report(delay, e.Prepared(order.ticket, store))
+
+    def _stacks(self):
+        if not self.group:
+            return ()
+        return (
+            StackGroup(
+                (self.assignment.first_rank,), RankActivity.BUSY, "train", self._agent.host.name, 0, 1
+            ),
+        )
 
     def _start(self, assignment):
         assert self.group is None and self._timeline.now >= self._ready_at, "started before it was prepared"

@@ -4,8 +4,8 @@ import random
 
 from reconvene.membership.model import Timeouts
 from tests.simulation.agent import Agent
-from tests.simulation.arbiter import Arbiter
 from tests.simulation.endpoint import Endpoint
+from tests.simulation.etcd import Etcd
 from tests.simulation.folder import Folder
 from tests.simulation.network import Network
 from tests.simulation.referee import Referee
@@ -16,7 +16,7 @@ LOOK_EVERY = 0.25
 
 
 class World:
-    """The endpoint is host A. With `serve`, or as an arbiter, it is a host of its own."""
+    """The endpoint is host A. With `serve`, or as etcd, it is a host of its own."""
 
     def __init__(self, policy, timeouts=None, *, seed=0, serve=False, trace=None):
         self.policy = policy
@@ -25,7 +25,7 @@ class World:
         self.timeline = Timeline(trace)
         self.network = Network(self.timeline, self.random)
         if policy.uses_etcd:
-            self.endpoint = Arbiter(self, self.network.host("etcd"))
+            self.endpoint = Etcd(self, self.network.host("etcd"))
         else:
             self.endpoint = Endpoint(self, self.network.host("serve" if serve else "A"), standalone=serve)
         self.referee = Referee(self)
@@ -88,7 +88,7 @@ class World:
 
     def __str__(self):
         return "\n".join(
-            f"{agent}: {type(agent.peer.role).__name__} of {agent.ledger.run!r} at {agent.ledger.number}, "
-            f"{'training' if agent.workers.training else 'idle'}; {agent.said[-1:]}"
+            f"{agent}: {type(agent.peer._role).__name__} of {agent.ledger.run!r} at {agent.ledger.number}, "
+            f"{'training' if agent.workers.training else 'idle'}; {list(map(str, agent.said[-1:]))}"
             for agent in self.living
         )

@@ -5,16 +5,19 @@ import signal
 
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership.model import NO_RANK, STORE_RANK, Failure, FailureKind, Outcome
+from reconvene.reasons import Code
 
-_SAME_COLLECTIVES = "every rank must make the same collectives in the same order"
+_SAME_ORDER = "every rank must make the same collectives in the same order"
 _BY_KIND = {
     FailureKind.OUT_OF_MEMORY: "give the job more memory, or use fewer DataLoader workers or a smaller batch",
     FailureKind.CRASH: "suspect the compiled library that it was in, or one that was built for another torch",
     FailureKind.ABORT_AT_EXIT: "call destroy_process_group() and join all threads before the script ends",
-    FailureKind.PEER_LOSS: "no worker is known to have failed first, so check the links with `reconvene doctor`",
-    FailureKind.TIMEOUT: f"{_SAME_COLLECTIVES}; if they do, `reconvene doctor` with these flags checks the links",
-    FailureKind.LEFT_EARLY: f"{_SAME_COLLECTIVES}; look for uneven data, or a `break` or `return` on one rank",
-    FailureKind.ABSENT: f"{_SAME_COLLECTIVES}; if this one is only slow, raise init_process_group's timeout",
+    FailureKind.PEER_LOSS: (
+        "no worker is known to have failed first, so check the links with `reconvene doctor`"
+    ),
+    FailureKind.TIMEOUT: f"{_SAME_ORDER}; if they do, `reconvene doctor` with these flags checks the links",
+    FailureKind.LEFT_EARLY: f"{_SAME_ORDER}; look for uneven data, or a `break` or `return` on one rank",
+    FailureKind.ABSENT: f"{_SAME_ORDER}; if this one is only slow, raise init_process_group's timeout",
     FailureKind.HANG: "if that is honest work, raise --hang-timeout or call rc.heartbeat() in it",
 }
 _BY_WORDS = {
@@ -36,31 +39,38 @@ _BY_SIGNAL = {
     signal.SIGBUS: "check that /dev/shm has room, and that no mapped file has changed",
     signal.SIGILL: "a library was built for a newer CPU than {host} has",
 }
-_BY_STATUS = {
-    NEVER_FORMED: ("^gave up", "look at the other nodes' output, or check them all with `reconvene doctor`"),
-    NODE_LOST: (
-        "^gave up.*(gone silent$|; lost )",
-        "look at that node; with a lower MIN in --nnodes the rest go on",
-    ),
-}
 
 
 def for_outcome(outcome: Outcome) -> str:
+    """Returns what to try after a job has ended in this way, or an empty string."""
+    reason = outcome.reason
     if outcome.cause:
         return for_failure(outcome.cause)
-    pattern, advice = _BY_STATUS.get(outcome.status, ("", ""))
-    return advice if re.search(pattern, str(outcome.reason)) else ""
+    if reason.code is not Code.GAVE_UP:
+        return ""
+    if outcome.status == NEVER_FORMED:
+        return "look at the other nodes' output, or check them all with `reconvene doctor`"
+    misses_a_node = reason.has(Code.SILENT_NODES, Code.NODE_SILENT, Code.NODE_ENDED)
+    # A lower minimum would bring neither a quorum nor the scheduler's consent.
+    if (
+        outcome.status == NODE_LOST
+        and misses_a_node
+        and not reason.has(Code.NO_QUORUM, Code.SCHEDULER_TO_SHRINK)
+    ):
+        return "look at that node; with a lower MIN in --nnodes the rest go on"
+    return ""
 
 
 def for_failure(cause: Failure) -> str:
+    """Returns what to try after this failure, or an empty string."""
     if cause.rank == STORE_RANK or cause.killed_for:
         return ""
     if cause.rank == NO_RANK and cause.kind is FailureKind.HANG:
         return f"{_BY_KIND[FailureKind.HANG]}; else {_BY_KIND[FailureKind.TIMEOUT]}"
     advice = _BY_KIND.get(cause.kind, "")
-    if cause.kind is FailureKind.HANG and cause.summary.startswith(("raised", "is frozen")):
+    if cause.kind is FailureKind.HANG and cause.how.has(Code.RAISED, Code.FROZEN):
         return ""
-    if cause.kind is FailureKind.HANG and "collective" in cause.summary:
+    if cause.how.has(Code.EXITED_BEFORE_COLLECTIVE, Code.IN_OTHER_COLLECTIVE, Code.MISSES_COLLECTIVE):
         return _BY_KIND[FailureKind.LEFT_EARLY]
     if cause.kind in (FailureKind.RAISED, FailureKind.EXIT):
         words = cause.summary or cause.detail.rpartition("\n")[2]

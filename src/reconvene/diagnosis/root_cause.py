@@ -8,6 +8,7 @@ from reconvene.text import count, rank_list
 
 
 def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
+    """Returns the lines that say why the job failed, what followed from that, and what to try."""
     cause, remedy = outcome.cause, advice.for_outcome(outcome)
     lines = [f"{name} FAILED: {outcome.reason}" if cause else str(outcome.reason)]
     if cause:
@@ -15,7 +16,8 @@ def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
         lines.append(textwrap.indent(cause.others, "  "))
         lines += [f"  meanwhile: rank {rank} {how}" for rank, how in outcome.coincident.items()]
         lines.append(_consequences(outcome))
-    lines.append(remedy and f"  try: {remedy}")
+    if remedy:
+        lines.append(f"  try: {remedy}")
     if cause and cause.error_file:
         lines.append(f"  error file on {cause.host}: {cause.error_file}")
     if cause and log_folder:
@@ -26,9 +28,11 @@ def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
 def _consequences(outcome: Outcome) -> str:
     assert outcome.cause
     lost = [rank for rank in outcome.consequences if rank not in outcome.coincident]
-    rest = outcome.world_size - len(outcome.consequences) - (outcome.cause.rank not in (STORE_RANK, NO_RANK))
-    parts = [f"{rank_list(lost)} lost a peer" if lost else ""]
+    rest = outcome.world_size - len(outcome.consequences)
+    if outcome.cause.rank not in (STORE_RANK, NO_RANK):
+        rest -= 1
+    parts = [f"{rank_list(lost)} lost a peer"] if lost else []
     # After these, the others have ended by themselves or have been accounted for.
     if rest > 0 and not outcome.cause.others and outcome.cause.kind is not FailureKind.ABORT_AT_EXIT:
         parts.append(f"the job ended for {count(rest, 'other worker')}")
-    return f"  as a consequence: {'; '.join(filter(None, parts))}" if any(parts) else ""
+    return f"  as a consequence: {'; '.join(parts)}" if parts else ""

@@ -1,1 +1,1 @@
-"""Who is in the job. Pure: events and the time go in, effects come out."""
+"""Decides who is in the job. It is pure: events and the time go in, and effects come out. Start at `peer`."""

@@ -1,29 +1,34 @@
-"""Time as one process can vouch for it."""
+"""A peer's clock, and its alarm."""
+
+import math
 
 from reconvene.constants import HEARTBEAT
 
-# A longer gap between two steps means that we were not running.
-LONGEST_STEP = 2 * HEARTBEAT
+NEVER = -math.inf  # The time of something that has not happened yet.
+LONGEST_STEP = 2 * HEARTBEAT  # A longer gap between two steps means that this process was not running.
 _ROUNDING = 1e-6
 
 
 class Clock:
+    """The time, and for how much of it this process has been running."""
+
     def __init__(self, now: float) -> None:
         self.now = now
-        self.awake = 0.0
-        """Stands still while this process is stalled, so that it blames no one for its own absence."""
+        self.awake = 0.0  # It stands still in a stall, so that a node blames no one for its own absence.
         self.wake_at = now
 
     def advance(self, now: float) -> None:
+        """Moves on to the time of a new step."""
         self.awake += min(now - self.now, LONGEST_STEP)
         self.now = now
 
     def reached(self, deadline: float) -> bool:
-        """Whether `awake` has come this far. If not, a tick is asked for when it will have."""
+        """Tells whether `awake` has come this far. If not, it asks for a tick when it will have."""
         if self.awake >= deadline:
             return True
         self.wake_in(deadline - self.awake + _ROUNDING)
         return False
 
     def wake_in(self, delay: float) -> None:
+        """Asks for a tick after this delay at the latest."""
         self.wake_at = min(self.wake_at, self.now + delay)

@@ -1,133 +1,169 @@
-"""Why a run never forks. All that safety rests on is in this file.
+"""The rules by which a run never forks, and why they suffice.
 
-Each job state is one single-job state Paxos decision among the nodes on the previous one's roster. Votes
-live in an agent's memory, so a restarted agent is a new node, and a dead one never votes again.
-What proves a death is in `watches`.
+Each job state is one single-decree Paxos decision among the members of the previous one. Votes live in an
+agent's memory, so a restarted agent is a new node, and a dead one never votes again.
 
 A set of votes is decisive in two cases:
 
-1. It is a quorum: a majority, or the half that holds the roster's first node. Every other voter
-   must be dead, or have been out of touch with every coordinator for the job's `silence`.
+1. It is a quorum: a majority, or the half that holds the first member. Every other voter must be dead, or
+   have been out of touch with every coordinator for the heartbeat timeout.
 2. Every other voter is dead, and the coordinator holds a lease.
 
-Without the lease, case 2 would fork: a node that was cut off could come back to find the others
-dead, after they had gone on without it. A lease is the promise, kept by the wait in case 1, that
-nothing is decided without its holder before a certain time. A coordinator grants one for as long
-as a quorum vouches for it. A node vouches by answering a pulse, and tells its next coordinator how
-long ago that was, and any two quorums share a node. Clocks need only run at about the same rate.
+Without the lease, case 2 would fork: a node that was cut off could come back to find the others dead, after
+they had gone on without it. A lease is the promise, kept by the wait in case 1, that nothing is decided
+without its holder before a certain time. A coordinator grants one for as long as a quorum backs it. A node
+backs it by acknowledging a heartbeat, and tells its next coordinator how long ago that was, and any two
+quorums share a node. Clocks need only run at about the same rate.
 
-With an arbiter, neither case counts. The coordinator, itself a voter, first votes for its proposal. Then:
+With etcd, neither case counts. The coordinator, itself a voter, first votes for its proposal. Then:
 
-3. The arbiter records it, which it does only over a lower number. So one proposal gets there.
-4. Or, while the arbiter is away, every voter has promised with no earlier vote to report, and voted.
+3. etcd records it, which it does only over a lower number. So one proposal gets there.
+4. Or, while etcd is away, every voter has promised with no earlier vote to report, and voted.
 
-These two cannot differ. Whoever gets a proposal recorded has voted for it, so its ballot is not lower
-than that of case 4. If it is higher, its proposer had cast the vote of case 4, and inherited that.
+These two cannot differ. Whoever gets a proposal recorded has voted for it, so its ballot is not lower than
+that of case 4. If it is higher, its proposer had cast the vote of case 4, and inherited that.
+
+Only this module changes a node's votes, its lease and whom it takes for dead. It relies on others for this:
+
+- `coordinator` runs the two phases in order, and `followers` notes when each voter was last heard, here or
+  by an earlier coordinator.
+- `watches` proves deaths. So does `LeaderDiscovery.end`, if another node or run answers at a voter's port.
+- `etcd` never asks to record a job state over a later one.
+- `Context.forget_run` gives a node that forgets its votes a new id.
 """
 
-import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from reconvene.membership import messages as m
-from reconvene.membership.clock import Clock
+from reconvene.membership.clock import NEVER, Clock
 from reconvene.membership.model import JobPolicy
-from reconvene.membership.state import Ballot, Entry, JobState, Proposal, Roster, Standing
+from reconvene.membership.state import Ballot, JobMember, JobState, LogPosition, MemberList, Proposal
 
-# Leaves room for clocks that run at different rates.
-LEASE_SHARE = 0.9
-NEVER = -math.inf
+LEASE_SHARE = 0.9  # A lease is this share of the heartbeat timeout, as clocks run at different rates.
 
 
-class Ledger:
+class Acceptor:
     """One node's knowledge of its run, and its vote on the next job state."""
 
     def __init__(self, clock: Clock, policy: JobPolicy) -> None:
         self._clock = clock
         self.policy = policy
         self.job_state: JobState | None = None
+        self.run = ""
         self.number = 0
         self.promised: Ballot = (0, "")
         self.accepted: Proposal | None = None
         self.dead: set[str] = set()
-        self.lease = NEVER
-        self.vouched = NEVER
-        self._born = clock.now
-        self._roster: Roster | None = Roster()
-        self._voters: dict[str, Entry] | None = None
-
-    @property
-    def run(self) -> str:
-        return self.job_state.run if self.job_state else ""
+        self.acked_at = NEVER  # When this node last backed a coordinator's leases, which may be its own.
+        self._lease = NEVER
+        self._run_began = clock.now
+        self._membership: MemberList | None = MemberList()
+        self._voters: dict[str, JobMember] | None = None
 
     @property
     def age(self) -> float:
-        return self._clock.now - self._born if self.job_state else 0.0
+        """Returns for how long the run has existed."""
+        return self._clock.now - self._run_began if self.job_state else 0.0
 
     @property
-    def roster(self) -> Roster:
-        if self._roster is None:
+    def membership(self) -> MemberList:
+        """Returns the latest membership. It is the same object until the membership changes."""
+        if self._membership is None:
             assert self.job_state
-            self._roster = self.job_state.unpack_roster()
-        return self._roster
+            self._membership = self.job_state.unpack_roster()
+        return self._membership
 
     @property
-    def voters(self) -> Mapping[str, Entry]:
+    def voters(self) -> Mapping[str, JobMember]:
+        """Returns the members by node id, in the order of succession."""
         if self._voters is None:
-            self._voters = {entry.node.id: entry for entry in self.roster.entries}
+            self._voters = {member.node.id: member for member in self.membership.members}
         return self._voters
 
-    def standing(self, in_office: bool) -> Standing:
-        return Standing(self.run, self.number, self.age, in_office)
+    def position(self, has_quorum: bool) -> LogPosition:
+        """Returns how far along this node is."""
+        return LogPosition(self.run, self.number, self.age, has_quorum)
 
     def learn(self, job_state: JobState, age: float) -> None:
+        """Adopts a decided job state, and opens the vote on the next."""
         assert job_state.number > self.number and self.run in ("", job_state.run)
         if self.job_state is None:
-            self._born = self._clock.now - age
-        if self.job_state is None or job_state.roster != self.job_state.roster:
-            self._roster = self._voters = None
-        self.job_state, self.number, self.policy = job_state, job_state.number, job_state.policy
+            self._run_began = self._clock.now - age
+        if self.job_state is None or job_state.membership != self.job_state.membership:
+            self._membership = self._voters = None
+        self.job_state, self.policy = job_state, job_state.policy
+        self.run, self.number = job_state.run, job_state.number
         self.promised, self.accepted = (0, ""), None
         self.dead = set()
-        # Leases from the old roster's quorums were all granted before now.
-        self.vouched = self._clock.awake
+        self.acked_at = self._clock.awake  # Leases from the old members' quorums were all granted before now.
 
     def promise(self, ballot: Ballot) -> m.Promise:
+        """Promises to vote under no lower ballot, and returns the answer to `Prepare`."""
         self.promised = max(self.promised, ballot)
         return m.Promise(self.number + 1, self.promised, self.accepted)
 
-    def vote(self, proposal: Proposal) -> m.Vote:
+    def accept(self, proposal: Proposal) -> m.Accepted:
+        """Votes for the proposal unless that breaks a promise, and returns the answer to `Accept`."""
         if proposal.ballot >= self.promised:
             self.promised, self.accepted = proposal.ballot, proposal
-        return m.Vote(self.number + 1, self.promised)
+        return m.Accepted(self.number + 1, self.promised)
+
+    def note_deaths(self, node_ids: Iterable[str]) -> None:
+        """Notes voters that are proven never to vote again."""
+        self.dead.update(node_ids)
+
+    def take_lease(self, until: float) -> None:
+        """Takes the lease that a heartbeat has brought."""
+        self._lease = max(self._lease, until)
+
+    def acknowledge(self, heartbeat: m.Heartbeat) -> m.HeartbeatAck:
+        """Backs the leases of another node that coordinates, and returns the answer to its heartbeat."""
+        self.acked_at = self._clock.awake
+        return m.HeartbeatAck(heartbeat.stamp, self._clock.now)
+
+    def grant_lease(self, acks: Mapping[str, float]) -> float:
+        """Returns the length of the leases that we may grant now, given when each voter last backed it."""
+        latest_first = sorted(acks, key=acks.__getitem__, reverse=True)
+        half, until = len(self.voters) // 2, NEVER
+        for count in (half, half + 1):
+            if 0 < count <= len(latest_first) and self.is_quorum(latest_first[:count]):
+                until = acks[latest_first[count - 1]] + LEASE_SHARE * self.policy.heartbeat_timeout
+                break
+        if until > self._clock.now:
+            self.acked_at = self._clock.awake
+        return until - self._clock.now
+
+    def is_silent(self, heard_at: float, acked_elsewhere: float) -> bool:
+        """Tells whether all leases have run out that a missing voter got from us or another coordinator."""
+        return self._clock.reached(max(heard_at, acked_elsewhere) + self.policy.heartbeat_timeout)
 
     def is_everyone(self, nodes: Collection[str]) -> bool:
+        """Tells whether these nodes include every voter."""
         return all(id in nodes for id in self.voters)
 
     def is_quorum(self, nodes: Collection[str]) -> bool:
-        entries = self.roster.entries
+        """Tells whether these nodes are a majority of the voters, or the half that holds the first."""
+        members = self.membership.members
         count = sum(node in self.voters for node in nodes)
-        return 2 * count > len(entries) or (2 * count == len(entries) and entries[0].node.id in nodes)
+        return 2 * count > len(members) or (2 * count == len(members) and members[0].node.id in nodes)
 
     def is_decisive(self, votes: Collection[str], silent: Collection[str]) -> bool:
-        """With an arbiter, only enough to put the proposal to it."""
+        """Tells whether these votes decide, by case 1 or 2. With etcd, they only let us ask it."""
         absent = (node for node in self.voters if node not in votes and node not in self.dead)
         if self.policy.uses_etcd or self.is_quorum(votes):
             return all(node in silent for node in absent)
-        return next(absent, None) is None and self._clock.now < self.lease
+        return next(absent, None) is None and self._clock.now < self._lease
 
-    def lease_from(self, vouched: Mapping[str, float]) -> float:
-        """Until when a coordinator can grant leases, given when each voter last vouched for it."""
-        latest_first = sorted(vouched, key=vouched.__getitem__, reverse=True)
-        half = len(self.voters) // 2
-        for count in (half, half + 1):
-            if 0 < count <= len(latest_first) and self.is_quorum(latest_first[:count]):
-                return vouched[latest_first[count - 1]] + LEASE_SHARE * self.policy.heartbeat_timeout
-        return NEVER
+    def could_decide(self, present: Collection[str], holds_leader_key: bool) -> bool:
+        """Tells whether a coordinator with these followers can decide, once the other voters are silent."""
+        if self.policy.uses_etcd and not holds_leader_key:
+            return self.is_everyone(present)
+        return self.is_decisive(present, silent=self.voters)
 
 
 @dataclass
-class Round:
+class PaxosRound:
     """A coordinator's attempt at the next job state: first promises, then votes."""
 
     ballot: Ballot
@@ -135,10 +171,11 @@ class Round:
     proposal: Proposal | None = None
     votes: set[str] = field(default_factory=set)
 
-    def is_unanimous(self, ledger: "Ledger") -> bool:
-        return not self.inherited() and ledger.is_everyone(self.promises.keys() & self.votes)
+    def is_unanimous(self, acceptor: Acceptor) -> bool:
+        """Tells whether the round decides without etcd, by case 4."""
+        return not self.inherited() and acceptor.is_everyone(self.promises.keys() & self.votes)
 
     def inherited(self) -> JobState | None:
-        """What may have been decided already, and so must be proposed again."""
+        """Returns what may have been decided already, and so must be proposed again."""
         earlier = [proposal for proposal in self.promises.values() if proposal]
         return max(earlier, key=lambda proposal: proposal.ballot).job_state if earlier else None

@@ -3,63 +3,85 @@
 import itertools
 from collections import deque
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from reconvene.membership import events as e
 from reconvene.membership.clock import Clock
-from reconvene.membership.consensus import Ledger
+from reconvene.membership.consensus import Acceptor
 from reconvene.membership.messages import AnyMessage
 from reconvene.membership.model import JobPolicy, Node, Timeouts
 from reconvene.reasons import Code, Reason
 
-# Joins a node's member to its own coordinator.
-OWN_LINK = 0
+OWN_LINK = 0  # A node that coordinates follows itself over this link.
+
+
+class BackendStatus(Struct, frozen=True):
+    """What a coordinator knows from the directory or etcd."""
+
+    may_bootstrap: bool = False  # It is the one that starts a run, if there is none.
+    too_early: bool = False  # A run may exist that is not yet known, or these nodes may be late for one.
+    obstacle: Reason = Reason(Code.COORDINATOR)  # What keeps it from starting or joining a run.
+    hint: Reason | None = None  # Why the other nodes may not be coming.
+    is_unfinished: bool = False  # etcd has a run on record that never ended.
+    holds_leader_key: bool = False
+    etcd_trouble: Reason | None = None
 
 
 class Context:
+    """A peer's identity, clock and acceptor, and the effects of the step that it is taking."""
+
     def __init__(self, node: Node, policy: JobPolicy, timeouts: Timeouts, now: float) -> None:
         self.node = node
         self.own_policy = policy
         self.timeouts = timeouts
         self.clock = Clock(now)
-        self.ledger = Ledger(self.clock, policy)
-        self.coordinator_address: str | None = None
-        """Where the last coordinator that this node followed was."""
-        self.spares = 0
-        """How many that coordinator had."""
+        self.acceptor = Acceptor(self.clock, policy)
+        self.coordinator_address: str | None = None  # Where the last coordinator that this node followed was.
+        self.spares = 0  # How many spares that coordinator had.
+        self.announcement = ""  # The last that this node's workers were given.
         self.former_run = ""
         self.former_commands: tuple[str, ...] = ()
         self.effects: list[e.Effect] = []
         self.to_self: deque[AnyMessage] = deque()
         self._links = itertools.count(OWN_LINK + 1)
-        self._foundings = itertools.count(1)
-        self._lives = (f"{node.id}.{life}" for life in itertools.count(1))
+        self._runs = itertools.count(1)
+        self._later_ids = (f"{node.id}.{number}" for number in itertools.count(1))
 
-    def name_a_run(self) -> str:
-        """Never the same twice, as an arbiter may have recorded a founding that we never heard of again."""
-        return f"{self.node.id}/{next(self._foundings)}"
+    @property
+    def is_voter(self) -> bool:
+        """Tells whether this node is a member in the latest job state that it knows."""
+        return self.node.id in self.acceptor.voters
+
+    def new_run_name(self) -> str:
+        """Returns an unused name, as etcd may have recorded a run of ours that we never heard of again."""
+        return f"{self.node.id}/{next(self._runs)}"
 
     def send(self, link: int, message: AnyMessage) -> None:
+        """Queues a message for another node, or for this one."""
         if link == OWN_LINK:
             self.to_self.append(message)
         else:
             self.effects.append(e.Send(link, message))
 
     def dial(self, address: str, port: int) -> int:
+        """Calls another node, and returns the number of the new link."""
         link = next(self._links)
         self.effects.append(e.Dial(link, address, port))
         return link
 
     def close(self, link: int) -> None:
+        """Closes a link, unless it is this node's own."""
         if link != OWN_LINK:
             self.effects.append(e.Close(link))
 
-    def say(self, text: str | Reason) -> None:
-        self.effects.append(e.Say(Code.TEXT(text=text) if isinstance(text, str) else text))
+    def say(self, reason: Reason) -> None:
+        """Tells the user."""
+        self.effects.append(e.Say(reason))
 
     def forget_run(self) -> None:
-        """A node that forgets its votes must never cast one under its old name."""
-        self.node = msgspec.structs.replace(self.node, id=next(self._lives))
-        self.former_run = self.ledger.run
-        self.former_commands = (self.node.command, *self.ledger.roster.commands)
-        self.ledger = Ledger(self.clock, self.own_policy)
+        """Drops the run and the id. A node that forgets its votes must never vote under its old id again."""
+        self.node = replace(self.node, id=next(self._later_ids))
+        self.former_run = self.acceptor.run
+        self.former_commands = (self.node.command, *self.acceptor.membership.commands)
+        self.acceptor = Acceptor(self.clock, self.own_policy)

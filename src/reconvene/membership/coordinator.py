@@ -1,277 +1,267 @@
-"""The role that proposes job states.
+"""The role that proposes job states, and sends the heartbeats.
 
-Every node that follows no one coordinates, if only itself. It is in office once the nodes that
-follow it could decide. Until then, its `Search` looks for a better coordinator to follow.
+Every node that follows no one coordinates, if only itself. It has a quorum once its followers could decide.
+Until then, its `LeaderDiscovery` looks for a better coordinator to follow.
 
-Messages only record what they say. `review` acts on all of it at once, so the work for each message
-stays constant in a job of any size.
+Messages only record what they say. `review` acts on all of it at once, so the work for each message stays
+constant in a job of any size.
 """
 
-from reconvene.constants import HEARTBEAT
-from reconvene.membership import founding, penalties, policy, ranks, waiting
-from reconvene.membership import messages as m
-from reconvene.membership.consensus import NEVER, Round
-from reconvene.membership.context import OWN_LINK, Context
-from reconvene.membership.review import Review
-from reconvene.membership.seats import Seat, Seats
-from reconvene.membership.stack_request import StackRequest
-from reconvene.membership.state import Ballot, Entry, JobState, Proposal
-from reconvene.membership.stragglers import Stragglers
+from msgspec.structs import replace
 
-# A review looks at every node, so a larger job has them less often.
-REVIEW_DELAY_PER_NODE = 1e-5
+from reconvene.constants import HEARTBEAT
+from reconvene.membership import messages as m
+from reconvene.membership.clock import NEVER
+from reconvene.membership.consensus import PaxosRound
+from reconvene.membership.context import OWN_LINK, BackendStatus, Context
+from reconvene.membership.followers import Follower, FollowerTable, StackRequest
+from reconvene.membership.policy import placement, restart, waiting
+from reconvene.membership.policy.view import ClusterView
+from reconvene.membership.state import Ballot, JobMember, JobState, Proposal
+from reconvene.membership.stragglers import StragglerDetector
+from reconvene.reasons import Code, Reason, joined
+
+REVIEW_DELAY_PER_NODE = 1e-5  # A review looks at every node, so a larger job has them less often.
 
 
 class Coordinator:
-    def __init__(self, context: Context) -> None:
+    """The proposer of Paxos. It asks `policy` what to propose, and `consensus` whether that is decided."""
+
+    def __init__(self, context: Context, status: BackendStatus) -> None:
         self._context = context
         self._clock = context.clock
-        self._ledger = context.ledger
-        self.seats = Seats(context)
-        self.stack_request = StackRequest(context, self.seats)
-        self._stragglers = Stragglers(context, self.seats)
-        self.may_found = False
-        self.too_early = False
-        """A run that exists may not have made itself known yet, or these nodes may be late for one."""
-        self.obstacle = "the job's coordinator"
-        """What keeps it from founding or joining a run."""
-        self.hint = ""
-        self.is_unfinished = False
-        """The arbiter has a run on record that never ended."""
-        self.has_mandate = False
-        """It holds the arbiter's office."""
-        self.motion: JobState | None = None
-        """Decided as soon as the arbiter has recorded it."""
-        self.arbiter_trouble = ""
-        self.in_office = False
-        self.out_of_office_since = self._clock.awake
-        self.missing: list[Entry] = []
-        """Voters that neither follow it nor are known to be dead."""
-        self._round: Round | None = None
-        self._highest = self._ledger.promised[0]
-        self._since = self._clock.awake
-        self._had_outage = False
-        self._next_pulse = NEVER
+        self._acceptor = context.acceptor
+        self.status = status
+        self.followers = FollowerTable(context)
+        self.stack_request = StackRequest(context, self.followers)
+        self.has_quorum = False
+        self.no_quorum_since = self._clock.awake
+        self.missing: list[JobMember] = []  # The voters that neither follow it nor are known to be dead.
+        self.pending_entry: JobState | None = None  # It is decided as soon as etcd has recorded it.
+        self._stragglers = StragglerDetector(context, self.followers)
+        self._round: PaxosRound | None = None
+        self._highest_ballot = self._acceptor.promised[0]
+        self._learned_at = self._clock.awake
+        self._had_outage = False  # A member has had to join since the last job state.
+        self._announcement: str | None = None
+        self._next_heartbeat = NEVER
         self._clock.wake_in(0)
 
     @property
     def can_be_followed(self) -> bool:
-        return self._context.node.id in self._ledger.voters if self._ledger.run else self.may_found
+        """Tells whether this node is a voter, or the one that starts the run."""
+        return self._context.is_voter if self._acceptor.run else self.status.may_bootstrap
+
+    def update_status(self, status: BackendStatus) -> None:
+        """Takes the news from the directory or etcd."""
+        self.status = status
+        self.review_soon()
+
+    def note_obstacle(self, obstacle: Reason) -> None:
+        """Takes note of what keeps this node from the job."""
+        self.update_status(replace(self.status, obstacle=obstacle))
 
     def receive(self, link: int, message: m.ToCoordinator) -> None:
-        if seat := self.seats.by_link.get(link):
-            seat.heard = self._clock.awake
-            if isinstance(message, m.Alive):
-                self.seats.hear_echo(seat, message)
-                return
-            self._note(seat, message)
+        """Records a message from a follower, or from a node that wants to be one."""
+        if follower := self.followers.by_link.get(link):
+            follower.heard_at = self._clock.awake
+            match message:
+                case m.HeartbeatAck():
+                    self.followers.note_ack(follower, message)
+                    return
+                case m.NodeState():
+                    self.followers.note_state(follower, message)
+                case m.Promise(number, ballot, accepted) if round := self._round_for(number, ballot):
+                    round.promises[follower.node.id] = accepted
+                case m.Accepted(number, ballot) if round := self._round_for(number, ballot):
+                    round.votes.add(follower.node.id)
         elif isinstance(message, m.Join):
-            ahead = message.run not in ("", self._ledger.run) or message.number > self._ledger.number
-            if link != OWN_LINK and (ahead or not self.can_be_followed):
+            is_ahead = message.run not in ("", self._acceptor.run) or message.number > self._acceptor.number
+            if link != OWN_LINK and (is_ahead or not self.can_be_followed):
                 self._context.close(link)
                 return
-            self.seats.arrive(link, message)
-            self._had_outage |= link != OWN_LINK and message.node.id in self._ledger.voters
+            self.followers.admit(link, message)
+            self._had_outage |= link != OWN_LINK and message.node.id in self._acceptor.voters
         self.review_soon()
 
     def disconnect(self, link: int) -> None:
-        self.seats.drop(link)
+        """Records that a link has ended."""
+        self.followers.drop(link)
         self.review_soon()
 
     def review_soon(self) -> None:
-        self._clock.wake_in(len(self.seats.present) * REVIEW_DELAY_PER_NODE)
+        """Asks for a tick, as something has changed."""
+        self._clock.wake_in(len(self.followers.present) * REVIEW_DELAY_PER_NODE)
 
     def review(self) -> JobState | None:
-        """The next job state, once it is decided. The caller learns it, and then calls `announce`."""
-        self.seats.drop_silent()
-        ledger, present = self._ledger, self.seats.present
-        ledger.dead.update(id for seat in present.values() for id in seat.state.dead)
-        self.missing = [e for id, e in ledger.voters.items() if id not in present and id not in ledger.dead]
-        in_office = bool(ledger.run) and self.can_be_followed and ledger.is_decisive(present, ledger.voters)
-        if ledger.policy.uses_etcd and not self.has_mandate:
-            in_office = in_office and ledger.is_everyone(present)
-        if in_office or self.in_office:
-            self.out_of_office_since = self._clock.awake
-        if in_office != self.in_office:
-            self.in_office, self._next_pulse = in_office, NEVER
-            if own := self.seats.by_link.get(OWN_LINK):
-                own.greeted = False  # While it was alone, it was given no assignment.
-            if in_office and ledger.roster.entries[0].node.id != self._context.node.id:
-                self._context.say("this node coordinates the job now")
-        self._greet([seat for seat in present.values() if not seat.greeted])
+        """Returns the next job state once it is decided. The caller learns it, and then calls `publish`."""
+        self.followers.drop_silent()
+        acceptor, present = self._acceptor, self.followers.present
+        acceptor.note_deaths(id for follower in present.values() for id in follower.state.dead)
+        voters = acceptor.voters.items()
+        self.missing = [member for id, member in voters if id not in present and id not in acceptor.dead]
+        self._update_quorum()
+        self._greet([follower for follower in present.values() if not follower.greeted])
         job_state = None
-        if in_office:
-            job_state = self._deliberate()
-        elif not ledger.run and self.may_found and not self.too_early:
-            job_state = founding.found(self._context, self.seats, is_unfinished=self.is_unfinished)
-        if not ledger.policy.uses_etcd:
+        if self.has_quorum:
+            silent = {member.node.id for member in self.missing if self._is_silent(member)}
+            self._update_announcement(silent)
+            job_state = self._run_paxos(silent)
+        elif not acceptor.run and self.status.may_bootstrap and not self.status.too_early:
+            job_state = restart.first_job_state(self._context, self.followers, self.status)
+        if not acceptor.policy.uses_etcd:
             return job_state
-        self.motion = job_state
-        can_do_without = self._round is not None and self._round.is_unanimous(ledger)
-        return job_state if self.arbiter_trouble and can_do_without else None
+        self.pending_entry = job_state
+        is_unanimous = self._round is not None and self._round.is_unanimous(acceptor)
+        return job_state if self.status.etcd_trouble and is_unanimous else None
 
     def has_proposed(self, job_state: JobState) -> bool:
+        """Tells whether this job state is the one that this coordinator is trying to decide."""
         proposal = self._round.proposal if self._round else None
-        return job_state == (proposal.job_state if proposal else self.motion)
+        return job_state == (proposal.job_state if proposal else self.pending_entry)
 
-    def announce(self, *, news: bool) -> None:
-        """Pass on the ledger's new job state. It is news unless we proposed it ourselves."""
-        voted = self._round.votes if self._round and not news else set()
-        inherited = self._round is not None and self._round.inherited() is not None
-        if news or inherited:
-            self.seats.vouched_elsewhere = self._clock.awake
-        self._round, self.motion, self._highest, self._had_outage = None, None, 0, False
-        self._since, self._next_pulse = self._clock.awake, NEVER
-        for id, seat in self.seats.present.items():
-            seat.undecided = False
-            seat.number = self._ledger.number if id in voted or seat.link == OWN_LINK else seat.number
-        self._greet(list(self.seats.present.values()))
+    def publish(self, *, is_ours: bool) -> None:
+        """Passes on the job state that this node has just learned, whether or not it proposed that itself."""
+        voted = self._round.votes if self._round and is_ours else set()
+        if not is_ours or (self._round and self._round.inherited()):
+            self.followers.acked_elsewhere = self._clock.awake
+        self._round, self.pending_entry, self._highest_ballot, self._had_outage = None, None, 0, False
+        self._learned_at, self._next_heartbeat = self._clock.awake, NEVER
+        for id, follower in self.followers.present.items():
+            follower.undecided = False
+            if id in voted or follower.link == OWN_LINK:
+                follower.number = self._acceptor.number
+        self._greet(list(self.followers.present.values()))
         self.review_soon()
 
-    def pulse(self) -> None:
-        if not self._clock.reached(self._next_pulse):
+    def heartbeat(self) -> None:
+        """Sends every follower a heartbeat, if one is due."""
+        if not self._clock.reached(self._next_heartbeat):
             return
-        self._next_pulse = self._clock.awake + HEARTBEAT
+        self._next_heartbeat = self._clock.awake + HEARTBEAT
         self._clock.wake_in(HEARTBEAT)
         self._stragglers.tick()
-        self._pulse(list(self.seats.present.values()))
+        self._send_heartbeats(list(self.followers.present.values()))
         if self._round is None:
-            self.seats.forget_gone()
+            self.followers.forget_gone()
 
-    def _note(self, seat: Seat, message: m.ToCoordinator) -> None:
-        match message:
-            case m.NodeState():
-                if not seat.state.failure or seat.state.pause != message.pause:
-                    seat.failure_seen = self._clock.awake
-                if not seat.state.stalled:
-                    seat.stall_seen = self._clock.awake
-                seat.state = message
-            case m.Promise(number, ballot, accepted) if round := self._round_for(number, ballot):
-                round.promises[seat.node.id] = accepted
-            case m.Vote(number, ballot) if round := self._round_for(number, ballot):
-                round.votes.add(seat.node.id)
+    def _update_quorum(self) -> None:
+        context, acceptor = self._context, self._acceptor
+        present, holds_key = self.followers.present, self.status.holds_leader_key
+        has_quorum = context.is_voter and acceptor.could_decide(present, holds_key)
+        if has_quorum or self.has_quorum:
+            self.no_quorum_since = self._clock.awake
+        if has_quorum != self.has_quorum:
+            self.has_quorum, self._next_heartbeat, self._announcement = has_quorum, NEVER, None
+            if own := self.followers.by_link.get(OWN_LINK):
+                own.greeted = False  # While it was alone, it was given no assignment.
+            if has_quorum and acceptor.membership.members[0].node.id != context.node.id:
+                context.say(Code.COORDINATES_NOW())
 
-    def _round_for(self, number: int, ballot: Ballot) -> Round | None:
-        if self._round is None or number != self._ledger.number + 1:
+    def _is_silent(self, member: JobMember) -> bool:
+        follower = self.followers.known.get(member.node.id)
+        heard_at = follower.heard_at if follower else NEVER
+        return self._acceptor.is_silent(heard_at, self.followers.acked_elsewhere)
+
+    def _update_announcement(self, silent: set[str]) -> None:
+        """Takes up node 0's announcement alone, as a node that was cut off may return with a stale one."""
+        first = next((id for id, member in self._acceptor.voters.items() if member.node_rank == 0), "")
+        if follower := self.followers.present.get(first):
+            self._announcement = follower.state.summary.announcement
+        elif not first or first in silent or first in self._acceptor.dead:
+            self._announcement = ""
+        else:
+            self._announcement = None  # It may be on its way here, and a takeover must not disturb workers.
+        if self._announcement not in (None, self._context.announcement):
+            self._next_heartbeat = NEVER
+
+    def _round_for(self, number: int, ballot: Ballot) -> PaxosRound | None:
+        """Returns the open round, if this answers it. A higher ballot is a refusal, which ends the round."""
+        if self._round is None or number != self._acceptor.number + 1:
             return None
         if ballot > self._round.ballot:
-            self._highest, self._round = ballot[0], None
+            self._highest_ballot, self._round = ballot[0], None
         return self._round if self._round and ballot == self._round.ballot else None
 
-    def _deliberate(self) -> JobState | None:
-        ledger, round = self._ledger, self._round
-        silent = {entry.node.id for entry in self.missing if self._clock.reached(self._silent_at(entry))}
+    def _run_paxos(self, silent: set[str]) -> JobState | None:
+        """Opens a round or moves it on a phase, and returns its proposal once the votes are decisive."""
+        acceptor, round = self._acceptor, self._round
         if round and round.proposal:
-            return round.proposal.job_state if ledger.is_decisive(round.votes, silent) else None
-        if len(silent) < len(self.missing) or (round and not ledger.is_decisive(round.promises, silent)):
+            return round.proposal.job_state if acceptor.is_decisive(round.votes, silent) else None
+        if len(silent) < len(self.missing) or (round and not acceptor.is_decisive(round.promises, silent)):
             return None
-        # Asked again after the promises, by which time a node that died with its workers is known as lost.
-        review = Review(self._context, self.seats, self.stack_request, silent, self._since, self._had_outage)
-        job_state = (round and round.inherited()) or policy.successor(review)
+        # Policy is asked again after the promises, when a node that died with its workers is known as lost.
+        view = ClusterView(
+            self._context, self.followers, self.stack_request, silent, self._learned_at, self._had_outage
+        )
+        job_state = (round and round.inherited()) or restart.next_job_state(view)
+        voters = self.followers.voters()
         if round and job_state:
             round.proposal = Proposal(round.ballot, job_state)
-        elif job_state or any(seat.undecided for seat in self._voting_seats()):
-            self._highest += 1
-            self._round = Round((self._highest, self._context.node.id))
+        elif job_state or any(follower.undecided for follower in voters):
+            self._highest_ballot += 1
+            self._round = PaxosRound((self._highest_ballot, self._context.node.id))
         else:
             self._round = None
-        self._ask(self._voting_seats())
+        self._ask(voters)
         return None
 
-    def _silent_at(self, entry: Entry) -> float:
-        seat = self.seats.known.get(entry.node.id)
-        return (
-            max(seat.heard if seat else NEVER, self.seats.vouched_elsewhere)
-            + self._ledger.policy.heartbeat_timeout
-        )
-
-    def _voting_seats(self) -> list[Seat]:
-        return [seat for id, seat in self.seats.present.items() if id in self._ledger.voters]
-
-    def _ask(self, seats: list[Seat]) -> None:
-        if (round := self._round) and (job_state := self._ledger.job_state):
-            question: m.ToMember = m.Canvass(job_state.number + 1, round.ballot)
+    def _ask(self, voters: list[Follower]) -> None:
+        """Sends the open round's Prepare, or its Accept once it has a proposal."""
+        if (round := self._round) and (job_state := self._acceptor.job_state):
+            question: m.ToFollower = m.Prepare(job_state.number + 1, round.ballot)
             if round.proposal:
-                question = m.Propose(round.proposal.in_brief(job_state))
-            for seat in seats:
-                self._context.send(seat.link, question)
+                question = m.Accept(round.proposal.in_brief(job_state))
+            for follower in voters:
+                self._context.send(follower.link, question)
 
-    def _greet(self, seats: list[Seat]) -> None:
-        """Bring these up to date."""
-        if not seats:
+    def _greet(self, followers: list[Follower]) -> None:
+        """Brings these followers up to date."""
+        if not followers:
             return
-        ledger = self._ledger
-        if job_state := ledger.job_state:
-            lone = not self.in_office and len(self.seats.present) == 1
-            assignments = {} if lone else ranks.assign(job_state, ledger.roster)
-            for seat in seats:
-                entry = ledger.voters.get(seat.node.id)
-                news = job_state if seat.number < job_state.number else None
-                rank, assignment = entry.node_rank if entry else None, assignments.get(seat.node.id)
-                self._context.send(seat.link, m.Commit(news, job_state.number, ledger.age, rank, assignment))
-                seat.number = job_state.number
-            self._ask([seat for seat in seats if seat.node.id in ledger.voters])
-        for seat in seats:
-            seat.greeted = True
-        if self._next_pulse > self._clock.awake:
-            self._pulse(seats)
+        acceptor = self._acceptor
+        if job_state := acceptor.job_state:
+            is_alone = not self.has_quorum and len(self.followers.present) == 1
+            assignments = {} if is_alone else placement.assign(job_state, acceptor.membership)
+            for follower in followers:
+                member, assignment = acceptor.voters.get(follower.node.id), assignments.get(follower.node.id)
+                news = job_state if follower.number < job_state.number else None
+                rank = member.node_rank if member else None
+                learn = m.Learn(news, job_state.number, acceptor.age, rank, assignment)
+                self._context.send(follower.link, learn)
+                follower.number = job_state.number
+            self._ask([follower for follower in followers if follower.node.id in acceptor.voters])
+        for follower in followers:
+            follower.greeted = True
+        if self._next_heartbeat > self._clock.awake:
+            self._send_heartbeats(followers)
 
-    def _pulse(self, seats: list[Seat]) -> None:
-        ledger, now = self._ledger, self._clock.now
-        # A vote that was cast elsewhere may have been decisive, so its caster vouches for nothing.
-        vouched = {
-            seat.node.id: now if seat.link == OWN_LINK else seat.echoed
-            for seat in self._voting_seats()
-            if not seat.undecided
-        }
-        remaining = ledger.lease_from(vouched) - now
-        if remaining > 0:
-            ledger.vouched = self._clock.awake
-        members, viable = self._waiting_for()
-        spares = self.seats.spares
-        for seat in seats:
-            lease = (now if seat.link == OWN_LINK else seat.stamp) + remaining
-            is_spare = self.in_office and seat.node.id not in ledger.voters
-            waiting_for = self._spare_waits_for(seat) if is_spare else members
-            self._context.send(
-                seat.link, m.Pulse(now, lease, waiting_for, viable, spares, self._stragglers.remark)
-            )
+    def _send_heartbeats(self, followers: list[Follower]) -> None:
+        acceptor, now = self._acceptor, self._clock.now
+        # A vote that was cast elsewhere may have been decisive, so its caster backs no lease.
+        backers = (follower for follower in self.followers.voters() if not follower.undecided)
+        acks = {each.node.id: now if each.link == OWN_LINK else each.echoed for each in backers}
+        remaining = acceptor.grant_lease(acks)
+        members_wait_for, viable = self._waiting_for()
+        spares, straggler = len(self.followers.spares()), self._stragglers.finding
+        for follower in followers:
+            lease = (now if follower.link == OWN_LINK else follower.stamp) + remaining
+            is_spare = self.has_quorum and follower.node.id not in acceptor.voters
+            waiting_for = waiting.as_spare(acceptor, follower) if is_spare else members_wait_for
+            heartbeat = m.Heartbeat(now, lease, waiting_for, viable, spares, straggler, self._announcement)
+            self._context.send(follower.link, heartbeat)
 
-    def _waiting_for(self) -> tuple[str, bool]:
-        """And whether the wait is in a viable group."""
-        context, ledger, present = self._context, self._ledger, self.seats.present
-        if self.arbiter_trouble and (self.motion or not self.in_office):
-            return self.arbiter_trouble + (
-                "; without it, every member must be here" if ledger.run else ""
-            ), False
-        if not ledger.job_state:
-            if present and all(seat.join.veteran for seat in present.values()) and not self.is_unfinished:
-                cut_off = "the job that this node was cut off from, or a new node to start it again with"
-                return cut_off if self.may_found else f"{cut_off}; {self.obstacle}", False
-            if not self.may_found:
-                return self.obstacle, False
-            if len(present) >= ledger.policy.max_nodes:
-                return "", True
-            short = not ledger.policy.is_met_by([seat.node for seat in present.values()], founding=True)
-            text = waiting.headcount(context, self.seats) if short or not ledger.policy.start_slots else ""
-            return f"{text}; {self.hint}" if self.hint and (short or self.too_early) else text, not short
-        if not self.in_office and ledger.policy.uses_etcd:
-            return self.obstacle, False
-        if not self.in_office:
-            silence = waiting.silence_of(self.missing) if self.missing else "the job's other nodes"
-            return f"{silence}: too few are here to go on safely", False
+    def _waiting_for(self) -> tuple[Reason | None, bool]:
+        """Returns what the members wait for, and whether this coordinator is able to end that wait."""
+        acceptor, status = self._acceptor, self.status
+        if status.etcd_trouble and (self.pending_entry or not self.has_quorum):
+            return joined(status.etcd_trouble, Code.EVERY_MEMBER_NEEDED() if acceptor.run else None), False
+        if not acceptor.run:
+            return waiting.to_bootstrap(self._context, self.followers, status)
+        if not self.has_quorum and acceptor.policy.uses_etcd:
+            return status.obstacle, False
+        if not self.has_quorum:
+            return Code.NO_QUORUM(waiting.silence_of(self.missing) or Code.OTHER_NODES()), False
         if self.missing:
             return waiting.silence_of(self.missing), True
-        if not (ledger.job_state.store or ledger.policy.is_met_by([e.node for e in ledger.voters.values()])):
-            return waiting.headcount(context, self.seats), True
-        if ledger.job_state.store:
-            return "", True
-        if unprepared := waiting.unprepared(context, self.seats):
-            return unprepared if self._clock.awake - self._since >= waiting.SLOW_PREPARATION else "", True
-        return waiting.busy_workers(context, self.seats), True
-
-    def _spare_waits_for(self, seat: Seat) -> str:
-        assert self._ledger.job_state
-        if strikes := penalties.cooling(self._ledger.job_state, self._ledger.age).get(seat.node.host):
-            return f"a cool-down to end: {penalties.describe(strikes)}"
-        return "a place in the job: this node is a spare" if seat.state.loaded else ""
+        return waiting.to_resume(self._context, self.followers, self._learned_at), True

@@ -1,241 +1,277 @@
-"""What goes into a peer, and what comes out.
+"""What goes into `Peer.step`, and what comes out. A `Session` or the simulator stands on the other side.
 
-A link is a connection. The peer numbers those that it dials from 1 up, and its driver numbers
-those that it accepts from -1 down.
+    Effect              Asks to                             Events that follow
+    (`Peer.wake_at`)    wake the peer                       Tick
+    Dial                open a link                         Connected, Received..., Closed
+    Send, Close         use a link
+    AskDirectory        register with the directory         Answered
+    Withdraw            give that registration up
+    AskEtcd             run a transaction                   Answered
+    Say                 tell the user
+    StacksCollected     answer CollectStacks
+
+    Order to the agent                                      Reports that follow
+    Halt                end the generation
+    PrepareWorkers      get ready for the next              Prepared
+    Start               start it                            WorkerFailed, WorkersExited, Stalled, Profiled
+    Advance, Release    steer workers that commit           SummaryChanged
+    Announce            pass on node 0's announcement
+    Inspect             take the workers' stacks            Inspected
+    Finish              stop the workers for good           Stopped
+
+Loaded, NodesWithdrawn, Drain, Leave and CollectStacks come unasked, as do the events of accepted links.
+
+A link is a connection. The peer numbers those that it dials from 1 up, and the other side numbers those that
+it accepts from -1 down.
 """
 
 import enum
 
+from msgspec import Struct
+
 from reconvene.constants import Profile
-from reconvene.membership import arbiter
-from reconvene.membership.directory import Answer, Claim
-from reconvene.membership.messages import AnyMessage
-from reconvene.membership.model import (
-    Assignment,
-    DrainRequest,
-    Failure,
-    LoopStage,
-    Outcome,
-    Route,
-    StoreAddress,
-    Value,
-    WorkerSummary,
-)
+from reconvene.membership import directory, model
+from reconvene.membership.messages import AnyMessage, EtcdResult, EtcdTxn
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import JobState
 from reconvene.reasons import Reason
 
 
-class Tick(Value, frozen=True):
-    """Due at the peer's `wake_at`."""
+class Tick(Struct, frozen=True):
+    """The time that the peer asked to be woken at has come."""
 
 
-class Connected(Value, frozen=True):
+class Connected(Struct, frozen=True):
+    """A link that the peer has dialled is open."""
+
     link: int
-    route: Route
+    route: model.Route
 
 
-class Received(Value, frozen=True):
+class Received(Struct, frozen=True):
+    """A message has arrived on a link."""
+
     link: int
     message: AnyMessage
 
 
-class Ending(enum.Enum):
+class LinkEnding(enum.Enum):
+    """The way in which a link has ended."""
+
     UNEXPLAINED = enum.auto()
-    ORDERLY = enum.auto()
-    """The other end closed it, or the kernel did for a process that died. It was not reset."""
-    REFUSED = enum.auto()
-    """Nothing listens on the port, or a firewall says so."""
-    REJECTED = enum.auto()
-    """Its version, token or TLS settings are not ours."""
+    ORDERLY = enum.auto()  # The other end closed it, or the kernel did for a dead process. It was not reset.
+    REFUSED = enum.auto()  # Nothing listens on the port, or a firewall says so.
+    REJECTED = enum.auto()  # The other end's version, token or TLS settings are not ours.
 
 
-class Closed(Value, frozen=True):
+class Closed(Struct, frozen=True):
     """A link has ended, or could not be made."""
 
     link: int
-    why: str
-    ending: Ending = Ending.UNEXPLAINED
+    error: str
+    ending: LinkEnding = LinkEnding.UNEXPLAINED
 
 
-class Answered(Value, frozen=True):
-    answer: Answer
+class Answered(Struct, frozen=True):
+    """The directory or etcd has answered, or has failed to. Each question gets exactly one of these."""
+
+    answer: directory.Answer | EtcdResult
 
 
-class Ruled(Value, frozen=True):
-    answer: arbiter.Answer
+class CollectStacks(Struct, frozen=True):
+    """Someone wants the present stacks of all nodes' workers. Exactly one `StacksCollected` follows."""
+
+    request: int
 
 
-class Loaded(Value, frozen=True):
+class Loaded(Struct, frozen=True):
     """The node's libraries are imported, so admitting it will not keep the others waiting."""
 
 
-class Prepared(Value, frozen=True):
+class Prepared(Struct, frozen=True):
+    """The `PrepareWorkers` with this ticket is done."""
+
     ticket: int
-    store: StoreAddress | None
+    store: model.StoreAddress | None
 
 
-class WorkerFailed(Value, frozen=True):
-    ticket: int
-    """Of the last `PrepareWorkers` that the agent had seen. It deals with earlier failures at the next."""
-    failure: Failure
+class WorkerFailed(Struct, frozen=True):
+    """A worker or the store has failed."""
+
+    ticket: int  # That of the agent's last `PrepareWorkers`. It deals with earlier failures at the next.
+    failure: model.Failure
 
 
-class WorkersExited(Value, frozen=True):
+class WorkersExited(Struct, frozen=True):
+    """All of this node's workers have exited."""
+
     generation: int
 
 
-class SummaryChanged(Value, frozen=True):
-    summary: WorkerSummary
+class SummaryChanged(Struct, frozen=True):
+    """The state of the workers that have called `rc.init` has changed."""
+
+    summary: model.WorkerSummary
 
 
-class Stalled(Value, frozen=True):
+class Stalled(Struct, frozen=True):
+    """No worker here has made progress for so many seconds, or with 0, one does again."""
+
     generation: int
     seconds: float
-    """0 once a worker makes progress again."""
 
 
-class Inspected(Value, frozen=True):
+class Inspected(Struct, frozen=True):
+    """This node's workers have these stacks."""
+
     stack_request: str
     stack_groups: tuple[StackGroup, ...]
 
 
-class Profiled(Value, frozen=True):
+class Profiled(Struct, frozen=True):
+    """This node's ranks have spent the last window at these places."""
+
     generation: int
     profiles: dict[int, Profile]
 
 
-class NodesWithdrawn(Value, frozen=True):
-    """So many of the job's nodes in all have been taken away by its scheduler."""
+class NodesWithdrawn(Struct, frozen=True):
+    """The cluster's scheduler has taken so many nodes in all from the job."""
 
     count: int
 
 
-class SawDeaths(Value, frozen=True):
-    """From the node's own watches: all the voters that they know to be dead."""
+class Drain(Struct, frozen=True):
+    """This node wants to leave once its workers' state is safe."""
 
-    ids: tuple[str, ...]
-
-
-class Drain(Value, frozen=True):
-    goodbye: DrainRequest
+    request: model.DrainRequest
 
 
-class Leave(Value, frozen=True):
-    outcome: Outcome
+class Leave(Struct, frozen=True):
+    """This node leaves now."""
+
+    outcome: model.Outcome
 
 
-class Stopped(Value, frozen=True):
-    """After `Finish`: no worker is left."""
+class Stopped(Struct, frozen=True):
+    """No worker is left after `Finish`."""
 
 
 Observation = Stalled | Inspected | Profiled
-Report = (
-    Loaded
-    | Prepared
-    | WorkerFailed
-    | WorkersExited
-    | SummaryChanged
-    | NodesWithdrawn
-    | SawDeaths
-    | Drain
-    | Leave
-    | Stopped
-    | Observation
-)
-Event = Tick | Connected | Received | Closed | Answered | Ruled | Report
+WorkerReport = Prepared | WorkerFailed | WorkersExited | SummaryChanged | Stopped | Observation
+Report = Loaded | NodesWithdrawn | Drain | Leave | WorkerReport
+Event = Tick | Connected | Received | Closed | Answered | CollectStacks | Report
 
 
-class Dial(Value, frozen=True):
+class Dial(Struct, frozen=True):
+    """Call another node, and give the link this number."""
+
     link: int
     address: str
     port: int
 
 
-class Send(Value, frozen=True):
+class Send(Struct, frozen=True):
+    """Send a message, unless the link has ended."""
+
     link: int
     message: AnyMessage
 
 
-class Close(Value, frozen=True):
+class Close(Struct, frozen=True):
+    """Close a link, and deliver no more events from it."""
+
     link: int
 
 
-class Ask(Value, frozen=True):
-    """Put this to the directory. Exactly one `Answered` follows."""
+class AskDirectory(Struct, frozen=True):
+    """Put this claim to the directory."""
 
-    claim: Claim
-
-
-class Petition(Value, frozen=True):
-    """Put this to the arbiter. Exactly one `Ruled` follows."""
-
-    swap: arbiter.Swap
+    claim: directory.Claim
 
 
-class Withdraw(Value, frozen=True):
+class Withdraw(Struct, frozen=True):
     """Hang up on the directory, which drops our claim."""
 
 
-class Say(Value, frozen=True):
+class AskEtcd(Struct, frozen=True):
+    """Run this transaction in etcd."""
+
+    txn: EtcdTxn
+
+
+class Say(Struct, frozen=True):
+    """Show this to the user."""
+
     reason: Reason
 
 
+class StacksCollected(Struct, frozen=True):
+    """Hand these stacks to whoever asked. They are None if this node does not coordinate."""
+
+    request: int
+    stack_groups: list[StackGroup] | None
+
+
 class Keep(enum.Enum):
+    """The workers that outlive a generation."""
+
     NONE = enum.auto()
-    SURVIVORS = enum.auto()
-    """Those that can go on in their process."""
-    ALL = enum.auto()
-    """Also those that were started to be healed."""
+    SURVIVORS = enum.auto()  # Those that can go on in their process.
+    ALL = enum.auto()  # Also those that were started to be healed.
 
 
-class Halt(Value, frozen=True):
-    """The generation has ended. Interrupt the workers that are kept, and stop the rest."""
+class Halt(Struct, frozen=True):
+    """Interrupt the workers that are kept, and stop the rest, as the generation has ended."""
 
     keep: Keep
 
 
-class PrepareWorkers(Value, frozen=True):
+class PrepareWorkers(Struct, frozen=True):
     """Answer `Prepared` once the workers that are not kept are gone, and libraries are loaded."""
 
     ticket: int
     restarts: int
     hosts_store: bool
-    refill: Assignment | None
-    """In a recovery: start a worker in each empty slot, and have it assume this."""
-    delay: float
-    """The back-off before that."""
+    refill: model.Assignment | None  # In a recovery, fill each empty slot with a worker that assumes this.
+    delay: float  # The back-off before that.
     job_state: JobState
 
 
-class Start(Value, frozen=True):
-    assignment: Assignment
+class Start(Struct, frozen=True):
+    """Start this node's part in a generation."""
+
+    assignment: model.Assignment
     job_state: JobState
 
 
-class Advance(Value, frozen=True):
-    stage: LoopStage
+class Advance(Struct, frozen=True):
+    """Have the workers stop at a commit, or save it."""
+
+    stage: model.LoopStage
 
 
-class Release(Value, frozen=True):
-    """Every worker has finished the elastic function, so it may return."""
+class Release(Struct, frozen=True):
+    """Let the elastic function return, as every worker has finished it."""
 
 
-class Announce(Value, frozen=True):
-    """For all workers, also those that start later."""
+class Announce(Struct, frozen=True):
+    """Pass this on to all workers, also to those that start later."""
 
     announcement: str
 
 
-class Inspect(Value, frozen=True):
-    """Answer `Inspected`."""
+class Inspect(Struct, frozen=True):
+    """Take the workers' stacks, and answer `Inspected`."""
 
     stack_request: str
 
 
-class Finish(Value, frozen=True):
-    outcome: Outcome
+class Finish(Struct, frozen=True):
+    """Stop the workers, answer `Stopped`, and end with this outcome."""
+
+    outcome: model.Outcome
 
 
 Order = Halt | PrepareWorkers | Start | Advance | Release | Announce | Inspect | Finish
-Effect = Dial | Send | Close | Ask | Petition | Withdraw | Say | Order
+Effect = Dial | Send | Close | AskDirectory | Withdraw | AskEtcd | Say | StacksCollected | Order

@@ -1,170 +1,231 @@
-"""What agents say to each other.
+"""What agents say to each other, and to etcd. The handshake has bound each connection to one job.
 
-The handshake binds a connection to one job. A call opens with `Hello` both ways, and becomes a
-member's link to its coordinator with `Join`, unless it opens with `Watch`. Every vote names the job state that
-it is about.
+Between any two nodes:
+    Hello           Opens a call, and answers it. Each side learns which should follow the other.
+    CatchUp         Gives the latest job state to a callee who turns out to be behind.
+    OpenWatch       Opens an idle connection, and answers it. See `watches`.
+
+From a follower to its coordinator:
+    Join            Follows Hello, and makes the call a follower's link. It carries the node's whole state.
+    NodeState       Replaces that state whenever it changes.
+    HeartbeatAck    Answers Heartbeat. The coordinator grants leases on the strength of these.
+    Promise         Answers Prepare (Paxos phase 1b).
+    Accepted        Answers Accept (phase 2b).
+
+From a coordinator to its followers:
+    Heartbeat       Goes out twice a second, with a lease and with news that needs no agreement.
+    Prepare         Asks the voters to promise a ballot for the next job state (phase 1a).
+    Accept          Asks them to vote for a proposal (phase 2a).
+    Learn           Gives the decided job state and the node's part in it, also to each that joins.
+    RequestStacks   Asks where the workers stand. The answer comes in NodeState.
+    Reject          Ends this one node.
+    AbandonRun      Sends the node off to look for the job anew.
+
+An EtcdTxn is answered with EtcdState or EtcdUnavailable. The directory's messages are in `directory`.
 """
 
 from msgspec import Struct
 
 from reconvene.constants import Profile
-from reconvene.membership.model import (
-    Assignment,
-    DrainRequest,
-    Failure,
-    JobPolicy,
-    Node,
-    Outcome,
-    Route,
-    StoreAddress,
-    WorkerSummary,
-)
+from reconvene.membership import model
 from reconvene.membership.stack_groups import StackGroup
-from reconvene.membership.state import Ballot, JobState, Proposal, Standing
+from reconvene.membership.state import Ballot, JobState, LogPosition, Proposal
+from reconvene.reasons import Reason
 
 
 class PeerMessage(Struct, frozen=True, tag=True):
-    pass
+    """A message that is tagged with its class's name on the wire."""
 
 
 class Hello(PeerMessage, frozen=True):
+    """A node's account of who it is and how far along."""
+
     id: str
-    standing: Standing
+    position: LogPosition
     coordinates: bool = False
-    follows: tuple[str | None, int] | None = None
-    """Its coordinator's address and port. No address means its own host."""
-    job_state: JobState | None = None
-    """In an answer to a caller whose run is another, or who is behind."""
+    follows: tuple[str | None, int] | None = None  # Where its coordinator is. No address means its own host.
+    job_state: JobState | None = None  # It is given to a caller who is behind, or in another run.
 
 
-class News(PeerMessage, frozen=True):
-    """From a caller to one who is behind."""
+class CatchUp(PeerMessage, frozen=True):
+    """The caller's job state, with its run's age."""
 
     job_state: JobState
     age: float
 
 
-class Watch(PeerMessage, frozen=True):
-    """Opens a connection that then stays idle, so that its end shows a death. The callee answers in kind."""
+class OpenWatch(PeerMessage, frozen=True):
+    """The sender's node id, by which a watcher sees whom it has reached."""
 
     id: str
-    """The sender's node id, by which the caller sees whom it has reached."""
 
 
 class NodeState(PeerMessage, frozen=True):
     """All that a coordinator needs to know of a node, so that a new one can carry on from it."""
 
     loaded: bool = False
-    pause: int = 0
-    """The one that `prepared` and `failure` have come after."""
-    prepared: bool = False
-    """Its workers have been stopped or interrupted, and new ones can start at once."""
-    store: StoreAddress | None = None
+    pause: int = 0  # The pause that `prepared` and `failure` have come after.
+    prepared: bool = False  # Its workers have been stopped or interrupted, and new ones can start at once.
+    store: model.StoreAddress | None = None
     generation: int = 0
-    failure: Failure | None = None
+    failure: model.Failure | None = None
     failed_ranks: tuple[int, ...] = ()
-    coincident: dict[int, str] = {}
-    """As in Outcome."""
+    coincident: dict[int, Reason] = {}
     exited: bool = False
-    stalled: float = 0.0
-    """Its --hang-timeout, while none of its workers has made progress within that."""
-    stack_request: str = ""
-    """The one that `stack_groups` answer."""
+    stalled: float = 0.0  # Its --hang-timeout, while none of its workers has made progress within that.
+    stack_request: str = ""  # The request that `stack_groups` answer.
     stack_groups: tuple[StackGroup, ...] = ()
     profiles: dict[int, Profile] = {}
-    """By rank."""
-    summary: WorkerSummary = WorkerSummary()
-    withdrawn: int = 0
-    dead: tuple[str, ...] = ()
-    """The voters whose deaths its watches have seen."""
-    goodbye: DrainRequest | None = None
-    leaving: Outcome | None = None
-    """Why, and how the job ends if it cannot do without this node."""
+    summary: model.WorkerSummary = model.WorkerSummary()
+    withdrawn_nodes: int = 0
+    dead: tuple[str, ...] = ()  # The voters whose deaths its watches have seen.
+    drain: model.DrainRequest | None = None
+    leaving: model.Outcome | None = None  # Why it leaves, and how the job ends if it needs this node.
 
 
 class Join(PeerMessage, frozen=True):
-    node: Node
-    policy: JobPolicy
-    route: Route | None
-    """None for the coordinator's own node."""
+    """A node's request to follow the receiver."""
+
+    node: model.Node
+    policy: model.JobPolicy
+    route: model.Route | None  # It is None for the coordinator's own node.
     state: NodeState
     run: str
     number: int
-    undecided: bool
-    """It has voted for a job state whose fate it does not know."""
-    vouched_ago: float
-    veteran: bool
-    former_commands: tuple[str, ...]
-    """Of the run that it has lost, if it has no other."""
+    undecided: bool  # It has voted for a job state whose fate it does not know.
+    acked_ago: float  # How long ago it may last have backed a coordinator's leases.
+    was_member: bool  # It has been part of a working run.
+    former_commands: tuple[str, ...]  # Those of the run that it has lost, if it has no other.
     stamp: float
 
 
-class Alive(PeerMessage, frozen=True):
+class HeartbeatAck(PeerMessage, frozen=True):
+    """The heartbeat's stamp, and the follower's own. Stamps are only echoed, so clocks need not agree."""
+
     echo: float
     stamp: float
 
 
 class Promise(PeerMessage, frozen=True):
+    """A voter's highest promised ballot and its last vote. Any ballot but the one asked for is a refusal."""
+
     number: int
     ballot: Ballot
-    """The highest that it has promised. If that is not the one asked for, this is a refusal."""
     accepted: Proposal | None
 
 
-class Vote(PeerMessage, frozen=True):
+class Accepted(PeerMessage, frozen=True):
+    """A vote, or a refusal if the ballot is not the one asked for."""
+
     number: int
     ballot: Ballot
-    """As in Promise."""
 
 
-class Pulse(PeerMessage, frozen=True):
-    """The coordinator's heartbeat. Stamps are readings of the sender's own clock, and are only echoed."""
+class Heartbeat(PeerMessage, frozen=True):
+    """The coordinator's sign of life."""
 
     stamp: float
-    lease: float
-    """Until when, on the receiver's clock."""
-    waiting_for: str
-    viable: bool
-    """The coordinator can decide, so it keeps the deadlines."""
+    lease: float  # When the lease ends, on the receiver's clock.
+    waiting_for: Reason | None
+    viable: bool  # The coordinator can decide, so it keeps the deadlines.
     spares: int
-    straggler: str = ""
+    straggler: Reason | None = None
+    announcement: str | None = None  # Node 0's. None, from a coordinator that cannot know, changes nothing.
 
 
-class Inquire(PeerMessage, frozen=True):
-    name: str
+class Prepare(PeerMessage, frozen=True):
+    """A request to vote under no lower ballot on the job state with this number."""
 
-
-class Canvass(PeerMessage, frozen=True):
     number: int
     ballot: Ballot
 
 
-class Propose(PeerMessage, frozen=True):
+class Accept(PeerMessage, frozen=True):
+    """A request to vote for a proposal."""
+
     proposal: Proposal
 
 
-class Commit(PeerMessage, frozen=True):
-    job_state: JobState | None
-    """None if the receiver holds it already, or has just voted for it."""
+class Learn(PeerMessage, frozen=True):
+    """The latest job state, and what it means for the receiver."""
+
+    job_state: JobState | None  # It is None if the receiver holds it already, or has just voted for it.
     number: int
     age: float
-    node_rank: int | None
-    """None for a spare."""
-    assignment: Assignment | None
+    node_rank: int | None  # It is None for a spare.
+    assignment: model.Assignment | None
 
 
-class Dismiss(PeerMessage, frozen=True):
-    """This node is to end, although the job has no outcome."""
+class RequestStacks(PeerMessage, frozen=True):
+    """A request for the workers' stacks, with the name that the answer repeats."""
 
-    outcome: Outcome
-
-
-class Disband(PeerMessage, frozen=True):
-    """This run is given up. Its nodes look for the job anew."""
-
-    reason: str
+    name: str
 
 
-ToCoordinator = Join | NodeState | Alive | Promise | Vote
-ToMember = Pulse | Inquire | Canvass | Propose | Commit | Dismiss | Disband
-AnyMessage = Hello | News | Watch | ToCoordinator | ToMember
+class Reject(PeerMessage, frozen=True):
+    """An order to end, although the job has no outcome."""
+
+    outcome: model.Outcome
+
+
+class AbandonRun(PeerMessage, frozen=True):
+    """An order to stop the workers and forget the run."""
+
+    reason: Reason
+
+
+ToCoordinator = Join | NodeState | HeartbeatAck | Promise | Accepted
+ToFollower = Heartbeat | Prepare | Accept | Learn | RequestStacks | Reject | AbandonRun
+AnyMessage = Hello | CatchUp | OpenWatch | ToCoordinator | ToFollower
+
+
+class LeaderKey(Struct, frozen=True):
+    """The key in etcd that says who coordinates. Unless renewed, it lapses after the heartbeat timeout."""
+
+    id: str
+    host: str
+    port: int
+    run: str
+    enough: bool  # The holder's followers are the job's minimum.
+    loopback_only: bool = False
+    address: str = ""  # Whoever talks to etcd fills it in.
+
+
+class StateKey(Struct, frozen=True):
+    """The key in etcd with the latest job state of the latest run. It outlasts the job."""
+
+    job_state: JobState
+    age: float
+    address: str = ""  # Its writer's, filled in likewise. A job within one host has no other to be found at.
+
+
+class EtcdState(Struct, frozen=True):
+    """A job's two keys in etcd, with their revisions. The default revisions match nothing."""
+
+    leader: LeaderKey | None = None
+    state: StateKey | None = None
+    revisions: tuple[int, int] = (-1, -1)
+
+    def lacks(self, job_state: JobState) -> bool:
+        """Tells whether a job state has yet to be recorded. It has not if another run has taken its place."""
+        recorded = self.state.job_state if self.state else None
+        return recorded is None or (recorded.run == job_state.run and recorded.number < job_state.number)
+
+
+class EtcdTxn(Struct, frozen=True):
+    """A compare-and-swap, which writes the given keys if both are still as seen, and then reads them."""
+
+    seen: EtcdState
+    leader: LeaderKey | None = None
+    state: StateKey | None = None
+    renews: bool = False  # The sender holds the leader key, or is taking it.
+
+
+class EtcdUnavailable(Struct, frozen=True):
+    """The answer to a transaction that may or may not have happened."""
+
+    error: str
+    denied: bool = False  # Our certificate, user or password is at fault, so waiting will not help.
+
+
+EtcdResult = EtcdState | EtcdUnavailable

@@ -1,256 +1,265 @@
-"""One agent's whole part in membership: `step(now, event)` returns the effects.
+"""One agent's whole part in membership: `step(now, event)` returns the effects. `events` lists both.
 
-A peer either coordinates or follows. It coordinates when it starts and whenever it loses its
-coordinator, and follows as soon as it meets one that takes `precedence`.
+A peer either coordinates or follows. It coordinates when it starts and whenever it loses its coordinator, and
+follows as soon as it meets a better one, which `discovery` judges.
 """
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from reconvene.constants import HEARTBEAT
 from reconvene.errors import NEVER_FORMED, NODE_LOST, USAGE
-from reconvene.membership import arbiter, directory, precedence
+from reconvene.membership import discovery
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
-from reconvene.membership.advocate import Advocate, Late, Superseded
-from reconvene.membership.context import OWN_LINK, Context
+from reconvene.membership.context import OWN_LINK, BackendStatus, Context
 from reconvene.membership.coordinator import Coordinator
-from reconvene.membership.knocker import Knocker, Listing
-from reconvene.membership.member import LocalWorkers
+from reconvene.membership.discovery import Leading, OutgoingCall, Registration
+from reconvene.membership.etcd import EtcdElection
+from reconvene.membership.local_workers import LocalWorkers
 from reconvene.membership.model import JobPolicy, Node, Outcome, Route, Timeouts
-from reconvene.membership.search import Call, Search
+from reconvene.membership.policy import admission
+from reconvene.membership.policy.waiting import WaitTimer
 from reconvene.membership.state import JobState
-from reconvene.membership.waiting import Wait
 from reconvene.membership.watches import Watches
-from reconvene.reasons import Code
+from reconvene.reasons import Code, Reason
 
-# After a coordinator has hung up without a word, so that two nodes cannot chase each other at full speed.
+# This follows a coordinator's hanging up without a word, so that two nodes cannot chase each other.
 REJOIN_PAUSE = 0.1
 
 
 @dataclass
-class Leading:
-    coordinator: Coordinator
-    search: Search
-
-
-@dataclass
 class Following:
+    """The role of a node whose coordinator is another."""
+
     link: int
     id: str
-    call: Call
-    heard: float
-    callers: dict[int, m.Hello]
-    """Each is answered once we know whether our coordinator is still there."""
-    welcomed: bool = False
+    call: OutgoingCall
+    heard_at: float
+    callers: dict[int, m.Hello]  # Each is answered once we know whether our coordinator is still there.
+    has_answered: bool = False
+
+
+class PeerView(Struct, frozen=True):
+    """What a peer shows of itself between two steps."""
+
+    run_age: float
+    is_member: bool
+    waiting_for: Reason | None
+    straggler: Reason | None
+    coordinator: tuple[str, int] | None = None  # The address and port of the node that it follows.
+    has_quorum: bool = False  # This and the rest are known only to a node that coordinates.
+    lacks_nodes: bool = False
+    spares: tuple[Node, ...] = ()
 
 
 class Peer:
+    """The state machine of one node. A one-node job has no registration."""
+
     def __init__(
-        self, node: Node, policy: JobPolicy, timeouts: Timeouts, listing: Listing | None, now: float
+        self, node: Node, policy: JobPolicy, timeouts: Timeouts, registration: Registration | None, now: float
     ) -> None:
-        """A one-node job has no listing."""
-        self.context = context = Context(node, policy, timeouts, now)
-        self.member = LocalWorkers(context)
-        self.veteran = False
-        """It has been part of a working run."""
-        self.done = False
-        """It has nothing more to say to anyone."""
-        self.role: Leading | Following
-        self._knocker = listing and (Advocate if policy.uses_etcd else Knocker)(context, listing)
-        self.wait = Wait(context)
+        self.done = False  # It has nothing more to say to anyone.
+        self._context = context = Context(node, policy, timeouts, now)
+        self._workers = LocalWorkers(context)
+        self._was_member = False  # It has been part of a working run.
+        self._role: Leading | Following
+        self._backend: discovery.RendezvousBackend | None = None
+        if registration:
+            backend = EtcdElection if policy.uses_etcd else discovery.DirectoryClient
+            self._backend = backend(context, registration)
+        self._wait = WaitTimer(context)
         self._watches = Watches(context)
-        self._firewalled: set[str] = set()
+        self._stack_requests: dict[int, float] = {}  # When each open one was made.
         self._leave_by: float | None = None
         self._lead()
 
     @property
     def wake_at(self) -> float:
-        return self.context.clock.wake_at
+        """Returns when the next `Tick` is due."""
+        return self._context.clock.wake_at
+
+    @property
+    def job_state(self) -> JobState | None:
+        """Returns the latest job state that this node knows of."""
+        return self._context.acceptor.job_state
+
+    def view(self) -> PeerView:
+        """Returns a snapshot of this node's part in the job."""
+        context, role = self._context, self._role
+        common = (context.acceptor.age, context.is_voter, self._wait.reason, self._workers.straggler)
+        if isinstance(role, Following):
+            return PeerView(*common, (role.call.address, role.call.port))
+        followers, has_quorum = role.coordinator.followers, role.coordinator.has_quorum
+        lacks_nodes = has_quorum and not admission.is_enough(context.acceptor, followers.nodes())
+        return PeerView(*common, None, has_quorum, lacks_nodes, tuple(followers.spares()))
 
     def step(self, now: float, event: e.Event) -> list[e.Effect]:
-        context = self.context
+        """Takes one event, and returns the effects to carry out, in order."""
+        context = self._context
         if not self.done:
             context.clock.advance(now)
             self._talk_to_self()
             self._handle(event)
             self._talk_to_self()
-        if not self.done:
+        elif isinstance(event, e.CollectStacks):
+            self._stack_requests[event.request] = context.clock.awake
+        if self.done:
+            self._collect_stacks()
+        else:
             self._watches.tick()
         effects, context.effects = context.effects, []
         return effects
 
     def _talk_to_self(self) -> None:
-        while self.context.to_self and not self.done:
-            self._receive(OWN_LINK, self.context.to_self.popleft())
+        while self._context.to_self and not self.done:
+            self._receive(OWN_LINK, self._context.to_self.popleft())
 
     def _handle(self, event: e.Event) -> None:
-        role = self.role
+        role = self._role
         match event:
             case e.Connected(link) | e.Received(link) | e.Closed(link) if link in self._watches.by_link:
                 self._watches.handle(event)
-                if (dead := self._watches.dead) != self.member.state.dead:
-                    self._report(e.SawDeaths(dead))
-            case e.Received(link, m.Watch()) if link < OWN_LINK:
-                self.context.send(link, m.Watch(self.context.node.id))
+                if (dead := self._watches.dead) != self._workers.state.dead:
+                    self._workers.note_deaths(dead)
+                    self._after_report(has_changed=True)
+            case e.Received(link, m.OpenWatch()) if link < OWN_LINK:
+                self._context.send(link, m.OpenWatch(self._context.node.id))
             case e.Received(link, message):
                 self._receive(link, message)
             case e.Tick():
                 self._tick()
-            case e.Connected(link, route) if isinstance(role, Leading) and link in role.search.calls:
-                role.search.connected(link, route)
+                self._collect_stacks()
+            case e.Connected(link, route) if isinstance(role, Leading) and link in role.discovery.calls:
+                role.discovery.connected(link, route)
             case e.Connected(link):
-                self.context.close(link)
+                self._context.close(link)
             case e.Closed():
                 self._closed(event)
-            case e.Answered(answer):
-                self._answered(answer)
-            case e.Ruled(answer):
-                self._ruled(answer)
+            case e.Answered():
+                self._hear_backend(event)
+            case e.CollectStacks(request):
+                self._stack_requests[request] = self._context.clock.awake
+                self._collect_stacks()
             case _:
                 self._report(event)
 
     # Changing roles.
 
     def _lead(self, *, skip: str = "", pause: float = 0.0) -> None:
-        context = self.context
-        coordinator = Coordinator(context)
-        coordinator.may_found = self._knocker is None
-        search = Search(context, coordinator, not_before=context.clock.awake + pause, skip=skip)
-        self.role = Leading(coordinator, search)
+        context = self._context
+        coordinator = Coordinator(context, BackendStatus(may_bootstrap=self._backend is None))
+        self._role = Leading(coordinator, discovery.LeaderDiscovery(context, coordinator, pause, skip))
         context.send(OWN_LINK, self._join(None))
 
-    def _follow(self, link: int, id: str, call: Call) -> None:
+    def _follow(self, link: int, id: str, call: OutgoingCall) -> None:
         self._quit_role()
-        self.context.coordinator_address = call.address
-        self.role = Following(link, id, call, self.context.clock.awake, {})
-        self.context.send(link, self._join(call.route))
+        self._context.coordinator_address = call.address
+        self._role = Following(link, id, call, self._context.clock.awake, {})
+        self._context.send(link, self._join(call.route))
 
-    def _quit_role(self, farewell: m.ToMember | None = None) -> None:
-        self.context.to_self.clear()
-        if isinstance(self.role, Following):
-            for link in (self.role.link, *self.role.callers):
-                self.context.close(link)
+    def _quit_role(self, last_message: m.ToFollower | None = None) -> None:
+        self._context.to_self.clear()
+        if isinstance(self._role, Following):
+            for link in (self._role.link, *self._role.callers):
+                self._context.close(link)
         else:
-            self.role.coordinator.seats.close(farewell)
-            self.role.search.close()
-            if self._knocker:
-                self._knocker.withdraw()
+            self._role.coordinator.followers.close(last_message)
+            self._role.discovery.close()
+            if self._backend:
+                self._backend.withdraw()
 
     def _lose_coordinator(self, role: Following, *, silent: bool) -> None:
-        self.context.close(role.link)
-        self._lead(skip=role.id if silent else "", pause=0.0 if role.welcomed else REJOIN_PAUSE)
+        self._context.close(role.link)
+        self._lead(skip=role.id if silent else "", pause=0.0 if role.has_answered else REJOIN_PAUSE)
         self._talk_to_self()
         for link, hello in role.callers.items():
-            self._answer(link, hello)
+            self._answer_call(link, hello)
 
-    def _give_up_run(self, reason: str) -> None:
-        self._quit_role(m.Disband(reason))
-        self.member.let_go()
-        if self.member.finished:
+    def _abandon_run(self, reason: Reason) -> None:
+        self._quit_role(m.AbandonRun(reason))
+        self._workers.leave_if_draining()
+        if self._workers.finished:
             self.done = True
         else:
-            self.member.forget_run(reason)
-            self.context.forget_run()
+            self._workers.forget_run(reason)
+            self._context.forget_run()
             self._lead()
 
-    def _end(self, outcome: Outcome | None = None, *, for_all: bool = False) -> None:
+    def _end(self, outcome: Outcome | None = None, *, with_followers: bool = False) -> None:
         if outcome:
-            self.member.finish(outcome)
-        self._quit_role(m.Dismiss(outcome) if outcome and for_all else None)
+            self._workers.finish(outcome)
+        self._quit_role(m.Reject(outcome) if outcome and with_followers else None)
         self.done = True
 
     def _join(self, route: Route | None) -> m.Join:
-        context, ledger = self.context, self.context.ledger
+        context, acceptor = self._context, self._context.acceptor
         return m.Join(
             node=context.node,
             policy=context.own_policy,
             route=route,
-            state=self.member.state,
-            run=ledger.run,
-            number=ledger.number,
-            undecided=ledger.accepted is not None,
-            vouched_ago=context.clock.awake - ledger.vouched,
-            veteran=self.veteran,
-            former_commands=() if ledger.run or not self.veteran else context.former_commands,
+            state=self._workers.state,
+            run=acceptor.run,
+            number=acceptor.number,
+            undecided=acceptor.accepted is not None,
+            acked_ago=context.clock.awake - acceptor.acked_at,
+            was_member=self._was_member,
+            former_commands=context.former_commands if self._was_member and not acceptor.run else (),
             stamp=context.clock.now,
         )
 
     # Time.
 
     def _tick(self) -> None:
-        context, role = self.context, self.role
-        clock = context.clock
+        context, role, clock = self._context, self._role, self._context.clock
         clock.wake_at = clock.now + HEARTBEAT
-        if len(context.ledger.voters) > 1 and (success := self.member.exit_barrier_outcome()):
+        if len(context.acceptor.voters) > 1 and (success := self._workers.exit_barrier_outcome()):
             context.say(success.reason)
             self._report(e.Leave(success))
         if self._leave_by is not None and clock.reached(self._leave_by):
             self._end()
-        elif reason := self.wait.tick():
-            self._end(
-                Outcome(
-                    NODE_LOST if self.veteran or self.member.has_run else NEVER_FORMED, Code.TEXT(text=reason)
-                ),
-                for_all=True,
-            )
+        elif reason := self._wait.tick():
+            status = NODE_LOST if self._was_member or self._workers.has_run else NEVER_FORMED
+            self._end(Outcome(status, reason), with_followers=True)
         elif isinstance(role, Leading):
-            self._coordinate(role.coordinator, role.search)
-        elif clock.reached(role.heard + context.ledger.policy.heartbeat_timeout):
+            self._coordinate(role)
+        elif clock.reached(role.heard_at + context.acceptor.policy.heartbeat_timeout):
             self._lose_coordinator(role, silent=True)
 
-    def _coordinate(self, coordinator: Coordinator, search: Search) -> None:
-        if conflict := coordinator.seats.conflict:
-            self._end(conflict, for_all=conflict.status == USAGE)
+    def _coordinate(self, role: Leading) -> None:
+        coordinator = role.coordinator
+        if conflict := coordinator.followers.conflict:
+            self._end(conflict, with_followers=conflict.status == USAGE)
         elif job_state := coordinator.review():
-            self._learn(job_state, self.context.ledger.age, news=False)
-        elif self._is_stranded(coordinator, search):
-            self._give_up_run("the job's other nodes have ended, and may have gone on without this one first")
+            self._learn(job_state, self._context.acceptor.age, is_ours=True)
+        elif discovery.has_lost_run(self._context, role):
+            self._abandon_run(Code.OTHER_NODES_ENDED())
         else:
-            coordinator.pulse()
-            search.tick()
-            self._warn_of_firewalls(coordinator)
-            if self._knocker:
-                self._knocker.tick(coordinator, search)
+            coordinator.heartbeat()
+            role.discovery.tick()
+            self._watches.warn_of_firewalls(coordinator.followers)
+            if self._backend:
+                self._backend.tick(role)
 
-    def _warn_of_firewalls(self, coordinator: Coordinator) -> None:
-        for node, since in self._watches.refusals():
-            seat = coordinator.seats.present.get(node.id)
-            if seat and seat.echoed > since and node.id not in self._firewalled:
-                self._firewalled.add(node.id)
-                self.context.say(
-                    f"port {node.port} of {node.name} refuses calls although that node is alive; open the "
-                    "firewall between the nodes, or the job may not survive the loss of its coordinator"
-                )
+    def _collect_stacks(self) -> None:
+        """Answers each open `CollectStacks` whose stacks have come, or cannot come."""
+        coordinator = self._role.coordinator if isinstance(self._role, Leading) and not self.done else None
+        for request, asked_at in list(self._stack_requests.items()):
+            groups = coordinator.stack_request.after(asked_at) if coordinator else None
+            if groups is not None or not coordinator:
+                del self._stack_requests[request]
+                self._context.effects.append(e.StacksCollected(request, groups))
 
-    def _is_stranded(self, coordinator: Coordinator, search: Search) -> bool:
-        """Tells whether this run can never decide again, as the other voters are gone.
+    # Job states.
 
-        Refused calls may be a firewall's doing, so they count only once a new node waits to start again.
-        """
-        ledger = self.context.ledger
-        if not ledger.run or ledger.policy.uses_etcd or coordinator.in_office:
-            return False
-        seats = coordinator.seats.present.items()
-        has_newcomer = any(id not in ledger.voters and not seat.join.veteran for id, seat in seats)
-        # No newcomer can follow a spare, which has no workers to lose either.
-        gone = search.refusing if has_newcomer or not coordinator.can_be_followed else set()
-        is_alone = all(entry.node.id in gone for entry in coordinator.missing)
-        return is_alone and self._adrift(coordinator)
-
-    def _adrift(self, coordinator: Coordinator) -> bool:
-        """Out of office for longer than a takeover explains."""
-        deadline = coordinator.out_of_office_since + self.context.ledger.policy.heartbeat_timeout
-        return not coordinator.in_office and self.context.clock.reached(deadline)
-
-    # JobStates.
-
-    def _learn(self, job_state: JobState, age: float, *, news: bool = True) -> None:
-        context, role = self.context, self.role
-        context.ledger.learn(job_state, age)
-        self.member.obey(job_state)
+    def _learn(self, job_state: JobState, age: float, *, is_ours: bool = False) -> None:
+        role = self._role
+        self._context.acceptor.learn(job_state, age)
+        self._workers.obey(job_state)
         if isinstance(role, Leading):
-            role.coordinator.announce(news=news)
-            role.search.start_over()
+            role.coordinator.publish(is_ours=is_ours)
+            role.discovery.start_over()
         if job_state.outcome:
             self._end()
         elif isinstance(role, Leading) and not role.coordinator.can_be_followed:
@@ -258,168 +267,152 @@ class Peer:
             self._lead()
 
     def _hear_coordinator(self, link: int, message: m.AnyMessage) -> None:
-        context, ledger = self.context, self.context.ledger
+        context, acceptor = self._context, self._context.acceptor
         match message:
-            case m.Pulse(stamp, lease, waiting_for, viable, spares, straggler):
-                ledger.lease = max(ledger.lease, lease)
-                self.veteran |= viable and bool(ledger.run)
-                self.wait.update(
-                    "" if self.member.finished else waiting_for, viable=viable or self.member.finished
-                )
-                self.member.hear_of(straggler)
+            case m.Heartbeat(lease=lease, waiting_for=waiting_for, viable=viable):
+                acceptor.take_lease(lease)
+                self._was_member |= viable and bool(acceptor.run)
+                is_finished = self._workers.finished
+                self._wait.update(None if is_finished else waiting_for, viable=viable or is_finished)
+                self._workers.hear(message)
                 if link != OWN_LINK:
-                    ledger.vouched, context.spares = context.clock.awake, spares
-                    context.send(link, m.Alive(stamp, context.clock.now))
-            case m.Inquire(name):
+                    context.spares = message.spares
+                    context.send(link, acceptor.acknowledge(message))
+            case m.RequestStacks(name):
                 context.effects.append(e.Inspect(name))
-            case m.Canvass(number, ballot) if number == ledger.number + 1:
-                context.send(link, ledger.promise(ballot))
-            case m.Propose(proposal) if ledger.job_state and proposal.job_state.number == ledger.number + 1:
-                context.send(link, ledger.vote(proposal.in_full(ledger.job_state)))
-            case m.Commit():
-                self._commit(link, message)
-            case m.Dismiss(outcome):
+            case m.Prepare(number, ballot) if number == acceptor.number + 1:
+                context.send(link, acceptor.promise(ballot))
+            case m.Accept(proposal) if self.job_state and proposal.job_state.number == acceptor.number + 1:
+                context.send(link, acceptor.accept(proposal.in_full(self.job_state)))
+            case m.Learn():
+                self._hear_decision(link, message)
+            case m.Reject(outcome):
                 self._end(outcome)
-            case m.Disband(reason):
-                self._give_up_run(reason)
+            case m.AbandonRun(reason):
+                self._abandon_run(reason)
 
-    def _commit(self, link: int, commit: m.Commit) -> None:
-        ledger = self.context.ledger
-        if commit.number > ledger.number and (
-            job_state := commit.job_state or (ledger.accepted and ledger.accepted.job_state)
-        ):
-            self._learn(job_state, commit.age)
-        if self.done or commit.number != ledger.number:
+    def _hear_decision(self, link: int, learn: m.Learn) -> None:
+        acceptor, workers = self._context.acceptor, self._workers
+        job_state = learn.job_state or (acceptor.accepted and acceptor.accepted.job_state)
+        if job_state and learn.number > acceptor.number:
+            self._learn(job_state, learn.age)
+        if self.done or learn.number != acceptor.number:
             return
-        state = self.member.state
-        self.member.take_part(commit)
-        if self.member.is_gone and commit.node_rank is None:
+        before = workers.state
+        workers.take_part(learn)
+        if workers.is_gone and learn.node_rank is None:
             self._end()
-        elif self.member.state is not state:
-            self.context.send(link, self.member.state)
+        elif workers.state is not before:
+            self._context.send(link, workers.state)
+
+    def _hear_backend(self, event: e.Answered) -> None:
+        assert self._backend
+        role = self._role if isinstance(self._role, Leading) else None
+        match self._backend.answered(event.answer, role):
+            case m.StateKey(job_state, age) if role:
+                self._learn(job_state, age, is_ours=role.coordinator.has_proposed(job_state))
+            case m.AbandonRun(reason):
+                self._abandon_run(reason)
+            case discovery.EndNode(outcome, with_followers):
+                self._end(outcome, with_followers=with_followers)
 
     def _report(self, report: e.Report) -> None:
-        context, state = self.context, self.member.state
-        self.member.report(report)
-        if self.member.state is not state:
-            context.send(self.role.link if isinstance(self.role, Following) else OWN_LINK, self.member.state)
-        if self.member.is_gone and self._leave_by is None:
+        before = self._workers.state
+        self._workers.report(report)
+        self._after_report(has_changed=self._workers.state is not before)
+
+    def _after_report(self, *, has_changed: bool) -> None:
+        context, role = self._context, self._role
+        if has_changed:
+            context.send(role.link if isinstance(role, Following) else OWN_LINK, self._workers.state)
+        if self._workers.is_gone and self._leave_by is None:
             # A voter stays until a job state leaves it out, so that the others keep their quorum.
             self._leave_by = context.clock.awake + context.timeouts.close
-            if context.node.id not in context.ledger.voters:
+            if not context.is_voter:
                 self._end()
 
     # Other nodes.
 
     def _receive(self, link: int, message: m.AnyMessage) -> None:
-        role = self.role
+        role = self._role
         if isinstance(role, Following):
             if link == role.link:
-                role.heard, role.welcomed = self.context.clock.awake, True
+                role.heard_at, role.has_answered = self._context.clock.awake, True
                 while role.callers:
-                    self._answer(*role.callers.popitem())
+                    self._answer_call(*role.callers.popitem())
                 self._hear_coordinator(link, message)
             elif isinstance(message, m.Hello) and link < OWN_LINK:
                 role.callers[link] = message
-            elif isinstance(message, m.News) and not self.context.ledger.run:
+            elif isinstance(message, m.CatchUp) and not self._context.acceptor.run:
                 self._lose_coordinator(role, silent=False)
-                self._hear_news(message.job_state, message.age)
+                self._catch_up(message.job_state, message.age)
             else:
-                self.context.close(link)
+                self._context.close(link)
         elif isinstance(message, m.ToCoordinator):
             role.coordinator.receive(link, message)
         elif link == OWN_LINK:
             self._hear_coordinator(link, message)
-        elif isinstance(message, m.Hello) and link in role.search.calls:
-            self._meet(role, link, message)
+        elif isinstance(message, m.Hello) and link in role.discovery.calls:
+            self._hear_callee(role, link, message)
         elif isinstance(message, m.Hello) and link < OWN_LINK:
-            self._answer(link, message)
-        elif isinstance(message, m.News):
-            self._hear_news(message.job_state, message.age)
+            self._answer_call(link, message)
+        elif isinstance(message, m.CatchUp):
+            self._catch_up(message.job_state, message.age)
 
     def _closed(self, event: e.Closed) -> None:
-        role, link = self.role, event.link
+        role, link = self._role, event.link
         if isinstance(role, Following):
             role.callers.pop(link, None)
             if link == role.link:
                 self._lose_coordinator(role, silent=False)
-        elif link not in role.search.calls:
+        elif link not in role.discovery.calls:
             role.coordinator.disconnect(link)
         else:
-            call = role.search.end(link, refused=event.ending is e.Ending.REFUSED)
-            role.coordinator.obstacle = where = (
-                f"the coordinator at {call.address} port {call.port}: {event.why}"
-            )
-            if event.ending is e.Ending.REJECTED and not self.context.ledger.run:
-                self._end(Outcome(USAGE, Code.TEXT(text=f"{self.context.node.host} cannot join {where}")))
+            call = role.discovery.end(link, refused=event.ending is e.LinkEnding.REFUSED)
+            obstacle = Code.COORDINATOR_AT(address=call.address, port=call.port, error=event.error)
+            role.coordinator.note_obstacle(obstacle)
+            if event.ending is e.LinkEnding.REJECTED and not self._context.acceptor.run:
+                self._end(Outcome(USAGE, Code.CANNOT_JOIN(obstacle, host=self._context.node.host)))
 
-    def _answer(self, link: int, caller: m.Hello) -> None:
-        context, role, ledger = self.context, self.role, self.context.ledger
-        job_state = precedence.job_state_for(ledger, caller.standing)
+    def _answer_call(self, link: int, caller: m.Hello) -> None:
+        role, acceptor, id = self._role, self._context.acceptor, self._context.node.id
+        theirs = caller.position
+        needs_ours = theirs.run and (theirs.run != acceptor.run or theirs.number < acceptor.number)
+        job_state = acceptor.job_state if needs_ours else None
         if isinstance(role, Leading):
-            standing = ledger.standing(role.coordinator.in_office)
-            context.send(
-                link, m.Hello(context.node.id, standing, role.coordinator.can_be_followed, None, job_state)
-            )
+            position = acceptor.position(role.coordinator.has_quorum)
+            hello = m.Hello(id, position, role.coordinator.can_be_followed, None, job_state)
         else:
-            call = role.call
-            follows = (None if call.route and call.route.within_one_host else call.address, call.port)
-            context.send(link, m.Hello(context.node.id, ledger.standing(False), False, follows, job_state))
+            address = None if role.call.route and role.call.route.within_one_host else role.call.address
+            hello = m.Hello(id, acceptor.position(False), False, (address, role.call.port), job_state)
+        self._context.send(link, hello)
 
-    def _hear_news(self, job_state: JobState, age: float) -> None:
-        if precedence.is_news(self.context, job_state):
+    def _catch_up(self, job_state: JobState, age: float) -> None:
+        if discovery.is_news(self._context, job_state):
             self._learn(job_state, age)
 
-    def _meet(self, role: Leading, link: int, hello: m.Hello) -> None:
-        """The answer to a call of ours."""
-        context, ledger, theirs = self.context, self.context.ledger, hello.standing
-        strangers = bool(ledger.run and theirs.run and theirs.run != ledger.run)
-        call = role.search.end(link, dead=strangers or hello.id != role.search.calls[link].wanted)
-        if strangers:
-            ours = role.coordinator
-            if (ours.in_office or self._adrift(ours)) and precedence.should_yield(
-                context, ours.in_office, hello
-            ):
-                self._give_up_run(
-                    f"another run of this job goes on at {call.address}; this one stops and joins it"
-                )
-        elif hello.job_state and ledger.run:
-            self._hear_news(hello.job_state, theirs.age)
-        elif ledger.job_state and theirs.number < ledger.number and hello.id in ledger.voters:
-            context.send(link, m.News(ledger.job_state, ledger.age))
-        if self.done or not isinstance(self.role, Leading):
+    def _hear_callee(self, role: Leading, link: int, hello: m.Hello) -> None:
+        """Brings whichever of the two is behind up to date, and follows a callee that is the better one."""
+        context, acceptor, theirs = self._context, self._context.acceptor, hello.position
+        is_other_run = bool(acceptor.run and theirs.run and theirs.run != acceptor.run)
+        call = role.discovery.end(link, dead=is_other_run or hello.id != role.discovery.calls[link].wanted)
+        if is_other_run:
+            if discovery.should_yield(context, role.coordinator, hello):
+                self._abandon_run(Code.OTHER_RUN(address=call.address))
+        elif hello.job_state and acceptor.run:
+            self._catch_up(hello.job_state, theirs.age)
+        elif acceptor.job_state and theirs.number < acceptor.number and hello.id in acceptor.voters:
+            context.send(link, m.CatchUp(acceptor.job_state, acceptor.age))
+        role_now = self._role  # Learning or giving up may have changed it.
+        if self.done or not isinstance(role_now, Leading):
             context.close(link)
-        elif precedence.should_follow(context, self.role.coordinator.in_office, hello):
+        elif discovery.should_follow(context, role_now.coordinator.has_quorum, hello):
             self._follow(link, hello.id, call)
         else:
             context.close(link)
             if (
                 hello.follows
-                and not self.role.coordinator.in_office
+                and not role_now.coordinator.has_quorum
                 and hello.follows[1] != context.node.port
             ):
-                self.role.search.call(hello.follows[0] or call.address, hello.follows[1])
-
-    def _answered(self, answer: directory.Answer) -> None:
-        assert isinstance(self._knocker, Knocker)
-        leading = self.role if isinstance(self.role, Leading) else None
-        clash = self._knocker.answered(answer, leading.coordinator if leading else None)
-        if clash:
-            self._end(Outcome(USAGE, Code.TEXT(text=clash)), for_all=True)
-        elif leading and isinstance(answer, directory.Elsewhere) and answer.address:
-            leading.search.call(answer.address, answer.port)
-
-    def _ruled(self, answer: arbiter.Answer) -> None:
-        assert isinstance(self._knocker, Advocate)
-        if not isinstance(role := self.role, Leading):
-            self._knocker.note(answer)
-            return
-        match self._knocker.answered(answer, role.coordinator, role.search):
-            case arbiter.Record(job_state, age):
-                self._learn(job_state, age, news=not role.coordinator.has_proposed(job_state))
-            case Superseded(reason):
-                self._give_up_run(reason)
-            case Late(outcome):
-                self._end(outcome)
-            case Outcome() as outcome:
-                self._end(outcome, for_all=True)
+                role_now.discovery.call(hello.follows[0] or call.address, hello.follows[1])

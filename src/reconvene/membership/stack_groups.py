@@ -2,11 +2,11 @@
 
 import enum
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from reconvene.membership.model import Value
 from reconvene.text import count, rank_list
 
 MAX_PER_NODE = 16
@@ -14,15 +14,13 @@ MAX_SHOWN = 6
 
 
 class RankActivity(enum.StrEnum):
-    """The most suspicious first."""
+    """What a rank is doing, with the most suspicious first."""
 
-    RAISED = enum.auto()
-    """It has an uncaught exception, and has yet to exit."""
+    RAISED = enum.auto()  # It has an uncaught exception, and has yet to exit.
     FROZEN = enum.auto()
     BUSY = enum.auto()
     EXITED = enum.auto()
-    WAITING = enum.auto()
-    """In a collective."""
+    WAITING = enum.auto()  # It is in a collective.
     UNSEEN = enum.auto()
 
 
@@ -36,20 +34,20 @@ _WORDS = {
 }
 
 
-class StackGroup(Value, frozen=True):
+class StackGroup(Struct, frozen=True):
+    """Ranks that stand at the same place. The fields after `stack` describe the first of them."""
+
     ranks: tuple[int, ...]
     doing: RankActivity
-    stack: str
-    """Of the main thread, or why there is none."""
+    stack: str  # The main thread's stack, or why there is none.
     host: str
     local_rank: int
     pid: int
-    """These four are of the first rank."""
     holds_gil: bool = False
 
 
 def fold(stack_groups: Iterable[StackGroup]) -> list[StackGroup]:
-    """The smallest group first."""
+    """Merges the groups that stand at the same place, and returns the smallest first."""
     groups: dict[tuple[RankActivity, str], list[StackGroup]] = {}
     for each in sorted(stack_groups, key=lambda each: each.ranks):
         groups.setdefault((each.doing, each.stack), []).append(each)
@@ -63,7 +61,7 @@ def fold(stack_groups: Iterable[StackGroup]) -> list[StackGroup]:
 
 
 def odd_one_out(groups: Sequence[StackGroup]) -> StackGroup | None:
-    """Of folded groups. Those who wait for others are not to blame, unless everyone waits."""
+    """Returns the folded group that is to blame, if any. One that waits is not, unless all wait."""
     if guilty := [each for each in groups if each.doing in (RankActivity.RAISED, RankActivity.FROZEN)]:
         return guilty[0]
     seen = [each for each in groups if each.doing is not RankActivity.UNSEEN]
@@ -77,19 +75,23 @@ def odd_one_out(groups: Sequence[StackGroup]) -> StackGroup | None:
 
 
 def at_most(limit: int, groups: Sequence[StackGroup]) -> tuple[StackGroup, ...]:
-    """Of folded groups, the smallest and always the largest."""
+    """Returns so many of the folded groups: the smallest, and always the largest."""
     return tuple(groups) if len(groups) <= limit else (*groups[: limit - 1], groups[-1])
 
 
-def describe(groups: Sequence[StackGroup], odd: StackGroup | None = None) -> str:
+def sections(groups: Sequence[StackGroup], odd: StackGroup | None = None) -> Iterator[tuple[str, str, bool]]:
+    """Yields the title and the indented stack of each group that is shown, and whether it is the odd one."""
     shown = at_most(MAX_SHOWN, groups)
-    parts = [_describe(each, each is odd) for each in shown]
+    for group in shown:
+        host = f" on {group.host}" if len(group.ranks) == 1 else ""
+        mark = ", the odd one out" if group is odd else ""
+        gil = ", holding the GIL" if group.holds_gil else ""
+        title = f"{rank_list(group.ranks)}{host}{mark}: {_WORDS[group.doing]}{gil}"
+        yield title, textwrap.indent(group.stack, "  ").rstrip(), group is odd
     if hidden := sum(len(each.ranks) for each in groups) - sum(len(each.ranks) for each in shown):
-        parts.append(f"{count(hidden, 'more rank')} at other places")
-    return "\n".join(parts)
+        yield f"{count(hidden, 'more rank')} at other places", "", False
 
 
-def _describe(group: StackGroup, is_odd: bool) -> str:
-    title = rank_list(group.ranks) + (f" on {group.host}" if len(group.ranks) == 1 else "")
-    title += f"{', the odd one out' * is_odd}: {_WORDS[group.doing]}{', holding the GIL' * group.holds_gil}"
-    return f"{title}\n{textwrap.indent(group.stack, '  ')}".rstrip()
+def describe(groups: Sequence[StackGroup], odd: StackGroup | None = None) -> str:
+    """Returns all the `sections` as plain text."""
+    return "\n".join(f"{title}\n{stack}".rstrip() for title, stack, _ in sections(groups, odd))

@@ -1,148 +1,159 @@
-"""What a run's nodes agree on. A run is one line of job states, numbered from 1.
+"""What the nodes of a run agree on. A run is one log of job states, numbered from 1, of three kinds.
 
-    pause   these nodes are the job; end the generation and prepare     (no store)
-    run     start a new generation on the same nodes                   (a store)
-    end     the job's outcome
+    pause   These nodes are the job. End the generation, and prepare the next.    (It has no store.)
+    run     Start a new generation on the same nodes.                             (It has a store.)
+    end     This is the job's outcome.
 
-Further run job states in one generation steer workers that commit their state.
-
-The nodes on a job state's roster are the ones who vote on the next.
+Further job states within one generation steer workers that commit their state. The members of one job state
+are the voters on the next.
 """
 
 import zlib
 from collections.abc import Sequence
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from reconvene.membership.model import Failure, JobPolicy, LoopStage, Node, Outcome, StoreAddress, Value
+from reconvene.membership.model import Failure, JobPolicy, LoopStage, Node, Outcome, StoreAddress
+from reconvene.reasons import Reason
 
-MAX_ROSTER = 16 * 1024 * 1024
+MAX_MEMBERSHIP_BYTES = 16 * 1024 * 1024
+SAME_AGE = 2.0  # Ages are measured apart and take time to travel, so closer ones are a tie.
+
+Ballot = tuple[int, str]
 
 
-class Entry(Value, frozen=True, array_like=True, gc=False):
+class JobMember(Struct, frozen=True, array_like=True, gc=False):
+    """A node with its place in the job."""
+
     node: Node
     address: str
     node_rank: int
-    slots: tuple[int, ...] = ()
-    """By local rank. Empty while every slot is its worker's rank."""
+    slots: tuple[int, ...] = ()  # Each worker's slot, by local rank. Empty while every slot equals its rank.
 
 
-class Roster(Value, frozen=True):
-    entries: tuple[Entry, ...] = ()
-    """In the order of succession: the first that can be reached coordinates."""
-    commands: tuple[str, ...] = ()
-    """What the job's nodes have run, which tells a latecomer from another job."""
+class MemberList(Struct, frozen=True):
+    """The nodes that are the job."""
 
-    def by_rank(self) -> list[Entry]:
-        return sorted(self.entries, key=lambda entry: entry.node_rank)
+    members: tuple[
+        JobMember, ...
+    ] = ()  # In the order of succession: the first that can be reached coordinates.
+    commands: tuple[str, ...] = ()  # What the job's nodes have run, which tells a latecomer from another job.
+
+    def by_rank(self) -> list[JobMember]:
+        """Returns the members in the order of their node ranks."""
+        return sorted(self.members, key=lambda member: member.node_rank)
+
+    def includes(self, node_id: str) -> bool:
+        """Tells whether the node with this id is a member."""
+        return any(member.node.id == node_id for member in self.members)
 
     def pack(self) -> bytes:
+        """Returns the compressed form that a job state holds."""
         return zlib.compress(msgspec.msgpack.encode(self))
 
 
-class Strikes(Value, frozen=True):
-    """A host that has failed. Times in a job state are the run's age, which needs no wall clock."""
+class HostFailures(Struct, frozen=True):
+    """How often a host has failed of late, and until when it is blacklisted for that."""
 
     host: str
     count: int
     last: float
     until: float
-    symptom: tuple[int, int] | None = None
-    """The rank and exit code of its last failure."""
+    symptom: tuple[int, int] | None = None  # The rank and exit code of its last failure.
 
 
-class JobState(Value, frozen=True):
+class Bookkeeping(Struct, frozen=True):
+    """What `policy` carries from one decision to the next. Times are the run's age, not a wall clock's."""
+
+    started_at: float = 0.0  # When the generation began.
+    resume_at: float = 0.0  # When the back-off ends.
+    quick_failures: int = 0  # How many generations in a row have failed before they made progress.
+    host_failures: tuple[HostFailures, ...] = ()
+    vacant_ranks: tuple[int, ...] = ()  # In a pause, the node ranks vacated since the last generation.
+    leavers: tuple[str, ...] = ()  # The nodes that are leaving, and whose workers may still be saving.
+    winding_down: bool = False  # Nodes whose workers had succeeded are no longer members.
+    digest: int = 0  # A checksum of the last generation's nodes and restart count.
+    reconfigurations: int = 0  # How often that checksum has changed.
+    withdrawn_nodes: int = 0  # How many the scheduler has taken from the running job. They lower the minimum.
+
+
+class JobState(Struct, frozen=True):
+    """One entry in a run's log: all that a node must know to play its part, or to coordinate."""
+
     run: str
     number: int
     policy: JobPolicy
-    roster: bytes
-    """Packed, since every node holds it but few have to read it."""
-    pause: int
-    """The number of the latest pause."""
-    reason: str = ""
-    cause: Failure | None = None
-    """During a pause, the failure that has led to it."""
-    gaps: tuple[int, ...] = ()
-    """During a pause, the node ranks that have fallen vacant since the last generation."""
+    membership: bytes  # It is packed, since every node holds it but few have to read it.
+    pause: int  # The number of the latest pause.
+    reason: Reason | None = None  # What each node tells its user of this change.
+    cause: Failure | None = None  # In a pause, the failure that has led to it.
     generation: int = 0
     store: StoreAddress | None = None
-    started: float = 0.0
-    winding_down: bool = False
-    """Nodes whose workers had succeeded are gone from the roster."""
     outcome: Outcome | None = None
     restarts: int = 0
-    lineup: int = 0
-    """A digest of the last generation's nodes and restart count."""
-    resets: int = 0
-    """How often that has changed."""
-    quick_failures: int = 0
-    resume: float = 0.0
-    strikes: tuple[Strikes, ...] = ()
-    leavers: tuple[str, ...] = ()
-    """Nodes that have said goodbye, and whose workers may still be saving."""
-    recovering: bool = False
-    """Workers hold state that can heal others, so they are kept through the pause."""
-    shares: dict[str, tuple[int, ...]] = {}  # noqa: RUF012  msgspec copies it.
-    """The local ranks that take part, for nodes where not all do."""
-    stage: LoopStage = LoopStage.OUTSIDE
-    """STOPPED or SAVED, if the workers are to get there."""
+    recovering: bool = False  # Workers hold state that can heal others, so they are kept through the pause.
+    active_ranks: dict[str, tuple[int, ...]] = {}  # The local ranks that take part, where not all do.
+    stage: LoopStage = LoopStage.OUTSIDE  # STOPPED or SAVED, if the workers are to get there.
     released: tuple[int, int] = (0, 0)
     """The last generation in which an elastic function was allowed to return, and how often."""
-    announcement: str = ""
-    """From the worker that leads the others, if one does."""
+    bookkeeping: Bookkeeping = Bookkeeping()
+
+    def with_bookkeeping(self, **changes: object) -> "JobState":
+        """Returns a copy in which these fields of the bookkeeping are changed."""
+        return replace(self, bookkeeping=replace(self.bookkeeping, **changes))
 
     def is_idle(self, node: Node) -> bool:
-        return self.shares.get(node.id) == ()
+        """Tells whether none of a member's workers takes part."""
+        return self.active_ranks.get(node.id) == ()
 
     def workers_of(self, node: Node) -> int:
-        """Those that take part."""
-        return len(self.shares.get(node.id, range(node.workers)))
+        """Returns how many of a member's workers take part."""
+        return len(self.active_ranks.get(node.id, range(node.workers)))
 
     def local_ranks_by_node(self) -> list[Sequence[int]]:
         """Returns the local ranks of each node that take part, or that will once the pause is over."""
-        shares = self.shares if self.store else {}
-        return [shares.get(each.node.id, range(each.node.workers)) for each in self.unpack_roster().by_rank()]
+        active = self.active_ranks if self.store else {}
+        return [active.get(each.node.id, range(each.node.workers)) for each in self.unpack_roster().by_rank()]
 
-    def unpack_roster(self) -> Roster:
-        return _ROSTER.decode(zlib.decompressobj().decompress(self.roster, MAX_ROSTER))
-
-
-_ROSTER = msgspec.msgpack.Decoder(Roster)
-
-Ballot = tuple[int, str]
+    def unpack_roster(self) -> MemberList:
+        """Returns the membership, decompressed."""
+        packed = zlib.decompressobj().decompress(self.membership, MAX_MEMBERSHIP_BYTES)
+        return msgspec.msgpack.decode(packed, type=MemberList)
 
 
-class Proposal(Value, frozen=True):
+class Proposal(Struct, frozen=True):
+    """A job state that a coordinator puts to the vote under one ballot."""
+
     ballot: Ballot
     job_state: JobState
 
     def in_brief(self, previous: JobState) -> "Proposal":
-        """Without the roster, if the voters hold that one already."""
-        same = self.job_state.roster == previous.roster
-        return replace(self, job_state=replace(self.job_state, roster=b"")) if same else self
+        """Returns the proposal without its membership, if the voters hold the same one already."""
+        if self.job_state.membership != previous.membership:
+            return self
+        return Proposal(self.ballot, replace(self.job_state, membership=b""))
 
     def in_full(self, previous: JobState) -> "Proposal":
-        return replace(
-            self, job_state=replace(self.job_state, roster=self.job_state.roster or previous.roster)
-        )
+        """Returns the proposal with the membership that `in_brief` has left out."""
+        membership = self.job_state.membership or previous.membership
+        return Proposal(self.ballot, replace(self.job_state, membership=membership))
 
 
-class Standing(Value, frozen=True):
+class LogPosition(Struct, frozen=True):
     """How far along a node is, to judge who should follow whom."""
 
-    run: str = ""
-    """Empty before a run is founded."""
+    run: str = ""  # It is empty before a run has started.
     number: int = 0
     age: float = 0.0
-    in_office: bool = False
-    """It coordinates enough nodes to decide."""
+    has_quorum: bool = False  # It coordinates enough nodes to decide.
 
-    def outranks(self, other: "Standing") -> bool:
+    def outranks(self, other: "LogPosition") -> bool:
+        """Tells whether the other should give way. Of two runs that can both decide, the older wins."""
         if not (self.run and other.run):
             return bool(self.run)
         if self.run == other.run:
-            return (self.number, self.in_office) > (other.number, other.in_office)
-        # Ages are measured apart and travel, so close ones are a tie.
-        elder = self.age > other.age if abs(self.age - other.age) > 2.0 else self.run < other.run
-        return self.in_office and (elder or not other.in_office)
+            return (self.number, self.has_quorum) > (other.number, other.has_quorum)
+        is_older = self.age > other.age if abs(self.age - other.age) > SAME_AGE else self.run < other.run
+        return self.has_quorum and (is_older or not other.has_quorum)

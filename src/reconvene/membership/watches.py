@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
-from reconvene.membership.model import Node
-from reconvene.membership.state import Entry, Roster
+from reconvene.membership.followers import FollowerTable
+from reconvene.membership.state import JobMember, MemberList
+from reconvene.reasons import Code
 
 # Up to this many voters all watch each other. In a larger job each watches a few, and passes on what it sees.
 ALL_WATCH_ALL = 16
@@ -27,10 +28,10 @@ STAGGER = 0.005
 
 
 @dataclass
-class Watch:
+class WatchedVoter:
     """This node's connection to one other voter."""
 
-    entry: Entry
+    member: JobMember
     link: int | None = None
     is_answered: bool = False
     has_ended_in_order: bool = False
@@ -41,31 +42,38 @@ class Watch:
 
 
 class Watches:
-    """All of this node's watches, kept in step with the roster."""
+    """All of this node's watches, kept in step with the membership."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._roster: Roster | None = None
+        self._membership: MemberList | None = None
         self._stagger = 0.0
-        self._watches: dict[str, Watch] = {}
-        self.by_link: dict[int, Watch] = {}
+        self._firewalled: set[str] = set()
+        self._watches: dict[str, WatchedVoter] = {}
+        self.by_link: dict[int, WatchedVoter] = {}
 
     @property
     def dead(self) -> tuple[str, ...]:
+        """Returns the ids of the voters that are proven dead."""
         return tuple(id for id, watch in self._watches.items() if watch.is_dead)
 
-    def refusals(self) -> list[tuple[Node, float]]:
-        """Returns the nodes whose ports refuse our calls, each with the time since when."""
-        return [(w.entry.node, w.refused_at) for w in self._watches.values() if w.refused_at is not None]
+    def warn_of_firewalls(self, followers: FollowerTable) -> None:
+        """Names, once, each follower that has answered a heartbeat since its port began to refuse calls."""
+        for id, watch in self._watches.items():
+            if watch.refused_at is None or id in self._firewalled or id not in followers.present:
+                continue
+            if followers.present[id].echoed > watch.refused_at:
+                self._firewalled.add(id)
+                self._context.say(Code.FIREWALL(port=watch.member.node.port, node=watch.member.node.name))
 
     def tick(self) -> None:
         """Calls the voters that are to be watched, and have no connection."""
         context = self._context
-        if context.ledger.roster is not self._roster:
-            self._follow_roster()
+        if context.acceptor.membership is not self._membership:
+            self._follow_membership()
         for watch in self._watches.values():
             if watch.link is None and not watch.is_dead and context.clock.reached(watch.retry_at):
-                watch.link = context.dial(watch.entry.address, watch.entry.node.port)
+                watch.link = context.dial(watch.member.address, watch.member.node.port)
                 self.by_link[watch.link] = watch
 
     def handle(self, event: e.Connected | e.Received | e.Closed) -> None:
@@ -73,46 +81,44 @@ class Watches:
         watch = self.by_link[event.link]
         match event:
             case e.Connected(link):
-                self._context.send(link, m.Watch(self._context.node.id))
-            case e.Received(_, m.Watch(id)) if id == watch.entry.node.id:
+                self._context.send(link, m.OpenWatch(self._context.node.id))
+            case e.Received(_, m.OpenWatch(id)) if id == watch.member.node.id:
                 watch.is_answered, watch.has_ended_in_order = True, False
                 watch.refused_at, watch.retry_delay = None, 0.0
             case e.Received(_, message):
-                watch.is_dead = isinstance(message, m.Watch)
+                watch.is_dead = isinstance(message, m.OpenWatch)
                 self._hang_up(watch)
             case e.Closed(ending=ending):
-                watch.has_ended_in_order |= watch.is_answered and ending is e.Ending.ORDERLY
-                if ending is e.Ending.REFUSED:
+                watch.has_ended_in_order |= watch.is_answered and ending is e.LinkEnding.ORDERLY
+                if ending is e.LinkEnding.REFUSED:
                     watch.is_dead = watch.has_ended_in_order
                     watch.refused_at = watch.refused_at or self._context.clock.now
                 self._hang_up(watch)
 
-    def _hang_up(self, watch: Watch) -> None:
-        clock = self._context.clock
+    def _hang_up(self, watch: WatchedVoter) -> None:
         if watch.link is not None:
             self._context.close(watch.link)
             del self.by_link[watch.link]
         watch.link, watch.is_answered = None, False
-        watch.retry_at = (
-            clock.awake + watch.retry_delay + (0.0 if watch.has_ended_in_order else self._stagger)
-        )
+        stagger = 0.0 if watch.has_ended_in_order else self._stagger
+        watch.retry_at = self._context.clock.awake + watch.retry_delay + stagger
         watch.retry_delay = min(max(2 * watch.retry_delay, FIRST_RETRY), MAX_RETRY)
 
-    def _follow_roster(self) -> None:
+    def _follow_membership(self) -> None:
         """Watches the voters that follow us in the succession, whose order has nothing to do with racks."""
         context = self._context
-        self._roster = context.ledger.roster
-        entries, others = self._roster.entries, list[Entry]()
-        for place, entry in enumerate(entries):
-            if entry.node.id == context.node.id:
-                others = [*entries[place + 1 :], *entries[:place]]
-                self._stagger = place * STAGGER if len(entries) > ALL_WATCH_ALL else 0.0
-        if len(entries) > ALL_WATCH_ALL:
+        self._membership = context.acceptor.membership
+        members, others = self._membership.members, list[JobMember]()
+        for place, member in enumerate(members):
+            if member.node.id == context.node.id:
+                others = [*members[place + 1 :], *members[:place]]
+                self._stagger = place * STAGGER if len(members) > ALL_WATCH_ALL else 0.0
+        if len(members) > ALL_WATCH_ALL:
             others = others[:WATCHED_IN_A_LARGE_JOB]
-        wanted = {entry.node.id: entry for entry in others}
+        wanted = {member.node.id: member for member in others}
         for id in [id for id in self._watches if id not in wanted]:
             self._hang_up(self._watches.pop(id))
-        for id, entry in wanted.items():
-            self._watches.setdefault(
-                id, Watch(entry, retry_at=context.clock.awake + self._stagger)
-            ).entry = entry
+        for id, member in wanted.items():
+            if id not in self._watches:
+                self._watches[id] = WatchedVoter(member, retry_at=context.clock.awake + self._stagger)
+            self._watches[id].member = member

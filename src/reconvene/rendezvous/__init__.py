@@ -1,1 +1,1 @@
-"""Membership on real sockets and a real clock."""
+"""Runs membership on real sockets and a real clock, with the directory or etcd. Start at `session`."""

@@ -1,3 +1,5 @@
+"""The settings by which a node finds its job."""
+
 import functools
 import secrets
 import ssl
@@ -10,6 +12,8 @@ from reconvene.net.handshake import Credentials
 
 @dataclass(frozen=True)
 class Etcd:
+    """How to reach an etcd cluster, and log in to it."""
+
     members: tuple[Endpoint, ...]
     tls: ssl.SSLContext | None = None
     prefix: str = "/reconvene"
@@ -26,31 +30,30 @@ class Rendezvous:
 
     policy: JobPolicy
     endpoint: Endpoint | None = None
-    etcd: Etcd | None = None
-    """In the endpoint's place. A one-node job has neither."""
+    etcd: Etcd | None = None  # It takes the endpoint's place. A one-node job has neither.
     node_rank: int | None = None
     local_address: str | None = None
-    hosts_endpoint: bool | None = None
-    """None decides by address."""
+    hosts_endpoint: bool | None = None  # With None, the endpoint's address decides.
     timeouts: Timeouts = field(default_factory=Timeouts)
     credentials: Credentials = field(default_factory=Credentials)
 
     @property
     def confined(self) -> bool:
-        """The user asked for a job within this machine."""
+        """Tells whether the user asked for a job within this machine."""
         if self.etcd:
             return not self.local_address and all(is_loopback(member.host) for member in self.etcd.members)
         return self.endpoint is None or is_loopback(self.endpoint.host)
 
     @functools.cached_property
     def workers_secret(self) -> str:
-        """One that all nodes have without sending it, and that does not give the token away."""
+        """Returns a secret that all nodes have without sending it, and that does not give the token away."""
         if not (self.endpoint or self.etcd):
             return secrets.token_hex(32)
-        has_token = bool(self.credentials.token)
-        return self.credentials.sign(b"workers", self.policy.job_id.encode()).hex() * has_token
+        if not self.credentials.token:
+            return ""
+        return self.credentials.sign(b"workers", self.policy.job_id.encode()).hex()
 
     @property
     def job_key(self) -> bytes:
-        """Names the job without giving away its id, and apart from jobs with other tokens."""
+        """Returns a name for the job that does not give its id away, and that differs for another token."""
         return self.credentials.sign(b"job", self.policy.job_id.encode())

@@ -1,4 +1,4 @@
-"""The directory, on its callers' channels."""
+"""Serves the directory over the network."""
 
 import asyncio
 import time
@@ -12,10 +12,13 @@ MAX_CLAIM_FRAME = 1024
 
 
 class DirectoryService:
+    """A directory whose claims last as long as their connections."""
+
     def __init__(self) -> None:
         self.directory = Directory(time.monotonic())
 
     async def attend(self, channel: Channel) -> None:
+        """Answers one caller's lookup, or its claims to one job until it hangs up or falls silent."""
         address = None if Route(channel.far, channel.near).within_one_host else channel.far
         job = None
         try:

@@ -15,22 +15,23 @@ from reconvene.net.connections import dial, serve
 from reconvene.net.errors import NetworkError, Unreachable
 from reconvene.net.handshake import DEADLINE, Credentials
 from reconvene.net.resolver import Resolver
+from reconvene.reasons import Code, Reason
 from reconvene.rendezvous import store_relay
 from reconvene.rendezvous.directory import SERVICE, DirectoryService
 from reconvene.rendezvous.links import Spawn
 
-# Short, so that a running job finds a reborn directory before that lets a second run be founded.
-KNOCK_DEADLINE = 1.0
+logger = log.get_logger(__name__)
+
+# It is short, so that a running job finds a restarted directory before that lets a second run start.
+REFRESH_DEADLINE = 1.0
 RESOLVE_AGAIN = 3.0
 
 
 class EndpointClient:
+    """An agent's connection to the directory, which it also serves if the endpoint is on its host."""
+
     def __init__(
-        self,
-        endpoint: Endpoint,
-        hosts: bool | None,
-        spawn: Spawn,
-        say: Callable[[str], None],
+        self, endpoint: Endpoint, hosts: bool | None, spawn: Spawn, say: Callable[[Reason], None]
     ) -> None:
         self._endpoint = endpoint
         self._told_to_host = hosts
@@ -44,12 +45,11 @@ class EndpointClient:
         self._withdrawals = 0
         self._service: DirectoryService | None = None
         self._cannot_listen = ""
-        self.store: Endpoint | None = None
-        """Where to lead workers that take the endpoint for torch's store."""
+        self.store: Endpoint | None = None  # Where to lead workers that take the endpoint for torch's store.
 
     def ask(self, claim: directory.Claim, answered: Callable[[directory.Answer], None]) -> None:
-        """One question at a time. Whatever goes wrong is an answer too."""
-        withdrawals, deadline = self._withdrawals, KNOCK_DEADLINE if claim.standing.run else DEADLINE
+        """Puts a claim to the directory, one at a time. Whatever goes wrong is an answer too."""
+        withdrawals, deadline = self._withdrawals, REFRESH_DEADLINE if claim.position.run else DEADLINE
 
         async def exchange() -> None:
             answer: directory.Answer
@@ -59,25 +59,27 @@ class EndpointClient:
                     self._channel = await self._dial()
                 if self._withdrawals != withdrawals:
                     self.withdraw()
-                    answer = directory.NotYet("we hung up")
+                    answer = directory.TryLater("we hung up")
                 else:
                     answer = await exchange_with(self._channel, claim, deadline)
             except (NetworkError, TimeoutError) as error:
+                log.swallowed(error)
                 self.withdraw()
                 why = str(error) or f"no answer within {deadline:g} s"
-                answer = directory.NotYet(why + self._cannot_listen)
+                answer = directory.TryLater(why + self._cannot_listen)
             answered(answer)
 
         self._spawn(exchange())
 
     def withdraw(self) -> None:
+        """Hangs up on the directory, which drops our claim."""
         self._withdrawals += 1
         if self._channel:
             self._channel.close()
             self._channel = None
 
     async def serve_when_free(self) -> None:
-        """Whichever local agent binds the port serves every job. The others keep trying."""
+        """Keeps trying to bind the port. Whichever local agent does so serves every job."""
         while self._service is None:
             self._serve_if_free()
             await asyncio.sleep(HEARTBEAT)
@@ -88,9 +90,11 @@ class EndpointClient:
         try:
             listener = addresses.listen(None, self._endpoint.port)
         except OSError as error:
+            log.swallowed(error)
             taken = error.errno == errno.EADDRINUSE
             self._cannot_listen = "" if taken else f", and this node cannot listen there: {error.strerror}"
             return
+        logger.info("serving the directory on port %d", self._endpoint.port)
         self._service = service = DirectoryService()
         task = self._spawn(
             serve(listener, SERVICE, Credentials(), service.attend, handle_foreign=self._relay)
@@ -98,7 +102,7 @@ class EndpointClient:
         task.add_done_callback(lambda _: listener.close())  # It may be cancelled before it began.
 
     async def _hang_up_if_moved(self) -> None:
-        """The name's old address may have gone to another host, whose directory answers just as well."""
+        """Hangs up if the name has a new address. Another host's directory may answer at the old one."""
         channel = self._channel
         if channel and time.monotonic() > self._resolved_at + RESOLVE_AGAIN:
             self._resolved_at = time.monotonic()
@@ -122,10 +126,7 @@ class EndpointClient:
             if self.store and self._service and len(self._service.directory) <= 1:
                 await store_relay.relay(channel, self.store)
             elif self.store:
-                self._say(
-                    f"a worker on {channel.far} takes {self._endpoint} for torch's store, but several jobs "
-                    'share that port; use init_method="env://", or give each job its own --master-port'
-                )
+                self._say(Code.STORE_PORT_SHARED(address=channel.far, endpoint=self._endpoint))
         finally:
             channel.abort()
 
@@ -133,9 +134,10 @@ class EndpointClient:
 async def exchange_with(
     channel: Channel, claim: directory.Claim | directory.Lookup, deadline: float
 ) -> directory.Answer:
+    """Sends one question, and returns the answer with the coordinator's address filled in."""
     channel.send(claim)
     async with asyncio.timeout(deadline):
         answer: directory.Answer = await channel.receive(directory.Answer)
-    if isinstance(answer, directory.Elsewhere):
-        return directory.Elsewhere(answer.address or channel.far, answer.port)
+    if isinstance(answer, directory.Redirect):
+        return directory.Redirect(answer.address or channel.far, answer.port)
     return answer

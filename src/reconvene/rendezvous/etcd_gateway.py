@@ -26,42 +26,48 @@ Json = dict[str, Any]
 
 
 class _Refusal(NetworkError):
+    """An error that etcd has answered with, and its gRPC status code."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
-class Gateway:
+class EtcdGateway:
+    """A connection to one member of etcd, which logs in as needed and moves to the next on an error."""
+
     def __init__(self, config: Etcd) -> None:
         self._config = config
         self._resolvers = {member: Resolver(member.host) for member in config.members}
-        self._members = list(config.members)
-        """The one that last answered comes first."""
+        self._members = list(config.members)  # The one that last answered comes first.
         self._addresses: list[str] = []
         self._token = ""
         self._client: httpx.AsyncClient | None = None
-        self.own_address = ""
-        """At which other hosts can reach us, as far as the way to etcd shows. It may be a name."""
+        self.own_address = (
+            ""  # Where other hosts can reach us, as far as the way to etcd shows. It may be a name.
+        )
 
     async def call(self, path: str, body: Json) -> Json:
-        """Each member is tried once, so a call may be carried out twice.
+        """Posts a request, and returns the answer. Each member is tried once, so it may be carried out twice.
 
         Raises Rejected if none serves us and one turns our credentials down, and else Unreachable.
         """
-        errors: list[tuple[Endpoint, NetworkError]] = []
+        errors: list[NetworkError] = []
         for member in list(self._members):
             try:
                 return await self._call_member(member, path, body)
             except NetworkError as error:
-                errors.append((member, error))
+                log.swallowed(error)
+                errors.append(error)
                 await self.close()
                 self._members.append(self._members.pop(0))
-        if denials := [error for _, error in errors if isinstance(error, Rejected)]:
+        if denials := [error for error in errors if isinstance(error, Rejected)]:
             raise denials[0]
-        reasons = sorted({str(error) for _, error in errors})
+        reasons = sorted({str(error) for error in errors})
         raise Unreachable("; ".join(reasons))
 
     async def close(self) -> None:
+        """Closes the connection. The next call opens another."""
         client, self._client = self._client, None
         if client:
             await client.aclose()
@@ -75,6 +81,7 @@ class Gateway:
                     # Tokens expire, and lapse when etcd's users change.
                     if not self._token or refusal.code not in (UNAUTHENTICATED, INVALID_ARGUMENT):
                         raise
+                    log.swallowed(refusal)
             self._token = ""
             login = {"name": self._config.user, "password": self._config.password}
             self._token = (await self._post(member, "auth/authenticate", login, LOGIN_DEADLINE))["token"]
@@ -88,12 +95,12 @@ class Gateway:
             return Rejected("it wants a user and password; see --rdzv-conf user=")
         if refusal.code == PERMISSION_DENIED:
             return Rejected(f"user {self._config.user!r} may not read and write under {self._config.prefix}/")
-        is_ours_to_mend = refusal.code in (INVALID_ARGUMENT, FAILED_PRECONDITION)
-        return Rejected(text) if is_ours_to_mend else Unreachable(text)
+        is_our_mistake = refusal.code in (INVALID_ARGUMENT, FAILED_PRECONDITION)
+        return Rejected(text) if is_our_mistake else Unreachable(text)
 
     async def _post(self, member: Endpoint, path: str, body: Json, deadline: float) -> Json:
         if self._client is None:
-            # Not by httpx, whose lookups would hold up the agent's exit.
+            # httpx does not resolve the name, as its lookups would hold up the agent's exit.
             self._addresses = await self._resolvers[member].resolve()
             # Proxy variables are for the outside world, and would hide which address is ours.
             self._client = httpx.AsyncClient(verify=self._config.tls or False, trust_env=False, timeout=None)
@@ -101,23 +108,26 @@ class Gateway:
             try:
                 async with asyncio.timeout(deadline):
                     return await self._exchange(self._client, member, path, body)
-            except (httpx.HTTPError, OSError) as error:  # Which includes the deadline.
+            except (httpx.HTTPError, OSError) as error:  # TimeoutError is an OSError too.
                 del self._addresses[0]
                 if not self._addresses:
                     raise _translate(error, deadline) from None
+                log.swallowed(error)
 
     async def _exchange(self, client: httpx.AsyncClient, member: Endpoint, path: str, body: Json) -> Json:
         scheme = "https" if self._config.tls else "http"
         url = f"{scheme}://{Endpoint(self._addresses[0], member.port)}/v3/{path}"
         # A member that is cut off from the others then says so, where it would keep silent.
         headers = {"Host": str(member), "Grpc-Metadata-Hasleader": "true"}
-        headers |= {"Authorization": self._token} if self._token else {}
+        if self._token:
+            headers["Authorization"] = self._token
         names = {"sni_hostname": member.host}
         async with client.stream("POST", url, json=body, headers=headers, extensions=names) as response:
             near = response.extensions["network_stream"].get_extra_info("client_addr")[0]
             data = bytearray()
             async for chunk in response.aiter_bytes():
-                if len(data := data + chunk) > MAX_ANSWER:
+                data += chunk
+                if len(data) > MAX_ANSWER:
                     raise Unreachable(f"its answer is longer than {MAX_ANSWER} bytes")
         answer = _decode(response.status_code, bytes(data))
         self.own_address = member.host if addresses.is_loopback(near) else addresses.plain(near)
@@ -133,7 +143,7 @@ def _decode(status: int, data: bytes) -> Json:
     match answer:
         case {"code": int(code), "message": str(message)}:
             raise _Refusal(code, message[:300])
-        case {"error": {"message": str(message)} as error}:  # Of a call that streams.
+        case {"error": {"message": str(message)} as error}:  # A call that streams fails in this form.
             raise _Refusal(error.get("grpc_code") or error.get("code") or 0, message[:300])
         case {"result": {"header": _} as result} | ({"header": _} as result):
             return dict(result)
@@ -157,11 +167,8 @@ def _translate(error: BaseException, deadline: float) -> NetworkError:
             return Rejected("it wants a client certificate from its authority; see --rdzv-conf ssl_cert=")
         if isinstance(cause, ConnectionRefusedError):
             return Unreachable("connection refused")
-        if (
-            isinstance(cause, OSError)
-            and cause.errno
-            and not isinstance(cause, ConnectionError | ssl.SSLError)
-        ):
+        is_hang_up = isinstance(cause, ConnectionError | ssl.SSLError)
+        if isinstance(cause, OSError) and cause.errno and not is_hang_up:
             return Unreachable(os.strerror(cause.errno).lower())
         cause = cause.__cause__ or cause.__context__
     return Unreachable("it hung up; check --rdzv-conf protocol= and the certificates")

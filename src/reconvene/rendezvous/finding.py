@@ -1,8 +1,9 @@
-"""Where a job's coordinator is, for someone who is no node of the job."""
+"""Finds a job's coordinator, for someone who is no node of the job."""
 
 import contextlib
 
-from reconvene.membership import arbiter, directory
+from reconvene.membership import directory
+from reconvene.membership.messages import EtcdState, EtcdTxn, EtcdUnavailable
 from reconvene.net.addresses import Endpoint
 from reconvene.net.connections import dial
 from reconvene.net.errors import Unreachable
@@ -16,7 +17,7 @@ NO_SUCH_JOB = "it knows no job with this --rdzv-id and token"
 
 
 async def find_coordinator(config: Rendezvous) -> Endpoint:
-    """Raises WireError."""
+    """Returns where the coordinator listens. Raises NetworkError if that cannot be found out."""
     if not config.endpoint:
         return await _in_etcd(config)
     hosts = await Resolver(config.endpoint.host).resolve()
@@ -26,28 +27,28 @@ async def find_coordinator(config: Rendezvous) -> Endpoint:
         except TimeoutError:
             raise Unreachable(f"no answer within {DEADLINE:g} s") from None
     match answer:
-        case directory.Elsewhere(str(address), port):
+        case directory.Redirect(str(address), port):
             return Endpoint(address, port)
-        case directory.Confined(host):
+        case directory.LoopbackOnly(host):
             raise Unreachable(f"that job keeps to loopback; ask on {host}")
     raise Unreachable(NO_SUCH_JOB)
 
 
 async def _in_etcd(config: Rendezvous) -> Endpoint:
-    from reconvene.rendezvous.etcd import EtcdArbiter  # Its library is optional, and slow to load.
+    from reconvene.rendezvous.etcd import EtcdClient  # Its library is optional, and slow to load.
 
-    etcd = EtcdArbiter(config)
+    etcd = EtcdClient(config)
     try:
-        answer = await etcd.swap(arbiter.Swap(arbiter.Books()))
+        answer = await etcd.transact(EtcdTxn(EtcdState()))
     finally:
         await etcd.close()
-    if isinstance(answer, arbiter.Unavailable):
-        raise Unreachable(answer.reason)
-    last = answer.record.job_state if answer.record else None
-    if last and last.outcome and (not answer.office or answer.office.run == last.run):
+    if isinstance(answer, EtcdUnavailable):
+        raise Unreachable(answer.error)
+    last = answer.state.job_state if answer.state else None
+    if last and last.outcome and (not answer.leader or answer.leader.run == last.run):
         raise Unreachable(
             f"that job has ended with status {last.outcome.status}. {last.outcome.reason}".rstrip()
         )
-    if not answer.office:
+    if not answer.leader:
         raise Unreachable(NO_SUCH_JOB)
-    return Endpoint(answer.office.address, answer.office.port)
+    return Endpoint(answer.leader.address, answer.leader.port)

@@ -15,53 +15,66 @@ from reconvene.net.errors import ChannelClosed, ClosedByPeer, EndOfStream, Refus
 from reconvene.net.handshake import DEADLINE, Credentials
 from reconvene.rendezvous.queries import Answerer, Query
 
+logger = log.get_logger(__name__)
+
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 _EXPECTED = m.AnyMessage | Query
-_ENDINGS: dict[type[Exception], e.Ending] = {
-    Refused: e.Ending.REFUSED,
-    Rejected: e.Ending.REJECTED,
-    ClosedByPeer: e.Ending.ORDERLY,
-    EndOfStream: e.Ending.ORDERLY,
+_ENDINGS: dict[type[Exception], e.LinkEnding] = {
+    Refused: e.LinkEnding.REFUSED,
+    Rejected: e.LinkEnding.REJECTED,
+    ClosedByPeer: e.LinkEnding.ORDERLY,
+    EndOfStream: e.LinkEnding.ORDERLY,
 }
 
 
 class Links:
-    """Once a link is closed from this side, no more events come from it."""
+    """Carries out a peer's Dial, Send and Close, and delivers what happens on its links as events."""
 
     def __init__(
-        self, service: bytes, credentials: Credentials, spawn: Spawn, deliver: Callable[[e.Event], None]
+        self,
+        service: bytes,
+        credentials: Credentials,
+        spawn: Spawn,
+        deliver: Callable[[e.Event], None],
+        answer: Answerer,
     ) -> None:
         self._service = service
         self._credentials = credentials
         self._spawn = spawn
         self._deliver = deliver
-        self.answer: Answerer | None = None
+        self._answer = answer
         self._accepted = itertools.count(-1, -1)
         self._dialling: dict[int, asyncio.Task[None]] = {}
         self._open: dict[int, Channel] = {}
         self._unreleased: set[Channel] = set()
 
     def dial(self, order: e.Dial) -> None:
+        """Starts a call, which ends in `Connected` or `Closed`."""
+        logger.debug("link %d: calling %s port %d", order.link, order.address, order.port)
         self._dialling[order.link] = self._spawn(self._call(order))
 
     def send(self, order: e.Send) -> None:
+        """Sends a message, unless the link has ended."""
+        if not isinstance(order.message, m.Heartbeat | m.HeartbeatAck):
+            logger.debug("link %d: sending %s", order.link, type(order.message).__name__)
         if channel := self._open.get(order.link):
             with log.suppress(ChannelClosed):  # Its reader reports the loss.
                 channel.send(order.message)
 
     def close(self, link: int) -> None:
+        """Closes a link, after which no more events come from it."""
         if task := self._dialling.pop(link, None):
             task.cancel()
         elif channel := self._open.pop(link, None):
             channel.close()
 
-    async def attend(self, channel: Channel, silence: float) -> None:
-        """The peer times the silence of those who have joined it. Until then, we do."""
-        await self._read(next(self._accepted), channel, join_within=silence + DEADLINE)
+    async def attend(self, channel: Channel, heartbeat_timeout: float) -> None:
+        """Reads from an accepted connection. It has a deadline until it joins, and then the peer times it."""
+        await self._read(next(self._accepted), channel, join_within=heartbeat_timeout + DEADLINE)
 
     async def hang_up(self) -> None:
-        """Until our last words have left, which the channel bounds."""
+        """Closes every link, and waits until the last messages have left, which the channel bounds."""
         for link in (*self._dialling, *self._open):
             self.close(link)
         for channel in list(self._unreleased):
@@ -71,6 +84,7 @@ class Links:
         try:
             channel = await dial([order.address], order.port, self._service, self._credentials)
         except (Unreachable, Rejected) as error:
+            log.swallowed(error)
             if self._dialling.pop(order.link, None):
                 self._deliver(_closed(order.link, error))
         else:
@@ -87,16 +101,17 @@ class Links:
             async with asyncio.timeout(join_within) as deadline:
                 while link in self._open:
                     message: m.AnyMessage | Query = await channel.receive(_EXPECTED)
-                    if isinstance(message, m.Join | m.Watch | Query):
+                    if isinstance(message, m.Join | m.OpenWatch | Query):
                         deadline.reschedule(None)
-                    if isinstance(message, m.Watch):
+                    if isinstance(message, m.OpenWatch):
                         channel.keep_alive()
-                    if not isinstance(message, Query):
-                        self._deliver(e.Received(link, message))
-                    else:
-                        await self.answer(channel, message) if self.answer else None
+                    if isinstance(message, Query):
+                        await self._answer(channel, message)
                         channel.close()
+                    else:
+                        self._deliver(e.Received(link, message))
         except (ChannelClosed, TimeoutError) as ending:
+            log.swallowed(ending)
             if self._open.pop(link, None):
                 self._deliver(_closed(link, ending))
         finally:
@@ -106,4 +121,6 @@ class Links:
 
 
 def _closed(link: int, error: Exception) -> e.Closed:
-    return e.Closed(link, str(error) or "it never joined", _ENDINGS.get(type(error), e.Ending.UNEXPLAINED))
+    return e.Closed(
+        link, str(error) or "it never joined", _ENDINGS.get(type(error), e.LinkEnding.UNEXPLAINED)
+    )

@@ -1,4 +1,4 @@
-"""Asking an agent about its job: on this machine by a Unix socket, or anywhere as a holder of its token."""
+"""Asks an agent about its job: on this machine by a Unix socket, or anywhere as a holder of its token."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from reconvene import log
-from reconvene.membership import stack_request
+from reconvene.membership.followers import STACKS_DEADLINE
 from reconvene.membership.messages import PeerMessage
 from reconvene.net.addresses import process_behind
 from reconvene.net.channel import Channel
@@ -21,24 +21,26 @@ ANSWER_DEADLINE = 3.0
 
 
 class Query(PeerMessage, frozen=True):
+    """A request for the job's status, and maybe for its workers' stacks."""
+
     stacks: bool = False
 
     @property
     def deadline(self) -> float:
-        """An stack request may have to wait for the one before it."""
-        return ANSWER_DEADLINE + 2 * stack_request.DEADLINE * self.stacks
+        """Returns how long the answer may take. A stack request may have to wait for an earlier one."""
+        return ANSWER_DEADLINE + 2 * STACKS_DEADLINE if self.stacks else ANSWER_DEADLINE
 
 
 Answerer = Callable[[Channel, Query], Awaitable[None]]
 
 
 def local_name(secret: str) -> str:
-    """Abstract, so no file is left behind. The secret keeps another user from taking it first."""
+    """Returns this agent's socket name, which needs no file. The secret keeps others from taking it first."""
     return f"\0reconvene-status-{os.geteuid()}-{os.getpid()}-{secret}"
 
 
 def local_agents() -> dict[str, int]:
-    """This user's, in this network namespace: the pid by the socket's name."""
+    """Returns the pids of this user's agents in this network namespace, by their sockets' names."""
     with log.suppress(OSError):
         table = Path("/proc/net/unix").read_text(errors="replace")
         found = re.findall(rf" @(reconvene-status-{os.geteuid()}-(\d+)-\w+)$", table, re.MULTILINE)
@@ -47,10 +49,12 @@ def local_agents() -> dict[str, int]:
 
 
 def is_own_user(connection: socket.socket) -> bool:
+    """Tells whether the process at the other end of a Unix socket belongs to this user."""
     return process_behind(connection)[1] == os.geteuid()
 
 
 async def dial_local(name: str) -> Channel:
+    """Connects to one of this user's agents. Raises Unreachable if it is gone, or is another user's."""
     loop, connection = asyncio.get_running_loop(), socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)
@@ -64,7 +68,7 @@ async def dial_local(name: str) -> Channel:
 
 
 async def ask(channel: Channel, query: Query, expected: type[T], deadline: float) -> T:
-    """Closes the channel."""
+    """Sends a query, returns the answer, and closes the channel."""
     try:
         channel.send(query)
         async with asyncio.timeout(deadline):

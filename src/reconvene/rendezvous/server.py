@@ -1,4 +1,4 @@
-"""`reconvene serve`: the directory alone."""
+"""Serves the directory in a process that is no agent, such as `reconvene serve`."""
 
 import asyncio
 import signal
@@ -11,11 +11,12 @@ from reconvene.rendezvous.directory import SERVICE, DirectoryService
 
 
 async def attend_all(listener: socket.socket) -> None:
+    """Serves a new directory on this socket, until it is cancelled."""
     await serve(listener, SERVICE, Credentials(), DirectoryService().attend)
 
 
 async def serve_directory(listener: socket.socket, on_ready: Callable[[], None]) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Serves a new directory until SIGTERM or SIGINT."""
     stopped = asyncio.Event()
     for signum in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signum, stopped.set)

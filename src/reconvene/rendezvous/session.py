@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import math
 import socket
 import time
@@ -10,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from reconvene import log
 from reconvene.constants import LOOPBACK
 from reconvene.membership import events as e
-from reconvene.membership.arbiter import Record, Swap
-from reconvene.membership.knocker import Listing
+from reconvene.membership import messages as m
+from reconvene.membership.discovery import Registration
 from reconvene.membership.model import Node
-from reconvene.membership.peer import Leading, Peer
+from reconvene.membership.peer import Peer
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import JobState
 from reconvene.net import addresses
@@ -26,110 +28,112 @@ from reconvene.reasons import Code, Reason
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.endpoint import EndpointClient
 from reconvene.rendezvous.links import Links
-from reconvene.rendezvous.queries import Answerer
+from reconvene.rendezvous.queries import Answerer, Query
 
 if TYPE_CHECKING:
-    from reconvene.rendezvous.etcd import EtcdArbiter
+    from reconvene.rendezvous.etcd import EtcdClient
+
+logger = log.get_logger(__name__)
 
 MAX_WARNINGS = 20
-LOOK_EVERY = 0.05
 
 # A lease must run out while the machine is suspended, too.
 _now = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class Session:
+    """Runs a `Peer` on real sockets and a real clock. The agent takes `orders`, and answers with `report`."""
+
     def __init__(self, config: Rendezvous, node: Node, say: Callable[[Reason], None]) -> None:
         self.orders: asyncio.Queue[e.Order] = asyncio.Queue()
+        self.on_job_state: Callable[[JobState], None] = lambda _: None
         self._config = config
         self._say = say
-        self.on_job_state: Callable[[JobState], None] = lambda _: None
-        self._warned: set[str] = set()
+        self._answer: Answerer | None = None
+        self._warnings: list[Reason] = []
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._links = Links(config.job_key, config.credentials, self._spawn, self._step)
+        self._links = Links(config.job_key, config.credentials, self._spawn, self._step, self._answer_query)
         self._endpoint: EndpointClient | None = None
-        self._arbiter: EtcdArbiter | None = None
+        self._etcd: EtcdClient | None = None
         self._listener: socket.socket | None = None
         if config.endpoint:
             self._endpoint = EndpointClient(config.endpoint, config.hosts_endpoint, self._spawn, self._warn)
         elif config.etcd:
             from reconvene.rendezvous import etcd  # Its library is optional, and slow to load.
 
-            self._arbiter = etcd.EtcdArbiter(config)
-        listing = None
-        if place := config.endpoint or config.etcd:
+            self._etcd = etcd.EtcdClient(config)
+        registration = None
+        if backend := config.endpoint or config.etcd:
             self._listener = addresses.listen(LOOPBACK if config.confined else None, 0)
             node = replace(node, port=self._listener.getsockname()[1])
-            listing = Listing(str(place), config.job_key, config.confined)
-        self._peer = Peer(node, config.policy, config.timeouts, listing, _now())
+            registration = Registration(str(backend), config.job_key, config.confined)
+        self._peer = Peer(node, config.policy, config.timeouts, registration, _now())
+        self._stack_requests: dict[int, asyncio.Queue[list[StackGroup] | None]] = {}
+        self._request_numbers = itertools.count()
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
         self._due = asyncio.Event()
 
     @property
     def job_state(self) -> JobState | None:
-        """The latest that this node knows of."""
-        return self._peer.context.ledger.job_state
+        """Returns the latest job state that this node knows of."""
+        return self._peer.job_state
 
     @property
     def is_member(self) -> bool:
-        """Tells whether the latest job state has this node on its roster."""
-        return self._peer.context.node.id in self._peer.context.ledger.voters
+        """Tells whether this node is a member in that job state."""
+        return self._peer.view().is_member
 
     @property
     def lacks_nodes(self) -> bool:
-        """This node coordinates a run that has too few to go on."""
-        role, policy = self._peer.role, self._peer.context.ledger.policy
-        if not (isinstance(role, Leading) and role.coordinator.in_office):
-            return False
-        return not policy.is_met_by([seat.node for seat in role.coordinator.seats.present.values()])
+        """Tells whether this node coordinates a run that has too few nodes to go on."""
+        return self._peer.view().lacks_nodes
 
     @property
     def coordinates(self) -> bool:
-        """Now, or when the job ended."""
-        return isinstance(self._peer.role, Leading) and self._peer.role.coordinator.in_office
+        """Tells whether this node coordinates with a quorum, or did when the job ended."""
+        return self._peer.view().has_quorum
 
     @property
     def coordinator(self) -> Endpoint | None:
-        """Of a node that follows one."""
-        role = self._peer.role
-        return None if isinstance(role, Leading) else Endpoint(role.call.address, role.call.port)
+        """Returns where the coordinator is, if this node follows another."""
+        coordinator = self._peer.view().coordinator
+        return Endpoint(*coordinator) if coordinator else None
 
     @property
-    def spares(self) -> list[Node]:
-        """Nodes that are not on the roster, as far as a coordinator knows them."""
-        role, voters = self._peer.role, self._peer.context.ledger.voters
-        seats = role.coordinator.seats.present.items() if isinstance(role, Leading) else ()
-        return [seat.node for id, seat in seats if id not in voters and not seat.state.leaving]
+    def spares(self) -> tuple[Node, ...]:
+        """Returns the nodes that follow this one, and are no members."""
+        return self._peer.view().spares
 
     @property
     def waiting_for(self) -> str:
-        return self._peer.wait.what
+        """Returns in words what this node waits for, if anything."""
+        return str(self._peer.view().waiting_for or "")
 
     @property
     def straggler(self) -> str:
-        return self._peer.member.straggler
+        """Returns in words which rank keeps the others waiting, if any."""
+        return str(self._peer.view().straggler or "")
 
     def answer_with(self, answer: Answerer) -> None:
-        self._links.answer = answer
+        """Has this function answer the status queries that arrive at this node's port."""
+        self._answer = answer
 
     async def stack_groups(self) -> list[StackGroup] | None:
-        """Of all nodes' workers. None unless this node coordinates. The stack request has the deadline."""
-        self._step(e.Tick())
-        now = self._peer.context.clock.awake
-        while isinstance(role := self._peer.role, Leading) and not self._peer.done:
-            if (found := role.coordinator.stack_request.after(now)) is not None:
-                return found
-            self._step(e.Tick())
-            await asyncio.sleep(LOOK_EVERY)
-        return None
+        """Returns all nodes' stacks within a bounded time, or None if this node does not coordinate."""
+        request = next(self._request_numbers)
+        answer = self._stack_requests[request] = asyncio.Queue()
+        self._step(e.CollectStacks(request))
+        return await answer.get()
 
     def report(self, report: e.Report) -> None:
+        """Takes news of this node's workers."""
+        logger.debug("the agent reports %s", type(report).__name__)
         self._step(report)
 
     async def run(self) -> None:
-        """Until this node has its outcome, and the others no longer need it."""
+        """Takes part in the job until this node has its outcome, and the others no longer need it."""
         async with self._group:
             if self._listener:
                 self._spawn(self._serve(self._listener))
@@ -147,44 +151,44 @@ class Session:
                 task.cancel()
         if self._listener:
             self._listener.close()
-        if self._arbiter:
-            await self._record_outcome(self._arbiter)
-            await self._arbiter.close()
+        if self._etcd:
+            await self._record_outcome(self._etcd)
+            await self._etcd.close()
 
-    async def _record_outcome(self, arbiter: "EtcdArbiter") -> None:
+    async def _record_outcome(self, etcd: "EtcdClient") -> None:
         if (job_state := self.job_state) and job_state.outcome and self.coordinates:
-            record = Record(job_state, self._peer.context.ledger.age)
-            if trouble := await arbiter.record_outcome(record):
-                self._say(
-                    Code.TEXT(
-                        text=f"etcd has no record of this job's end ({trouble}), so a latecomer may run it again"
-                    )
-                )
+            error = await etcd.record_outcome(m.StateKey(job_state, self._peer.view().run_age))
+            if error:
+                self._say(Code.OUTCOME_NOT_RECORDED(error=error))
 
-    async def _petition(self, swap: Swap) -> None:
-        assert self._arbiter
-        self._step(e.Ruled(await self._arbiter.swap(swap)))
+    async def _ask_etcd(self, txn: m.EtcdTxn) -> None:
+        assert self._etcd
+        self._step(e.Answered(await self._etcd.transact(txn)))
+
+    async def _answer_query(self, channel: Channel, query: Query) -> None:
+        if self._answer:
+            await self._answer(channel, query)
 
     async def _serve(self, listener: socket.socket) -> None:
+        config = self._config
+
         async def attend(channel: Channel) -> None:
             if not self._peer.done:
-                await self._links.attend(channel, self._peer.context.ledger.policy.heartbeat_timeout)
+                policy = self.job_state.policy if self.job_state else config.policy
+                await self._links.attend(channel, policy.heartbeat_timeout)
 
-        config = self._config
-        await serve(
-            listener,
-            config.job_key,
-            config.credentials,
-            attend,
-            expected=config.policy.max_nodes,
-            on_rejected=lambda reason: self._warn(f"turned away {reason}"),
-        )
+        def warn(caller: str) -> None:
+            self._warn(Code.TURNED_CALLER_AWAY(caller=caller))
+
+        expected = config.policy.max_nodes
+        await serve(listener, config.job_key, config.credentials, attend, expected=expected, on_rejected=warn)
 
     def _step(self, event: e.Event) -> None:
         earlier = self.job_state
         for effect in self._peer.step(_now(), event):
             self._apply(effect)
         if (job_state := self.job_state) and job_state is not earlier:
+            logger.info("learned job state %d of run %s", job_state.number, job_state.run)
             self.on_job_state(job_state)
         if self._peer.done:
             self._due.set()
@@ -203,17 +207,20 @@ class Session:
                 self._links.dial(effect)
             case e.Close(link):
                 self._links.close(link)
-            case e.Ask(claim):
+            case e.AskDirectory(claim):
                 assert endpoint
                 endpoint.ask(claim, lambda answer: self._step(e.Answered(answer)))
-            case e.Petition(swap):
-                self._spawn(self._petition(swap))
             case e.Withdraw():
                 assert endpoint
                 endpoint.withdraw()
+            case e.AskEtcd(txn):
+                self._spawn(self._ask_etcd(txn))
             case e.Say(reason):
                 self._say(reason)
+            case e.StacksCollected(request, groups):
+                self._stack_requests.pop(request).put_nowait(groups)
             case _:
+                logger.info("the agent is ordered to %s", type(effect).__name__)
                 if isinstance(effect, e.Start) and endpoint and self._config.node_rank is not None:
                     endpoint.store = Endpoint(effect.assignment.store_address, effect.assignment.store.port)
                 self.orders.put_nowait(effect)
@@ -224,8 +231,8 @@ class Session:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _warn(self, text: str) -> None:
-        """Strangers can cause these, so each is said once, and only so many."""
-        if text not in self._warned and len(self._warned) < MAX_WARNINGS:
-            self._warned.add(text)
-            self._say(Code.TEXT(text=text))
+    def _warn(self, reason: Reason) -> None:
+        """Says a warning that strangers can cause: each only once, and only so many."""
+        if reason not in self._warnings and len(self._warnings) < MAX_WARNINGS:
+            self._warnings.append(reason)
+            self._say(reason)

@@ -18,12 +18,13 @@ STORE_GREETING = b"\x00" + (0x3C85F7CE).to_bytes(4, "little")
 
 
 async def is_store_client(channel: Channel) -> bool:
+    """Tells whether a caller opens as torch's store client does, without consuming its bytes."""
     async with asyncio.timeout(DEADLINE):
         return await channel.peek(len(STORE_GREETING)) == STORE_GREETING
 
 
 async def relay(worker: Channel, store: Endpoint) -> None:
-    """Until either end hangs up. The store ends with its generation."""
+    """Passes bytes both ways until either end hangs up. The store ends with its generation."""
     upstream = await connect([store.host], store.port)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_copy(worker, upstream))

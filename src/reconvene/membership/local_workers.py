@@ -8,42 +8,39 @@ from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
 from reconvene.membership.model import Assignment, Failure, FailureKind, LoopStage, Outcome
+from reconvene.membership.policy import backoff, placement
 from reconvene.membership.state import JobState
-from reconvene.reasons import Code
-from reconvene.text import count
+from reconvene.reasons import Code, Reason
 
 MAX_FAILED_RANKS = 64
 MAX_COINCIDENT = 4
 
 
-def _stacks(cause: Failure | None) -> str:
-    """No worker has printed these."""
-    if not cause or cause.kind not in (FailureKind.HANG, FailureKind.ABSENT):
-        return ""
-    return (
-        f"\n{textwrap.indent(cause.detail, '  | ')}".rstrip()
-        + f"\n{textwrap.indent(cause.others, '  ')}".rstrip()
-    )
-
-
 class LocalWorkers:
+    """Turns job states into orders for this node's agent, and the agent's reports into a `NodeState`."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self.state = m.NodeState()
         self.has_run = False
         self.finished = False
-        self.stopped = False
-        self.straggler = ""
-        self._active = False
-        """Its agent has been told to prepare or start, and not to halt since."""
+        self.straggler: Reason | None = None
+        self._stopped = False
+        self._active = False  # The agent has been told to prepare or start, and not to halt since.
         self._running = False
         self._ticket = 0
-        self._said = self._announcement = ""
+        self._last_reason: Reason | None = None
         self._stage = LoopStage.OUTSIDE
         self._released = (0, 0)
         self._exited_at = 0.0
 
+    @property
+    def is_gone(self) -> bool:
+        """Tells whether this node has its outcome, and no worker."""
+        return self.finished and (self._stopped or not self.has_run)
+
     def report(self, report: e.Report) -> None:
+        """Brings `state` up to date. It stays the same object if the report is stale or changes nothing."""
         state = self.state
         match report:
             case e.Loaded():
@@ -51,15 +48,7 @@ class LocalWorkers:
             case e.Prepared(self._ticket, store) if self._active:
                 self.state = replace(state, prepared=True, store=store)
             case e.WorkerFailed(self._ticket, failure) if self._active:
-                is_cause = not state.failure or failure.precedence < state.failure.precedence
-                ranks = (*state.failed_ranks, failure.rank)[:MAX_FAILED_RANKS]
-                is_own = not failure.maybe_consequence and len(state.coincident) < MAX_COINCIDENT
-                self.state = replace(
-                    state,
-                    failure=failure if is_cause else state.failure,
-                    failed_ranks=ranks,
-                    coincident=state.coincident | ({failure.rank: failure.how} if is_own else {}),
-                )
+                self.state = _with_failure(state, failure)
             case e.Stalled(state.generation, seconds) if seconds != state.stalled:
                 self.state = replace(state, stalled=seconds)
             case e.Inspected(stack_request, stack_groups):
@@ -71,35 +60,33 @@ class LocalWorkers:
                 self._exited_at = self._context.clock.awake
                 if (limit := self._context.timeouts.exit_barrier) is not None:
                     self._context.clock.wake_in(limit)
-            case e.SummaryChanged(roll):
-                self.state = replace(state, summary=roll)
-            case e.NodesWithdrawn(withdrawn) if withdrawn > state.withdrawn:
-                self.state = replace(state, withdrawn=withdrawn)
-            case e.SawDeaths(ids):
-                self.state = replace(state, dead=ids)
+            case e.SummaryChanged(summary):
+                self.state = replace(state, summary=summary)
+            case e.NodesWithdrawn(count) if count > state.withdrawn_nodes:
+                self.state = replace(state, withdrawn_nodes=count)
             case e.Stopped():
-                self.stopped = True
-            case e.Drain(goodbye) if not self.finished:
-                self.state = replace(state, goodbye=goodbye)
-                if self._context.node.id not in self._context.ledger.voters:
-                    self.let_go()
+                self._stopped = True
+            case e.Drain(request) if not self.finished:
+                self.state = replace(state, drain=request)
+                if not self._context.is_voter:
+                    self.leave_if_draining()
             case e.Leave(outcome) if not self.finished:
                 self.state = replace(state, leaving=outcome)
                 self.finish(outcome)
 
+    def note_deaths(self, node_ids: tuple[str, ...]) -> None:
+        """Adds to `state` all the voters that this node's watches know to be dead."""
+        self.state = replace(self.state, dead=node_ids)
+
     def obey(self, job_state: JobState) -> None:
-        effects = self._context.effects
-        if job_state.reason and job_state.reason != self._said and not (self.finished or job_state.outcome):
-            self._context.say(job_state.reason + _stacks(job_state.cause))
-        self._said = job_state.reason
-        self._post(job_state.announcement)
-        if (
-            self._running
-            and job_state.released[0] == self.state.generation
-            and job_state.released > self._released
-        ):
-            self._released = job_state.released
-            effects.append(e.Release())
+        """Gives the orders that a new job state has for every node, member or not."""
+        reason, released = job_state.reason, job_state.released
+        if reason and reason != self._last_reason and not (self.finished or job_state.outcome):
+            self._context.say(_with_stacks(reason, job_state.cause))
+        self._last_reason = reason
+        if self._running and released[0] == self.state.generation and released > self._released:
+            self._released = released
+            self._context.effects.append(e.Release())
         if job_state.outcome:
             self.finish(job_state.outcome)
         elif job_state.pause != self.state.pause:
@@ -107,28 +94,32 @@ class LocalWorkers:
         elif self._running:
             self._advance(job_state)
 
-    def take_part(self, commit: m.Commit) -> None:
-        job_state, assignment, state = self._context.ledger.job_state, commit.assignment, self.state
-        if commit.node_rank is None:
-            self.let_go()
+    def take_part(self, learn: m.Learn) -> None:
+        """Gives the orders that follow from this node's own place in the latest job state."""
+        job_state, assignment, state = self._context.acceptor.job_state, learn.assignment, self.state
+        if learn.node_rank is None:
+            self.leave_if_draining()
         elif self.finished or job_state is None or (job_state.recovering and assignment is None):
             return  # A node that coordinates only itself works out no assignments.
         elif job_state.store is None and state.pause != job_state.pause:
             self._active, self._ticket = True, self._ticket + 1
             state = replace(state, failure=None, failed_ranks=(), coincident={}, stack_groups=())
             self.state = replace(state, pause=job_state.pause, prepared=False)
-            delay = max(0.0, job_state.resume - commit.age)
-            self._context.effects.append(
-                e.PrepareWorkers(
-                    self._ticket, job_state.restarts, commit.node_rank == 0, assignment, delay, job_state
-                )
+            delay, hosts_store = backoff.remaining(job_state, learn.age), learn.node_rank == 0
+            order = e.PrepareWorkers(
+                self._ticket, job_state.restarts, hosts_store, assignment, delay, job_state
             )
+            self._context.effects.append(order)
         elif job_state.store and assignment and assignment.generation > state.generation:
             self._start(job_state, assignment)
 
-    @property
-    def is_gone(self) -> bool:
-        return self.finished and (self.stopped or not self.has_run)
+    def hear(self, heartbeat: m.Heartbeat) -> None:
+        """Passes on what is new in a heartbeat."""
+        if heartbeat.straggler and heartbeat.straggler != self.straggler:
+            self._context.say(heartbeat.straggler)
+        self.straggler = heartbeat.straggler
+        if heartbeat.announcement is not None:
+            self._announce(heartbeat.announcement)
 
     def exit_barrier_outcome(self) -> Outcome | None:
         """Returns a success once this node has waited `--exit-barrier-timeout` for the others to end."""
@@ -136,31 +127,25 @@ class LocalWorkers:
         has_succeeded = self._running and self.state.exited and not self.state.failure
         if limit is None or not has_succeeded or not self._context.clock.reached(self._exited_at + limit):
             return None
-        name = self._context.node.name
-        return Outcome(
-            0, Code.TEXT(text=f"{name} is done, and leaves after waiting {limit:g} s for the other nodes")
-        )
+        return Outcome(0, Code.LEFT_EXIT_BARRIER(node=self._context.node.name, seconds=limit))
 
-    def hear_of(self, straggler: str) -> None:
-        if straggler and straggler != self.straggler:
-            self._context.say(straggler)
-        self.straggler = straggler
+    def leave_if_draining(self) -> None:
+        """Cuts a drain short, as the job does not need this node's workers."""
+        if self.state.drain:
+            self.report(e.Leave(self.state.drain.outcome))
 
-    def let_go(self) -> None:
-        """The job does not need this node's workers, so a goodbye need not wait."""
-        if self.state.goodbye:
-            self.report(e.Leave(self.state.goodbye.outcome))
-
-    def forget_run(self, reason: str) -> None:
+    def forget_run(self, reason: Reason) -> None:
+        """Stops the workers, and drops all that belongs to the run."""
         self._active = True  # Even a spare may have workers, whose commits mean nothing in another run.
         self._context.say(reason)
         self._running = False
         self._halt(e.Keep.NONE)
-        self._post("")
+        self._announce("")
         self._released = (0, 0)
         self.state = m.NodeState(loaded=self.state.loaded)
 
     def finish(self, outcome: Outcome) -> None:
+        """Gives the agent its outcome, unless it has one."""
         if not self.finished:
             self.finished, self._active, self._running = True, False, False
             self._context.effects.append(e.Finish(outcome))
@@ -171,18 +156,14 @@ class LocalWorkers:
         self.state = replace(
             self.state, loaded=True, generation=assignment.generation, exited=False, stalled=0.0, profiles={}
         )
-        if assignment.generation > 1 and job_state.policy.max_nodes > 1:
-            size = f"{count(assignment.world_size, 'worker')} on {count(assignment.node_count, 'node')}"
-            going_on = Code.TEXT(text=f"going on with {size}")
-            self._context.say(Code.SEVERAL(going_on, Code.THIS_IS_NODE(node_rank=assignment.node_rank)))
-        elif assignment.generation > 1 and job_state.policy.min_workers:
-            self._context.say(f"going on with {count(assignment.world_size, 'worker')}")
+        if size := placement.new_size(job_state.policy, assignment):
+            self._context.say(size)
         self._context.effects.append(e.Start(assignment, job_state))
         self._advance(job_state)
 
-    def _post(self, announcement: str) -> None:
-        if announcement != self._announcement:
-            self._announcement = announcement
+    def _announce(self, announcement: str) -> None:
+        if announcement != self._context.announcement:
+            self._context.announcement = announcement
             self._context.effects.append(e.Announce(announcement))
 
     def _advance(self, job_state: JobState) -> None:
@@ -191,8 +172,24 @@ class LocalWorkers:
             self._context.effects.append(e.Advance(job_state.stage))
 
     def _halt(self, keep: e.Keep) -> None:
-        if self._running and not self._said and self._context.node.id not in self._context.ledger.voters:
-            self._context.say("the job has gone on without this node")
+        if self._running and self._last_reason is None and not self._context.is_voter:
+            self._context.say(Code.LEFT_OUT())
         if self._active:
             self._active = self._running = False
             self._context.effects.append(e.Halt(keep))
+
+
+def _with_failure(state: m.NodeState, failure: Failure) -> m.NodeState:
+    if not state.failure or failure.precedence < state.failure.precedence:
+        state = replace(state, failure=failure)
+    if not failure.maybe_consequence and len(state.coincident) < MAX_COINCIDENT:
+        state = replace(state, coincident={**state.coincident, failure.rank: failure.how})
+    return replace(state, failed_ranks=(*state.failed_ranks, failure.rank)[:MAX_FAILED_RANKS])
+
+
+def _with_stacks(reason: Reason, cause: Failure | None) -> Reason:
+    """Adds the stacks of a hang, which no worker has printed."""
+    if not cause or cause.kind not in (FailureKind.HANG, FailureKind.ABSENT):
+        return reason
+    blocks = (textwrap.indent(cause.detail, "  | "), textwrap.indent(cause.others, "  "))
+    return Code.WITH_STACKS(reason, stacks="".join(f"\n{block}".rstrip() for block in blocks))

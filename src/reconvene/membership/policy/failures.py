@@ -1,0 +1,126 @@
+"""What follows when workers fail or hang.
+
+A cause is chosen by what the failures are, and among equals by the order in which the coordinator heard of
+them. No host's clock is compared with another's.
+"""
+
+import signal
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from reconvene.membership.followers import Follower
+from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind, Outcome
+from reconvene.membership.policy import backoff, hang_analysis
+from reconvene.membership.policy.view import ClusterView
+from reconvene.membership.state import JobState
+from reconvene.reasons import Code, Reason
+from reconvene.text import LISTED, count
+
+SETTLE = 3.0  # How long a failure waits to turn out as the consequence of another.
+SETTLE_BEFORE_STACKS = 1.0  # After this much of that, the other ranks' stacks are taken.
+SETTLE_KILLED = 0.1  # How long a killed worker waits for its agent to follow, as when a host is shut down.
+SETTLE_KILLED_IF_FINAL = 1.0
+MAX_QUICK_FAILURES = 5  # After so many with no commit between them, a job with no other limit gives up.
+
+
+def failed_among(view: ClusterView, members: Iterable[Follower]) -> list[Follower]:
+    """Returns the nodes on which a worker has failed since the last pause, the earliest first."""
+    failed = (each for each in members if each.state.failure and each.state.pause == view.job_state.pause)
+    return sorted(failed, key=lambda member: member.failure_seen_at)
+
+
+def after_failure(view: ClusterView, failed: list[Follower], *, all_exited: bool = False) -> JobState | None:
+    """Returns the pause or the end that these nodes' failures lead to, once their cause is clear."""
+    job_state, policy = view.job_state, view.policy
+    failures = filter(None, (member.state.failure for member in failed))
+    cause = min(failures, key=lambda failure: failure.precedence)
+    has_fatal_code = cause.status in policy.fatal_exit_codes and cause.attempt != EXCUSED and not cause.alive
+    is_fatal = has_fatal_code or cause.is_fatal
+    if not is_fatal and _is_part_of_a_drain(view, failed, cause):
+        return view.reconfigure(None)
+    if view.gone and not (is_fatal and not cause.maybe_consequence and cause.exit_code > 0):
+        return view.reconfigure(view.losses())
+    uncounted = backoff.note_progress(job_state, view.age)
+    if cause.attempt < job_state.restarts and not is_fatal:
+        reason = Code.REPLACED(cause.headline) if cause.expendable else Code.SAME_INCIDENT(cause.headline)
+        return _pause(view, reason, uncounted, cause)
+    is_final = is_fatal or job_state.restarts >= policy.max_restarts
+    seen_at, settle = failed[0].failure_seen_at, _settling_time(view, cause, all_exited, is_final)
+    is_symptom = cause.kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT) and not view.had_outage
+    groups = view.stack_request.after(seen_at + min(settle, SETTLE_BEFORE_STACKS)) if is_symptom else []
+    if not view.clock.reached(seen_at + settle) or groups is None:
+        return None
+    if cause.maybe_consequence and view.had_outage:
+        return _pause(view, Code.AFTER_OUTAGE(cause.headline), uncounted, cause)
+    if is_symptom:
+        cause = hang_analysis.cause_of_symptom(cause, groups)
+    return _restart_or_end(view, cause, failed, is_fatal)
+
+
+def after_hang(view: ClusterView, stalled: list[Follower]) -> JobState | None:
+    """Returns the pause or the end that a stall on every node leads to, once the stacks have come."""
+    groups = view.stack_request.after(max(view.since, *(member.stall_seen_at for member in stalled)))
+    if groups is None:
+        return None
+    seconds = max(member.state.stalled for member in stalled)
+    cause = hang_analysis.cause_of_hang(groups, seconds, view.job_state.restarts)
+    return _restart_or_end(view, cause, [], cause.status in view.policy.fatal_exit_codes)
+
+
+def _restart_or_end(view: ClusterView, cause: Failure, failed: list[Follower], is_fatal: bool) -> JobState:
+    job_state, policy = view.job_state, view.policy
+    if not is_fatal and _was_on_trial(view, cause.host):
+        return _pause(view, cause.headline, backoff.count_failure(job_state, [cause.host], view.age), cause)
+    summaries = [follower.state.summary for follower in view.staying.values()]
+    can_heal = any(summary.holds_state for summary in summaries)
+    is_hopeless = not can_heal or job_state.bookkeeping.quick_failures >= MAX_QUICK_FAILURES
+    has_restart = job_state.restarts < policy.max_restarts
+    if has_restart and not is_fatal and not (policy.fails_without_survivor and is_hopeless):
+        progressed = any(summary.progressed for summary in summaries)
+        counted = backoff.count_restart(job_state, cause, view.age, can_heal, progressed)
+        return _pause(view, counted.reason, counted, cause)
+    note = Code.AFTER_RESTARTS(restarts=count(job_state.restarts, "restart")) if job_state.restarts else None
+    if cause.is_fatal:
+        note = Code.RESTART_WOULD_NOT_HELP() if has_restart else note
+    elif is_fatal:
+        note = Code.FATAL_EXIT_CODE()
+    elif can_heal and not policy.max_restarts:
+        note = Code.COULD_HAVE_RECOVERED()
+    others = {rank for member in failed for rank in member.state.failed_ranks} - {cause.rank, STORE_RANK}
+    own = [(rank, how) for each in failed for rank, how in each.state.coincident.items() if rank in others]
+    size = sum(job_state.workers_of(member.node) for member in view.voters.values())
+    reason = Code.WORKER_FAILED(note, failure=cause.headline)
+    return view.end(Outcome(cause.status, reason, cause, tuple(sorted(others)), dict(own[:LISTED]), size))
+
+
+def _is_part_of_a_drain(view: ClusterView, failed: list[Follower], cause: Failure) -> bool:
+    """Tells whether the cause is a worker that has been told to stop together with its agent.
+
+    A scheduler signals every process there, and a worker whose helpers die of that raises an error.
+    """
+    its_node = next(member.node.id for member in failed if member.state.failure is cause)
+    return cause.was_signalled and its_node in view.drains
+
+
+def _pause(view: ClusterView, reason: Reason | None, counted: JobState, cause: Failure) -> JobState:
+    is_first = counted.cause is None or cause.attempt >= view.job_state.restarts
+    return view.reconfigure(reason, replace(counted, cause=cause) if is_first else counted)
+
+
+def _was_on_trial(view: ClusterView, host: str) -> bool:
+    """Tells whether a host was blacklisted before, and is not needed. Its failure then costs no restart."""
+    unfit = {host, *backoff.blacklist(view.job_state, view.age)}
+    others = (follower for follower in view.staying.values() if follower.node.host not in unfit)
+    return backoff.was_blacklisted(view.job_state, host, view.age) and view.is_enough(others)
+
+
+def _settling_time(view: ClusterView, cause: Failure, all_exited: bool, is_final: bool) -> float:
+    """Returns how long to wait for news of a likelier cause."""
+    if cause.maybe_consequence:
+        if any(follower.state.summary.failing for follower in view.staying.values()):
+            return max(SETTLE, view.context.timeouts.grace)
+        return 0.0 if all_exited else SETTLE
+    if len(view.voters) > 1 and -cause.exit_code in (signal.SIGKILL, signal.SIGTERM):
+        return SETTLE_KILLED_IF_FINAL if is_final else SETTLE_KILLED
+    return 0.0

@@ -1,0 +1,172 @@
+"""Which nodes are in the next generation, and each one's address, slots and ranks."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from reconvene.constants import LOOPBACK
+from reconvene.membership.consensus import Acceptor
+from reconvene.membership.followers import Follower
+from reconvene.membership.model import Assignment, JobPolicy, Node, StoreAddress
+from reconvene.membership.policy import admission, backoff
+from reconvene.membership.state import JobMember, JobState, MemberList
+from reconvene.reasons import Code, Reason
+from reconvene.text import count
+
+MAX_COMMANDS = 4096
+NO_STORE = StoreAddress(0, served=True)
+
+
+def initial_order(node: Node) -> tuple[int, list[str | int], str, int]:
+    """Returns the key by which nodes get their first ranks. As in torchrun, node9 comes before node10."""
+    parts = re.split("([0-9]{1,18})", node.host)
+    name = [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return (node.rank or node.order, name, node.host, node.pid)
+
+
+def select(job_state: JobState, acceptor: Acceptor, willing: Mapping[str, Follower]) -> list[Follower | None]:
+    """Returns the next members by rank, with None for a gap. Newcomers fill gaps, so survivors stay put."""
+    policy = job_state.policy
+    eligible = _eligible(job_state, acceptor, willing)
+    places = [eligible.get(member.node.id) for member in acceptor.membership.by_rank()]
+    survivors = sum(follower is not None for follower in places)
+    for rank in job_state.bookkeeping.vacant_ranks:
+        places.insert(rank, None)
+    spares = [follower for id, follower in eligible.items() if id not in acceptor.voters]
+    spares.sort(key=lambda spare: not spare.state.loaded)
+    # One that still loads would keep all waiting, so it is only taken if it is needed.
+    wanted = max(sum(spare.state.loaded for spare in spares), policy.min_nodes - survivors)
+    nodes = [follower.node for follower in (*filter(None, places), *spares)]
+    while wanted < len(spares) and not admission.is_enough(acceptor, nodes[: survivors + wanted]):
+        wanted += 1
+    newcomers = iter(spares[: min(wanted, policy.max_nodes - survivors)])
+    places = [follower or next(newcomers, None) for follower in places]
+    places += newcomers
+    if policy.node_counts:
+        places = _cut_to_size(places, acceptor)
+    if acceptor.membership.members[0].node.rank is None:
+        return places
+    return [*sorted(filter(None, places), key=lambda follower: follower.node.rank or 0)]
+
+
+def new_membership(by_rank: Sequence[Follower], coordinator: str, before: MemberList) -> MemberList:
+    """Returns the membership of these nodes, with the coordinator first in the succession.
+
+    A connection within the coordinator's host shows nothing about the network. Nodes there take the address
+    at which the other hosts reached it.
+    """
+    routes = (follower.join.route for follower in by_rank)
+    remote = [route if route and not route.within_one_host else None for route in routes]
+    reached_at = Counter(route.far for route in remote if route).most_common(1)
+    earlier = next((member.address for member in before.members if member.node.id == coordinator), LOOPBACK)
+    our_address = reached_at[0][0] if reached_at else earlier
+    members = [
+        JobMember(follower.node, route.near if route else our_address, node_rank)
+        for node_rank, (follower, route) in enumerate(zip(by_rank, remote, strict=True))
+    ]
+    # Ids are random, so the loss of a rack does not take all the first successors.
+    members.sort(key=lambda member: (member.node.id != coordinator, member.node.id))
+    commands = dict.fromkeys([*before.commands, *(follower.node.command for follower in by_rank)])
+    return MemberList(tuple(members), tuple(commands)[-MAX_COMMANDS:])
+
+
+def with_slots(membership: MemberList, before: MemberList) -> MemberList:
+    """Returns the membership with slots. Survivors keep theirs, and newcomers get the lowest vacant ones."""
+    held, members = _slots(before.by_rank()), membership.members
+    slots = {member.node.id: held[member.node.id] for member in members if member.node.id in held}
+    taken = set(itertools.chain(*slots.values()))
+    vacant = (slot for slot in itertools.count() if slot not in taken)
+    for member in membership.by_rank():
+        if member.node.id not in slots:
+            slots[member.node.id] = tuple(itertools.islice(vacant, member.node.workers))
+    return replace(membership, members=tuple(replace(each, slots=slots[each.node.id]) for each in members))
+
+
+def without_slots(membership: MemberList) -> MemberList:
+    """Returns the membership in which every worker's slot is its rank again."""
+    return replace(membership, members=tuple(replace(member, slots=()) for member in membership.members))
+
+
+def assign(job_state: JobState, membership: MemberList) -> dict[str, Assignment]:
+    """Returns the assignments by node id. In a recovery's pause, new workers assume them until healed."""
+    is_ending = job_state.bookkeeping.winding_down or job_state.outcome
+    if is_ending or not (job_state.store or job_state.recovering):
+        return {}
+    members = membership.by_rank()
+    slots, active = _slots(members), job_state.active_ranks if job_state.store else {}
+    parts = [active.get(member.node.id, tuple(range(member.node.workers))) for member in members]
+    role_sizes: Counter[str] = Counter()
+    for member, local_ranks in zip(members, parts, strict=True):
+        role_sizes[member.node.role] += len(local_ranks)
+    ranks_given: Counter[str] = Counter()
+    hosts = {host: rank for rank, host in enumerate(dict.fromkeys(member.node.host for member in members))}
+    assignments = {}
+    for member, local_ranks in zip(members, parts, strict=True):
+        node = member.node
+        assignments[node.id] = Assignment(
+            run=job_state.run,
+            generation=job_state.generation,
+            restarts=job_state.restarts,
+            max_restarts=job_state.policy.max_restarts,
+            node_rank=member.node_rank,
+            node_count=len(members),
+            first_rank=ranks_given.total(),
+            world_size=role_sizes.total(),
+            first_role_rank=ranks_given[node.role],
+            role_size=role_sizes[node.role],
+            address=member.address,
+            store_address=members[0].node.address or members[0].address,
+            store=job_state.store or NO_STORE,
+            local_ranks=local_ranks,
+            slots=slots[node.id],
+            heals=job_state.recovering,
+            host_rank=hosts[node.host],
+            host_count=len(hosts),
+        )
+        ranks_given[node.role] += len(local_ranks)
+    return assignments
+
+
+def new_size(policy: JobPolicy, assignment: Assignment) -> Reason | None:
+    """Returns what a node says of a later generation's size, in a job where that is worth saying."""
+    workers = count(assignment.world_size, "worker")
+    if assignment.generation > 1 and policy.max_nodes > 1:
+        size = Code.GOING_ON_NODES(workers=workers, nodes=count(assignment.node_count, "node"))
+        return Code.SEVERAL(size, Code.THIS_IS_NODE(node_rank=assignment.node_rank))
+    return Code.GOING_ON(workers=workers) if assignment.generation > 1 and policy.min_workers else None
+
+
+def _slots(by_rank: Sequence[JobMember]) -> dict[str, tuple[int, ...]]:
+    ranks = itertools.count()
+    return {each.node.id: each.slots or tuple(itertools.islice(ranks, each.node.workers)) for each in by_rank}
+
+
+def _cut_to_size(places: list[Follower | None], acceptor: Acceptor) -> list[Follower | None]:
+    """Keeps to --world-sizes. Newcomers give way first, then the oldest state, then the highest ranks."""
+    chosen = list(filter(None, places))
+    size = max((size for size in acceptor.policy.node_counts if size <= len(chosen)), default=len(chosen))
+    chosen.sort(key=lambda follower: (follower.node.id not in acceptor.voters, -_state_generation(follower)))
+    kept = {follower.node.id for follower in chosen[:size]}
+    return [follower if follower and follower.node.id in kept else None for follower in places]
+
+
+def _eligible(
+    job_state: JobState, acceptor: Acceptor, willing: Mapping[str, Follower]
+) -> dict[str, Follower]:
+    """Leaves out blacklisted hosts, as far as the minimum and the workers' latest state allow."""
+    blacklist = backoff.blacklist(job_state, acceptor.age)
+    eligible = {id: follower for id, follower in willing.items() if follower.node.host not in blacklist}
+    latest = max(map(_state_generation, willing.values()), default=0)
+    for failures in sorted(blacklist.values(), key=lambda failures: failures.count):
+        is_enough = admission.is_enough(acceptor, [follower.node for follower in eligible.values()])
+        if not is_enough or max(map(_state_generation, eligible.values())) < latest:
+            eligible |= {id: each for id, each in willing.items() if each.node.host == failures.host}
+    return eligible
+
+
+def _state_generation(follower: Follower) -> int:
+    """Returns the generation of a node's state, or 0. One that was left out still holds its last."""
+    return follower.state.generation if follower.state.summary.holds_state else 0

@@ -1,0 +1,241 @@
+"""What the next job state should be, if any: when a run starts, a generation ends, and the next begins."""
+
+import zlib
+
+from msgspec.structs import replace
+
+from reconvene.errors import NODE_LOST
+from reconvene.membership.context import BackendStatus, Context
+from reconvene.membership.followers import Follower, FollowerTable
+from reconvene.membership.model import EXCUSED, STORE_RANK, FailureKind, LoopStage, Outcome
+from reconvene.membership.policy import admission, failures, placement, waiting
+from reconvene.membership.policy.view import LOADING_PATIENCE, ClusterView
+from reconvene.membership.state import JobState
+from reconvene.reasons import Code, Reason, joined
+from reconvene.text import short_list
+
+SCHEDULER_PATIENCE = 20.0  # How long a scheduler gets to notice a node's end, where no other can replace it.
+
+ActiveRanks = dict[str, tuple[int, ...]]
+
+
+def first_job_state(context: Context, followers: FollowerTable, status: BackendStatus) -> JobState | None:
+    """Returns the job state that starts a run, once enough nodes are here and the last call is over."""
+    policy, present = context.acceptor.policy, list(followers.present.values())
+    if not admission.is_enough(context.acceptor, followers.nodes(), to_start=True):
+        return None
+    # Nodes that were cut off from a run start none on their own, unless they know that it never finished.
+    if not status.is_unfinished and all(follower.join.was_member for follower in present):
+        return None
+    last_call = followers.last_arrival + admission.last_call(len(present), policy, context.timeouts)
+    if not context.clock.reached(min(last_call, context.timeouts.join)):
+        return None
+    members = sorted(present[: policy.max_nodes], key=lambda member: placement.initial_order(member.node))
+    membership = placement.new_membership(members, context.node.id, context.acceptor.membership)
+    return JobState(context.new_run_name(), 1, policy, membership.pack(), pause=1)
+
+
+def next_job_state(view: ClusterView) -> JobState | None:
+    """Returns what the coordinator should propose now, or None if the job state should stay."""
+    job_state: JobState | None
+    states = [follower.state for follower in view.followers.present.values()]
+    withdrawn = max(state.withdrawn_nodes for state in states)
+    if any(state.summary.concluded for state in states):
+        job_state = view.end(Outcome(0))
+    elif withdrawn > view.job_state.bookkeeping.withdrawn_nodes:
+        job_state = view.job_state.with_bookkeeping(withdrawn_nodes=withdrawn)
+        job_state = replace(job_state, reason=Code.NODE_WITHDRAWN())
+    else:
+        job_state = _while_running(view) if view.job_state.store else _while_paused(view)
+    return job_state and replace(job_state, number=view.job_state.number + 1)
+
+
+# During a generation.
+
+
+def _while_running(view: ClusterView) -> JobState | None:
+    job_state, voters = view.job_state, view.voters
+    known = list(filter(None, map(view.followers.known.get, voters)))
+    started = [member for member in known if member.state.generation == job_state.generation]
+    active = [member for member in started if not job_state.is_idle(member.node)]
+    busy = {member.node.id: member for member in active if not member.state.exited}
+    all_started = len(started) == len(voters)
+    if all_started and not busy and not failures.failed_among(view, active):
+        return view.end(Outcome(0))
+    if view.gone and all(outcome and not outcome.status for outcome in map(view.leaving, view.gone)):
+        # These have succeeded, and wait no longer. A node that has yet to start needs them for its ranks.
+        return _wind_down(view) if all_started else None
+    if failed := failures.failed_among(view, known):
+        has_lost_store = any(STORE_RANK in member.state.failed_ranks for member in failed)
+        if busy and not (view.policy.ends_at_first_failure or has_lost_store or view.gone):
+            return None
+        return failures.after_failure(view, failed, all_exited=all_started and not busy)
+    winding_down = job_state.bookkeeping.winding_down or len(busy) < len(active)
+    if view.gone and all_started and winding_down and not any(member.node.id in busy for member in view.gone):
+        return _wind_down(view)
+    if view.gone:
+        return _after_loss(view)
+    if all_started and all(member.state.stalled for member in busy.values()):
+        return failures.after_hang(view, list(busy.values()))
+    if winding_down or not all_started:
+        return None
+    has_room = len(voters) < min(view.policy.max_nodes, len(view.staying))
+    arrivals = view.arrivals(view.next_members()) if has_room else None
+    if any(member.state.summary.declared for member in active):
+        return _steer(view, active, arrivals)
+    return view.reconfigure(arrivals) if arrivals else None
+
+
+def _wind_down(view: ClusterView) -> JobState:
+    """Drops the nodes that are done and gone, and lets the others work on."""
+    rest = tuple(member for id, member in view.voters.items() if id in view.staying)
+    membership = replace(view.context.acceptor.membership, members=rest).pack()
+    return replace(view.job_state, membership=membership, reason=None).with_bookkeeping(winding_down=True)
+
+
+def _after_loss(view: ClusterView) -> JobState | None:
+    """Goes on without the members that are gone, or waits for them if they are only silent and are needed."""
+    could_return = all(member.node.id in view.silent for member in view.gone)
+    if not could_return or view.is_enough(view.staying.values()):
+        return view.reconfigure(view.losses())
+    silent = (view.followers.known.get(member.node.id) for member in view.gone)
+    heard_at = min(follower.heard_at if follower else view.since for follower in silent)
+    return view.give_up(heard_at, waiting.silence_of(view.gone))
+
+
+def _steer(view: ClusterView, active: list[Follower], arrivals: Reason | None) -> JobState | None:
+    """Steers workers that commit their state. A change waits until all have stopped at one commit."""
+    job_state, summaries = view.job_state, [member.state.summary for member in active]
+    stage = min(summary.stage for summary in summaries)
+    holds_state = all(summary.holds_state for summary in summaries)
+    if job_state.stage is LoopStage.OUTSIDE:
+        generation, count = job_state.released
+        count = count + 1 if generation == job_state.generation else 1
+        if stage is LoopStage.FINISHED and all(summary.finishes == count for summary in summaries):
+            return replace(job_state, released=(job_state.generation, count))
+        must_stop = arrivals or view.drains or (holds_state and _has_latecomers(view))
+        if must_stop and stage is LoopStage.INSIDE:
+            return replace(job_state, stage=LoopStage.STOPPED)
+        return None
+    if stage < job_state.stage:
+        return None
+    final_drain = view.final_drain()
+    state_lives_on = holds_state and any(member.node.id not in view.drains for member in active)
+    if job_state.stage is LoopStage.STOPPED and (final_drain or not state_lives_on):
+        return replace(job_state, stage=LoopStage.SAVED)
+    return view.end(final_drain) if final_drain else view.reconfigure(arrivals)
+
+
+def _has_latecomers(view: ClusterView) -> bool:
+    """Tells whether workers have become ready that the generation began without."""
+    active_ranks = view.job_state.active_ranks.items()
+    return any(set(_ready_ranks(view, view.staying[id])) - set(ranks) for id, ranks in active_ranks)
+
+
+def _ready_ranks(view: ClusterView, member: Follower) -> tuple[int, ...]:
+    """Returns the local ranks that could take part now. Without --min-workers, it is all or none."""
+    ready = member.state.summary.ready
+    return ready if view.policy.min_workers or len(ready) == member.node.workers else ()
+
+
+# During a pause.
+
+
+def _while_paused(view: ClusterView) -> JobState | None:
+    job_state, followers, timeouts = view.job_state, view.followers, view.context.timeouts
+    members = view.next_members()
+    if failed := failures.failed_among(view, members):
+        return failures.after_failure(view, failed)
+    if ending := _instead_of_training_again(view):
+        return ending
+    if view.gone or {member.node.id for member in members} != view.voters.keys():
+        return view.reconfigure(view.losses() or view.arrivals(members) or _still_loading(view, members))
+    is_short = not view.is_enough(members)
+    if view.drains and (is_short or not job_state.recovering or not view.final_drain()):
+        return view.reconfigure(None)
+    if is_short and view.policy.has_fixed_nodes:
+        return view.give_up(view.since, Code.SCHEDULER_TO_SHRINK(job_state.reason), SCHEDULER_PATIENCE)
+    if is_short:
+        return view.give_up(view.since, joined(waiting.more_nodes(view.context, followers), job_state.reason))
+    if slow := waiting.unprepared(job_state, followers):
+        stopping_takes = timeouts.grace if job_state.generation else 0.0
+        return view.give_up(view.since + stopping_takes + timeouts.loading, slow)
+    if job_state.recovering != any(member.state.summary.holds_state for member in members):
+        return view.reconfigure(Code.NO_STATE_LEFT() if job_state.recovering else None)
+    # This wait has no deadline: these workers are alive, and the user's own code takes as long as it takes.
+    if any(member.state.summary.awaited for member in members):
+        return None
+    active_ranks = _active_ranks(view, members) if job_state.recovering else {}
+    if active_ranks is None or (len(members) < view.policy.max_nodes and followers.spares_are_on_their_way()):
+        return None
+    if followers.still_stopping(job_state.bookkeeping.leavers):
+        return None
+    if not view.clock.reached(view.clock.awake + job_state.bookkeeping.resume_at - view.age):
+        return None
+    return _next_generation(view, members, active_ranks)
+
+
+def _next_generation(view: ClusterView, members: list[Follower], active_ranks: ActiveRanks) -> JobState:
+    job_state, limit = view.job_state, view.policy.max_reconfigurations
+    membership = view.context.acceptor.membership
+    digest = zlib.crc32(repr((job_state.restarts, sorted(view.voters))).encode())
+    reconfigurations = job_state.bookkeeping.reconfigurations
+    if job_state.generation and digest != job_state.bookkeeping.digest:
+        reconfigurations += 1
+    if limit is not None and reconfigurations > limit:
+        return view.end(Outcome(1, Code.TOO_MANY_RECONFIGURATIONS(job_state.reason, limit=limit)))
+    if membership.members[0].slots and not job_state.recovering:
+        job_state = replace(job_state, membership=placement.without_slots(membership).pack())
+    job_state = replace(job_state, reason=None, cause=None).with_bookkeeping(
+        started_at=view.age, digest=digest, reconfigurations=reconfigurations, vacant_ranks=(), leavers=()
+    )
+    store = members[0].state.store
+    return replace(job_state, generation=job_state.generation + 1, store=store, active_ranks=active_ranks)
+
+
+def _still_loading(view: ClusterView, members: list[Follower]) -> Reason | None:
+    chosen = {member.node.id for member in members}
+    left_out = (view.staying[id] for id in view.voters if id not in chosen)
+    names = [follower.node.name for follower in left_out if not follower.state.loaded]
+    return Code.STILL_LOADING(nodes=short_list(names)) if names else None
+
+
+def _instead_of_training_again(view: ClusterView) -> JobState | None:
+    """Ends a job that has lost a node after its training, once the remaining workers have ended."""
+    cause, summaries = view.job_state.cause, [each.state.summary for each in view.followers.present.values()]
+    if not view.has_returned or waiting.unprepared(view.job_state, view.followers):
+        return None
+    if any(summary.holds_state or summary.awaited for summary in summaries):
+        return None
+    has_failed = cause is not None and cause.kind is not FailureKind.NODE_LOST and cause.attempt != EXCUSED
+    if has_failed or not any(summary.completed for summary in summaries):
+        return view.end_without_survivor() if view.policy.fails_without_survivor else None
+    if view.policy.fails_without_survivor:  # In such a job, the workers that are left speak for all.
+        return view.end(Outcome(0))
+    return view.end(Outcome(NODE_LOST, Code.LOST_AFTER_TRAINING()))
+
+
+def _active_ranks(view: ClusterView, members: list[Follower]) -> ActiveRanks | None:
+    """Returns the `active_ranks` of the generation that ends a recovery, or None while too few are ready."""
+    ready = {member.node.id: _ready_ranks(view, member) for member in members}
+    partial = [member for member in members if len(ready[member.node.id]) < member.node.workers]
+    if view.policy.node_counts:
+        is_enough = not partial
+    elif view.policy.min_workers:
+        has_minimum = sum(map(len, ready.values())) >= view.policy.min_workers
+        is_enough = not partial or (has_minimum and not _awaits_new_node(view, partial))
+    else:
+        # Only a node that has just joined is not waited for.
+        are_new = all(
+            view.job_state.is_idle(each.node) and not each.state.summary.holds_state for each in partial
+        )
+        is_enough = are_new and view.is_enough(member for member in members if member not in partial)
+    return {member.node.id: ready[member.node.id] for member in partial} if is_enough else None
+
+
+def _awaits_new_node(view: ClusterView, partial: list[Follower]) -> bool:
+    """Tells whether to wait for an added node's workers, so that survivors are interrupted only once."""
+    if not view.policy.fails_without_survivor or view.job_state.cause:
+        return False
+    is_new = any(not member.state.generation for member in partial)
+    return is_new and not view.clock.reached(view.since + LOADING_PATIENCE)

@@ -1,0 +1,189 @@
+"""The input of one policy decision, and the pause or the end that may come of it."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
+
+from reconvene.errors import NEVER_FORMED, NODE_LOST
+from reconvene.membership.context import Context
+from reconvene.membership.followers import Follower, FollowerTable, StackRequest
+from reconvene.membership.model import NO_RANK, Failure, FailureKind, LoopStage, Outcome
+from reconvene.membership.policy import admission, backoff, placement
+from reconvene.membership.state import JobMember, JobState
+from reconvene.reasons import Code, Reason, joined
+from reconvene.text import LISTED, short_list
+
+LOADING_PATIENCE = 60.0
+
+
+class ClusterView:
+    """One look at a run in which every voter is present, dead or silent."""
+
+    def __init__(
+        self,
+        context: Context,
+        followers: FollowerTable,
+        stack_request: StackRequest,
+        silent: Collection[str],
+        since: float,
+        had_outage: bool,
+    ) -> None:
+        assert context.acceptor.job_state
+        self.context = context
+        self.clock = context.clock
+        self.voters = context.acceptor.voters
+        self.age = context.acceptor.age
+        self.job_state = context.acceptor.job_state
+        self.policy = self.job_state.policy
+        self.followers = followers
+        self.stack_request = stack_request
+        self.silent = silent
+        self.since = since  # When the coordinator learned the job state.
+        # A coordinator that is done hands over as it leaves, which is no excuse to run the job again.
+        self.had_outage = had_outage and not self.job_state.bookkeeping.winding_down
+        self.staying = {id: each for id, each in followers.present.items() if not each.state.leaving}
+        self.gone = [member for id, member in self.voters.items() if id not in self.staying]
+        self.drains = {id: each.state.drain for id, each in self.staying.items() if each.state.drain}
+
+    @property
+    def has_returned(self) -> bool:
+        """Tells whether an elastic function has been allowed to return in the latest generation."""
+        return self.job_state.released[0] == self.job_state.generation > 0
+
+    def leaving(self, member: JobMember) -> Outcome | None:
+        """Returns why a member leaves, if it has said so and is still connected."""
+        follower = self.followers.present.get(member.node.id)
+        return follower.state.leaving if follower else None
+
+    def is_enough(self, followers: Iterable[Follower]) -> bool:
+        """Tells whether the job can run on these nodes."""
+        return admission.is_enough(self.context.acceptor, [follower.node for follower in followers])
+
+    def next_members(self) -> list[Follower]:
+        """Returns the nodes that a generation would have if it began now, by rank."""
+        return list(filter(None, self._select(self.job_state, self.staying)))
+
+    def arrivals(self, members: list[Follower]) -> Reason | None:
+        """Returns the news of those among the next members that are new, if any are."""
+        names = [member.node.name for member in members if member.node.id not in self.voters]
+        return Code.NODES_JOINED(nodes=short_list(names)) if names else None
+
+    def losses(self) -> Reason | None:
+        """Returns the news of the members that are gone, if any are."""
+        return listed([self._loss_of(member) for member in self.gone])
+
+    def final_drain(self) -> Outcome | None:
+        """Returns how the job ends, if it cannot or must not go on without the nodes that are draining."""
+        final = [drain for drain in self.drains.values() if drain.ends_job]
+        if not self.is_enough(follower for id, follower in self.staying.items() if id not in self.drains):
+            final += self.drains.values()
+        return final[0].outcome if final else None
+
+    def end(self, outcome: Outcome) -> JobState:
+        """Returns the job state that ends the job."""
+        return replace(self.job_state, outcome=outcome)
+
+    def end_without_survivor(self) -> JobState:
+        """Ends a job that must not start all its workers again."""
+        return self.end(Outcome(1, Code.SEVERAL(self.job_state.reason, Code.NO_WORKER_LEFT())))
+
+    def give_up(self, since: float, waiting_for: Reason | None, at_most: float = math.inf) -> JobState | None:
+        """Ends the job once a wait has lasted for the join timeout, or `at_most` so long."""
+        patience = min(self.context.timeouts.join, at_most)
+        if not self.clock.reached(since + patience):
+            return None
+        status = NODE_LOST if self.job_state.generation else NEVER_FORMED
+        return self.end(Outcome(status, Code.GAVE_UP(waiting_for, seconds=patience)))
+
+    def reconfigure(self, reason: Reason | None, counted: JobState | None = None) -> JobState:
+        """Returns a pause with the next members, or the end if the job cannot go on with them.
+
+        After a failure, `counted` is the job state with what that failure costs.
+        """
+        final_drain = self.final_drain()
+        # A job that has to stop goes on for one more commit, to save it.
+        willing = {id: each for id, each in self.staying.items() if final_drain or id not in self.drains}
+        # A host whose network comes and goes would otherwise restart the job without end.
+        unreachable = {member.node.host for member in self.gone if member.node.id in self.silent}
+        unreachable -= {follower.node.host for follower in willing.values()}
+        job_state = counted or backoff.note_progress(self.job_state, self.age)
+        job_state = backoff.count_failure(job_state, sorted(unreachable), self.age)
+        places = self._select(job_state, willing)
+        members = list(filter(None, places))
+        recovering = any(member.state.summary.holds_state for member in members)
+        is_short = not self.is_enough(members)
+        if final_drain and (is_short or not recovering):
+            return self.end(final_drain)
+        leaving = (follower.state.leaving for follower in self.followers.voters())
+        if is_short and (outcome := next((each for each in leaving if each and each.status), None)):
+            return self.end(outcome)
+        has_run = self.job_state.store or self.job_state.recovering
+        if self.policy.node_loss_counts_as_restart and self.gone and has_run and not recovering:
+            if job_state.restarts >= self.policy.max_restarts:
+                return self.end(Outcome(NODE_LOST, Code.NO_RESTART_LEFT(reason)))
+            job_state = replace(job_state, restarts=job_state.restarts + 1)
+        # Workers whose elastic function has returned hold no state, but may be about to succeed.
+        has_lost_state = self.job_state.recovering and not (recovering or self.has_returned)
+        if has_lost_state and self.policy.fails_without_survivor:
+            return self.end_without_survivor()
+        drained = [drain.outcome.reason for id, drain in self.drains.items() if id not in willing]
+        return self._pause(job_state, places, recovering, joined(reason, listed(drained)))
+
+    def _pause(
+        self, job_state: JobState, places: list[Follower | None], recovering: bool, reason: Reason | None
+    ) -> JobState:
+        members, before = list(filter(None, places)), self.context.acceptor.membership
+        left_out = {member.node.host for member in before.members} - {member.node.host for member in members}
+        blacklist = backoff.blacklist(job_state, self.age)
+        blacklisted = (backoff.describe(failures) for host, failures in blacklist.items() if host in left_out)
+        membership = placement.new_membership(members, self.context.node.id, before)
+        if any(member.state.summary.declared for member in members):
+            membership = placement.with_slots(membership, before)
+        nodes = (member.node for member in members)
+        idle = (node for node in nodes if node.id not in self.voters or job_state.is_idle(node))
+        present = self.followers.present.items()
+        return replace(
+            job_state,
+            membership=membership.pack(),
+            pause=job_state.number + 1,
+            cause=job_state.cause or self._lost_node(),
+            reason=joined(reason, *blacklisted),
+            store=None,
+            recovering=recovering,
+            active_ranks={node.id: () for node in idle} if recovering else {},
+            stage=LoopStage.OUTSIDE,
+        ).with_bookkeeping(
+            vacant_ranks=tuple(rank for rank, member in enumerate(places) if member is None),
+            leavers=tuple(id for id, each in present if each.state.leaving and each.state.generation),
+            winding_down=False,
+        )
+
+    def _select(self, job_state: JobState, willing: dict[str, Follower]) -> list[Follower | None]:
+        """Places these nodes. Any whose imports hang join later, if the job can start without them."""
+        loaded = {id: follower for id, follower in willing.items() if follower.state.loaded}
+        patience = min(LOADING_PATIENCE, self.context.timeouts.join)
+        are_awaited = len(loaded) < len(willing) and not self.job_state.store
+        if are_awaited and self.is_enough(loaded.values()) and self.clock.reached(self.since + patience):
+            willing = loaded
+        return placement.select(job_state, self.context.acceptor, willing)
+
+    def _loss_of(self, member: JobMember) -> Reason:
+        if outcome := self.leaving(member):
+            return outcome.reason
+        if member.node.id in self.silent:
+            return Code.NODE_SILENT(node=member.node.name, seconds=self.policy.heartbeat_timeout)
+        return Code.NODE_ENDED(node=member.node.name)
+
+    def _lost_node(self) -> Failure | None:
+        for node in (member.node for member in self.gone):
+            if node.id not in self.followers.present:
+                return Failure(NO_RANK, NO_RANK, node.host, node.pid, 0, kind=FailureKind.NODE_LOST)
+        return None
+
+
+def listed(reasons: list[Reason]) -> Reason | None:
+    """Returns a list of the first few reasons, so that it stays short in any job, or None for none."""
+    if len(reasons) > LISTED:
+        return Code.LONG_LIST(*reasons[:LISTED], more=len(reasons) - LISTED)
+    return Code.LIST(*reasons) if reasons else None
