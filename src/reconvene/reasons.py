@@ -28,7 +28,6 @@ class Code(enum.Enum):
         texts = {name: f"{fact:g}" if isinstance(fact, float) else str(fact) for name, fact in facts.items()}
         return Reason(self, texts, tuple(filter(None, parts)))
 
-    TEXT = "{text}"
     SEVERAL = "{parts}"
     LIST = "{items}"
     LONG_LIST = "{items} and {more} more"

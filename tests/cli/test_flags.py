@@ -168,7 +168,7 @@ def test_which_endpoint_a_job_uses(line, endpoint):
 def test_a_link_local_address_is_refused_where_nodes_would_meet_at_it(flags):
     with pytest.raises(UsageError, match=r"cannot meet at fe80::1.* link-local"):
         config(f"--nnodes=2 {flags} s.py")
-    assert config(f"{flags} s.py").rendezvous.confined
+    assert config(f"{flags} s.py").rendezvous.loopback_only
 
 
 def test_standalone_jobs_get_a_fresh_id():

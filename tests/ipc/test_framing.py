@@ -52,7 +52,11 @@ SPEC = JobSpec(
     numa_binding=NumaMode.CORE_COMPLEX,
 )
 OUTCOME = Outcome(
-    1, Code.SEVERAL(Code.TEXT(text="why")), Failure(1, 0, "host", 7, -9, NOT_UTF_8), (2, 3), {2: "killed"}
+    1,
+    Code.SEVERAL(Code.RAISED(error="why")),
+    Failure(1, 0, "host", 7, -9, NOT_UTF_8),
+    (2, 3),
+    {2: Code.LOST_PEER()},
 )
 
 

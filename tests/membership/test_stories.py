@@ -320,7 +320,7 @@ def test_a_second_run_in_a_partition_never_outranks_the_first_in_the_folder(stor
     world.kind_of_workers = RecoveringWorkers
     a, b, c = (world.start(name) for name in "ABC")
     world.until(lambda: len(world.training) == 3 and world.folder.latest, 10, "a checkpoint")
-    first = b.ledger.run
+    first = b.acceptor.run
     if storage_is_with == "both":
         cut = world.network.block(pair for x in (b, c) for pair in ((a.host, x.host), (x.host, a.host)))
     else:
@@ -329,13 +329,13 @@ def test_a_second_run_in_a_partition_never_outranks_the_first_in_the_folder(stor
     world.run(5)
     reborn = world.start("A")
     world.run(30)
-    assert reborn.workers.training and reborn.ledger.run != first
+    assert reborn.workers.training and reborn.acceptor.run != first
     assert {each.run for each in world.folder.published} == {
         first,
-        *[reborn.ledger.run] * (storage_is_with != "both"),
+        *[reborn.acceptor.run] * (storage_is_with != "both"),
     }
     world.network.unblock(cut)
-    world.until(lambda: reborn.ledger.run == first and len(world.training) == 3, 10, "one run")
+    world.until(lambda: reborn.acceptor.run == first and len(world.training) == 3, 10, "one run")
     world.run(2)
     assert world.folder.latest.run == first
 
@@ -388,7 +388,7 @@ def test_a_node_that_the_scheduler_withdraws_lowers_the_minimum_and_not_the_poli
     assert not world.training and a.peer.view().lacks_nodes
     a.step(e.NodesWithdrawn(1))
     world.until(lambda: world.training == [a, b], 5, "a smaller generation")
-    assert b.ledger.policy == world.policy and Code.NODE_WITHDRAWN() in b.said
+    assert b.acceptor.policy == world.policy and Code.NODE_WITHDRAWN() in b.said
 
 
 def announce(agent, text):
@@ -399,7 +399,7 @@ def announce(agent, text):
 def test_node_0s_announcement_reaches_all_at_once_and_with_no_vote(uses_etcd):
     world, agents = formed("ABC", 3, 3, uses_etcd=uses_etcd)
     first, second, _ = sorted(agents, key=lambda agent: agent.workers.assignment.node_rank)
-    number = first.ledger.number
+    number = first.acceptor.number
     announce(second, "not node 0")
     for text in ("here", "", "there"):
         announce(first, text)
@@ -408,7 +408,7 @@ def test_node_0s_announcement_reaches_all_at_once_and_with_no_vote(uses_etcd):
     spare = world.start("D")
     world.run(2)
     assert second.announcements == ["here", "", "there"] and spare.announcements == ["there"]
-    assert first.ledger.number == number
+    assert first.acceptor.number == number
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from reconvene.cli.run import configure
-from reconvene.errors import UsageError
+from reconvene.cli.main import main
 from tests.support import SCRIPTS, until
 
 SIZES = "--world-sizes=2,4"
@@ -56,6 +55,6 @@ def test_a_node_with_another_number_of_workers_is_refused(fleet):
         ("--world-sizes=1 --min-workers=1", "cannot go with --min-workers"),
     ],
 )
-def test_sizes_that_cannot_be_kept_are_refused(flags, complaint):
-    with pytest.raises(UsageError, match=complaint):
-        configure([*flags.split(), "--no-python", "true"], {})
+def test_sizes_that_cannot_be_kept_are_refused(flags, complaint, capfd):
+    assert main(["run", *flags.split(), "--no-python", "true"]) == 2
+    assert complaint in capfd.readouterr().err

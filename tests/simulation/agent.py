@@ -58,7 +58,7 @@ class Agent:
         return self.peer._context
 
     @property
-    def ledger(self):
+    def acceptor(self):
         return self.context.acceptor
 
     @property

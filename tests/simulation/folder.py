@@ -98,9 +98,9 @@ class Saver:
         self._world = world
         self._agent = agent
         self._group = agent.workers.group
-        self._run, self._generation = agent.ledger.run, agent.workers.assignment.generation
+        self._run, self._generation = agent.acceptor.run, agent.workers.assignment.generation
         names = tuple(
-            entry.node.id.partition("-")[2].partition(".")[0] for entry in agent.ledger.voters.values()
+            entry.node.id.partition("-")[2].partition(".")[0] for entry in agent.acceptor.voters.values()
         )
         owner = Owner(self._run, "job", agent.name, self._generation, names)
         self._files = LeaseFiles(Files(world, agent.host), "lease", owner)

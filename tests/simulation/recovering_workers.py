@@ -113,7 +113,7 @@ class RecoveringWorkers(Workers):
 
     def _report_summary(self):
         summary = WorkerSummary(
-            declared=bool(self._living),
+            has_called_init=bool(self._living),
             holds_state=bool(self._holders),
             ready=tuple(sorted(rank for rank, phase in self._living.items() if phase == "ready")),
             awaited=tuple(rank for rank, phase in self._living.items() if phase[0] == "awaited"),

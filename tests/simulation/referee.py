@@ -42,7 +42,7 @@ class Referee:
 
     def finished(self, agent, outcome):
         world = self._world
-        job_state = agent.ledger.job_state or self.latest.get(agent.context.former_run)
+        job_state = agent.acceptor.job_state or self.latest.get(agent.context.former_run)
         assert agent.outcome is None, "a second outcome"
         if outcome.status == 0 and outcome.reason.code is Code.LEFT_EXIT_BARRIER:
             assert agent.workers.succeeded_at + world.timeouts.exit_barrier * 0.9 <= world.now, "left early"

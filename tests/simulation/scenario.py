@@ -152,12 +152,14 @@ def _could_go_on(world):
     """More than half of some run's latest members live, and that is enough. etcd needs no half."""
     if world.policy.uses_etcd:
         return len(world.living) >= world.policy.min_nodes
-    for run in {agent.ledger.run for agent in world.living} - {""}:
-        agents = [agent for agent in world.living if agent.ledger.run == run]
+    for run in {agent.acceptor.run for agent in world.living} - {""}:
+        agents = [agent for agent in world.living if agent.acceptor.run == run]
         # A later job state that only the dead know cannot be learned without a quorum of this one.
-        job_state = max((agent.ledger.job_state for agent in agents), key=lambda job_state: job_state.number)
+        job_state = max(
+            (agent.acceptor.job_state for agent in agents), key=lambda job_state: job_state.number
+        )
         living = {agent.id for agent in agents}
-        voters = {member.node.id for member in job_state.unpack_roster().members}
+        voters = {member.node.id for member in job_state.unpack_membership().members}
         if len(voters & living) >= max(len(voters) // 2 + 1, world.policy.min_nodes):
             return True
     return False
@@ -165,7 +167,7 @@ def _could_go_on(world):
 
 def _saves(world):
     latest = world.folder.latest
-    return _has_ended(world) or (latest and any(latest.run == agent.ledger.run for agent in world.training))
+    return _has_ended(world) or (latest and any(latest.run == agent.acceptor.run for agent in world.training))
 
 
 def _lacks_quorum_for_good(world):
@@ -173,7 +175,7 @@ def _lacks_quorum_for_good(world):
     living = {agent.id for agent in world.living}
 
     def has_lost_it(agent):
-        acceptor = agent.ledger
+        acceptor = agent.acceptor
         if not acceptor.run:
             return agent.peer._was_member
         is_known = agent.peer._was_member or agent.id in acceptor.voters
@@ -189,7 +191,7 @@ def _is_whole(world):
     return (
         len(training) == min(len(living), world.policy.max_nodes) > 0
         and len({id(agent.workers.group) for agent in training}) == 1
-        and len({(agent.ledger.run, agent.ledger.number) for agent in living}) == 1
+        and len({(agent.acceptor.run, agent.acceptor.number) for agent in living}) == 1
         and all(len(agent.workers.assignment.local_ranks) == agent.workers.count for agent in training)
         and sum(agent.has_quorum for agent in living) == 1
     )

@@ -103,7 +103,7 @@ class Workers:
 
     def _start(self, assignment):
         assert self.group is None and self._timeline.now >= self._ready_at, "started before it was prepared"
-        key = (self._agent.ledger.run, assignment.generation)
+        key = (self._agent.acceptor.run, assignment.generation)
         self.group = self._world.groups.setdefault(key, Group(assignment.node_count))
         self.assignment = self.group.assignments[self] = assignment
         self.history.append((self._timeline.now, assignment))

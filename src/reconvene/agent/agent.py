@@ -88,8 +88,7 @@ class Agent:
         self._loading: asyncio.Task[None] | None = None
         self.listeners: list[AgentListener] = []
         self.outcome: Outcome | None = None
-        self.session = Session(config.rendezvous, self._node, self._on_say)
-        self.session.on_job_state = self._on_job_state
+        self.session = Session(config.rendezvous, self._node, self._on_say, self._on_job_state)
         self.history = History(self._on_checkpoint_news)
         self.worker_group = group = WorkerGroup(
             config, environment, spawner, reaper, log_folder, output, self.history, self._spawn, self._report

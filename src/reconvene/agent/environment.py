@@ -136,7 +136,7 @@ def _interface_formats(config: NodeConfig, inherited: Mapping[str, str]) -> dict
     """Returns the variables that are to name the job's interface, each with the format of its value."""
     formats = {name: "{}" for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if not inherited.get(name)}
     # Unlike Gloo, NCCL finds a network without the host's name, and often a faster one than the agents'.
-    is_wanted = config.rendezvous.local_address or config.rendezvous.confined
+    is_wanted = config.rendezvous.local_address or config.rendezvous.loopback_only
     if is_wanted and not names_nccl_interface(inherited):
         formats[NCCL_INTERFACE] = "={}"  # Without the `=`, NCCL takes the name as a prefix.
     return formats

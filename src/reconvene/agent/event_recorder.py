@@ -16,7 +16,7 @@ from reconvene.diagnosis.timeline import Timeline, build_timeline
 from reconvene.ipc.worker_protocol import Rollback, SaveStatus
 from reconvene.membership.model import Failure, FailureKind, Outcome
 from reconvene.membership.state import JobState
-from reconvene.reasons import Reason
+from reconvene.reasons import Code, Reason
 from reconvene.text import encodable
 
 ALIVE_EVERY = 30.0
@@ -78,7 +78,7 @@ class EventRecorder(AgentListener):
         ):
             is_new = not (earlier and earlier.cause == job_state.cause)
             cause = job_state.cause if is_new else None
-            reason = job_state.reason or "the members have changed"
+            reason = str(job_state.reason or "the members have changed")
             self._log.add(events.Pause(self._at(), reason, _cause(cause), self._end_generation(cause)))
         elif job_state.store and not (
             earlier and earlier.store and earlier.generation == job_state.generation
@@ -94,7 +94,7 @@ class EventRecorder(AgentListener):
     def on_say(self, reason: Reason) -> None:
         """Records a line from the console."""
         text = str(reason)
-        if text == self._agent.session.straggler:
+        if reason.code is Code.STRAGGLER:
             self._log.add(events.Straggler(self._at(), text))
         else:
             self._log.add(events.Note(self._at(), encodable(text)))
@@ -154,7 +154,7 @@ class EventRecorder(AgentListener):
 def node_ranks(job_state: JobState) -> tuple[events.NodeRanks, ...]:
     """Returns the job's nodes with their ranks, in the order of those."""
     found, first_rank = [], 0
-    for node in (entry.node for entry in job_state.unpack_roster().by_rank()):
+    for node in (entry.node for entry in job_state.unpack_membership().by_rank()):
         workers = job_state.workers_of(node)
         found.append(events.NodeRanks(node.host, node.pid, first_rank, workers))
         first_rank += workers

@@ -76,7 +76,7 @@ class Shutdown:
         if self._commits_state():
             self._ends_job = True
             self._drain(signum)
-        elif self._group.summary.declared or signum in self._config.signals or not self._group.workers:
+        elif self._group.summary.has_called_init or signum in self._config.signals or not self._group.workers:
             self._leave(signum)
         else:
             self._group.forward(signum)
@@ -88,7 +88,9 @@ class Shutdown:
             self.told_to_stop.set()
 
     def _commits_state(self) -> bool:
-        return self._group.summary.declared and any(w.is_in_function for w in self._group.workers.values())
+        return self._group.summary.has_called_init and any(
+            w.is_in_function for w in self._group.workers.values()
+        )
 
     def _drain(self, signum: int) -> None:
         def out_of_time() -> None:

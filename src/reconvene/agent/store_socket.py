@@ -26,7 +26,7 @@ class StoreSocket:
         self.served = config.spec.needs_store and importlib.util.find_spec("torch") is not None
         if self.served:
             releases.require_supported(UsageError)
-        self._host = LOOPBACK if config.rendezvous.confined else None
+        self._host = LOOPBACK if config.rendezvous.loopback_only else None
         self._socket: socket.socket | None = None
         self._fixed = False
         if config.master and config.master.port:

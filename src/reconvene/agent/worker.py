@@ -203,7 +203,7 @@ class Worker(Process):
 
 
 def summarize(
-    workers: Collection[Worker], generation: int | None, *, concluded: bool, completed: bool
+    workers: Collection[Worker], generation: int | None, *, leader_succeeded: bool, completed: bool
 ) -> WorkerSummary:
     """Returns what the coordinator needs to know of a node's workers. `generation` is the one that runs."""
     living = [worker for worker in workers if worker.alive and not worker.is_dismissed]
@@ -217,7 +217,7 @@ def summarize(
         stage = min(PHASES[status.phase].stage for status in current)
         finishes = min(status.finishes for status in current)
     return WorkerSummary(
-        declared=any(worker.role is WorkerRole.PEER for worker in living),
+        has_called_init=any(worker.role is WorkerRole.PEER for worker in living),
         holds_state=any(worker.generation and worker.role is not WorkerRole.HELPER for worker in healable),
         ready=tuple(sorted(worker.local_rank for worker in healable if not worker.has_rank)),
         awaited=() if generation else tuple(sorted(worker.rank for worker in living if worker.has_rank)),
@@ -226,6 +226,6 @@ def summarize(
         failing=any(worker.status and worker.status.raised for worker in workers if not worker.is_reported),
         progressed=any(status.progressed for status in current),
         announcement=next(filter(None, (w.status.announcement for w in living if w.status)), ""),
-        concluded=concluded,
+        leader_succeeded=leader_succeeded,
         completed=completed,
     )

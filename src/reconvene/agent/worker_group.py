@@ -71,7 +71,7 @@ class WorkerGroup:
         self.memory_kills = MemoryKills()
         self.last_saves = LastSaves(config.shutdown_timeout, output.say)
         self._announcement = ""
-        self._concluded = self._completed = self._is_hurried = False
+        self._leader_succeeded = self._completed = self._is_hurried = False
         self._running_workers = 0
         self._for_replacements: NodePlacement | None = None
         self._terminations: dict[Termination, asyncio.Task[None]] = {}
@@ -179,7 +179,7 @@ class WorkerGroup:
         was_working = isinstance(process, Worker) and process.generation == generation
         is_helper = isinstance(process, Worker) and process.role is WorkerRole.HELPER
         self._note_successes()
-        if (exit_code or not was_working or is_helper) and not self._concluded:
+        if (exit_code or not was_working or is_helper) and not self._leader_succeeded:
             failure = await failures.describe(process, exit_code, self._output, self.memory_kills.evidence())
             process.is_reported = True
             self._report_summary()
@@ -290,12 +290,14 @@ class WorkerGroup:
     def _note_successes(self) -> None:
         for worker in self.workers.values():
             if worker.status and not worker.alive and worker.child.exit_code.result() == 0:
-                self._concluded |= worker.role is WorkerRole.LEADER
+                self._leader_succeeded |= worker.role is WorkerRole.LEADER
                 self._completed |= worker.status.has_returned
 
     def _report_summary(self) -> None:
         workers = self.workers.values()
-        summary = summarize(workers, self.generation, concluded=self._concluded, completed=self._completed)
+        summary = summarize(
+            workers, self.generation, leader_succeeded=self._leader_succeeded, completed=self._completed
+        )
         if summary != self.summary:
             self.summary = summary
             self._report(e.SummaryChanged(summary))

@@ -82,10 +82,3 @@ def driver_plan(options: argparse.Namespace, command: Command) -> "DriverPlan":
     if options.requeue or options.health_port:
         raise UsageError("a list of hosts cannot go with --requeue or --health-port")
     return plan_job(job_spec(options, command), from_options(SshOptions, options), options.nnodes)
-
-
-def configure(argv: Sequence[str], variables: Mapping[str, str], **overrides: object) -> NodeConfig:
-    """Returns the configuration for a command line, without a scheduler's defaults."""
-    options, words = parser().parse(argv, variables)
-    vars(options).update(overrides)
-    return resolve(job_spec(options, worker_command(options, words)), variables)

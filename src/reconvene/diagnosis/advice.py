@@ -1,8 +1,8 @@
 """What to try after a failure."""
 
-import re
 import signal
 
+from reconvene.diagnosis.classify import ErrorKind, matches
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership.model import NO_RANK, STORE_RANK, Failure, FailureKind, Outcome
 from reconvene.reasons import Code
@@ -20,18 +20,17 @@ _BY_KIND = {
     FailureKind.ABSENT: f"{_SAME_ORDER}; if this one is only slow, raise init_process_group's timeout",
     FailureKind.HANG: "if that is honest work, raise --hang-timeout or call rc.heartbeat() in it",
 }
-_BY_WORDS = {
-    r"(CUDA|HIP|XPU) out of memory|OutOfMemoryError": "use a smaller batch, or activation checkpointing",
-    r"^MemoryError|can't allocate memory": _BY_KIND[FailureKind.OUT_OF_MEMORY],
-    r"Too many open files": "raise `ulimit -n`",
-    r"out of shared memory|insufficient shared memory|unable to (allocate|write to).*(shm|/torch_)": (
-        "give /dev/shm more room, or use fewer DataLoader workers"
-    ),
-    r"No space left on device|Disk quota exceeded": "free some disk space on {host}",
-    r"^(ModuleNotFound|Import)Error": "check that {host} has the same packages as the other nodes",
-    r"^FileNotFoundError|can't open file": "check that the path exists on {host}",
-    r"invalid device ordinal": "start no more workers than {host} has GPUs",
-    r"uncorrectable ECC|uncorrectable NVLink": "take {host} out of the job, as its GPU is faulty",
+# The first that fits is given.
+_BY_ERROR = {
+    ErrorKind.OUT_OF_GPU_MEMORY: "use a smaller batch, or activation checkpointing",
+    ErrorKind.OUT_OF_MEMORY: _BY_KIND[FailureKind.OUT_OF_MEMORY],
+    ErrorKind.OUT_OF_DESCRIPTORS: "raise `ulimit -n`",
+    ErrorKind.OUT_OF_SHARED_MEMORY: "give /dev/shm more room, or use fewer DataLoader workers",
+    ErrorKind.DISK_FULL: "free some disk space on {host}",
+    ErrorKind.MISSING_MODULE: "check that {host} has the same packages as the other nodes",
+    ErrorKind.MISSING_FILE: "check that the path exists on {host}",
+    ErrorKind.MISSING_GPU: "start no more workers than {host} has GPUs",
+    ErrorKind.FAULTY_GPU: "take {host} out of the job, as its GPU is faulty",
 }
 _BY_SIGNAL = {
     signal.SIGKILL: "`dmesg` on {host}, or the scheduler's log, may say who killed it",
@@ -74,7 +73,7 @@ def for_failure(cause: Failure) -> str:
         return _BY_KIND[FailureKind.LEFT_EARLY]
     if cause.kind in (FailureKind.RAISED, FailureKind.EXIT):
         words = cause.summary or cause.detail.rpartition("\n")[2]
-        advice = next((text for pattern, text in _BY_WORDS.items() if re.search(pattern, words)), "")
+        advice = next((text for kind, text in _BY_ERROR.items() if matches(words, kind)), "")
     if cause.kind in (FailureKind.EXIT, FailureKind.CRASH):
         advice = next((text for signum, text in _BY_SIGNAL.items() if signum == -cause.exit_code), advice)
     return advice.format(host=cause.host)

@@ -34,7 +34,7 @@ class ErrorKind(enum.Enum):
     FAULTY_GPU = enum.auto()
 
 
-# Regular expressions. Of two kinds that a text can have together, the more specific comes first.
+# Regular expressions, of which one has to be found in the text.
 _TEXTS = {
     ErrorKind.LOST_PEER: [
         # Gloo.

@@ -96,7 +96,9 @@ def _rows(job: JobStatus) -> list[tuple[str, Text]]:
 def _stacks(job: JobStatus) -> Text:
     groups = job.stacks or ()
     odd = next((each for each in groups if each.ranks == job.odd_ranks), None)
-    drawn = text(stack_groups.describe(groups, odd) or "no worker runs")
-    drawn.highlight_regex(r"(?m)^\S.*$", "bold")
-    drawn.highlight_regex(r"(?m)^\S.*, the odd one out:.*$", "red")
-    return drawn
+    lines = []
+    for title, stack, is_odd in stack_groups.sections(groups, odd):
+        lines.append(text(title, "bold red" if is_odd else "bold"))
+        if stack:
+            lines.append(text(stack))
+    return text("\n").join(lines or [text("no worker runs", "bold")])

@@ -128,7 +128,7 @@ def _end_of(rank: RankHandle, was: str, phrases: Phrases) -> str:
     if rank.is_struck:
         return f"{was} struck by {rank.struck_by}"
     if rank.failure and (rank.failure.kind is FailureKind.OUT_OF_MEMORY or rank.failure.alive):
-        return rank.failure.how
+        return str(rank.failure.how)
     if rank.error:
         summary = rank.error.summary.partition("\n")[0]
         if len(summary) > MAX_SUMMARY:

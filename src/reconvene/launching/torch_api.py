@@ -16,7 +16,7 @@ from reconvene import log
 from reconvene._compat.torch import launcher
 from reconvene.config import values
 from reconvene.constants import DEFAULT_JOB_ID
-from reconvene.errors import NEVER_FORMED, NODE_LOST, UsageError
+from reconvene.errors import NEVER_FORMED, NODE_LOST, UsageError, checked
 from reconvene.ipc.commands import with_local_rank
 from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.launching.errors import GroupError
@@ -232,7 +232,7 @@ def _job_spec(config: LaunchConfig, command: Command) -> JobSpec:
 def _checked(parse: Callable[[str], T], flag: str, value: object) -> T | None:
     """Returns a field's value if its flag would take it, and None for an empty one. Raises ValueError."""
     try:
-        return None if value in (None, "") else values.checked(parse, flag, str(value))
+        return None if value in (None, "") else checked(parse, flag, str(value))
     except UsageError as error:
         raise ValueError(str(error)) from None
 

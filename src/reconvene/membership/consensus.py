@@ -71,7 +71,7 @@ class Acceptor:
         """Returns the latest membership. It is the same object until the membership changes."""
         if self._membership is None:
             assert self.job_state
-            self._membership = self.job_state.unpack_roster()
+            self._membership = self.job_state.unpack_membership()
         return self._membership
 
     @property

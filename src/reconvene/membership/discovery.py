@@ -179,7 +179,7 @@ def should_yield(context: Context, ours: Coordinator, hello: m.Hello) -> bool:
         return False
     if not hello.job_state or not hello.position.outranks(context.acceptor.position(ours.has_quorum)):
         return False
-    policy, membership = hello.job_state.policy, hello.job_state.unpack_roster()
+    policy, membership = hello.job_state.policy, hello.job_state.unpack_membership()
     other = membership.members[0].node
     return not (
         admission.disagreement(other, policy, context.node, context.own_policy)
@@ -192,7 +192,9 @@ def is_news(context: Context, job_state: JobState) -> bool:
     acceptor = context.acceptor
     if acceptor.run:
         return job_state.run == acceptor.run and job_state.number > acceptor.number
-    return job_state.unpack_roster().includes(context.node.id)  # The run's first coordinator may have died.
+    return job_state.unpack_membership().includes(
+        context.node.id
+    )  # The run's first coordinator may have died.
 
 
 def has_lost_run(context: Context, role: Leading) -> bool:

@@ -101,7 +101,7 @@ class EtcdElection:
         if keys.state and keys.revisions[1] != before.revisions[1]:
             self._state_since = now
             if not before.state or keys.state.job_state.membership != before.state.job_state.membership:
-                self._membership = keys.state.job_state.unpack_roster()
+                self._membership = keys.state.job_state.unpack_membership()
         self._seen = keys
 
     def _next_txn(self, coordinator: Coordinator) -> m.EtcdTxn:

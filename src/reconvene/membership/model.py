@@ -140,7 +140,7 @@ class LoopStage(enum.IntEnum):
 class WorkerSummary(Struct, frozen=True):
     """The state of those of a node's workers that have called `rc.init`."""
 
-    declared: bool = False  # There is such a worker.
+    has_called_init: bool = False  # There is such a worker.
     holds_state: bool = False  # One of them can heal others.
     ready: tuple[int, ...] = ()  # The local ranks that wait at the elastic function.
     awaited: tuple[int, ...] = ()  # The ranks that have yet to notice that their generation has ended.
@@ -149,7 +149,7 @@ class WorkerSummary(Struct, frozen=True):
     progressed: bool = False
     failing: bool = False  # One has raised an error of its own, and has yet to exit.
     announcement: str = ""  # What a worker that leads the others wants them to know, such as its address.
-    concluded: bool = False  # Such a leading worker has succeeded, and with it the job.
+    leader_succeeded: bool = False  # Such a leading worker has succeeded, and with it the job.
     completed: bool = False  # One has finished its training and succeeded, which new workers would repeat.
 
 

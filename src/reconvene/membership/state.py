@@ -115,9 +115,11 @@ class JobState(Struct, frozen=True):
     def local_ranks_by_node(self) -> list[Sequence[int]]:
         """Returns the local ranks of each node that take part, or that will once the pause is over."""
         active = self.active_ranks if self.store else {}
-        return [active.get(each.node.id, range(each.node.workers)) for each in self.unpack_roster().by_rank()]
+        return [
+            active.get(each.node.id, range(each.node.workers)) for each in self.unpack_membership().by_rank()
+        ]
 
-    def unpack_roster(self) -> MemberList:
+    def unpack_membership(self) -> MemberList:
         """Returns the membership, decompressed."""
         packed = zlib.decompressobj().decompress(self.membership, MAX_MEMBERSHIP_BYTES)
         return msgspec.msgpack.decode(packed, type=MemberList)

@@ -38,7 +38,7 @@ class Rendezvous:
     credentials: Credentials = field(default_factory=Credentials)
 
     @property
-    def confined(self) -> bool:
+    def loopback_only(self) -> bool:
         """Tells whether the user asked for a job within this machine."""
         if self.etcd:
             return not self.local_address and all(is_loopback(member.host) for member in self.etcd.members)

@@ -44,9 +44,15 @@ _now = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", tim
 class Session:
     """Runs a `Peer` on real sockets and a real clock. The agent takes `orders`, and answers with `report`."""
 
-    def __init__(self, config: Rendezvous, node: Node, say: Callable[[Reason], None]) -> None:
+    def __init__(
+        self,
+        config: Rendezvous,
+        node: Node,
+        say: Callable[[Reason], None],
+        on_job_state: Callable[[JobState], None] | None = None,
+    ) -> None:
         self.orders: asyncio.Queue[e.Order] = asyncio.Queue()
-        self.on_job_state: Callable[[JobState], None] = lambda _: None
+        self._on_job_state = on_job_state
         self._config = config
         self._say = say
         self._answer: Answerer | None = None
@@ -65,9 +71,9 @@ class Session:
             self._etcd = etcd.EtcdClient(config)
         registration = None
         if backend := config.endpoint or config.etcd:
-            self._listener = addresses.listen(LOOPBACK if config.confined else None, 0)
+            self._listener = addresses.listen(LOOPBACK if config.loopback_only else None, 0)
             node = replace(node, port=self._listener.getsockname()[1])
-            registration = Registration(str(backend), config.job_key, config.confined)
+            registration = Registration(str(backend), config.job_key, config.loopback_only)
         self._peer = Peer(node, config.policy, config.timeouts, registration, _now())
         self._stack_requests: dict[int, asyncio.Queue[list[StackGroup] | None]] = {}
         self._request_numbers = itertools.count()
@@ -189,7 +195,8 @@ class Session:
             self._apply(effect)
         if (job_state := self.job_state) and job_state is not earlier:
             logger.info("learned job state %d of run %s", job_state.number, job_state.run)
-            self.on_job_state(job_state)
+            if self._on_job_state:
+                self._on_job_state(job_state)
         if self._peer.done:
             self._due.set()
         elif self._peer.wake_at < self._alarm_at:

@@ -40,7 +40,7 @@ def next_job_state(view: ClusterView) -> JobState | None:
     job_state: JobState | None
     states = [follower.state for follower in view.followers.present.values()]
     withdrawn = max(state.withdrawn_nodes for state in states)
-    if any(state.summary.concluded for state in states):
+    if any(state.summary.leader_succeeded for state in states):
         job_state = view.end(Outcome(0))
     elif withdrawn > view.job_state.bookkeeping.withdrawn_nodes:
         job_state = view.job_state.with_bookkeeping(withdrawn_nodes=withdrawn)
@@ -81,7 +81,7 @@ def _while_running(view: ClusterView) -> JobState | None:
         return None
     has_room = len(voters) < min(view.policy.max_nodes, len(view.staying))
     arrivals = view.arrivals(view.next_members()) if has_room else None
-    if any(member.state.summary.declared for member in active):
+    if any(member.state.summary.has_called_init for member in active):
         return _steer(view, active, arrivals)
     return view.reconfigure(arrivals) if arrivals else None
 

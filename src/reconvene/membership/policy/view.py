@@ -138,7 +138,7 @@ class ClusterView:
         blacklist = backoff.blacklist(job_state, self.age)
         blacklisted = (backoff.describe(failures) for host, failures in blacklist.items() if host in left_out)
         membership = placement.new_membership(members, self.context.node.id, before)
-        if any(member.state.summary.declared for member in members):
+        if any(member.state.summary.has_called_init for member in members):
             membership = placement.with_slots(membership, before)
         nodes = (member.node for member in members)
         idle = (node for node in nodes if node.id not in self.voters or job_state.is_idle(node))
