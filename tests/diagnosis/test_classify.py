@@ -34,7 +34,8 @@ TEXTS = [
     ),
     ("torch.distributed.DistBackendError: NCCL communicator was aborted on rank 1. ", {Kind.LOST_PEER}),
     (
-        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.",
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting "
+        "prematurely.",
         {Kind.LOST_PEER},
     ),
     (

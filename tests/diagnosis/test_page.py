@@ -58,9 +58,7 @@ def large_story(hosts=125, workers=8, failures=150):
 
 
 def test_a_real_jobs_page_loads_nothing_and_shows_its_workers_text_as_text(launch, write, page, tmp_path):
-    script = write(
-        "<b>.py", f"import time, kit\ntime.sleep(0.5 if kit.rank() else 999)\nraise ValueError({MARKUP!r})"
-    )
+    script = write("<b>.py", f"import time, kit\nkit.rank() or time.sleep(999)\nraise ValueError({MARKUP!r})")
     launch("--nproc-per-node=2", "--max-restarts=1", script).ends_with(1)
     launch("report", launcher=COMMAND).ends_with(0)
     requests = []

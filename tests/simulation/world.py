@@ -88,7 +88,8 @@ class World:
 
     def __str__(self):
         return "\n".join(
-            f"{agent}: {type(agent.peer._role).__name__} of {agent.acceptor.run!r} at {agent.acceptor.number}, "
+            f"{agent}: {type(agent.peer._role).__name__} "
+            f"of {agent.acceptor.run!r} at {agent.acceptor.number}, "
             f"{'training' if agent.workers.training else 'idle'}; {list(map(str, agent.said[-1:]))}"
             for agent in self.living
         )

@@ -141,7 +141,7 @@ class Raised:
     is_exit: bool
     """Whether it is how Python code obeys a signal."""
     is_mistake: bool
-    """Whether it is how torch refuses an argument, which another try would not mend."""
+    """Whether it is how torch refuses an argument, which another try would not fix."""
     is_minor: bool
     rendering: Any
 

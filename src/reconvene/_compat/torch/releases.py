@@ -96,6 +96,8 @@ def portable_metadata(pickled: bytes) -> bytes:
     """Rewrites a checkpoint's metadata so that every supported torch and Python can load it."""
 
     class Pickler(pickle.Pickler):
+        """Writes what newer releases have added in the form that older ones read."""
+
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, os.PathLike):  # Python 3.13 names a module that 3.12 lacks.
                 return str, (os.fspath(item),)
