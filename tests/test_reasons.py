@@ -54,7 +54,7 @@ def test_a_reason_with_other_facts_is_refused_where_it_is_made_or_received():
     with pytest.raises(TypeError, match="EXITED takes"):
         Code.EXITED(status=1)
     with pytest.raises(msgspec.ValidationError, match="EXITED takes"):
-        msgspec.msgpack.decode(msgspec.msgpack.encode({"code": Code.EXITED}), type=Reason)
+        msgspec.msgpack.decode(msgspec.msgpack.encode({"code_name": "EXITED"}), type=Reason)
 
 
 def test_facts_are_never_read_as_wording():
@@ -82,3 +82,9 @@ def test_an_outcome_travels_between_agents_and_between_local_processes():
         "rank 1 (local rank 0 on b, pid 9) is frozen, and the job made no progress for 2 s, "
         "which --fatal-exit-codes lists"
     )
+
+
+def test_a_code_travels_by_its_name_so_that_a_new_one_moves_no_other():
+    assert msgspec.to_builtins(Code.TIMED_OUT())["code_name"] == "TIMED_OUT"
+    with pytest.raises(msgspec.ValidationError, match="no such reason code"):
+        msgspec.convert({"code_name": "FROM_A_LATER_RELEASE"}, Reason)

@@ -7,6 +7,7 @@ is swallowed. What a user must see is never logged, but said on the console.
 import contextlib
 import logging
 import os
+import traceback
 from types import TracebackType
 
 LEVEL_VARIABLE = "LOGLEVEL"
@@ -34,7 +35,22 @@ def configure() -> None:
 
 def swallowed(error: BaseException) -> None:
     """Logs an exception that the calling `except` block deals with, and does not pass on."""
-    _logger.debug("swallowed %r", error, stacklevel=2)
+    _log_swallowed(error)
+
+
+def _log_swallowed(error: BaseException) -> None:
+    """Logs the class and where it was raised, but not the text, which may quote a password."""
+    if _logger.isEnabledFor(logging.DEBUG):
+        code = error.errno if isinstance(error, OSError) else None
+        what = (
+            f"{type(error).__name__} ({os.strerror(code)})"
+            if isinstance(code, int) and code > 0
+            else type(error).__name__
+        )
+        places = [
+            f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        _logger.debug("swallowed %s from %s", what, places[-1] if places else "nowhere", stacklevel=3)
 
 
 class suppress(contextlib.suppress):
@@ -43,9 +59,10 @@ class suppress(contextlib.suppress):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        if is_swallowed := super().__exit__(kind, error, trace):
-            _logger.debug("swallowed %r", error, stacklevel=2)
-        return bool(is_swallowed)
+        if error is None or not super().__exit__(kind, error, trace):
+            return False
+        _log_swallowed(error)
+        return True
 
 
 class _StandardError(logging.Handler):

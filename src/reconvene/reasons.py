@@ -17,7 +17,7 @@ class Code(enum.Enum):
     fact_names: set[str]
 
     def __new__(cls, wording: str) -> "Code":
-        """Numbers the codes, so that the wording is not what agents send."""
+        """Numbers the codes, so that two with one wording stay two."""
         code = object.__new__(cls)
         code._value_, code.wording = len(cls.__members__), wording
         code.fact_names = set(re.findall(r"{(\w+)}", wording)) - {"parts", "items"}
@@ -26,7 +26,7 @@ class Code(enum.Enum):
     def __call__(self, *parts: "Reason | None", **facts: object) -> "Reason":
         """Returns a reason of this kind. Its `parts` are further reasons, of which None is left out."""
         texts = {name: f"{fact:g}" if isinstance(fact, float) else str(fact) for name, fact in facts.items()}
-        return Reason(self, texts, tuple(filter(None, parts)))
+        return Reason(self.name, texts, tuple(filter(None, parts)))
 
     SEVERAL = "{parts}"
     LIST = "{items}"
@@ -194,14 +194,22 @@ class Code(enum.Enum):
 class Reason(Struct, frozen=True):
     """A code with its facts. `str` gives the words."""
 
-    code: Code
+    code_name: str
+    """Agents send this, so that adding or rewording a code changes no other."""
     facts: dict[str, str] = {}
     parts: tuple["Reason", ...] = ()
 
     def __post_init__(self) -> None:
         # Decoding runs this too, so a damaged message is refused and does not fail when it is shown.
+        if self.code_name not in Code.__members__:
+            raise TypeError("there is no such reason code")
         if self.facts.keys() != self.code.fact_names:
             raise TypeError(f"{self.code.name} takes the facts {sorted(self.code.fact_names)}")
+
+    @property
+    def code(self) -> Code:
+        """Returns the kind of this reason."""
+        return Code[self.code_name]
 
     def __str__(self) -> str:
         parts = list(map(str, self.parts))
@@ -213,7 +221,7 @@ class Reason(Struct, frozen=True):
 
     def without(self, code: Code) -> "Reason":
         """Returns this reason without its parts of that code."""
-        return Reason(self.code, self.facts, tuple(part for part in self.parts if part.code is not code))
+        return Reason(self.code_name, self.facts, tuple(part for part in self.parts if part.code is not code))
 
 
 def joined(*reasons: Reason | None) -> Reason | None:

@@ -54,7 +54,7 @@ class Command:
     is_literal: bool = False
     """Whether `${local_rank}` in its arguments is left as it is."""
 
-    def start(self) -> list[str]:
+    def argv_prefix(self) -> list[str]:
         """Returns the command line up to the script's own arguments."""
         match self.kind:
             case CommandKind.PROGRAM:

@@ -11,7 +11,7 @@ from reconvene.cli.grammar import from_options
 from reconvene.cli.main import main
 from reconvene.errors import UsageError
 from reconvene.ipc import framing
-from reconvene.membership.model import Timeouts
+from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.net.addresses import Endpoint
 from reconvene.spec import CommandKind, JobSpec, Streams
 from reconvene.ssh.plan import SshOptions
@@ -84,6 +84,22 @@ def test_both_spellings_and_the_variable_have_the_same_effect(name, value):
 @pytest.mark.parametrize("flag", [flag for flag in FLAGS if flag.default], ids=lambda flag: flag.name)
 def test_the_default_that_help_shows_is_the_specifications(flag):
     assert specs(f"--{flag.name}={flag.default}") == specs()
+
+
+def test_no_flag_is_dropped_for_want_of_a_field():
+    fields = {name for kind in (JobSpec, JobPolicy, SshOptions) for name in kind.__annotations__}
+    read_by_name = {
+        "nnodes",
+        "rdzv_id",
+        "module",
+        "no_python",
+        "run_path",
+        "dashboard",
+        "requeue",
+        "health_port",
+    }
+    without_effect = {"monitor_interval", "start_method"}
+    assert {flag.key for flag in FLAGS} - fields == read_by_name | without_effect
 
 
 def test_a_specification_survives_a_message():

@@ -1,7 +1,6 @@
 import json
 import os
 import threading
-import time
 
 import pytest
 import torch
@@ -312,11 +311,15 @@ def test_an_operation_that_a_rank_has_asked_for_but_does_not_carry_out_times_out
     (tmp_path / "over").touch()
 
 
-def test_the_last_to_join_is_named_with_no_operation_in_between(rank, tmp_path):
-    (tmp_path / str(rank)).touch()
+def test_the_last_to_join_is_named_with_no_operation_in_between(rank, tmp_path, monkeypatch):
+    def gather(items, group, real=engine.exchange.gather):
+        if items:
+            (tmp_path / str(rank)).touch()
+        return real(items, group)
+
+    monkeypatch.setattr(engine.exchange, "gather", gather)
     if rank == 0:
-        until(lambda: len(os.listdir(tmp_path)) == 3, "the others to be about to join")
-        time.sleep(1)  # Not a wait: it is the lateness that is to be seen.
+        until(lambda: len(os.listdir(tmp_path)) == 2, "the others to have sent their requests to join")
     assert hvd.join() == 0
 
 

@@ -23,7 +23,7 @@ def raised(time, *, lost=False, reacted=False, skip=False):
 LOST = {"raised": raised(1, lost=True), "kind": FailureKind.PEER_LOSS}
 REACTED = {"raised": raised(1, reacted=True), "kind": FailureKind.PEER_LOSS}
 SKIPPED = {"raised": raised(2, skip=True), "kind": FailureKind.RAISED}
-STRUCK = {"exit_code": -signal.SIGKILL, "struck_by": kill(1), "kind": FailureKind.EXIT}
+STRUCK = {"exit_code": -signal.SIGKILL, "injected_fault": kill(1), "kind": FailureKind.EXIT}
 STOPPED = {"exit_code": -signal.SIGTERM, "was_stopped": True}
 
 

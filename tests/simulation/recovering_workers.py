@@ -77,8 +77,8 @@ class RecoveringWorkers(Workers):
             self._soon(self._random.choice([0.01, 0.01, 2]), self._get_ready, rank, token)
 
     def _prepare(self, order):
-        self._halt(e.Keep.ALL if order.refill else e.Keep.SURVIVORS)
-        for rank in range(self.count) if order.refill else ():
+        self._halt(e.Keep.ALL if order.for_replacements else e.Keep.SURVIVORS)
+        for rank in range(self.count) if order.for_replacements else ():
             if rank not in self._living:
                 self._attempt = order.restarts
                 self._living[rank] = token = ("new", self._random.random())
@@ -86,14 +86,14 @@ class RecoveringWorkers(Workers):
         super()._prepare(order)
 
     def _start(self, assignment):
-        if assignment.heals:
+        if assignment.is_recovery:
             assert all(self._living.get(rank, "ready") == "ready" for rank in assignment.local_ranks), (
                 "not ready"
             )
         else:
             assert not self._holders, "workers that hold state were thrown away"
         for rank in assignment.local_ranks:
-            if rank in self._living or not assignment.heals:
+            if rank in self._living or not assignment.is_recovery:
                 self._living[rank] = "placed"
                 self._holders.add(rank)
         self._stage, self._attempt = LoopStage.INSIDE, assignment.restarts

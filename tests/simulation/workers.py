@@ -89,7 +89,7 @@ class Workers:
     def _prepare(self, order):
         self._ticket = order.ticket
         store = StoreAddress(self._random.randrange(1024, 65536), True) if order.hosts_store else None
-        delay = max(self._ready_at - self._timeline.now, order.delay if order.refill else 0, 0.001)
+        delay = max(self._ready_at - self._timeline.now, order.delay if order.for_replacements else 0, 0.001)
         self._report(delay, e.Prepared(order.ticket, store))
 
     def _stacks(self):

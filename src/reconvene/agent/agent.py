@@ -136,9 +136,9 @@ class Agent:
                 case e.Halt(keep):
                     self._wanted = None
                     group.halt(keep)
-                case e.PrepareWorkers(ticket, refill=refill):
+                case e.PrepareWorkers(ticket, for_replacements=for_replacements):
                     self._wanted, group.ticket = order, ticket
-                    group.halt(e.Keep.ALL if refill else e.Keep.SURVIVORS)
+                    group.halt(e.Keep.ALL if for_replacements else e.Keep.SURVIVORS)
                     self._spawn(self._prepare(order))
                 case e.Start():
                     await self._guard(self._start(order))
@@ -195,27 +195,29 @@ class Agent:
 
         It is never cancelled, so that we lose track of no process half-way through its start.
         """
-        if order.refill:
+        if order.for_replacements:
             await asyncio.sleep(order.delay)
         async with self._preparing:
             if self._wanted is not order:
                 return
             await self.worker_group.wait_for_dismissed(self._store.pids)
-            if not order.refill:  # In a recovery each generation has its own prefix, which is quicker.
+            if (
+                not order.for_replacements
+            ):  # In a recovery each generation has its own prefix, which is quicker.
                 self._store.end_if_used()
             if self._wanted is order:
                 await asyncio.wait([self._load()])
             if self._wanted is not order:
                 return
-            if order.refill:
+            if order.for_replacements:
                 await self.worker_group.start_replacements(
-                    await self._placement(order.refill, order.job_state)
+                    await self._placement(order.for_replacements, order.job_state)
                 )
             store = await self._store.prepare(order.restarts, wanted=order.hosts_store)
             self._report(e.Prepared(order.ticket, store))
 
     async def _start(self, order: e.Start) -> None:
-        if not order.assignment.heals:
+        if not order.assignment.is_recovery:
             self.worker_group.halt(e.Keep.SURVIVORS)
             await self.worker_group.wait_for_dismissed(self._store.pids)
         self._store.use(order.assignment)

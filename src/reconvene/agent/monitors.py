@@ -49,7 +49,7 @@ async def kill_stuck(processes: Callable[[], Iterable[Process]], frozen_timeout:
         for process in processes():
             if _is_frozen(process):
                 deadline, why = frozen_timeout, f"frozen for {frozen_timeout:g} s"
-            elif isinstance(process, Worker) and process.status and process.status.freeing:
+            elif isinstance(process, Worker) and process.status and process.status.is_aborting:
                 deadline, why = FREEING_DEADLINE, "stuck in a group that had ended"
             else:
                 continue

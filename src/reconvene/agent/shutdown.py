@@ -98,7 +98,7 @@ class Shutdown:
             self._group.last_saves.are_skipped = True
             self._leave(signum)
 
-        grace = self._config.shutdown_timeout + self._config.rendezvous.timeouts.parting
+        grace = self._config.shutdown_timeout + self._config.rendezvous.timeouts.extra_drain_time
         if not (self._deadline or self.told_to_stop.is_set()):
             self._say(
                 f"{signal_name(signum)}: waiting up to {grace:g} s for all workers to stop at one commit"

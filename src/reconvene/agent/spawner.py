@@ -42,7 +42,7 @@ _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 def _identity(config: NodeConfig) -> object:
     """Returns what two jobs must have in common to share a fork server."""
-    return config.command.start(), config.command.arguments, config.spec.preload
+    return config.command.argv_prefix(), config.command.arguments, config.spec.preload
 
 
 class _OwnLines(Stream):
@@ -128,7 +128,7 @@ class Spawner:
         request = protocol.ForkWorker(changes, filled_in, targets=tuple(streams), cpus=cpus, is_worker=True)
         if child := await self._fork(request, streams):
             return child
-        argv = command.start() + command.arguments_of(local_rank)
+        argv = command.argv_prefix() + command.arguments_of(local_rank)
         return await self._execute(argv, variables, streams, cpus, is_worker=True)
 
     async def start_store(self, listener: socket.socket, stderr: int) -> Child:
@@ -229,7 +229,7 @@ class Spawner:
                 if not any(uses_terminal(config, rank, which) for rank in range(config.workers)):
                     descriptors[which] = self._output.pipe_to(self.quiet_stream())
                     handed_over.callback(os.close, descriptors[which])
-            argv = [*command.start(), *command.arguments]
+            argv = [*command.argv_prefix(), *command.arguments]
             self._server_process = await self._execute(argv, variables, descriptors, self._common_cpus())
         policy = config.rendezvous.policy
         may_restart = policy.max_restarts > 0 or policy.min_nodes < policy.max_nodes

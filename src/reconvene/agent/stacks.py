@@ -58,7 +58,9 @@ async def grouped(workers: Collection[Worker]) -> tuple[StackGroup, ...]:
 def _has_failed(worker: Worker) -> bool:
     if classify.is_symptom(worker.status_file.trace):
         return True
-    return bool(worker.status and worker.status.broken if worker.alive else worker.child.exit_code.result())
+    return bool(
+        worker.status and worker.status.lost_peer_error if worker.alive else worker.child.exit_code.result()
+    )
 
 
 def _activity(worker: Worker, found: StackDump) -> tuple[RankActivity, str]:

@@ -17,7 +17,7 @@ from reconvene.agent.worker_server import WorkerConnection
 from reconvene.ipc.status_file import StatusReader
 from reconvene.ipc.worker_protocol import WorkerPhase, WorkerRole, WorkerStatus
 from reconvene.membership.events import Keep
-from reconvene.membership.model import LoopStage, WorkerSummary
+from reconvene.membership.model import STORE_RANK, LoopStage, WorkerSummary
 
 logger = log.get_logger(__name__)
 
@@ -112,7 +112,8 @@ class Process:
     def apply(self, event: WorkerEvent) -> None:
         """Changes its state as `TRANSITIONS` says."""
         if state := TRANSITIONS[self.state].get(event):
-            logger.info("rank %d (pid %d): %s -> %s", self.rank, self.child.pid, self.state.name, state.name)
+            name = "the store" if self.rank == STORE_RANK else f"rank {self.rank}"
+            logger.info("%s (pid %d): %s -> %s", name, self.child.pid, self.state.name, state.name)
             self.state = state
 
     @property

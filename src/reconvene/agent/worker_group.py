@@ -133,9 +133,9 @@ class WorkerGroup:
         assignment = placement.assignment
         self.generation, self._for_replacements, self._completed = assignment.generation, None, False
         self._running_workers = len(assignment.local_ranks)
-        if not assignment.heals:
+        if not assignment.is_recovery:
             await self._fill_slots(placement)
-        mode = JoinMode.HEAL if assignment.heals else JoinMode.FORM_GROUP
+        mode = JoinMode.HEAL if assignment.is_recovery else JoinMode.FORM_GROUP
         for local_rank in assignment.local_ranks:
             if (worker := self.workers.get(local_rank)) and worker.generation != assignment.generation:
                 self._assign(worker, placement, mode)
@@ -201,7 +201,9 @@ class WorkerGroup:
             worker = self.workers[local_rank] = await self._start_worker(local_rank, placement, logs)
             for signum in self._signals_during_start:  # It may have run long before we heard its pid.
                 worker.child.signal(signum)
-            self._assign(worker, placement, JoinMode.PLACEHOLDER if assignment.heals else JoinMode.FORM_GROUP)
+            self._assign(
+                worker, placement, JoinMode.PLACEHOLDER if assignment.is_recovery else JoinMode.FORM_GROUP
+            )
             if self._announcement:
                 worker.connection.send(to_worker.Announcement(self._announcement))
             worker.connection.listen(functools.partial(self._on_status, worker))
@@ -271,7 +273,7 @@ class WorkerGroup:
 
     def _on_status(self, worker: Worker, status: WorkerStatus) -> None:
         earlier, worker.status = worker.status or WorkerStatus(), status
-        if status.left >= worker.generation:
+        if status.left_generation >= worker.generation:
             worker.apply(WorkerEvent.LEAVE)
         self.has_checkpoint |= status.has_checkpoint
         self._history.update(earlier, status)
@@ -282,8 +284,12 @@ class WorkerGroup:
             if status.finishes > earlier.finishes:  # It has caught our signal, and has its grace to end in.
                 worker.connection.send(to_worker.AllowReturn())
             return
-        if status.broken and not earlier.broken and status.generation == worker.generation == self.generation:
-            self._report(e.WorkerFailed(self.ticket, failures.of_connection(worker, status.broken)))
+        if (
+            status.lost_peer_error
+            and not earlier.lost_peer_error
+            and status.generation == worker.generation == self.generation
+        ):
+            self._report(e.WorkerFailed(self.ticket, failures.of_connection(worker, status.lost_peer_error)))
         self._send_past_init(worker)
         self._report_summary()
 

@@ -20,6 +20,7 @@ from reconvene.spec import Command, CommandKind, JobSpec, NumaMode
 NO_EFFECT = "accepted, but has no effect"
 
 _switch = functools.partial(Flag, parse=values.boolean)
+# A flag that torchrun lacks. It gives way where an abbreviation also fits one of torchrun's.
 _ours = functools.partial(Flag, ours=True)
 _our_switch = functools.partial(_switch, ours=True)
 

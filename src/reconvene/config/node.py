@@ -60,9 +60,9 @@ def resolve(spec: JobSpec, variables: Mapping[str, str]) -> NodeConfig:
         rendezvous.timeouts,
         grace=shutdown_timeout(spec.shutdown_timeout, variables),
         exit_barrier=None if exit_barrier == math.inf else exit_barrier,
-        arrival=spec.extra_start_time,
-        loading=spec.extra_import_time,
-        parting=spec.extra_drain_time,
+        extra_start_time=spec.extra_start_time,
+        extra_import_time=spec.extra_import_time,
+        extra_drain_time=spec.extra_drain_time,
     )
     workers, policy = checked(worker_count, "--nproc-per-node", spec.nproc_per_node), rendezvous.policy
     if policy.max_nodes == 1 and policy.min_workers > workers and not policy.min_slots:

@@ -26,7 +26,7 @@ class CallbackClient:
             return
         if runtime.is_started():
             raise RuntimeError("this callback cannot go with rc.init(), as the framework makes the group")
-        status = WorkerStatus(heals=False, phase=WorkerPhase.OUTSIDE)
+        status = WorkerStatus(can_heal=False, phase=WorkerPhase.OUTSIDE)
         self._agent = AgentClient("reconvene's callback", self._changed, status, on_orders=self._on_orders)
         self._orders = self._agent.next_orders()
         self._agent.enter_generation()

@@ -79,21 +79,21 @@ class WorkerStatus:
     phase: WorkerPhase = WorkerPhase.INITIALIZING
     generation: int = 0
     """The last generation that it has entered."""
-    left: int = 0
+    left_generation: int = 0
     """The last generation whose groups it has given up."""
-    heals: bool = True
+    can_heal: bool = True
     """False in an elastic function whose state a new worker could not be given."""
-    can_cut: bool = True
+    can_abort: bool = True
     """False if it could not free itself from a group whose generation has ended."""
     progressed: bool = False
     finishes: int = 0
     has_checkpoint: bool = False
     """It has saved the commit at which it has stopped."""
-    freeing: bool = False
+    is_aborting: bool = False
     """It is in a cut collective or a teardown, which should take no time."""
     raised: bool = False
     """It has left the elastic function with an error of its own."""
-    broken: str = ""
+    lost_peer_error: str = ""
     """The error with which it lost a peer in this generation."""
     is_fatal: bool = False
     """It has raised an error that a restart would not cure."""
@@ -121,7 +121,7 @@ class WorkerStatus:
     @property
     def recovers(self) -> bool:
         """Whether it can go on in another generation."""
-        return self.heals and self.can_cut
+        return self.can_heal and self.can_abort
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Words the error of a group that has failed or timed out."""
+"""Builds the `GroupError` for a group that has failed or timed out."""
 
 import collections
 import math
@@ -28,6 +28,15 @@ _DURING_FUNCTION: Phrases = {
     RankPhase.RETURNED: " after its function had returned",
     RankPhase.LEAVING: " during teardown",
 }
+# For these the caller has the rank's exception, or its phase and stack. It shows others as the agent does.
+_WORDED_HERE = {
+    FailureKind.EXIT,
+    FailureKind.RAISED,
+    FailureKind.CRASH,
+    FailureKind.ABORT_AT_EXIT,
+    FailureKind.PEER_LOSS,
+    FailureKind.TIMEOUT,
+}
 _WAITS = {RankPhase.READY: "waited for the others to set up", RankPhase.RETURNED: "had returned"}
 
 
@@ -40,7 +49,7 @@ def of_failure(job: JobHandle, phrases: Phrases = _DURING_FUNCTION) -> GroupErro
         if (
             cause is None
             or outcome.cause.alive
-            or (cause.was_stopped and not (cause.error or cause.struck_by))
+            or (cause.was_stopped and not (cause.error or cause.injected_fault))
         ):
             return GroupError(f"{outcome.reason}\n{outcome.cause.detail}".rstrip())
         note = "".join(map(str, outcome.reason.parts))
@@ -67,7 +76,7 @@ def of_timeout(headline: str, ranks: Sequence[RankHandle], living: Collection[Ra
             return _WAITS[rank.phase]
         if not (stack := stacks.read(rank.stack_file)):
             return f"gave no stack{_DURING_FUNCTION[rank.phase]}"
-        stood = f"{was} frozen at\n{stack}" if rank.struck_by else f"stood at\n{stack}"
+        stood = f"{was} frozen at\n{stack}" if rank.injected_fault else f"stood at\n{stack}"
         return f"had returned, but {stood}" if rank.phase is RankPhase.LEAVING else stood
 
     return GroupTimeout("\n\n".join([headline, *_folded(ranks, whereabouts)]))
@@ -92,10 +101,10 @@ def original_or(error: GroupError, load_original: Callable[[], object]) -> BaseE
 
 def _suspects(ranks: Sequence[RankHandle]) -> list[RankHandle]:
     """Returns the failed ranks, less those whose end the caller knows to be no cause."""
-    failed = [rank for rank in ranks if rank.has_failed and not rank.is_struck]
+    failed = [rank for rank in ranks if rank.has_failed and not rank.is_fault_victim]
     if all(rank.has_only_lost_peer for rank in failed):  # Else a survivor has done wrong.
-        failed += [rank for rank in ranks if rank.is_struck]
-    if not all(rank.has_skipped or rank.has_lost_peer or rank.is_struck for rank in failed):
+        failed += [rank for rank in ranks if rank.is_fault_victim]
+    if not all(rank.has_skipped or rank.has_lost_peer or rank.is_fault_victim for rank in failed):
         failed = [rank for rank in failed if not rank.has_skipped]
     return failed or [rank for rank in ranks if rank.raised]
 
@@ -125,9 +134,9 @@ def _likeliest(suspects: Sequence[RankHandle]) -> RankHandle:
 def _end_of(rank: RankHandle, was: str, phrases: Phrases) -> str:
     """Says what became of a rank. `was` is that word or its plural."""
     when, code = phrases.get(rank.phase, ""), rank.exit_code or 0
-    if rank.is_struck:
-        return f"{was} struck by {rank.struck_by}"
-    if rank.failure and (rank.failure.kind is FailureKind.OUT_OF_MEMORY or rank.failure.alive):
+    if rank.is_fault_victim:
+        return f"{was} struck by {rank.injected_fault}"
+    if rank.failure and (rank.failure.kind not in _WORDED_HERE or rank.failure.alive):
         return str(rank.failure.how)
     if rank.error:
         summary = rank.error.summary.partition("\n")[0]
@@ -161,7 +170,7 @@ def _aftermath(ranks: Sequence[RankHandle], phrases: Phrases) -> str:
     sections: dict[str, list[RankHandle]] = {"As a consequence:": [], "Meanwhile:": []}
     for rank in ranks:
         was_stopped = rank.was_stopped and not (rank.has_failed or _has_left_in_order(rank))
-        follows = (rank.has_lost_peer or was_stopped) and not rank.is_struck
+        follows = (rank.has_lost_peer or was_stopped) and not rank.is_fault_victim
         sections["As a consequence:" if follows else "Meanwhile:"].append(rank)
     return "\n".join("\n  ".join([title, *_folded(each, end_of)]) for title, each in sections.items() if each)
 

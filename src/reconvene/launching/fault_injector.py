@@ -65,6 +65,6 @@ class FaultInjector:
         if fault.signal:
             rank.signal(fault.signal)
         if fault.name == "kill" or fault.seconds == math.inf:
-            rank.struck_by = fault
+            rank.injected_fault = fault
         is_frozen = fault.signal == signal.SIGSTOP
         self._holds.append(_Hold(elapsed + fault.seconds, rank, is_frozen, index == rank.due_fault))

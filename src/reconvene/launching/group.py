@@ -125,7 +125,7 @@ class GroupSupervisor:
             return GroupError(str(outcome.reason))
         # Without restarts, the agent also fails a job for the ranks that a fault was meant to kill.
         has_failed = outcome.status and (self._agent_restarts or not outcome.cause)
-        if has_failed or any(rank.has_failed and not self._is_written_off(rank) for rank in job.ranks):
+        if has_failed or any(rank.has_failed and not self._was_killed_by_fault(rank) for rank in job.ranks):
             error = failure_report.of_failure(job)
             if self._began is None and error.rank is not None:
                 cause = next(rank for rank in job.ranks if rank.number == error.rank)
@@ -144,12 +144,14 @@ class GroupSupervisor:
         if self._began is None:
             return bool(failed)
         if self._agent_restarts:  # It would restart after a skip, and take an exit with 0 for a success.
-            return any(rank.has_skipped or (rank.exit_code == 0 and not rank.struck_by) for rank in failed)
-        return not all(self._is_written_off(rank) or self._follows_skip(rank) for rank in failed)
+            return any(
+                rank.has_skipped or (rank.exit_code == 0 and not rank.injected_fault) for rank in failed
+            )
+        return not all(self._was_killed_by_fault(rank) or self._follows_skip(rank) for rank in failed)
 
-    def _is_written_off(self, rank: RankHandle) -> bool:
+    def _was_killed_by_fault(self, rank: RankHandle) -> bool:
         """Tells whether a fault has struck the rank, and the group goes on without it."""
-        return rank.is_struck and not self._agent_restarts
+        return rank.is_fault_victim and not self._agent_restarts
 
     def _follows_skip(self, rank: RankHandle) -> bool:
         """Tells whether a skip has ended the rank. The others run on then, as one of them may yet fail."""
@@ -181,8 +183,8 @@ class GroupSupervisor:
         """Tells whether the barrier after the function need not wait for the rank any longer."""
         if self._follows_skip(rank):
             return True
-        if self._is_written_off(rank):
-            is_frozen = rank.struck_by is not None and rank.struck_by.signal == signal.SIGSTOP
+        if self._was_killed_by_fault(rank):
+            is_frozen = rank.injected_fault is not None and rank.injected_fault.signal == signal.SIGSTOP
             return rank.phase >= RankPhase.RETURNED or not rank.is_alive or is_frozen
         return rank.phase is RankPhase.LEAVING or (rank.phase is RankPhase.RETURNED and rank.is_alive)
 

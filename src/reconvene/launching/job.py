@@ -76,7 +76,7 @@ def start_job(
 
 
 class JobHandle:
-    """A job that has been started. Nothing is heard of it, and no output is shown, but in `run_until`."""
+    """A job that has been started. Its news and output are read only during `run_until`."""
 
     def __init__(
         self, daemon: DaemonProcess, spec: JobSpec, payload: Payload | None, console: CallerConsole

@@ -171,7 +171,7 @@ def _rank_and_size() -> tuple[int, int] | None:
 def _ask_for_plain_restarts() -> None:
     """Has the agent restart this rank and not heal it, until it enters an elastic function, if ever."""
     if (runtime := sys.modules.get("reconvene.recovery.runtime")) and runtime.is_started():
-        runtime.current().update_status(heals=False)
+        runtime.current().update_status(can_heal=False)
 
 
 def _is_lost_peer(error: BaseException) -> bool:

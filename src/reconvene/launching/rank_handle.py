@@ -39,7 +39,7 @@ class RankHandle:
     """The agent's description of its failure."""
     due_fault: int | None = None
     """The index of the fault whose trigger it has last reached."""
-    struck_by: Fault | None = None
+    injected_fault: Fault | None = None
     """An injected fault that is meant to kill it or to keep it frozen."""
 
     @property
@@ -50,7 +50,7 @@ class RankHandle:
     @property
     def error(self) -> Raised | None:
         """Returns what it raised, unless that was its way to obey a signal of ours."""
-        obeys = self.raised and self.raised.is_exit and (self.was_stopped or self.struck_by)
+        obeys = self.raised and self.raised.is_exit and (self.was_stopped or self.injected_fault)
         return None if obeys else self.raised
 
     @property
@@ -62,9 +62,9 @@ class RankHandle:
         return has_ended_alone and (self.exit_code != 0 or self.phase < RankPhase.RETURNED)
 
     @property
-    def is_struck(self) -> bool:
+    def is_fault_victim(self) -> bool:
         """Tells whether an injected fault accounts for what has become of it."""
-        return self.struck_by is not None and not self.error
+        return self.injected_fault is not None and not self.error
 
     @property
     def has_skipped(self) -> bool:

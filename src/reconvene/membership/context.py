@@ -21,7 +21,7 @@ class BackendStatus(Struct, frozen=True):
 
     may_bootstrap: bool = False  # It is the one that starts a run, if there is none.
     too_early: bool = False  # A run may exist that is not yet known, or these nodes may be late for one.
-    obstacle: Reason = Reason(Code.COORDINATOR)  # What keeps it from starting or joining a run.
+    obstacle: Reason = Code.COORDINATOR()  # What keeps it from starting or joining a run.
     hint: Reason | None = None  # Why the other nodes may not be coming.
     is_unfinished: bool = False  # etcd has a run on record that never ended.
     holds_leader_key: bool = False

@@ -233,7 +233,9 @@ class PrepareWorkers(Struct, frozen=True):
     ticket: int
     restarts: int
     hosts_store: bool
-    refill: model.Assignment | None  # In a recovery, fill each empty slot with a worker that assumes this.
+    for_replacements: (
+        model.Assignment | None
+    )  # In a recovery, fill each empty slot with a worker that assumes this.
     delay: float  # The back-off before that.
     job_state: JobState
 

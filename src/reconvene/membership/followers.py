@@ -45,7 +45,7 @@ class FollowerTable:
         self.last_arrival = context.clock.awake
         self.acked_elsewhere = NEVER  # When any of them may last have backed another coordinator's leases.
         self.conflict: Outcome | None = None
-        """Why this node must end before a run has started. With a mistake in the flags, all must."""
+        """Why this node must end before a run has started. If the nodes' flags disagree, all of them end."""
         self._expected_spares = context.spares
         self._all_come_by = context.clock.awake + SPARES_PATIENCE
         self._rank_holders: dict[int, Follower] = {}
@@ -99,7 +99,7 @@ class FollowerTable:
             context.close(link)
             self._stop(Outcome(NODE_LOST, Code.JOB_REPLACED(node=context.node.name, other=node.name)))
         elif reason:
-            self._refuse(link, node, reason)
+            self._reject_for_usage(link, node, reason)
         elif node.rank in self._rank_holders:
             holder = self._rank_holders[node.rank]
             # The holder may be this very node's dead predecessor, so it has to answer a new heartbeat.
@@ -155,7 +155,7 @@ class FollowerTable:
             self.known = {id: each for id, each in self.known.items() if id in self.present or id in voters}
 
     def close(self, last_message: m.ToFollower | None) -> None:
-        """Hangs up on all."""
+        """Closes every follower's link, after sending the last message."""
         waiting = [link for contenders in self._contenders.values() for link in contenders]
         for link in (*self.by_link, *waiting):
             if last_message and link != OWN_LINK:
@@ -172,7 +172,9 @@ class FollowerTable:
                     reason = Code.NODE_REPLACED(node=node.name, other=name, rank=node.rank)
                     self._reject(link, Outcome(NODE_LOST, reason))
                 else:
-                    self._refuse(link, node, Code.NODE_RANK_TAKEN(node=name, other=node.name, rank=node.rank))
+                    self._reject_for_usage(
+                        link, node, Code.NODE_RANK_TAKEN(node=name, other=node.name, rank=node.rank)
+                    )
 
     def _reject(self, link: int, outcome: Outcome) -> None:
         self._context.send(link, m.Reject(outcome))
@@ -182,7 +184,7 @@ class FollowerTable:
         self.conflict = outcome
         self._context.clock.wake_in(0)
 
-    def _refuse(self, link: int, node: Node, reason: Reason) -> None:
+    def _reject_for_usage(self, link: int, node: Node, reason: Reason) -> None:
         """Rejects a node for a mistake in the flags, which also ends its job if that has not started."""
         self._reject(link, Outcome(USAGE, reason))
         if not self._context.acceptor.run and any(each.command == node.command for each in self.nodes()):
@@ -201,7 +203,7 @@ class StackRequest:
         self._opened_at = NEVER
         self._asked: list[Follower] = []
 
-    def after(self, moment: float) -> list[stack_groups.StackGroup] | None:
+    def poll_or_request(self, moment: float) -> list[stack_groups.StackGroup] | None:
         """Returns stacks that are no older than this moment. Until it has them, it asks and returns None."""
         context = self._context
         if not context.clock.reached(moment) or self._is_open():

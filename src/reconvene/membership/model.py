@@ -54,9 +54,9 @@ class Timeouts(Struct, frozen=True):
     last_call: float | None = None
     close: float = 5.0
     grace: float = 30.0  # What stopping the workers may take.
-    arrival: float = 0.0  # Added to `join` before a run has started.
-    loading: float = 0.0  # Added to `join` for libraries to load.
-    parting: float = 0.0  # Added to `grace` for workers to reach a commit before their node leaves.
+    extra_start_time: float = 0.0  # Added to `join` before a run has started.
+    extra_import_time: float = 0.0  # Added to `join` for libraries to load.
+    extra_drain_time: float = 0.0  # Added to `grace` for a leaving node's workers to reach a commit.
     exit_barrier: float | None = None
     """How long a node whose workers have succeeded waits for the other nodes, if not until they end."""
 
@@ -118,7 +118,7 @@ class Assignment(Struct, frozen=True):
     store: StoreAddress
     local_ranks: tuple[int, ...]  # The workers that take part, which have the ranks from `first_rank` on.
     slots: tuple[int, ...]  # Each worker's slot, by local rank.
-    heals: bool  # The workers run already, and meet in the elastic function.
+    is_recovery: bool  # The workers run already, and meet in the elastic function.
     host_rank: int = 0  # These two are `node_rank` and `node_count`, with all nodes on one host taken as one.
     host_count: int = 1
 
@@ -251,7 +251,7 @@ class Outcome(Struct, frozen=True):
     """How a job, or one node's part in it, has ended."""
 
     status: int
-    reason: Reason = Reason(Code.SUCCEEDED)
+    reason: Reason = Code.SUCCEEDED()
     cause: Failure | None = None
     consequences: tuple[int, ...] = ()  # The other ranks that had failed when the outcome was decided.
     coincident: dict[

@@ -246,7 +246,7 @@ class Peer:
         """Answers each open `CollectStacks` whose stacks have come, or cannot come."""
         coordinator = self._role.coordinator if isinstance(self._role, Leading) and not self.done else None
         for request, asked_at in list(self._stack_requests.items()):
-            groups = coordinator.stack_request.after(asked_at) if coordinator else None
+            groups = coordinator.stack_request.poll_or_request(asked_at) if coordinator else None
             if groups is not None or not coordinator:
                 del self._stack_requests[request]
                 self._context.effects.append(e.StacksCollected(request, groups))

@@ -1,7 +1,7 @@
 """What the nodes of a run agree on. A run is one log of job states, numbered from 1, of three kinds.
 
     pause   These nodes are the job. End the generation, and prepare the next.    (It has no store.)
-    run     Start a new generation on the same nodes.                             (It has a store.)
+    start   Start a new generation on the same nodes.                             (It has a store.)
     end     This is the job's outcome.
 
 Further job states within one generation steer workers that commit their state. The members of one job state

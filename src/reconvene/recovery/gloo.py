@@ -109,7 +109,7 @@ class GlooSockets:
             if busy:
                 time.sleep(QUIET / 4)
 
-    def can_cut(self) -> bool:
+    def can_abort(self) -> bool:
         """Tells whether Gloo's sockets have been found. If not, one rank says so, once.
 
         Call it after a collective has succeeded. Until then, a peer's death may have closed them.

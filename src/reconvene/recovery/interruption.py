@@ -31,7 +31,6 @@ LONGEST_HOLD = 1.0
 _PROTECTED = tuple(
     os.path.join(reconvene.__path__[0], name)
     for name in (
-        "recovery/exit_handler.py",
         "recovery/loop.py",
         "recovery/runtime.py",
         "recovery/transports.py",

@@ -140,7 +140,7 @@ class Partition:
                 f"state.{name} has a state_dict on one side only: here, or where it comes from"
             )
         if not is_stateful:
-            return stateful.refill(original, content) if kind == ORIGINAL else content
+            return stateful.restore_in_place(original, content) if kind == ORIGINAL else content
         stateful.load(original, content)
         if not from_disk:  # A checkpoint may be from a last evaluation, or for a script that has changed.
             stateful.set_modes(original, modes)

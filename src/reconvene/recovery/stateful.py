@@ -87,7 +87,7 @@ def load(value: Any, saved: Any) -> None:
 
 
 @torch.no_grad()
-def refill(original: Any, saved: Any) -> Any:
+def restore_in_place(original: Any, saved: Any) -> Any:
     """Returns a saved plain value, in the original object if possible, so that its other names stay right."""
     if type(original) is not type(saved):
         return saved

@@ -90,8 +90,7 @@ class EndpointClient:
         try:
             listener = addresses.listen(None, self._endpoint.port)
         except OSError as error:
-            log.swallowed(error)
-            taken = error.errno == errno.EADDRINUSE
+            taken = error.errno == errno.EADDRINUSE  # This is tried again and again, and is no news.
             self._cannot_listen = "" if taken else f", and this node cannot listen there: {error.strerror}"
             return
         logger.info("serving the directory on port %d", self._endpoint.port)

@@ -135,7 +135,6 @@ class Session:
 
     def report(self, report: e.Report) -> None:
         """Takes news of this node's workers."""
-        logger.debug("the agent reports %s", type(report).__name__)
         self._step(report)
 
     async def run(self) -> None:
@@ -190,11 +189,13 @@ class Session:
         await serve(listener, config.job_key, config.credentials, attend, expected=expected, on_rejected=warn)
 
     def _step(self, event: e.Event) -> None:
+        if isinstance(event, e.Received):
+            logger.debug("link %d: received %s", event.link, type(event.message).__name__)
         earlier = self.job_state
         for effect in self._peer.step(_now(), event):
             self._apply(effect)
         if (job_state := self.job_state) and job_state is not earlier:
-            logger.info("learned job state %d of run %s", job_state.number, job_state.run)
+            logger.info("job state %d of run %s: %s", job_state.number, job_state.run, _describe(job_state))
             if self._on_job_state:
                 self._on_job_state(job_state)
         if self._peer.done:
@@ -227,7 +228,6 @@ class Session:
             case e.StacksCollected(request, groups):
                 self._stack_requests.pop(request).put_nowait(groups)
             case _:
-                logger.info("the agent is ordered to %s", type(effect).__name__)
                 if isinstance(effect, e.Start) and endpoint and self._config.node_rank is not None:
                     endpoint.store = Endpoint(effect.assignment.store_address, effect.assignment.store.port)
                 self.orders.put_nowait(effect)
@@ -243,3 +243,11 @@ class Session:
         if reason not in self._warnings and len(self._warnings) < MAX_WARNINGS:
             self._warnings.append(reason)
             self._say(reason)
+
+
+def _describe(job_state: JobState) -> str:
+    if job_state.outcome:
+        return f"end with status {job_state.outcome.status}"
+    return (
+        f"generation {job_state.generation}" if job_state.store else f"pause ({job_state.reason or 'start'})"
+    )

@@ -140,7 +140,7 @@ def _rendezvous_defaults(task: Task, given: SchedulerFlags, *, may_shrink: bool)
     if backend in ("static", "c10d") and not given.rdzv_endpoint:
         if not (host := given.master_addr or task.first_host):
             raise UsageError(
-                "mpirun does not say where the ranks can meet; give --master-addr=ONE_OF_THE_HOSTS"
+                "the scheduler does not say where the ranks can meet; give --master-addr=ONE_OF_THE_HOSTS"
             )
         port = given.master_port or PORTS[zlib.crc32((task.job_id or "").encode()) % len(PORTS)]
         defaults.rdzv_endpoint = str(Endpoint(host, port))

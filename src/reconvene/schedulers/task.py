@@ -1,4 +1,4 @@
-"""What srun and mpirun have in common: tasks, described by variables."""
+"""What schedulers such as srun and mpirun have in common: tasks, described by variables."""
 
 import re
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from reconvene import log
 from reconvene.errors import UsageError
 
 RUN_ID = "TORCHELASTIC_RUN_ID"
+# Of every scheduler, the variables that differ from one task to another.
 _TASK_VARIABLES = (
     *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"),
     *("PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK"),
@@ -18,7 +19,7 @@ _TASK_VARIABLES = (
 
 @dataclass(frozen=True)
 class Task:
-    """One of the copies of a command that srun or mpirun has started."""
+    """One of the copies of a command that a scheduler has started."""
 
     number: int
     count: int

@@ -137,12 +137,14 @@ class AgentClient:
     @takes_fields_of(WorkerStatus)
     def enter_generation(self, **changes: Any) -> None:
         """Reports that this worker has taken its rank in the generation of its current orders."""
-        self.update_status(generation=self._orders.assignment.generation, finishes=0, broken="", **changes)
+        self.update_status(
+            generation=self._orders.assignment.generation, finishes=0, lost_peer_error="", **changes
+        )
 
     @takes_fields_of(WorkerStatus)
     def leave_generation(self, **changes: Any) -> None:
         """Reports that this worker has given up the groups of its generation."""
-        self.update_status(left=self.status.generation, freeing=False, **changes)
+        self.update_status(left_generation=self.status.generation, is_aborting=False, **changes)
 
     def finish(self) -> bool:
         """Reports the elastic function's end. Returns true once all have finished, unless told to stop."""
@@ -213,15 +215,17 @@ class AgentClient:
         with log.suppress(EOFError, OSError):
             while True:
                 current = self.current
-                lingering = current and current.ended and self.status.left < current.assignment.generation
+                lingering = (
+                    current and current.ended and self.status.left_generation < current.assignment.generation
+                )
                 if readable.poll(1000 * STALL_CHECK_EVERY if lingering else None):
                     self._on_message(framing.receive(self._socket, protocol.ToWorker)[0])
-                elif self.status.left < self.status.generation:
+                elif self.status.left_generation < self.status.generation:
                     earlier = stall
                     stall = self._find_stall(self._script_thread) or self._collective_in_progress()
                     with self._sending:  # The script may have left meanwhile.
-                        if (stall or earlier) and self.status.left < self.status.generation:
-                            self.update_status(freeing=stall == earlier)
+                        if (stall or earlier) and self.status.left_generation < self.status.generation:
+                            self.update_status(is_aborting=stall == earlier)
 
     def _on_message(self, message: protocol.ToWorker) -> None:
         """Notes what the agent has sent, and wakes whoever waits. It runs in the listening thread."""

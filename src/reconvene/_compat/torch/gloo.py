@@ -1,6 +1,6 @@
 """Where torch builds its backends, and how Gloo's sockets look.
 
-No name shows whether this still holds. So `GlooSockets.can_cut` checks that sockets have been found.
+No name shows whether this still holds. So `GlooSockets.can_abort` checks that sockets have been found.
 """
 
 import datetime

@@ -122,7 +122,7 @@ def assign(job_state: JobState, membership: MemberList) -> dict[str, Assignment]
             store=job_state.store or NO_STORE,
             local_ranks=local_ranks,
             slots=slots[node.id],
-            heals=job_state.recovering,
+            is_recovery=job_state.recovering,
             host_rank=hosts[node.host],
             host_count=len(hosts),
         )

@@ -159,7 +159,7 @@ def _while_paused(view: ClusterView) -> JobState | None:
         return view.give_up(view.since, joined(waiting.more_nodes(view.context, followers), job_state.reason))
     if slow := waiting.unprepared(job_state, followers):
         stopping_takes = timeouts.grace if job_state.generation else 0.0
-        return view.give_up(view.since + stopping_takes + timeouts.loading, slow)
+        return view.give_up(view.since + stopping_takes + timeouts.extra_import_time, slow)
     if job_state.recovering != any(member.state.summary.holds_state for member in members):
         return view.reconfigure(Code.NO_STATE_LEFT() if job_state.recovering else None)
     # This wait has no deadline: these workers are alive, and the user's own code takes as long as it takes.

@@ -112,7 +112,7 @@ class WaitTimer:
     def tick(self) -> Reason | None:
         """Says what the wait is for when that is due, and returns the reason to give up, if it is time."""
         context, timeouts = self._context, self._context.timeouts
-        patience = timeouts.join if context.acceptor.run else timeouts.join + timeouts.arrival
+        patience = timeouts.join if context.acceptor.run else timeouts.join + timeouts.extra_start_time
         if self._unviable_since is not None and context.clock.reached(self._unviable_since + patience):
             return Code.GAVE_UP(self.reason, seconds=timeouts.join)
         pause = REMINDER if self.reason == self._said else QUIET
