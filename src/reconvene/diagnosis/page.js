@@ -5,7 +5,7 @@ const GUTTER = 130, RIGHT = 10, TOP = 44, FULL_HEIGHT = 600, MAX_LANE = 18, MAX_
 const INCIDENTS_AT_ONCE = 100, MAX_NOTES = 500, POLL_MS = 2000;
 const $ = (id) => document.getElementById(id);
 const canvas = $("timeline");
-let timeline = JSON.parse($("timeline").textContent);
+let timeline = JSON.parse($("data").textContent);
 let zoom = null, drag = null, layout = null, listed = INCIDENTS_AT_ONCE, isCutOff = false;
 
 function element(tag, ...children) {
