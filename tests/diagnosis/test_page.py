@@ -44,7 +44,7 @@ def page(host, tmp_path):
         yield opened
 
 
-def large_story(hosts=125, workers=8, failures=150):
+def large_timeline(hosts=125, workers=8, failures=150):
     dice = random.Random(0)
     nodes = tuple(events.NodeRanks(f"gpu{n}", n, n * workers, workers) for n in range(hosts))
     log = []
@@ -72,7 +72,7 @@ def test_a_real_jobs_page_loads_nothing_and_shows_its_workers_text_as_text(launc
 
 
 def test_with_a_thousand_workers_it_fits_a_screen_and_can_be_searched_and_zoomed(page, tmp_path):
-    told = large_story()
+    told = large_timeline()
     (tmp_path / "large.html").write_bytes(as_html(told))
     page.goto((tmp_path / "large.html").as_uri())
     timeline = page.locator("#timeline")

@@ -115,10 +115,12 @@ def test_of_two_failures_at_once_all_nodes_name_the_same_and_never_the_bystander
 
 @pytest.mark.slow
 def test_no_hosts_clock_has_a_say(fleet, round):
-    need("faketime")
+    need("faketime")  # Its shared memory makes the workers start cold.
     fleet.configure("3")
     for name, shift in zip("ABC", ("+0", "+15m", "+2h"), strict=True):
-        fleet.start(name, command=(FAULTY, "2=raises"), prefix=("faketime", "-f", shift))
+        fleet.start(
+            name, command=(FAULTY, "2=raises_and_skips_finalization"), prefix=("faketime", "-f", shift)
+        )
     fleet.ends_with(1)
     assert all(report_of(job).startswith("rank 2 ") for job in fleet.agents.values())
 

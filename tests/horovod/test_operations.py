@@ -1,6 +1,8 @@
 import json
 import os
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from reconvene.horovod.common.exceptions import HorovodVersionMismatchError
 from reconvene.horovod.core import collectives, engine, stall_check
 from reconvene.horovod.core.negotiation import Kind
 from reconvene.horovod.core.world import current_world
-from reconvene.horovod.torch import handles
+from reconvene.horovod.torch import handles, operations
 from tests.support import until
 
 pytestmark = [pytest.mark.distributed(3), pytest.mark.usefixtures("started")]
@@ -313,10 +315,12 @@ def test_an_operation_that_a_rank_has_asked_for_but_does_not_carry_out_times_out
 
 def test_the_last_to_join_is_named_with_no_operation_in_between(rank, tmp_path, monkeypatch):
     def gather(items, group, real=engine.exchange.gather):
-        if items:
+        if items and rank:
+            clock.monotonic = lambda: time.monotonic() + 1000  # The wait for rank 0 has been long.
             (tmp_path / str(rank)).touch()
         return real(items, group)
 
+    monkeypatch.setattr(operations, "time", clock := SimpleNamespace(monotonic=time.monotonic))
     monkeypatch.setattr(engine.exchange, "gather", gather)
     if rank == 0:
         until(lambda: len(os.listdir(tmp_path)) == 2, "the others to have sent their requests to join")

@@ -22,6 +22,12 @@ def raises():
     raise ValueError("bad batch")
 
 
+def raises_and_skips_finalization():
+    """A cold worker that Python finalizes right after a collective can be aborted by Gloo's threads."""
+    atexit.register(os._exit, 1)
+    raises()
+
+
 def raises_once_gloo_is_idle():
     """A cold worker that ends right after a collective may abort instead."""
     from reconvene.forkserver.gloo_threads import wait_until_idle
