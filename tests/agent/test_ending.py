@@ -110,6 +110,7 @@ def test_each_restart_gets_a_fresh_store(launch, write, tmp_path, port, flag):
     ]
 
 
+@pytest.mark.slow
 def test_restarts_run_out_and_leak_nothing(launch, write):
     script = write("fail.py", "import kit\nkit.record()\nexit(5)")
     flags = ["--max-restarts=60", "--max-backoff=0", "--tee=2"]
@@ -128,6 +129,7 @@ def test_a_lost_fork_server_is_replaced(launch, write):
     assert len({record["parent"] for record in job.ends_with(0).records()}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "told"), [("reconvene-store", "the workers' store"), ("reconvene-reap", "reaper")]
 )
@@ -138,6 +140,7 @@ def test_the_loss_of_our_own_process_is_our_failure(launch, name, told):
     assert told in job.ends_with(202).err
 
 
+@pytest.mark.slow
 @both_starts
 def test_no_descendant_survives_a_killed_launcher_and_no_other_job_is_touched(launch, write, tmp_path, start):
     script = write("parent.py", LEAVES_CHILDREN)
@@ -189,6 +192,7 @@ def test_a_worker_that_ignores_the_signal_is_killed_after_the_grace(launch, writ
     assert "killing rank 0" in job.ends_with(143).err
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_kills_at_once(launch, write):
     job = launch("--shutdown-timeout=1000", write("w.py", ANSWERS_SIGNALS), env={"STUBBORN": "1"})
     job.wait_for("ready")
@@ -198,6 +202,7 @@ def test_a_second_interrupt_kills_at_once(launch, write):
     job.ends_with(130)
 
 
+@pytest.mark.slow
 def test_a_schedulers_signal_to_every_process_leaves_time_to_save(launch, write):
     script = write(
         "save.py",
@@ -218,6 +223,7 @@ def test_a_schedulers_signal_to_every_process_leaves_time_to_save(launch, write)
     assert job.ends_with(143).out.count("saved") == 2
 
 
+@pytest.mark.slow
 def test_a_signal_during_imports_ends_the_job(launch, write):
     write("site-packages/slow.py", "import signal\nopen('importing', 'w').close()\nsignal.pause()")
     job = launch(write("w.py", "import slow"), env={"PYTHONPATH": "site-packages"})
@@ -226,6 +232,7 @@ def test_a_signal_during_imports_ends_the_job(launch, write):
     assert job.ends_with(143).processes() == []
 
 
+@pytest.mark.slow
 def test_a_script_behind_a_shell_wrapper_gets_one_signal_and_the_whole_grace(launch, write):
     write("w.py", ANSWERS_SIGNALS + "    kit.record(saved=True)")
     job = launch("--no-python", "sh", "-c", f"{sys.executable} w.py; true", env={"STUBBORN": "1"})

@@ -97,6 +97,7 @@ def test_pdb_works_through_pipes_and_tee(launch, write):
     assert "[default0]:(Pdb) 42\n" in job.ends_with(0).out
 
 
+@pytest.mark.slow
 def test_one_node_listens_on_loopback_only_and_the_agent_holds_no_torch(launch, tmp_path, port):
     flags = ["--nproc-per-node=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{port}"]
     job = launch(*flags, ALL_REDUCE, env={"HOLD": "go"})
@@ -164,6 +165,7 @@ def test_virtual_local_ranks_on_rocm(launch, given, expected):
     assert [tuple(map(record.get, names)) for record in records] == expected
 
 
+@pytest.mark.slow
 def test_the_file_timer_ends_a_worker_that_overruns(launch, write):
     script = write(
         "slow.py",

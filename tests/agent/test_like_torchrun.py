@@ -26,6 +26,7 @@ def variables(job, differing=()):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "differing"),
     [

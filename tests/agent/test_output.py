@@ -98,6 +98,7 @@ def test_a_full_disk_does_not_stop_training_or_the_console(launch, write, networ
     assert job.err.count("stdout.log: No space left on device") == 1
 
 
+@pytest.mark.slow
 def test_a_console_that_never_reads_does_not_block_a_stop(launch, write):
     script = write(
         "w.py",

@@ -99,6 +99,7 @@ def test_tasks_that_cannot_tell_their_gpu_from_a_neighbours_are_refused_unless_t
     assert config("--nproc-per-node=1", **FOUR_TASKS, **shared).workers == 1
 
 
+@pytest.mark.slow
 def test_virtual_local_ranks_need_a_gpu_for_each_task_of_the_host(launch, port):
     def start(devices):
         flags = ("--virtual-local-rank", f"--master-port={port}", "--no-python", "sh", "-c")

@@ -45,6 +45,7 @@ def test_it_computes_on_loopback_and_ends_without_a_word(capfd, protocol):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_tls_turns_away_the_client_of_another_cluster(dask_cluster):
     one, other = dask_cluster(1, "tls"), dask_cluster(1, "tls")
     context = other.security.get_connection_args("client")["ssl_context"]
@@ -77,6 +78,7 @@ def test_options_reach_scheduler_and_workers(dask_cluster):
     assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.allowed_failures) == 7
 
 
+@pytest.mark.slow
 def test_dead_and_restarted_workers_are_replaced_and_their_results_made_again(dask_cluster):
     client = dask_cluster(2)
     futures = client.map(square, range(8))
@@ -98,6 +100,7 @@ def names(client):
     return [worker["name"] for worker in client.scheduler_info(-1)["workers"].values()]
 
 
+@pytest.mark.slow
 def test_the_client_ends_with_its_scheduler_and_never_calls_again(monkeypatch):
     with (
         pytest.raises(rc.GroupError, match=r"the Dask scheduler failed: .*killed by SIGKILL"),

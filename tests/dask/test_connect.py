@@ -41,6 +41,7 @@ def test_only_rank_0_runs_the_body_and_what_follows_and_a_clean_run_says_nothing
     assert without_waits(job.err) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [0, 1])
 def test_an_error_in_the_body_is_the_jobs_failure(launch, write, restarts):
     script = write("job.py", """
@@ -55,6 +56,7 @@ def test_an_error_in_the_body_is_the_jobs_failure(launch, write, restarts):
     assert "ERROR" not in job.err and "lost a peer" not in job.err
 
 
+@pytest.mark.slow
 def test_dead_workers_are_replaced_at_no_cost_while_rank_0_carries_on(launch, write):
     job = launch("--nproc-per-node=3", JOB)
     job.wait_for("RANK")
@@ -74,6 +76,7 @@ def test_dead_workers_are_replaced_at_no_cost_while_rank_0_carries_on(launch, wr
     assert "was killed by SIGKILL, and is replaced" in job.err
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_as_soon_as_the_scheduler_lists_it_costs_nothing(launch, write):
     script = write("job.py", """
         import os, distributed, reconvene.dask
@@ -108,6 +111,7 @@ def test_a_job_that_is_stopped_needs_no_kill_and_logs_no_error(launch, signum):
     assert "ERROR" not in job.ends_with(128 + signum).err and "killing" not in job.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("absent", "complaint"),
     [(0, "rank 0 did not call connect() within 1 s"), (2, "of 2 Dask workers came within 1 s")],
@@ -139,6 +143,7 @@ def test_rank_0_says_that_it_waits_for_workers(launch, write):
     launch("--nproc-per-node=2", script).wait_for("waiting for Dask workers: 0 of 1")
 
 
+@pytest.mark.slow
 def test_it_says_what_it_needs(launch):
     assert "use reconvene.dask.cluster()" in launch(JOB, launcher=[sys.executable]).ends_with(1).err
     assert "a job of one has no worker" in launch(JOB).ends_with(1).err
@@ -177,6 +182,7 @@ def test_a_job_that_began_on_one_host_takes_in_another(fleet):
     assert "crossed 3" in job.out
 
 
+@pytest.mark.slow
 def test_the_job_succeeds_when_rank_0_does_although_a_host_is_missing(fleet):
     fleet.configure("2")
     job, _ = start(fleet, "AB")
@@ -199,6 +205,7 @@ def test_a_rank_0_that_was_cut_off_returns_as_a_worker(fleet):
     assert "crossed 5" in new.out and "crossed" not in old.out
 
 
+@pytest.mark.slow
 def test_tls_on_several_hosts_needs_a_token(fleet):
     fleet.configure("2")
     for name in "AB":
@@ -248,6 +255,7 @@ def test_a_stop_signal_is_never_lost_and_never_leaves_dask_a_held_lock(launch, w
     assert "ERROR" not in job.err and "ignored" not in job.err
 
 
+@pytest.mark.slow
 def test_a_child_that_the_body_forks_ends_on_sigterm_as_usual(launch, write):
     script = """
         import multiprocessing, signal, threading

@@ -128,6 +128,7 @@ def test_the_loss_of_the_top_ranks_worker_just_after_success_is_an_error_and_no_
         reconvene.dask.launch(client, total, nproc=2)
 
 
+@pytest.mark.slow
 def test_results_output_and_variables_pass_and_classes_stay_the_callers(client, capfd):
     class Answer:
         def __init__(self, value):

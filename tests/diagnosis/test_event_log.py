@@ -23,6 +23,7 @@ def shelved(tmp_path):
     return sorted((tmp_path / ".state/reconvene").glob("*.jsonl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--log-dir=logs",)])
 def test_a_job_leaves_a_log_that_report_finds(launch, write, tmp_path, flags):
     launch(
@@ -40,12 +41,14 @@ def test_a_job_leaves_a_log_that_report_finds(launch, write, tmp_path, flags):
         (tmp_path / "report.html").unlink()
 
 
+@pytest.mark.slow
 def test_no_files_means_no_log_and_a_home_that_cannot_be_written_stops_nothing(launch, write, tmp_path):
     launch("--log-dir=/dev/null", write("job.py", "")).ends_with(0)
     assert not shelved(tmp_path)
     assert launch("job.py", env={"XDG_STATE_HOME": "/proc/none"}).ends_with(0).err == ""
 
 
+@pytest.mark.slow
 def test_each_node_has_the_whole_story_also_after_its_coordinator_is_killed(fleet, tmp_path):
     fleet.form("ABC", "2:3")
     fleet.kill("A")

@@ -89,6 +89,7 @@ def test_a_job_that_works_for_longer_than_the_timeout_is_left_alone(launch, writ
     launch("--nproc-per-node=2", "--hang-timeout=3", script).ends_with(0)
 
 
+@pytest.mark.slow
 def test_when_all_stand_at_one_place_none_is_blamed(launch, write):
     job = launch("--nproc-per-node=3", "--hang-timeout=1", write("job.py", "import signal\nsignal.pause()"))
     assert "and no rank stands out\n  ranks 0-2: not in a collective\n    job.py:2" in job.ends_with(203).err

@@ -106,6 +106,7 @@ def test_every_node_ends_with_the_true_culprit(fleet, name, round):
     assert len(report.splitlines()) < 40, report
 
 
+@pytest.mark.slow
 def test_of_two_failures_at_once_all_nodes_name_the_same_and_never_the_bystander(fleet, round):
     start(fleet, "1=raises 2=crashes")
     fleet.ends_with(fleet.agents["A"].wait())
@@ -152,6 +153,7 @@ def test_a_traceback_that_went_to_a_terminal_reaches_the_other_nodes(fleet, roun
         os.close(theirs)
 
 
+@pytest.mark.slow
 def test_a_kill_in_a_limited_group_is_not_called_a_lack_of_memory(launch):
     with limited_to(900) as prefix:
         job = launch(FAULTY, "0=is_killed", prefix=prefix).ends_with(128 + signal.SIGKILL)

@@ -48,6 +48,7 @@ def test_it_finds_this_machines_jobs_and_chooses_among_them(network, launch, sta
     assert len(jobs(mixed)) == 1 and f"pid {running[0].pid} does not answer" in mixed.err
 
 
+@pytest.mark.slow
 def test_any_node_and_the_endpoint_tell_members_spares_the_last_failure_and_goodput(fleet, status):
     store = fleet.form("AB", "2", "--max-restarts=1")
     fleet.start("C").wait_for("this node is a spare")

@@ -105,6 +105,7 @@ def test_a_module_that_launches_as_it_is_imported_is_told_so(launch, write):
     assert "a new process is importing the module that launches it" in job.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_ends_the_ranks_and_the_caller_can_launch_again(launch, write, tmp_path, presses):
     job = launch(write("s.py", f"""

@@ -124,6 +124,7 @@ def test_the_callers_own_classes_come_back_unchanged():
     assert Point.norm is method
 
 
+@pytest.mark.slow
 def test_ranks_have_the_callers_variables_folder_and_path_as_they_are_now(monkeypatch, tmp_path):
     def look():
         import late_module
@@ -141,6 +142,7 @@ def test_ranks_have_the_callers_variables_folder_and_path_as_they_are_now(monkey
     assert rc.launch(os.getppid, nproc=3)[0] == fork_server
 
 
+@pytest.mark.slow
 def test_a_variable_that_libraries_read_at_import_takes_effect(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert rc.launch(os.getenv, "OMP_NUM_THREADS", nproc=2) == ["1", "1"]
@@ -148,6 +150,7 @@ def test_a_variable_that_libraries_read_at_import_takes_effect(monkeypatch):
     assert rc.launch(torch.get_num_threads, nproc=2, env={"OMP_NUM_THREADS": "2"}) == [2, 2]
 
 
+@pytest.mark.slow
 def test_output_goes_to_the_callers_streams(capsys):
     rc.launch(lambda: (print(f"é{dist.get_rank()}"), os.write(2, b"low\n")), nproc=2)
     out, err = capsys.readouterr()

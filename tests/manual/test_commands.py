@@ -75,6 +75,7 @@ def test_no_command_is_left_out():
     assert [line for kind, _, line in commands() if kind is None] == []
 
 
+@pytest.mark.slow
 @each("export")
 def test_export(shell, set_up, line, tmp_path):
     shutil.copytree(ROOT / "tests/recovery/checkpoint/format_1", tmp_path / "checkpoints")
@@ -143,6 +144,7 @@ def test_serving(shell, network, set_up, line):
     job.ends_with(0)
 
 
+@pytest.mark.slow
 @each("report")
 def test_reporting(shell, tmp_path, set_up, line):
     shell(f"reconvene run {'--log-dir=logs' * ('logs/' in line)} train.py").ends_with(0)

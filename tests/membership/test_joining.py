@@ -9,6 +9,7 @@ from tests.scripts import living
 from tests.support import ROOT, SCRIPTS, until
 
 
+@pytest.mark.slow
 def test_a_job_grows_and_survivors_keep_their_ranks(fleet):
     fleet.endpoint = fleet.hosts["C"].address
     fleet.form("C", "1:3", "--rdzv-conf=last_call_timeout=0", busy=True)
@@ -19,6 +20,7 @@ def test_a_job_grows_and_survivors_keep_their_ranks(fleet):
     assert fleet.starts("C") == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_joiner_keeps_no_one_waiting_while_it_loads(fleet, write):
     write("site/slow_library.py", "import kit\nkit.touch('loading')\nkit.wait_for('loaded')")
     fleet.form("A", "1:3", "--rdzv-conf=last_call_timeout=0")

@@ -22,6 +22,7 @@ def test_the_endpoints_node_dies_and_is_reborn(fleet):
     assert [fleet.starts(name) for name in "ABC"] == [[3], [3, 2, 3], [3, 2, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "rest"),
     [("A", "BC"), pytest.param("B", "AC", marks=pytest.mark.slow)],
@@ -39,6 +40,7 @@ def test_a_node_is_cut_off_forms_no_group_of_its_own_and_returns(fleet, victim, 
     assert fleet.starts(victim) == [3, 3]
 
 
+@pytest.mark.slow
 def test_only_the_coordinators_half_goes_on_after_an_even_split(fleet):
     fleet.form("ABCD", "2:4")
     fleet.cut("CD")
@@ -53,6 +55,7 @@ def test_only_the_coordinators_half_goes_on_after_an_even_split(fleet):
     assert 2 not in fleet.starts("C") + fleet.starts("D")
 
 
+@pytest.mark.slow
 def test_a_loss_alone_starts_a_generation_down_to_the_last_node(fleet):
     fleet.form("ABCD", "1:4")
     for victim, rest in (("C", "ABD"), ("A", "BD"), ("B", "D")):
@@ -62,6 +65,7 @@ def test_a_loss_alone_starts_a_generation_down_to_the_last_node(fleet):
     assert fleet.starts("D") == [4, 3, 2, 1]
 
 
+@pytest.mark.slow
 def test_a_minority_goes_on_when_the_rest_are_provably_dead(fleet):
     fleet.form("ABCD", "1:4")
     for name in "ABC":
@@ -142,6 +146,7 @@ def test_a_signal_to_every_process_of_a_node_is_a_leave_and_no_failure(fleet):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_static_job_takes_a_replacement_for_any_node(fleet):
     fleet.endpoint += ":29500"
     fleet.configure(2, "--rdzv-backend=static")
@@ -156,6 +161,7 @@ def test_a_static_job_takes_a_replacement_for_any_node(fleet):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_frozen_node_is_left_out_and_rejoins_when_it_thaws(fleet):
     fleet.form("ABC", "2:3")
     fleet.agents["A"].signal(signal.SIGSTOP)
@@ -189,6 +195,7 @@ def test_a_wrong_clock_and_an_overloaded_machine_evict_no_one(fleet, launch):
     assert [fleet.starts(name) for name in "ABCD"] == [[3], [3], [3], []]
 
 
+@pytest.mark.slow
 def test_a_leavers_last_save_comes_before_the_next_start(fleet, write):
     script = """
         import os, signal, socket, time, kit
@@ -210,6 +217,7 @@ def test_a_leavers_last_save_comes_before_the_next_start(fleet, write):
     assert [record["found"] for record in survivor.records()] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups(fleet):
     need("nft")
     rule = "type filter hook input priority 0; tcp flags == syn reject with tcp reset;"
@@ -223,6 +231,7 @@ def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups(fleet):
         assert fleet.starts(name) == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "going_on"),
     [("ABC", "BC"), pytest.param("AB", "A", marks=pytest.mark.slow)],

@@ -32,6 +32,7 @@ def test_five_preemptions_are_free_and_then_a_bug_is_counted(fleet):
     fleet.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "ends"), [(42, True), (65, True), (43, False)])
 def test_a_fatal_exit_code_is_not_restarted(fleet, code, ends):
     fleet.form("AB", "1:2", "--max-restarts=5", "--fatal-exit-codes=42,64-70")
@@ -55,6 +56,7 @@ def test_a_host_that_keeps_failing_sits_out_for_longer_each_time(fleet):
     fleet.finish()
 
 
+@pytest.mark.slow
 def test_a_failing_host_stays_if_the_minimum_needs_it_and_the_loop_backs_off(fleet):
     fleet.configure("2:3", "--max-restarts=4", "--rdzv-conf=last_call_timeout=0")
     fleet.tell("broken.B", 5)

@@ -6,7 +6,7 @@ from reconvene.membership import consensus, discovery
 from reconvene.recovery.checkpoint import lease
 from tests.simulation.scenario import attempt, play
 
-BATCHES = 20
+BATCHES = 30
 each_batch = pytest.mark.parametrize(
     "batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in range(1, BATCHES))]
 )

@@ -8,6 +8,7 @@ from tests.support import SCRIPTS, until
 SIZES = "--world-sizes=2,4"
 
 
+@pytest.mark.slow
 def test_a_job_takes_nodes_in_and_leaves_them_out_only_in_allowed_steps(fleet):
     store = fleet.form("AB", "1:4", SIZES, "--rdzv-conf=last_call_timeout=0")
     fleet.start("C").wait_for("this node is a spare")
@@ -39,6 +40,7 @@ def test_a_job_that_recovers_keeps_to_them_too(fleet):
     assert set(sizes()) == {2, 4} and len(jobs[0].events("start")) == 1
 
 
+@pytest.mark.slow
 def test_a_node_with_another_number_of_workers_is_refused(fleet):
     fleet.form("AB", "2:4", SIZES, "--rdzv-conf=last_call_timeout=0")
     assert (

@@ -102,6 +102,7 @@ def test_a_ranks_own_error_is_no_lost_peer(text):
     assert not is_lost_connection(RuntimeError(text)) and not failures.is_symptom(text)
 
 
+@pytest.mark.slow
 def test_the_scripts_own_interfaces_stay_through_a_recovery(run):
     job = run(2, "--max-restarts=1", text="""
         os.environ.update(NCCL_SOCKET_IFNAME="ib0", GLOO_SOCKET_IFNAME="lo,lo")

@@ -3,6 +3,8 @@ import os
 import socket
 import threading
 
+import pytest
+
 from reconvene.recovery import gloo
 
 
@@ -19,6 +21,7 @@ def test_a_message_that_no_one_will_read_does_not_hold_a_cut_up(monkeypatch):
     generation.release()
 
 
+@pytest.mark.slow
 def test_only_gloos_threads_stop_preempting_and_a_chosen_policy_stays(run):
     job = run(2, text="""
         os.sched_setscheduler(0, [os.SCHED_OTHER, os.SCHED_IDLE][kit.rank()], os.sched_param(0))

@@ -71,6 +71,7 @@ def assert_only_one_was_replaced(job, workers):
     assert len(job.events("start")) == workers + 1, job
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("api", ["ours", "horovod"])
 def test_a_commit_waits_for_its_own_gpu_and_never_takes_an_aborted_result(start, api):
@@ -84,6 +85,7 @@ def test_a_commit_waits_for_its_own_gpu_and_never_takes_an_aborted_result(start,
     assert_only_one_was_replaced(job, 3)
 
 
+@pytest.mark.slow
 def test_a_backend_is_aborted_whatever_its_class_or_wrapper(start):
     job = start(2, STEPS, """
         from types import SimpleNamespace as Wrapper
@@ -96,6 +98,7 @@ def test_a_backend_is_aborted_whatever_its_class_or_wrapper(start):
     assert_only_one_was_replaced(job, 2)
 
 
+@pytest.mark.slow
 @on_both
 def test_the_function_does_not_return_with_work_still_queued(start):
     job = start(2, """
@@ -117,6 +120,7 @@ def test_the_function_does_not_return_with_work_still_queued(start):
     assert_only_one_was_replaced(job, 2)
 
 
+@pytest.mark.slow
 @on_both
 def test_a_second_entry_does_not_commit_an_aborted_result(start):
     job = start(2, """
@@ -178,6 +182,7 @@ def test_what_a_peers_abort_releases_is_neither_committed_nor_blamed(start, use)
     assert "AssertionError" not in job.err
 
 
+@pytest.mark.slow
 @on_both
 def test_the_script_does_not_go_on_with_an_aborted_result_but_its_own_work_is_not_interrupted(start):
     job = start(3, """
@@ -207,6 +212,7 @@ def test_the_script_does_not_go_on_with_an_aborted_result_but_its_own_work_is_no
     assert_only_one_was_replaced(job, 3)
 
 
+@pytest.mark.slow
 @on_both
 def test_waiting_for_an_asynchronous_collective_that_was_aborted_raises(start):
     job = start(2, """
@@ -232,6 +238,7 @@ def test_waiting_for_an_asynchronous_collective_that_was_aborted_raises(start):
     assert_only_one_was_replaced(job, 2)
 
 
+@pytest.mark.slow
 @on_both
 def test_several_communicators_that_are_all_stuck_are_aborted_together(start):
     job = start(2, """
@@ -254,6 +261,7 @@ def test_several_communicators_that_are_all_stuck_are_aborted_together(start):
     assert_only_one_was_replaced(job, 2)
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("restarts", [0, 1])
 def test_a_collective_that_times_out_ends_the_generation(start, restarts):
@@ -282,6 +290,7 @@ def test_a_collective_that_times_out_ends_the_generation(start, restarts):
     assert len(job.events("start")) == 2
 
 
+@pytest.mark.slow
 def test_a_communicators_error_ends_the_generation_though_no_one_has_died(start):
     job = start(2, """
         @rc.elastic
@@ -315,6 +324,7 @@ def test_a_worker_whose_abort_is_stuck_is_replaced(start):
     assert len(job.events("start")) == 5 and "stuck in a group that had ended" in job.err
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
 def test_an_exit_with_an_error_status_does_not_wait_for_peers(start, inside):
@@ -333,6 +343,7 @@ def test_an_exit_with_an_error_status_does_not_wait_for_peers(start, inside):
     assert "rank 1" in job.err
 
 
+@pytest.mark.slow
 @on_both
 def test_the_last_commit_is_saved_while_the_gpu_is_stuck_and_resumes_on_its_device(start, tmp_path):
     text = """
@@ -363,6 +374,7 @@ def test_the_last_commit_is_saved_while_the_gpu_is_stuck_and_resumes_on_its_devi
     assert entries(start(2, text).ends_with(0)) == [(1, "[3.0]")] * 2
 
 
+@pytest.mark.slow
 def test_a_torch_that_cannot_report_nccls_errors_restarts_all_workers_and_says_so(start):
     job = start(2, STEPS, """
         del gpu.simulated_nccl.Communicator.get_error

@@ -155,6 +155,7 @@ def test_all_stop_at_one_commit_and_save_within_the_grace(fleet, script, tmp_pat
     assert [agent.ends_with(0).events("enter")[0]["steps"] for agent in again] == [steps] * 2
 
 
+@pytest.mark.slow
 def test_a_save_that_outlasts_the_grace_is_given_up_and_says_so(run):
     job = run(2, "--shutdown-timeout=2", text=STOPPING, env={"SAVING": "999"})
     job.wait_for('"enter"', times=2)

@@ -99,6 +99,7 @@ def test_a_rank_that_waits_in_init_keeps_its_process(run):
     assert [(record["total"], record["restarts"]) for record in job.events("end")] == [(2, 1)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error", ["ValueError('mine')", "ConnectionResetError('mine')", "RuntimeError('mine')"]
 )
@@ -122,6 +123,7 @@ def test_a_users_own_error_is_real_even_while_a_peer_is_lost(run, error):
     assert re.search(r"FAILED: rank 0 (.|\n)*Error: mine", job.ends_with(1).err)
 
 
+@pytest.mark.slow
 def test_recoveries_count_against_max_restarts_and_a_traceback_has_one_prefix(run):
     job = run(3, "--max-restarts=2", text="""
         rc.init()
@@ -391,6 +393,7 @@ def test_with_min_workers_the_rest_go_on_while_a_replacement_sets_up(run, tmp_pa
     assert len({each["at"] for each in job.events("enter")[-3:]}) == 1 and job.events("enter")[-1]["at"] >= 30
 
 
+@pytest.mark.slow
 def test_a_job_can_finish_without_a_replacement_that_is_still_setting_up(run):
     job = run(2, "--max-restarts=1", "--min-workers=1", text="""
         rc.init()

@@ -91,6 +91,7 @@ def test_ipv6_only(network, static):
     assert_one_group(jobs, ["eth0"] * 2, "fd77::1")
 
 
+@pytest.mark.slow
 def test_a_name_that_resolves_late_even_on_its_own_host(network, c10d):
     a, b = network.hosts("AB")
     jobs = [c10d("worker-0:23456", 2, on=host) for host in (a, b)]
@@ -102,6 +103,7 @@ def test_a_name_that_resolves_late_even_on_its_own_host(network, c10d):
     assert [job.ends_with(0).records()[0]["RANK"] for job in jobs] == ["0", "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("endpoint", "obstacle"),
     [

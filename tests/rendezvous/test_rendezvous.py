@@ -83,6 +83,7 @@ def test_a_rerun_with_the_same_id_starts_anew(c10d, endpoint, write):
             job.ends_with(status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "said"),
     [

@@ -38,6 +38,7 @@ def test_only_the_token_admits_and_it_shows_nowhere(c10d, endpoint, write, tmp_p
     assert holders == ["token"]
 
 
+@pytest.mark.slow
 def test_tls(c10d, endpoint, tmp_path):
     def flags(name):
         authority = trustme.CA()

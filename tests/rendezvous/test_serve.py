@@ -31,6 +31,7 @@ async def claim(port, coordinator_port):
     return channel, await channel.receive(Answer)
 
 
+@pytest.mark.slow
 def test_a_job_outlives_all_of_its_first_nodes_and_the_directory(fleet, launch):
     def serve():
         server = launch(launcher=SERVE, on=fleet.hosts["D"])
@@ -58,6 +59,7 @@ def test_a_job_outlives_all_of_its_first_nodes_and_the_directory(fleet, launch):
     assert fleet.starts("A") == [2]
 
 
+@pytest.mark.slow
 def test_an_entry_expires_when_its_holder_falls_silent(served_port):
     async def scenario():
         holder, first = await claim(served_port, 1111)
@@ -73,6 +75,7 @@ def test_an_entry_expires_when_its_holder_falls_silent(served_port):
     assert asyncio.run(scenario()) == (Granted, Redirect(None, 1111), Granted)
 
 
+@pytest.mark.slow
 def test_callers_that_never_shake_hands_are_bounded_and_block_no_one(served_port):
     async def ask():
         channel, answer = await claim(served_port, 1111)

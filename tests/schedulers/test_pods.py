@@ -52,6 +52,7 @@ def pods(network, launch):
     return Pods(network, launch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("made", "name"),
     [

@@ -129,6 +129,7 @@ def test_training_never_starts_anew_over_checkpoints_that_it_cannot_read(train, 
     assert complaint in train(0, 50, prefix=RARE_GC).ends_with(1).err and commits(saved) == [20, 40]
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_last_whole_one(run, saved):
     text = """
         rc.init()

@@ -59,6 +59,7 @@ def assert_saved(saved, tmp_path):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("signum", "to_all"),
     [

@@ -38,6 +38,7 @@ def move_to_another_machine(saved):
         path.write_text(json.dumps(found))
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_and_told_whose_folder_it_is(count, saved, tmp_path):
     first = count(2, steps=5, options="every_commits=2", step=HOLD)
     until(lambda: commits(saved), first.__str__)
