@@ -24,6 +24,7 @@ HARD_CODED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["--role=warm", "--no-warm"])
 def test_a_group_forms(launch, start):
     job = launch("--nproc-per-node=3", start, ALL_REDUCE).ends_with(0)

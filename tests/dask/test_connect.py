@@ -95,6 +95,7 @@ def test_a_worker_that_dies_as_soon_as_the_scheduler_lists_it_costs_nothing(laun
     assert launch("--nproc-per-node=2", script).ends_with(0).out == "1\n"
 
 
+@pytest.mark.slow
 def test_the_schedulers_death_is_the_jobs(launch):
     job = launch("--nproc-per-node=3", JOB)
     job.wait_for("RANK")
@@ -126,6 +127,7 @@ def test_a_rank_that_never_connects_is_named(launch, write, absent, complaint):
     assert complaint in launch("--nproc-per-node=3", script).ends_with(1).err
 
 
+@pytest.mark.slow
 def test_a_later_cluster_cannot_have_other_workers(launch, write):
     script = write("job.py", """
         import reconvene.dask

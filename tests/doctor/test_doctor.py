@@ -47,6 +47,7 @@ def drop(host, rule):
     host.run(f"nft '{chain}; add rule inet t i {rule} drop'")
 
 
+@pytest.mark.slow
 @pytest.mark.releases
 def test_on_one_machine_it_takes_runs_flags_and_does_not_run_the_script(launch, write):
     script = write("train.py", "open('ran', 'w')")

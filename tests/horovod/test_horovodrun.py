@@ -153,6 +153,7 @@ def test_a_bad_config_file_gets_one_line(text, expected, tmp_path, capsys):
     assert f"--config-file {path}: " in line and expected in line
 
 
+@pytest.mark.slow
 def test_the_manuals_script_runs(horovodrun, write, tmp_path):
     (text,) = blocks("docs/from-horovod.md", "python")
     config = write("config.yaml", "timeline: {filename: trace}")

@@ -49,6 +49,7 @@ def test_the_signatures_are_torchs():
         assert ours[: len(theirs)] == theirs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [rc.LaunchConfig, torchs.LaunchConfig])
 def test_a_function_forms_its_own_group(config, kind):
     assert rc.elastic_launch(config(kind=kind), total)("n${local_rank}") == {0: ("n0", 3), 1: ("n1", 3)}

@@ -25,7 +25,7 @@ def test_the_endpoints_node_dies_and_is_reborn(fleet):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "rest"),
-    [("A", "BC"), pytest.param("B", "AC", marks=pytest.mark.slow)],
+    [("A", "BC"), ("B", "AC")],
     ids=["coordinator", "member"],
 )
 def test_a_node_is_cut_off_forms_no_group_of_its_own_and_returns(fleet, victim, rest):
@@ -234,7 +234,7 @@ def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups(fleet):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "going_on"),
-    [("ABC", "BC"), pytest.param("AB", "A", marks=pytest.mark.slow)],
+    [("ABC", "BC"), ("AB", "A")],
     ids=["1:3", "1:2"],
 )
 def test_a_firewall_that_begins_to_reject_on_the_coordinators_host_makes_no_two_groups(

@@ -88,7 +88,7 @@ def test_a_rerun_with_the_same_id_starts_anew(c10d, endpoint, write):
     ("reply", "said"),
     [
         (b"HTTP/1.1 400\r\n", "another program owns the port"),
-        pytest.param(b"", "does not answer as reconvene", marks=pytest.mark.slow),
+        (b"", "does not answer as reconvene"),
     ],
 )
 def test_another_program_on_the_port_is_reported_and_outwaited(c10d, endpoint, port, reply, said):
@@ -190,6 +190,7 @@ def test_is_host_decides_who_serves(c10d, endpoint):
         job.ends_with(0)
 
 
+@pytest.mark.slow
 def test_a_stop_while_waiting_leaves_the_others_waiting(c10d, endpoint):
     first = c10d(endpoint, 3)
     first.wait_for("1 of 3 nodes")

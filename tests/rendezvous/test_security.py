@@ -18,6 +18,7 @@ def test_without_a_token_each_node_warns_once(c10d, endpoint):
     assert "no token" not in c10d(endpoint, 1).ends_with(0).err
 
 
+@pytest.mark.slow
 def test_only_the_token_admits_and_it_shows_nowhere(c10d, endpoint, write, tmp_path):
     jobs = [c10d(endpoint, 2, "--tee=3", env={"RECONVENE_TOKEN": TOKEN, "HOLD": "go"})]
     jobs[0].wait_for("1 of 2 nodes")

@@ -64,9 +64,9 @@ def assert_saved(saved, tmp_path):
     ("signum", "to_all"),
     [
         pytest.param(signal.SIGINT, False, id="Ctrl-C"),
-        pytest.param(signal.SIGHUP, False, id="HUP", marks=pytest.mark.slow),
-        pytest.param(signal.SIGHUP, True, id="HUP to all", marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, True, id="TERM to all", marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, False, id="HUP"),
+        pytest.param(signal.SIGHUP, True, id="HUP to all"),
+        pytest.param(signal.SIGTERM, True, id="TERM to all"),
     ],
 )
 def test_a_signal_saves_the_last_commit_though_no_other_comes(count, assert_saved, signum, to_all):
