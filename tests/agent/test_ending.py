@@ -71,6 +71,7 @@ def test_the_cause_is_blamed_although_its_peers_die_first(launch, write):
     assert "rank 0 lost a peer" in launch("--nproc-per-node=2", script).ends_with(7).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content", ['{"message": {"mess', "[]", '{"message": 3}', "[" * 100_000], ids=range(4)
 )

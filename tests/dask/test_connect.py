@@ -104,6 +104,7 @@ def test_the_schedulers_death_is_the_jobs(launch):
     assert len({record["pid"] for record in job.records()}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
 def test_a_job_that_is_stopped_needs_no_kill_and_logs_no_error(launch, signum):
     job = launch("--nproc-per-node=3", JOB)

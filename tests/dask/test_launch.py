@@ -144,6 +144,7 @@ def test_results_output_and_variables_pass_and_classes_stay_the_callers(client, 
         assert sorted(capfd.readouterr().out.splitlines()) == ["hello from 0", "hello from 1"]
 
 
+@pytest.mark.slow
 def test_a_ranks_own_error_is_raised(client):
     def fail():
         if os.environ["RANK"] == "1":

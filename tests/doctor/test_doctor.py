@@ -149,6 +149,7 @@ def test_what_is_wrong_on_one_node_names_that_node(fleet, write):
     assert "not tried" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("endpoint", "complaint"),
     [

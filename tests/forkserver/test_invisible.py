@@ -111,6 +111,7 @@ LEFT_FOR_THE_END = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", LEFT_FOR_THE_END.values(), ids=LEFT_FOR_THE_END)
 def test_what_is_left_for_pythons_end_is_finalized(launch, write, library, tmp_path, statement):
     library(

@@ -48,6 +48,7 @@ def undisturbed():
     return []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [

@@ -254,6 +254,7 @@ def shorten_the_stall_check(monkeypatch):
     monkeypatch.setattr(current_world().engine(None, ""), "_stall_check", stall_check.StallCheck(0.2, 0.2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("polls", [False, True])
 def test_the_stall_check_fails_the_operation_on_all_ranks(rank, monkeypatch, tmp_path, polls):
     if rank == 0:

@@ -35,6 +35,7 @@ class Doubling(hvd.Compression.none):
     decompress = staticmethod(lambda tensor, shape: tensor.view(shape) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "error"),
     [

@@ -70,6 +70,7 @@ def test_ranks_have_their_own_randomness():
     assert len({*rc.launch(lambda: torch.rand(1).item(), nproc=3)}) == 3
 
 
+@pytest.mark.slow
 def test_tensors_and_large_values_go_both_ways_and_views_still_share():
     rows = list(torch.arange(4_000_000.0).reshape(1000, -1))
     ((doubled, text, half, leaf),) = rc.launch(

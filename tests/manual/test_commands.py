@@ -83,6 +83,7 @@ def test_export(shell, set_up, line, tmp_path):
     assert (tmp_path / line.split()[3]).stat().st_size
 
 
+@pytest.mark.slow
 @each("one node")
 def test_on_one_node(shell, set_up, line):
     assert ranks(shell(line, set_up)) == list(range(number_after("(?:per-node|-np)", line, 1)))

@@ -115,6 +115,7 @@ def test_another_program_on_the_port_is_reported_and_outwaited(c10d, endpoint, p
         job.ends_with(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("second", "complaint"),
     [
