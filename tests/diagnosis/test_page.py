@@ -22,13 +22,13 @@ request = u.Request(sys.argv[1], headers=dict([sys.argv[2:]]))
 print(u.build_opener(u.ProxyHandler({})).open(request).read().decode())
 """
 COLOURS = """() => {
-    const { data } = timeline.getContext("2d").getImageData(0, 0, timeline.width, timeline.height);
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
     const counts = {};
     for (let at = 0; at < data.length; at += 4) {
         const colour = "#" + [0, 1, 2].map((part) => data[at + part].toString(16).padStart(2, "0")).join("");
         counts[colour] = (counts[colour] ?? 0) + 1;
     }
-    const style = getComputedStyle(timeline);
+    const style = getComputedStyle(canvas);
     return ["work", "lost", "fail"].map((name) => counts[style.getPropertyValue(`--${name}`)] ?? 0);
 }"""
 
