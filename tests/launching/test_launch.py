@@ -134,7 +134,8 @@ def test_ranks_have_the_callers_variables_folder_and_path_as_they_are_now(monkey
 
     monkeypatch.setenv("EARLY", "1")
     daemon_pool.dismiss_idle()
-    (fork_server, _) = rc.launch(os.getppid, nproc=2)
+    # A function of this module, as `look` is. One that brought a new package would cost a new fork server.
+    (fork_server, _) = rc.launch(lambda: os.getppid(), nproc=2)
     monkeypatch.delenv("EARLY")
     (tmp_path / "late_module.py").write_text("VALUE = 7")
     monkeypatch.syspath_prepend(tmp_path)
