@@ -83,4 +83,4 @@ def test_workers_with_the_compiler_preloaded_share_no_temporary_folder_and_end_q
     job = launch("--nproc-per-node=2", script).ends_with(0)
     first, second = job.records()
     assert first["preloaded"] and second["preloaded"] and "leaked" not in job.err
-    assert first["folder"] != second["folder"] and not list(tmp_path.glob("tmp/tmp*"))
+    assert first["folder"] != second["folder"] and not list(tmp_path.glob("t/tmp*"))

@@ -116,9 +116,9 @@ def test_no_files_are_left_unless_something_was_written(launch, tmp_path):
     launch(SCRIPTS / "show.py").ends_with(0)
     job = launch(f"--log-dir={os.devnull}", "--tee=3", "--no-python", "printenv", "TORCHELASTIC_ERROR_FILE")
     assert job.ends_with(0).out == "[default0]:\n"
-    assert list(tmp_path.glob("tmp/*")) == []
+    assert list(tmp_path.glob("t/*")) == []
     launch("--redirects=1", "--master-port=0", "--rdzv-id=../up", SCRIPTS / "show.py").ends_with(0)
-    assert len(list(tmp_path.glob("tmp/torchelastic_*/.._up_*/attempt_0/0/stdout.log"))) == 1
+    assert len(list(tmp_path.glob("t/torchelastic_*/.._up_*/attempt_0/0/stdout.log"))) == 1
 
 
 def test_an_error_on_closing_a_log_is_only_reported(launch, write):

@@ -285,4 +285,4 @@ def test_a_discarded_fork_server_cleans_up_after_its_imports(both_ways, write, l
         """,
     )
     assert both_ways("--nproc-per-node=1", script).agree()[0]["helpers"] == 1
-    assert list(tmp_path.glob("tmp/*")) == []
+    assert list(tmp_path.glob("t/*")) == []

@@ -76,7 +76,6 @@ def test_a_notebooks_cell_has_its_output_and_its_source_in_a_traceback(launch, w
 
 @pytest.mark.slow
 def test_a_scripts_cached_functions_and_spawned_loader_workers(launch, write):
-    env = {"TMPDIR": "/tmp"}  # In the test's own folder, the path of the loader's socket can be too long.
     launch(write("s.py", """
         import functools, torch
         import reconvene as rc
@@ -97,7 +96,7 @@ def test_a_scripts_cached_functions_and_spawned_loader_workers(launch, write):
 
         if __name__ == "__main__":
             assert rc.launch(load, nproc=1) == [[1, 1, 2, 6]]
-        """), launcher=PYTHON, env=env).ends_with(0)  # fmt: skip
+        """), launcher=PYTHON).ends_with(0)  # fmt: skip
 
 
 def test_a_module_that_launches_as_it_is_imported_is_told_so(launch, write):

@@ -95,10 +95,11 @@ class Launcher:
     def __init__(self, folder):
         self._folder = folder
         self._jobs = []
-        (folder / "tmp").mkdir()
+        # Its name is short, as multiprocessing puts Unix sockets there, whose paths have 107 bytes at most.
+        (folder / "t").mkdir()
         ambient = ("PET_", "TORCHELASTIC_", "RECONVENE_", "OMP_NUM_THREADS", "GLOO_", "NCCL_", "PYTEST_")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(ambient)}
-        self.env |= {"TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(SCRIPTS)}
+        self.env |= {"TMPDIR": str(folder / "t"), "PYTHONPATH": str(SCRIPTS)}
         self.env["XDG_STATE_HOME"] = str(folder / ".state")
 
     def __call__(self, *words, env=None, on=None, launcher=RECONVENE, prefix=(), **popen):

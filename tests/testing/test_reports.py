@@ -340,4 +340,4 @@ def test_nothing_is_left_when_the_run_is_interrupted(suite, run_pytest, tmp_path
     if signum == signal.SIGKILL:
         until(lambda: not run.job.processes(), "its processes to end")
     assert len(started) >= 8 and not run.job.processes()
-    assert not [name for name in os.listdir(tmp_path / "tmp") if "torchinductor" not in name]
+    assert not [name for name in os.listdir(tmp_path / "t") if "torchinductor" not in name]
