@@ -19,7 +19,7 @@ _logger = logging.getLogger("reconvene")
 
 
 def get_logger(name: str) -> logging.Logger:
-    """Returns the logger of the module with this `__name__`."""
+    """Returns a module's logger. Getting it here makes sure that `LOGLEVEL` has been applied."""
     return logging.getLogger(name)
 
 
@@ -41,12 +41,9 @@ def swallowed(error: BaseException) -> None:
 def _log_swallowed(error: BaseException) -> None:
     """Logs the class and where it was raised, but not the text, which may quote a password."""
     if _logger.isEnabledFor(logging.DEBUG):
-        code = error.errno if isinstance(error, OSError) else None
-        what = (
-            f"{type(error).__name__} ({os.strerror(code)})"
-            if isinstance(code, int) and code > 0
-            else type(error).__name__
-        )
+        what = type(error).__name__
+        if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+            what += f" ({os.strerror(error.errno)})"
         places = [
             f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)
         ]

@@ -40,7 +40,7 @@ class FileTimerServer:
         asyncio.get_running_loop().add_reader(self._pipe, self._read)
 
     def close(self) -> None:
-        """Removes the pipe."""
+        """Stops reading timers, and removes the named pipe with its folder."""
         asyncio.get_running_loop().remove_reader(self._pipe)
         os.close(self._pipe)
         self._folder.cleanup()

@@ -67,7 +67,7 @@ class WorkerGroup:
         """Whether all workers have stopped at one commit, and have been told to save it."""
         self.stop_signal: int = signal.SIGTERM
         self.generation: int | None = None
-        """The one that runs, if any."""
+        """The number of the generation that runs, or None between two."""
         self.memory_kills = MemoryKills()
         self.last_saves = LastSaves(config.shutdown_timeout, output.say)
         self._announcement = ""

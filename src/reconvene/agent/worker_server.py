@@ -72,14 +72,14 @@ class WorkerServer:
         self._server: asyncio.Server | None = None
 
     async def open(self) -> None:
-        """Begins to listen."""
+        """Listens on the abstract Unix socket, which exists only on Linux."""
         if self._address:
             self._server = await asyncio.start_unix_server(
                 self._serve, f"\0{self._address}", backlog=socket.SOMAXCONN
             )
 
     def close(self) -> None:
-        """Stops listening."""
+        """Accepts no more workers. Those that are connected stay so."""
         if self._server:
             self._server.close()
 

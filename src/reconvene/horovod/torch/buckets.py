@@ -101,6 +101,7 @@ class BucketStep:
                 self._on_full(bucket, index)
 
     def _on_full(self, bucket: Bucket, index: int) -> None:
+        """Takes a bucket whose gradients are all final. The CPU's and the GPU's step each define it."""
         raise NotImplementedError
 
 
