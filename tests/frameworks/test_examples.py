@@ -77,18 +77,20 @@ def test_lightning_resumes(killed_once):
 def test_lightning_saves_before_a_node_joins_and_before_it_is_preempted(fleet, tmp_path):
     command = (EXAMPLES / "lightning_trainer.py", FOREVER)
     fleet.configure("1:2", "--rdzv-conf=last_call_timeout=0")
+
+    def saved_steps(kind):
+        return [int(path.stem.rpartition("=")[2]) for path in tmp_path.glob(f"checkpoints/{kind}*.ckpt")]
+
     first = fleet.start("A", command=command)
     first.wait_for("starting at step 0 with 1 workers")
     fleet.start("B", command=command)
-    (step,) = first.wait_for(r"starting at step (\d+) with 2 workers")
-    assert int(step) > 0 and [path.name for path in tmp_path.glob("checkpoints/stopped*")] == [
-        f"stopped-step={step}.ckpt"
-    ]
+    joined_at = int(first.wait_for(r"starting at step (\d+) with 2 workers")[0])
+    assert joined_at > 0 and saved_steps("stopped") == [joined_at]
+    # That line is rank 0's alone. Until B's rank trains too, B has nothing to save, and leaves at once.
+    until(lambda: max(saved_steps("epoch"), default=0) > joined_at, fleet.__repr__)
     fleet.agents["B"].signal(signal.SIGTERM)
-    later = first.wait_for(r"starting at step ([1-9]\d*) with 1 workers")[0]
-    assert int(later) > int(step) and [path.name for path in tmp_path.glob("checkpoints/stopped*")] == [
-        f"stopped-step={later}.ckpt"
-    ]
+    left_at = int(first.wait_for(r"starting at step ([1-9]\d*) with 1 workers")[0])
+    assert left_at > joined_at and saved_steps("stopped") == [left_at]
     assert "killing" not in fleet.agents["B"].ends_with(143).err
 
 
