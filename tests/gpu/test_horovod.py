@@ -108,12 +108,18 @@ def test_an_operation_that_is_aborted_raises_and_returns_nothing(run):
     job = run(2, "--max-restarts=1", text=PREAMBLE + OWN_GPU + textwrap.dedent("""
         from reconvene.horovod.core import collectives
 
+        def start_or_die(*arguments, real=collectives.start_allreduce):
+            if hvd.rank() == 0 and once("died"):
+                kit.wait_for("queued")
+                die()
+            work = real(*arguments)
+            kit.touch("queued")
+            return work
+
         @hvd.elastic.run
         def train(state):
             hvd.allreduce(ones := torch.ones(1000, device=device))
-            if hvd.rank() == 0 and once("died"):
-                # By then its peer's kernel is queued.
-                collectives.start_allreduce = lambda *_: (time.sleep(1), die())
+            collectives.start_allreduce = start_or_die
             kit.record(event="sum", values=list(set(hvd.allreduce(ones, op=hvd.Sum).tolist())))
 
         train(hvd.elastic.TorchState())

@@ -11,10 +11,9 @@ def test_a_loss_while_the_communicator_forms_costs_no_survivor(run):
         def connect(*arguments, real=nccl.Communicators.connect):
             if rc.generation() == 2 and kit.rank() == 1:
                 kit.wait_for("connecting.0", "connecting.2")
-                time.sleep(1)  # Nothing shows when the others are inside NCCL.
                 die()
             if rc.generation() == 2:
-                kit.touch(f"connecting.{kit.rank()}")
+                touch_once_blocked(f"connecting.{kit.rank()}", inside="recovery/nccl.py")
             real(*arguments)
 
         nccl.Communicators.connect = connect
@@ -85,13 +84,12 @@ def test_a_rank_that_is_blocked_inside_the_driver_is_freed(run, blocked_in):
             dist.all_reduce(state.value)
             state.commit()
             if rc.generation() == 1 and kit.rank() == 0:
-                kit.wait_for("queued")
-                time.sleep(0.5)  # Nothing shows when the other is inside the driver.
+                kit.wait_for("blocked")
                 die()
             if rc.generation() == 1:
                 torch.empty(10**8, device=gpu.DEVICE)
                 dist.all_reduce(state.value)
-                kit.touch("queued")
+                touch_once_blocked("blocked", inside="train.py")
                 {blocked_in}
                 state.commit()
             kit.record(event="end", values=list(set(state.value.tolist())))
