@@ -2,7 +2,10 @@
 
 import ast
 import collections
+import graphlib
+import re
 
+import grimp
 import pytest
 
 from tests.support import ROOT
@@ -52,3 +55,22 @@ def test_a_conditional_expression_is_no_statement(nodes):
     assert (
         places(nodes, lambda _, node: isinstance(node, ast.Expr) and isinstance(node.value, ast.IfExp)) == []
     )
+
+
+def test_nothing_is_multiplied_by_a_condition(nodes):
+    def is_condition(node):
+        reads_as_one = re.match(r"bool\(|not |([\w.]*\.)?_?(is|has|may|can)_\w+$", ast.unparse(node))
+        return reads_as_one or isinstance(node, ast.Compare)
+
+    def is_wrong(_, node):
+        is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+        return is_product and (is_condition(node.left) or is_condition(node.right))
+
+    assert places(nodes, is_wrong) == []
+
+
+def test_imports_form_no_circle():
+    graph = grimp.build_graph("reconvene", cache_dir=None)
+    # The package itself imports its public names only at their first use.
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules - {"reconvene"}}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == graph.modules
