@@ -2,6 +2,7 @@ import json
 import re
 import sys
 import threading
+import tracemalloc
 
 import pytest
 
@@ -9,6 +10,9 @@ import reconvene.horovod.torch as hvd
 from reconvene import horovod
 from reconvene.cli import horovodrun as command_line
 from reconvene.cli.main import main
+from reconvene.horovod import call
+from reconvene.ipc.commands import TRANSFER_VARIABLE
+from reconvene.launching.payload import Work
 from tests.support import ROOT
 from tests.support.manual import blocks
 
@@ -190,6 +194,25 @@ def test_horovod_run_refuses_bad_input_before_it_starts_anything():
         horovod.run(print, num_proc=0)
     with pytest.raises(ValueError, match="asks for 3 slots, but the hosts have 2"):
         horovod.run(print, num_proc=3, hosts="localhost:2")
+    for cooldown_range in ([5], [5, 10, 20]):
+        with pytest.raises(ValueError, match="cooldown_range: expected two numbers"):
+            horovod.run(print, cooldown_range=cooldown_range)
+
+
+def test_horovod_run_makes_no_spare_copy_of_a_large_argument_or_result(tmp_path, monkeypatch):
+    monkeypatch.setenv(TRANSFER_VARIABLE, str(tmp_path))
+    monkeypatch.setenv("HOROVOD_RANK", "0")
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    large = bytes(16 * 1024 * 1024)
+    tracemalloc.start()
+    try:
+        call.write_call(Work(max, [[large]]), tmp_path)
+        call.answer_call()
+        results = call.read_results(tmp_path, None)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert results == [large] and peak < 1.5 * len(large)
 
 
 @pytest.mark.slow

@@ -79,6 +79,8 @@ def run(
         raise ValueError("Argument hosts and hostfile only allow one provided.")
     if use_gloo and use_mpi:
         raise ValueError("Argument use_gloo and use_mpi only allow one set True.")
+    if cooldown_range and len(cooldown_range) != 2:
+        raise ValueError(f"cooldown_range: expected two numbers, LOW and HIGH, not {cooldown_range!r}")
     for old, value, new in [
         ("network_interface", network_interface, "network_interfaces"),
         ("np", np, "num_proc"),
