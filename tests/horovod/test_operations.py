@@ -11,7 +11,7 @@ from torch import tensor
 import reconvene.horovod.torch as hvd
 from reconvene.horovod.common import process_sets, util
 from reconvene.horovod.common.exceptions import HorovodVersionMismatchError
-from reconvene.horovod.core import collectives, engine, stall_check
+from reconvene.horovod.core import collectives, engine, stall_check, timeline
 from reconvene.horovod.core.negotiation import Kind
 from reconvene.horovod.core.world import current_world
 from reconvene.horovod.torch import handles, operations
@@ -436,6 +436,17 @@ def test_dynamic_process_sets(rank, monkeypatch):
         assert hvd.remove_process_set(pair) and pair.process_set_id is None
     assert not hvd.remove_process_set(pair) and not hvd.remove_process_set(hvd.global_process_set)
     assert other.process_set_id == 1 and current_world().sets == {1: (2,)}
+
+
+def test_an_operation_is_in_the_timeline_before_it_counts_as_done(monkeypatch):
+    """Otherwise a script could close the trace in between."""
+    submitted, real, was_done = [], engine.Engine.submit, []
+    monkeypatch.setattr(
+        engine.Engine, "submit", lambda self, each: submitted.append(each) or real(self, each)
+    )
+    monkeypatch.setattr(timeline, "record", lambda *_: was_done.append(submitted[0].results is not None))
+    hvd.barrier()
+    assert was_done == [False]
 
 
 def test_a_timeline(rank, tmp_path):

@@ -235,8 +235,9 @@ class Engine:
             for match, operation, share in zip(batch, ours, shares, strict=True):
                 if operation:
                     del self._pending[match.key]
-                    operation.match, operation.error, operation.results = match, match.error, share
+                    # Before it has results, since a script that sees them may close the trace.
                     timeline.record(match.key, operation.submitted, began)
+                    operation.match, operation.error, operation.results = match, match.error, share
             self._changed.notify_all()
 
     @contextlib.contextmanager
