@@ -21,12 +21,12 @@ def records(job, event):
     return [record for record in found if record.get("event") == event]
 
 
-def settle(job, size):
-    """Until the last entries are those of one generation of this size."""
+def settle(job, size, skip=0):
+    """Waits until the last entries, after the first `skip`, are those of one generation of this size."""
 
     def entries():
         assert job.running, str(job)
-        last = records(job, "enter")[-size:]
+        last = records(job, "enter")[skip:][-size:]
         return sorted(each["place"][:2] for each in last) == [[rank, size] for rank in range(size)] and last
 
     return sorted(until(entries, job.__str__), key=lambda each: each["place"])
@@ -81,8 +81,7 @@ def test_a_terminated_worker_takes_no_other_with_it(horovodrun, network, write, 
     if work == "sleep":
         job.wait_for("busy in its own code")
     else:
-        until(lambda: len(records(job, "enter")) > 3, job.__str__)
-        settle(job, 3)
+        settle(job, 3, skip=3)
     write("done", "")
     ends = {record["pid"]: record["total"] for record in records(job.ends_with(0), "end")}
     assert len(records(job, "start")) == 4 and set(pids) <= ends.keys()
@@ -115,7 +114,7 @@ def test_the_only_agent_hands_over_to_its_successor_and_no_step_has_too_many(
     job = horovodrun(*flags, "COMMITS=", *EPOCH, on=network.host("A"))
     first = {entry["pid"] for entry in settle(job, 2)}
     list_hosts(tmp_path, listed)
-    until(lambda: not first & {entry["pid"] for entry in records(job, "enter")[-2:][-size:]}, job.__str__)
+    until(lambda: not first & {entry["pid"] for entry in records(job, "enter")[-size:]}, job.__str__)
     settle(job, size)
     (tmp_path / "done").touch()
     assert [record["whole"] for record in records(job.ends_with(0), "end")] == [True] * size
@@ -244,8 +243,7 @@ def test_one_reset_more_than_the_limit_fails_the_job(horovodrun):
     job = horovodrun("-np", 2, "--min-np", 1, "--reset-limit", 1, *EPOCH)
     first = settle(job, 2)
     os.kill(first[0]["pid"], signal.SIGKILL)
-    until(lambda: len(records(job, "enter")) > 2, job.__str__)
-    os.kill(settle(job, 2)[1]["pid"], signal.SIGKILL)
+    os.kill(settle(job, 2, skip=2)[1]["pid"], signal.SIGKILL)
     job.ends_with(1).wait_for("exceeds --reset-limit=1")
 
 
@@ -293,10 +291,12 @@ def test_a_job_that_loses_its_first_host_when_its_work_is_done_ends_once_with_0(
     list_hosts(tmp_path, "localhost:1\n127.0.0.1:1\n")
     job = horovodrun("-np", 2, "--min-np", 1, "--host-discovery-script", "cat hosts", PYTHON, script)
     job.wait_for("lingering", times=2)
-    list_hosts(tmp_path, "127.0.0.1:1\n")
-    if when == "killed after":
+    if when == "killed after":  # While it is still listed, or the driver could retire it first.
         (worker,) = (each["pid"] for each in records(job, "lingering") if each["host"] == "localhost")
         next(each for each in psutil.Process(worker).parents() if each.ppid() == job.pid).kill()
-    job.wait_for("lost " if when == "killed after" else "localhost is listed with fewer slots or none")
+        job.wait_for("lost ")
+    list_hosts(tmp_path, "127.0.0.1:1\n")
+    if when != "killed after":
+        job.wait_for("localhost is listed with fewer slots or none")
     (tmp_path / "go").touch()
     assert len(records(job.ends_with(0), "training")) == 2

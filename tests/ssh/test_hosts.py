@@ -8,6 +8,7 @@ from reconvene.errors import UsageError
 from reconvene.ssh import discovery, hosts, placement
 from reconvene.ssh.plan import SizeLimits
 from reconvene.ssh.protocol import Progress
+from tests.support import until
 
 AS_PEOPLE_WRITE = """\
 # The cluster
@@ -71,10 +72,17 @@ def test_a_line_that_cannot_be_read_is_quoted_with_its_number(line):
 def test_a_script_that_fails_or_hangs(monkeypatch, tmp_path):
     with pytest.raises(UsageError, match=r"exited with 3: no cloud$"):
         asyncio.run(discovery.discover("echo a; echo no cloud >&2; exit 3"))
-    monkeypatch.setattr(discovery, "DEADLINE", 1)
-    with pytest.raises(UsageError, match="did not end within 1 s"):
-        asyncio.run(discovery.discover(f"echo $$ > {tmp_path}/pid; exec sleep 1000"))
-    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    pid_file, deadline = tmp_path / "pid", discovery.subprocesses.deadline
+
+    def once_the_script_runs(process, seconds):
+        until(lambda: pid_file.exists() and pid_file.read_text(), "the script to start")
+        return deadline(process, seconds)
+
+    monkeypatch.setattr(discovery.subprocesses, "deadline", once_the_script_runs)
+    monkeypatch.setattr(discovery, "DEADLINE", 0.1)
+    with pytest.raises(UsageError, match=r"did not end within 0\.1 s"):
+        asyncio.run(discovery.discover(f"echo $$ > {pid_file}; exec sleep 1000"))
+    assert not psutil.pid_exists(int(pid_file.read_text()))
 
 
 class FakeAgent(SimpleNamespace):
