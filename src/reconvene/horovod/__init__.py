@@ -7,6 +7,7 @@ from typing import Any
 # The release whose interface this is. Libraries compare it.
 __version__ = "0.28.1"
 
+# It tells workers the value of --max-np.
 MOST_WORKERS_VARIABLE = "RECONVENE_MAX_NP"
 SHIM = os.path.join(os.path.dirname(__file__), "shim")
 CALL_RUNNER = os.path.join(SHIM, "reconvene_horovod_call.py")

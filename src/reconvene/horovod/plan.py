@@ -20,6 +20,7 @@ from reconvene.ssh.merged_output import HOROVOD_PREFIX
 from reconvene.ssh.plan import DriverPlan, SizeLimits, SshOptions, remote_spec
 
 SHUTDOWN_TIMEOUT = 5.0
+# The default of --elastic-timeout.
 # It is also the time for libraries to load, and for a host that is no longer listed to reach a commit.
 JOIN_TIMEOUT = Timeouts().join
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)

@@ -36,6 +36,7 @@ logger = log.get_logger(__name__)
 
 # Seconds beyond the workers' grace, for agents to report and exit.
 EXIT_DEADLINE = 20.0
+# A discovery script that fails so often, before it has ever worked, ends the job.
 FAILURES_OF_A_FIRST_DISCOVERY = 3
 
 
@@ -62,14 +63,21 @@ class Driver:
         self._listed = self._with_slots(plan.listed)
         self._agents: list[RemoteAgent] = []
         self._order = itertools.count()
-        self._has_started = self._has_formed = False
+        self._has_started = False
+        """Whether enough hosts have been listed for agents to start."""
+        self._has_formed = False
+        """Whether any agent has ever joined the job."""
         self._losses: dict[str, tuple[int, float]] = {}
         """How often each host was lost, and until when it cools down."""
         self._kept: set[RemoteAgent] = set()
         """The agents of which the user has been told that they stay although they are not listed."""
         self._status: int | None = None
+        """The exit status, once it is settled. From then on the driver only waits for the agents to end."""
         self._deadline = time.monotonic() + self._join_timeout
-        self._was_signalled = self._has_outcome = False
+        """When to stop waiting, at first for enough hosts and in the end for the agents."""
+        self._was_signalled = False
+        self._has_outcome = False
+        """Whether the status is the job's, so that a worker's 2 is not taken for a usage error."""
         self._changed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
 
@@ -152,6 +160,11 @@ class Driver:
             self._console.say_once(agent.withheld, agent)
 
     def _cool_down(self, lost: RemoteAgent) -> None:
+        """Puts off the next agent on a host whose agent is gone, by Horovod's formula.
+
+        The cool-down in `membership.policy.backoff` cannot do this. It keeps a running agent out of the job,
+        and never hears of a host that ssh cannot reach, which would then be called again without pause.
+        """
         count = self._losses.get(lost.host, (0, 0.0))[0] + 1
         first, longest = self._plan.cool_down
         delay = min(first * 2.0 ** min(count, 30) + random.uniform(0, first), longest)
@@ -235,7 +248,7 @@ class Driver:
             self._end(signal_status(signum), signum)
 
     def _end(self, status: int, signum: int | None) -> None:
-        """Settles the exit status. Without a signal, it tells only the agents that are not in the job yet."""
+        """Settles the exit status. Agents in the job know of its end, so only a `signum` is sent to them."""
         logger.info("ending with status %d", status)
         self._status, self._deadline = status, time.monotonic() + self._exit_timeout
         for agent in self._agents:

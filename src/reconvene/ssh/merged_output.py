@@ -78,7 +78,7 @@ class Demultiplexer(Sink):
                 if line.endswith(b"\n"):
                     body, self._message = self._message.removeprefix(self._marker), b""
                     self._show(shown)
-                    with log.suppress(ValueError):  # ssh's own last words have cut it short.
+                    with log.suppress(ValueError):  # An error message of ssh's has cut the line short.
                         self._on_message(framing.decode(body, FromRemote))
             else:
                 self.last_line = line.strip() or self.last_line

@@ -13,7 +13,7 @@ def to_start(
 ) -> list[Placement]:
     """Returns where to start agents. A host with more slots gets another, so that no worker is disturbed."""
     unwanted = _unwanted(listed, agents)
-    # One that the job cannot spare yet has its successors started beside it, if they will be enough.
+    # An unwanted agent that the job cannot spare yet must not keep its successors from starting.
     if limits.are_met_by(listed.values()):
         replaced = [agent for agent, can_go in to_retire(listed, agents, limits) if not can_go]
         agents = [agent for agent in agents if agent not in replaced]

@@ -44,8 +44,11 @@ class RemoteSpec:
     driver_address: str = ""
     """If it is empty, the agent goes by where the ssh connection came from."""
     driver_name: str = ""
+    """The name of the driver's machine, for when the ssh connection came through a tunnel."""
     host: str = ""
+    """The agent's host, as it is listed."""
     marker: str = ""
+    """The random text before each of the agent's messages."""
 
     def with_job(self, **changes: Any) -> "RemoteSpec":
         """Returns a copy in which these fields of the job are replaced."""

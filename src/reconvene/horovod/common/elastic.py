@@ -25,6 +25,7 @@ logger = log.get_logger(__name__)
 
 R = TypeVar("R")
 
+# Seconds between checks, while a job with too many workers waits for those that are to leave.
 HANDOVER_PAUSE = 0.02
 
 

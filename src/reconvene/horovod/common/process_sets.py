@@ -89,7 +89,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 def register(process_sets: Sequence[ProcessSet], *, are_slots: bool) -> None:
     """Registers all of these sets or none, and connects them.
 
-    Ranks `are_slots` at the top of a script, where a new worker must mean what the first workers meant.
+    With `are_slots`, their ranks are read as slots. That is for calls before the elastic function, which a
+    new worker repeats, and by which it must mean the same workers as the first ones did.
     """
     world = current_world()
     wanted = [each.slots or _slots_of(world, each.ranks, are_slots) for each in process_sets]
@@ -120,9 +121,8 @@ def _slots_of(world: World, ranks: list[int], are_slots: bool) -> tuple[int, ...
 
 
 def _check_agreement(world: World, action: str, sets: list[tuple[int, ...]]) -> None:
-    if (
-        world.runtime.has_placeholder_group
-    ):  # A new worker has no peers until the elastic function, and gets their sets there.
+    # A new worker has no peers until the elastic function, and gets their sets there.
+    if world.runtime.has_placeholder_group:
         return
     calls = world.gather((action, sets), "process sets")
     for rank, call in enumerate(calls):

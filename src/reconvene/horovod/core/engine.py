@@ -54,6 +54,7 @@ class Operation:
     error: str = ""
     submitted: float = field(default_factory=time.time)
     began: float = field(default_factory=time.monotonic)
+    """These are one moment, on the timeline's clock and on the stall check's."""
     warnings: int = 0
     gpu: torch.device | None = None
     """The GPU of its tensors, or for a join the one on which to make zeros."""

@@ -5,7 +5,7 @@ import collections
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class World:
         self._stall_check = stall_check.from_environment()
         self._engines: dict[Slots, Engine] = {}
         self._removals: collections.Counter[Slots] = collections.Counter()
+        """How often each set was removed, so that one which is added again has new keys in the store."""
         self._groups: PrivateGroups | None = None
         self._former_groups: PrivateGroups | None = None
         self._generation = self.runtime.generation
@@ -71,13 +72,8 @@ class World:
         """Returns the ranks of a set's living members, as Horovod counts."""
         return [rank for rank, member in enumerate(self.members) if slots is None or member.slot in slots]
 
-    def torch_ranks(self, ranks: Sequence[int]) -> list[int]:
-        """Translates Horovod's ranks into those of torch's default group."""
-        members = self.members
-        return [members[rank].rank for rank in ranks]
-
     def root(self, root_rank: int, slots: Slots = None) -> int:
-        """Returns the rank that a broadcast really comes from, as the donor replaces the global rank 0."""
+        """Returns the rank that a broadcast comes from. While a state is synchronised, 0 means the donor."""
         return self.donor if self.donor is not None and root_rank == 0 and slots is None else root_rank
 
     def id_of(self, slots: Slots) -> int | None:
@@ -112,9 +108,8 @@ class World:
             groups = self._groups or self._open_groups()
             if slots not in self._engines:
                 name = f"{slots}/{self._removals[slots]}"
-                self._engines[slots] = Engine(
-                    name, self.torch_ranks(ranks), groups, self.runtime, self._stall_check
-                )
+                torch_ranks = [each.rank for each in self.members if slots is None or each.slot in slots]
+                self._engines[slots] = Engine(name, torch_ranks, groups, self.runtime, self._stall_check)
         return self._engines[slots]
 
     def connect(self) -> None:

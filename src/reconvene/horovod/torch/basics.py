@@ -122,6 +122,6 @@ def _with_same(field: str) -> list[Member]:
 
 
 def _assumed(name: str) -> int | None:
-    """Returns the number that the agent has told a new worker, for as long as that has no peers."""
+    """Returns the agent's value of a HOROVOD_ variable in a new worker that has no peers to count yet."""
     text = os.environ.get(f"HOROVOD_{name}")
     return int(text) if text and current_world().runtime.has_placeholder_group else None

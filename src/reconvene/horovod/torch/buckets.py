@@ -52,7 +52,7 @@ class Bucket:
 
 
 class BucketLayout:
-    """An optimizer's buckets, in the order in which a backward pass fills them. No `groups` are split."""
+    """An optimizer's buckets, in the order in which a backward pass fills them. Each group stays whole."""
 
     def __init__(
         self, names: Mapping[Tensor, str], groups: Sequence[Sequence[Tensor]], *, as_half: bool

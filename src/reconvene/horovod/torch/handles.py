@@ -37,9 +37,8 @@ class InFlight(NamedTuple):
 
     def handle(self, unpack: Unpack = _FIRST) -> int:
         """Returns a new handle, for which `synchronize` gives what `unpack` makes of the results."""
-        current_world().runtime.before_teardown(
-            _by_handle.clear
-        )  # They would hold that generation's tensors.
+        # Handles that are never synchronised would keep their tensors beyond this generation.
+        current_world().runtime.before_teardown(_by_handle.clear)
         handle = next(_handles)
         _by_handle[handle] = self, unpack
         return handle

@@ -1,7 +1,7 @@
 """The collective operations that scripts call. `allreduce` explains the arguments that they share.
 
 A `grouped_` form takes and returns a list. A form that ends in `_` writes into its input. An `_async` form
-returns a handle for `poll` and `synchronize`. No gradient flows through those last two.
+returns a handle for `poll` and `synchronize`. No gradient flows through a `_` or an `_async` form.
 """
 
 import time

@@ -39,6 +39,7 @@ class Reducer:
     groups: Sequence[Sequence[Tensor]]
     sparse_as_dense: bool
     restores_sparse: bool
+    """Whether a sparse gradient that was reduced as a dense one is made sparse again."""
     passes_per_step: int = 1
 
     def __post_init__(self) -> None:
