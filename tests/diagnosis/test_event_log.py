@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from reconvene.diagnosis import event_log, events, timeline
-from tests.support import ROOT, SCRIPTS, until
+from tests.support import DEADLINE, ROOT, SCRIPTS, until
 from tests.support.jobs import COMMAND
 
 FAILS_ONCE = "import sys, kit\nkit.record()\nsys.exit(0 if kit.restarts() else 'bad luck')"
@@ -46,6 +46,15 @@ def test_no_files_means_no_log_and_a_home_that_cannot_be_written_stops_nothing(l
     launch("--log-dir=/dev/null", write("job.py", "")).ends_with(0)
     assert not shelved(tmp_path)
     assert launch("job.py", env={"XDG_STATE_HOME": "/proc/none"}).ends_with(0).err == ""
+
+
+def test_an_empty_log_dir_does_not_ask_for_a_log(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/proc/none")
+    complaints = []
+    log = event_log.EventLog(HEADER, complaints.append)
+    log.write_to("", "new.jsonl")  # As after `--log-dir=$UNSET`.
+    log.close(DEADLINE)
+    assert complaints == []
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ class EventLog:
 
     def write_to(self, folder: str | None, name: str) -> None:
         """Begins to write in the user's folder, or without one under this name in the state directory."""
-        self._is_asked_for = folder is not None
+        self._is_asked_for = bool(folder)
         self.path = Path(folder, NAME) if folder else state_directory() / name
         if not folder:
             self._jobs.put(lambda: state_directory().mkdir(0o700, parents=True, exist_ok=True))
