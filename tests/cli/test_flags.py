@@ -226,7 +226,7 @@ def test_no_error_shows_a_password(words):
     assert "hunter" not in str(caught.value)
 
 
-def test_no_remark_shows_a_part_of_a_password():
+def test_no_warning_shows_a_part_of_a_password():
     made = config("--rdzv-backend=etcd --nnodes=2 --rdzv-conf=user=me,password=a,hunter=2 s.py")
     assert "--rdzv-conf: ignoring 1 unknown key" in made.warnings and "hunter" not in repr(made)
 
@@ -345,7 +345,7 @@ def test_a_working_folder_that_is_gone(tmp_path):
         config("s.py")
 
 
-def test_empty_addresses_are_unset_and_a_filter_that_hides_all_is_remarked_on():
+def test_empty_addresses_are_unset_and_a_filter_that_hides_all_gets_a_warning():
     assert config("--nnodes=2 --master_addr= --local-addr= s.py") == config("--nnodes=2 s.py")
     assert "hides all output" in config("--local-ranks-filter=1 s.py").warnings[0]
 

@@ -1,6 +1,7 @@
 """Event logs, and what `reconvene report` makes of them."""
 
 import json
+import os
 import re
 import signal
 
@@ -15,11 +16,11 @@ HEADER = events.Log(0.0, events.VERSION, "job", "train.py", "a", 1, 0.0)
 VERSION_1 = ROOT / "tests/diagnosis/events-1.jsonl"
 
 
-def story_in(page):
+def timeline_in(page):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text())[1])
 
 
-def shelved(tmp_path):
+def kept_logs(tmp_path):
     return sorted((tmp_path / ".state/reconvene").glob("*.jsonl"))
 
 
@@ -29,14 +30,14 @@ def test_a_job_leaves_a_log_that_report_finds(launch, write, tmp_path, flags):
     launch(
         "--max-restarts=1", "--rdzv-id=mine", "--master-port=0", *flags, write("job.py", FAILS_ONCE)
     ).ends_with(0)
-    (path,) = shelved(tmp_path)
+    (path,) = kept_logs(tmp_path)
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     kinds = [line["event"] for line in lines if line["event"] != "note"]
     assert kinds == ["log", "generation", "pause", "generation", "end"] and lines[0]["version"] == 1
     assert bool(list(tmp_path.glob("logs/mine_*/events.jsonl"))) == bool(flags)
     for words in [(), ("mine",), ("job.py",), (path,), *[("logs",)] * bool(flags)]:
         launch("report", *words, launcher=COMMAND).ends_with(0)
-        (incident,) = story_in(tmp_path / "report.html")["incidents"]
+        (incident,) = timeline_in(tmp_path / "report.html")["incidents"]
         assert (incident["cause"]["rank"], incident["cause"]["detail"][-8:]) == (0, "bad luck")
         (tmp_path / "report.html").unlink()
 
@@ -44,7 +45,7 @@ def test_a_job_leaves_a_log_that_report_finds(launch, write, tmp_path, flags):
 @pytest.mark.slow
 def test_no_files_means_no_log_and_a_home_that_cannot_be_written_stops_nothing(launch, write, tmp_path):
     launch("--log-dir=/dev/null", write("job.py", "")).ends_with(0)
-    assert not shelved(tmp_path)
+    assert not kept_logs(tmp_path)
     assert launch("job.py", env={"XDG_STATE_HOME": "/proc/none"}).ends_with(0).err == ""
 
 
@@ -58,14 +59,14 @@ def test_an_empty_log_dir_does_not_ask_for_a_log(monkeypatch):
 
 
 @pytest.mark.slow
-def test_each_node_has_the_whole_story_also_after_its_coordinator_is_killed(fleet, tmp_path):
-    fleet.form("ABC", "2:3")
+def test_each_node_has_the_whole_timeline_also_after_its_coordinator_is_killed(fleet, tmp_path):
+    fleet.form("ABC", "2:3", f"--rdzv-conf=last_call_timeout={DEADLINE}")  # No generation without C.
     fleet.kill("A")
     fleet.settles_as("BC")
     fleet.finish()
     told = {
         each.header.host: each
-        for each in (timeline.build_timeline(*event_log.read(p)[:2]) for p in shelved(tmp_path))
+        for each in (timeline.build_timeline(*event_log.read(p)[:2]) for p in kept_logs(tmp_path))
     }
     assert told["A"].end is None
     for name in "BC":
@@ -84,11 +85,11 @@ def test_the_time_that_a_hang_took_counts_as_lost(launch, write, tmp_path):
     job.wait_for('"steps"', 4)
     job.signal(signal.SIGTERM)
     job.ends_with(143)
-    told = timeline.build_timeline(*event_log.read(*shelved(tmp_path))[:2])
+    told = timeline.build_timeline(*event_log.read(*kept_logs(tmp_path))[:2])
     assert told.incidents[0].cause.kind == "hang" and told.incidents[0].at - told.incidents[0].since > 3.5
 
 
-def test_a_stored_log_of_format_1_tells_the_same_story():
+def test_a_stored_log_of_format_1_gives_the_same_timeline():
     header, log, unreadable = event_log.read(VERSION_1)
     told = timeline.build_timeline(header, log)
     assert (unreadable, told.restarts, told.end.status, len(told.spans)) == (0, 1, 1, 2)
@@ -110,9 +111,10 @@ def test_a_log_can_be_cut_at_any_byte_after_its_header(tmp_path):
 
 def test_a_log_stays_within_its_bound_and_keeps_the_latest(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    (shelf := tmp_path / "reconvene").mkdir()
+    (folder := tmp_path / "reconvene").mkdir()
     for number in range(event_log.MAX_KEPT + 5):
-        (shelf / f"{number}.jsonl").touch()
+        (old := folder / f"{number}.jsonl").touch()
+        os.utime(old, (number, number))  # The clock of a file system may not tell these from the new one.
     log = event_log.EventLog(HEADER, pytest.fail)
     log.write_to(None, "new.jsonl")
     for number in range(3000):
@@ -121,7 +123,7 @@ def test_a_log_stays_within_its_bound_and_keeps_the_latest(tmp_path, monkeypatch
     header, kept, _ = event_log.read(log.path)
     assert log.path.stat().st_size <= event_log.MAX_SIZE + 1000
     assert [event.at for event in kept] == list(range(header.dropped, 3000)) and header.dropped
-    assert len(list(shelf.iterdir())) == event_log.MAX_KEPT
+    assert len(list(folder.iterdir())) == event_log.MAX_KEPT
 
 
 @pytest.mark.parametrize(

@@ -94,13 +94,14 @@ def test_stacks_on_demand_group_all_nodes_ranks_and_disturb_no_one(fleet, status
     for job in fleet.agents.values():
         job.wait_for("step 2", 2)
 
-    def shown():
-        text = status("--stacks", on=fleet.hosts["B"]).ends_with(0).out
-        return "ranks 0-1, 3: waiting in a collective" in text and text
+    shown = []
 
-    assert re.search(
-        r"rank 2 on B, the odd one out: .*holding the GIL\n(.*\n)*.*re.match", until(shown, "stacks")
-    )
+    def all_are_in_place():
+        shown.append(text := status("--stacks", on=fleet.hosts["B"]).ends_with(0).out)
+        odd = re.search(r"rank 2 on B, the odd one out: .*holding the GIL\n(.*\n)*.*re.match", text)
+        return odd and "ranks 0-1, 3: waiting in a collective" in text
+
+    until(all_are_in_place, lambda: f"the stacks\n{shown[-1]}")
     assert all(job.running for job in fleet.agents.values())
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 import yaml
 
-from tests.support import ROOT, SCRIPTS, need, until
+from tests.support import ROOT, SCRIPTS, need
 from tests.support.etcd import Etcd
 from tests.support.manual import PAGES, blocks
 
@@ -34,7 +34,7 @@ KINDS = {
 def commands():
     for page in PAGES:
         for block in blocks(page, "sh"):
-            if block.startswith("#!"):  # The job file runs in clusters/test_slurm.py.
+            if block.startswith("#!"):  # The job file runs in schedulers/test_slurm.py.
                 continue
             lines = [line for line in block.replace("\\\n", "").splitlines() if not line.startswith("#")]
             set_up = [line for line in lines if re.match(SET_UP, line)]
@@ -140,7 +140,8 @@ def test_under_mpirun(shell, cluster, tmp_path, set_up, line):
 @each("serve")
 def test_serving(shell, network, set_up, line):
     job = shell(line, set_up, on=(host := network.host("A")))
-    until(lambda: host.run(f"ss -Hltn sport = :{number_after('--port', line, 0)}"), lambda: f"a port\n{job}")
+    job.wait_for("serving the directory")  # It listens before it handles signals.
+    assert host.run(f"ss -Hltn sport = :{number_after('--port', line, 0)}")
     job.signal(signal.SIGTERM)
     job.ends_with(0)
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.scripts import living
-from tests.support import SCRIPTS, kubeflow, until
+from tests.support import DEADLINE, SCRIPTS, kubeflow, until
 
 IN_A_POD = {"KUBERNETES_SERVICE_HOST": "10.79.0.1", "RECONVENE_TOKEN": "secret"}
 AS_PID_1 = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
@@ -79,8 +79,8 @@ def test_no_flags_are_needed_and_the_first_pods_name_may_resolve_late(pods, writ
 def test_the_first_pod_returns_at_a_new_address_while_its_name_flaps(pods, launch, write):
     made = kubeflow.pytorch_job("j", 3, elastic=2)
     first, *others = made
-    for hostname in made:
-        pods.start(hostname, made[hostname])
+    for hostname in made:  # All three start together, as a latecomer would rank last.
+        pods.start(hostname, made[hostname] | {"PET_RDZV_CONF": f"last_call_timeout={DEADLINE}"})
     pods.publish(first, first)
     pods.settle_at(3, made)
     pods.agents[first].signal(signal.SIGTERM)
@@ -101,7 +101,7 @@ def test_the_first_pod_returns_at_a_new_address_while_its_name_flaps(pods, launc
 
 
 @pytest.mark.slow
-def test_no_spare_or_departing_pod_exits_0_before_the_job_has_succeeded(pods, write):
+def test_no_spare_or_departing_pod_exits_0_before_the_job_has_succeeded(pods, write, tmp_path):
     made = kubeflow.pytorch_job("j", 4, elastic=1)
     scaled_down = {"PET_NNODES": "1:2"}
     first, second, spare, leaver = made
@@ -116,16 +116,19 @@ def test_no_spare_or_departing_pod_exits_0_before_the_job_has_succeeded(pods, wr
     pods.agents[leaver].signal(signal.SIGTERM)
     pods.agents[leaver].ends_with(143)
     assert pods.agents[spare].running
-    write(f"fail.{second}", "9")
+    # The worker reads the file as soon as it exists.
+    (tmp_path / write("draft", "9")).rename(tmp_path / f"fail.{second}")
     for hostname in (first, second, spare):
         pods.agents[hostname].ends_with(9)
 
 
 def test_the_health_check_answers_while_peers_are_awaited_and_whatever_other_callers_do(launch, port):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        endpoint = f"--master-port={free.getsockname()[1]}"
-    job = launch("--nnodes=2", endpoint, MEMBER, env={"TORCHELASTIC_HEALTH_CHECK_PORT": str(port)})
-    job.wait_for("waiting for")
+    with socket.socket() as reserved:  # As the `port` fixture does, so that no other test is given it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        endpoint = f"--master-port={reserved.getsockname()[1]}"
+        job = launch("--nnodes=2", endpoint, MEMBER, env={"TORCHELASTIC_HEALTH_CHECK_PORT": str(port)})
+        job.wait_for("1 of 2 nodes here")
     idlers = [socket.create_connection(("127.0.0.1", port)) for _ in range(100)]
     idlers[-1].sendall(b"x" * 20_000)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
