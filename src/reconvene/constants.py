@@ -4,8 +4,7 @@ LOOPBACK = "127.0.0.1"
 # The --rdzv-id of a job that was given none, as under torchrun.
 DEFAULT_JOB_ID = "none"
 MAX_NODES = 4096
-# On one node.
-MAX_WORKERS = 4096
+MAX_WORKERS = 4096  # On one node.
 UNLIMITED_RESTARTS = 10**9
 
 # Seconds between two heartbeats of an agent.

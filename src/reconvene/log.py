@@ -33,21 +33,20 @@ def configure() -> None:
     _logger.handlers = [] if _logger.propagate else [_StandardError()]
 
 
-def swallowed(error: BaseException) -> None:
-    """Logs an exception that the calling `except` block deals with, and does not pass on."""
-    _log_swallowed(error)
+def swallowed(error: BaseException, *, stacklevel: int = 2) -> None:
+    """Logs an exception that the calling `except` block deals with, and does not pass on.
 
-
-def _log_swallowed(error: BaseException) -> None:
-    """Logs the class and where it was raised, but not the text, which may quote a password."""
+    The line has its class and where it was raised, but not its text, which may quote a password.
+    """
     if _logger.isEnabledFor(logging.DEBUG):
         what = type(error).__name__
         if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
             what += f" ({os.strerror(error.errno)})"
-        places = [
-            f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)
-        ]
-        _logger.debug("swallowed %s from %s", what, places[-1] if places else "nowhere", stacklevel=3)
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames]
+        _logger.debug(
+            "swallowed %s from %s", what, places[-1] if places else "nowhere", stacklevel=stacklevel
+        )
 
 
 class suppress(contextlib.suppress):
@@ -58,7 +57,7 @@ class suppress(contextlib.suppress):
     ) -> bool:
         if error is None or not super().__exit__(kind, error, trace):
             return False
-        _log_swallowed(error)
+        swallowed(error, stacklevel=3)
         return True
 
 

@@ -17,7 +17,6 @@ from reconvene.worker import run_path
 
 TOKEN_VARIABLE = "RECONVENE_TOKEN"
 ETCD_PASSWORD_VARIABLE = "RECONVENE_ETCD_PASSWORD"
-DEFAULT_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class CommandKind(enum.Enum):
@@ -117,7 +116,7 @@ class JobSpec:
     logs_specs: str = "default"
     dashboard_address: Endpoint | None = None
 
-    signals_to_handle: str = ",".join(each.name for each in DEFAULT_SIGNALS)
+    signals_to_handle: str = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
     checkpoint_signal: signal.Signals | None = None
     shutdown_timeout: float | None = None
     exit_barrier_timeout: float | None = None

@@ -39,7 +39,7 @@ _KEPT = (
 )
 _STYLES = {Grade.OK: "green", Grade.WARNING: "yellow", Grade.ERROR: "bold red"}
 
-# What was found before the job, its exit status, and whether this node is to show the findings.
+# The findings from before the checks' own job, that job's exit status, and whether this node shows findings.
 _Result = tuple[list[Finding], int, bool]
 
 

@@ -22,7 +22,6 @@ MAX_NAME = 45
 # After the workers' grace, the agent needs a little to leave the job.
 GRACE_MARGIN = 15
 
-
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _OBJECT_NAME = rf"(?=.{{1,253}}(:|$)){_LABEL}(\.{_LABEL})*"
 _job_name = matching(
@@ -56,14 +55,16 @@ POD_FLAGS = (
     _flag("token-secret", "a Secret that exists, with the key `token`", "NAME", _object_name),
     _flag("runtime", "a TrainJob's", "NAME", _object_name, "torch-distributed"),
 )
-# The pods' names and the Secret settle these, or they belong to other schedulers.
+# The pods' names and the Secret take the place of these flags, or they are for other schedulers.
 REFUSED = (
     *("node-rank", "master-addr", "master-port", "local-addr", "standalone", "token-file", "requeue"),
     *("hosts", "hostfile", "host-discovery-script", "ssh-port", "ssh-identity-file", "start-timeout"),
 )
 # The manifest writes these itself.
 TAKEN_OVER = ("nnodes", "nproc-per-node", "health-port")
-_VISIBLE = "would stand in every pod's description; mount a file with --secret, and give password_file="
+_PASSWORD_WOULD_SHOW = (
+    "would stand in every pod's description; mount a file with --secret, and give password_file="
+)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -97,7 +98,7 @@ def manifest(argv: Sequence[str]) -> str:
     if TOKEN_VARIABLE in variables:
         raise UsageError(f"--env cannot set {TOKEN_VARIABLE}; name your own Secret with --token-secret")
     if ETCD_PASSWORD_VARIABLE in variables:
-        raise UsageError(f"--env {ETCD_PASSWORD_VARIABLE}= {_VISIBLE}")
+        raise UsageError(f"--env {ETCD_PASSWORD_VARIABLE}= {_PASSWORD_WOULD_SHOW}")
     if options.health_port in (manifests.ENDPOINT_PORT, kubernetes.PYTORCHJOB_PORT, rendezvous.STATIC_PORT):
         raise UsageError(f"--health-port={options.health_port} is a port on which pods meet")
     claims, mounted_secrets = _mounts(own.volume, own.secret)
@@ -153,7 +154,7 @@ def _check_rendezvous(kind: str, spec: JobSpec, *, names_backend: bool) -> None:
     if backend == "static" and (endpoint or (names_backend and is_range)):
         raise UsageError("a range of nodes, or an endpoint of your own, needs --rdzv-backend=c10d or etcd")
     if "password" in conf:
-        raise UsageError(f"--rdzv-conf password= {_VISIBLE}")
+        raise UsageError(f"--rdzv-conf password= {_PASSWORD_WOULD_SHOW}")
     rendezvous.check_conf(conf)
     if backend in etcd.BACKENDS:
         etcd.members_and_tls(endpoint, conf)

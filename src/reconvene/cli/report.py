@@ -59,9 +59,7 @@ def _find(wanted: str | None) -> Path:
 
 
 def _names_of(path: Path) -> tuple[str, ...]:
-    try:
+    with log.suppress(UsageError):
         header = event_log.read(path)[0]
-    except UsageError as error:
-        log.swallowed(error)
-        return ()
-    return header.job, header.script, Path(header.script).name
+        return header.job, header.script, Path(header.script).name
+    return ()

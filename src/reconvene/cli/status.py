@@ -93,7 +93,7 @@ async def _show(ask: Callable[[], Awaitable[JobListing]], *, as_json: bool, watc
 
 def _print(found: JobListing, *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(msgspec.to_builtins(found.jobs)), flush=True)  # In ASCII, which steers no terminal.
+        print(json.dumps(msgspec.to_builtins(found.jobs)), flush=True)  # ASCII has no raw escape codes.
     elif found.jobs:
         terminal.show(_draw(found.jobs, ()))
     for error in found.errors:
@@ -119,7 +119,7 @@ async def _ask_local_agents(wanted: str | None, query: Query) -> JobListing:
     found, agents = JobListing(), sorted(queries.local_agents().items(), key=lambda each: each[1])
     answers = await asyncio.gather(*(ask(*agent, Query()) for agent in agents))
     chosen = {
-        (job.host, job.pid): (agent, job)  # Agents of one job tell their coordinator's view.
+        (job.host, job.pid): (agent, job)  # All agents of a job answer with their coordinator's host and pid.
         for agent, job in zip(agents, answers, strict=True)
         if job and wanted in (None, job.job, job.script, os.path.basename(job.script), str(agent[1]))
     }

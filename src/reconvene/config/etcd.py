@@ -1,6 +1,5 @@
 """Reads the flags that say where etcd is, and how to log in to it."""
 
-import dataclasses
 import ssl
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -26,11 +25,7 @@ def etcd(endpoints: str, conf: Mapping[str, str], variables: Mapping[str, str]) 
     if not find_spec("httpx"):
         raise UsageError("etcd needs httpx: pip install httpx, or install reconvene with its etcd extra")
     members, uses_tls = members_and_tls(endpoints, conf)
-    config = Etcd(
-        members=members,
-        tls=_tls(conf) if uses_tls else None,
-        prefix=conf.get("etcd_prefix", Etcd.prefix).rstrip("/"),
-    )
+    tls = _tls(conf) if uses_tls else None
     if "password_file" in conf:
         password = read_secret("--rdzv-conf password_file", conf["password_file"]).decode(errors="replace")
     else:
@@ -39,7 +34,8 @@ def etcd(endpoints: str, conf: Mapping[str, str], variables: Mapping[str, str]) 
         raise UsageError(f"etcd's user needs a password: set {ETCD_PASSWORD_VARIABLE}, or password_file=")
     if password and "user" not in conf:
         raise UsageError("etcd's password needs a user: give --rdzv-conf user=NAME")
-    return dataclasses.replace(config, user=conf.get("user", ""), password=password)
+    prefix = conf.get("etcd_prefix", Etcd.prefix).rstrip("/")
+    return Etcd(members=members, tls=tls, prefix=prefix, user=conf.get("user", ""), password=password)
 
 
 def members_and_tls(endpoints: str, conf: Mapping[str, str]) -> tuple[tuple[Endpoint, ...], bool]:

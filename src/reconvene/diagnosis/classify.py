@@ -16,27 +16,9 @@ HOROVOD_STALLED = "Horovod has been shut down by its stall check"
 
 
 class ErrorKind(enum.Enum):
-    """What an error's text shows. One text can be of several kinds."""
+    """What an error's text shows, if one of these regular expressions is found in it. Several may fit."""
 
-    LOST_PEER = enum.auto()
-    PEER_TIMEOUT = enum.auto()
-    BROKEN_CONNECTION = enum.auto()
-    """To a peer, or as well to a server that is none."""
-    CHILD_KILLED = enum.auto()
-    OUT_OF_GPU_MEMORY = enum.auto()
-    OUT_OF_MEMORY = enum.auto()
-    OUT_OF_DESCRIPTORS = enum.auto()
-    OUT_OF_SHARED_MEMORY = enum.auto()
-    DISK_FULL = enum.auto()
-    MISSING_MODULE = enum.auto()
-    MISSING_FILE = enum.auto()
-    MISSING_GPU = enum.auto()
-    FAULTY_GPU = enum.auto()
-
-
-# Regular expressions, of which one has to be found in the text.
-_TEXTS = {
-    ErrorKind.LOST_PEER: [
+    LOST_PEER = (
         # Gloo.
         "gloo/transport",
         "gloo::IoException",
@@ -55,8 +37,8 @@ _TEXTS = {
         WORKERS_CHANGED,
         NCCL_FAILED,
         HOROVOD_STALLED,
-    ],
-    ErrorKind.PEER_TIMEOUT: [
+    )
+    PEER_TIMEOUT = (
         r"Timed out waiting \d+ms for (send|recv)",
         "failed to pass monitoredBarrier",
         "DistStoreError: (wait timeout|Timed out)",
@@ -64,29 +46,32 @@ _TEXTS = {
         "NCCL operation timed out",
         NCCL_TIMED_OUT,
         HOROVOD_STALLED,
-    ],
-    ErrorKind.BROKEN_CONNECTION: ["Connection reset by (remote )?peer", "Broken pipe"],
+    )
+    # The other end may be a peer, or any server that the script uses.
+    BROKEN_CONNECTION = ("Connection reset by (remote )?peer", "Broken pipe")
     # As a DataLoader or a process pool says it.
-    ErrorKind.CHILD_KILLED: ["killed by signal: Killed", "exited unexpectedly", "BrokenProcessPool"],
-    ErrorKind.OUT_OF_GPU_MEMORY: ["(CUDA|HIP|XPU) out of memory", "OutOfMemoryError"],
-    ErrorKind.OUT_OF_MEMORY: ["^MemoryError", "can't allocate memory"],
-    ErrorKind.OUT_OF_DESCRIPTORS: ["Too many open files"],
-    ErrorKind.OUT_OF_SHARED_MEMORY: [
+    CHILD_KILLED = ("killed by signal: Killed", "exited unexpectedly", "BrokenProcessPool")
+    OUT_OF_GPU_MEMORY = ("(CUDA|HIP|XPU) out of memory", "OutOfMemoryError")
+    OUT_OF_MEMORY = ("^MemoryError", "can't allocate memory")
+    OUT_OF_DESCRIPTORS = "Too many open files"
+    OUT_OF_SHARED_MEMORY = (
         "out of shared memory",
         "insufficient shared memory",
         "unable to (allocate|write to).*(shm|/torch_)",
-    ],
-    ErrorKind.DISK_FULL: ["No space left on device", "Disk quota exceeded"],
-    ErrorKind.MISSING_MODULE: ["^(ModuleNotFound|Import)Error"],
-    ErrorKind.MISSING_FILE: ["^FileNotFoundError", "can't open file"],
-    ErrorKind.MISSING_GPU: ["invalid device ordinal"],
-    ErrorKind.FAULTY_GPU: ["uncorrectable (ECC|NVLink)"],
-}
+    )
+    DISK_FULL = ("No space left on device", "Disk quota exceeded")
+    MISSING_MODULE = "^(ModuleNotFound|Import)Error"
+    MISSING_FILE = ("^FileNotFoundError", "can't open file")
+    MISSING_GPU = "invalid device ordinal"
+    FAULTY_GPU = "uncorrectable (ECC|NVLink)"
+
+    def __init__(self, *patterns: str) -> None:
+        self.pattern = "|".join(patterns)
 
 
 def matches(text: str, *kinds: ErrorKind) -> bool:
     """Tells whether an error's text is of any of these kinds."""
-    return any(re.search("|".join(_TEXTS[kind]), text) for kind in kinds)
+    return any(re.search(kind.pattern, text) for kind in kinds)
 
 
 def is_symptom(text: str) -> bool:

@@ -57,11 +57,11 @@ class EventLog:
         self._size = 0
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="reconvene-events", daemon=True)
-        self._is_asked_for = False
+        self._reports_error = False
 
     def write_to(self, folder: str | None, name: str) -> None:
         """Begins to write in the user's folder, or without one under this name in the state directory."""
-        self._is_asked_for = bool(folder)
+        self._reports_error = bool(folder)  # Many containers have no home to write to.
         self.path = Path(folder, NAME) if folder else state_directory() / name
         if not folder:
             self._jobs.put(lambda: state_directory().mkdir(0o700, parents=True, exist_ok=True))
@@ -85,7 +85,7 @@ class EventLog:
             self._writer.join(deadline)
 
     def _make_room(self) -> None:
-        """Drops signs of life and all but the last save first, and then the oldest events."""
+        """Halves the log. It drops `Alive` events and all but the last save first, and then the oldest."""
         kept: list[AnyEvent] = []
         last_save = next((event for event in reversed(self.events) if isinstance(event, Saved)), None)
         older = (
@@ -108,6 +108,7 @@ class EventLog:
             self._jobs.put(lambda: _put(draft, data, os.O_CREAT | os.O_TRUNC).replace(path))
 
     def _link_and_prune(self, place: Path) -> None:
+        """Makes the log known in the state directory, and removes the oldest ones there."""
         with log.suppress(OSError):
             if self.path and place != self.path:
                 place.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -120,12 +121,10 @@ class EventLog:
             try:
                 job()
             except OSError as error:
-                # Many containers have no home to write to, which is no news.
-                if self._is_asked_for:
-                    self._on_error(
-                        f"cannot write to {self.path}: {error.strerror}; the job goes on without it"
-                    )
-                self._is_asked_for = False
+                if self._reports_error:
+                    text = f"cannot write to {self.path}: {error.strerror}; the job goes on without it"
+                    self._on_error(text)
+                self._reports_error = False
 
 
 def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
@@ -147,19 +146,17 @@ def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
 
 
 def _version(line: bytes) -> int:
-    """Returns the format of a header, which for a later one may be like ours in nothing else."""
+    """Returns a header's version, or 0. That of a later format may have no other field that we know."""
     with log.suppress(*_UNREADABLE):
         return msgspec.json.decode(line, type=_Versioned).version
     return 0
 
 
 def _event(line: bytes) -> AnyEvent | None:
-    try:
+    with log.suppress(*_UNREADABLE):
         event: AnyEvent = _decode(line)
-    except _UNREADABLE as error:
-        log.swallowed(error)
-        return None
-    return event
+        return event
+    return None
 
 
 def _lines(events: Sequence[AnyEvent]) -> bytes:

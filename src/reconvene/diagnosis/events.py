@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 VERSION = 1
 
-# A log that says more is damaged, and would keep the page busy for ever.
+# A larger value means a damaged log, and would keep the page's script busy for ever.
 Seconds = Annotated[float, Meta(ge=0, le=1e10)]
 Workers = Annotated[int, Meta(ge=0, le=4096)]
 
@@ -31,7 +31,7 @@ class Log(Event, frozen=True):
     began: Seconds
     """Seconds since 1970."""
     dropped: int = 0
-    """Older events that made room."""
+    """How many older events were removed to keep the log within its size."""
 
 
 class NodeRanks(Struct, frozen=True):

@@ -1,14 +1,11 @@
 """A job at one moment, as `reconvene status` shows it and as Prometheus reads it."""
 
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
 
 from msgspec import Struct
 
 from reconvene.diagnosis.events import NodeRanks
 from reconvene.membership.stack_groups import StackGroup
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
 
 
 class Spare(Struct, frozen=True):
@@ -43,7 +40,7 @@ class JobStatus(Struct, frozen=True):
     pid: int
     """The host and pid are those of the agent that answers."""
     state: str
-    """forming, running, paused, recovering or ending."""
+    """It is one of forming, running, paused, recovering and ending."""
     seconds: float
     nnodes: str
     generation: int
@@ -51,7 +48,7 @@ class JobStatus(Struct, frozen=True):
     max_restarts: int
     members: tuple[NodeRanks, ...]
     spares: tuple[Spare, ...]
-    """While forming, those who are there."""
+    """While the job forms, these are all the nodes that have come."""
     waiting_for: str
     straggler: str
     last_failure: LastFailure | None
@@ -68,7 +65,6 @@ def metrics(snapshot: JobStatus) -> bytes:
     from prometheus_client import generate_latest
     from prometheus_client.core import CounterMetricFamily as Counter
     from prometheus_client.core import GaugeMetricFamily as Gauge
-    from prometheus_client.registry import CollectorRegistry
 
     saves = snapshot.checkpoints or CheckpointStatus("", None, None, "")
     table = [
@@ -85,18 +81,9 @@ def metrics(snapshot: JobStatus) -> bytes:
         (Counter, "restarts", "Restarts and recoveries that were counted.", snapshot.restarts),
         (Counter, "lost_seconds", "Time lost to failures and changes of members.", snapshot.seconds_lost),
     ]
-
-    class Collector:
-        """Hands the table to Prometheus's registry."""
-
-        def collect(self) -> "list[Metric]":
-            families: list[Metric] = []
-            for kind, name, meaning, value in table:
-                families.append(family := kind(f"reconvene_{name}", meaning, labels=["job_id"]))
-                if value is not None:
-                    family.add_metric([snapshot.job], float(value))
-            return families
-
-    registry = CollectorRegistry()
-    registry.register(Collector())
-    return generate_latest(registry)
+    families = []
+    for kind, name, meaning, value in table:
+        families.append(family := kind(f"reconvene_{name}", meaning, labels=["job_id"]))
+        if value is not None:
+            family.add_metric([snapshot.job], float(value))
+    return generate_latest(SimpleNamespace(collect=lambda: families))  # Any collector will do as a registry.

@@ -26,7 +26,8 @@ from reconvene.ipc import framing
 AT_ONCE = 8
 # A read can catch a stack as it changes.
 TRIES = 3
-MAX_WRAPPED = 8
+# Of a worker and its descendants, so many are searched for a Python process.
+MAX_PROCESSES = 8
 MAX_FRAMES = 16
 MAX_LINE = 160
 # On a GPU, a collective returns at once, and a rank waits at the next of these.
@@ -62,7 +63,7 @@ def _dump(pid: int) -> StackDump:
     error = "it has ended"
     with log.suppress(psutil.Error):
         worker = psutil.Process(pid)
-        for process in [worker, *worker.children(recursive=True)][:MAX_WRAPPED]:
+        for process in [worker, *worker.children(recursive=True)][:MAX_PROCESSES]:
             found = _main_thread(process.pid)
             if isinstance(found, dict):
                 return _describe(found, is_stopped=process.status() == psutil.STATUS_STOPPED)

@@ -56,7 +56,7 @@ def build_timeline(header: Log, logged: Iterable[AnyEvent], now: float | None = 
     open_incident: Incident | None = None
     for event in logged:
         timeline.now = max(timeline.now, event.at)
-        if not isinstance(event, events.Working):  # Only that is written after its time.
+        if not isinstance(event, events.Working):  # Only that one may be older than the event before it.
             event = replace(event, at=timeline.now)
         match event:
             case events.Generation(at, number, restarts, is_recovery, nodes):

@@ -20,7 +20,8 @@ from reconvene.schedulers.task import RUN_ID, Task, belongs_to_another_launcher
 
 logger = log.get_logger(__name__)
 
-# Below the system's own ports, and torchrun's. Jobs that get the same one share its directory.
+# A job's id picks its endpoint's port among these, which are below torchrun's and the system's own.
+# Jobs that pick the same one share the directory there.
 PORTS = range(20000, 29000)
 
 

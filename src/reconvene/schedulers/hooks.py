@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import os
+import socket
+
+import msgspec
 
 from reconvene.agent.agent import Agent, AgentTask
 from reconvene.agent.foreground import Hooks
@@ -12,7 +15,7 @@ from reconvene.console import say
 from reconvene.errors import UsageError, checked_variable, signal_status
 from reconvene.membership.model import LoopStage
 from reconvene.net import http
-from reconvene.schedulers import health, kubernetes, slurm
+from reconvene.schedulers import kubernetes, slurm
 from reconvene.schedulers.detection import SchedulerEnv
 
 HEALTH_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
@@ -35,7 +38,7 @@ def scheduler_hooks(
     port = health_port or checked_variable(values.fixed_port, HEALTH_VARIABLE, os.environ)
     if port and (scheduler.task is None or scheduler.task.local_number == 0):  # One agent on each host.
         listener = cleanup.enter_context(http.listen(None, port, "answer health checks"))
-        tasks.append(functools.partial(health.serve, listener))
+        tasks.append(functools.partial(_answer_probes, listener))
 
     def on_failure(agent: Agent, summary: str) -> None:
         kubernetes.leave_termination_message(summary)
@@ -43,6 +46,24 @@ def scheduler_hooks(
             say(result)
 
     return Hooks(tasks=tasks, on_failure=on_failure)
+
+
+async def _answer_probes(listener: socket.socket, agent: Agent) -> None:
+    """Answers every HTTP request with 200 and a few counts, whether or not the job has formed.
+
+    A Service may publish only ready pods, so a probe that waited for peers would keep them from finding us.
+    """
+
+    def respond(_: object) -> http.Response:
+        job_state = agent.session.job_state
+        counts = {
+            "generation": job_state.generation if job_state else 0,
+            "restarts": job_state.restarts if job_state else 0,
+            "workers": sum(worker.alive for worker in agent.worker_group.workers.values()),
+        }
+        return http.Response(msgspec.json.encode(counts))
+
+    await http.serve(listener, respond)
 
 
 def _requeue(step: slurm.SlurmStep, agent: Agent, config: NodeConfig) -> str | None:

@@ -31,6 +31,7 @@ class KubernetesJob:
     arguments: tuple[str, ...]
     """The arguments of `reconvene run`, without the flags that the fields here stand for."""
     names_endpoint: bool
+    """Whether the user has given --rdzv-endpoint."""
     is_dynamic: bool
     """Whether its nodes have no fixed ranks."""
     workers: str

@@ -38,7 +38,7 @@ class SlurmStep:
 
 def step(variables: Mapping[str, str]) -> SlurmStep | None:
     """Returns the step, or None unless srun started this very command and not a shell around it."""
-    if not variables.get("SLURM_STEP_NODELIST") or _is_typed(variables):
+    if not variables.get("SLURM_STEP_NODELIST") or _is_in_interactive_shell(variables):
         return None
     number = number_in(variables, "SLURM_STEP_ID" if "SLURM_STEP_ID" in variables else "SLURM_STEPID")
     if number >= SPECIAL_STEPS:
@@ -78,7 +78,7 @@ def first_node(variables: Mapping[str, str]) -> str | None:
 async def report_lost_nodes(step: SlurmStep, agent: Agent) -> None:
     """Tells the job's membership how many of its nodes Slurm has taken away, whenever it lacks some.
 
-    No variable shows --no-kill. But a job that still runs after Slurm took a node from it has that.
+    No variable shows srun's --no-kill, but only with that flag does a job outlive the loss of a node.
     """
     pause = HEARTBEAT
     while True:
@@ -104,19 +104,17 @@ def requeue(job: str) -> str:
     return f"cannot requeue job {job}: {done.stderr.strip()}" if done.returncode else f"requeued job {job}"
 
 
-def _is_typed(variables: Mapping[str, str]) -> bool:
+def _is_in_interactive_shell(variables: Mapping[str, str]) -> bool:
     """Tells whether the command was typed in a shell from `srun --pty`.
 
     Later steps inherit that shell's variable, but not its terminal.
     """
     if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_TASK_PID") == str(os.getpid()):
         return False
-    try:
+    with log.suppress(OSError):
         os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
-    except OSError as error:
-        log.swallowed(error)
-        return False
-    return True
+        return True
+    return False
 
 
 async def _nodes_left(job: str) -> set[str] | None:
@@ -139,6 +137,7 @@ async def _nodes_left(job: str) -> set[str] | None:
 
 
 def _gpus(variables: Mapping[str, str]) -> int:
+    """Returns how many of the GPUs that Slurm has allocated this task can see."""
     if not variables.get("SLURM_GPUS_ON_NODE"):
         return 0
     visible = devices.visible(variables)
