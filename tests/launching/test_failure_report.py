@@ -48,6 +48,7 @@ def report(*descriptions):
     [
         pytest.param(LOST, STRUCK, id="a fault that only cuts others off"),
         pytest.param(STRUCK, REACTED, id="a survivor's own error"),
+        pytest.param({**LOST, "raised": raised(0, lost=True)}, REACTED, id="an error made of the loss"),
         pytest.param(REACTED, SKIPPED, id="a skip"),
         pytest.param(SKIPPED, {"raised": raised(3), "kind": FailureKind.RAISED}, id="an error after a skip"),
         pytest.param(LOST, {"exit_code": 0}, id="an exit that the agent takes for a success"),

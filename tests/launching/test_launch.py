@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import reconvene as rc
+from reconvene.errors import LAUNCHER_FAILED
 from reconvene.launching import daemon_pool, group
 from reconvene.launching.rank import MAX_TRACE
 from tests.scripts import living
@@ -211,6 +212,25 @@ def test_an_error_that_a_peer_makes_of_the_loss_is_not_the_cause(patient, signum
 
     with pytest.raises(rc.GroupError, match=rf"(?s)^rank 1 .* by {signum.name}.*rank 0 raised Assert"):
         rc.launch(function, nproc=2)
+
+
+def test_a_broken_connection_to_something_else_is_a_ranks_own_error(patient):
+    def function():
+        if dist.get_rank() == 1:
+            raise ConnectionResetError("Connection reset by peer")
+        try:
+            total(1)
+        except RuntimeError:
+            raise AssertionError("no sum") from None
+
+    with pytest.raises(ConnectionResetError):
+        rc.launch(function, nproc=2)
+
+
+def test_an_exit_with_the_launchers_own_status_is_still_the_ranks():
+    with pytest.raises(rc.GroupError, match=f"^rank 0 of 1 exited with code {LAUNCHER_FAILED}") as caught:
+        rc.launch(os._exit, LAUNCHER_FAILED, nproc=1, max_restarts=1)
+    assert (caught.value.rank, caught.value.exit_code) == (0, LAUNCHER_FAILED)
 
 
 class Picky(Exception):

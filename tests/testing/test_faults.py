@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import reconvene as rc
+from reconvene.errors import LAUNCHER_FAILED
 from reconvene.testing import delay, freeze, kill
 from tests.support import total
 
@@ -91,6 +92,14 @@ def test_a_kill_that_survivors_do_not_handle_is_the_cause(distributed):
         rc.GroupError, match=r"^rank 1 of 2 was struck by the kill of rank 1 before call 1 of total"
     ):
         distributed(2, faults=[kill(1, before=total)]).run(total)
+
+
+def test_a_struck_rank_may_exit_with_the_launchers_own_status(distributed):
+    def function():
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(LAUNCHER_FAILED))
+        total()
+
+    assert distributed(1, faults=[kill(0, before=total, signal=signal.SIGTERM)]).run(function) == [None]
 
 
 @pytest.mark.parametrize("fault", [kill, freeze])

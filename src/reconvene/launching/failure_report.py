@@ -1,4 +1,10 @@
-"""Builds the `GroupError` for a group that has failed or timed out."""
+"""Builds the `GroupError` for a group that has failed or timed out.
+
+If the coordinator ends the job at a failure, the cause that it names stands. Otherwise the caller ends the
+job, and picks the cause here. The coordinator could not: it never hears of an injected fault, a skip, an exit
+with 0 before the function has returned, or the error of a rank whose teardown hangs. And it has to guess from
+a text whether a rank has lost a peer, where the caller has that rank's own account.
+"""
 
 import collections
 import math
@@ -11,12 +17,12 @@ from reconvene.launching.errors import GroupError, GroupTimeout
 from reconvene.launching.job import JobHandle
 from reconvene.launching.rank_handle import RankHandle
 from reconvene.launching.rank_protocol import RankPhase
-from reconvene.membership.model import Failure, FailureKind
+from reconvene.membership.model import FailureKind
 from reconvene.text import MAX_SUMMARY, signal_name
 
 Phrases = Mapping[RankPhase, str]
 
-# How a report says when a rank has ended.
+# The words for the phase in which a rank has ended.
 DURING_START: Phrases = {
     RankPhase.LOADING: " while loading the function",
     RankPhase.FORMING: " while forming the group",
@@ -54,7 +60,7 @@ def of_failure(job: JobHandle, phrases: Phrases = _DURING_FUNCTION) -> GroupErro
             return GroupError(f"{outcome.reason}\n{outcome.cause.detail}".rstrip())
         note = "".join(map(str, outcome.reason.parts))
     elif suspects := _suspects(ranks):
-        cause, note = _likeliest(suspects), ""
+        cause, note = min(suspects, key=_precedence), ""
     else:
         return GroupError(str(outcome.reason))
     headline = f"rank {cause.number} of {job.spec.nproc_per_node} {_end_of(cause, 'was', phrases)}{note}"
@@ -100,35 +106,29 @@ def original_or(error: GroupError, load_original: Callable[[], object]) -> BaseE
 
 
 def _suspects(ranks: Sequence[RankHandle]) -> list[RankHandle]:
-    """Returns the failed ranks, less those whose end the caller knows to be no cause."""
-    failed = [rank for rank in ranks if rank.has_failed and not rank.is_fault_victim]
-    if all(rank.has_only_lost_peer for rank in failed):  # Else a survivor has done wrong.
-        failed += [rank for rank in ranks if rank.is_fault_victim]
-    if not all(rank.has_skipped or rank.has_lost_peer or rank.is_fault_victim for rank in failed):
-        failed = [rank for rank in failed if not rank.has_skipped]
+    """Returns the ranks that have failed or were struck, or else those that raised as they were stopped."""
+    failed = [rank for rank in ranks if rank.has_failed or rank.is_fault_victim]
     return failed or [rank for rank in ranks if rank.raised]
 
 
-def _likeliest(suspects: Sequence[RankHandle]) -> RankHandle:
-    """Returns the first suspect by `Failure.precedence`, and among equals by their own accounts."""
-    attempt = max(0, *(rank.failure.attempt if rank.failure else 0 for rank in suspects))
+def _precedence(rank: RankHandle) -> tuple[object, ...]:
+    """Returns a key by which the likeliest cause is lowest.
 
-    def order(rank: RankHandle) -> tuple[object, ...]:
-        # The agent describes no rank that has exited with 0, or was still there when the job ended.
-        failure = rank.failure or Failure(
-            rank.number,
-            rank.local_rank,
-            "",
-            rank.pid,
-            0,
-            maybe_consequence=rank.has_lost_peer,
-            attempt=attempt,
-        )
-        # One that died could not report, so its peers may have spoken first. But Gloo aborts some of those.
-        died_at = math.inf if rank.exit_code == -signal.SIGABRT else 0
-        return failure.precedence, rank.has_lost_peer, rank.raised.time if rank.raised else died_at
-
-    return min(suspects, key=order)
+    First come a rank's own error or death, then a skip, then an error that a rank has made of a lost peer,
+    then an injected fault, and last the mere loss of a peer. Among equals the earliest comes first.
+    """
+    # A rank that times out hangs up on its other peers, which may then report first.
+    has_timed_out = rank.failure is not None and rank.failure.kind is FailureKind.TIMEOUT
+    # One that died could not report, so its peers may have spoken first. But Gloo aborts some of those.
+    died_at = math.inf if rank.exit_code == -signal.SIGABRT else 0
+    return (
+        rank.has_only_lost_peer,
+        rank.is_fault_victim,
+        rank.has_lost_peer,
+        rank.has_skipped,
+        rank.has_lost_peer and not has_timed_out,
+        rank.raised.time if rank.raised else died_at,
+    )
 
 
 def _end_of(rank: RankHandle, was: str, phrases: Phrases) -> str:

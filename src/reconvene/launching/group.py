@@ -12,7 +12,6 @@ from typing import Any
 from reconvene import log
 from reconvene._compat.torch import releases
 from reconvene.console import STDERR, STDOUT
-from reconvene.errors import LAUNCHER_FAILED
 from reconvene.launching import failure_report, stacks
 from reconvene.launching.daemon_pool import CallerConsole
 from reconvene.launching.errors import GroupError
@@ -120,7 +119,7 @@ class GroupSupervisor:
     def _error(self) -> GroupError | None:
         job, outcome = self._job, self._job.outcome
         assert outcome
-        if outcome.status == LAUNCHER_FAILED:
+        if job.has_launcher_failed:
             self.failed_in = RankPhase.FORMING if self._began is None else None
             return GroupError(str(outcome.reason))
         # Without restarts, the agent also fails a job for the ranks that a fault was meant to kill.

@@ -31,7 +31,7 @@ from reconvene.launching.daemon_pool import CallerConsole, DaemonProcess
 from reconvene.launching.payload import Payload
 from reconvene.launching.rank_handle import RankHandle
 from reconvene.launching.rank_protocol import RankPhase, Reply, now
-from reconvene.membership.model import Failure, Outcome
+from reconvene.membership.model import STORE_RANK, Failure, Outcome
 from reconvene.reasons import Code
 from reconvene.spec import Command, JobSpec
 
@@ -87,6 +87,7 @@ class JobHandle:
         self._ranks: dict[int, RankHandle] = {}
         self._takes_replacements = True
         self._unanswered: list[socket.socket] = []
+        """The connections of replacements that came too late. They wait on these until they are stopped."""
         self._daemon = daemon
         self._payload = payload
         self._console = console
@@ -99,6 +100,13 @@ class JobHandle:
     def ranks(self) -> list[RankHandle]:
         """Returns the latest process of each local rank, in that order."""
         return [rank for _, rank in sorted(self._ranks.items())]
+
+    @property
+    def has_launcher_failed(self) -> bool:
+        """Tells whether the job has ended for a failure of ours. A rank may exit with that status too."""
+        if not self.outcome or self.outcome.status != LAUNCHER_FAILED:
+            return False
+        return self.outcome.cause is None or self.outcome.cause.rank == STORE_RANK
 
     def run_until(
         self,
@@ -171,8 +179,8 @@ class JobHandle:
             case Outcome(status):
                 logger.info("the job has ended with status %d", status)
                 self.outcome = message
-                # An agent that was stopped during its imports has half a fork server.
-                self._daemon.is_reusable = bool(self._ranks) and status != LAUNCHER_FAILED
+                # An agent that was stopped during its imports leaves its fork server half loaded.
+                self._daemon.is_reusable = bool(self._ranks) and not self.has_launcher_failed
                 for which in self._daemon.pipes:
                     self._daemon.pass_on(which, self._console)
 
