@@ -6,6 +6,7 @@
 import asyncio
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import distributed
@@ -16,17 +17,20 @@ from reconvene._compat import available, require
 require(distributed.Client, "_start", "_reconnect", "_handle_report", "_close", feature="reconvene.dask")
 require(distributed.Worker, "_register_with_scheduler", feature="reconvene.dask")
 
+_NOISY_CLOSE = "UCX may log an error as a cluster closes"
+
 
 class ClosingClient(distributed.Client):
     """A client that closes when its scheduler is lost, never reconnects, and closes once however many ask."""
 
     _closing: asyncio.Future[None] | None = None
 
-    def before_start(self) -> None:
-        """Runs in the event loop before the client connects."""
+    def before_start(self, address: str) -> None:
+        """Runs in the event loop before the client connects to the scheduler at this address."""
 
     async def _start(self, *arguments: Any, **options: Any) -> Any:
-        self.before_start()
+        require(self, "_start_arg", feature="reconvene.dask")
+        self.before_start(self._start_arg)
         return await super()._start(*arguments, **options)
 
     async def _reconnect(self) -> None:
@@ -46,18 +50,19 @@ class ClosingClient(distributed.Client):
 
 
 class RegisteringWorker(distributed.Worker):
-    """A worker with a hook that runs before its scheduler can list it."""
+    """A worker that calls `on_registering` just before its scheduler can list it."""
 
-    def before_registering(self) -> None:
-        """Runs just before the worker registers."""
+    def __init__(self, *arguments: Any, on_registering: Callable[[], None], **options: Any) -> None:
+        self._on_registering = on_registering
+        super().__init__(*arguments, **options)
 
     async def _register_with_scheduler(self) -> None:
-        self.before_registering()
+        self._on_registering()
         await super()._register_with_scheduler()
 
 
 class ListeningServer(Server):
-    """A server with a say in whether closing it stops its listeners."""
+    """A server whose subclass can keep its listeners open as it closes."""
 
     def keeps_listeners(self) -> bool:
         """Tells whether the listeners are to stay for now."""
@@ -78,7 +83,7 @@ def start_ucx(connect_timeout: float) -> None:
     backend.init_once()
     ucxx: Any = importlib.import_module("ucxx")
     require(ucxx, "create_endpoint", "create_listener", feature="protocol='ucx'")
-    available(Server, "_stop_listeners", otherwise="UCX may log an error as a cluster closes")
+    available(Server, "_stop_listeners", otherwise=_NOISY_CLOSE)
     connect = ucxx.create_endpoint
 
     def connect_to_the_end(*arguments: Any, **options: Any) -> asyncio.Future[Any]:
@@ -90,8 +95,7 @@ def start_ucx(connect_timeout: float) -> None:
 
 def ucx_server(listener: Any) -> Any:
     """Returns the ucxx listener behind one of Dask's, if that is for UCX and has not stopped."""
-    loss = "UCX may log an error as a cluster closes"
-    if listener.prefix == "ucx://" and available(listener, "ucxx_server", otherwise=loss):
+    if listener.prefix == "ucx://" and available(listener, "ucxx_server", otherwise=_NOISY_CLOSE):
         return listener.ucxx_server
     return None
 

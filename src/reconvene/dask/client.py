@@ -16,13 +16,9 @@ from reconvene.dask.settings import CLOSE_DEADLINE
 class Client(ClosingClient):
     """A client of one of our schedulers, which never come back. Dask shows the name of this class."""
 
-    def __init__(self, address: str, security: Security, loop: IOLoop) -> None:
-        self._scheduler_address = address
-        super().__init__(address, loop=loop, security=security)
-
-    def before_start(self) -> None:
+    def before_start(self, address: str) -> None:
         """Starts UCX if the scheduler uses it."""
-        ucx.prepare_for(self._scheduler_address)
+        ucx.prepare_for(address)
 
 
 @contextlib.contextmanager
@@ -39,7 +35,7 @@ def event_loop() -> Iterator[IOLoop]:
 @contextlib.contextmanager
 def connected(address: str, security: Security, loop: IOLoop) -> Iterator[Client]:
     """Yields a client of the scheduler at this address, and closes it afterwards."""
-    client = Client(address, security, loop)
+    client = Client(address, loop=loop, security=security)
     try:
         yield client
     finally:

@@ -23,7 +23,7 @@ from reconvene.launching.payload import Payload, RankHooks, RankOptions, Work
 from reconvene.spec import JobSpec
 
 POLL = 0.02
-# Set by the caller's default client, which is not the cluster's.
+# The ranks inherit the caller's Dask configuration, except for these keys, which its default client has set.
 _OF_A_CLIENT = ("scheduler", "get", "shuffle")
 
 
@@ -55,8 +55,10 @@ def cluster(
         raise ValueError(f"workers={workers!r}: expected a whole number, 1 or more")
     settings = ClusterSettings(protocol, timeout, security, scheduler_options or {}, worker_options or {})
     options = GroupOptions(workers + 1, env=env)
+    config = {key: value for key, value in dask.config.config.items() if key not in _OF_A_CLIENT}
+    work = _ClusterRank(_run_rank, (settings, config, dict(env or {})))
     with (
-        _running(_ClusterRank(settings, env or {}), options) as (address, credentials),
+        _running(work, options) as (address, credentials),
         quietly(),
         client.event_loop() as loop,
         client.connected(address, credentials, loop) as connected,
@@ -65,11 +67,7 @@ def cluster(
 
 
 class _ClusterRank(Work):
-    """The work of each rank, with the caller's Dask configuration."""
-
-    def __init__(self, settings: ClusterSettings, env: Mapping[str, str]) -> None:
-        inherited = {key: value for key, value in dask.config.config.items() if key not in _OF_A_CLIENT}
-        super().__init__(_run_rank, (settings, inherited, dict(env)))
+    """The work of each rank, whose function can leave things open until the rank's teardown."""
 
     def set_up(self, cleanup: contextlib.ExitStack) -> None:
         """Passes the rank's teardown on to the function."""
@@ -81,7 +79,7 @@ def _run_rank(
 ) -> tuple[str, Security]:
     """Runs a worker and exits. But rank 0 returns, and keeps its scheduler until the caller lets it leave."""
     dask.config.update(dask.config.config, config)
-    with warnings.catch_warnings(action="ignore"):  # Dask has said those as it was imported.
+    with warnings.catch_warnings(action="ignore"):  # Dask has given these warnings at its import.
         dask.config.update(dask.config.config, dask.config.collect_env(env))
     membership = current_membership()
     credentials = settings.credentials(membership.assignment.secret)
@@ -115,7 +113,7 @@ def _running(work: _ClusterRank, options: GroupOptions) -> Iterator[tuple[str, S
             yield found
         finally:
             done.set()
-            follower.join()  # It has the deadline.
+            follower.join()  # `_follow` keeps the deadline.
         _raise_if_failed(job)
 
 

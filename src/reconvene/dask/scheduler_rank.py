@@ -18,8 +18,9 @@ from reconvene.dask.scheduler import POLL, Scheduler
 from reconvene.dask.settings import ClusterSettings
 from reconvene.net.addresses import Endpoint
 
-WORTH_SAYING = 10.0
-# A later cluster of the same script may get the same port.
+# After waiting this long for the workers, rank 0 says so.
+FIRST_REMINDER = 10.0
+# Announcements are numbered, as a later cluster of the same script may get the same port.
 _numbers = itertools.count(1)
 
 
@@ -80,7 +81,7 @@ class _SchedulerRank:
         """Waits until every other rank's worker is there. Raises TimeoutError."""
         scheduler, timeout = self._scheduler, self._settings.timeout
         assert scheduler
-        give_up, say_at = scheduler.loop.time() + timeout, scheduler.loop.time() + WORTH_SAYING
+        give_up, say_at = scheduler.loop.time() + timeout, scheduler.loop.time() + FIRST_REMINDER
         while (here := len(scheduler.running)) < (wanted := self._membership.world_size - 1):
             if scheduler.loop.time() > give_up:
                 raise TimeoutError(

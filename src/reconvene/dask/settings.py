@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import dask
@@ -26,8 +26,8 @@ class ClusterSettings:
     protocol: str
     timeout: float
     security: Security | None
-    scheduler_options: Mapping[str, Any] = field(default_factory=dict)
-    worker_options: Mapping[str, Any] = field(default_factory=dict)
+    scheduler_options: Mapping[str, Any]
+    worker_options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
         if self.protocol not in ("tcp", "tls", "ucx"):

@@ -23,24 +23,19 @@ from reconvene.dask.scheduler import DISMISS
 from reconvene.dask.settings import CLOSE_DEADLINE, ClusterSettings, quietly
 from reconvene.net.addresses import Endpoint, is_loopback
 
-# If the scheduler has died, that should be the job's news, and not our exit.
+# A worker that Dask has closed waits this long to exit, so that a dead scheduler is reported as the cause.
 SCHEDULERS_HEAD_START = 1.0
 
 
 class Worker(RegisteringWorker, ucx.StopsListenersLast):
     """A Dask worker that our scheduler can dismiss. Dask finds its settings by this name."""
 
-    def __init__(self, scheduler: str, on_registering: Callable[[], None], **options: Any) -> None:
+    def __init__(self, scheduler: str, **options: Any) -> None:
         self.dismissed: asyncio.Future[None] = asyncio.Future()
-        self._on_registering = on_registering
         self._beats: set[asyncio.Task[Any] | None] = set()
         self._is_leaving = False
         super().__init__(scheduler, **options)
         self.stream_handlers[DISMISS] = lambda: self.dismissed.set_result(None)
-
-    def before_registering(self) -> None:
-        """Calls `on_registering`."""
-        self._on_registering()
 
     async def heartbeat(self) -> None:
         """Sends a heartbeat, unless the worker is leaving."""
@@ -73,7 +68,7 @@ def serve(membership: Membership, settings: ClusterSettings, security: Security)
 
 
 def exit_now(status: int) -> NoReturn:
-    """Exits without waiting for the threads of tasks, as Python would."""
+    """Exits at once, where Python would wait for the threads of tasks."""
     console.flush()
     os._exit(status)
 
@@ -109,7 +104,7 @@ class _WorkerRank:
         return self._agent.exit_status is not None
 
     def _has_new_scheduler(self) -> bool:
-        """Tells whether one is announced that can be reached. One on another host's loopback will move."""
+        """Tells whether a new scheduler is announced, other than on another host's loopback address."""
         if (announcement := self._agent.announcement) in ("", self._served):
             return False
         host = get_address_host(announcement.split()[1])
@@ -121,7 +116,9 @@ class _WorkerRank:
         ucx.prepare_for(scheduler := announcement.split()[1])
         # The scheduler lists a worker before it has started, and from then on its death costs no restart.
         on_registering = functools.partial(self._agent.update_status, progressed=True)
-        worker = Worker(scheduler, on_registering, security=self._security, **self._options(host))
+        worker = Worker(
+            scheduler, on_registering=on_registering, security=self._security, **self._options(host)
+        )
         starting = asyncio.ensure_future(worker)
         starting.add_done_callback(lambda _: self._changed.set())
         await self._until(lambda: starting.done() or self._agent.announcement != announcement)

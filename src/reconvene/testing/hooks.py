@@ -22,7 +22,7 @@ class DistributedHooks:
         tests = [item for item in session.items if isinstance(item, pytest.Function)]
         marked = list(filter(marker.is_marked, tests))
         self._watched = {name for item in marked for name in item.fixturenames}
-        # Of the fixtures that are set up, in that order.
+        # The side effects of the fixtures that are set up now, in the order of their set-up.
         self._effects: dict[pytest.FixtureDef[Any], SideEffects] = {}
         launching = [*marked, *(item for item in tests if "distributed" in item.fixturenames)]
         plugins = filter(inspect.ismodule, session.config.pluginmanager.get_plugins())
@@ -39,12 +39,11 @@ class DistributedHooks:
         if fixturedef.argname not in self._watched:
             return (yield)
         home = getattr(fixturedef.func, "__module__", "")
+        effects = self._effects[fixturedef] = SideEffects()
         if not (imports.is_users(home) or internals.is_pytests(home)):
             # Another plugin's patches are for that plugin, and a user could not fix one that cannot be sent.
-            self._effects[fixturedef] = SideEffects()
             return (yield)
         parents = (request.node.getparent(kind) for kind in (pytest.Module, pytest.Class))
-        effects = self._effects[fixturedef] = SideEffects()
         with effects.recording(parent.obj for parent in parents if parent):
             return (yield)
 
