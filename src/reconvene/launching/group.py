@@ -85,7 +85,7 @@ def run(
 
 
 class GroupSupervisor:
-    """Sees one try through: it opens the barriers, keeps the deadlines, and stops a job that has failed."""
+    """Follows one try to its end: it opens the barriers, keeps the deadlines, and stops a failed job."""
 
     def __init__(self, job: JobHandle, options: GroupOptions) -> None:
         self.failed_in: RankPhase | None = None
@@ -136,7 +136,7 @@ class GroupSupervisor:
         return None
 
     def _has_failed(self) -> bool:
-        """Tells whether there is a failure that it is for the caller to end the job for."""
+        """Tells whether a rank has failed in a way for which the caller, not the agent, must end the job."""
         # A bad exit counts once the agent has described it, which a stop could cut short.
         known = (rank for rank in self._job.ranks if rank.failure or rank.raised or not rank.exit_code)
         failed = [rank for rank in known if rank.has_failed]

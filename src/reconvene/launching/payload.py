@@ -18,7 +18,7 @@ from reconvene.launching.rank_protocol import CallerConnection
 
 
 class RankHooks:
-    """The surroundings of the function in a rank. They are opened before any of the user's modules is."""
+    """What a front end adds to each rank. `open` is entered before any of the user's modules is imported."""
 
     modules: Sequence[str] = ()
     """Installed modules that `loader` is to load too."""
@@ -81,7 +81,7 @@ class Work:
                 raise TypeError(f"{words} cannot reach the ranks: {problem}{self.advice()}") from None
 
     def advice(self) -> str:
-        """Returns the end of that error's message."""
+        """Returns what to add to the message of `check_picklable`'s error."""
         return ""
 
 
@@ -157,7 +157,10 @@ class Payload:
         faults: Sequence[Fault] = (),
         preload: Sequence[str] | None = None,
     ) -> None:
-        """Takes bytes for work that `pack_work` has packed elsewhere. By default `preloads` chooses."""
+        """Packs the work, unless it is bytes that `pack_work` has made elsewhere.
+
+        `preload` names the modules for the fork server to import. By default they are chosen from the work.
+        """
         if imports.in_progress or is_importing_main():
             raise RuntimeError(
                 "a new process is importing the module that launches it; launch from a function, "

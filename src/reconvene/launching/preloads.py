@@ -1,4 +1,9 @@
-"""Chooses what the fork server imports: the libraries that the function or the user's modules refer to."""
+"""Chooses what the fork server imports: the libraries that the function or the user's modules refer to.
+
+`forkserver.import_plan` finds the same for a script, by reading its source before it runs. A function has no
+script to read: it may come from a notebook, and the ranks' script is ours. But the caller has imported all
+that it needs, so this looks at the loaded objects. The result reaches the fork server as `--preload` does.
+"""
 
 import functools
 import re

@@ -55,7 +55,7 @@ class RankHandle:
 
     @property
     def has_failed(self) -> bool:
-        """Tells whether it has raised, or ended badly or early, before anyone stopped it."""
+        """Tells whether it has raised, or has ended badly or early before anyone stopped it."""
         if self.error or self.failure:
             return True
         has_ended_alone = not (self.is_alive or self.was_stopped)

@@ -44,7 +44,7 @@ class Reached:
 
 @dataclass(frozen=True)
 class Returned:
-    """The function has returned the attached result. A rank that a recovery may have moved says where to."""
+    """The function has returned the attached result. A recovery may have changed the rank's number."""
 
     rank_and_size: tuple[int, int] | None
 

@@ -19,7 +19,7 @@ from reconvene._compat.linux import IS_LINUX
 from reconvene._compat.torch import launcher
 
 _ZIP = b"PK"
-# Tests like to replace the built-in.
+# Our own reference, as a test that runs in a rank may patch the built-in.
 open = open
 _DEFINITIONS = (type, types.FunctionType)
 _CACHED = type(functools.cache(print))
@@ -60,7 +60,10 @@ def pack(value: object, *, contents: Contents | None = None) -> BinaryIO:
 
 
 def unpack(file: BinaryIO, *, in_rank: bool = False) -> Any:
-    """Returns the value that `pack` has put in a file."""
+    """Returns the value that `pack` has put in a file.
+
+    With `in_rank`, the classes and functions in it are noted, so that they go back as the caller's originals.
+    """
     with _own_reader(file) as reader:
         has_tensors = reader.read(len(_ZIP)) == _ZIP
         reader.seek(0)

@@ -1,4 +1,10 @@
-"""Ranks' stacks as `faulthandler` writes them, which needs no GIL, with their source lines put back."""
+"""Ranks' stacks as `faulthandler` writes them, which needs no GIL, with their source lines put back.
+
+The agent reads stacks with py-spy (`diagnosis.stack_dump`), since its workers may be any program and have to
+live on. A rank runs our code and is about to end, so it can write its own. That also shows where a rank has
+crashed, has all of its threads, and works where `ptrace` is forbidden. The source lines come from the caller,
+which also has those of a notebook's cells.
+"""
 
 import itertools
 import os

@@ -24,10 +24,10 @@ class MarkedTest(Work):
     """A marked test with all that its fixtures have made and done, as it is sent to the ranks."""
 
     instance: object
-    # In the order of their set-up, with those that the test does not name.
     rank_fixtures: Sequence[RankFixture]
-    # Each with the name of the fixture that had it.
+    """The fixtures that each rank runs, in the order of their set-up, whether or not the test names them."""
     side_effects: Sequence[tuple[str, SetterCall | Patch]]
+    """What the other fixtures have patched or set, each with its fixture's name."""
 
     def set_up(self, cleanup: contextlib.ExitStack) -> None:
         """Repeats the fixtures' side effects in this rank, and then runs the rank's own fixtures."""
