@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import SCRIPTS, until
+from tests.support import SCRIPTS, until, without_waits
 from tests.support.ucx import WITHOUT_GPU, python_for
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def test_the_schedulers_close_races_the_clients(request, network, launch, protoc
     jobs = [launch(cycles, seed, launcher=command, on=host, env=WITHOUT_GPU) for seed in range(AT_ONCE)]
     for job in jobs:
         until(lambda job=job: not job.running, job.__str__, deadline=180 + 30 * cycles)
-        assert (job.ends_with(0).out, job.err) == ("", "END OF CYCLE\n" * cycles)
+        assert (job.ends_with(0).out, without_waits(job.err)) == ("", "END OF CYCLE\n" * cycles)
     for job in jobs:
         assert_nothing_is_left(job, host)
 
@@ -75,7 +75,7 @@ def test_a_slow_start_of_ucx_does_not_count_against_the_first_connection(network
             print(client.submit(abs, -1).result())
         """)  # fmt: skip
     job = launch(script, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU).ends_with(0)
-    assert (job.out, job.err) == ("1\n", "")
+    assert (job.out, without_waits(job.err)) == ("1\n", "")
 
 
 def test_a_caller_that_is_held_up_leaves_no_half_made_connection(network, launch, write):
@@ -141,4 +141,4 @@ def test_a_call_that_is_being_taken_as_the_scheduler_closes_logs_nothing(network
             os._exit(0)  # UCX has stopped, and cannot free it.
         """)  # fmt: skip
     job = launch(script, caller, launcher=[python_for("ucx")], on=network.host("A"), env=WITHOUT_GPU)
-    assert job.ends_with(0).err == ""
+    assert without_waits(job.ends_with(0).err) == ""

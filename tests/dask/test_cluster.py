@@ -17,7 +17,7 @@ import pytest
 import reconvene as rc
 from reconvene.dask import client as our_client
 from reconvene.dask import cluster
-from tests.support import until
+from tests.support import until, without_waits
 
 
 def square(number):
@@ -42,7 +42,7 @@ def test_it_computes_on_loopback_and_ends_without_a_word(capfd, protocol):
         assert set(client.run_on_scheduler(is_listening)) == {"127.0.0.1"}
     assert client.status == "closed" and not any(map(psutil.pid_exists, everyone))
     assert dask.config.get("scheduler", None) is None
-    assert capfd.readouterr() == ("", "")
+    assert list(map(without_waits, capfd.readouterr())) == ["", ""]
 
 
 @pytest.mark.slow
@@ -119,7 +119,7 @@ def test_the_client_ends_with_its_scheduler_and_never_calls_again(monkeypatch):
 def test_the_body_may_close_things_itself(capfd, ending):
     with cluster(2) as client:
         getattr(client, ending)()
-    assert capfd.readouterr() == ("", "")
+    assert list(map(without_waits, capfd.readouterr())) == ["", ""]
 
 
 def test_an_error_in_the_body_passes_and_a_task_that_never_ends_holds_nothing_up(capfd):
@@ -130,7 +130,7 @@ def test_an_error_in_the_body_passes_and_a_task_that_never_ends_holds_nothing_up
         began.wait()
         raise ZeroDivisionError(endless)
     assert not psutil.pid_exists(worker)
-    assert "ERROR" not in (said := capfd.readouterr().err) and "reconvene:" not in said
+    assert "ERROR" not in (said := without_waits(capfd.readouterr().err)) and "reconvene:" not in said
 
 
 def test_a_frozen_worker_holds_the_end_up_only_until_a_deadline():

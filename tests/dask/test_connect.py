@@ -142,7 +142,11 @@ def test_a_later_cluster_cannot_have_other_workers(launch, write):
 
 @pytest.mark.slow
 def test_rank_0_says_that_it_waits_for_workers(launch, write):
-    script = write("job.py", "import kit, reconvene.dask\nkit.rank() or reconvene.dask.connect().__enter__()")
+    script = write("job.py", """
+        import kit, reconvene.dask
+        reconvene.dask.scheduler_rank.FIRST_REMINDER = 0
+        kit.rank() or reconvene.dask.connect().__enter__()
+        """)  # fmt: skip
     launch("--nproc-per-node=2", script).wait_for("waiting for Dask workers: 0 of 1")
 
 

@@ -82,7 +82,10 @@ def test_an_elastic_function_recovers_from_a_lost_worker(network, launch, write,
     }
     job = launch(write("job.py", ON_THREE_HOSTS), address, launcher=[sys.executable], on=hosts["S"])
     until(lambda: len(list(tmp_path.glob("stepped.*"))) == 3 == len(job.records()), job.__str__)
-    workers["A"].process.kill() if loss == "killed" else network.cut(hosts["A"])
+    if loss == "killed":
+        workers["A"].process.kill()
+    else:
+        network.cut(hosts["A"])
     job.wait_for('"size": 2', 2)
     write("done", "")
     assert job.ends_with(0).out.endswith("['B', 'C']\n")

@@ -275,7 +275,8 @@ def test_a_failure_does_not_wait_for_ranks_that_are_busy_and_leaves_nothing(tmp_
         child = psutil.Popen(["sleep", "1000"], start_new_session=True)
         (tmp_path / str(child.pid)).touch()
         (tmp_path / str(os.getpid())).touch()
-        total(1)
+        # Not a collective, which rank 0's exit could break while rank 1 is still inside.
+        until(lambda: len(os.listdir(tmp_path)) == 4, "both ranks' children")
         time.sleep(1000 * dist.get_rank())
         raise ValueError("x" * 2 * MAX_TRACE)
 
@@ -311,13 +312,17 @@ def test_a_timeout_shows_every_rank_even_one_that_holds_the_gil_or_is_frozen(tmp
     assert "dist.all_reduce(tensor, group=group)" in parts[2] and "in another thread" in parts[2]
 
 
-class SlowToLoad:
-    def __reduce__(self):
-        return time.sleep, (2,)
+def test_a_timeout_counts_from_the_start_of_the_function(tmp_path, monkeypatch):
+    loaded, real = tmp_path / "loaded", group.now
 
+    class SlowToLoad:
+        def __reduce__(self):
+            return loaded.touch, ()
 
-def test_a_timeout_counts_from_the_start_of_the_function():
-    assert rc.launch(lambda _: 1, SlowToLoad(), nproc=1, timeout=1.5) == [1]
+    # By the caller's clock, loading takes longer than the timeout.
+    monkeypatch.setattr(group, "now", lambda: real() + (101 if loaded.exists() else 0))
+    assert rc.launch(lambda _: 1, SlowToLoad(), nproc=1, timeout=100) == [1]
+    assert loaded.exists()
 
 
 class Unloadable:
