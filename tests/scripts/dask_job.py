@@ -18,8 +18,9 @@ with reconvene.dask.connect(*sys.argv[1:]) as client:
     told = None
     while told is None or not os.path.exists("done"):
         workers = client.scheduler_info(-1)["workers"]
-        if workers and (names := sorted(worker["name"] for worker in workers.values())) != told:
-            told = names
+        # A worker that moves off loopback keeps its name.
+        if workers and (present := {address: each["name"] for address, each in workers.items()}) != told:
+            told, names = present, sorted(present.values())
             kit.record(
                 host=socket.gethostname(), workers=names, addresses=[client.scheduler.address, *workers]
             )
