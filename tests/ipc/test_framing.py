@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -89,6 +90,12 @@ def test_a_message_arrives_as_it_was_sent(pair, message):
 def test_enums_arrive_as_members_and_not_as_their_values():
     spec = framing.decode(framing.encode(SPEC), JobSpec)
     assert spec.checkpoint_signal is signal.SIGUSR1 and spec.numa_binding is NumaMode.CORE_COMPLEX
+
+
+@pytest.mark.parametrize("message", [Sample(text=Path("logs")), Sample(table=object()), Sample(numbers={1})])
+def test_a_value_that_cannot_be_sent_is_the_senders_error(message):
+    with pytest.raises(TypeError, match="a message cannot hold"):
+        framing.encode(message)
 
 
 def test_descriptors_stay_with_their_message_and_are_not_inherited(pair):

@@ -1,8 +1,8 @@
 """Typed messages between two of reconvene's processes, and the one framing that carries them.
 
-A message is a dataclass. Its frame is a four-byte length, which carries any file descriptors, and then JSON
-with the class's name and its fields. The receiver says which classes it expects, and the fields are checked
-against their annotations.
+A message is a dataclass or a msgspec struct. Its frame is a four-byte length, which carries any file
+descriptors, and then JSON with the class's name and its fields. The receiver says which classes it expects,
+and the fields are checked against their annotations.
 
 msgspec would do this, but the fork server may import only the standard library, and msgspec refuses the
 paths and environment variables that are not UTF-8.
@@ -10,6 +10,7 @@ paths and environment variables that are not UTF-8.
 
 import base64
 import contextlib
+import dataclasses
 import enum
 import functools
 import json
@@ -61,7 +62,7 @@ def frame(message: object) -> bytes:
 
 
 def encode(message: object) -> bytes:
-    """Returns a message as one line of ASCII."""
+    """Returns a message as one line of ASCII. Raises TypeError for a field that has no form in JSON."""
     return json.dumps([type(message).__name__, message], default=_to_json).encode()
 
 
@@ -87,6 +88,8 @@ def _to_json(value: Any) -> object:
         return sorted(value)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
+    if not (dataclasses.is_dataclass(value) or hasattr(value, "__struct_fields__")):
+        raise TypeError(f"a message cannot hold a {type(value).__name__}")
     return {name: getattr(value, name) for name in _field_types(type(value))}
 
 
