@@ -76,7 +76,6 @@ class Agent:
         self._environment = environment
         self._output = output
         self._reaper = reaper
-        self._reaper.on_lost = self._give_up
         self._spawner = spawner
         self._store_socket = store_socket
         self.log_folder = log_folder
@@ -120,9 +119,9 @@ class Agent:
 
     def _start_monitors(self) -> None:
         config, group = self._config, self.worker_group
-        self._spawn(
-            monitors.kill_stuck(self._recoverable_processes, config.rendezvous.policy.heartbeat_timeout)
-        )
+        frozen_timeout = config.rendezvous.policy.heartbeat_timeout
+        self._spawn(self._reaper.watch())
+        self._spawn(monitors.kill_stuck(self._recoverable_processes, frozen_timeout))
         self._spawn(monitors.report_profiles(group, self._report))
         if config.spec.hang_timeout:
             self._spawn(monitors.watch_for_hangs(group, config.spec.hang_timeout, self._report))
@@ -201,18 +200,15 @@ class Agent:
             if self._wanted is not order:
                 return
             await self.worker_group.wait_for_dismissed(self._store.pids)
-            if (
-                not order.for_replacements
-            ):  # In a recovery each generation has its own prefix, which is quicker.
+            if not order.for_replacements:  # A recovery keeps the store, and uses a new prefix in it.
                 self._store.end_if_used()
             if self._wanted is order:
                 await asyncio.wait([self._load()])
             if self._wanted is not order:
                 return
             if order.for_replacements:
-                await self.worker_group.start_replacements(
-                    await self._placement(order.for_replacements, order.job_state)
-                )
+                placement = await self._placement(order.for_replacements, order.job_state)
+                await self.worker_group.start_replacements(placement)
             store = await self._store.prepare(order.restarts, wanted=order.hosts_store)
             self._report(e.Prepared(order.ticket, store))
 
@@ -256,7 +252,7 @@ class Agent:
         return [*workers, self._store.process] if workers and self._store.process else workers
 
     async def _placement(self, assignment: Assignment, job_state: JobState) -> NodePlacement:
-        """Adds the interface that holds --local-addr, or else the one that the rendezvous worked on."""
+        """Returns this node's placement, on the interface of --local-addr or else of the rendezvous."""
         chosen: list[str] = []
         if self._node.address:
             with log.suppress(Unreachable):
@@ -266,6 +262,7 @@ class Agent:
         return NodePlacement(assignment, job_state, interface)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs work in the background until the job ends. An error in it makes this node leave."""
         task = self._tasks.create_task(self._guard(work))
         self._work.add(task)
         task.add_done_callback(self._work.discard)
@@ -276,11 +273,8 @@ class Agent:
         try:
             await work
         except (LauncherError, OSError) as error:
-            self._give_up(error)
-
-    def _give_up(self, error: Exception) -> None:
-        reason = Code.AGENT_FAILED(node=self._node.name, error=error)
-        self._report(e.Leave(Outcome(LAUNCHER_FAILED, reason)))
+            reason = Code.AGENT_FAILED(node=self._node.name, error=error)
+            self._report(e.Leave(Outcome(LAUNCHER_FAILED, reason)))
 
 
 def _describe_node(config: NodeConfig) -> Node:

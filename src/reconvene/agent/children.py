@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -52,7 +52,7 @@ class Child:
         return True
 
 
-# None once the connection is closed.
+# The reply to one request, or None if the connection was closed before it came.
 _Answer = asyncio.Future[protocol.Reply | Child | None]
 
 
@@ -70,9 +70,8 @@ class ParentConnection:
         self._loop = asyncio.get_running_loop()
         self._answers: collections.deque[_Answer] = collections.deque()
         self._children: dict[int, Child] = {}
+        self._has_ended = asyncio.Event()
         self.gone = False
-        self.on_lost: Callable[[ParentGone], None] = lambda _: None
-        """The agent of each job sets this, since a reaper may outlast it."""
         self._loop.add_reader(connection, self._read)
 
     async def ask(
@@ -103,6 +102,11 @@ class ParentConnection:
         assert isinstance(reply, Child)
         return reply
 
+    async def watch(self) -> None:
+        """Waits until the process has ended by itself, and then raises ParentGone."""
+        await self._has_ended.wait()
+        raise self._gone()
+
     def close(self) -> None:
         """Closes the connection, fails the open requests, and counts all children as killed."""
         if self.gone:
@@ -124,7 +128,7 @@ class ParentConnection:
             reply, _ = framing.receive(self._socket, protocol.Reply)
         except (EOFError, TimeoutError) as error:
             log.swallowed(error)
-            self.on_lost(self._gone())
+            self._has_ended.set()  # First, so that this is the job's cause, and not its children's deaths.
             self.close()
             return
         logger.debug("from the %s: %.100s", self._name, reply)
