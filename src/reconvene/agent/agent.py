@@ -19,8 +19,7 @@ from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.shutdown import Shutdown
 from reconvene.agent.spawner import Spawner
-from reconvene.agent.store_process import StoreProcess
-from reconvene.agent.store_socket import StoreSocket
+from reconvene.agent.store import StoreProcess, StoreSocket
 from reconvene.agent.worker import Process
 from reconvene.agent.worker_group import WorkerGroup
 from reconvene.config.node import NodeConfig

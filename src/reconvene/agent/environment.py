@@ -112,13 +112,8 @@ class Environment:
         if spec.horovod_host is not None:
             local = (on_host, spec.first_local_rank + len(assignment.local_ranks))
             store = (assignment.store_address, assignment.store.port)
-            numbers = (
-                rank,
-                assignment.world_size,
-                *local,
-                *placement.cross_rank_and_size(local_rank),
-                *store,
-            )
+            cross = placement.cross_rank_and_size(local_rank)
+            numbers = (rank, assignment.world_size, *local, *cross, *store)
             values |= zip(_HOROVOD_PER_WORKER, numbers, strict=True)
         return {name: str(value) for name, value in values.items()}
 

@@ -69,27 +69,19 @@ class EventRecorder(AgentListener):
         self._open_if_ours()
         if earlier and earlier.run != job_state.run:
             earlier = None
+        generation = job_state.generation
+        is_same_pause = earlier and earlier.pause == job_state.pause
+        is_same_generation = earlier and earlier.store and earlier.generation == generation
         if job_state.outcome:
             self._end(job_state.outcome)
-        elif (
-            not job_state.store
-            and job_state.generation
-            and not (earlier and earlier.pause == job_state.pause)
-        ):
-            is_new = not (earlier and earlier.cause == job_state.cause)
-            cause = job_state.cause if is_new else None
+        elif not job_state.store and generation and not is_same_pause:
+            cause = None if earlier and earlier.cause == job_state.cause else job_state.cause
             reason = str(job_state.reason or "the members have changed")
             self._log.add(events.Pause(self._at(), reason, _cause(cause), self._end_generation(cause)))
-        elif job_state.store and not (
-            earlier and earlier.store and earlier.generation == job_state.generation
-        ):
+        elif job_state.store and not is_same_generation:
             self._started, self._last_beat = time.monotonic(), None
-            nodes = node_ranks(job_state)
-            self._log.add(
-                events.Generation(
-                    self._at(), job_state.generation, job_state.restarts, job_state.recovering, nodes
-                )
-            )
+            restarts, nodes = job_state.restarts, node_ranks(job_state)
+            self._log.add(events.Generation(self._at(), generation, restarts, job_state.recovering, nodes))
 
     def on_say(self, reason: Reason) -> None:
         """Records a line from the console."""
@@ -136,15 +128,15 @@ class EventRecorder(AgentListener):
             self._last_beat = max(*beats, self._last_beat or 0.0)
 
     def _open_if_ours(self) -> None:
+        """Begins to write the log to a file, if this node is one of those that keep one."""
         config, header = self._config, self._log.header
         if self._log.path or not self._folder.path:
             return
         is_small = config.rendezvous.policy.max_nodes <= MAX_NODES_THAT_ALL_WRITE
         if config.spec.log_dir or is_small or self._agent.session.coordinates:
             when = time.strftime("%Y%m%d-%H%M%S", time.localtime(header.began))
-            name = re.sub(
-                r"[^\w.-]", "_", f"{when}-{header.job[:64]}-{header.host}-{header.pid}", flags=re.ASCII
-            )
+            name = f"{when}-{header.job[:64]}-{header.host}-{header.pid}"
+            name = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
             self._log.write_to(config.spec.log_dir and self._folder.path, f"{name}.jsonl")
 
     def _at(self, moment: float | None = None) -> float:

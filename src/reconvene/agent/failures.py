@@ -43,7 +43,7 @@ class _Evidence:
 
     exit_code: int
     traceback: str
-    """From its error file, its status file or its standard error, whichever has one first."""
+    """The first that its error file, its status file or its standard error has."""
     has_error_file: bool
     stderr: list[str]
     earlier_output: list[str]
@@ -73,12 +73,11 @@ async def describe(process: Process, exit_code: int, output: Output, memory: str
     kind, summary = _kind(found, process, memory), exception_summary(found.traceback)
     if kind is FailureKind.OUT_OF_MEMORY:
         summary = memory or ""
-    elif kind in _SYMPTOMS and status.raised:  # By its own account, the error is its own.
+    elif kind in _SYMPTOMS and status.raised:  # The worker has reported this error as its own.
         kind = FailureKind.RAISED if found.traceback else FailureKind.EXIT
-    # On a terminal, there may have been words that we cannot read.
-    is_unclear = not (found.traceback or process.stderr) or matches(
-        found.last_words, ErrorKind.BROKEN_CONNECTION
-    )
+    # A worker on a terminal may have printed an error there, which we cannot read.
+    is_unreadable = not (found.traceback or process.stderr)
+    is_unclear = is_unreadable or matches(found.last_words, ErrorKind.BROKEN_CONNECTION)
     is_unclear &= found.may_have_raised and not status.raised
     maybe_consequence = process.rank == STORE_RANK or kind in _SYMPTOMS or is_unclear
     # A worker that dies of its interruption belongs to the incident that ended its generation.

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Sequence
+import termios
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from reconvene import log
 from reconvene.agent import failures
 from reconvene.agent.agent import Agent, AgentTask
 from reconvene.agent.environment import Environment
@@ -16,8 +18,8 @@ from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.signals import handle_signals
 from reconvene.agent.status_server import StatusServer
-from reconvene.agent.terminal import terminal_restored
 from reconvene.config.node import NodeConfig
+from reconvene.console import STDOUT
 from reconvene.diagnosis import root_cause
 from reconvene.membership.model import Outcome
 from reconvene.net import http
@@ -44,7 +46,7 @@ def run(config: NodeConfig, hooks: Hooks, output: Output | None = None) -> int:
         # Of agents that were started together, only the first serves it.
         if (address := config.spec.dashboard_address) and not config.spec.host_order:
             dashboard = cleanup.enter_context(http.listen(address.host, address.port, "serve the dashboard"))
-        cleanup.enter_context(terminal_restored())
+        cleanup.enter_context(_terminal_restored())
         job = _run(config, hooks, output or Output(), dashboard)
         return asyncio.run(job, debug=False)  # PYTHONDEVMODE is meant for the script.
 
@@ -94,3 +96,21 @@ async def _flush(output: Output, told_to_stop: asyncio.Event) -> None:
     told = asyncio.create_task(told_to_stop.wait())
     await asyncio.wait([flushed, told], return_when=asyncio.FIRST_COMPLETED)
     await asyncio.wait([flushed], timeout=LAST_FLUSH)
+
+
+@contextlib.contextmanager
+def _terminal_restored() -> Iterator[None]:
+    """Restores the terminal, which a worker that is killed at a debugger's prompt leaves without echo."""
+    settings = termios.tcgetattr(STDOUT) if _has_the_terminal() else None
+    try:
+        yield
+    finally:
+        if settings and _has_the_terminal():
+            with log.suppress(termios.error):
+                termios.tcsetattr(STDOUT, termios.TCSANOW, settings)
+
+
+def _has_the_terminal() -> bool:
+    with log.suppress(OSError):
+        return os.tcgetpgrp(STDOUT) == os.getpgrp()
+    return False

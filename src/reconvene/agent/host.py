@@ -9,7 +9,7 @@ from reconvene.agent.environment import Environment
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
-from reconvene.agent.store_socket import StoreSocket
+from reconvene.agent.store import StoreSocket
 from reconvene.config.node import NodeConfig
 from reconvene.net.connections import allow_many_connections
 

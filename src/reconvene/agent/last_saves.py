@@ -13,8 +13,8 @@ from reconvene.ipc.worker_protocol import ExitAction
 from reconvene.text import rank_list
 
 POLL = 0.005
-WORTH_SAYING = 2.0
-# Beyond a worker's own timeout, for it to say why it has failed.
+WORTH_SAYING = 2.0  # A longer wait gets a line on the console.
+# A worker gets this much more than its own timeout for a save, so that it can say why that has failed.
 MARGIN = 5.0
 # A scheduler that signals every process reaches the agent within this time.
 SIGNAL_SPREAD = 0.5

@@ -14,6 +14,7 @@ from reconvene.config.node import NodeConfig
 from reconvene.console import STDERR, STDOUT
 from reconvene.errors import UsageError
 from reconvene.membership.model import Assignment
+from reconvene.spec import JobSpec
 
 _NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
@@ -49,12 +50,15 @@ class LogFolder:
 def uses_terminal(config: NodeConfig, local_rank: int, which: int) -> bool:
     """Tells whether a worker writes this stream to the terminal itself, for debuggers and progress bars."""
     spec = config.spec
-    diverted = spec.tee.include(local_rank, which) or spec.redirects.include(local_rank, which)
-    return (
-        os.isatty(which)
-        and not diverted
-        and (spec.local_ranks_filter is None or local_rank in spec.local_ranks_filter)
-    )
+    return os.isatty(which) and not _has_file(spec, local_rank, which) and _is_shown(spec, local_rank)
+
+
+def _has_file(spec: JobSpec, local_rank: int, streams: int) -> bool:
+    return spec.tee.include(local_rank, streams) or spec.redirects.include(local_rank, streams)
+
+
+def _is_shown(spec: JobSpec, local_rank: int) -> bool:
+    return spec.local_ranks_filter is None or local_rank in spec.local_ranks_filter
 
 
 @dataclass(frozen=True)
@@ -85,15 +89,13 @@ class AttemptLogs:
 
     def of_worker(self, local_rank: int) -> WorkerLogs:
         """Opens a worker's streams. The caller closes the descriptors."""
-        spec = self._config.spec
         streams = {
             which: self._stream(local_rank, which)
             for which in _NAMES
             if not uses_terminal(self._config, local_rank, which)
         }
-        both = STDOUT | STDERR
-        diverted = spec.tee.include(local_rank, both) or spec.redirects.include(local_rank, both)
-        if streams and self._output.one_console and not diverted:
+        has_file = _has_file(self._config.spec, local_rank, STDOUT | STDERR)
+        if streams and self._output.one_console and not has_file:
             # One pipe keeps the order between the two, as `2>&1` promises.
             shared = self._pipe(streams[STDERR])
             descriptors = {STDOUT: shared, STDERR: os.dup(shared)}
@@ -102,24 +104,22 @@ class AttemptLogs:
         return WorkerLogs(descriptors, streams.get(STDOUT), streams.get(STDERR), self._error_file(local_rank))
 
     def close(self) -> None:
-        """Closes all of them, after their last output."""
+        """Closes the pipes and the files, once what is left in the pipes has been written."""
         self._output.retire(self._streams, self._files)
 
     def _stream(self, local_rank: int, which: int) -> Stream:
         spec = self._config.spec
-        teed, redirected = spec.tee.include(local_rank, which), spec.redirects.include(local_rank, which)
-        shown = (teed or not redirected) and (
-            spec.local_ranks_filter is None or local_rank in spec.local_ranks_filter
-        )
+        teed, has_file = spec.tee.include(local_rank, which), _has_file(spec, local_rank, which)
+        shown = (teed or not has_file) and _is_shown(spec, local_rank)
         prefix = string.Template(self._config.prefix_template).safe_substitute(
-            role_name=self._config.spec.role,
+            role_name=spec.role,
             local_rank=local_rank,
             rank=self._assignment.rank_of(local_rank),
             hostname=socket.gethostname(),
             stream=_NAMES[which],
         )
         return Stream(
-            file=self._open(f"{local_rank}/{_NAMES[which]}.log") if teed or redirected else None,
+            file=self._open(f"{local_rank}/{_NAMES[which]}.log") if has_file else None,
             console=self._output.console[which] if shown else None,
             prefix=os.fsencode(prefix) if teed else b"",
             matching=self._filters.get(which) if teed else None,

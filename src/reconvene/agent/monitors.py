@@ -1,6 +1,6 @@
 """The tasks that keep looking at this node's workers: for frozen ones, for a hang, and for their profiles.
 
-They count looks and not seconds, so that a pause of the whole machine blames no worker.
+They measure time by counting their own looks, so that a pause of the whole machine blames no worker.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from reconvene.membership import events as e
 FREEING_DEADLINE = 5.0
 LOOKS_PER_HANG_TIMEOUT = 20
 SHORTEST_PAUSE = 0.25
-# For a worker that waited in the hung generation to come free.
+# How long a worker that waited in the hung generation has to come free, before it can be killed for that.
 RECOVERY_GRACE = 2.0
 # The share of one core above which a worker computes. Threads that only poll use less.
 COMPUTING = 0.1

@@ -47,7 +47,7 @@ class Output:
         If the text has a part about this node alone, `on_every_node` is the text without it. A console that
         merges several agents' output goes by that, to show the line once.
         """
-        self._later(lambda: self._write(text))
+        self._later(lambda: self._write_line(f"reconvene: {printable(text)}"))
 
     def say_reason(self, reason: Reason) -> None:
         """Shows what the job's membership has to say."""
@@ -141,9 +141,6 @@ class Output:
             self._selector.unregister(descriptor)
             os.close(descriptor)
             stream.end()
-
-    def _write(self, text: str) -> None:
-        self._write_line(f"reconvene: {printable(text)}")
 
     def _write_line(self, line: str) -> None:
         self.console[STDERR].write_lines(self, f"{line}\n".encode(errors="backslashreplace"))

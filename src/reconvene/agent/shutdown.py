@@ -40,6 +40,7 @@ class Shutdown:
         self._deadline: asyncio.TimerHandle | None = None
         self._ends_job = False
         self._signal_at = 0.0
+        """The time until which `stop_after` lets the workers end by themselves."""
         self.told_to_stop = asyncio.Event()
 
     def stop(self, signum: int) -> None:
@@ -88,9 +89,8 @@ class Shutdown:
             self.told_to_stop.set()
 
     def _commits_state(self) -> bool:
-        return self._group.summary.has_called_init and any(
-            w.is_in_function for w in self._group.workers.values()
-        )
+        workers = self._group.workers.values()
+        return self._group.summary.has_called_init and any(worker.is_in_function for worker in workers)
 
     def _drain(self, signum: int) -> None:
         def out_of_time() -> None:
@@ -109,12 +109,11 @@ class Shutdown:
         self._report(e.Drain(DrainRequest(self._outcome(signum), self._ends_job)))
 
     async def _save_in_time(self) -> None:
+        """Has the last commit saved if the workers are slow to reach the next one."""
         await asyncio.sleep(self._config.shutdown_timeout * WAIT_FOR_A_COMMIT)
-        group = self._group
+        group, last_saves = self._group, self._group.last_saves
         if not group.is_saving:
-            async with group.last_saves.order(
-                group.last_saves.savers(group.workers.values()), ends_job=False
-            ):
+            async with last_saves.order(last_saves.savers(group.workers.values()), ends_job=False):
                 pass
 
     def _leave(self, signum: int) -> None:

@@ -46,7 +46,7 @@ def _identity(config: NodeConfig) -> object:
 
 
 class _OwnLines(Stream):
-    """A stream of which the console gets only reconvene's own lines."""
+    """A stream of which the console gets only the lines that carry one of reconvene's two prefixes."""
 
     def __init__(self, console: Sink, say: Callable[[str], None]) -> None:
         super().__init__()
@@ -141,7 +141,7 @@ class Spawner:
         return await self._execute(python_command(store.main, on_demand), {}, descriptors)
 
     def quiet_stream(self) -> Stream:
-        """Returns a stream for a fork server or a store, which shows each warning of ours once."""
+        """Returns a stream for a fork server or a store. It shows our debug log, and each warning once."""
         return _OwnLines(self._output.console[STDERR], self._say_once)
 
     def close(self) -> None:

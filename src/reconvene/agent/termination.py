@@ -11,13 +11,13 @@ from reconvene.text import short_list, signal_name
 
 # A process in an uninterruptible wait outlasts even SIGKILL.
 KILL_DEADLINE = 10.0
-WORTH_SAYING = 3.0
+WORTH_SAYING = 3.0  # A longer wait gets a line on the console.
 # Nothing announces the end of a process group.
 GROUP_POLL = 0.005
 
 
 class Termination:
-    """The ending of some workers' whole process groups, as a shell wrapper ends before its script."""
+    """Ends some workers with their whole process groups, since a shell wrapper ends before its script."""
 
     def __init__(self, workers: Sequence[Worker], reaper: Reaper, say: Callable[[str], None]) -> None:
         self.workers = workers

@@ -61,7 +61,7 @@ class WorkerGroup:
         """By local rank, until they are dismissed."""
         self.summary = WorkerSummary()
         self.ticket = 0
-        """That of the last `PrepareWorkers`, which each report of a failure names."""
+        """The number of the last `PrepareWorkers` order, which each report of a failure names."""
         self.has_checkpoint = False
         self.is_saving = False
         """Whether all workers have stopped at one commit, and have been told to save it."""
@@ -83,8 +83,8 @@ class WorkerGroup:
     ) -> None:
         """Ends the generation: it interrupts the workers that are kept, and begins to end the others.
 
-        With `saves`, those first save their last commit. Those that wait for orders are told to exit with the
-        status, so that their own clean-up runs.
+        With `saves`, the others first save their last commit. Any of them that waits for orders gets no
+        signal, but is told to exit with `exit_status`, so that its own clean-up runs.
         """
         self.generation = self._for_replacements = None
         self.is_saving = False
@@ -196,14 +196,13 @@ class WorkerGroup:
             return
         logs = AttemptLogs(self._config, self._log_folder, self._output, assignment)
         self._logs.append(logs)
+        mode = JoinMode.PLACEHOLDER if assignment.is_recovery else JoinMode.FORM_GROUP
         for local_rank in empty:
             self._signals_during_start.clear()
             worker = self.workers[local_rank] = await self._start_worker(local_rank, placement, logs)
             for signum in self._signals_during_start:  # It may have run long before we heard its pid.
                 worker.child.signal(signum)
-            self._assign(
-                worker, placement, JoinMode.PLACEHOLDER if assignment.is_recovery else JoinMode.FORM_GROUP
-            )
+            self._assign(worker, placement, mode)
             if self._announcement:
                 worker.connection.send(to_worker.Announcement(self._announcement))
             worker.connection.listen(functools.partial(self._on_status, worker))
@@ -284,11 +283,8 @@ class WorkerGroup:
             if status.finishes > earlier.finishes:  # It has caught our signal, and has its grace to end in.
                 worker.connection.send(to_worker.AllowReturn())
             return
-        if (
-            status.lost_peer_error
-            and not earlier.lost_peer_error
-            and status.generation == worker.generation == self.generation
-        ):
+        has_just_lost_a_peer = status.lost_peer_error and not earlier.lost_peer_error
+        if has_just_lost_a_peer and status.generation == worker.generation == self.generation:
             self._report(e.WorkerFailed(self.ticket, failures.of_connection(worker, status.lost_peer_error)))
         self._send_past_init(worker)
         self._report_summary()

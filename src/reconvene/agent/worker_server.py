@@ -24,7 +24,7 @@ class WorkerConnection:
         self.key = secrets.token_hex(16)
         self.variable = f"{address}/{self.key}" if address else ""
         self.pid: int | None = None
-        """That of the process that has connected."""
+        """The id of the process that has connected."""
         self._status: WorkerStatus | None = None
         self._listener: Callable[[WorkerStatus], None] | None = None
         self._writer: asyncio.StreamWriter | None = None

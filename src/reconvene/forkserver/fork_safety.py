@@ -142,7 +142,7 @@ def _other_threads() -> Iterator[str]:
 
 
 def _threads_that_outlast_a_fork() -> list[str]:
-    """Names the threads that are left after a trial fork, for which OpenBLAS's nameless ones stand down."""
+    """Names the threads that are left after a trial fork. OpenBLAS ends its own before any fork."""
     if threading.active_count() == 1 and any(_other_threads()):
         if (probe := os.fork()) == 0:
             os._exit(0)

@@ -14,7 +14,7 @@ def frozen_afterwards() -> Iterator[None]:
     thresholds = gc.get_threshold()
     paused = (0, *thresholds[1:])
     gc.set_threshold(*paused)
-    # What hangs on frozen cycles must be finalized too. Before the libraries' handlers, to run after them.
+    # Frozen objects must be finalized at exit too. Exit handlers run in reverse, so this follows libraries'.
     atexit.register(gc.unfreeze)
     yield
     leave_operators_registered()

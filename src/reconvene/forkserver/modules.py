@@ -14,12 +14,12 @@ _OURS = reconvene.__path__[0] + os.sep
 
 def locate(name: str) -> ModuleSpec | None:
     """Returns where an import would find the module, without importing its packages."""
-    package, _, _ = name.rpartition(".")
+    package, _, last = name.rpartition(".")
     if package:
         parent = locate(package)
         folders = list(parent.submodule_search_locations or ()) if parent else []
         # Asked by its last part alone, as the finder would import the parent of a namespace package.
-        return PathFinder.find_spec(name.rpartition(".")[2], folders) if folders else None
+        return PathFinder.find_spec(last, folders) if folders else None
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None) or ModuleSpec(name, None, origin="built-in")
     for finder in sys.meta_path:

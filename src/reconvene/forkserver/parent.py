@@ -41,7 +41,7 @@ class Parent:
         self._former_wakeup = signal.set_wakeup_fd(self._wake.fileno(), warn_on_full_buffer=False)
 
     def wait_for_request(self, timeout: float | None = None) -> bool:
-        """Reports exits until the agent's socket is readable. Returns False after a time without either."""
+        """Reports exits until the agent's socket is readable. Returns False after `timeout` with no event."""
         while self._woken in (readable := select.select([self.agent, self._woken], [], [], timeout)[0]):
             self._woken.recv(4096)
             self.reap()

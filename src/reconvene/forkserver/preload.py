@@ -52,7 +52,7 @@ class Preloader:
         request = self._request
         cpython.probe_for_warm_start()
         sys.path[:] = request.import_path or sys.path
-        atexit.register(gloo_threads.wait_until_idle)  # Before all other handlers, to run after them.
+        atexit.register(gloo_threads.wait_until_idle)  # Registered first, so that it runs last.
         with heap.frozen_afterwards(), _like_a_worker(), _script_folder_first(request.script):
             _refuse_shadowing(our_modules)
             plan = ImportPlan(script=request.script, module=request.module)

@@ -70,7 +70,8 @@ def _serve(parent: Parent, preloader: Preloader) -> ForkRequest | None:
 
 def _become_worker(request: ForkWorker, modules_with_rank: set[str], output: dict[int, bytes]) -> None:
     """Makes this fork what a cold worker would be after the same imports."""
-    for name, value in request.changes.items():  # Never LOGLEVEL, for which the agent starts a new server.
+    # The log need not be configured again, as another LOGLEVEL makes the agent start a new fork server.
+    for name, value in request.changes.items():
         if value is None:
             os.environ.pop(name, None)
         else:

@@ -87,10 +87,11 @@ class WorkerStatus:
     """False if it could not free itself from a group whose generation has ended."""
     progressed: bool = False
     finishes: int = 0
+    """How often it has reached the end of an elastic function in this generation."""
     has_checkpoint: bool = False
     """It has saved the commit at which it has stopped."""
     is_aborting: bool = False
-    """It is in a cut collective or a teardown, which should take no time."""
+    """It is in an aborted collective, or is destroying its groups, which should take no time."""
     raised: bool = False
     """It has left the elastic function with an error of its own."""
     lost_peer_error: str = ""
@@ -211,7 +212,7 @@ class ResumeCommits:
 
 @dataclass(frozen=True)
 class ExitAnswer:
-    """Answers a worker that has raised its `exit_requests`."""
+    """Answers a worker whose `exit_requests` has gone up."""
 
     action: ExitAction
 

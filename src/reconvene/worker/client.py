@@ -147,7 +147,7 @@ class AgentClient:
         self.update_status(left_generation=self.status.generation, is_aborting=False, **changes)
 
     def finish(self) -> bool:
-        """Reports the elastic function's end. Returns true once all have finished, unless told to stop."""
+        """Reports the elastic function's end, and waits. Returns False if it is stopped or interrupted."""
         orders, finishes = self._orders, self.status.finishes + 1
         self.update_status(phase=WorkerPhase.FINISHED, finishes=finishes)
         self._wait_for(lambda: orders.returns_allowed >= finishes or orders.stop or orders.ended)

@@ -1,16 +1,27 @@
-"""Binds the socket of each generation's store, which is handed over so that no one can take its port."""
+"""Starts and ends the workers' store, on the node that has rank 0.
 
+The agent binds each store's socket and hands it over, so that no other process can take the port.
+"""
+
+import asyncio
 import importlib.util
+import os
 import re
+import signal
 import socket
+from collections.abc import Callable
 
 from reconvene import log
 from reconvene._compat.torch import releases
+from reconvene.agent.output import Output
+from reconvene.agent.spawner import Spawner
+from reconvene.agent.termination import KILL_DEADLINE
+from reconvene.agent.worker import Process, WorkerEvent
 from reconvene.config.node import NodeConfig
 from reconvene.constants import LOOPBACK
 from reconvene.errors import LauncherError, UsageError
 from reconvene.forkserver.store import NO_LINGER
-from reconvene.membership.model import StoreAddress
+from reconvene.membership.model import STORE_RANK, Assignment, StoreAddress
 from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
 from reconvene.spec import Command, CommandKind
@@ -19,7 +30,7 @@ MAX_SCRIPT = 4 * 1024 * 1024
 
 
 class StoreSocket:
-    """The bound socket behind MASTER_PORT. Unless `served`, it only holds the port for rank 0."""
+    """The bound socket behind MASTER_PORT. Unless `served`, rank 0 serves its own store on that port."""
 
     def __init__(self, config: NodeConfig) -> None:
         self.warning = ""
@@ -65,6 +76,7 @@ class StoreSocket:
         return bound
 
     def _take_master_port(self, master: Endpoint, command: Command) -> None:
+        """Binds --master-port. If that is taken, another will do unless the script hard-codes it."""
         text = _text_of(command)
         if not addresses.is_loopback(master.host) and f"tcp://{master}" in text:
             raise UsageError(
@@ -81,6 +93,69 @@ class StoreSocket:
                     "MASTER_PORT alone, or choose another port"
                 ) from None
             self.warning = f"{problem}, so MASTER_PORT will be a free one"
+
+
+class StoreProcess:
+    """The process that serves the workers' TCPStore, if this node has one at present."""
+
+    def __init__(
+        self, store_socket: StoreSocket, spawner: Spawner, output: Output, watch: Callable[[Process], object]
+    ) -> None:
+        self._socket = store_socket
+        self._spawner = spawner
+        self._output = output
+        self._watch = watch
+        self.process: Process | None = None
+        self._used = False
+
+    @property
+    def pids(self) -> list[int]:
+        """The store's process id, if it has one."""
+        return [self.process.child.pid] if self.process else []
+
+    async def prepare(self, attempt: int, *, wanted: bool) -> StoreAddress | None:
+        """Has a store running and returns its address, or ends the store if none is wanted."""
+        if not wanted or (self.process and not self.process.alive):
+            self.end()
+        if not wanted:
+            return None
+        store = self._socket.reserve()
+        if store.served and self.process is None:
+            stderr = self._spawner.quiet_stream()
+            pipe = self._output.pipe_to(stderr)
+            try:
+                child = await self._spawner.start_store(self._socket.listener, pipe)
+            finally:
+                os.close(pipe)
+            self.process = Process(STORE_RANK, STORE_RANK, attempt, child, stderr)
+            self._watch(self.process)
+        return store
+
+    def use(self, assignment: Assignment) -> None:
+        """Notes that the workers of this assignment write to the store."""
+        self._used = True
+        if self.process:
+            self.process.attempt = assignment.restarts
+
+    def end_if_used(self) -> None:
+        """Kills a store that may hold the keys of earlier workers."""
+        if self._used:
+            self.end()
+
+    async def ended(self) -> None:
+        """Kills the store, and waits for it to exit."""
+        process = self.process
+        self.end()
+        if process:
+            await asyncio.wait([process.child.exit_code], timeout=KILL_DEADLINE)
+
+    def end(self) -> None:
+        """Kills the store, and lets go of its port."""
+        process, self.process, self._used = self.process, None, False
+        if process:
+            process.apply(WorkerEvent.DISMISS)
+            process.child.signal(signal.SIGKILL)
+        self._socket.release()
 
 
 def _text_of(command: Command) -> str:
