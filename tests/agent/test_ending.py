@@ -124,8 +124,10 @@ def test_a_lost_fork_server_is_replaced(launch, write):
     script = write(
         "w.py", "import os, kit\nkit.record(parent=os.getppid())\nkit.restarts() or kit.wait_for('never')"
     )
-    job = launch("--max-restarts=1", script)
-    job.wait_for("parent")
+    job = launch("--max-restarts=1", script, env={"LOGLEVEL": "INFO"})
+    job.wait_for('"parent"')
+    # If the fork server died before it had named the worker, the agent would start that again at no cost.
+    job.wait_for("rank 0 .* -> ASSIGNED")
     os.kill(job.records()[0]["parent"], signal.SIGKILL)
     assert len({record["parent"] for record in job.ends_with(0).records()}) == 2
 
@@ -225,9 +227,10 @@ def test_a_schedulers_signal_to_every_process_leaves_time_to_save(launch, write)
 
 
 @pytest.mark.slow
-def test_a_signal_during_imports_ends_the_job(launch, write):
+def test_a_signal_during_imports_ends_the_job(launch, write, tmp_path):
     write("site-packages/slow.py", "import signal\nopen('importing', 'w').close()\nsignal.pause()")
     job = launch(write("w.py", "import slow"), env={"PYTHONPATH": "site-packages"})
+    until((tmp_path / "importing").exists, "the import to begin")
     job.wait_for("waiting for libraries to load")
     job.signal(signal.SIGTERM)
     assert job.ends_with(143).processes() == []

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.scripts import living
-from tests.support import SCRIPTS, until
+from tests.support import SCRIPTS, until, without_waits
 
 SHOW, ALL_REDUCE = SCRIPTS / "show.py", SCRIPTS / "all_reduce.py"
 HARD_CODED = """
@@ -73,7 +73,7 @@ def test_pdb_works_on_a_terminal(launch, write, start):
             screen.extend(os.read(ours, 4096))
         return text in screen
 
-    for prompt, typed in [(b"(Pdb) ", b"p answer + 1\n"), (b"43", b"c\n"), (b"tty True", b"")]:
+    for prompt, typed in [(b"(Pdb) ", b"p answer + 1\n"), (b"43\r\n", b"c\n"), (b"tty True", b"")]:
         until(lambda prompt=prompt: shows(prompt), lambda: screen)
         os.write(ours, typed)
     job.ends_with(0)
@@ -149,7 +149,7 @@ def test_the_users_own_choices_stand(launch, write):
     env = {"GLOO_SOCKET_IFNAME": "mine", "OMP_NUM_THREADS": "3", "NCCL_CONF_FILE": "nccl.conf"}
     job = launch("--nproc-per-node=2", SHOW, env=env).ends_with(0)
     assert all(r.items() >= env.items() and "NCCL_SOCKET_IFNAME" not in r for r in job.records())
-    assert job.err == ""
+    assert without_waits(job.err) == ""
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 import os
+import re
 import socket
 import subprocess
 
 import pytest
 
-from tests.support import SCRIPTS
+from tests.support import SCRIPTS, without_waits
 
 CHATTY = """
     import sys, kit
@@ -37,7 +38,7 @@ def test_awkward_output_arrives_whole_and_before_the_summary(launch, write, tmp_
     ]
     job = launch(f"--tee={tee}", "--log-dir=logs", script, stderr=subprocess.STDOUT).ends_with(3)
     prefix = b"[default0]:" if tee == "1" else b""
-    output, _, summary = job.raw_out.partition(b"\nreconvene: ")
+    output, _, summary = re.sub(rb"reconvene: waiting .*\n", b"", job.raw_out).partition(b"\nreconvene: ")
     assert output.split(b"\n") == [prefix + line for line in lines]
     assert summary.startswith(b"awkward.py FAILED")
     assert [file.read_bytes() for file in tmp_path.glob("logs/*/*/0/*")] == [b"\n".join(lines)] * int(tee)
@@ -73,7 +74,8 @@ def test_ranks_do_not_mix_within_a_line(launch, write):
 
 def test_stdout_and_stderr_keep_their_order_in_one_file(launch, write):
     script = write("w.py", "import sys\nfor n in range(500): print(n, file=[sys.stdout, sys.stderr][n % 2])")
-    assert launch(script, stderr=subprocess.STDOUT).ends_with(0).out.split() == list(map(str, range(500)))
+    job = launch(script, stderr=subprocess.STDOUT).ends_with(0)
+    assert without_waits(job.out).split() == list(map(str, range(500)))
 
 
 def test_a_closed_pipe_does_not_stop_training(launch, write, tmp_path):

@@ -279,7 +279,9 @@ def test_a_discarded_fork_server_cleans_up_after_its_imports(both_ways, write, l
     script = write(
         "w.py",
         """
-        import lib, psutil, kit, living
+        import lib, psutil, time, kit, living
+        while psutil.Process(lib.helper.pid).name() != "sleep":  # Popen may return before it has its name.
+            time.sleep(0.01)
         reaper = living.named(psutil.Process().parents(), "reconvene-reap")[0]
         kit.record(helpers=len(living.named(reaper.children(recursive=True), "sleep")))
         """,

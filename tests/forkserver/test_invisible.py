@@ -8,7 +8,7 @@ import zipapp
 
 import pytest
 
-from tests.support import SCRIPTS
+from tests.support import SCRIPTS, without_waits
 
 # For a case that varies another.
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -81,7 +81,7 @@ def test_the_interpreter_looks_the_same(both_ways, write, library, tmp_path, com
 )
 def test_tracebacks_and_exit_codes(both_ways, write, ending, status):
     runs = both_ways("--nproc-per-node=1", write("w.py", f"import json\n{ending}"), status=status)
-    warm, cold = (re.sub(r"pid \d+", "", job.err) for job in runs)
+    warm, cold = (re.sub(r"pid \d+", "", without_waits(job.err)) for job in runs)
     assert warm == cold
 
 
@@ -132,7 +132,7 @@ def test_what_is_left_for_pythons_end_is_finalized(launch, write, library, tmp_p
     script = write("w.py", f"import lib, weakref\ndef main(): pass\n{statement}")
     (left := tmp_path / "left").touch()
     job = launch(script, env={"PYTHONPATH": f"{tmp_path}/site-packages"}).ends_with(0)
-    assert (job.out + left.read_text(), job.err) == ("x", "")
+    assert (job.out + left.read_text(), without_waits(job.err)) == ("x", "")
 
 
 def test_what_was_preloaded_is_frozen_while_the_script_runs(launch, write):
@@ -214,7 +214,7 @@ def test_an_empty_python_path_stays_empty(both_ways, write):
     script = write("app/w.py", "import os, sys\nprint(sys.path, repr(os.environ['PYTHONPATH']))")
     runs = both_ways(script, env={"PYTHONPATH": "", "PYTHONDEVMODE": "1", "OMP_NUM_THREADS": "1"})
     assert runs.warm.out == runs.cold.out
-    assert [job.err for job in runs] == ["", ""]
+    assert [without_waits(job.err) for job in runs] == ["", ""]
 
 
 def test_a_signal_reaches_a_worker_that_runs_before_its_agent_knows_its_pid(launch, write, library, tmp_path):

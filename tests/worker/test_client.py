@@ -56,6 +56,7 @@ def pair(address, pool):
         listener.listen()
         connecting = pool.submit(AgentClient, "the test", threading.Condition(), WorkerStatus())
         connection, _ = listener.accept()
+    earlier = set(threading.enumerate())
     with connection:
         connection.settimeout(DEADLINE)
         agent = FakeAgent(connection)
@@ -68,6 +69,9 @@ def pair(address, pool):
         agent.hears(generation=1, phase=WorkerPhase.INSIDE)
         yield client, agent
         agent.send(protocol.Exit(1))
+    # Or the listening thread could read from the next test's socket, which gets the same descriptor.
+    for thread in set(threading.enumerate()) - earlier:
+        thread.join(DEADLINE)
     client._socket.close()
 
 
