@@ -8,8 +8,8 @@ import pytest
 
 from reconvene.net import channel as channel_module
 from reconvene.net.channel import MAX_FRAME
-from reconvene.net.connections import dial
-from reconvene.net.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, FrameTooLarge
+from reconvene.net.connections import dial, request
+from reconvene.net.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, FrameTooLarge, Unreachable
 from reconvene.net.handshake import Credentials
 
 
@@ -77,6 +77,17 @@ def test_a_cancelled_receive_loses_nothing(with_pair):
             await asyncio.wait_for(far.receive(Note), 0.01)
         near.write(payload[3:])
         assert await far.receive(Note) == Note(7)
+
+    with_pair(scenario)
+
+
+def test_a_request_gets_its_answer_or_says_how_long_it_waited(with_pair):
+    async def scenario(near, far):
+        far.send(Note(2))
+        assert await request(near, Note(1), Note, 600) == Note(2)
+        assert await far.receive(Note) == Note(1)
+        with pytest.raises(Unreachable, match=r"^no answer within 0\.01 s$"):
+            await request(near, Note(3), Note, 0.01)
 
     with_pair(scenario)
 

@@ -1,5 +1,6 @@
 """How a node that coordinates finds the job's other nodes, is found by them, and settles who follows whom."""
 
+import itertools
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -121,11 +122,8 @@ class LeaderDiscovery:
         """Calls the next senior when that is due, and tells whether all have had their time."""
         context = self._context
         if self._seniors is None:
-            self._seniors = deque()
-            for member in context.acceptor.membership.members:
-                if member.node.id == context.node.id:
-                    break
-                self._seniors.append(member)
+            members = context.acceptor.membership.members
+            self._seniors = deque(itertools.takewhile(lambda each: each.node.id != context.node.id, members))
         while context.clock.reached(self._next_senior_at):
             if not self._seniors:
                 return True
@@ -192,9 +190,8 @@ def is_news(context: Context, job_state: JobState) -> bool:
     acceptor = context.acceptor
     if acceptor.run:
         return job_state.run == acceptor.run and job_state.number > acceptor.number
-    return job_state.unpack_membership().includes(
-        context.node.id
-    )  # The run's first coordinator may have died.
+    # The node that started the run may have died before it could tell this one.
+    return job_state.unpack_membership().includes(context.node.id)
 
 
 def has_lost_run(context: Context, role: Leading) -> bool:

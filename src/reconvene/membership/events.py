@@ -233,10 +233,8 @@ class PrepareWorkers(Struct, frozen=True):
     ticket: int
     restarts: int
     hosts_store: bool
-    for_replacements: (
-        model.Assignment | None
-    )  # In a recovery, fill each empty slot with a worker that assumes this.
-    delay: float  # The back-off before that.
+    for_replacements: model.Assignment | None  # In a recovery, the workers that fill empty slots get this.
+    delay: float  # The back-off before those start.
     job_state: JobState
 
 

@@ -254,9 +254,7 @@ class Outcome(Struct, frozen=True):
     reason: Reason = Code.SUCCEEDED()
     cause: Failure | None = None
     consequences: tuple[int, ...] = ()  # The other ranks that had failed when the outcome was decided.
-    coincident: dict[
-        int, Reason
-    ] = {}  # How some of those failed, if not as a consequence of a peer's failure.
+    coincident: dict[int, Reason] = {}  # How some of those failed, if it was not because of a peer.
     world_size: int = 0
 
 

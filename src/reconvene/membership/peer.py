@@ -98,13 +98,12 @@ class Peer:
     def step(self, now: float, event: e.Event) -> list[e.Effect]:
         """Takes one event, and returns the effects to carry out, in order."""
         context = self._context
-        if not self.done:
-            context.clock.advance(now)
-            self._talk_to_self()
-            self._handle(event)
-            self._talk_to_self()
-        elif isinstance(event, e.CollectStacks):
-            self._stack_requests[event.request] = context.clock.awake
+        if self.done:
+            return [e.StacksCollected(event.request, None)] if isinstance(event, e.CollectStacks) else []
+        context.clock.advance(now)
+        self._talk_to_self()
+        self._handle(event)
+        self._talk_to_self()
         if self.done:
             self._collect_stacks()
         else:
@@ -123,7 +122,7 @@ class Peer:
                 self._watches.handle(event)
                 if (dead := self._watches.dead) != self._workers.state.dead:
                     self._workers.note_deaths(dead)
-                    self._after_report(has_changed=True)
+                    self._send_state()
             case e.Received(link, m.OpenWatch()) if link < OWN_LINK:
                 self._context.send(link, m.OpenWatch(self._context.node.id))
             case e.Received(link, message):
@@ -317,19 +316,19 @@ class Peer:
                 self._end(outcome, with_followers=with_followers)
 
     def _report(self, report: e.Report) -> None:
-        before = self._workers.state
+        context, before = self._context, self._workers.state
         self._workers.report(report)
-        self._after_report(has_changed=self._workers.state is not before)
-
-    def _after_report(self, *, has_changed: bool) -> None:
-        context, role = self._context, self._role
-        if has_changed:
-            context.send(role.link if isinstance(role, Following) else OWN_LINK, self._workers.state)
+        if self._workers.state is not before:
+            self._send_state()
         if self._workers.is_gone and self._leave_by is None:
             # A voter stays until a job state leaves it out, so that the others keep their quorum.
             self._leave_by = context.clock.awake + context.timeouts.close
             if not context.is_voter:
                 self._end()
+
+    def _send_state(self) -> None:
+        link = self._role.link if isinstance(self._role, Following) else OWN_LINK
+        self._context.send(link, self._workers.state)
 
     # Other nodes.
 
@@ -403,16 +402,12 @@ class Peer:
             self._catch_up(hello.job_state, theirs.age)
         elif acceptor.job_state and theirs.number < acceptor.number and hello.id in acceptor.voters:
             context.send(link, m.CatchUp(acceptor.job_state, acceptor.age))
-        role_now = self._role  # Learning or giving up may have changed it.
-        if self.done or not isinstance(role_now, Leading):
+        leading = self._role  # Learning or giving up may have changed the role.
+        if self.done or not isinstance(leading, Leading):
             context.close(link)
-        elif discovery.should_follow(context, role_now.coordinator.has_quorum, hello):
+        elif discovery.should_follow(context, leading.coordinator.has_quorum, hello):
             self._follow(link, hello.id, call)
         else:
             context.close(link)
-            if (
-                hello.follows
-                and not role_now.coordinator.has_quorum
-                and hello.follows[1] != context.node.port
-            ):
-                role_now.discovery.call(hello.follows[0] or call.address, hello.follows[1])
+            if hello.follows and not leading.coordinator.has_quorum and hello.follows[1] != context.node.port:
+                leading.discovery.call(hello.follows[0] or call.address, hello.follows[1])

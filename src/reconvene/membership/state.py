@@ -36,9 +36,7 @@ class JobMember(Struct, frozen=True, array_like=True, gc=False):
 class MemberList(Struct, frozen=True):
     """The nodes that are the job."""
 
-    members: tuple[
-        JobMember, ...
-    ] = ()  # In the order of succession: the first that can be reached coordinates.
+    members: tuple[JobMember, ...] = ()  # In the order of succession: the first reachable one coordinates.
     commands: tuple[str, ...] = ()  # What the job's nodes have run, which tells a latecomer from another job.
 
     def by_rank(self) -> list[JobMember]:

@@ -5,6 +5,9 @@ import os
 import resource
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
 
 from reconvene import log
 from reconvene.net.channel import Channel
@@ -60,6 +63,16 @@ async def dial(hosts: Sequence[str], port: int, service: bytes, credentials: Cre
     await shake_hands(channel, service, credentials, calling=True)
     logger.debug("connected to %s, port %d", channel.far, port)
     return channel
+
+
+async def request(channel: Channel, question: Struct, expected: Any, deadline: float) -> Any:
+    """Sends a message, and returns the answer. Raises Unreachable if none comes within so many seconds."""
+    channel.send(question)
+    try:
+        async with asyncio.timeout(deadline):
+            return await channel.receive(expected)
+    except TimeoutError:
+        raise Unreachable(f"no answer within {deadline:g} s") from None
 
 
 async def serve(

@@ -11,7 +11,7 @@ from reconvene.membership import directory
 from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
 from reconvene.net.channel import Channel
-from reconvene.net.connections import dial, serve
+from reconvene.net.connections import dial, request, serve
 from reconvene.net.errors import NetworkError, Unreachable
 from reconvene.net.handshake import DEADLINE, Credentials
 from reconvene.net.resolver import Resolver
@@ -62,11 +62,10 @@ class EndpointClient:
                     answer = directory.TryLater("we hung up")
                 else:
                     answer = await exchange_with(self._channel, claim, deadline)
-            except (NetworkError, TimeoutError) as error:
+            except NetworkError as error:
                 log.swallowed(error)
                 self.withdraw()
-                why = str(error) or f"no answer within {deadline:g} s"
-                answer = directory.TryLater(why + self._cannot_listen)
+                answer = directory.TryLater(f"{error}{self._cannot_listen}")
             answered(answer)
 
         self._spawn(exchange())
@@ -133,10 +132,8 @@ class EndpointClient:
 async def exchange_with(
     channel: Channel, claim: directory.Claim | directory.Lookup, deadline: float
 ) -> directory.Answer:
-    """Sends one question, and returns the answer with the coordinator's address filled in."""
-    channel.send(claim)
-    async with asyncio.timeout(deadline):
-        answer: directory.Answer = await channel.receive(directory.Answer)
+    """Returns the directory's answer, with the coordinator's address filled in, or raises NetworkError."""
+    answer: directory.Answer = await request(channel, claim, directory.Answer, deadline)
     if isinstance(answer, directory.Redirect):
         return directory.Redirect(answer.address or channel.far, answer.port)
     return answer

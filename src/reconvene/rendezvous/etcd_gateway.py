@@ -43,9 +43,7 @@ class EtcdGateway:
         self._addresses: list[str] = []
         self._token = ""
         self._client: httpx.AsyncClient | None = None
-        self.own_address = (
-            ""  # Where other hosts can reach us, as far as the way to etcd shows. It may be a name.
-        )
+        self.own_address = ""  # The address or name of this host, as the connection to etcd shows it.
 
     async def call(self, path: str, body: Json) -> Json:
         """Posts a request, and returns the answer. Each member is tried once, so it may be carried out twice.

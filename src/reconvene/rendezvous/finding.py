@@ -22,10 +22,7 @@ async def find_coordinator(config: Rendezvous) -> Endpoint:
         return await _in_etcd(config)
     hosts = await Resolver(config.endpoint.host).resolve()
     with contextlib.closing(await dial(hosts, config.endpoint.port, SERVICE, Credentials())) as channel:
-        try:
-            answer = await exchange_with(channel, directory.Lookup(config.job_key), DEADLINE)
-        except TimeoutError:
-            raise Unreachable(f"no answer within {DEADLINE:g} s") from None
+        answer = await exchange_with(channel, directory.Lookup(config.job_key), DEADLINE)
     match answer:
         case directory.Redirect(str(address), port):
             return Endpoint(address, port)

@@ -13,6 +13,7 @@ from reconvene.membership.followers import STACKS_DEADLINE
 from reconvene.membership.messages import PeerMessage
 from reconvene.net.addresses import process_behind
 from reconvene.net.channel import Channel
+from reconvene.net.connections import request
 from reconvene.net.errors import Unreachable
 
 T = TypeVar("T")
@@ -70,11 +71,7 @@ async def dial_local(name: str) -> Channel:
 async def ask(channel: Channel, query: Query, expected: type[T], deadline: float) -> T:
     """Sends a query, returns the answer, and closes the channel."""
     try:
-        channel.send(query)
-        async with asyncio.timeout(deadline):
-            answer: T = await channel.receive(expected)
+        answer: T = await request(channel, query, expected, deadline)
         return answer
-    except TimeoutError:
-        raise Unreachable(f"no answer within {deadline:g} s") from None
     finally:
         channel.abort()

@@ -248,6 +248,6 @@ class Session:
 def _describe(job_state: JobState) -> str:
     if job_state.outcome:
         return f"end with status {job_state.outcome.status}"
-    return (
-        f"generation {job_state.generation}" if job_state.store else f"pause ({job_state.reason or 'start'})"
-    )
+    if job_state.store:
+        return f"generation {job_state.generation}"
+    return f"pause ({job_state.reason or 'start'})"

@@ -48,9 +48,8 @@ def after_failure(view: ClusterView, failed: list[Follower], *, all_exited: bool
     is_final = is_fatal or job_state.restarts >= policy.max_restarts
     seen_at, settle = failed[0].failure_seen_at, _settling_time(view, cause, all_exited, is_final)
     is_symptom = cause.kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT) and not view.had_outage
-    groups = (
-        view.stack_request.poll_or_request(seen_at + min(settle, SETTLE_BEFORE_STACKS)) if is_symptom else []
-    )
+    stacks_at = seen_at + min(settle, SETTLE_BEFORE_STACKS)
+    groups = view.stack_request.poll_or_request(stacks_at) if is_symptom else []
     if not view.clock.reached(seen_at + settle) or groups is None:
         return None
     if cause.maybe_consequence and view.had_outage:
@@ -62,9 +61,8 @@ def after_failure(view: ClusterView, failed: list[Follower], *, all_exited: bool
 
 def after_hang(view: ClusterView, stalled: list[Follower]) -> JobState | None:
     """Returns the pause or the end that a stall on every node leads to, once the stacks have come."""
-    groups = view.stack_request.poll_or_request(
-        max(view.since, *(member.stall_seen_at for member in stalled))
-    )
+    stalled_at = max(view.since, *(member.stall_seen_at for member in stalled))
+    groups = view.stack_request.poll_or_request(stalled_at)
     if groups is None:
         return None
     seconds = max(member.state.stalled for member in stalled)
