@@ -91,14 +91,16 @@ def test_another_script_with_the_default_id_is_never_a_spare(fleet, write):
 @pytest.mark.slow
 def test_the_example_resumes_from_its_checkpoint_as_the_job_shrinks_and_grows(fleet):
     example = [ROOT / "examples" / "train_lm.py", "--steps=1000000", "--checkpoint=state.pt"]
+    example += ["--batch=1", "--context=8"]
+    env = {"OMP_NUM_THREADS": "1"}  # The hosts share one machine's cores.
     fleet.configure("1:2")
-    fleet.start("A", command=example)
-    fleet.start("B", command=example)
+    fleet.start("A", command=example, env=env)
+    fleet.start("B", command=example, env=env)
     fleet.agents["A"].wait_for("workers 2", times=3)
     fleet.kill("A")
     survivor = fleet.agents["B"]
     assert int(survivor.wait_for(r"step +(\d+) .* workers 1")[0]) > 20
-    fleet.start("A", command=example)
+    fleet.start("A", command=example, env=env)
     survivor.wait_for("workers 2")
 
 

@@ -67,7 +67,8 @@ def test_a_loss_alone_starts_a_generation_down_to_the_last_node(fleet):
 
 @pytest.mark.slow
 def test_a_minority_goes_on_when_the_rest_are_provably_dead(fleet):
-    fleet.form("ABCD", "1:4")
+    # D must see all three deaths while it holds a lease, which by default lasts under three seconds.
+    fleet.form("ABCD", "1:4", "--rdzv-conf=keep_alive_interval=200")
     for name in "ABC":
         fleet.agents[name].signal(signal.SIGSTOP)
     for name in "ABC":
@@ -153,11 +154,13 @@ def test_a_static_job_takes_a_replacement_for_any_node(fleet):
     for name, rank in (("A", 0), ("B", 1)):
         fleet.start(name, f"--node-rank={rank}")
     mark = fleet.settles_as("AB")
-    for victim, heir, rank, order in (("B", "C", 1, "AC"), ("A", "A", 0, "AC")):
+    for victim, survivor, replacement, rank in (("B", "A", "C", 1), ("A", "C", "A", 0)):
         fleet.kill(victim)
-        next(iter(fleet.agents.values())).wait_for(f"1 of 2 nodes here .*missing --node-rank {rank}")
-        fleet.start(heir, f"--node-rank={rank}")
-        mark = fleet.settles_as(order, after=mark)
+        # The survivor may have waited for that rank before, when the job formed.
+        waiting = f"1 of 2 nodes here .*missing --node-rank {rank}"
+        fleet.agents[survivor].wait_for(rf"lost {victim} [\s\S]*{waiting}")
+        fleet.start(replacement, f"--node-rank={rank}")
+        mark = fleet.settles_as("AC", after=mark)
     fleet.finish()
 
 
@@ -264,16 +267,11 @@ def test_one_of_two_goes_on_at_once_when_the_other_is_killed(fleet, tmp_path, vi
         authority.issue_cert("node").private_key_and_cert_chain_pem.write_to_path(tmp_path / "node.pem")
         flags += ["--tls-ca=ca.pem", "--tls-cert=node.pem"]
     fleet.form("AB", "1:2", *flags)
-    fleet.agents[victim].signal(
-        signal.SIGSTOP
-    )  # So that it dies with heartbeats unread, which resets a link.
-    link = f"ss -Htn state established '( src {fleet.hosts[victim].address} )'"
-    until(
-        lambda: (
-            any(row.split()[0] != "0" for row in fleet.hosts[victim].run(link).splitlines()) or victim == "A"
-        ),
-        "a heartbeat",
-    )
+    fleet.agents[victim].signal(signal.SIGSTOP)
+    if victim == "B":  # It is to die with a heartbeat unread, which resets that link. A gets none.
+        host = fleet.hosts[victim]
+        links = f"ss -Htn state established '( src {host.address} )'"
+        until(lambda: any(row.split()[0] != "0" for row in host.run(links).splitlines()), "a heartbeat")
     fleet.kill(victim)
     fleet.settles_as(rest)
     assert f"lost {victim} " in fleet.agents[rest].err and "it has ended" in fleet.agents[rest].err

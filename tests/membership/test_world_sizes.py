@@ -28,14 +28,17 @@ def test_a_job_that_recovers_keeps_to_them_too(fleet):
     fleet.configure("2:4", SIZES)
     jobs = [fleet.start(name, command=[SCRIPTS / "regression.py"], env={"PAUSE": "0.02"}) for name in "ABCD"]
 
-    def sizes():
-        return [each["size"] for each in jobs[0].events("enter")]
+    def sizes(name="A"):
+        return [each["size"] for each in fleet.agents[name].events("enter")]
 
-    until(lambda: sizes()[-1:] == [4], fleet.__repr__)
+    def all_four_train():
+        return all(sizes(name)[-1:] == [4] for name in "ABCD")
+
+    until(all_four_train, fleet.__repr__)
     fleet.kill("B")
     until(lambda: sizes()[-1] == 2, fleet.__repr__)
     fleet.start("B", command=[SCRIPTS / "regression.py"], env={"PAUSE": "0.02"})
-    until(lambda: sizes()[-1] == 4, fleet.__repr__)
+    until(all_four_train, fleet.__repr__)
     fleet.finish()
     assert set(sizes()) == {2, 4} and len(jobs[0].events("start")) == 1
 

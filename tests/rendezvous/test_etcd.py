@@ -1,4 +1,4 @@
-"""Jobs whose directory and arbiter is a real three-member etcd."""
+"""Jobs that meet, and record their job states, in a real three-member etcd."""
 
 import contextlib
 import signal
@@ -43,7 +43,10 @@ def test_a_job_decides_without_the_member_that_it_used_and_without_etcds_leader(
     leader = etcd.hosts[etcd.leader()]
     fleet.endpoint = f"{leader.address},{etcd.endpoints}"
     fleet.form("ABC", "2:3", ON_ETCD)
-    etcd.kill(leader.name) if loss == "killed" else fleet.network.cut(leader)
+    if loss == "killed":
+        etcd.kill(leader.name)
+    else:
+        fleet.network.cut(leader)
     fleet.kill("C")
     fleet.settles_as("AB")
     fleet.start("D")

@@ -36,8 +36,10 @@ def test_nccl_is_given_an_interface_only_on_a_node_that_asks_for_one(network, st
 def test_the_example_trains_across_three_hosts_of_different_sizes(network, launch):
     hosts = network.hosts("ABC")
     flags = ["--nnodes=3", "--rdzv-backend=c10d", f"--rdzv-endpoint={hosts[1].address}"]
+    example = [ROOT / "examples" / "train_lm.py", "--steps=40"]
+    env = {"OMP_NUM_THREADS": "1"}  # The hosts share one machine's cores.
     jobs = [
-        launch(*flags, f"--nproc-per-node={size}", ROOT / "examples" / "train_lm.py", "--steps=40", on=host)
+        launch(*flags, f"--nproc-per-node={size}", *example, on=host, env=env)
         for host, size in zip(hosts, (1, 2, 1), strict=True)
     ]
     first, middle, last = map(
