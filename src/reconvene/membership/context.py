@@ -40,7 +40,7 @@ class Context:
         self.coordinator_address: str | None = None  # Where the last coordinator that this node followed was.
         self.spares = 0  # How many spares that coordinator had.
         self.announcement = ""  # The last that this node's workers were given.
-        self.former_run = ""
+        self.former_run = ""  # The last run that this node has given up.
         self.former_commands: tuple[str, ...] = ()
         self.effects: list[e.Effect] = []
         self.to_self: deque[AnyMessage] = deque()

@@ -42,8 +42,8 @@ class Coordinator:
         self._round: PaxosRound | None = None
         self._highest_ballot = self._acceptor.promised[0]
         self._learned_at = self._clock.awake
-        self._had_outage = False  # A member has had to join since the last job state.
-        self._announcement: str | None = None
+        self._had_outage = False  # A member has had to connect anew since the last job state.
+        self._announcement: str | None = None  # What the heartbeats pass on from node 0.
         self._next_heartbeat = NEVER
         self._clock.wake_in(0)
 
@@ -164,7 +164,7 @@ class Coordinator:
         return self._acceptor.is_silent(heard_at, self.followers.acked_elsewhere)
 
     def _update_announcement(self, silent: set[str]) -> None:
-        """Takes up node 0's announcement alone, as a node that was cut off may return with a stale one."""
+        """Adopts node 0's announcement and no other, as a node that was cut off may bring a stale one."""
         first = next((id for id, member in self._acceptor.voters.items() if member.node_rank == 0), "")
         if follower := self.followers.present.get(first):
             self._announcement = follower.state.summary.announcement

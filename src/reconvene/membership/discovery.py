@@ -21,14 +21,14 @@ from reconvene.membership.policy import admission
 from reconvene.membership.state import JobMember, JobState
 from reconvene.reasons import Code, Reason
 
-SENIOR_PATIENCE = 0.9  # How long a senior may take to answer before the next is tried as well.
+SENIOR_PATIENCE = 0.9  # How long an earlier voter in the succession gets, before the next is called too.
 FIRST_RETRY = 0.02
 MAX_RETRY = 0.5
 MAX_CALLS = 256
-# Whoever dials bounds that. An answer may be held until the callee has heard from its own coordinator.
+# A callee may hold its answer for the heartbeat timeout, to hear from its coordinator. It gets this on top.
 ANSWER_MARGIN = 1.0
 BACKEND_RETRY = 0.2
-TAKEOVER = 1.0  # In a takeover every node coordinates for a moment. They should not all ask the backend.
+TAKEOVER = 1.0  # In a takeover every node coordinates for a moment, so each waits this long to register.
 
 
 @dataclass
@@ -39,7 +39,7 @@ class OutgoingCall:
     port: int
     wanted: str | None  # The voter that should answer, or None if we were only told to try there.
     route: Route | None = None
-    deadline: float | None = None
+    deadline: float | None = None  # It is set once connected, as a dial has its own.
 
 
 class LeaderDiscovery:
@@ -55,7 +55,7 @@ class LeaderDiscovery:
         self._coordinator = coordinator
         self._skip = skip  # The coordinator that has just fallen silent, if any.
         self.calls: dict[int, OutgoingCall] = {}
-        self.has_no_senior = False  # None has answered.
+        self.has_no_senior = False  # It has no senior left to wait for.
         self.refusing: set[str] = set()  # The voters whose ports refused our last call: dead, or firewalled.
         self._seniors: deque[JobMember] | None = None
         self._senior_call: int | None = None
@@ -227,7 +227,7 @@ class EndNode(Struct, frozen=True):
     """A backend's finding that this node must end."""
 
     outcome: Outcome
-    with_followers: bool = True  # If not, those may be in another position, and find out for themselves.
+    with_followers: bool = True  # It is False if the finding may not hold for the nodes that follow it.
 
 
 # What a backend's answer leaves for the peer to do: learn a job state, give up its run, end, or nothing.
@@ -258,7 +258,8 @@ class DirectoryClient:
         self._context = context
         self._registration = registration
         self._asked_at = NEVER
-        self._is_waiting = self._is_stale = self._is_connected = False
+        self._is_waiting = self._is_connected = False
+        self._is_stale = False  # The open claim was made for a coordinator that has quit since.
 
     def tick(self, role: Leading) -> None:
         """Claims the job, or renews the claim."""

@@ -20,7 +20,7 @@ from reconvene.membership.policy import admission
 from reconvene.membership.state import MemberList
 from reconvene.reasons import Code, Reason
 
-PATIENCE = 1.0  # An answer that takes longer is an outage, until it comes.
+PATIENCE = 1.0  # etcd counts as unavailable while an answer takes longer than this.
 
 
 class EtcdElection:
@@ -33,8 +33,9 @@ class EtcdElection:
         self._membership = MemberList()  # That of the recorded job state.
         self._asked_at = NEVER
         self._asked_in: str | None = None  # Our run when the open transaction began, or None if none is open.
-        self._is_stale = self._has_failed = False
-        self._leader_since = self._state_since = 0.0
+        self._is_stale = False  # The open transaction was begun for a coordinator that has quit since.
+        self._has_failed = False  # The last transaction has failed, so even a write waits for its turn.
+        self._leader_since = self._state_since = 0.0  # When each key was first seen with its holder or value.
 
     def tick(self, role: Leading) -> None:
         """Writes what there is to write at once, and otherwise reads the keys from time to time."""

@@ -12,8 +12,8 @@ from reconvene.membership.model import Node, Outcome
 from reconvene.membership.policy import admission
 from reconvene.reasons import Code, Reason
 
-SPARES_PATIENCE = 0.25  # After a takeover, the spares come about as fast as the members.
-STACKS_DEADLINE = 12.0  # A node gives up on its own workers' stacks sooner.
+SPARES_PATIENCE = 0.25  # How long a new coordinator waits for its predecessor's spares to join it.
+STACKS_DEADLINE = 12.0  # It is longer than a node waits for its own workers' stacks.
 
 
 @dataclass
@@ -72,7 +72,7 @@ class FollowerTable:
         return are_missing and not self._context.clock.reached(self._all_come_by)
 
     def still_stopping(self, leavers: Iterable[str]) -> bool:
-        """Tells whether any of these nodes may still have workers. Each hangs up within its own grace."""
+        """Tells whether any of these nodes may still have workers. Each hangs up once they have stopped."""
         clock = self._context.clock
         return any(
             id in self.present or (id not in self.known and not clock.reached(self._all_come_by))
@@ -143,7 +143,7 @@ class FollowerTable:
     def drop_silent(self) -> None:
         """Hangs up on silent nodes. They call again if they can, which is quicker than TCP recovers."""
         clock, timeout = self._context.clock, self._context.acceptor.policy.heartbeat_timeout
-        limit = clock.awake - timeout + 1.0  # Only these are worth setting an alarm for.
+        limit = clock.awake - timeout + 1.0  # `reached` sets an alarm, so ask it only of those nearly due.
         for follower in [each for each in self.by_link.values() if each.heard_at < limit]:
             if follower.link != OWN_LINK and clock.reached(follower.heard_at + timeout):
                 self.drop(follower.link)

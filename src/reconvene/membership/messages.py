@@ -64,7 +64,7 @@ class NodeState(PeerMessage, frozen=True):
     """All that a coordinator needs to know of a node, so that a new one can carry on from it."""
 
     loaded: bool = False
-    pause: int = 0  # The pause that `prepared` and `failure` have come after.
+    pause: int = 0  # The number of the pause that `prepared` and `failure` have come after.
     prepared: bool = False  # Its workers have been stopped or interrupted, and new ones can start at once.
     store: model.StoreAddress | None = None
     generation: int = 0
@@ -95,8 +95,8 @@ class Join(PeerMessage, frozen=True):
     undecided: bool  # It has voted for a job state whose fate it does not know.
     acked_ago: float  # How long ago it may last have backed a coordinator's leases.
     was_member: bool  # It has been part of a working run.
-    former_commands: tuple[str, ...]  # Those of the run that it has lost, if it has no other.
-    stamp: float
+    former_commands: tuple[str, ...]  # The commands of the run that it has lost, if it has no other.
+    stamp: float  # The time on the sender's clock.
 
 
 class HeartbeatAck(PeerMessage, frozen=True):
@@ -127,10 +127,10 @@ class Heartbeat(PeerMessage, frozen=True):
     stamp: float
     lease: float  # When the lease ends, on the receiver's clock.
     waiting_for: Reason | None
-    viable: bool  # The coordinator can decide, so it keeps the deadlines.
+    viable: bool  # The coordinator can decide, so it ends a wait that is too long, and the receiver need not.
     spares: int
     straggler: Reason | None = None
-    announcement: str | None = None  # Node 0's. None, from a coordinator that cannot know, changes nothing.
+    announcement: str | None = None  # Node 0's announcement, or None if the coordinator cannot know it.
 
 
 class Prepare(PeerMessage, frozen=True):
@@ -196,7 +196,7 @@ class StateKey(Struct, frozen=True):
 
     job_state: JobState
     age: float
-    address: str = ""  # Its writer's, filled in likewise. A job within one host has no other to be found at.
+    address: str = ""  # Its writer's address, which leads to a job whose members only know loopback.
 
 
 class EtcdState(Struct, frozen=True):
@@ -207,7 +207,7 @@ class EtcdState(Struct, frozen=True):
     revisions: tuple[int, int] = (-1, -1)
 
     def lacks(self, job_state: JobState) -> bool:
-        """Tells whether a job state has yet to be recorded. It has not if another run has taken its place."""
+        """Tells whether a job state has yet to be recorded. Another run's record is never written over."""
         recorded = self.state.job_state if self.state else None
         return recorded is None or (recorded.run == job_state.run and recorded.number < job_state.number)
 

@@ -25,7 +25,7 @@ from reconvene.membership.state import JobState
 from reconvene.membership.watches import Watches
 from reconvene.reasons import Code, Reason
 
-# This follows a coordinator's hanging up without a word, so that two nodes cannot chase each other.
+# A node waits this long if its coordinator hangs up without a word, or two could call each other nonstop.
 REJOIN_PAUSE = 0.1
 
 
@@ -38,7 +38,7 @@ class Following:
     call: OutgoingCall
     heard_at: float
     callers: dict[int, m.Hello]  # Each is answered once we know whether our coordinator is still there.
-    has_answered: bool = False
+    has_answered: bool = False  # The coordinator has sent something since our Join.
 
 
 class PeerView(Struct, frozen=True):
@@ -72,7 +72,7 @@ class Peer:
         self._wait = WaitTimer(context)
         self._watches = Watches(context)
         self._stack_requests: dict[int, float] = {}  # When each open one was made.
-        self._leave_by: float | None = None
+        self._leave_by: float | None = None  # When a node that leaves stops waiting to be voted out.
         self._lead()
 
     @property

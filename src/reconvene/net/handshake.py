@@ -20,8 +20,7 @@ from msgspec import Struct
 from reconvene.net.channel import Channel
 from reconvene.net.errors import ChannelClosed, Refused, Rejected, Unreachable
 
-# Of all messages between agents, which must have the same one.
-VERSION = 3
+VERSION = 3  # Raise it with any change to the messages between agents.
 DEADLINE = 4.0
 MAX_HANDSHAKE_FRAME = 1024
 

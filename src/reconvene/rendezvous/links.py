@@ -70,7 +70,7 @@ class Links:
             channel.close()
 
     async def attend(self, channel: Channel, heartbeat_timeout: float) -> None:
-        """Reads from an accepted connection. It has a deadline until it joins, and then the peer times it."""
+        """Reads from an accepted connection, which must join in time. Then the peer minds its silence."""
         await self._read(next(self._accepted), channel, join_within=heartbeat_timeout + DEADLINE)
 
     async def hang_up(self) -> None:

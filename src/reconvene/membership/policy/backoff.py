@@ -78,7 +78,10 @@ def describe(failures: HostFailures) -> Reason:
 
 
 def _blame(job_state: JobState, cause: Failure, age: float) -> JobState:
-    """Counts a failure against its host. One that follows its rank off a blacklisted host clears it."""
+    """Counts a failure against its host, unless the same rank failed in the same way on a blacklisted one.
+
+    That shows that neither host is at fault, so the blacklisted one is cleared.
+    """
     if cause.rank == NO_RANK:
         return job_state
     symptom, blacklisted = (cause.rank, cause.exit_code), blacklist(job_state, age).values()

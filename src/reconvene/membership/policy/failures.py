@@ -111,7 +111,10 @@ def _pause(view: ClusterView, reason: Reason | None, counted: JobState, cause: F
 
 
 def _was_on_trial(view: ClusterView, host: str) -> bool:
-    """Tells whether a host was blacklisted before, and is not needed. Its failure then costs no restart."""
+    """Tells whether a host is back from a cool-down, and the job can do without it.
+
+    Its failure then costs no restart, as it was our choice to try that host again.
+    """
     unfit = {host, *backoff.blacklist(view.job_state, view.age)}
     others = (follower for follower in view.staying.values() if follower.node.host not in unfit)
     return backoff.was_blacklisted(view.job_state, host, view.age) and view.is_enough(others)

@@ -14,7 +14,7 @@ from reconvene.membership.state import JobMember, JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import LISTED, short_list
 
-LOADING_PATIENCE = 60.0
+LOADING_PATIENCE = 60.0  # How long a pause waits for a node that is slow to load, and is not needed.
 
 
 class ClusterView:
@@ -40,7 +40,7 @@ class ClusterView:
         self.stack_request = stack_request
         self.silent = silent
         self.since = since  # When the coordinator learned the job state.
-        # A coordinator that is done hands over as it leaves, which is no excuse to run the job again.
+        # Members also connect anew when a coordinator that is done leaves, which excuses no failure.
         self.had_outage = had_outage and not self.job_state.bookkeeping.winding_down
         self.staying = {id: each for id, each in followers.present.items() if not each.state.leaving}
         self.gone = [member for id, member in self.voters.items() if id not in self.staying]

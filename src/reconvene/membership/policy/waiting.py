@@ -88,7 +88,7 @@ def silence_of(members: Sequence[JobMember]) -> Reason | None:
 
 
 class WaitTimer:
-    """Tells the user of this node's wait, and keeps its deadline while no coordinator can."""
+    """Tells the user what this node waits for, and times the wait while no coordinator can end it."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -99,7 +99,7 @@ class WaitTimer:
         self._said_at = NEVER
 
     def update(self, reason: Reason | None, *, viable: bool) -> None:
-        """Takes a heartbeat's news. A viable coordinator keeps the deadlines, and spares have none."""
+        """Takes a heartbeat's news. Under a viable coordinator, this node has no deadline of its own."""
         now = self._context.clock.awake
         if not self.reason or viable != (self._unviable_since is None):
             self._since = now
