@@ -180,3 +180,12 @@ def test_a_field_of_the_wrong_type_is_refused(fields):
 def test_what_is_no_message_is_refused(body):
     with pytest.raises(ValueError):
         framing.decode(body, spawn_protocol.Reply)
+
+
+def test_a_frame_may_be_longer_than_4_gib(monkeypatch):
+    class Body(bytes):
+        def __len__(self):
+            return 5 * 2**30
+
+    monkeypatch.setattr(framing, "encode", lambda _: Body())
+    assert framing.HEADER.unpack(framing.frame(Empty())) == (5 * 2**30,)

@@ -1,6 +1,6 @@
 """Typed messages between two of reconvene's processes, and the one framing that carries them.
 
-A message is a dataclass or a msgspec struct. Its frame is a four-byte length, which carries any file
+A message is a dataclass or a msgspec struct. Its frame is an eight-byte length, which carries any file
 descriptors, and then JSON with the class's name and its fields. The receiver says which classes it expects,
 and the fields are checked against their annotations.
 
@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 MAX_DESCRIPTORS = 8
-HEADER = struct.Struct("!I")
+HEADER = struct.Struct("!Q")  # The arguments of `horovod.run` travel in one frame, and may exceed 4 GiB.
 
 
 def send(connection: socket.socket, message: object, descriptors: Sequence[int] = ()) -> None:
