@@ -1,12 +1,14 @@
 import os
 import signal
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
 from reconvene.recovery import interruption
 from reconvene.recovery.errors import Interrupted
+from reconvene.recovery.exit_handler import ExitHandler
 
 
 @pytest.fixture
@@ -53,6 +55,14 @@ def test_an_interruption_lets_a_with_block_end_and_comes_before_the_next_call(bl
     assert not used
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
     assert "owner=0 " in repr(context) or "unlocked" in repr(context) or "torch" in repr(context)
+
+
+def test_the_abort_at_an_exit_does_not_interrupt_that_exit(blocked, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    transports = mock.Mock(uses_nccl=False)
+    runtime = mock.Mock(has_ended=True, transports=transports, abort=lambda: blocked()[True])
+    interruption.call(ExitHandler(runtime).end_groups)
+    transports.destroy_groups.assert_called_once()
 
 
 def test_the_files_that_are_protected_exist():

@@ -27,10 +27,11 @@ R = TypeVar("R")
 SIGNAL = signal.SIGRTMAX - 1
 # The main thread may hold what an abort waits for, such as a CUDA graph.
 LONGEST_HOLD = 1.0
-# This code checks for itself, and must not be left half-way.
+# The code in these files looks out for an abort by itself, and must not be left half-way.
 _PROTECTED = tuple(
     os.path.join(reconvene.__path__[0], name)
     for name in (
+        "recovery/exit_handler.py",
         "recovery/loop.py",
         "recovery/runtime.py",
         "recovery/transports.py",

@@ -72,7 +72,7 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     runtime.first_call = runtime.first_call or (code, state_store)
     can_heal = runtime.first_call == (code, state_store) and not state_store.sharded
-    runtime.in_function, runtime.exit_status.is_failing = True, False
+    runtime.in_function, runtime.exit_handler.is_failing = True, False
     phase = WorkerPhase.INSIDE if runtime.orders and not runtime.has_ended else WorkerPhase.OUTSIDE
     runtime.update_status(can_heal=can_heal, raised=False, has_returned=False, phase=phase)
     for partition in partitions:
@@ -86,7 +86,7 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
             try:
                 yield has_entered
             except BaseException as error:
-                runtime.exit_status.is_failing = isinstance(error, SystemExit) and bool(error.code)
+                runtime.exit_handler.is_failing = isinstance(error, SystemExit) and bool(error.code)
                 runtime.update_status(raised=True)
                 raise
         runtime.update_status(has_returned=not state_store.checkpoints, folder_is_finished=True)

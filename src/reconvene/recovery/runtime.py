@@ -3,14 +3,12 @@
 import atexit
 import contextlib
 import datetime
-import functools
 import gc
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,38 +19,19 @@ from reconvene._compat.torch.nccl import configure_watchdog, reports_errors
 from reconvene.console import say
 from reconvene.diagnosis import classify
 from reconvene.ipc.worker_protocol import JoinMode, WorkerPhase, WorkerStatus
-from reconvene.recovery import backends, exchange, gloo, gpus, members, nccl, placeholder_group, waits
-from reconvene.recovery.errors import Aborted, CheckpointError, Interrupted, RecoveryError
+from reconvene.recovery import backends, exchange, gloo, gpus, members, placeholder_group, waits
+from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
+from reconvene.recovery.exit_handler import ExitHandler
 from reconvene.recovery.members import Member
 from reconvene.recovery.nccl import Communicators, backend_of
 from reconvene.recovery.set_table import SetTable
 from reconvene.recovery.transports import Transports
-from reconvene.worker import threads
 from reconvene.worker.client import AgentClient, Orders, has_agent, takes_fields_of
 
 # The store listens before we are told of it, so this is only ever reached if it is gone.
 STORE_DEADLINE = datetime.timedelta(seconds=20)
-# How long an exit waits for NCCL to shut down in order. That can wait for peers, who may never exit.
-SHUTDOWN_DEADLINE = 3.0
 
 logger = log.get_logger(__name__)
-
-
-class ExitStatus:
-    """Knows whether the script is exiting with a status other than 0, which no exit handler is told."""
-
-    def __init__(self) -> None:
-        self.is_failing = False
-
-    def watch(self) -> None:
-        """Wraps `sys.exit` to learn the status."""
-        if not isinstance(sys.exit, functools.partial):
-            sys.exit = functools.partial(self._exit, sys.exit)
-
-    def _exit(self, real: Callable[[Any], NoReturn], status: object = None, /) -> NoReturn:
-        if status and threading.current_thread() is threading.main_thread():
-            self.is_failing = True
-        real(status)
 
 
 class Runtime:
@@ -82,8 +61,8 @@ class Runtime:
         self.control: dist.ProcessGroup | None = None
         """The group for our own exchanges, on the CPU."""
         self.transports = Transports(self.changed)
-        self.exit_status = ExitStatus()
-        atexit.register(self._at_exit, os.getpid())
+        self.exit_handler = ExitHandler(self)
+        atexit.register(self.exit_handler.end_groups)
         self._backend = backend
         self._options = options
         self._on_stop: Callable[[], None] | None = None
@@ -127,7 +106,7 @@ class Runtime:
             store.set_timeout(self._timeout)
         store = dist.PrefixStore(f"generation {self.generation}", store)
         if torch.cuda.device_count():
-            self.exit_status.watch()
+            self.exit_handler.watch_status()
             self.transports.communicators = Communicators(store)
         self._init_group(store, rank, world_size)
         self.members = self.gather(self.me)
@@ -299,7 +278,7 @@ class Runtime:
             raise RecoveryError("recovery needs torch to be installed where `reconvene` itself is")
         store = self._connect_store(sockets)
         if torch.cuda.device_count():
-            self.exit_status.watch()
+            self.exit_handler.watch_status()
             self.transports.watch_nccl(
                 self._connect_store, self.check, lambda error: self.update_status(lost_peer_error=error)
             )
@@ -338,29 +317,6 @@ class Runtime:
 
     def _forget_in_child(self) -> None:
         self.agent = self.orders = self.transports.sockets = self.transports.communicators = None
-
-    def _at_exit(self, pid: int) -> None:
-        """Ends the groups, since Gloo's threads can abort a process that exits with one alive."""
-        if os.getpid() != pid or not dist.is_initialized():
-            return
-        transports = self.transports
-        error = getattr(sys, "last_value", None)
-        if error and not transports.have_caused(error):
-            self.update_status(raised=True, is_fatal=isinstance(error, CheckpointError))
-        uses_nccl = transports.uses_nccl
-        if error or self.exit_status.is_failing or self.has_ended:
-            self.abort()
-            if not transports.wait_for_abort(nccl.ABORT_DEADLINE):
-                self.update_status(is_aborting=True)
-        elif uses_nccl:
-            gpus.synchronize()  # Peers need our part in what is still queued.
-        if error and not self.agent:
-            return  # Nothing has cut Gloo, whose end would wait for peers.
-        self.release_groups()
-        if uses_nccl:
-            threads.start_thread("reconvene-shutdown", transports.destroy_groups).join(SHUTDOWN_DEADLINE)
-        else:
-            transports.destroy_groups()
 
 
 def _drop_frames(error: BaseException | None) -> None:
