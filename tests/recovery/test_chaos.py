@@ -77,13 +77,17 @@ def test_nodes_are_cut_off_at_random_moments(fleet, request, assert_undisturbed)
     def latest(name):
         return (fleet.agents[name].events("enter") or [{}])[-1]
 
-    for _ in range(request.config.getoption("--blows") or 3):
+    def wait_until_whole():
         until(lambda: all(latest(name).get("size") == 3 for name in "ABC"), fleet.__repr__, deadline=700)
+
+    for _ in range(request.config.getoption("--blows") or 3):
+        wait_until_whole()
         time.sleep(dice.random())
         victim, witness = dice.sample("ABC", 2)
         fleet.cut(victim)
         until(lambda witness=witness: latest(witness)["size"] == 2, fleet.__repr__)
         fleet.heal(victim)
+    wait_until_whole()  # Or the job could end before the last victim is back in touch.
     fleet.finish()
     assert [len(agent.events("start")) for agent in fleet.agents.values()] == [1, 1, 1]
     assert_undisturbed(*fleet.agents.values())

@@ -315,8 +315,8 @@ def test_a_communicators_error_ends_the_generation_though_no_one_has_died(start)
 def test_a_worker_whose_abort_is_stuck_is_replaced(start):
     job = start(3, STEPS, """
         from reconvene.recovery import nccl
-        nccl.ABORT_DEADLINE = 1
-        gpu.simulated_nccl.blocks_in_abort = kit.rank() == 1 and once("blocks")
+        if kit.rank() == 1 and once("blocks"):
+            gpu.simulated_nccl.blocks_in_abort, nccl.ABORT_DEADLINE = True, 1
         gpu.init()
         rc.elastic(steps)(rc.State(sum=zeros(), steps=0))
         """).ends_with(0)  # fmt: skip

@@ -114,9 +114,8 @@ def test_with_room_for_exactly_keep_older_ones_make_room_but_never_the_newest(
     count, disk, keep, status, kept
 ):
     disk.resize(1100 * keep)
-    count(1, steps=11, size=MEGABYTE, options=f"every_commits=2, keep={keep}, timeout=1", on=disk).ends_with(
-        status
-    )
+    options = f"every_commits=2, keep={keep}, timeout={1 if status else 600}"
+    count(1, steps=11, size=MEGABYTE, options=options, on=disk).ends_with(status)
     assert commits(disk.saved) == kept
 
 
@@ -205,7 +204,8 @@ def test_a_read_that_fails_while_resuming_is_tried_again_and_condemns_nothing(
             return real(fs, path, **range)
         local.LocalFileSystem.cat_file = cat_file
     """
-    job = count(2, "--max-restarts=1", steps=4, options="timeout=3", setup=setup).ends_with(status)
+    options = "timeout=3" if status else ""
+    job = count(2, "--max-restarts=1", steps=4, options=options, setup=setup).ends_with(status)
     assert [record["steps"] for record in job.events("enter")] == ([] if status else [4, 4])
     assert "trying again" in job.err and "damaged" not in job.err and contents(saved) == before
     assert not status or (

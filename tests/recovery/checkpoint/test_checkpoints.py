@@ -137,7 +137,8 @@ def test_a_kill_during_a_save_leaves_the_last_whole_one(run, saved):
         state.checkpoint_to("saved", every_commits=2)
         syncing = os.fsync
         def fsync(descriptor):
-            if glob.glob("saved/.commit-000000004*/*.distcp") and once("stuck"):
+            file = os.readlink(f"/proc/self/fd/{descriptor}")  # The lease is synced too, at any moment.
+            if "commit-000000004" in file and file.endswith(".distcp") and once("stuck"):
                 time.sleep(999)
             syncing(descriptor)
         os.fsync = fsync

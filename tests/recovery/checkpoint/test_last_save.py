@@ -272,7 +272,8 @@ def test_nodes_that_are_all_interrupted_write_one_checkpoint_and_one_that_is_not
     agents[0].wait_for("going")
     agents[0].signal(signal.SIGINT)
     agents[0].ends_with(130)
-    agents[1].wait_for('"enter"', times=2)
+    for agent in agents[1:]:  # One that is still being healed would save its earlier generation's commit too.
+        agent.wait_for('"enter"', times=2)
     assert not commits(saved)
     for agent in agents[1:]:
         agent.signal(signal.SIGINT)

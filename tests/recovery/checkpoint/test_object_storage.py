@@ -101,7 +101,7 @@ def test_training_and_a_recovery_go_on_while_the_server_is_gone_and_the_last_sav
     until(lambda: status_of(launch, job, on=s3.host)["commit"], job.__str__)
     s3.kill()
     job.wait_for("cannot save commit .*Could not connect to the endpoint URL")
-    assert "Could not connect" in status_of(launch, job, on=s3.host)["error"]
+    until(lambda: "Could not connect" in status_of(launch, job, on=s3.host)["error"], job.__str__)
     (tmp_path / "kill").touch()
     job.wait_for('"enter"', times=4)
     (tmp_path / "done").touch()

@@ -55,6 +55,7 @@ def test_a_second_job_is_refused_and_told_whose_folder_it_is(count, saved, tmp_p
 def test_a_job_waits_for_a_dead_run_only_if_nothing_shows_its_end(count, saved, proof):
     slurm = {"SLURM_JOB_ID": "7"} if proof == "a requeue" else {}
     first = count(1, options="every_commits=2", step=HOLD, env=slurm)
+    first.wait_for("held")
     until(lambda: commits(saved), first.__str__)
     if proof == "a release":
         first.signal(signal.SIGINT)
