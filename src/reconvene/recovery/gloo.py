@@ -41,11 +41,11 @@ _TIMEVAL = struct.Struct("ll")
 # Seconds without new data after which a connection is between messages, and the longest wait for that.
 QUIET = 0.01
 LONGEST_TRANSFER = 2.0
-# So few bytes hold no sender up. We cannot wait for none, as Gloo never reads a failed operation's message.
+# Fewer unread bytes than this block no sender. It is not 0, as Gloo never reads a failed operation's message.
 MAX_UNREAD = 16 * 1024
-# It picks tcpi_last_data_recv, which is in milliseconds.
+# Of the kernel's `struct tcp_info`, this reads only `tcpi_last_data_recv`, which is in milliseconds.
 _TCP_INFO = struct.Struct("52xI")
-_UNSENT_BYTES = 0x894B
+_UNSENT_BYTES = 0x894B  # The ioctl SIOCOUTQNSD, for which Python has no name.
 
 
 class GlooSockets:
@@ -59,7 +59,7 @@ class GlooSockets:
         self._has_found_gloo = False
 
     def connect_store(self, host: str, port: int, timeout: datetime.timedelta) -> dist.Store:
-        """Returns a new client of the store. Raises Interrupted after a cut, as all that build here do."""
+        """Returns a new client of the store. Raises Interrupted after a cut, as `build` does too."""
 
         def build() -> dist.Store:
             return dist.TCPStore(host, port, is_master=False, timeout=timeout)

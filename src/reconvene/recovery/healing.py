@@ -132,6 +132,7 @@ def _report_lost_work(
         has_lost_work = number == state.number and commit > state.commits + 1
         reason = "the workers that were further did not survive"
     else:
+        # The job was in a later elastic function, and now trains the first one again from nothing.
         is_done_again = number > state.number == 0 and not resumed
         has_lost_work = is_done_again or (number == state.number and commit > state.commits)
         cause = "no worker that held the state is left"

@@ -90,8 +90,8 @@ class Communicators:
         _count_receives_and_replays()
         self._store = store
         self._connection = connection
-        self._unlisted: list[Any] = []
-        self._is_connected: set[int] = set()
+        self._added: list[Any] = []  # Backends that torch does not know of.
+        self._connected_ids: set[int] = set()
         self._confirmed: float = _receives_and_replays
         """How many collectives had been queued when `confirm` last succeeded."""
         self._streams: list[torch.cuda.Stream] = []
@@ -104,7 +104,7 @@ class Communicators:
     @property
     def backends(self) -> list[Any]:
         """The NCCL backends of torch's groups, and those that were added."""
-        return [*filter(None, map(backend_of, c10d.all_groups())), *self._unlisted]
+        return [*filter(None, map(backend_of, c10d.all_groups())), *self._added]
 
     @property
     def are_in_use(self) -> bool:
@@ -135,18 +135,18 @@ class Communicators:
 
     def add(self, backend: Any) -> None:
         """Takes in a backend that was made without torch's knowledge."""
-        self._unlisted.append(backend)
+        self._added.append(backend)
 
     def remove(self, backend: Any) -> None:
         """Shuts down a backend that was added, once no peer uses it."""
-        if backend in self._unlisted:
-            self._unlisted.remove(backend)
-            self._is_connected.discard(id(backend))
+        if backend in self._added:
+            self._added.remove(backend)
+            self._connected_ids.discard(id(backend))
             torch_nccl.shut_down(backend)
 
     def close(self) -> None:
         """Shuts down all backends that were added, and stops watching."""
-        for backend in self._unlisted[::-1]:
+        for backend in self._added[::-1]:
             self.remove(backend)
         self._is_ending.set()
         self._join_helpers()
@@ -155,7 +155,7 @@ class Communicators:
     def connect(self, group: dist.ProcessGroup, device: torch.device, sockets: GlooSockets) -> None:
         """Forms the group's communicator in a thread that can be left behind, as nothing wakes NCCL there."""
         backend = backend_of(group)
-        if id(backend) in self._is_connected:
+        if id(backend) in self._connected_ids:
             return
 
         def form() -> None:
@@ -170,7 +170,7 @@ class Communicators:
                     _abort(backend)
 
         sockets.build(form)
-        self._is_connected.add(id(backend))
+        self._connected_ids.add(id(backend))
 
     def confirm(self) -> None:
         """Waits for the GPUs, and raises Aborted unless all that they have computed can be trusted."""
@@ -273,7 +273,7 @@ class Communicators:
 
     def _launched(self) -> float:
         """Counts the script's operations. Those on added backends are checked one by one, and left out."""
-        listed = (each for each in self.backends if each not in self._unlisted)
+        listed = (each for each in self.backends if each not in self._added)
         # With a backend that does not count this is NaN, so there may always be more.
         return _receives_and_replays + sum(map(torch_nccl.count_collectives, listed))
 

@@ -42,7 +42,7 @@ class Runtime:
         """It guards all that threads share, and announces every change of that."""
         self.agent: AgentClient | None = None
         self.orders: Orders | None = None
-        """The generation's orders. It is None without an agent, in a placeholder, and between generations."""
+        """This generation's orders, or None without an agent, with a placeholder group, and in a pause."""
         self.id = ""
         """It names this run of the job, and is the same on all ranks once they have been healed."""
         self.has_trained_before = False
@@ -134,7 +134,7 @@ class Runtime:
             raise
 
     def gather(self, value: Any) -> list[Any]:
-        """Returns a small value of each rank's. It falls back to restarts if Gloo then cannot be cut."""
+        """Returns a small value of each rank's. It falls back to restarts if Gloo cannot be aborted."""
         values = exchange.gather(value, self.control)
         if self.transports.sockets and not self.transports.sockets.can_abort():
             self.update_status(can_abort=False)
@@ -219,7 +219,7 @@ class Runtime:
     def release_groups(self) -> None:
         """Drops all of reconvene's references to this generation's groups."""
         self.control = None
-        self.sets.forget_groups()
+        self.sets.groups.clear()
         while self._before_teardown:
             release, _ = self._before_teardown.popitem()
             release()
@@ -252,7 +252,7 @@ class Runtime:
         agent.update_status(phase=WorkerPhase.OUTSIDE, generation=0, left_generation=0)
 
     def _take_rank(self, orders: Orders) -> None:
-        """Takes over an assignment and its environment, but for interfaces that the script has chosen."""
+        """Takes over an assignment and its environment, except network interfaces that the script set."""
         assert self.agent and self.agent.first
         assignment = orders.assignment
         given = self._given_environment or self.agent.first.assignment.variables
@@ -298,7 +298,7 @@ class Runtime:
 
     def _on_orders(self, orders: Orders) -> None:
         """Aborts or stops as the agent asks. It runs in the client's thread."""
-        with self.changed:  # So that this cannot strike the next generation.
+        with self.changed:  # Or the script could enter the next generation, and have that one aborted.
             if orders is self.orders and orders.ended:
                 self.abort()
             elif orders is self.orders and orders.stop and self._on_stop:

@@ -53,7 +53,3 @@ class SetTable:
                     group = dist.new_group(ranks)
                     ours = group if dist.get_rank() in ranks else ours
                 self.groups[definition] = ours
-
-    def forget_groups(self) -> None:
-        """Drops the groups of a generation that has ended, and keeps the definitions."""
-        self.groups.clear()

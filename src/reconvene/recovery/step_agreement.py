@@ -53,7 +53,7 @@ class StepAgreement:
 
     def _agree(self, delay: float) -> None:
         try:
-            # All come first, so that a rank whose clock is ahead does not hold its training meanwhile.
+            # No rank counts until all timers have fired, or one whose clock is ahead would stop training.
             if self._cancelled.wait(delay) or not self._barrier("came"):
                 return
             with self._changed:

@@ -20,7 +20,7 @@ class Transports:
 
     def __init__(self, changed: threading.Condition) -> None:
         self.sockets: GlooSockets | None = None
-        """Gloo's and the store's. It is None without an agent, and between generations."""
+        """The sockets of Gloo and of the store, or None without an agent and between generations."""
         self.communicators: Communicators | None = None
         """It is None on a node without a GPU."""
         self._changed = changed

@@ -183,7 +183,10 @@ def damage(storage: Storage, checkpoint: Checkpoint, rank: int = 0, size: int = 
 
 
 def surplus(checkpoints: Sequence[Checkpoint], keep: int) -> Iterator[Checkpoint]:
-    """Yields checkpoints beyond the latest `keep` commits, but spares as many with a part's last copy."""
+    """Yields duplicates, and checkpoints beyond the latest `keep` commits.
+
+    Up to `keep` older ones stay too if each has the last copy of a part, as of a set that is inactive.
+    """
     commits: set[int] = set()
     saved: set[tuple[int, str]] = set()
     spared = 0

@@ -74,7 +74,8 @@ class Checkpoints:
         self._every_seconds = every_seconds
         self._keep = keep
         self._last_due = 0  # The last commit at which a save was due. It is the same on all ranks.
-        self._clock_started = self._clock_was_started = time.monotonic()
+        self._clock_started = time.monotonic()  # When the present interval of `every_seconds` began.
+        self._clock_was_started = self._clock_started  # The clock goes back to this if a save is cut short.
         self._writer: Writer | None = None
         self._writes: set[str] = set()
         self._buffers: dict[tuple[str, str], FlatValue] = {}

@@ -141,13 +141,13 @@ class LastSave:
         me = (linux.process_identity(os.getpid()),)
         owner = replace(checkpoints.ownership.owner, run=secrets.token_hex(8), processes=me, slurm=None)
         turns = LeaseFiles(folder.storage, TURNS, owner)
-        applicant = Contender(turns, term=TURN_TERM)
+        contender = Contender(turns, term=TURN_TERM)
         pause = max(LOOK_EVERY, int(os.environ.get("WORLD_SIZE", 1)) / LOOKS_PER_SECOND)
         while self._missing(folder):
-            rival = applicant.rival and applicant.rival.lease
+            rival = contender.rival and contender.rival.lease
             ended = [name for name in rival.owner.processes if linux.has_ended(name)] if rival else []
             try:
-                turn = applicant.take(time.monotonic(), ended)
+                turn = contender.take(time.monotonic(), ended)
             except OSError as error:
                 if error.errno not in FULL or not folder.make_room(self._runtime.generation):
                     raise

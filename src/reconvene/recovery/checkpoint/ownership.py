@@ -41,7 +41,7 @@ class FolderSummary(NamedTuple):
 
     url: str
     tenure: Tenure | None
-    process: str  # Its agent's, or without an agent its own.
+    process: str  # The identity of its agent's process, or without an agent of its own.
     earlier_url: str  # The job's folder from before all workers started again, if it is to go on there.
 
 
@@ -169,7 +169,7 @@ class Ownership:
                 log.swallowed(rival)
                 if is_training:
                     self.loss = _taken(self._storage, rival)
-            except OSError as error:
+            except OSError as error:  # The next save reports this, and the next renewal tries again.
                 log.swallowed(error)
 
     def _check_shared(self, storage: Storage) -> None:
@@ -196,7 +196,7 @@ class _Acquisition:
     def __init__(self, open_storage: Callable[[], Storage], owner: Owner) -> None:
         self._open_storage = open_storage
         self._owner = owner
-        self._applicant: Contender | None = None
+        self._contender: Contender | None = None
         self._began = time.monotonic()
         self._refusals = 0
         self.ended: set[str] = set()  # Those of the other run's processes that have ended.
@@ -204,16 +204,16 @@ class _Acquisition:
     def try_once(self) -> tuple[Tenure | None, Sequence[str]]:
         """Returns the tenure, or else the other run's processes. Raises CheckpointError if that run lives."""
         storage = self._open_storage()
-        if self._applicant is None:
+        if self._contender is None:
             used = max((each.manifest.epoch for each in catalog.read(storage).checkpoints), default=0)
-            self._applicant = Contender(LeaseFiles(storage, DIRECTORY, self._owner), lowest_epoch=used + 1)
-        tenure = self._applicant.take(time.monotonic(), self.ended)
-        if tenure or not (rival := self._applicant.rival):
+            self._contender = Contender(LeaseFiles(storage, DIRECTORY, self._owner), lowest_epoch=used + 1)
+        tenure = self._contender.take(time.monotonic(), self.ended)
+        if tenure or not (rival := self._contender.rival):
             return tenure, ()
         # Another run of this job stops by itself when the two meet, so that one is worth waiting for.
         is_same_job = rival.lease is not None and rival.lease.owner.job == self._owner.job
         is_overdue = time.monotonic() > self._began + storage.timeout
-        if self._applicant.rival_is_alive and (is_overdue or not is_same_job):
+        if self._contender.rival_is_alive and (is_overdue or not is_same_job):
             raise CheckpointError(
                 f"{storage} is in use by {rival}; stop that job, or give this one another folder"
             )

@@ -76,7 +76,7 @@ class Save:
     commit: int
     contents: SaveContents | None  # It is None if this rank has had to skip the save.
     is_in_use: bool  # Whether the writer needs its buffers now. Between two tries it does not.
-    is_superseded: bool = False
+    is_superseded: bool = False  # Whether a later save wants its buffers, so that it is not tried again.
     is_cancelled: bool = False
     is_required: bool = False  # Whether the job cannot go on without it, so that failing for long is fatal.
     is_slow: bool = False
