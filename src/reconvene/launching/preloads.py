@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterable, Iterator
 
 from reconvene import log
-from reconvene._compat.torch.launcher import COMPILER
+from reconvene._compat.torch.warm_start import COMPILER
 from reconvene.forkserver.script_analysis import TRAINING_NAMES
 from reconvene.launching import imports
 from reconvene.launching.serialization import Contents

@@ -7,9 +7,6 @@ from typing import Any
 
 from reconvene._compat import available, require
 
-# Every optimizer imports it. If it is gone, the fork server says that it cannot be preloaded.
-COMPILER = "torch._dynamo"
-
 
 def log_routing(logs_specs: Any) -> tuple[Any, Any, Any]:
     """Returns the `redirects`, `tee` and `local_ranks_filter` that one of torch's `LogsSpecs` was given."""

@@ -11,6 +11,7 @@ from typing import Any
 from reconvene._compat import _say_once, available, linux
 from reconvene._compat.torch.releases import GLOO_THREAD
 
+# Every optimizer imports it. If it is gone, the fork server says that it cannot be preloaded.
 COMPILER = "torch._dynamo"
 # A new thread names itself once it first runs.
 NAMING_DEADLINE = 2.0
