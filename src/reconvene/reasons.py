@@ -133,6 +133,9 @@ class Code(enum.Enum):
         "the endpoint {endpoint} is loopback, so {host} and any other host each look for the job "
         "on themselves"
     )
+    DIRECTORY_FULL = "it already serves {jobs} jobs"
+    DIRECTORY_STARTING = "it has only just started"
+    NO_SUCH_JOB = "it knows no such job"
     LAST_RUN = "etcd has on record that the last run with this id {parts}"
     RUN_SUCCEEDED = "succeeded"
     RUN_FAILED = "ended with status {status}: {parts}"

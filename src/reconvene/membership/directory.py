@@ -13,6 +13,7 @@ import msgspec
 from reconvene.constants import LOOPBACK
 from reconvene.membership.messages import PeerMessage
 from reconvene.membership.state import LogPosition
+from reconvene.reasons import Code
 
 MAX_JOBS = 1024
 REFRESH = 1.0
@@ -95,9 +96,9 @@ class Directory:
         holder = self._holders.get(claim.job)
         if holder is None or now - holder.at > EXPIRY:
             if holder is None and len(self._holders) >= MAX_JOBS:
-                return TryLater(f"it already serves {MAX_JOBS} jobs")
+                return TryLater(str(Code.DIRECTORY_FULL(jobs=MAX_JOBS)))
             if address and not claim.position.run and now < self._warm_at:
-                return TryLater("it has only just started")
+                return TryLater(str(Code.DIRECTORY_STARTING()))
         elif holder.asker is not asker:
             held = holder.claim.position
             if not claim.position.outranks(msgspec.structs.replace(held, age=held.age + now - holder.at)):
@@ -112,7 +113,7 @@ class Directory:
         """Answers a lookup."""
         holder = self._holders.get(job)
         if holder is None or now - holder.at > EXPIRY:
-            return TryLater("it knows no such job")
+            return TryLater(str(Code.NO_SUCH_JOB()))
         return self._refer(holder, None, address)
 
     def withdraw(self, job: bytes, asker: object) -> None:
