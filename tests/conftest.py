@@ -86,12 +86,22 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def port():
-    """A port that no one else is given, and that an agent can still listen on."""
-    with socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        yield reserved.getsockname()[1]
+def reserve_port():
+    """Returns at each call a port that no one else is given, and that an agent can still listen on."""
+    with contextlib.ExitStack() as cleanup:
+
+        def reserve():
+            reserved = cleanup.enter_context(socket.socket())
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(("127.0.0.1", 0))
+            return reserved.getsockname()[1]
+
+        yield reserve
+
+
+@pytest.fixture
+def port(reserve_port):
+    return reserve_port()
 
 
 @pytest.fixture

@@ -122,13 +122,10 @@ def test_no_spare_or_departing_pod_exits_0_before_the_job_has_succeeded(pods, wr
         pods.agents[hostname].ends_with(9)
 
 
-def test_the_health_check_answers_while_peers_are_awaited_and_whatever_other_callers_do(launch, port):
-    with socket.socket() as reserved:  # As the `port` fixture does, so that no other test is given it.
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        endpoint = f"--master-port={reserved.getsockname()[1]}"
-        job = launch("--nnodes=2", endpoint, MEMBER, env={"TORCHELASTIC_HEALTH_CHECK_PORT": str(port)})
-        job.wait_for("1 of 2 nodes here")
+def test_the_health_check_answers_while_peers_are_awaited_and_whatever_other_callers_do(launch, reserve_port):
+    port, endpoint = reserve_port(), f"--master-port={reserve_port()}"
+    job = launch("--nnodes=2", endpoint, MEMBER, env={"TORCHELASTIC_HEALTH_CHECK_PORT": str(port)})
+    job.wait_for("1 of 2 nodes here")
     idlers = [socket.create_connection(("127.0.0.1", port)) for _ in range(100)]
     idlers[-1].sendall(b"x" * 20_000)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

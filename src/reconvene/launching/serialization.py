@@ -94,10 +94,10 @@ def as_file(data: bytes) -> BinaryIO:
     return file
 
 
-def unpack_bytes(data: bytes, *, in_rank: bool = False) -> Any:
+def unpack_bytes(data: bytes) -> Any:
     """Returns the value in a packed file's bytes."""
     with as_file(data) as file:
-        return unpack(file, in_rank=in_rank)
+        return unpack(file)
 
 
 def round_trip(value: object, *, in_rank: bool = False) -> Any:

@@ -284,13 +284,13 @@ class Peer:
             case m.Accept(proposal) if self.job_state and proposal.job_state.number == acceptor.number + 1:
                 context.send(link, acceptor.accept(proposal.in_full(self.job_state)))
             case m.Learn():
-                self._hear_decision(link, message)
+                self._hear_decision(message)
             case m.Reject(outcome):
                 self._end(outcome)
             case m.AbandonRun(reason):
                 self._abandon_run(reason)
 
-    def _hear_decision(self, link: int, learn: m.Learn) -> None:
+    def _hear_decision(self, learn: m.Learn) -> None:
         acceptor, workers = self._context.acceptor, self._workers
         job_state = learn.job_state or (acceptor.accepted and acceptor.accepted.job_state)
         if job_state and learn.number > acceptor.number:
@@ -302,7 +302,7 @@ class Peer:
         if workers.is_gone and learn.node_rank is None:
             self._end()
         elif workers.state is not before:
-            self._context.send(link, workers.state)
+            self._send_state()
 
     def _hear_backend(self, event: e.Answered) -> None:
         assert self._backend
