@@ -14,6 +14,7 @@ NAMES = (
     "recovery",
     "goodput",
     "healing",
+    "sharded",
     "checkpoints",
     "plugin",
     "horovod",

@@ -1,7 +1,7 @@
 """The demo's training step, without end. Prints `step RANK PID WORLD_SIZE TIME` on rank 0.
 
 With --alternate, it commits only in every other block of steps, and prints each block's time.
-With --plain, it is an ordinary DDP job.
+With --plain, it is an ordinary DDP job. With --sharded, it uses FSDP2.
 """
 
 import os
@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 from train_lm import LanguageModel
@@ -24,7 +26,7 @@ CONTEXT = 64
 
 
 def train(state: rc.State | SimpleNamespace, alternate: bool) -> None:
-    ddp = DistributedDataParallel(state.model)
+    ddp = state.model if sharded else DistributedDataParallel(state.model)
     began = time.monotonic()
     while True:
         for (window,) in state.loader:
@@ -45,10 +47,14 @@ def train(state: rc.State | SimpleNamespace, alternate: bool) -> None:
                 began = now
 
 
-plain = "--plain" in sys.argv
+plain, sharded = "--plain" in sys.argv, "--sharded" in sys.argv
 dist.init_process_group("gloo") if plain else rc.init()
 text = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)
 model = LanguageModel(CONTEXT)
+if sharded:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
 loader = rc.ElasticLoader(TensorDataset(text.unfold(0, CONTEXT + 1, CONTEXT)), 32)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
 values = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0}

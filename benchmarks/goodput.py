@@ -30,9 +30,9 @@ def step_time(*arguments: str) -> float:
     return (times[-1] - times[0]) / (len(times) - 1)
 
 
-def cost_of_commits_alone(seconds: float) -> float:
+def cost_of_commits_alone(seconds: float, *arguments: str) -> float:
     """In percent: the median of each block with commits over the one before it, which has none."""
-    with Training([*COMMAND, "--alternate"], ENVIRONMENT) as job:
+    with Training([*COMMAND, "--alternate", *arguments], ENVIRONMENT) as job:
         job.start("A")
         job.jobs["A"].wait_for("block")
         time.sleep(seconds)
@@ -63,5 +63,5 @@ def rows() -> Iterator[Row]:
     turns = [(1000 * step_time("--plain"), 1000 * step_time()) for _ in range(ROUNDS)]
     plain, ours = map(statistics.median, zip(*turns, strict=True))
     yield Row("A step with `rc.init` and a commit", ours, " ms", "plain DDP", plain, ratio_at_most=1.03)
-    yield Row("What commits add to that job's own steps", cost_of_commits_alone(20), "%")
+    yield Row("What commits add to that job's own steps", cost_of_commits_alone(60), "%", at_most=3)
     yield Row("Steps lost to a kill every 5 s", kill_cost(80), "%", at_most=5)

@@ -39,7 +39,7 @@ def rows() -> Iterator[Row]:
     )
     yield Row("A training step with a commit", cost["with"], " ms", "Without", cost["without"])
     yield Row(
-        "GPU memory that commits take", cost["copy"], " MB", "The state", cost["state"], ratio_at_most=1.01
+        "GPU memory that commits take", cost["copy"], " MB", "The state", cost["state"], ratio_at_most=0.01
     )
     flags = ["--nproc-per-node=2", "--max-restarts=3", WORKER]
     ours, theirs = measure(RECONVENE, *flags, "recover"), measure(TORCHRUN, *flags, "restart")

@@ -17,13 +17,13 @@ LINEAR = 1.5
 
 
 def heal(megabytes: int) -> tuple[float, float, float]:
-    """Seconds, and the peak memory of the new worker and of its donor."""
+    """Seconds, and the peak memory of the new worker and of the survivor."""
     command = [*LAUNCHERS["reconvene"], "--nproc-per-node=2", "--max-restarts=1", WORKER, str(megabytes)]
     job = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
     if job.returncode:
         sys.exit(job.stderr)
-    healed, donor = (re.search(rf"{who} (\S+) (\S+)", job.stdout) for who in ("healed", "donor"))
-    return float(healed[1]), float(healed[2]), float(donor[2])
+    healed, survivor = (re.search(rf"{who} (\S+) (\S+)", job.stdout) for who in ("healed", "survivor"))
+    return float(healed[1]), float(healed[2]), float(survivor[2])
 
 
 def median_of(megabytes: int) -> list[float]:
@@ -31,7 +31,7 @@ def median_of(megabytes: int) -> list[float]:
 
 
 def rows() -> Iterator[Row]:
-    measures = {"Time": " s", "The new worker's peak memory": " MB", "The donor's": " MB"}
+    measures = {"Time": " s", "The new worker's peak memory": " MB", "The survivor's": " MB"}
     times = LARGE // SMALL
     for (name, unit), small, large in zip(measures.items(), median_of(SMALL), median_of(LARGE), strict=True):
         peer = f"{times} times that for {SMALL} MB"

@@ -27,7 +27,9 @@ set_up = time.monotonic()
 def train(state: rc.State) -> None:
     if rc.generation() > 1:
         print(
-            "healed" if rc.slot() else "donor", time.monotonic() - set_up, megabytes("VmHWM") - without_state
+            "healed" if rc.slot() else "survivor",
+            time.monotonic() - set_up,
+            megabytes("VmHWM") - without_state,
         )
     state.commit()
     dist.barrier()

@@ -29,7 +29,8 @@ def time_kills(command: list[str], kills: int, size_after: int, environment: dic
             sys.exit(f"it did not start:\n{job.jobs['A']}")
         for number in range(kills):
             time.sleep(1)
-            last = {step.rank: step for step in job.steps()}[number % 4]
+            victim = number % 4 if size_after == 4 else 1 + number % 3  # No job goes on without rank 0.
+            last = {step.rank: step for step in job.steps()}[victim]
             struck = kill(lambda pid=last.pid: [psutil.Process(pid)])
 
             def is_new(step: Step, last: Step = last, struck: float = struck) -> bool:

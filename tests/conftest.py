@@ -6,10 +6,24 @@ import textwrap
 
 import pytest
 
+from tests.support import ROOT, SCRIPTS
 from tests.support.cluster import Cluster
 from tests.support.fleet import Fleet
 from tests.support.jobs import Launcher
 from tests.support.network import Network
+
+# The folders whose tests are not about how an interpreter starts or ends. See scripts/frozen_libraries.
+WITH_FROZEN_LIBRARIES = (
+    "diagnosis",
+    "doctor",
+    "frameworks",
+    "horovod",
+    "membership",
+    "recovery",
+    "rendezvous",
+    "schedulers",
+    "ssh",
+)
 
 
 def pytest_addoption(parser):
@@ -67,9 +81,12 @@ def pytest_collection():
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(request, tmp_path):
     """Starts launchers in tmp_path. The test fails if any process outlives its launcher."""
     launcher = Launcher(tmp_path)
+    is_marked = any(map(request.node.get_closest_marker, ("plain_python", "releases", "gpu")))
+    if not is_marked and request.path.relative_to(ROOT / "tests").parts[0] in WITH_FROZEN_LIBRARIES:
+        launcher.env["PYTHONPATH"] += f":{SCRIPTS}/frozen_libraries"
     yield launcher
     launcher.close()
 

@@ -44,6 +44,7 @@ class Code(enum.Enum):
     LOST_AFTER_TRAINING = (
         "a node was lost after training had finished, but before its workers had; the job is not run again"
     )
+    IMPOSSIBLE_SIZE = "{parts}; --nnodes={nnodes} with {workers} on each node cannot make that"
 
     # The note that follows the headline in WORKER_FAILED.
     AFTER_RESTARTS = ", after {restarts}"
@@ -99,6 +100,12 @@ class Code(enum.Enum):
     STILL_LOADING = "starting without {nodes}, still loading libraries"
     HOST_BLACKLISTED = "{host} has failed {count} times and sits out for {seconds} s"
     NO_STATE_LEFT = "no worker is left to heal from, so all start again"
+    STATE_IS_LOST = "the workers cannot go on from what they hold, so all start again"
+    NEW_RANK_0 = (
+        "a new worker on {node} takes rank 0, as the one there has skipped what the script sets up for rank 0"
+    )
+    FIXED_SIZE = "the job needs exactly {workers}, as {why}"
+    STAYS_TO_HAND_OVER = "{nodes} began to leave too late to hand the state over, so the job stops once more"
     GOING_ON = "going on with {workers}"
     GOING_ON_NODES = "going on with {workers} on {nodes}"
 
@@ -112,6 +119,7 @@ class Code(enum.Enum):
     FORMER_JOB = "the job that this node was cut off from, or a new node to start it again with"
     MORE_NODES = "more nodes: {here} of {needed} nodes here ({hosts})"
     MORE_SLOTS = "more hosts: {here} of {needed} slots here ({hosts})"
+    MORE_WORKERS = "more nodes: {here} of {needed} workers here ({hosts}); {parts}"
     MISSING_NODE_RANKS = "{parts}, missing --node-rank {ranks}"
     OTHER_NODES = "the job's other nodes"
     SILENT_NODES = "word from {nodes}, gone silent"

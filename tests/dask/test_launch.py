@@ -90,7 +90,8 @@ def test_an_elastic_function_recovers_from_a_lost_worker(network, launch, write,
     write("done", "")
     assert job.ends_with(0).out.endswith("['B', 'C']\n")
     first, again = job.records()[:3], job.records()[3:]
-    assert {each["pid"] for each in again} < {each["pid"] for each in first}
+    survivors = [each["RANK"] for each in again if each["pid"] in {each["pid"] for each in first}]
+    assert survivors == ["1"], "only the one that has become rank 0 is new"
     assert again[0]["steps"] == again[1]["steps"] > 0
 
 

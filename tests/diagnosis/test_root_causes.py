@@ -70,6 +70,8 @@ CASES = {
     "an exception and an early exit": Case("2=raises 1=exits_early", 1, "raised ValueError"),
     "a crash and a sleep": Case("1=crashes 0=sleeps", 139, "crashed in native code"),
 }
+# One for each way in which a culprit goes through Python's end, as its peers fail meanwhile.
+WITH_PLAIN_PYTHON = ("an exception", "from a cold start", "an exit code", "an early exit")
 
 
 def pytest_generate_tests(metafunc):
@@ -90,7 +92,13 @@ def start(fleet, faults, *flags, env=(), **options_of_c):
         fleet.start(name, command=(FAULTY, *faults.split()), env=dict(env), **options)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.plain_python if name in WITH_PLAIN_PYTHON else ())
+        for name in CASES
+    ],
+)
 @pytest.mark.slow
 def test_every_node_ends_with_the_true_culprit(fleet, name, round):
     case = CASES[name]

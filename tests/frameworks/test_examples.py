@@ -59,6 +59,7 @@ def distilgpt2():
 
 
 @pytest.mark.parametrize("example", ["accelerate_loop.py", "fsdp2.py"])
+@pytest.mark.plain_python
 def test_an_unmodified_loop_ends_with_the_weights_of_an_undisturbed_run(killed_once, tmp_path, example):
     _, undisturbed = killed_once(example, 0, "--steps=200")
     shutil.rmtree(tmp_path / "checkpoints")
@@ -69,6 +70,7 @@ def test_an_unmodified_loop_ends_with_the_weights_of_an_undisturbed_run(killed_o
     ]
 
 
+@pytest.mark.plain_python
 def test_lightning_resumes(killed_once):
     starts = [f"starting at step {step} with 2 workers" for step in (0, 100)]
     assert killed_once("lightning_trainer.py", 150, "--steps=200") == [*starts, "ended at step 200"]

@@ -90,6 +90,7 @@ def test_a_terminated_worker_takes_no_other_with_it(horovodrun, network, write, 
 
 
 @pytest.mark.slow
+@pytest.mark.plain_python
 def test_one_host_grows_and_shrinks_by_slots_and_waits_at_its_minimum(horovodrun, network, tmp_path):
     list_hosts(tmp_path, "localhost:2")
     flags = ("-np", 2, "--max-np", 3, "--host-discovery-script", "cat hosts")

@@ -21,6 +21,7 @@ def test_no_block_is_left_out():
         "README.md": 1,
         "checkpoints.md": 2,
         "dask.md": 4,
+        "data.md": 1,
         "frameworks.md": 2,
         "from-horovod.md": 1,  # In horovod/test_horovodrun.py.
         "launch.md": 2,
@@ -67,6 +68,13 @@ def test_the_recovering_script_runs_with_its_checkpoints_and_process_sets(launch
     out = launch("--nproc-per-node=3", write("train.py", script)).ends_with(0).out
     assert [out.count(text) for text in ("160 ", "sum 2.0", "sum 1.0")] == [3, 2, 1]
     assert [path.name for path in tmp_path.glob("checkpoints/commit-*")] == ["commit-000000160"]
+
+
+@pytest.mark.slow
+def test_the_streaming_script_reads_each_line_once(launch, write):
+    for name, count in [("a", 70), ("b", 0), ("c", 31)]:
+        write(f"{name}.txt", "line\n" * count)
+    assert launch("--nproc-per-node=2", write("s.py", *code("data"))).ends_with(0).out.count("101 lines") == 2
 
 
 @pytest.mark.slow

@@ -60,13 +60,11 @@ def test_a_tensor_with_no_counterpart_goes_to_the_gpu_that_the_rank_uses(
 
 def test_received_tensors_go_to_the_devices_of_their_counterparts(monkeypatch):
     live = [types.SimpleNamespace(device=torch.device(name)) for name in ("cuda:5", "cpu", "cuda:6")]
-    monkeypatch.setattr(torch.Tensor, "to", lambda _, device: str(device))
     monkeypatch.setattr(Partition, "_flatten", lambda *_: types.SimpleNamespace(tensors=live))
     part = Partition()
     part.put("value", None)
-    received = [torch.empty(1)] * 3
-    assert part.move_to_own_devices("value", received, ["cuda", "cpu", "cuda"]) == ["cuda:5", "cpu", "cuda:6"]
-    assert part.move_to_own_devices("value", received, ["cpu", "cuda", "cuda"]) == ["cpu", "cuda:5", "cuda:5"]
+    assert [*map(str, part._own_devices("value", ["cuda", "cpu", "cuda"]))] == ["cuda:5", "cpu", "cuda:6"]
+    assert [*map(str, part._own_devices("value", ["cpu", "cuda", "cuda"]))] == ["cpu", "cuda:5", "cuda:5"]
 
 
 @pytest.mark.parametrize(

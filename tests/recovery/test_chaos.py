@@ -68,8 +68,8 @@ def test_workers_are_struck_at_random_moments(launch, request, tmp_path, assert_
     assert_undisturbed(job)
 
 
-def test_nodes_are_cut_off_at_random_moments(fleet, request, assert_undisturbed):
-    dice = random.Random(2)
+def test_nodes_are_cut_off_at_random_moments(fleet, request, tmp_path, assert_undisturbed):
+    dice, promotions = random.Random(2), 0
     fleet.configure("2:3", *ENDLESS, QUICK)
     for name in "ABC":
         fleet.start(name, command=[REGRESSION], env={"PAUSE": "0.002"})
@@ -79,17 +79,20 @@ def test_nodes_are_cut_off_at_random_moments(fleet, request, assert_undisturbed)
 
     def wait_until_whole():
         until(lambda: all(latest(name).get("size") == 3 for name in "ABC"), fleet.__repr__, deadline=700)
+        (tmp_path / "slowly").unlink(missing_ok=True)
 
     for _ in range(request.config.getoption("--blows") or 3):
         wait_until_whole()
         time.sleep(dice.random())
         victim, witness = dice.sample("ABC", 2)
+        promotions += latest(victim)["RANK"] == "0"
         fleet.cut(victim)
         until(lambda witness=witness: latest(witness)["size"] == 2, fleet.__repr__)
+        fleet.tell("slowly")  # The victim's host may have to cool down first.
         fleet.heal(victim)
     wait_until_whole()  # Or the job could end before the last victim is back in touch.
     fleet.finish()
-    assert [len(agent.events("start")) for agent in fleet.agents.values()] == [1, 1, 1]
+    assert sum(len(agent.events("start")) for agent in fleet.agents.values()) == 3 + promotions
     assert_undisturbed(*fleet.agents.values())
 
 

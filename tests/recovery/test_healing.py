@@ -34,7 +34,7 @@ def test_a_death_after_the_others_have_finished_still_has_a_donor(distributed):
     assert group.run(lambda: train(rc.State(steps=0, work=[]))) == [([3, 3, 3], 2)] * 3
 
 
-def test_the_highest_commit_heals_and_the_next_highest_if_its_donor_dies_while_healing(distributed, tmp_path):
+def test_the_highest_commit_heals_even_if_its_donor_dies_while_healing(distributed, tmp_path):
     def joined():
         pass
 
@@ -58,7 +58,7 @@ def test_the_highest_commit_heals_and_the_next_highest_if_its_donor_dies_while_h
         return state.first.mean().item(), state.second.mean().item(), state.commits
 
     faults = [kill(0, before=here), kill(3, before=dist.isend, call=2), kill(3, before=joined)]
-    assert distributed(4, max_restarts=9, faults=faults).run(function) == [(3, 3, 3)] * 4
+    assert distributed(4, max_restarts=9, faults=faults).run(function) == [(4, 4, 4)] * 4
     assert sorted(path.name.split()[1] for path in tmp_path.glob("start*")) == list("0012333")
 
 

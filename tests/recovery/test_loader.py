@@ -1,7 +1,11 @@
 """ElasticLoader, with each rank's played in turn."""
 
+import collections
+import dataclasses
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -100,3 +104,91 @@ def test_a_dataset_that_changed_in_mid_epoch_is_refused():
     next(iter(before))
     with pytest.raises(ValueError, match="has 8 samples, but had 9"):
         rc.ElasticLoader(range(8), 2).load_state_dict(before.state_dict())
+
+
+class Augmented:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index, torch.rand(()).item(), random.random(), np.random.rand()
+
+
+@pytest.mark.parametrize("dataset", [Augmented(), torch.utils.data.Subset(Augmented(), range(12))])
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
+@pytest.mark.releases
+def test_augmentation_depends_only_on_seed_epoch_and_sample(as_rank, dataset):
+    def epochs(size, **options):
+        options |= {"multiprocessing_context": "fork"} if "num_workers" in options else {}
+        found = [], []
+        for rank in range(size):
+            as_rank(rank, size)
+            loader = rc.ElasticLoader(dataset, 6, collate_fn=list, **options)
+            for samples in found:
+                samples.extend(itertools.chain(*loader))
+        return list(map(sorted, found))
+
+    def states():
+        return torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state())
+
+    before, alone = states(), epochs(1)
+    assert epochs(3, device="cpu") == epochs(1, num_workers=1) == alone != epochs(1, seed=1)
+    assert epochs(2, num_workers=2, persistent_workers=True) == alone
+    assert len({draw for samples in alone for sample in samples for draw in sample[1:]}) == 2 * 12 * 3
+    assert states() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_getitems_is_asked_once_for_each_whole_share_and_its_draws_repeat():
+    class Mixing(Augmented):
+        def __getitems__(self, indices):
+            calls.append(indices)
+            return [(index, random.choice(indices), random.random()) for index in indices]
+
+    def epochs(dataset, **options):
+        loader = rc.ElasticLoader(dataset, 6, shuffle=False, collate_fn=list, **options)
+        return list(loader), list(loader)
+
+    calls = []
+    first, second = epochs(Mixing())
+    assert calls == [list(range(6)), list(range(6, 12))] * 2 and first != second
+    assert epochs(torch.utils.data.Subset(Mixing(), range(12))) == (first, second)
+    assert epochs(Mixing(), num_workers=1, multiprocessing_context="fork") == (first, second)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_worker_finds_the_scripts_dataset():
+    class Together(Augmented):
+        def __getitems__(self, indices):
+            return [(len(indices), self.worker)] * len(indices)
+
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.worker = worker
+
+    options = {"num_workers": 1, "worker_init_fn": start, "multiprocessing_context": "fork"}
+    loader = rc.ElasticLoader(Together(), 6, collate_fn=set, **options)
+    assert list(loader) == [{(6, 0)}] * 2
+
+
+def test_nested_batches_move_to_the_device():
+    Pair = collections.namedtuple("Pair", "tensor name")
+    Record = dataclasses.make_dataclass("Record", ["pairs"], frozen=True)
+
+    def collate(samples):
+        return {"record": Record([Pair(torch.tensor(samples), "a")])}
+
+    batches = rc.ElasticLoader(range(5), 3, device="meta", collate_fn=collate)
+    pairs = [batch["record"].pairs[0] for batch in batches]
+    assert [(pair.tensor.is_meta, len(pair.tensor), pair.name) for pair in pairs] == [
+        (True, 3, "a"),
+        (True, 2, "a"),
+    ]
+
+
+@pytest.mark.parametrize("dataset", [range(9), rc.Shards([9], range)], ids=["indices", "stream"])
+def test_a_new_batch_size_holds_from_the_next_batch(dataset):
+    loader, seen = rc.ElasticLoader(dataset, 2, shuffle=False, device="cpu"), []
+    for batch in loader:
+        seen.append(batch.tolist())
+        loader.global_batch_size = 4
+    assert seen == [[0, 1], [2, 3, 4, 5], [6, 7, 8]]

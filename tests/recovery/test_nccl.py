@@ -327,6 +327,7 @@ def test_a_worker_whose_abort_is_stuck_is_replaced(start):
 @pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
+@pytest.mark.plain_python
 def test_an_exit_with_an_error_status_does_not_wait_for_peers(start, inside):
     job = start(2, f"""
         def train(state):

@@ -54,7 +54,7 @@ def test_resizing_in_mid_epoch_with_prefetching_loses_and_repeats_no_sample(flee
     assert len([tries for tries in by_step.values() if len(tries) > 1]) <= 1, (
         "a goodbye or a join cost a step"
     )
-    assert [len(job.events("start")) for job in jobs] == [1] * 6
+    assert [len(job.events("start")) for job in jobs] == [1, 2, 1, 1, 1, 1], "only B, as rank 0"
     assert_undisturbed(*jobs)
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support import until
 
 
-@pytest.mark.parametrize("victim", [0, 1, 2])
+@pytest.mark.parametrize("victim", [1, 2])  # No generation begins without rank 0.
 @pytest.mark.parametrize(
     "work", ["time.sleep(0.05)", "pair.included() and total(1, pair.group)"], ids=["sleep", "use"]
 )
@@ -39,7 +39,7 @@ def test_a_set_shrinks_to_its_survivors_and_a_replacement_inherits_the_place(run
     (tmp_path / "replace").touch()
     entries = job.ends_with(0).events("enter")
 
-    ranks, pair_sum = {0: ([[0], [1]], 2), 1: ([[], [0, 1]], 2), 2: ([[1], [0]], 0)}[victim]
+    ranks, pair_sum = {1: ([[], [0, 1]], 2), 2: ([[1], [0]], 0)}[victim]
     assert {record["slot"]: record["pid"] for record in entries[3:5]} == pids
     for record in entries[3:5]:
         assert (record["ranks"], record["active"]) == (ranks, victim != 1)
@@ -70,6 +70,8 @@ def test_the_state_of_an_emptied_set_starts_again_and_says_so(run, saving, value
                 kit.wait_for("saved/commit-000000002")
             total(1)
             if rc.slot() == 1 and once("died"):
+                for file in state._state_store.memory.node.own:  # As if with its node and its mirror.
+                    file.erase()
                 die()
             total(1)
 

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 import reconvene as rc
-from reconvene.recovery.healing import StateSummary, choose_sources
 
 pytestmark = pytest.mark.distributed(world_size=1)
 
@@ -126,17 +125,13 @@ def test_a_module_that_changes_its_structure_is_committed_as_it_is_now():
             torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
-def test_a_commit_calls_state_dict_each_time(monkeypatch):
+def test_a_commit_calls_a_hooked_state_dict_each_time():
     model = torch.nn.Linear(1, 1)
-    state, called, real = rc.State(model=model), [], torch.nn.Module.state_dict
-
-    def state_dict(module, **options):
-        called.append(module)
-        return real(module, **options)
+    state, called = rc.State(model=model), []
 
     @inside(state)
     def _():
-        monkeypatch.setattr(torch.nn.Module, "state_dict", state_dict)
+        model.register_state_dict_pre_hook(lambda module, *_: called.append(module))
         state.commit()
         state.commit()
 
@@ -147,18 +142,21 @@ def test_tied_weights_are_committed_once():
     model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3, bias=False))
     model[1].weight = model[0].weight
     inside(state := rc.State(model=model))(state.commit)
-    assert len(state._state_store.main.snapshots[-1].flat["model"].tensors) == 1
+    assert [len(record.tensors(("", "model"))) for record in state._state_store.memory.node.records()] == [
+        1,
+        1,
+    ]
 
 
 def test_a_commit_reuses_its_buffers_and_needs_no_collective():
     state = rc.State(model=torch.nn.Linear(9, 9), grows=torch.zeros(1))
 
     def buffers():
-        (snapshot,) = state._state_store.main.snapshots
-        return [tensor.data_ptr() for tensor in snapshot.flat["model"].tensors]
+        return [file.data(0).data_ptr() for file in state._state_store.memory.node.own if file.size]
 
     @inside(state)
     def _():
+        state.commit()
         before, collectives = buffers(), dist.group.WORLD._get_sequence_number_for_group()
         for size in (2, 3):
             state.grows = torch.ones(size)
@@ -166,7 +164,7 @@ def test_a_commit_reuses_its_buffers_and_needs_no_collective():
         assert buffers() == before and len(before) == 2
         assert dist.group.WORLD._get_sequence_number_for_group() == collectives
         state.rollback()
-        assert state.grows.tolist() == [1, 1, 1] and state.commits == 2
+        assert state.grows.tolist() == [1, 1, 1] and state.commits == 3
 
 
 @pytest.mark.parametrize(
@@ -197,23 +195,3 @@ def test_a_commit_reuses_its_buffers_and_needs_no_collective():
 def test_mistakes_are_named(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
-
-
-@pytest.mark.parametrize(
-    ("versions", "expected"),
-    [
-        ([{"": [(1, 4)]}, {"": [(1, 5)]}, {"": []}], {"": (5, [1])}),
-        ([{"": [(1, 90)]}, {"": [(2, 5)]}], {"": (5, [1])}),
-        (
-            [{"": [(1, 4), (1, 5)]}, {"": [(1, 3), (1, 4)], "set": [(1, 3), (1, 4)]}, {"": [], "set": []}],
-            {"": (4, [0, 1]), "set": (4, [1])},
-        ),
-    ],
-    ids=["the highest commit", "not an evicted rank's", "one that a set has too"],
-)
-def test_who_heals(versions, expected):
-    summaries = [
-        StateSummary(rc.Member(rank, rank, "", 0), held, None, (0, 0, 0), "")
-        for rank, held in enumerate(versions)
-    ]
-    assert {name: (each.commit, each.donors) for name, each in choose_sources(summaries).items()} == expected

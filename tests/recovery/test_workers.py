@@ -16,6 +16,7 @@ from tests.support.jobs import RARE_GC, RECONVENE, TORCHRUN
     "launcher", [RECONVENE, (*RECONVENE, "--no-warm"), TORCHRUN], ids=["warm", "cold", "torchrun"]
 )
 @pytest.mark.slow
+@pytest.mark.plain_python
 def test_one_script_runs_under_every_launcher(launch, assert_undisturbed, launcher):
     env = {"STEPS": "45", "CHECKPOINTS": "saved", "EVERY": "20"}
     job = launch("--standalone", "--nproc-per-node=3", SCRIPTS / "regression.py", launcher=launcher, env=env)
@@ -24,6 +25,7 @@ def test_one_script_runs_under_every_launcher(launch, assert_undisturbed, launch
 
 
 @pytest.mark.slow
+@pytest.mark.plain_python
 def test_the_demo_kills_a_worker_and_ends_as_without_the_kill(launch):
     words = [ROOT / "examples" / "elastic_lm.py", "--steps=24", "--kill-at=12"]
     job = launch("--nproc-per-node=3", "--max-restarts=1", *words).ends_with(0)
@@ -378,7 +380,7 @@ def test_with_min_workers_the_rest_go_on_while_a_replacement_sets_up(run, tmp_pa
             local = os.environ["LOCAL_RANK"]
             kit.record(event="enter", slot=rc.slot(), size=total(1), local=local, at=state.steps)
             while rc.generation() < 3:
-                if rc.slot() == 0 and once("died"):
+                if rc.slot() == 1 and once("died"):
                     die()
                 total(1)
                 state.steps += 1
@@ -389,7 +391,7 @@ def test_with_min_workers_the_rest_go_on_while_a_replacement_sets_up(run, tmp_pa
         train(rc.State(steps=0))
         """).ends_with(0)  # fmt: skip
     entries = [(each["size"], each["slot"], each["RANK"], each["local"]) for each in job.events("enter")]
-    assert sorted(entry for entry in entries if entry[0] == 2) == [(2, 1, "0", "1"), (2, 2, "1", "2")]
+    assert sorted(entry for entry in entries if entry[0] == 2) == [(2, 0, "0", "0"), (2, 2, "1", "2")]
     assert len({each["at"] for each in job.events("enter")[-3:]}) == 1 and job.events("enter")[-1]["at"] >= 30
 
 

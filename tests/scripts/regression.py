@@ -1,6 +1,7 @@
 """Elastic training in float64, for STEPS steps or until the file `done` exists.
 
 Descent forgets old errors, so `trace` sums the weights of all steps: a lost or repeated sample stays in it.
+While the file `slowly` exists it takes little CPU, for a test that only waits.
 """
 
 import os
@@ -15,6 +16,9 @@ from torch.utils.data import TensorDataset
 import reconvene as rc
 
 STEPS = int(os.environ.get("STEPS", 10**9))
+# Only the memory of a worker that lives through all recoveries can show a leak.
+IS_REPLACEMENT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
+BALLAST = 0 if IS_REPLACEMENT else int(os.environ.get("BALLAST", 0))
 
 
 def usage():
@@ -55,7 +59,7 @@ if folder := os.environ.get("CHECKPOINTS"):
 
 @rc.elastic
 def train(state):
-    ballast = torch.ones(int(os.environ.get("BALLAST", 0)), dtype=torch.uint8)
+    ballast = torch.ones(BALLAST, dtype=torch.uint8)
     ddp = DistributedDataParallel(model)
     kit.record(
         event="enter", generation=rc.generation(), size=dist.get_world_size(), steps=state.steps, **usage()
@@ -72,7 +76,7 @@ def train(state):
                 seen = indices.tolist() if loader.weight else []
                 kit.record(event="step", step=state.steps, generation=rc.generation(), samples=seen)
             state.commit()
-            time.sleep(float(os.environ.get("PAUSE", 0)))
+            time.sleep(0.1 if os.path.exists("slowly") else float(os.environ.get("PAUSE", 0)))
             if all_are_done():
                 break
     return len(ballast)

@@ -247,5 +247,6 @@ def install():
     _show_to_reconvene(torch.cuda, "current_stream", Stream)
     _show_to_reconvene(torch.cuda, "stream", contextlib.nullcontext)
     _show_to_reconvene(torch.cuda, "device", contextlib.nullcontext)
+    _show_to_reconvene(torch.cuda, "get_rng_state", lambda device: torch.zeros(16, dtype=torch.uint8))
     torch.cuda.Stream = Stream
     InStreamOrder().__enter__()

@@ -1,4 +1,6 @@
-"""Strikes every call into the storage in turn, while one process resumes, saves and prunes.
+"""Strikes calls into the storage in turn, while one process resumes, saves and prunes.
+
+Those are all that change something, and some of the others, which the seed chooses.
 
 Usage: storage_faults.py local|objects kills|errors SEED. Prints one record for each trial.
 """
@@ -69,7 +71,10 @@ def strike(target, fault, code):
 
     def call_once(self, doing, work, give_up):
         number = 0 if threading.current_thread().name == "reconvene-lease" else next(calls)
-        if number != target and not (number > target and fault == "errors from here on"):
+        if number and not target:
+            with open("calls", "a") as file:
+                print(doing, file=file)
+        if not target or not (number == target or (number > target and fault == "errors from here on")):
             return real(self, doing, work, give_up)
         Path("struck").write_text(doing)
         if fault == "kill":
@@ -118,7 +123,18 @@ shutil.rmtree(FOLDER)
 assert in_child(3) == "ok"
 shutil.copytree(FOLDER, "start")
 dice = random.Random(SEED)
-for target in itertools.count(1):
+assert in_child(6, 0, "", 0) == "ok"
+# A kill at a call that only looks leaves the folder as one at the next change does.
+share_of_looks = 0.05 if STRIKES == "kills" else 0.25
+kinds = set()
+for target, call in enumerate(Path("calls").read_text().splitlines(), 1):
+    if (kind := call.split()[0]) in kinds & {
+        "listing",
+        "reading",
+        "looking",
+    } and dice.random() > share_of_looks:
+        continue
+    kinds.add(kind)
     fault = "kill" if STRIKES == "kills" else dice.choice(ERRORS)
     shutil.rmtree(FOLDER)
     shutil.copytree("start", FOLDER)
@@ -126,7 +142,7 @@ for target in itertools.count(1):
     timeout = 0.2 if fault == "errors from here on" else 60
     outcome = in_child(6, target, fault, dice.choice(CODES))
     if not (doing := Path("struck").read_text()) and outcome == "ok":
-        sys.exit()
+        continue
     newest, timeout = published(), 60
     is_right = outcome != "ok" or (Path("weights").read_text() == expected and newest == 6)
     for path in FOLDER.glob(".lease/*.json"):  # A lease that was cut short names no process, so it runs out.

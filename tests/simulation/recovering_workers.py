@@ -112,7 +112,10 @@ class RecoveringWorkers(Workers):
             self._report_summary()
 
     def _report_summary(self):
-        summary = WorkerSummary(
+        self._report(0, e.SummaryChanged(self._summary()))
+
+    def _summary(self):
+        return WorkerSummary(
             has_called_init=bool(self._living),
             holds_state=bool(self._holders),
             ready=tuple(sorted(rank for rank, phase in self._living.items() if phase == "ready")),
@@ -120,7 +123,6 @@ class RecoveringWorkers(Workers):
             stage=self._stage,
             finishes=int(self._stage is LoopStage.FINISHED),
         )
-        self._report(0, e.SummaryChanged(summary))
 
     def _soon(self, longest, action, *arguments):
         self._timeline.after(self._random.uniform(0, longest), self._agent.when_awake, action, *arguments)

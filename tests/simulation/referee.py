@@ -56,6 +56,8 @@ class Referee:
             assert world.bugs > job_state.restarts or outcome.status in world.policy.fatal_exit_codes
         elif outcome.reason.code in (Code.ALREADY_SUCCEEDED, Code.ENDED_WITHOUT_NODE):
             assert any(each.outcome for each in self.latest.values()), "late for a job that has not ended"
+        elif outcome.reason.code is Code.IMPOSSIBLE_SIZE:
+            assert job_state.outcome == outcome and world.required_size
         elif outcome.status in (NEVER_FORMED, NODE_LOST):
             assert outcome.reason.code is Code.NODE_REPLACED or world.now > 0.9 * world.timeouts.join, (
                 f"gave up early: {outcome.reason}"

@@ -4,6 +4,7 @@ import random
 
 from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.membership.policy.backoff import FIRST_COOL_DOWN
+from tests.simulation.committing_workers import CommittingWorkers
 from tests.simulation.faults import FATAL, Faults
 from tests.simulation.recovering_workers import RecoveringWorkers
 from tests.simulation.world import World
@@ -35,7 +36,7 @@ def play(seed, trace=None, *, uses_etcd=False):
     )
     world.timeline.note("", f"{policy}, static: {static}")
     if dice.random() < 0.4:
-        world.kind_of_workers = RecoveringWorkers
+        world.kind_of_workers = RecoveringWorkers if seed % 5 else CommittingWorkers
     world.busy = dice.choice([0.0, 0.5, 1.0, 1.0])
     world.network.latency = dice.choice([0.0005, 0.005, 0.05])
     hosts = "ABCDEFG"[: size if dice.random() < 0.8 else dice.randint(1, size)]
@@ -61,7 +62,7 @@ def play(seed, trace=None, *, uses_etcd=False):
         assert len(world.referee.latest) == 1, "a second run, although no node was reborn"
     if not _has_ended(world):
         _recover(world, static)
-    if world.kind_of_workers is RecoveringWorkers and _is_whole(world) and not _has_ended(world):
+    if issubclass(world.kind_of_workers, RecoveringWorkers) and _is_whole(world) and not _has_ended(world):
         world.until(lambda: _saves(world), RECOVERY, "the run that is left to write the latest checkpoint")
     _end(world)
     return world
@@ -81,6 +82,9 @@ def _suffer(world, faults, dice):
     for _ in range(dice.randint(1, 7)):
         moment += dice.choice([0.02, 0.3, 2.0, 4.5]) * dice.random()
         world.timeline.after(moment, faults.strike)
+    if world.kind_of_workers is CommittingWorkers and world.agents and dice.random() < 0.5:
+        agent = dice.choice(world.agents)
+        world.timeline.after(dice.uniform(0, moment), agent.when_awake, agent.workers.ask_for_restart)
     if dice.random() < 0.1:
         world.timeline.after(dice.uniform(0, moment), world.finish_work)
     world.run(moment + dice.uniform(0.5, 8))

@@ -35,6 +35,7 @@ class World:
         self.busy = 1.0
         """How likely a worker is to fail when a peer goes away."""
         self.kind_of_workers = Workers
+        self.required_size = 0
         self.work_is_done = False
         self.bugs = 0
         self.messages = 0

@@ -9,6 +9,12 @@ from reconvene import log
 
 # How many looks back a kill for memory still explains a death.
 RECENT_LOOKS = 6
+NO_LIMIT = 2**62  # Version 1 writes no limit as a huge one.
+# In versions 2 and 1: the files with the limit and the usage, and how the keys in `memory.stat` begin.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 
 def folders(controller: str, proc: Path = Path("/proc/self")) -> Iterator[Path]:
@@ -25,6 +31,20 @@ def folders(controller: str, proc: Path = Path("/proc/self")) -> Iterator[Path]:
             if (kind == "cgroup" and has_controller) or (kind == "cgroup2" and not controllers):
                 inside = Path(group).relative_to(root) if Path(group).is_relative_to(root) else Path()
                 yield from (mount_point / part for part in (inside, *inside.parents))
+
+
+def room(proc: Path = Path("/proc/self")) -> int | None:
+    """Returns the bytes that our groups may still take, with their file cache dropped, or None for any."""
+    rooms = []
+    for folder in folders("memory", proc):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            limit, usage = _number(folder / limit_file), _number(folder / usage_file)
+            if limit is not None and usage is not None and limit < NO_LIMIT:
+                cache = (
+                    _number(folder / "memory.stat", f"{prefix}{age}_file ") for age in ("active", "inactive")
+                )
+                rooms.append(max(0, limit - usage + sum(filter(None, cache))))
+    return min(rooms, default=None)
 
 
 class MemoryKills:
@@ -45,8 +65,7 @@ class MemoryKills:
         if self._count() <= self._seen[0]:
             return None
         files = self._files("memory.max", "memory.limit_in_bytes")
-        # Version 1 writes no limit as a huge one.
-        limits = [limit for limit in map(_number, files) if limit and limit < 2**62]
+        limits = [limit for limit in map(_number, files) if limit and limit < NO_LIMIT]
         return f"its control group may use {min(limits) / 2**20:,.0f} MiB" if limits else ""
 
     def _files(self, *names: str) -> list[Path]:

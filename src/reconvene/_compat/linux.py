@@ -1,7 +1,9 @@
 """What only Linux can do. Elsewhere a job runs on one node, with cold starts and without recovery."""
 
 import ctypes
+import errno
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -53,6 +55,14 @@ def prctl(option: int, argument: int | bytes) -> None:
         libc.prctl(option, argument if isinstance(argument, bytes) else ctypes.c_ulong(argument))
 
 
+def available_memory() -> int | None:
+    """Returns the bytes that the kernel could give out without swapping, or None if it does not say."""
+    with log.suppress(OSError):
+        if found := re.search(r"^MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text(), re.MULTILINE):
+            return int(found[1]) * 1024
+    return None
+
+
 def memory_file(name: str) -> int:
     """Returns the descriptor of a new file without a path, whose link in /proc contains the name.
 
@@ -63,6 +73,19 @@ def memory_file(name: str) -> int:
         descriptor, path = tempfile.mkstemp(prefix=name)
         os.unlink(path)
     return descriptor
+
+
+def held_path(descriptor: int, name: str) -> str:
+    """Returns the text with which another process can open a `memory_file` of this one."""
+    return f"/proc/{os.getpid()}/fd/{descriptor} {name}"
+
+
+def open_held(held: str, flags: int) -> int:
+    """Opens the file that a `held_path` names. Raises OSError if this process cannot reach it."""
+    path, _, name = held.partition(" ")
+    if not (name and name in os.readlink(path)):  # In another namespace, that is some other process's file.
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return os.open(path, flags)
 
 
 def process_identity(pid: int) -> str:

@@ -15,6 +15,7 @@ from reconvene.agent.children import Reaper
 from reconvene.agent.environment import Environment, NodePlacement
 from reconvene.agent.file_timer import FileTimerServer
 from reconvene.agent.history import History
+from reconvene.agent.last_saves import LastSaveKind
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.shutdown import Shutdown
@@ -84,6 +85,7 @@ class Agent:
         self._preparing = asyncio.Lock()
         self._wanted: e.PrepareWorkers | None = None
         self._loading: asyncio.Task[None] | None = None
+        self._has_had_peers = False  # Whether other nodes had workers in its last generation.
         self.listeners: list[AgentListener] = []
         self.outcome: Outcome | None = None
         self.session = Session(config.rendezvous, self._node, self._on_say, self._on_job_state)
@@ -106,6 +108,7 @@ class Agent:
                 cleanup.callback(timers.close)
                 self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = timers.path
             cleanup.callback(self.worker_group.server.close)
+            cleanup.callback(self.worker_group.commit_files.close)
             async with self._tasks:
                 self._tasks.create_task(self.session.run())
                 for task in tasks:
@@ -131,12 +134,16 @@ class Agent:
             order = await self.session.orders.get()
             logger.info("order: %s", type(order).__name__)
             match order:
-                case e.Halt(keep):
+                case e.Halt(keep, ends_run):
                     self._wanted = None
-                    group.halt(keep)
+                    if ends_run:
+                        self.history.leave_run()
+                    group.halt(keep, save=LastSaveKind.JOB_GOES_ON if ends_run else None)
                 case e.PrepareWorkers(ticket, for_replacements=for_replacements):
                     self._wanted, group.ticket = order, ticket
                     group.halt(e.Keep.ALL if for_replacements else e.Keep.SURVIVORS)
+                    if order.job_state.replaces_rank_0 and order.hosts_store:
+                        group.make_way_for_rank_0()
                     self._spawn(self._prepare(order))
                 case e.Start():
                     await self._guard(self._start(order))
@@ -216,6 +223,7 @@ class Agent:
             self.worker_group.halt(e.Keep.SURVIVORS)
             await self.worker_group.wait_for_dismissed(self._store.pids)
         self._store.use(order.assignment)
+        self._has_had_peers = order.assignment.world_size > len(order.assignment.local_ranks)
         await self.worker_group.start_generation(await self._placement(order.assignment, order.job_state))
 
     async def _finish(self, outcome: Outcome) -> None:
@@ -224,26 +232,32 @@ class Agent:
         if self._loading:
             self._loading.cancel()
         await self.shutdown.let_workers_end()
-        saves = bool(outcome.status) and not await self._others_keep_the_state()
+        if (save := await self._kind_of_last_save()) is None:
+            self.worker_group.last_saves.settings = None
         async with self._preparing:
-            ends_job = bool(self.session.job_state and self.session.job_state.outcome)
-            self.worker_group.halt(e.Keep.NONE, outcome.status, saves=saves, ends_job=ends_job)
+            self.worker_group.halt(e.Keep.NONE, outcome.status, save=save)
             await self.worker_group.wait_for_dismissed(self._store.pids)
         self._report(e.Stopped())
         await self._store.ended()
         for task in self._work:
             task.cancel()
 
-    async def _others_keep_the_state(self) -> bool:
-        """Tells whether the job goes on without this node, and with a worker that holds the state."""
+    async def _kind_of_last_save(self) -> LastSaveKind | None:
+        """Returns why this node saves as it ends, or None if the job goes on and others keep the state."""
         give_up, group = time.monotonic() + ANSWER_TO_LEAVING, self.worker_group
-        while group.last_saves.savers(group.workers.values()) and time.monotonic() < give_up:
-            if (job_state := self.session.job_state) is None or job_state.outcome:
-                break
+        while (settings := group.last_saves.settings) and (job_state := self.session.job_state):
+            if job_state.outcome:
+                return LastSaveKind.JOB_ENDS
             if not self.session.is_member:
-                return job_state.recovering
+                if not (job_state.recovering or (settings.is_resumable and self._has_had_peers)):
+                    break
+                has_share = self.history.required_size.workers or not job_state.recovering
+                has_stopped = any(each.has_stopped for each in group.workers.values())
+                return LastSaveKind.ONLY_HELPS if has_share and not has_stopped else None
+            if time.monotonic() > give_up:
+                break
             await asyncio.sleep(last_saves.POLL)
-        return False
+        return LastSaveKind.JOB_GOES_ON
 
     def _recoverable_processes(self) -> list[Process]:
         """Returns the workers that have connected, and the store if there are any."""

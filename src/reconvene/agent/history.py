@@ -1,13 +1,15 @@
 """What an agent remembers of the training, so that it outlasts all of the node's workers."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from reconvene.agent.worker import Worker
+from reconvene.agent.worker import PHASES, Worker
 from reconvene.ipc.worker_protocol import Rollback, SaveStatus, WorkerStatus
+from reconvene.membership.model import LoopStage, RequiredSize
 
 
 class History:
-    """How far the job has come, where it saves, and how saving goes."""
+    """How far the job has come, what its state asks of this node, where it saves, and how saving goes."""
 
     def __init__(self, on_news: Callable[[SaveStatus | Rollback], None]) -> None:
         self._on_news = on_news
@@ -19,11 +21,31 @@ class History:
         """The checkpoint folder of the script's first State."""
         self.folder_is_finished = False
         self.saves: SaveStatus | None = None
+        self.holds_commits = False
+        self.required_size = RequiredSize()
+        self._must_stay_after = 0
+        self._is_in_run = False
+
+    @property
+    def must_stay(self) -> bool:
+        """Whether the workers have stopped without handing their state over, and not gone on since."""
+        return bool(self._must_stay_after)
+
+    @property
+    def has_unsaved_commit(self) -> bool:
+        """Whether the workers were last seen beyond the last good save."""
+        return self.reached[2] > ((self.saves and self.saves.commit) or 0)
 
     def enter(self, run: str) -> None:
         """Notes the run that the next workers are in. A new one counts its generations from 1 again."""
+        self._is_in_run = True
         if run != self._run:
             self._run, self.reached = run, (0, *self.reached[1:])
+
+    def leave_run(self) -> None:
+        """Forgets what the workers have said of their state, and ignores what they still say."""
+        self.holds_commits = self._is_in_run = False
+        self.required_size, self._must_stay_after = RequiredSize(), 0
 
     def read_commits(self, workers: Iterable[Worker]) -> None:
         """Reads how far these workers have come, also if they are dead."""
@@ -33,12 +55,35 @@ class History:
         """Takes the news from a worker's status. Several workers tell the same, and it is passed on once."""
         if (status.folder, status.folder_is_finished) != (earlier.folder, earlier.folder_is_finished):
             self.folder, self.folder_is_finished = status.folder, status.folder_is_finished
-        if status.saves and status.saves != earlier.saves and self._is_news(status.saves, earlier.saves):
-            self.saves = status.saves
-            self._on_news(status.saves)
+        if status.saves and status.saves != earlier.saves:
+            self.note_saves(status.saves, earlier.saves)
         if status.rollback and status.rollback not in (earlier.rollback, self._rollback):
             self._rollback = status.rollback
             self._on_news(status.rollback)
+        if self._is_in_run:
+            self._note_state(earlier, status)
+
+    def note_saves(self, saves: SaveStatus, its_earlier: SaveStatus | None) -> None:
+        """Takes what a worker or a saver says of the folder. A saver knows only of its own save."""
+        if saves.commit is None and saves.error and self.saves and self.saves.folder == saves.folder:
+            saves = replace(self.saves, error=saves.error)
+        if self._is_news(saves, its_earlier):
+            self.saves = saves
+            self._on_news(saves)
+
+    def _note_state(self, earlier: WorkerStatus, status: WorkerStatus) -> None:
+        if status.holds_commits is not None and status.holds_commits != earlier.holds_commits:
+            self.holds_commits = status.holds_commits
+        size = (status.required_size, status.size_reason)
+        if status.required_size is not None and size != (earlier.required_size, earlier.size_reason):
+            self.required_size = RequiredSize(status.required_size, status.size_reason, status.generation)
+        has_gone_on = (
+            status.generation > self._must_stay_after and PHASES[status.phase].stage > LoopStage.OUTSIDE
+        )
+        if status.must_stay and not earlier.must_stay:
+            self._must_stay_after = status.generation
+        elif has_gone_on and not status.must_stay:
+            self._must_stay_after = 0
 
     def _is_news(self, saves: SaveStatus, its_earlier: SaveStatus | None) -> bool:
         known = self.saves

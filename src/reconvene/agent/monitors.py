@@ -97,14 +97,8 @@ async def watch_for_hangs(group: WorkerGroup, timeout: float, report: Callable[[
                     each.idle = 0.0
                 elif each.idle >= timeout and paused_for > RECOVERY_GRACE:
                     worker.killed_for = f"without progress for {timeout:g} s"
-                    await _save_and_kill(group, worker)
-
-
-async def _save_and_kill(group: WorkerGroup, worker: Worker) -> None:
-    savers = [worker] if group.last_saves.is_sole_holder(worker, group.workers.values()) else []
-    async with group.last_saves.order(savers, ends_job=False):
-        if worker.alive:
-            worker.child.signal_group(signal.SIGKILL)
+                    if worker.alive:
+                        worker.child.signal_group(signal.SIGKILL)
 
 
 async def _look(signs: dict[Worker, _SignsOfLife], elapsed: float) -> None:

@@ -89,8 +89,8 @@ class Shutdown:
             self.told_to_stop.set()
 
     def _commits_state(self) -> bool:
-        workers = self._group.workers.values()
-        return self._group.summary.has_called_init and any(worker.is_in_function for worker in workers)
+        summary, workers = self._group.summary, self._group.workers.values()
+        return summary.must_stay or (summary.has_called_init and any(each.is_in_function for each in workers))
 
     def _drain(self, signum: int) -> None:
         def out_of_time() -> None:
@@ -106,6 +106,7 @@ class Shutdown:
             self._deadline = asyncio.get_running_loop().call_later(grace, out_of_time)
             self._group.last_saves.node_is_stopping.set()
             self._spawn(self._save_in_time())
+            self._group.announce_leaving()
         self._report(e.Drain(DrainRequest(self._outcome(signum), self._ends_job)))
 
     async def _save_in_time(self) -> None:
@@ -113,7 +114,7 @@ class Shutdown:
         await asyncio.sleep(self._config.shutdown_timeout * WAIT_FOR_A_COMMIT)
         group, last_saves = self._group, self._group.last_saves
         if not group.is_saving:
-            async with last_saves.order(last_saves.savers(group.workers.values()), ends_job=False):
+            async with last_saves.order(list(group.workers.values())):
                 pass
 
     def _leave(self, signum: int) -> None:

@@ -19,7 +19,7 @@ from reconvene.agent.output import Output
 from reconvene.agent.streams import Sink, Stream
 from reconvene.config.node import NodeConfig
 from reconvene.console import STDERR, STDOUT
-from reconvene.forkserver import store
+from reconvene.forkserver import saver, store
 from reconvene.forkserver.parent import HANDED_OVER, OWN_LINE
 from reconvene.ipc import spawn_protocol as protocol
 from reconvene.ipc.commands import python_command
@@ -139,6 +139,15 @@ class Spawner:
             return child
         on_demand = self._server is not None and not self._preloaded.may_use_torch
         return await self._execute(python_command(store.main, on_demand), {}, descriptors)
+
+    async def start_saver(self, connection: socket.socket) -> Child:
+        """Starts a saver that takes its order from this socket."""
+        descriptors = {HANDED_OVER: connection.fileno(), STDERR: self._output.pipe_to(self.quiet_stream())}
+        try:
+            child = await self._fork(protocol.ForkSaver(targets=tuple(descriptors)), descriptors)
+            return child or await self._execute(python_command(saver.main), {}, descriptors)
+        finally:
+            os.close(descriptors[STDERR])
 
     def quiet_stream(self) -> Stream:
         """Returns a stream for a fork server or a store. It shows our debug log, and each warning once."""

@@ -147,14 +147,15 @@ class Worker(Process):
     stdout: Stream | None
     generation: int = 0
     """The last one in which it has had a rank, or 0."""
+    world_size: int = 0
+    began_as_rank_0: bool = False
+    """Whether it was rank 0 when `rc.init` returned."""
+    gives_way: bool = False
+    """Whether a new worker is to take its place, to begin as rank 0."""
     status: WorkerStatus | None = None
     """None until it connects, which an unmodified script never does."""
-    last_saves: int = 0
-    """How often it has been ordered to save its last commit."""
     was_signalled: bool = False
     """Whether it has caught a signal that would have killed it."""
-    is_exiting: bool = False
-    """Whether it is leaving its elastic function, so that the state cannot be left to it."""
 
     @property
     def pid(self) -> int:
@@ -187,16 +188,21 @@ class Worker(Process):
         """Tells whether it would act on an order to exit."""
         if self.status is None:
             return False
-        return PHASES[self.status.phase].waits_for_orders or self.role is WorkerRole.HELPER
+        cannot_go_on = self.status.needs_restart or self.status.required_size not in (
+            None,
+            0,
+            self.world_size,
+        )
+        return PHASES[self.status.phase].waits_for_orders or self.role is WorkerRole.HELPER or cannot_go_on
 
     @property
-    def parts_to_save(self) -> tuple[str, ...]:
-        """Returns the parts of the state whose last commit it could save alone."""
-        return self.status.parts_to_save if self.status and self.alive else ()
+    def has_stopped(self) -> bool:
+        """Tells whether it has stopped at a commit with all others, and so has handed its state over."""
+        return self.status is not None and PHASES[self.status.phase].stage >= LoopStage.STOPPED
 
     def is_kept(self, keep: Keep) -> bool:
         """Tells whether it stays when its generation ends."""
-        if keep is Keep.NONE or not self.alive:
+        if keep is Keep.NONE or not self.alive or self.gives_way:
             return False
         if self.role is WorkerRole.HELPER or self.state is WorkerState.PLACEHOLDER:
             return keep is Keep.ALL and (self.status is None or self.status.recovers)
@@ -211,6 +217,8 @@ def summarize(
     healable = [
         worker for worker in living if worker.status and worker.status.recovers and worker.is_in_function
     ]
+    holders = [each.local_rank for each in healable if each.generation and each.role is not WorkerRole.HELPER]
+    peers = [worker.status for worker in healable if worker.status and worker.role is WorkerRole.PEER]
     working = [worker for worker in workers if worker.generation == generation]
     current = [w.status for w in working if w.status and w.status.generation == generation and w.alive]
     stage, finishes = LoopStage.OUTSIDE, 0
@@ -219,7 +227,7 @@ def summarize(
         finishes = min(status.finishes for status in current)
     return WorkerSummary(
         has_called_init=any(worker.role is WorkerRole.PEER for worker in living),
-        holds_state=any(worker.generation and worker.role is not WorkerRole.HELPER for worker in healable),
+        holds_state=bool(holders),
         ready=tuple(sorted(worker.local_rank for worker in healable if not worker.has_rank)),
         awaited=() if generation else tuple(sorted(worker.rank for worker in living if worker.has_rank)),
         stage=stage,
@@ -229,4 +237,8 @@ def summarize(
         announcement=next(filter(None, (w.status.announcement for w in living if w.status)), ""),
         leader_succeeded=leader_succeeded,
         completed=completed,
+        first_is_sole_holder=holders == [0],
+        first_began_as_rank_0=any(worker.began_as_rank_0 and not worker.local_rank for worker in living),
+        minds_rank_0=any(not status.may_become_rank_0 for status in peers),
+        needs_restart=any(worker.status and worker.status.needs_restart for worker in living),
     )

@@ -7,14 +7,17 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from reconvene import log
 from reconvene._compat import linux
 from reconvene._compat.cgroups import MemoryKills
 from reconvene.agent import failures
 from reconvene.agent.children import ParentGone, Reaper
+from reconvene.agent.commit_files import CommitFileHolder
 from reconvene.agent.environment import Environment, NodePlacement
 from reconvene.agent.history import History
-from reconvene.agent.last_saves import LastSaves
+from reconvene.agent.last_saves import LastSaveKind, LastSaves
 from reconvene.agent.logs import AttemptLogs, LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
@@ -57,6 +60,7 @@ class WorkerGroup:
         self._spawn = spawn
         self._report = report
         self.server = WorkerServer()
+        self.commit_files = CommitFileHolder(config.workers)
         self.workers: dict[int, Worker] = {}
         """By local rank, until they are dismissed."""
         self.summary = WorkerSummary()
@@ -69,22 +73,21 @@ class WorkerGroup:
         self.generation: int | None = None
         """The number of the generation that runs, or None between two."""
         self.memory_kills = MemoryKills()
-        self.last_saves = LastSaves(config.shutdown_timeout, output.say)
+        self.last_saves = LastSaves(spawner, self.commit_files, history, output.say)
         self._announcement = ""
-        self._leader_succeeded = self._completed = self._is_hurried = False
+        self._leader_succeeded = self._completed = self._is_hurried = self._is_leaving = False
         self._running_workers = 0
         self._for_replacements: NodePlacement | None = None
         self._terminations: dict[Termination, asyncio.Task[None]] = {}
         self._logs: list[AttemptLogs] = []
         self._signals_during_start: set[int] = set()
 
-    def halt(
-        self, keep: e.Keep, exit_status: int | None = None, *, saves: bool = True, ends_job: bool = False
-    ) -> None:
+    def halt(self, keep: e.Keep, exit_status: int | None = None, *, save: LastSaveKind | None = None) -> None:
         """Ends the generation: it interrupts the workers that are kept, and begins to end the others.
 
-        With `saves`, the others first save their last commit. Any of them that waits for orders gets no
-        signal, but is told to exit with `exit_status`, so that its own clean-up runs.
+        Before that, the last commit is saved if `save` says so, or if new workers could not go on from it. A
+        worker that waits for orders gets no signal, but is told to exit with `exit_status`, so that its own
+        clean-up runs.
         """
         self.generation = self._for_replacements = None
         self.is_saving = False
@@ -98,12 +101,22 @@ class WorkerGroup:
             if worker.has_rank:
                 worker.apply(WorkerEvent.INTERRUPT)
                 worker.connection.send(to_worker.Interrupt())
-        if leaving:
+        settings = self.last_saves.settings
+        if save is None and settings and leaving and not (settings.is_resumable or self.workers):
+            save = LastSaveKind.JOB_GOES_ON
+        if leaving or (save and settings):
             termination = Termination(leaving, self._reaper, self._output.say)
-            saved = self.last_saves.order(self.last_saves.savers(leaving) if saves else [], ends_job=ends_job)
+            saved = self.last_saves.order(leaving, save) if save else contextlib.nullcontext()
+            self.last_saves.settings = None if save else settings
             status = signal_status(self.stop_signal) if exit_status is None else exit_status
             self._terminations[termination] = self._spawn(self._terminate(termination, saved, status))
         self._report_summary()
+
+    def make_way_for_rank_0(self) -> None:
+        """Ends the first worker during a recovery, while others keep the state. The next begins as rank 0."""
+        if worker := self.workers.get(0):
+            worker.gives_way = True
+            self.halt(e.Keep.ALL)
 
     async def wait_for_dismissed(self, spared_pids: Sequence[int]) -> None:
         """Waits until the dismissed workers are gone. If none is left, so is all that they have started."""
@@ -158,6 +171,12 @@ class WorkerGroup:
         for worker in self.workers.values():
             worker.connection.send(to_worker.Announcement(text))
 
+    def announce_leaving(self) -> None:
+        """Tells all workers that this node is being drained, also those that start later."""
+        self._is_leaving = True
+        for worker in self.workers.values():
+            worker.connection.send(to_worker.NodeIsLeaving())
+
     def forward(self, signum: int) -> None:
         """Sends a signal to each worker, but not to its group, where it would kill DataLoader workers."""
         self._signals_during_start.add(signum)
@@ -202,6 +221,8 @@ class WorkerGroup:
             worker = self.workers[local_rank] = await self._start_worker(local_rank, placement, logs)
             for signum in self._signals_during_start:  # It may have run long before we heard its pid.
                 worker.child.signal(signum)
+            if self._is_leaving:
+                worker.connection.send(to_worker.NodeIsLeaving())
             self._assign(worker, placement, mode)
             if self._announcement:
                 worker.connection.send(to_worker.Announcement(self._announcement))
@@ -241,6 +262,9 @@ class WorkerGroup:
     def _assign(self, worker: Worker, placement: NodePlacement, mode: JoinMode) -> None:
         assignment, history, rendezvous = placement.assignment, self._history, self._config.rendezvous
         worker.rank, generation = assignment.rank_of(worker.local_rank), assignment.generation
+        worker.world_size = assignment.world_size
+        if mode is not JoinMode.HEAL:
+            worker.began_as_rank_0 = worker.rank == 0
         if mode is JoinMode.PLACEHOLDER:
             worker.apply(WorkerEvent.ASSIGN_PLACEHOLDER)
             worker.generation = 0
@@ -262,6 +286,7 @@ class WorkerGroup:
             reached=history.reached,
             folder=history.folder,
             folder_is_finished=history.folder_is_finished,
+            saves=history.saves,
         )
         worker.connection.send(to_worker.Assign(mode, rank_assignment))
 
@@ -271,17 +296,21 @@ class WorkerGroup:
             self._assign(worker, self._for_replacements, JoinMode.PLACEHOLDER)
 
     def _on_status(self, worker: Worker, status: WorkerStatus) -> None:
+        if worker.status is None and status.role is WorkerRole.PEER:
+            worker.connection.send(self.commit_files.paths(worker.local_rank))
         earlier, worker.status = worker.status or WorkerStatus(), status
         if status.left_generation >= worker.generation:
             worker.apply(WorkerEvent.LEAVE)
         self.has_checkpoint |= status.has_checkpoint
         self._history.update(earlier, status)
-        worker.is_exiting &= bool(status.parts_to_save)
+        if status.saver_settings:
+            self.last_saves.settings = status.saver_settings if status.saver_settings.pickled else None
         if status.exit_requests > earlier.exit_requests:
-            self._spawn(self.last_saves.answer_exit_request(worker, status.exit_signal, self.workers.values))
+            self._spawn(self.last_saves.answer_exit_request(worker))
         if worker.is_dismissed:
             if status.finishes > earlier.finishes:  # It has caught our signal, and has its grace to end in.
                 worker.connection.send(to_worker.AllowReturn())
+            self._report_summary()
             return
         has_just_lost_a_peer = status.lost_peer_error and not earlier.lost_peer_error
         if has_just_lost_a_peer and status.generation == worker.generation == self.generation:
@@ -296,9 +325,15 @@ class WorkerGroup:
                 self._completed |= worker.status.has_returned
 
     def _report_summary(self) -> None:
-        workers = self.workers.values()
+        workers, history = self.workers.values(), self._history
         summary = summarize(
             workers, self.generation, leader_succeeded=self._leader_succeeded, completed=self._completed
+        )
+        summary = replace(
+            summary,
+            holds_commits=history.holds_commits,
+            must_stay=history.must_stay,
+            required_size=history.required_size,
         )
         if summary != self.summary:
             self.summary = summary

@@ -101,15 +101,16 @@ class WorkerServer:
             if os.geteuid() not in (0, user):
                 return
             async with asyncio.timeout(HELLO_DEADLINE):
-                hello = framing.decode(await _receive(reader), Identify)
+                hello = framing.decode(await receive_frame(reader), Identify)
             if connection := self._expected.pop(hello.key, None):
                 connection.pid = pid
                 connection.connect(writer)
                 while True:  # For as long as the worker lives.
-                    connection.receive(framing.decode(await _receive(reader), WorkerStatus))
+                    connection.receive(framing.decode(await receive_frame(reader), WorkerStatus))
 
 
-async def _receive(reader: asyncio.StreamReader) -> bytes:
+async def receive_frame(reader: asyncio.StreamReader) -> bytes:
+    """Returns the body of the next message. Raises ValueError if it is too long."""
     (size,) = framing.HEADER.unpack(await reader.readexactly(framing.HEADER.size))
     if size > MAX_MESSAGE:
         raise ValueError("too long")

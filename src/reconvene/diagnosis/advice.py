@@ -50,8 +50,8 @@ def for_outcome(outcome: Outcome) -> str:
     if outcome.status == NEVER_FORMED:
         return "look at the other nodes' output, or check them all with `reconvene doctor`"
     misses_a_node = reason.has(Code.SILENT_NODES, Code.NODE_SILENT, Code.NODE_ENDED)
-    # A lower minimum would bring neither a quorum nor the scheduler's consent.
-    could_shrink = not reason.has(Code.NO_QUORUM, Code.SCHEDULER_TO_SHRINK)
+    # A lower minimum would bring no quorum, no consent from the scheduler, and no state that fits.
+    could_shrink = not reason.has(Code.NO_QUORUM, Code.SCHEDULER_TO_SHRINK, Code.FIXED_SIZE)
     if outcome.status == NODE_LOST and misses_a_node and could_shrink:
         return "look at that node; with a lower MIN in --nnodes the rest go on"
     return ""

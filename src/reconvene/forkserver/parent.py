@@ -21,7 +21,7 @@ BLOCKED_SIGNALS = {
     signal.SIGUSR1,
     signal.SIGUSR2,
 }
-# The descriptor on which a fork server finds its connection to the agent, and a store its listening socket.
+# The descriptor on which a fork server or a saver finds its agent, and a store its listening socket.
 HANDED_OVER = 3
 # The name of a pre-forked process, until it becomes a worker or a store.
 PREFORK_NAME = "reconvene-ahead"

@@ -11,13 +11,13 @@ from typing import NoReturn
 from reconvene import log
 from reconvene._compat import UnsupportedRelease, cpython, lightning, linux
 from reconvene.console import STDERR, STDOUT
-from reconvene.forkserver import store
+from reconvene.forkserver import saver, store
 from reconvene.forkserver.parent import HANDED_OVER, OWN_LINE, Parent
 from reconvene.forkserver.prefork import PreforkPool
 from reconvene.forkserver.preload import Preloader, PreloadError
 from reconvene.ipc import framing, status_file
 from reconvene.ipc.commands import with_local_rank
-from reconvene.ipc.spawn_protocol import ForkRequest, ForkStore, ForkWorker, Preload, PreloadFailed
+from reconvene.ipc.spawn_protocol import ForkRequest, ForkSaver, ForkStore, ForkWorker, Preload, PreloadFailed
 
 MAX_HELD_OUTPUT = 16 * 1024 * 1024
 
@@ -39,6 +39,8 @@ def main(loaded_by_python: set[str]) -> None:
     match _serve(parent, preloader):
         case ForkStore():
             store.serve(HANDED_OVER)
+        case ForkSaver():
+            saver.main()
         case ForkWorker() as request:
             _become_worker(request, preloader.modules_with_rank, output)
         case None:

@@ -78,7 +78,7 @@ class CallbackClient:
             self._agent.update_status(phase=WorkerPhase.OUTSIDE, saves_at_stop=False)
 
     def _on_signal(self, signum: int) -> None:
-        if not self._agent or self._agent.ask_to_exit(signum) is not ExitAction.STAY:
+        if not self._agent or self._agent.ask_to_exit() is not ExitAction.STAY:
             signal_guard.die(signum)
 
     def _on_orders(self, orders: Orders) -> None:

@@ -44,6 +44,11 @@ class ForkStore(Spawn):
 
 
 @dataclass(frozen=True)
+class ForkSaver(Spawn):
+    """Asks the fork server for a process that saves the node's last commit."""
+
+
+@dataclass(frozen=True)
 class Sweep:
     """Asks the reaper to end all its descendants but these. The reply is `Swept`."""
 
@@ -112,5 +117,5 @@ class PreloadFailed:
 
 
 ReaperRequest = Execute | Sweep
-ForkRequest = ForkWorker | ForkStore
+ForkRequest = ForkWorker | ForkStore | ForkSaver
 Reply = ChildStarted | ForkFailed | ChildExited | Swept | Preloaded | PreloadFailed

@@ -109,10 +109,8 @@ def clear_handled_exception() -> None:
 
 @functools.cache
 def _open(variable: str) -> StatusFile | None:
-    path, _, name = variable.partition(" ")
     with log.suppress(OSError):
-        if name and name in os.readlink(path):  # In another namespace, that is some other process's file.
-            return StatusFile(os.open(path, os.O_WRONLY))
+        return StatusFile(linux.open_held(variable, os.O_WRONLY))
     return None
 
 
@@ -125,7 +123,7 @@ class StatusReader:
         with log.suppress(OSError):
             name = f"reconvene-{os.urandom(8).hex()}"
             self._descriptor = linux.memory_file(name)
-            self.variable = f"/proc/{os.getpid()}/fd/{self._descriptor} {name}"
+            self.variable = linux.held_path(self._descriptor, name)
 
     @property
     def heartbeats(self) -> Heartbeats:

@@ -8,6 +8,8 @@ import enum
 from dataclasses import dataclass, field
 
 LINK_VARIABLE = "RECONVENE_LINK"
+# An agent holds so many files for each worker's own commits, and so many more for those that it mirrors.
+OWN_FILES, MIRROR_FILES = 4, 2
 
 
 class WorkerPhase(enum.StrEnum):
@@ -36,10 +38,8 @@ class WorkerRole(enum.StrEnum):
 
 
 class ExitAction(enum.StrEnum):
-    """The agent's answer to a worker that is about to end with state in its memory."""
+    """The agent's answer to a worker that has caught a signal which would have killed it."""
 
-    SAVE = enum.auto()
-    """Save the last commit first, as no other worker here holds it."""
     EXIT = enum.auto()
     STAY = enum.auto()
     """The signal has come to the whole node, which stops in order."""
@@ -54,6 +54,21 @@ class SaveStatus:
     at: float = 0.0
     """When that commit was saved, in seconds since 1970."""
     error: str = ""
+    identity: str = ""
+    """The name by which the next checkpoint's manifest refers to that one."""
+    since: float = 0.0
+    """When the job began to use the folder."""
+
+
+@dataclass(frozen=True)
+class SaverSettings:
+    """What a worker leaves with its agent, so that the last commit can be saved without any worker."""
+
+    pickled: bytes = field(default=b"", repr=False)
+    """Only a saver reads it. It may hold credentials, and is empty if there is nothing to save."""
+    timeout: float = 0.0
+    is_resumable: bool = False
+    """Whether new workers would go on from the commit in memory."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,18 @@ class WorkerStatus:
     """It has raised an error that a restart would not cure."""
     has_returned: bool = False
     """Its last elastic function has returned, and no checkpoint would tell a new worker so."""
+    holds_commits: bool | None = None
+    """Its node's commit files hold a commit from which new workers could go on. None until it knows."""
+    required_size: int | None = None
+    """The only number of workers with which the state can go on, or 0 for any. None until it knows."""
+    size_reason: str = ""
+    """Why that is so, as in `state.loader differs by rank`."""
+    must_stay: bool = False
+    """It has stopped at a commit, and the other nodes would lack some of the state without its own."""
+    needs_restart: bool = False
+    """The state is lost, and all workers have to run the script again. That is no failure."""
+    may_become_rank_0: bool = False
+    """It can be given rank 0 although it has begun with another, as Horovod promises."""
     rollback: Rollback | None = None
     saves: SaveStatus | None = None
     folder: str = ""
@@ -109,15 +136,10 @@ class WorkerStatus:
     waits_for_storage: bool = False
     saves_at_stop: bool = False
     """It can save only once all workers have stopped at one commit."""
-    parts_to_save: tuple[str, ...] = ()
-    """The parts of the state whose last commit it could save alone."""
-    save_timeout: float = 0.0
-    last_saves_begun: int = 0
-    last_saves_done: int = 0
+    saver_settings: SaverSettings | None = None
+    """They are only in the one status that brings them."""
     exit_requests: int = 0
     """How often it has asked for an ExitAction."""
-    exit_signal: int = 0
-    """The signal that made it ask last, or 0 for an exception."""
 
     @property
     def recovers(self) -> bool:
@@ -147,6 +169,8 @@ class RankAssignment:
     folder: str
     folder_is_finished: bool
     """This and `folder` are what the node's workers last had in their status."""
+    saves: SaveStatus | None = None
+    """The last good save that this node has heard of."""
 
 
 class JoinMode(enum.StrEnum):
@@ -184,6 +208,20 @@ class Assign:
 
 
 @dataclass(frozen=True)
+class CommitFilePaths:
+    """Says where the agent holds the commit files of each local rank. It is empty if it could make none."""
+
+    by_local_rank: tuple[tuple[str, ...], ...]
+    local_rank: int | None
+    """That of the worker that is told, among its agent's. `LOCAL_RANK` may count otherwise."""
+
+
+@dataclass(frozen=True)
+class NodeIsLeaving:
+    """This node is being drained, so no mirror is safe on it."""
+
+
+@dataclass(frozen=True)
 class Interrupt:
     """The generation has ended, so the worker is to give up its groups."""
 
@@ -199,15 +237,26 @@ class SaveAtStop:
 
 
 @dataclass(frozen=True)
-class SaveLastCommit:
-    """The worker is to save its last commit on its own, and make no other until `ResumeCommits`."""
+class HoldCommits:
+    """The worker is to make no commit until `ResumeCommits`, as its last one is being saved."""
 
     ends_job: bool
 
 
 @dataclass(frozen=True)
 class ResumeCommits:
-    """Ends a `SaveLastCommit`."""
+    """The save is over, so a worker that got `HoldCommits` may commit again."""
+
+
+@dataclass(frozen=True)
+class SaveLastCommit:
+    """The agent's one message to a saver, which answers with a `SaveStatus` whenever that changes."""
+
+    settings: SaverSettings
+    files: CommitFilePaths
+    ends_job: bool
+    only_helps: bool
+    """It is to save only if another node wants to, as the job may go on without this one."""
 
 
 @dataclass(frozen=True)
@@ -238,10 +287,12 @@ class Exit:
 
 ToWorker = (
     Assign
+    | CommitFilePaths
+    | NodeIsLeaving
     | Interrupt
     | StopAtCommit
     | SaveAtStop
-    | SaveLastCommit
+    | HoldCommits
     | ResumeCommits
     | ExitAnswer
     | AllowReturn

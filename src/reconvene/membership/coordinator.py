@@ -15,7 +15,7 @@ from reconvene.membership.clock import NEVER
 from reconvene.membership.consensus import PaxosRound
 from reconvene.membership.context import OWN_LINK, BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
-from reconvene.membership.policy import placement, restart, waiting
+from reconvene.membership.policy import fixed_size, placement, restart, waiting
 from reconvene.membership.policy.view import ClusterView
 from reconvene.membership.state import Ballot, JobMember, JobState, Proposal
 from reconvene.membership.stragglers import StragglerDetector
@@ -244,10 +244,11 @@ class Coordinator:
         remaining = acceptor.grant_lease(acks)
         members_wait_for, viable = self._waiting_for()
         spares, straggler = len(self.followers.spares()), self._stragglers.finding
+        size = fixed_size.required(self.followers.known.values() if spares else ())
         for follower in followers:
             lease = (now if follower.link == OWN_LINK else follower.stamp) + remaining
             is_spare = self.has_quorum and follower.node.id not in acceptor.voters
-            waiting_for = waiting.as_spare(acceptor, follower) if is_spare else members_wait_for
+            waiting_for = waiting.as_spare(acceptor, follower, size) if is_spare else members_wait_for
             heartbeat = m.Heartbeat(now, lease, waiting_for, viable, spares, straggler, self._announcement)
             self._context.send(follower.link, heartbeat)
 

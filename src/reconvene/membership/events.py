@@ -225,6 +225,7 @@ class Halt(Struct, frozen=True):
     """Interrupt the workers that are kept, and stop the rest, as the generation has ended."""
 
     keep: Keep
+    ends_run: bool = False  # What the workers have said of their state means nothing from now on.
 
 
 class PrepareWorkers(Struct, frozen=True):

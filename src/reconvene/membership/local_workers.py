@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
-from reconvene.membership.model import Assignment, Failure, FailureKind, LoopStage, Outcome
+from reconvene.membership.model import Assignment, Failure, FailureKind, HeldRanks, LoopStage, Outcome
 from reconvene.membership.policy import backoff, placement
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
@@ -33,6 +33,7 @@ class LocalWorkers:
         self._stage = LoopStage.OUTSIDE
         self._released = (0, 0)
         self._exited_at = 0.0
+        self._discarded = 0
 
     @property
     def is_gone(self) -> bool:
@@ -89,6 +90,10 @@ class LocalWorkers:
             self._context.effects.append(e.Release())
         if job_state.outcome:
             self.finish(job_state.outcome)
+        elif job_state.discarded > self._discarded:
+            self._discarded = job_state.discarded
+            self._active |= self.has_run and not self.finished  # Even a spare may have workers.
+            self._halt(e.Keep.NONE)
         elif job_state.pause != self.state.pause:
             self._halt(e.Keep.ALL if job_state.recovering else e.Keep.SURVIVORS)
         elif self._running:
@@ -139,9 +144,9 @@ class LocalWorkers:
         self._active = True  # Even a spare may have workers, whose commits mean nothing in another run.
         self._context.say(reason)
         self._running = False
-        self._halt(e.Keep.NONE)
+        self._halt(e.Keep.NONE, ends_run=True)
         self._announce("")
-        self._released = (0, 0)
+        self._released, self._discarded = (0, 0), 0
         self.state = m.NodeState(loaded=self.state.loaded)
 
     def finish(self, outcome: Outcome) -> None:
@@ -153,9 +158,9 @@ class LocalWorkers:
     def _start(self, job_state: JobState, assignment: Assignment) -> None:
         self._running = self.has_run = True
         self._stage = LoopStage.OUTSIDE
-        self.state = replace(
-            self.state, loaded=True, generation=assignment.generation, exited=False, stalled=0.0, profiles={}
-        )
+        ranks = HeldRanks(assignment.first_rank, assignment.local_ranks, assignment.world_size)
+        state = replace(self.state, loaded=True, generation=assignment.generation, ranks=ranks)
+        self.state = replace(state, exited=False, stalled=0.0, profiles={})
         if size := placement.new_size(job_state.policy, assignment):
             self._context.say(size)
         self._context.effects.append(e.Start(assignment, job_state))
@@ -171,12 +176,12 @@ class LocalWorkers:
             self._stage = job_state.stage
             self._context.effects.append(e.Advance(job_state.stage))
 
-    def _halt(self, keep: e.Keep) -> None:
+    def _halt(self, keep: e.Keep, *, ends_run: bool = False) -> None:
         if self._running and self._last_reason is None and not self._context.is_voter:
             self._context.say(Code.LEFT_OUT())
         if self._active:
             self._active = self._running = False
-            self._context.effects.append(e.Halt(keep))
+            self._context.effects.append(e.Halt(keep, ends_run))
 
 
 def _with_failure(state: m.NodeState, failure: Failure) -> m.NodeState:

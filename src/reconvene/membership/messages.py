@@ -68,6 +68,7 @@ class NodeState(PeerMessage, frozen=True):
     prepared: bool = False  # Its workers have been stopped or interrupted, and new ones can start at once.
     store: model.StoreAddress | None = None
     generation: int = 0
+    ranks: model.HeldRanks = model.HeldRanks()  # Its ranks in that generation.
     failure: model.Failure | None = None
     failed_ranks: tuple[int, ...] = ()
     coincident: dict[int, Reason] = {}

@@ -127,6 +127,27 @@ class Assignment(Struct, frozen=True):
         return self.first_rank + self.local_ranks.index(local_rank)
 
 
+class HeldRanks(Struct, frozen=True, array_like=True, gc=False):
+    """The ranks that a node has had in a generation."""
+
+    first_rank: int = 0
+    local_ranks: tuple[int, ...] = ()
+    world_size: int = 1
+
+    @property
+    def boundaries(self) -> tuple[int, int]:
+        """Returns its first rank and that of the next node, which after the last node is the first."""
+        return self.first_rank, (self.first_rank + len(self.local_ranks)) % self.world_size
+
+
+class RequiredSize(Struct, frozen=True, array_like=True, gc=False):
+    """The only number of workers with which the state can go on, as a worker has reported it."""
+
+    workers: int = 0  # 0 allows any.
+    reason: str = ""
+    generation: int = 0  # The one in which the worker said so.
+
+
 class LoopStage(enum.IntEnum):
     """Where workers are, as seen from the elastic function."""
 
@@ -151,6 +172,13 @@ class WorkerSummary(Struct, frozen=True):
     announcement: str = ""  # What a worker that leads the others wants them to know, such as its address.
     leader_succeeded: bool = False  # Such a leading worker has succeeded, and with it the job.
     completed: bool = False  # One has finished its training and succeeded, which new workers would repeat.
+    first_is_sole_holder: bool = False  # Local rank 0 can heal others, and no other worker here can.
+    first_began_as_rank_0: bool = False  # Local rank 0 has run the top of the script as the job's rank 0.
+    minds_rank_0: bool = False  # Their script may rely on that of whichever worker is rank 0.
+    needs_restart: bool = False  # One asks for all of the job's workers to start again.
+    holds_commits: bool = False  # New workers could go on from its memory. This and the rest outlast workers.
+    must_stay: bool = False  # At the last stop, its state was not handed over to other nodes.
+    required_size: RequiredSize = RequiredSize()
 
 
 class FailureKind(enum.StrEnum):

@@ -19,7 +19,7 @@ from reconvene.membership.discovery import Leading, OutgoingCall, Registration
 from reconvene.membership.etcd import EtcdElection
 from reconvene.membership.local_workers import LocalWorkers
 from reconvene.membership.model import JobPolicy, Node, Outcome, Route, Timeouts
-from reconvene.membership.policy import admission
+from reconvene.membership.policy import admission, fixed_size
 from reconvene.membership.policy.waiting import WaitTimer
 from reconvene.membership.state import JobState
 from reconvene.membership.watches import Watches
@@ -92,7 +92,8 @@ class Peer:
         if isinstance(role, Following):
             return PeerView(*common, (role.call.address, role.call.port))
         followers, has_quorum = role.coordinator.followers, role.coordinator.has_quorum
-        lacks_nodes = has_quorum and not admission.is_enough(context.acceptor, followers.nodes())
+        size = fixed_size.required(followers.known.values()).workers
+        lacks_nodes = has_quorum and not admission.is_enough(context.acceptor, followers.nodes(), size=size)
         return PeerView(*common, None, has_quorum, lacks_nodes, tuple(followers.spares()))
 
     def step(self, now: float, event: e.Event) -> list[e.Effect]:

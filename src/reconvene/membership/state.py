@@ -75,6 +75,7 @@ class Bookkeeping(Struct, frozen=True):
     digest: int = 0  # A checksum of the last generation's nodes and restart count.
     reconfigurations: int = 0  # How often that checksum has changed.
     withdrawn_nodes: int = 0  # How many the scheduler has taken from the running job. They lower the minimum.
+    has_explained_size: bool = False  # The nodes have said why the job does not take another size.
 
 
 class JobState(Struct, frozen=True):
@@ -92,6 +93,8 @@ class JobState(Struct, frozen=True):
     outcome: Outcome | None = None
     restarts: int = 0
     recovering: bool = False  # Workers hold state that can heal others, so they are kept through the pause.
+    discarded: int = 0  # The last generation after which every worker had to end, whatever it held.
+    replaces_rank_0: bool = False  # In this pause, node 0's first worker gives way to a new one.
     active_ranks: dict[str, tuple[int, ...]] = {}  # The local ranks that take part, where not all do.
     stage: LoopStage = LoopStage.OUTSIDE  # STOPPED or SAVED, if the workers are to get there.
     released: tuple[int, int] = (0, 0)

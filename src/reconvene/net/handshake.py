@@ -20,7 +20,7 @@ from msgspec import Struct
 from reconvene.net.channel import Channel
 from reconvene.net.errors import ChannelClosed, Refused, Rejected, Unreachable
 
-VERSION = 3  # Raise it with any change to the messages between agents.
+VERSION = 4  # Raise it with any change to the messages between agents.
 DEADLINE = 4.0
 MAX_HANDSHAKE_FRAME = 1024
 

@@ -9,8 +9,12 @@ class RecoveryError(RuntimeError):
     """The script asks for something that cannot work with recovery. The text says what to change."""
 
 
-class CheckpointError(RecoveryError):
-    """The checkpoint folder cannot be used. A restart would not help, so the job ends without one."""
+class FatalRecoveryError(RecoveryError):
+    """A restart would not help, so the job ends without one."""
+
+
+class CheckpointError(FatalRecoveryError):
+    """The checkpoint folder cannot be used."""
 
 
 class Interrupted(BaseException):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 # Most values fit in this many bytes, and then take one collective where `all_gather_object` takes two.
-USUAL_SIZE = 512
+USUAL_SIZE = 2048
 _LENGTH = 8
 
 

@@ -7,10 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
-import torch.distributed as dist
-
 from reconvene.recovery import gpus, nccl
-from reconvene.recovery.errors import CheckpointError
+from reconvene.recovery.errors import FatalRecoveryError
 from reconvene.recovery.transports import Transports
 from reconvene.worker import threads
 from reconvene.worker.client import AgentClient
@@ -47,12 +45,12 @@ class ExitHandler:
 
     def end_groups(self) -> None:
         """Runs at the exit. It does nothing in a forked child, whose groups are its parent's."""
-        if os.getpid() != self._pid or not dist.is_initialized():
+        if os.getpid() != self._pid:
             return
         runtime, agent, transports = self._runtime, self._runtime.agent, self._runtime.transports
         error = getattr(sys, "last_value", None)
         if error and not transports.have_caused(error) and agent:
-            agent.update_status(raised=True, is_fatal=isinstance(error, CheckpointError))
+            agent.update_status(raised=True, is_fatal=isinstance(error, FatalRecoveryError))
         uses_nccl = transports.uses_nccl
         if error or self.is_failing or runtime.has_ended:
             runtime.abort()

@@ -1,9 +1,8 @@
 """Finds the GPUs that this process works on, and waits for them."""
 
-import contextlib
 import os
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -26,23 +25,6 @@ def synchronize() -> None:
     """Waits for what the calling thread has queued on each GPU."""
     for stream in current_streams():
         stream.synchronize()
-
-
-def record_events() -> list[torch.cuda.Event]:
-    """Returns events that fire when each GPU has done what the calling thread has queued so far."""
-    return [stream.record_event() for stream in current_streams()]
-
-
-@contextlib.contextmanager
-def side_streams(after: Iterable[torch.cuda.Event]) -> Iterator[None]:
-    """Waits for the events, and runs the block on new streams, which no stuck collective holds up."""
-    with contextlib.ExitStack() as streams:
-        for event in after:
-            event.synchronize()
-            # Or leaving the stream would make device 0 current, and so take memory there.
-            streams.enter_context(torch.cuda.device(event.device))
-            streams.enter_context(torch.cuda.stream(torch.cuda.Stream(event.device)))
-        yield
 
 
 def host_id() -> str:

@@ -1,49 +1,60 @@
-"""Brings every rank of a new generation to one commit, by streaming it from the ranks that hold it."""
+"""Brings every rank of a new generation to one commit: from memory, from a checkpoint, or from the script."""
 
 import secrets
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+import zlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from reconvene import log
 from reconvene.console import say
-from reconvene.ipc.worker_protocol import Rollback
-from reconvene.recovery.flat_values import FlatValue, specs_of
+from reconvene.recovery import healing_report, transfer
+from reconvene.recovery.errors import CheckpointError, Interrupted
+from reconvene.recovery.healing_report import Origin
 from reconvene.recovery.members import Member
-from reconvene.recovery.partitions import SETS, SHARED, Partition, Snapshot
+from reconvene.recovery.memory import choice, loading
+from reconvene.recovery.memory.choice import HeldCommit, Holding
+from reconvene.recovery.memory.commits import run_number
+from reconvene.recovery.memory.files import NodeFiles, Version
+from reconvene.recovery.memory.loading import NotWhole, Seat
+from reconvene.recovery.memory.mirroring import Site
+from reconvene.recovery.partitions import SETS
+from reconvene.recovery.replication import WrongSize
 from reconvene.recovery.runtime import Runtime
-from reconvene.recovery.state import StateStore
+from reconvene.recovery.sharing import SHARED, Key, Sharing
+from reconvene.recovery.state_store import StateStore
 
 if TYPE_CHECKING:  # It is slow to load.
     from reconvene.recovery.checkpoint.checkpoints import CheckpointSummary
 
 logger = log.get_logger(__name__)
 
-TAG = 0x7EC0  # Our messages must not match any that the user has left pending.
-MAX_IN_FLIGHT = 64
+
+class LiveState(NamedTuple):
+    """Says that a rank's own values are the state, as it has left the elastic function and is back."""
+
+    commit: int
+    after: Version  # The values are later than this copy.
+    world_size: int
+    parts: tuple[str, ...]
+    is_per_rank: bool
+    differing: frozenset[Key]
 
 
 class StateSummary(NamedTuple):
     """What one rank tells all others of its state when a generation begins."""
 
     member: Member
-    versions: dict[str, list[tuple[int, int]]]  # Each part's snapshots, as their generation and commit.
+    node: str
+    parts: tuple[str, ...]
+    holdings: list[Holding]  # One rank of each node lists that node's records.
+    live: LiveState | None
+    is_fresh: bool  # Whether its values are still as the script has made them.
+    structures: dict[Key, int]
     checkpoints: "CheckpointSummary | None"
     reached: tuple[int, int, int]  # How far its node had come: a generation, a State's number and a commit.
     token: str
-
-
-@dataclass
-class PartSource:
-    """The ranks that need one part, and those that hold the commit to which it is healed, if any do."""
-
-    sharers: list[int]
-    donors: list[int]
-    commit: int = 0
 
 
 class Healed(NamedTuple):
@@ -51,198 +62,256 @@ class Healed(NamedTuple):
 
     restored: bool  # It is False if this is the state that the script has just made.
     token: str  # It is the same on all ranks, and new each time.
+    sites: list[Site]
+    serial: int  # No copy of the state anywhere has a higher one.
+    stable: Version | None  # The copy that is to be kept until another is stable.
+    in_place: Version | None  # The copy that has been loaded, if it fits this generation as it is.
+    is_uneven: bool  # Whether the ranks' modules or optimizers differ in structure.
 
 
-def choose_sources(summaries: Sequence[StateSummary]) -> dict[str, PartSource]:
-    """Chooses the highest commit that every part has. An evicted rank's, of an older generation, loses."""
-    holders: dict[str, dict[int, list[int]]] = {}
-    sources = {}
-    for name in sorted({name for summary in summaries for name in summary.versions}):
-        sharers = [summary for summary in summaries if name in summary.versions]
-        held = [(*version, summary.member.rank) for summary in sharers for version in summary.versions[name]]
-        sources[name] = PartSource([summary.member.rank for summary in sharers], [])
-        latest = max(held, default=(0,))[0]
-        for generation, commit, rank in held:
-            if generation == latest:
-                holders.setdefault(name, {}).setdefault(commit, []).append(rank)
-    common = set.intersection(*map(set, holders.values())) if holders else set()
-    for name, by_commit in holders.items():
-        sources[name].commit = commit = max(common or by_commit)
-        sources[name].donors = by_commit[commit]
-    return sources
-
-
-def heal(runtime: Runtime, state: StateStore, *, is_current: bool) -> Healed:
-    """Gives every rank the same commit and process sets. All ranks call it together.
-
-    `is_current` says that this rank has just captured its state, and so has nothing to roll back.
-    """
-    state.find_parts()
-    summaries: list[StateSummary] = runtime.gather(_summarize(runtime, state))
+def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
+    """Gives every rank its values and process sets at one commit. All ranks call it together."""
+    summaries: list[StateSummary] = runtime.gather(_summarize(runtime, state, node))
     runtime.members = [summary.member for summary in summaries]
     runtime.id = runtime.id or summaries[0].token
-    sources = choose_sources(summaries)
-    state.depth = 2 if len(sources) > 1 else 1
-    restored = bool(sources[SHARED].donors)
-    if restored:
-        state.commits = sources[SHARED].commit
-    logger.info("healing generation %d from %s", runtime.generation, sources)
-    lost = [name for name, source in sources.items() if not source.donors]
-    _say_if_commits_differ(sources)
     declared = list(runtime.sets.definitions)
-
-    resumed = False
+    state.world_size = len(summaries)
+    healing = _Healing(runtime, state, node, summaries)
     if checkpoints := state.checkpoints:
-        writes = {name for name, source in sources.items() if source.sharers[0] == dist.get_rank()}
+        writes = {part for part, ranks in healing.sharers.items() if ranks[0] == dist.get_rank()}
         checkpoints.join(runtime, state, [each.checkpoints for each in summaries if each.checkpoints], writes)
         if state.number == 0:
             runtime.update_status(folder=checkpoints.ownership.url, folder_is_finished=False)
-    if lost and not (state.sharded and is_current):
-        resumed = _recreate(lost, sources, runtime, state, announce=restored)
-    if not state.sharded:
-        for name, part in state.parts.items():
-            up_to_date = dist.get_rank() in sources[name].donors if name in lost else is_current
-            share(part, sources[name], runtime, state.commits, up_to_date=up_to_date)
-
+    try:
+        origin = healing.load()
+    except WrongSize as wrong:
+        _wait_for_size(runtime, state, wrong)
+    logger.info("generation %d goes on from commit %d: %s", runtime.generation, state.commits, origin.name)
     if state.generation != runtime.generation:
-        _report_lost_work(runtime, state, max(summary.reached for summary in summaries), restored, resumed)
-    runtime.connect_gpus(state.main.first_device("cuda"))
+        reached = max(summary.reached for summary in summaries)
+        has_survivor = not all(summary.is_fresh for summary in summaries)
+        healing_report.report(runtime, state, reached, origin, healing.held, healing.chosen, has_survivor)
+    if runtime.communicators:
+        runtime.connect_gpus(state.first_device("cuda"))
     runtime.sets.definitions = list(state.main.values[SETS])
-    if not restored:
+    if origin in (Origin.CHECKPOINT, Origin.SCRIPT):
         runtime.sets.add(declared)
     runtime.sets.make_groups(runtime.members)
-    return Healed(restored or resumed, summaries[0].token)
+    sites = [Site(summary.node, summary.member.host) for summary in summaries]
+    serials = [each.header.version.serial for summary in summaries for each in summary.holdings]
+    serial = max([0, *serials, *(summary.live.after.serial for summary in summaries if summary.live)])
+    restored = origin is not Origin.SCRIPT
+    return Healed(
+        restored, summaries[0].token, sites, serial, healing.stable, healing.in_place, bool(healing.uneven)
+    )
 
 
-def _summarize(runtime: Runtime, state: StateStore) -> StateSummary:
-    versions = {
-        name: [(s.generation, s.commit) for s in part.snapshots] for name, part in state.parts.items()
-    }
-    checkpoints = state.checkpoints.summary(runtime, state) if state.checkpoints else None
-    generation, number, commit = runtime.orders.assignment.reached if runtime.orders else (0, 0, 0)
-    return StateSummary(runtime.me, versions, checkpoints, (generation, number, commit), secrets.token_hex(8))
+def _summarize(runtime: Runtime, state: StateStore, node: NodeFiles) -> StateSummary:
+    held_before = dict(state.parts)
+    state.find_parts()
+    orders, holdings, live = runtime.orders, [], None
+    if not (orders and node.is_shared) or dist.get_rank() == min(orders.assignment.neighbours):
+        ours = (each for each in node.records() if each.header.run == run_number(runtime.id))
+        holdings = [choice.holding(node.id, record) for record in ours]
+    if state.is_current:
+        parts = tuple(name for name, part in state.parts.items() if held_before.get(name) is part)
+        after = Version(state.generation, state.memory.serial if state.memory else 0, state.commits)
+        live = LiveState(state.commits, after, state.size_at_entry, parts, state.is_per_rank, state.differing)
+    if state.structures is None:
+        state.note_first_digests(Sharing.RANDOM, *([Sharing.OWN] if dist.get_world_size() == 1 else []))
+        state.structures = {
+            (part, name): zlib.crc32(repr(state.parts[part].structure(name)).encode())
+            for (part, name), sharing in state.sharings().items()
+            if sharing is Sharing.REPLICATED
+        }
+    return StateSummary(
+        runtime.me,
+        node.id,
+        tuple(state.parts),
+        holdings,
+        live,
+        state.is_fresh,
+        state.structures,
+        state.checkpoints.summary(runtime, state) if state.checkpoints else None,
+        orders.assignment.reached if orders else (0, 0, 0),
+        secrets.token_hex(8),
+    )
 
 
-def _report_lost_work(
-    runtime: Runtime, state: StateStore, reached: tuple[int, int, int], restored: bool, resumed: bool
-) -> None:
-    _, number, commit = reached
-    if restored:
-        # One commit is what a worker can be ahead of its peers when it dies.
-        has_lost_work = number == state.number and commit > state.commits + 1
-        reason = "the workers that were further did not survive"
-    else:
-        # The job was in a later elastic function, and now trains the first one again from nothing.
-        is_done_again = number > state.number == 0 and not resumed
-        has_lost_work = is_done_again or (number == state.number and commit > state.commits)
-        cause = "no worker that held the state is left"
-        if state.sharded:
-            cause = "no worker can heal a sharded state"
-        elif number:
-            cause = "all workers have started again, as the failure was not in the first elastic function"
-        job, checkpoints = runtime.orders and runtime.orders.assignment, state.checkpoints
-        if job and job.folder_is_finished and checkpoints and job.folder != checkpoints.ownership.url:
-            reason = "that training had finished and is saved, and the script now names another folder"
-        elif resumed:
-            reason = f"{cause}, so the job resumes from its latest checkpoint"
-        elif checkpoints:
-            reason = f"{cause}, and there is no checkpoint yet"
+class _Healing:
+    """Finds where each part can come from, and loads it from there."""
+
+    def __init__(
+        self, runtime: Runtime, state: StateStore, node: NodeFiles, summaries: Sequence[StateSummary]
+    ) -> None:
+        self._runtime = runtime
+        self._state = state
+        self._node = node
+        self._summaries = summaries
+        self._lives = {each.member.rank: each.live for each in summaries if each.live}
+        self.sharers: dict[str, list[int]] = {}
+        for summary in summaries:
+            for part in summary.parts:
+                self.sharers.setdefault(part, []).append(summary.member.rank)
+        self.uneven = {
+            key
+            for summary in summaries
+            for key, structure in summary.structures.items()
+            if key[0] in summary.parts
+            and summaries[self.sharers[key[0]][0]].structures.get(key, structure) != structure
+        }
+        self.held = self._resumable_commits()
+        self.chosen: dict[str, HeldCommit] = {}
+        self.stable: Version | None = None
+        self.in_place: Version | None = None
+
+    def load(self) -> Origin:
+        """Loads all of this rank's parts, and returns where the shared one has come from."""
+        origin, loaded = Origin.MEMORY, self._load_from_memory()
+        if not loaded:
+            origin, loaded = Origin.LIVE, self._load_from_live_ranks()
+        if not loaded and self._lives:
+            origin, loaded = Origin.MEMORY, self._load_from_last_call()
+        lost = [part for part in sorted(self.sharers) if part not in loaded]
+        has_resumed = bool(lost) and self._recreate(lost)
+        if loaded:
+            return origin
+        return Origin.CHECKPOINT if has_resumed else Origin.SCRIPT
+
+    def _resumable_commits(self) -> list[HeldCommit]:
+        """Returns the commits in memory that belong to this training, and that nothing has superseded."""
+        holdings = [each for summary in self._summaries for each in summary.holdings]
+        ended = [each.header.version for each in holdings if not each.header.is_resumable]
+        last = max([Version(0, 0, 0), *ended, *(live.after for live in self._lives.values())])
+        return choice.by_version(
+            each for each in holdings if self._state.is_resumable and each.header.version > last
+        )
+
+    def _load_from_memory(self, *, is_per_rank: bool = False) -> set[str]:
+        state, size = self._state, len(self._summaries)
+        self.chosen = chosen = choice.choose(self.held, self.sharers, size, is_per_rank=is_per_rank)
+        if not chosen or self._checkpoint_is_later(chosen[SHARED]):
+            self.chosen = {}
+            return set()
+        seats = [Seat(each.member.slot, each.node, each.parts) for each in self._summaries]
+        commit = chosen[SHARED]
+        self.stable = commit.version
+        if loading.is_in_place(chosen, seats):
+            loading.load_in_place(state, self._node, commit)
+            self.in_place = commit.version
+            mirrored = (
+                each.version for each in self.held if each.is_mirrored and each.version <= commit.version
+            )
+            self.stable = next(mirrored, commit.version)
         else:
-            reason = f"{cause}, and the script does not call checkpoint_to"
-    if has_lost_work:
-        runtime.update_status(rollback=Rollback(runtime.generation, commit, state.commits, reason))
+            try:
+                loading.Relocation(self._runtime, state, self._node, chosen, seats).load()
+            except NotWhole as error:
+                log.swallowed(error)
+                self.stable = None
+                return self._load_from_memory(is_per_rank=True)
+        state.commits = commit.version.commit
+        state.uses_randomness |= any(each.header.uses_randomness for each in commit.holdings)
+        return set(chosen)
+
+    def _load_from_last_call(self) -> set[str]:
+        """Goes back into the call before, since a rank's own values were lost after that had returned."""
+        after = min(live.after for live in self._lives.values())
+        holdings = (each for summary in self._summaries for each in summary.holdings)
+        self.held = choice.by_version(each for each in holdings if each.header.version <= after)
+        loaded = self._load_from_memory(is_per_rank=True)
+        self.in_place = None  # That record says that the training has ended.
+        return loaded
+
+    def _checkpoint_is_later(self, commit: HeldCommit) -> bool:
+        """Tells whether the folder has overtaken memory, as it does if the mirrors are slow."""
+        checkpoints = self._state.checkpoints
+        saved = checkpoints.saved_commit if checkpoints else 0
+        return commit.version.commit < saved
+
+    def _load_from_live_ranks(self) -> set[str]:
+        """Gives new workers the values of those that have come back to the elastic function."""
+        state, lives, size = self._state, self._lives, len(self._summaries)
+        is_unchanged = len(lives) == size and all(live.world_size == size for live in lives.values())
+        if not lives or (not is_unchanged and any(live.is_per_rank for live in lives.values())):
+            return set()
+        state.commits = max(live.commit for live in lives.values())
+        self.stable = self._end_of_last_call()  # A death may yet go back to it.
+        unequal = frozenset().union(*(live.differing for live in lives.values()))
+        were_compared, loaded = all(live.world_size > 1 for live in lives.values()), set()
+        for part, ranks in sorted(self.sharers.items()):
+            if donors := [rank for rank in ranks if rank in lives and part in lives[rank].parts]:
+                generators = {key for key, how in state.sharings().items() if how is Sharing.RANDOM}
+                self._share(part, donors, keep=generators & unequal if were_compared else generators)
+                loaded.add(part)
+        return loaded
+
+    def _end_of_last_call(self) -> Version | None:
+        """Returns the commit after which the live ranks have returned, unless another has followed."""
+        headers = [each.header for summary in self._summaries for each in summary.holdings]
+        # A record that was listed too early, or a mirror, does not say that the training has ended.
+        newest = max(headers, key=lambda header: (header.version, not header.is_resumable), default=None)
+        if newest is None or newest.is_resumable:
+            return None
+        return newest.version if all(live.after == newest.version for live in self._lives.values()) else None
+
+    def _recreate(self, lost: list[str]) -> bool:
+        """Takes lost parts from a checkpoint, else from the script. Tells whether a checkpoint was found."""
+        runtime, state = self._runtime, self._state
+        ours = {name: part for name, part in state.parts.items() if name in lost}
+        if SHARED in lost:
+            state.record_sets()
+        checkpoint, origins = (
+            state.checkpoints.resume(runtime, state, ours) if state.checkpoints else (None, {})
+        )
+        if SHARED in lost and checkpoint:
+            state.commits, state.is_fresh = checkpoint.commit, False
+        elif SHARED in lost and not all(summary.is_fresh for summary in self._summaries):
+            _wait_for_restart(runtime)
+        for part in ours:
+            first, origin = self.sharers[part][0], origins.get(part)
+            is_behind = checkpoint is not None and (origin is None or origin.commit != checkpoint.commit)
+            if part != SHARED and dist.get_rank() == first and (SHARED not in lost or is_behind):
+                folder = state.checkpoints.reporter.saves.folder if state.checkpoints else ""
+                where = f"checkpoint {folder}/{origin.name}" if origin else "its first values"
+                say(f"no member of {part} has survived, so its state starts again from {where}")
+        for part in sorted(ours.keys() - origins.keys()):
+            own = {key for key, sharing in state.sharings().items() if not sharing.starts_as_rank_0s}
+            was_fresh = state.is_fresh
+            self._share(part, self.sharers[part][:1], keep=own | self.uneven)
+            state.is_fresh = was_fresh
+        return checkpoint is not None
+
+    def _share(self, part: str, donors: list[int], keep: set[Key]) -> None:
+        """Gives a part's other ranks the donors' live values, except those that they `keep`."""
+        state, rank = self._state, dist.get_rank()
+        needy = [each for each in self.sharers[part] if each not in donors]
+        if not needy or rank not in self.sharers[part]:
+            return
+        if rank in donors:
+            state.record_sets()
+        values = (
+            {k: v for k, v in state.flatten().items() if k[0] == part and k not in keep}
+            if rank in donors
+            else {}
+        )
+        values = transfer.broadcast(values, donors, needy, self._runtime.control)
+        if rank in needy:
+            state.restore(values, [part], keep)
 
 
-def _say_if_commits_differ(sources: dict[str, PartSource]) -> None:
-    held = {name or "the shared state": source.commit for name, source in sources.items() if source.donors}
-    if dist.get_rank() == 0 and len(set(held.values())) > 1:
-        listed = ", ".join(f"{name} at {commit}" for name, commit in held.items())
-        say(f"the process sets have no commit in common; going on with {listed}")
+def _wait_for_size(runtime: Runtime, state: StateStore, wrong: WrongSize) -> NoReturn:
+    """Has the job go back to the size that the state needs."""
+    if not runtime.agent:
+        raise CheckpointError(f"the state needs {wrong.size} workers, as {wrong.reason}") from None
+    state.require_size(wrong.size, wrong.reason)
+    runtime.agent.wait_for_end()
+    raise Interrupted from None
 
 
-def _recreate(
-    lost: list[str], sources: dict[str, PartSource], runtime: Runtime, state: StateStore, *, announce: bool
-) -> bool:
-    """Takes each lost part from a checkpoint or its first rank's script. Returns whether the job resumed."""
-    for name in lost:
-        sources[name].donors = sources[name].sharers[:1]
-    ours = {
-        name: part
-        for name, part in state.parts.items()
-        if name in lost and (state.sharded or dist.get_rank() in sources[name].donors)
-    }
-    if SHARED in lost:
-        state.record_sets()
-    checkpoint, origins = state.checkpoints.resume(runtime, ours) if state.checkpoints else (None, {})
-    if checkpoint and SHARED in lost:
-        state.commits = checkpoint.commit
-    for name in lost:
-        sources[name].commit = state.commits
-    for name, part in ours.items():
-        origin = origins.get(name)
-        is_behind = checkpoint is not None and (origin is None or origin.commit != checkpoint.commit)
-        if name != SHARED and dist.get_rank() in sources[name].donors and (announce or is_behind):
-            folder = state.checkpoints.reporter.saves.folder if state.checkpoints else ""
-            where = f"checkpoint {folder}/{origin.name}" if origin else "its first values"
-            say(f"no member of {name} has survived, so its state starts again from {where}")
-        if not state.sharded:
-            part.capture(runtime.generation, state.commits, depth=1)
-    return checkpoint is not None
-
-
-def share(part: Partition, source: PartSource, runtime: Runtime, commit: int, *, up_to_date: bool) -> None:
-    """Sends a part from its donors to its other ranks, and restores it unless this donor is `up_to_date`.
-
-    Each round doubles the ranks that have it. A rank keeps its snapshot until it has all of the new one.
-    """
-    rank, donors = dist.get_rank(), list(source.donors)
-    needy = [each for each in source.sharers if each not in source.donors]
-    values = next((each.flat for each in reversed(part.snapshots) if each.commit == source.commit), {})
-    up_to_date = up_to_date and rank in donors and part.snapshots[-1].flat is values
-    while needy:
-        served, needy = needy[: len(donors)], needy[len(donors) :]
-        if rank in served:
-            values = _receive(donors[served.index(rank)], runtime, part)
-        elif rank in donors[: len(served)]:
-            _send(values, served[donors.index(rank)], runtime)
-        donors += served
-    part.snapshots[:] = [Snapshot(runtime.generation, commit, values)]
-    if not up_to_date:
-        part.restore(values)
-
-
-def _send(values: dict[str, FlatValue], target: int, runtime: Runtime) -> None:
-    header = {
-        name: (value.treespec, [(tensor.shape, tensor.dtype, tensor.device.type) for tensor in value.tensors])
-        for name, value in values.items()
-    }
-    dist.send_object_list([header], target, runtime.control, device=torch.device("cpu"))
-    tensors = (tensor for value in values.values() for tensor in value.tensors if tensor.numel())
-    _wait_for_all(dist.isend(_bytes_of(tensor.cpu()), target, runtime.control, TAG) for tensor in tensors)
-
-
-def _receive(donor: int, runtime: Runtime, part: Partition) -> dict[str, FlatValue]:
-    headers: list[dict[str, tuple[bytes, list[tuple[torch.Size, torch.dtype, str]]]]] = [{}]
-    dist.recv_object_list(headers, donor, runtime.control, device=torch.device("cpu"))
-    values = {}
-    for name, (treespec, specs) in headers[0].items():
-        tensors = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype, _ in specs]
-        buffers = (_bytes_of(tensor) for tensor in tensors if tensor.numel())
-        _wait_for_all(dist.irecv(buffer, donor, runtime.control, TAG) for buffer in buffers)
-        tensors = part.move_to_own_devices(name, tensors, [kind for *_, kind in specs])
-        values[name] = FlatValue(treespec, tensors, specs_of(tensors))
-    return values
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
-
-
-def _wait_for_all(transfers: Iterable[dist.Work | None]) -> None:
-    pending: list[dist.Work] = []
-    for transfer in filter(None, transfers):
-        pending.append(transfer)
-        if len(pending) >= MAX_IN_FLIGHT:
-            pending.pop(0).wait()
-    for transfer in pending:
-        transfer.wait()
+def _wait_for_restart(runtime: Runtime) -> NoReturn:
+    """Has all workers started again, since only the script can make trained values new."""
+    assert runtime.agent
+    runtime.update_status(needs_restart=True)
+    runtime.agent.wait_for_end()
+    raise Interrupted

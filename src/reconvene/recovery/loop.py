@@ -4,19 +4,28 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from reconvene.diagnosis import classify
 from reconvene.ipc.worker_protocol import WorkerPhase
-from reconvene.recovery import flat_values, healing, interruption
+from reconvene.recovery import healing, interruption, random_states
+from reconvene.recovery.committing import Committer
 from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
+from reconvene.recovery.memory import worker_memory
+from reconvene.recovery.memory.files import Version
 from reconvene.recovery.runtime import Runtime, current
-from reconvene.recovery.state import State, StateStore
+from reconvene.recovery.state import State
+from reconvene.recovery.state_store import StateStore
 from reconvene.recovery.step_agreement import StepAgreement
 from reconvene.worker import heartbeat
 
+if TYPE_CHECKING:  # It is slow to load.
+    from reconvene.recovery.checkpoint.last_save import LastSave
+
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_abandoned: "list[LastSave]" = []  # That of an elastic function which has raised, until the next entry.
 
 
 def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenate[State, P], R]:
@@ -40,38 +49,42 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
         if not isinstance(state, State):
             raise TypeError(f"the first argument of {function.__name__}() must be an rc.State")
         runtime, state_store = current(), state._state_store  # noqa: SLF001
-        with _entered(runtime, state_store, getattr(function, "__code__", function)) as is_current:
+        with _entered(runtime, state_store, getattr(function, "__code__", function)) as last_save:
             while True:
                 with runtime.surviving():
                     if runtime.agent and (runtime.orders is None or runtime.has_ended):
                         runtime.join_next()
-                    with contextlib.closing(Attempt(runtime, state_store)) as attempt:
-                        attempt.begin(is_current)
+                    with contextlib.closing(Attempt(runtime, state_store, last_save)) as attempt:
+                        attempt.begin()
                         result = interruption.call(function, state, *arguments, **keywords)
                         attempt.finish()
                         return result
-                is_current, result = False, None
+                result = None
 
     return run_until_finished
 
 
 @contextlib.contextmanager
-def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterator[bool]:
-    """Yields whether the state has been in an elastic function before, and is committed as it is now."""
+def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterator["LastSave | None"]:
+    """Seals the state for the length of one call, and keeps the agent up to date."""
     if runtime.in_function:
         raise RecoveryError("an elastic function cannot call another")
     partitions = [state_store.main, *state_store.of_sets.values()]
-    has_entered = bool(state_store.parts)
     _confirm_before_entry(runtime)
-    if has_entered:
-        state_store.capture(depth=1)
-    else:
+    if _abandoned and (abandoned := _abandoned.pop()).state is not state_store:
+        abandoned.make_way()
+    state_store.is_current = bool(state_store.generation)
+    if not state_store.parts:
         state_store.number, runtime.states = runtime.states, runtime.states + 1
-        values = (value for partition in partitions for value in partition.flatten().values())
-        state_store.sharded = any(flat_values.is_sharded(each) for value in values for each in value.tensors)
+        if not state_store.private_files:
+            for name, generator in random_states.values().items():
+                state_store.main.put(name, generator)
+        for partition in partitions:
+            partition.check()
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     runtime.first_call = runtime.first_call or (code, state_store)
-    can_heal = runtime.first_call == (code, state_store) and not state_store.sharded
+    state_store.is_resumable = runtime.first_call == (code, state_store)
+    can_heal = state_store.is_resumable and not any(partition.holds_groups() for partition in partitions)
     runtime.in_function, runtime.exit_handler.is_failing = True, False
     phase = WorkerPhase.INSIDE if runtime.orders and not runtime.has_ended else WorkerPhase.OUTSIDE
     runtime.update_status(can_heal=can_heal, raised=False, has_returned=False, phase=phase)
@@ -79,17 +92,23 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
         partition.sealed = True
     try:
         with contextlib.ExitStack() as saving:
+            last_save = None
             if state_store.checkpoints:
                 from reconvene.recovery.checkpoint.last_save import LastSave  # Slow to load.
 
-                saving.enter_context(LastSave(runtime, state_store, state_store.checkpoints).watching())
+                last_save = LastSave(runtime, state_store, state_store.checkpoints)
+                saving.enter_context(last_save.watching())
             try:
-                yield has_entered
+                yield last_save
             except BaseException as error:
+                _abandoned[:] = [last_save] if last_save and last_save.has_saver else []
                 runtime.exit_handler.is_failing = isinstance(error, SystemExit) and bool(error.code)
                 runtime.update_status(raised=True)
                 raise
-        runtime.update_status(has_returned=not state_store.checkpoints, folder_is_finished=True)
+        state_store.require_size(0)
+        runtime.update_status(
+            has_returned=not state_store.checkpoints, folder_is_finished=True, holds_commits=False
+        )
     finally:
         for partition in partitions:
             partition.sealed = False
@@ -110,29 +129,44 @@ def _confirm_before_entry(runtime: Runtime) -> None:
 class Attempt:
     """One entry of the elastic function, with its commits, its timed saves and its stop."""
 
-    def __init__(self, runtime: Runtime, state_store: StateStore) -> None:
+    def __init__(self, runtime: Runtime, state_store: StateStore, last_save: "LastSave | None") -> None:
         self._runtime = runtime
+        self._last_save = last_save
         self._state_store = state_store
         self._checkpoints = state_store.checkpoints
         self._token = ""
+        self._committer: Committer | None = None
         self._stop_agreement: StepAgreement | None = None
         self._timer_agreement: StepAgreement | None = None
+        self._repeat_agreements: list[StepAgreement] = []
         self._timed_saves = 0
         self._progressed = False
 
-    def begin(self, is_current: bool) -> None:
-        """Brings all ranks to one commit. A state that `is_current` is committed as it is now."""
+    def begin(self) -> None:
+        """Brings all ranks to one commit."""
         runtime, state_store = self._runtime, self._state_store
         changed = runtime.generation != state_store.generation
-        healed = healing.heal(runtime, state_store, is_current=is_current)
+        memory = worker_memory.of(runtime)
+        node = state_store.private_files or memory.files
+        healed = healing.heal(runtime, state_store, node)
+        memory.end_mirroring()
         self._token = healed.token
+        if self._last_save:
+            self._last_save.prepare(node, healed.stable or Version(runtime.generation, healed.serial + 1, 0))
+        self._committer = Committer(runtime, state_store, node, healed)
+        self._committer.begin(memory)
         state_store.generation, state_store.commit = runtime.generation, self._commit
-        heartbeat.note_commit(runtime.generation, state_store.number, state_store.commits)
+        state_store.size_at_entry = state_store.world_size
+        state_store.is_current = state_store.is_fresh = False
+        keeps_commits = state_store.keeps_commits
+        runtime.update_status(
+            can_heal=bool(runtime.agent and runtime.agent.status.can_heal and not healed.is_uneven),
+            holds_commits=keeps_commits and node.is_shared and state_store.is_resumable,
+            must_stay=False,
+            saves_at_stop=bool(self._last_save and not (keeps_commits and self._last_save.has_saver)),
+        )
         if self._checkpoints:
-            runtime.update_status(
-                saves_at_stop=state_store.sharded,
-                parts_to_save=() if state_store.sharded else (*state_store.parts,),
-            )
+            self._checkpoints.on_diverged = self._agree_on_repeat
             self._set_timer()
         runtime.watch_for_stop(self._agree_on_stop)
         if healed.restored and changed:
@@ -150,13 +184,19 @@ class Attempt:
         if runtime.agent and runtime.orders and not runtime.agent.finish():
             runtime.check()
             self._stop(is_saved=True, has_begun=False)
+        assert self._committer
+        self._committer.end_training()
 
     def close(self) -> None:
         """Makes `state.commit` do nothing again, and cancels the agreements."""
         self._runtime.watch_for_stop(None)
         self._state_store.commit = None
-        for agreement in filter(None, (self._timer_agreement, self._stop_agreement)):
+        for agreement in filter(
+            None, (self._timer_agreement, self._stop_agreement, *self._repeat_agreements)
+        ):
             agreement.cancel()
+        if self._committer:
+            self._committer.close()
 
     def _commit(self) -> None:
         runtime, state_store = self._runtime, self._state_store
@@ -164,7 +204,8 @@ class Attempt:
         runtime.check()
         with runtime.changed:
             state_store.commits += 1
-        state_store.capture()
+        assert self._committer
+        self._committer.commit()
         heartbeat.beat(is_first=not self._progressed)
         if not self._progressed:
             self._progressed = True
@@ -173,7 +214,8 @@ class Attempt:
         if checkpoints := self._checkpoints:
             checkpoints.raise_if_failed()
             on_time = self._is_at(self._timer_agreement)
-            has_begun = on_time or checkpoints.is_due(state_store.commits)
+            is_repeat = any(map(self._is_at, self._repeat_agreements))
+            has_begun = on_time or is_repeat or checkpoints.is_due(state_store.commits)
             if has_begun:
                 checkpoints.save(runtime, state_store)
             if on_time:
@@ -194,6 +236,10 @@ class Attempt:
     def _agree_on_stop(self) -> None:
         self._stop_agreement = self._stop_agreement or self._agree("stop")
 
+    def _agree_on_repeat(self, commit: int) -> None:
+        if self._state_store.commit == self._commit:  # Otherwise no one would cancel it.
+            self._repeat_agreements.append(self._agree(f"repeat {commit}"))
+
     def _set_timer(self) -> None:
         if self._checkpoints and (seconds := self._checkpoints.seconds_left) is not None:
             self._timed_saves += 1
@@ -202,7 +248,12 @@ class Attempt:
     def _stop(self, *, is_saved: bool, has_begun: bool) -> None:
         """Saves at the commit where every rank has stopped, and stays there until the generation ends."""
         agent, state_store = self._runtime.agent, self._state_store
-        assert agent
+        assert agent and self._committer
+        is_leaving = agent.is_node_leaving
+        self._committer.hand_over(is_leaving)
+        agent.update_status(
+            must_stay=state_store.is_per_rank and state_store.keeps_commits and not is_leaving
+        )
         agent.stop_at_commit()
         self._runtime.check()
         if self._checkpoints and not is_saved:

@@ -1,31 +1,27 @@
-"""The parts of a State: one that all ranks share, and one for each process set, with their last commits."""
+"""The parts of a State: one that all ranks share, and one for each process set."""
 
+import collections
+import contextlib
 import pickle
-import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from reconvene.recovery import flat_values, gpus, runtime, stateful
+from reconvene.recovery import flat_values, gpus, random_states, sharing, stateful
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.flattening import Flattener
+from reconvene.recovery.sharding import selection, zero
+from reconvene.recovery.sharding.layouts import LayoutError
+from reconvene.recovery.sharding.resharding import WholeValue
+from reconvene.recovery.sharing import Sharing
 
-# Checkpoints hold all five of these strings.
-SHARED = ""  # The name of the part that every rank holds.
-SETS = "_process_sets"  # The value in that part that lists the process sets.
+# Checkpoints hold all four of these strings.
+SETS = "_process_sets"  # The value in the shared part that lists the process sets.
 STATEFUL = "stateful"  # A value that is restored by loading state into it.
 ORIGINAL = "original"  # A plain value that is still the object that the script gave at first.
 ASSIGNED = "assigned"  # A plain value that the elastic function has assigned.
-
-
-class Snapshot(NamedTuple):
-    """A copy of one part's values, as they were at one commit."""
-
-    generation: int
-    commit: int
-    flat: dict[str, FlatValue]
 
 
 class Partition:
@@ -33,11 +29,12 @@ class Partition:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self.snapshots: list[Snapshot] = []  # The latest is last.
         self.sealed = False
         """Whether an elastic function is running, which a new worker enters with only the earlier values."""
         self._stateful: set[str] = set()
         self._originals: dict[str, object] = {}
+        self._generators: set[str] = set()  # They come last, as reading or loading a loader draws from them.
+        self._flatteners: dict[str, Flattener] = collections.defaultdict(Flattener)
 
     def put(self, name: str, value: object) -> None:
         """Sets a value. Raises RecoveryError if the part is sealed and a stateful object is involved."""
@@ -45,10 +42,15 @@ class Partition:
         if not self.sealed:
             stateful.check(name, value)
             self._originals[name] = value
+            self._flatteners.pop(name, None)
             if is_stateful:
                 self._stateful.add(name)
             else:
                 self._stateful.discard(name)
+            if random_states.is_generator(value):
+                self._generators.add(name)
+            else:
+                self._generators.discard(name)
         elif (is_stateful or name in self._stateful) and value is not self.values.get(name):
             raise RecoveryError(
                 f"state.{name} cannot be set inside the elastic function, as a new worker would have no such "
@@ -56,82 +58,108 @@ class Partition:
             )
         self.values[name] = value
 
+    def sharing(self, name: str) -> Sharing:
+        """Returns how a value relates to those of the same name on the other ranks."""
+        value = self.values[name]
+        found = sharing.of_type(value, name in self._stateful)
+        if found is not Sharing.SHARDED and sharing.may_hold_dtensors(value):
+            return Sharing.SHARDED if self._flatten(name, value).shards else found
+        return found
+
+    def holds_groups(self) -> bool:
+        """Tells whether a value is bound to this generation's process groups, so that it cannot be healed."""
+        is_sharded = Sharing.SHARDED in map(self.sharing, self.values)
+        return is_sharded or sharing.holds_groups(self._objects())
+
+    def structure(self, name: str) -> object:
+        """Returns what is equal on two ranks exactly if one may load the other's replicated value."""
+        return sharing.structure(self.values[name], self._objects())
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """Returns the optimizers that step the parameters: for a ZeroRedundancyOptimizer, its inner one."""
+        found = stateful.objects(self._objects(), torch.optim.Optimizer)
+        return list(dict.fromkeys(map(zero.local_optimizer, found)))
+
+    def check(self) -> None:
+        """Raises RecoveryError if the values cannot be committed, or would not train rightly together."""
+        self.flatten()  # It also makes FSDP2 show its shards.
+        sharing.check_loaders(self._objects())
+
+    def _objects(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if name in self._stateful}
+
     def flatten(self) -> dict[str, FlatValue]:
         """Returns every value as it is now, flattened and not copied."""
-        return {name: self._flatten(name, value) for name, value in self.values.items()}
+        names = sorted(self.values, key=self._generators.__contains__)
+        for name in self._flatteners.keys() - self.values.keys():  # They would keep tensors alive.
+            del self._flatteners[name]
+        return {name: self._flatten(name, self.values[name]) for name in names}
 
     def _flatten(self, name: str, value: object) -> FlatValue:
-        if name in self._stateful:
-            content = (STATEFUL, stateful.read(value), stateful.modes(value))
-        else:
-            content = (ORIGINAL if value is self._originals.get(name) else ASSIGNED, value, [])
+        flattener = self._flatteners[name]
         try:
-            return flat_values.flatten(content)
+            if name in self._stateful:
+                return flattener.stateful(STATEFUL, value, self.values)
+            return flattener.plain(ORIGINAL if value is self._originals.get(name) else ASSIGNED, value)
+        except LayoutError as error:
+            raise RecoveryError(f"state.{name} cannot be committed, as {error}") from None
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise RecoveryError(
                 f"state.{name} cannot be committed, as it cannot be pickled: {error}"
             ) from None
 
-    def first_device(self, kind: str) -> torch.device | None:
-        """Returns the first device of one kind that holds a tensor of the last commit."""
-        values = self.snapshots[-1].flat.values() if self.snapshots else ()
-        return next((device for value in values for _, _, device in value.specs if device.type == kind), None)
+    def select(self, name: str, whole: WholeValue) -> tuple[FlatValue, list[tuple[int, tuple[int, ...]]]]:
+        """Returns empty tensors for this rank's share of a value, as `restore` takes it once they are filled.
 
-    def move_to_own_devices(self, name: str, tensors: list[Tensor], kinds: Sequence[str]) -> list[Tensor]:
-        """Moves a value's tensors from the CPU to this rank's own devices of these kinds."""
-        if not set(kinds) - {"cpu"}:
-            return tensors
+        With them comes, for each, the number of the whole tensor that it is a part of, and its offsets there.
+        """
+        with _restoring(name):
+            return selection.select(self.values.get(name), self.values, whole)
+
+    def _own_devices(self, name: str, kinds: Sequence[str]) -> list[torch.device]:
+        """Returns this rank's device for each of a value's tensors, which are on these kinds of device."""
         live = self._flatten(name, self.values[name]).tensors if name in self.values else []
+        if [tensor.device.type for tensor in live] == list(kinds):  # A model may span several GPUs.
+            return [tensor.device for tensor in live]
         usual = {tensor.device.type: tensor.device for tensor in reversed(live)}
         usual |= {kind: gpus.own_device(kind) for kind in set(kinds) - usual.keys()}
-        devices = [usual[kind] for kind in kinds]
-        if [tensor.device.type for tensor in live] == list(kinds):  # A model may span several GPUs.
-            devices = [tensor.device for tensor in live]
-        return [
-            tensor if flat_values.is_sharded(tensor) else tensor.to(device)
-            for tensor, device in zip(tensors, devices, strict=True)
-        ]
+        return [usual[kind] for kind in kinds]
 
-    def capture(self, generation: int, commit: int, depth: int) -> None:
-        """Adds a snapshot of the values, and keeps `depth` snapshots. It reuses the buffers of the oldest."""
-        live = self.flatten()
-        old: dict[str, FlatValue] = {}
+    def restore(
+        self, saved: dict[str, FlatValue], from_disk: bool = False, *, keep: Collection[str] = ()
+    ) -> None:
+        """Sets the values to the saved ones, with which they then share no memory.
 
-        def copy() -> None:
-            copies = {name: flat_values.copy_of(flat, old.get(name)) for name, flat in live.items()}
-            self.snapshots.append(Snapshot(generation, commit, copies))
-
-        try:
-            while len(self.snapshots) >= depth:
-                old = self.snapshots.pop(0).flat
-            copy()
-        except BaseException:
-            if not self.snapshots:  # A signal's handler has raised, and the commit before is overwritten.
-                copy()
-            raise
-
-    def restore(self, saved: dict[str, FlatValue], *, from_disk: bool = False) -> None:
-        """Sets the values to the saved ones, with which they then share no memory."""
-        if (missing := self._stateful - saved.keys()) and not from_disk:
+        Args:
+            saved: Values that are laid out for this rank. Their `specs` say on which kinds of device their
+                tensors belong, if not where they are.
+            from_disk: Whether the script may have changed, so that values which `saved` lacks stay.
+            keep: The names of values that stay as they are in any case.
+        """
+        if (missing := self._stateful - saved.keys() - set(keep)) and not from_disk:
             raise RecoveryError(f"this rank has state.{min(missing)}, but the one that heals it has not")
-        values = dict(self.values) if from_disk else {}
-        for name, flat in saved.items():
-            try:
-                values[name] = self._restore_value(name, flat, from_disk)
-            except (RuntimeError, ValueError, KeyError) as error:
-                error.add_note(
-                    f"while restoring state.{name}, whose structure must be the same as when it was saved"
-                )
-                raise
+        values = {name: value for name, value in self.values.items() if from_disk or name in keep}
+        for name in sorted(saved, key=self._generators.__contains__):
+            if name not in keep:
+                with _restoring(name):
+                    values[name] = self._restore_value(name, saved[name], from_disk)
+        order = [name for name in (*self.values, *values) if name in values]
         self.values.clear()
-        self.values.update(values)
+        self.values.update({name: values[name] for name in order})
 
     def _restore_value(self, name: str, flat: FlatValue, from_disk: bool) -> object:
         original, is_stateful = self._originals.get(name), name in self._stateful
-        must_clone = not (is_stateful and stateful.copies_on_load(original))
+        must_copy = not (is_stateful and stateful.copies_on_load(original))
+        kinds = [torch.device(device).type for _, _, device in flat.specs]
+        devices = self._own_devices(name, kinds) if must_copy and set(kinds) - {"cpu"} else []
+        if must_copy:
+            self._flatteners.pop(name, None)  # It would keep the tensors alive that are replaced now.
+        wrap = selection.shard_wrapper(self.values.get(name), self.values, flat)
 
-        def tensor(index: int) -> Tensor:
-            return flat.tensors[index].clone() if must_clone else flat.tensors[index]
+        def tensor(number: int) -> object:
+            found = flat.tensors[number]
+            device = devices[number] if devices and found.is_cpu else found.device
+            return wrap(number, found.to(device, copy=True) if must_copy else found)
 
         with torch.no_grad():
             kind, content, modes = flat_values.unflatten(flat.treespec, tensor)
@@ -141,25 +169,19 @@ class Partition:
             )
         if not is_stateful:
             return stateful.restore_in_place(original, content) if kind == ORIGINAL else content
-        stateful.load(original, content)
+        stateful.load(original, content, self.values)
         if not from_disk:  # A checkpoint may be from a last evaluation, or for a script that has changed.
             stateful.set_modes(original, modes)
         return original
 
 
-class PartitionedState:
-    """All parts of one State and the count of their commits, which is what checkpoints know of it."""
-
-    def __init__(self) -> None:
-        self.main = Partition()  # The part that every rank holds.
-        self.parts: dict[str, Partition] = {}  # The parts that this rank holds in this generation.
-        self.number = 0  # States are numbered in the order in which they first enter an elastic function.
-        self.commits = 0
-        self.depth = 1  # How many commits are kept. If a set's members are one behind, all go back to theirs.
-        self.sharded = False
-        self.lock = threading.RLock()  # It keeps a commit from overwriting snapshots that are being saved.
-        self.copy_events: list[torch.cuda.Event] = []  # They fire once the GPUs have copied the last commit.
-
-    def record_sets(self) -> None:
-        """Puts the job's process sets among the shared values, so that they follow the commits."""
-        self.main.values[SETS] = list(runtime.current().sets.definitions)
+@contextlib.contextmanager
+def _restoring(name: str) -> Iterator[None]:
+    """Has an error name the value that was being restored."""
+    try:
+        yield
+    except LayoutError as error:
+        raise RecoveryError(f"state.{name} cannot be restored, as {error}") from None
+    except (RuntimeError, ValueError, KeyError) as error:
+        error.add_note(f"while restoring state.{name}, whose structure must be the same as when it was saved")
+        raise

@@ -65,6 +65,10 @@ class Runtime:
         atexit.register(self.exit_handler.end_groups)
         self._backend = backend
         self._options = options
+        self._launchers_store: tuple[dist.Store, int, int] | None = None
+        """The store, rank and world size without an agent. Rank 0 may serve that store, so it is kept."""
+        self._inits = 0
+        """How often the script has made the default group again in this generation."""
         self._on_stop: Callable[[], None] | None = None
         self._before_teardown: dict[Callable[[], None], None] = {}
         self._given_environment: dict[str, str] = {}
@@ -90,6 +94,10 @@ class Runtime:
     def _timeout(self) -> datetime.timedelta:
         return self._options.get("timeout") or dist.default_pg_timeout
 
+    @property
+    def _store_prefix(self) -> str:
+        return f"generation {self.generation}" + (f", init {self._inits}" if self._inits else "")
+
     def start(self) -> None:
         """Makes the first default group, under an agent, under another launcher, or under none."""
         releases.repair_gloo()
@@ -97,19 +105,34 @@ class Runtime:
         if has_agent():
             self._start_under_agent()
             return
-        store: dist.Store = dist.HashStore()
-        rank, world_size = 0, 1
+        self._launchers_store = (dist.HashStore(), 0, 1)
         if "RANK" in os.environ:
             self.generation += int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
             self.slot = int(os.environ["RANK"])
-            store, rank, world_size = c10d.rendezvous(self._timeout)
-            store.set_timeout(self._timeout)
-        store = dist.PrefixStore(f"generation {self.generation}", store)
-        if torch.cuda.device_count():
-            self.exit_handler.watch_status()
-            self.transports.communicators = Communicators(store)
-        self._init_group(store, rank, world_size)
+            self._launchers_store = c10d.rendezvous(self._timeout)
+        self._connect_without_agent()
         self.members = self.gather(self.me)
+
+    def start_again(self, backend: str | None, options: dict[str, Any]) -> None:
+        """Makes a new default group of the same ranks, after the script has destroyed the last one."""
+        if self.in_function:
+            raise RecoveryError("destroy the default group and call rc.init() outside the elastic function")
+        self._backend, self._options = backend, options
+        self._inits += 1
+        if not self.agent or (self.orders and not self.has_ended):
+            with self.surviving():
+                self._destroy_groups()  # Nothing is aborted, as peers may still be using their groups.
+                if self.agent:
+                    self._connect_under_agent()
+                else:
+                    self._connect_without_agent()
+                self.members = self.gather(self.me)
+                self.sets.make_groups(self.members)
+                return
+        # It has no peers until the elastic function, where it joins the next generation.
+        self._tear_down()
+        self.update_status(is_aborting=False)
+        self._make_placeholder_group()
 
     @takes_fields_of(WorkerStatus)
     def update_status(self, **changes: Any) -> None:
@@ -245,11 +268,16 @@ class Runtime:
             self._tear_down()
             agent.leave_generation()
         self._take_rank(orders)
+        self.members = members.assumed(int(os.environ["WORLD_SIZE"]), orders.assignment.neighbours)
+        agent.update_status(generation=0, left_generation=0)
+        self._make_placeholder_group()
+        agent.update_status(phase=WorkerPhase.OUTSIDE)
+
+    def _make_placeholder_group(self) -> None:
+        assert self.agent
         self.has_placeholder_group = True
-        world_size = int(os.environ["WORLD_SIZE"])
-        placeholder_group.init(int(os.environ["RANK"]), world_size)
-        self.members = members.assumed(world_size, orders.assignment.neighbours)
-        agent.update_status(phase=WorkerPhase.OUTSIDE, generation=0, left_generation=0)
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        placeholder_group.init(rank, world_size, has_lost_peers=self.agent.status.generation > 0)
 
     def _take_rank(self, orders: Orders) -> None:
         """Takes over an assignment and its environment, except network interfaces that the script set."""
@@ -267,11 +295,25 @@ class Runtime:
     def _form_group(self, orders: Orders, phase: WorkerPhase) -> None:
         assert self.agent
         self._take_rank(orders)
-        self.has_placeholder_group = False
-        self.transports.release_old_sockets()
+        self.has_placeholder_group, self._inits = False, 0
         self.agent.enter_generation(phase=phase, progressed=False)
         with self.changed:
             self.orders = orders
+        self._connect_under_agent()
+
+    def _connect_without_agent(self) -> None:
+        assert self._launchers_store
+        store, rank, world_size = self._launchers_store
+        store.set_timeout(self._timeout)
+        store = dist.PrefixStore(self._store_prefix, store)
+        if torch.cuda.device_count():
+            self.exit_handler.watch_status()
+            self.transports.communicators = Communicators(store)
+        self._init_group(store, rank, world_size)
+
+    def _connect_under_agent(self) -> None:
+        self.transports.release_old_sockets()
+        with self.changed:
             self.transports.sockets = sockets = gloo.GlooSockets(self.changed)
             self.check()
         if os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True":
@@ -288,7 +330,7 @@ class Runtime:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = sockets.connect_store(host, port, STORE_DEADLINE)
         store.set_timeout(self._timeout)
-        return dist.PrefixStore(f"generation {self.generation}", store)
+        return dist.PrefixStore(self._store_prefix, store)
 
     def _init_group(self, store: dist.Store, rank: int, world_size: int) -> None:
         backend = self._backend or backends.choose(store, world_size)
@@ -308,11 +350,15 @@ class Runtime:
         """Destroys this generation's groups. Nothing here waits for a peer, which may be dead."""
         self.abort()
         self.orders = None
+        self._destroy_groups(is_aborted=True)
+
+    def _destroy_groups(self, *, is_aborted: bool = False) -> None:
         self.release_groups()
         if not self.has_placeholder_group:
             gc.collect()  # An old DistributedDataParallel would go on hooking into the gradients.
-        self.transports.wait_for_abort()
-        self.update_status(is_aborting=True)
+        if is_aborted:
+            self.transports.wait_for_abort()
+            self.update_status(is_aborting=True)
         self.transports.reset()
 
     def _forget_in_child(self) -> None:
@@ -344,7 +390,8 @@ def current() -> Runtime:
 def init(backend: str | None = None, **options: Any) -> None:
     """Makes torch's default group, in place of `init_process_group`.
 
-    Without a launcher the world is this process alone. A second call does nothing.
+    Without a launcher the world is this process alone. A second call does nothing, unless the script has
+    destroyed the group since. Then all ranks call it, and get a new one.
 
     Args:
         backend: By default Gloo, plus NCCL if every rank can have a GPU of its own.
@@ -352,11 +399,12 @@ def init(backend: str | None = None, **options: Any) -> None:
 
     Raises:
         TypeError: An option is one that the launcher decides, such as `rank`.
-        RecoveryError: The default group exists already, or this worker's agent cannot be reached.
+        RecoveryError: The default group exists already, this worker's agent cannot be reached, or a new group
+            is asked for inside an elastic function.
         RuntimeError: The installed torch lacks something that recovery needs.
     """
     global _runtime
-    if _runtime:
+    if _runtime and dist.is_initialized():
         return
     if ours := options.keys() & {"init_method", "store", "rank", "world_size"}:
         raise TypeError(f"rc.init() takes no {min(ours)}: that comes from the launcher")
@@ -364,6 +412,9 @@ def init(backend: str | None = None, **options: Any) -> None:
         raise RecoveryError(
             "the default group exists already; call rc.init() in place of init_process_group()"
         )
+    if _runtime:
+        _runtime.start_again(backend, options)
+        return
     runtime = Runtime(backend, options)
     runtime.start()
     _runtime = runtime

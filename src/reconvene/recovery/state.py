@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from reconvene.recovery import gpus, runtime
+from reconvene.recovery import runtime
 from reconvene.recovery.errors import RecoveryError
-from reconvene.recovery.partitions import SETS, SHARED, Partition, PartitionedState
-from reconvene.recovery.process_sets import ProcessSet, name_of_part
-from reconvene.worker import heartbeat
-
-if TYPE_CHECKING:  # It is slow to load, so only `checkpoint_to` does that.
-    from reconvene.recovery.checkpoint.checkpoints import Checkpoints
+from reconvene.recovery.partitions import SETS, Partition
+from reconvene.recovery.process_sets import ProcessSet
+from reconvene.recovery.sharing import SHARED
+from reconvene.recovery.state_store import StateStore
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
@@ -42,45 +40,14 @@ class Values:
         del self._part.values[name]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(name for name in self._part.values if name != SETS)})"
-
-
-class StateStore(PartitionedState):
-    """The values, snapshots, checkpoints and callbacks behind one `rc.State`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.of_sets: dict[ProcessSet, Partition] = {}
-        self.generation = 0  # The last generation in which the state was healed.
-        self.checkpoints: Checkpoints | None = None
-        self.reset_callbacks: list[Callable[[], object]] = []
-        self.stop_callbacks: list[Callable[[], object]] = []
-        self.commit: Callable[[], None] | None = None  # It is set while an elastic function runs.
-
-    def find_parts(self) -> None:
-        """Sets `parts` for a new generation, and drops the snapshots of any set that this rank has left."""
-        me = runtime.current().me
-        named = {name_of_part(each, me): part for each, part in self.of_sets.items()}
-        for name, part in named.items():
-            if name is None or self.parts.get(name) is not part:
-                part.snapshots.clear()
-        self.parts = {SHARED: self.main} | {name: part for name, part in named.items() if name}
-
-    def capture(self, depth: int | None = None) -> None:
-        """Takes a snapshot of every part, unless the state is sharded, and tells the agent of the commit."""
-        self.record_sets()
-        generation = runtime.current().generation
-        with self.lock:
-            if not self.sharded:
-                for part in self.parts.values():
-                    part.capture(generation, self.commits, depth or self.depth)
-            if self.checkpoints:
-                self.copy_events = gpus.record_events()
-            heartbeat.note_commit(generation, self.number, self.commits)
+        return f"{type(self).__name__}({', '.join(name for name in self._part.values if name[0] != '_')})"
 
 
 class State(Values):
-    """Holds all that must survive a failure, as attributes. At the first entry, all ranks take rank 0's.
+    """Holds all that must survive a failure, as attributes.
+
+    At the first entry, all ranks take rank 0's modules, optimizers and plain values. Whatever differs by rank
+    after that stays with its slot.
 
     Args:
         **values: Objects with `state_dict` and `load_state_dict`, parameters, generators, and lists or dicts
@@ -112,14 +79,16 @@ class State(Values):
             self._state_store.commit()
 
     def rollback(self) -> None:
-        """Goes back to the last commit, on this rank. Raises RecoveryError if none is in memory."""
-        parts = self._state_store.parts.values()
-        if not (parts and all(part.snapshots for part in parts)):
-            raise RecoveryError(
-                "there is no commit in memory: the state is sharded, or training has not begun"
-            )
-        for part in parts:
-            part.restore(part.snapshots[-1].flat)
+        """Goes back to the last commit, on this rank. Raises RecoveryError if none is in memory.
+
+        The global random states go on as they are, so that a second try can differ from the first.
+        """
+        store = self._state_store
+        if not store.memory:
+            raise RecoveryError("there is no commit in memory: training has not begun, or there is no room")
+        keep = [(SHARED, name) for name in store.main.values if name.startswith("_") and name != SETS]
+        check = runtime.current().check if store.commit else lambda: None
+        store.memory.load_latest(lambda values: store.restore(values, keep=keep), check)
 
     def part(self, process_set: ProcessSet, /, **values: Any) -> Values:
         """Declares values that only one process set's members share and heal. Other ranks need not call it.

@@ -1,13 +1,17 @@
 """Reads and restores the objects in a State that have state of their own, such as modules and optimizers."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from reconvene._compat.torch import fsdp1
 from reconvene._compat.torch import state as torch_state
+from reconvene.recovery import flat_values, random_states
+from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.sharding import flat_parameters, zero
 
 
 def is_stateful(value: object) -> bool:
@@ -30,60 +34,122 @@ def check(name: str, value: object) -> None:
         check(name, item)
 
 
-def read(value: Any) -> Any:
-    """Returns the state of a stateful value, without copying its tensors."""
+def objects(value: object, kind: Any = object) -> Iterator[Any]:
+    """Yields the objects of one kind that a stateful value is, or has in its lists and dicts."""
+    if isinstance(value, dict | list | tuple):
+        for item in _items(value):
+            yield from objects(item, kind)
+    elif isinstance(value, kind):
+        yield value
+
+
+def pairs(value: Any, saved: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields each object in a stateful value, with its share of what `read` has returned for the value."""
     if isinstance(value, dict):
-        return {key: read(item) for key, item in value.items()}
+        for key, item in value.items():
+            yield from pairs(item, saved[key])
+    elif isinstance(value, list | tuple):
+        for item, saved_item in zip(value, saved, strict=True):
+            yield from pairs(item, saved_item)
+    else:
+        yield value, saved
+
+
+def modules_in(part: Mapping[str, object]) -> Iterator[nn.Module]:
+    """Yields the modules that are among a part's values, without their children."""
+    for value in filter(is_stateful, part.values()):
+        yield from objects(value, nn.Module)
+
+
+def read(value: Any, part: Mapping[str, object]) -> Any:
+    """Returns the state of one of a part's stateful values, with no collective and no copy of a tensor."""
+    if isinstance(value, dict):
+        return {key: read(item, part) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [read(item) for item in value]
+        return [read(item, part) for item in value]
     if isinstance(value, Tensor):
+        flat_parameters.refuse_shards([value])
         return value
-    if isinstance(value, nn.Module) and torch_state.has_default_state_dict(value):
-        return value.state_dict(keep_vars=True)  # Tied weights then stay one tensor.
+    if isinstance(value, nn.Module):
+        return _read_module(value)
+    if isinstance(value, torch.optim.Optimizer):
+        return flat_parameters.split_state(value, zero.read(value), modules_in(part))
     return value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
 
 
-def modes(value: object) -> list[bool]:
-    """Returns what a `state_dict` omits: each module's `training`, and each parameter's `requires_grad`."""
-    return [getattr(owner, flag) for owner, flag in _mode_flags(value)]
+def _read_module(module: nn.Module) -> Any:
+    if flat_parameters.is_wrapped(module):
+        return flat_parameters.read(module)
+    flat_parameters.refuse_shards(module.parameters())
+    if torch_state.has_default_state_dict(module):
+        return module.state_dict(keep_vars=True)  # Tied weights then stay one tensor.
+    return module.state_dict()
 
 
-def set_modes(value: object, saved: list[bool]) -> None:
-    """Restores what `modes` has returned."""
-    for (owner, flag), setting in zip(_mode_flags(value), saved, strict=False):
-        if getattr(owner, flag) != setting:
-            setattr(owner, flag, setting)
+def buffer_numbers(value: object, flat: FlatValue) -> frozenset[int]:
+    """Returns the numbers of the tensors in a flattened value that are its modules' unsharded buffers."""
+
+    def address(tensor: Tensor) -> int:  # A state_dict may hold detached tensors.
+        return tensor.data_ptr() or id(tensor)
+
+    buffers = (buffer for module in objects(value, nn.Module) for buffer in module.buffers())
+    plain = (each for each in buffers if flat_values.is_set_aside(each) and not flat_values.is_sharded(each))
+    if not (addresses := set(map(address, plain))):
+        return frozenset()
+    return frozenset(number for number, tensor in enumerate(flat.tensors) if address(tensor) in addresses)
 
 
-def copies_on_load(value: object) -> bool:
-    """Tells whether `load` surely copies all tensors. An optimizer keeps them, and `set_extra_state` may."""
-    return isinstance(value, nn.Module) and all(
-        type(module).set_extra_state is nn.Module.set_extra_state for module in value.modules()
-    )
+def modes(value: object) -> list[Any]:
+    """Returns what a `state_dict` omits, and what ranks with equal modules may therefore differ in.
+
+    That is each module's `training` and each parameter's `requires_grad`, and then a dict of the
+    non-persistent buffers, if there are any.
+    """
+    flags = [getattr(owner, flag) for owner, flag in _mode_flags(value)]
+    return [*flags, buffers] if (buffers := dict(_non_persistent_buffers(value))) else flags
 
 
 @torch.no_grad()
-def load(value: Any, saved: Any) -> None:
+def set_modes(value: object, saved: list[Any]) -> None:
+    """Restores what `modes` has returned. A buffer that has been resized stays: its module knows its size."""
+    flags, buffers = flat_values.split_modes(saved)
+    for (owner, flag), setting in zip(_mode_flags(value), flags, strict=False):
+        if getattr(owner, flag) != setting:
+            setattr(owner, flag, setting)
+    for name, live in _non_persistent_buffers(value):
+        if name in buffers and (buffers[name].shape, buffers[name].dtype) == (live.shape, live.dtype):
+            live.copy_(buffers[name])
+
+
+def copies_on_load(value: object) -> bool:
+    """Tells whether `load` surely copies all tensors. An optimizer keeps them, and a module's hook may."""
+    return isinstance(value, nn.Module) and all(map(torch_state.loads_by_copying, value.modules()))
+
+
+@torch.no_grad()
+def load(value: Any, saved: Any, part: Mapping[str, object]) -> None:
     """Loads a result of `read` into a value, and drops what an interrupted step has left half done."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            load(item, saved[key])
-    elif isinstance(value, list | tuple):
-        for item, saved_item in zip(value, saved, strict=True):
-            load(item, saved_item)
-    elif isinstance(value, Tensor):
-        value.copy_(saved).grad = None
-    elif isinstance(value, torch.Generator):
-        value.set_state(saved)
-    else:
-        value.load_state_dict(saved)
-        if isinstance(value, nn.Module):
-            value.zero_grad()
-        elif isinstance(value, torch.optim.Optimizer):
-            for parameter in (parameter for group in value.param_groups for parameter in group["params"]):
+    for item, state in sorted(pairs(value, saved), key=lambda pair: random_states.is_generator(pair[0])):
+        if isinstance(item, Tensor):
+            item.copy_(state).grad = None
+        elif isinstance(item, torch.Generator):
+            item.set_state(state)
+        elif isinstance(item, nn.Module):
+            if flat_parameters.is_wrapped(item):
+                flat_parameters.load(item, state)
+            else:
+                item.load_state_dict(state)
+            item.zero_grad()
+        elif isinstance(item, torch.optim.Optimizer):
+            zero.load(item, flat_parameters.join_state(item, state, modules_in(part)))
+            for parameter in zero.parameters(item):
                 parameter.grad = None
-        elif isinstance(value, torch.amp.GradScaler) and value.is_enabled():
-            torch_state.reset_scaler(value)
+        else:
+            item.load_state_dict(state)
+            if isinstance(item, torch.amp.GradScaler) and item.is_enabled():
+                torch_state.reset_scaler(item)
+            elif isinstance(item, torch.utils.data.DataLoader):
+                read(item, part)  # torchdata's then makes its iterator, which draws a seed, and keeps it.
 
 
 @torch.no_grad()
@@ -91,6 +157,8 @@ def restore_in_place(original: Any, saved: Any) -> Any:
     """Returns a saved plain value, in the original object if possible, so that its other names stay right."""
     if type(original) is not type(saved):
         return saved
+    if random_states.copy_state(original, saved):
+        return original
     numpy = sys.modules.get("numpy")
     is_array = isinstance(original, Tensor) or (numpy and isinstance(original, numpy.ndarray))
     if isinstance(original, list):
@@ -103,7 +171,12 @@ def restore_in_place(original: Any, saved: Any) -> Any:
         for key, item in saved.items():  # A Counter's `update` would add.
             original[key] = item
     elif is_array and (original.shape, original.dtype) == (saved.shape, saved.dtype):
-        original[...] = saved
+        if flat_values.is_sharded(original):
+            if original.placements != saved.placements:
+                return saved
+            original.copy_(saved)
+        else:
+            original[...] = saved
     else:
         return saved
     return original
@@ -117,9 +190,19 @@ def _items(value: object) -> Iterator[object]:
 
 
 def _mode_flags(value: object) -> Iterator[tuple[object, str]]:
-    if isinstance(value, nn.Module):
-        yield from ((module, "training") for module in value.modules())
-        yield from ((parameter, "requires_grad") for parameter in value.parameters())
-    else:
-        for item in _items(value):
-            yield from _mode_flags(item)
+    for root in objects(value, nn.Module):
+        yield from ((module, "training") for module in root.modules())
+        yield from ((parameter, "requires_grad") for parameter in flat_parameters.parameters(root))
+
+
+def _non_persistent_buffers(value: object) -> Iterator[tuple[str, Tensor]]:
+    """Yields those that can be written to, named without wrappers. Any other is a constant, or a cache."""
+    for index, root in enumerate(objects(value, nn.Module)):
+        for name, buffer in torch_state.non_persistent_buffers(root):
+            if (
+                flat_values.is_set_aside(buffer)
+                and not (flat_values.is_sharded(buffer) or buffer.is_meta or buffer.is_inference())
+                and all(step or size < 2 for size, step in zip(buffer.shape, buffer.stride(), strict=True))
+            ):
+                steps = (step for step in name.split(".") if step and step not in fsdp1.WRAPPED)
+                yield ".".join([str(index), *steps]), buffer

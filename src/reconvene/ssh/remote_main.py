@@ -19,7 +19,6 @@ from reconvene.agent import foreground
 from reconvene.agent.agent import Agent
 from reconvene.agent.environment import NCCL_INTERFACE, names_nccl_interface
 from reconvene.agent.output import Output
-from reconvene.agent.worker import Worker
 from reconvene.config.command import UnusableProgram
 from reconvene.config.node import NodeConfig, resolve
 from reconvene.constants import HEARTBEAT
@@ -147,7 +146,7 @@ def _read_frame(descriptor: int) -> bytes | None:
 def _follow_driver(
     descriptor: int, loop: asyncio.AbstractEventLoop, agent: Agent, output: RelayedOutput
 ) -> None:
-    """Carries out the driver's messages. Once they end, it has the workers save, and kills this process."""
+    """Carries out the driver's messages. Once they end, it has the last commit saved, and dies."""
     while body := _read_frame(descriptor):
         message: p.ToRemote = framing.decode(body, p.ToRemote)
         match message:
@@ -157,15 +156,17 @@ def _follow_driver(
                 with log.suppress(RuntimeError):  # The agent has ended, and its loop with it.
                     loop.call_soon_threadsafe(_retire, agent, output, known_progress)
     last_saves = agent.worker_group.last_saves
-    if holders := last_saves.savers({*agent.worker_group.workers.values(), *last_saves.underway}):
+    if last_saves.settings or last_saves.underway:
         # The saves have their own deadlines, and a loop that ends cancels them.
         with log.suppress(RuntimeError, concurrent.futures.CancelledError):
-            asyncio.run_coroutine_threadsafe(_save_and_die(agent, holders), loop).result()
+            asyncio.run_coroutine_threadsafe(_save_and_die(agent), loop).result()
     os.kill(os.getpid(), signal.SIGKILL)  # The reaper kills the rest.
 
 
-async def _save_and_die(agent: Agent, holders: list[Worker]) -> None:
-    async with agent.worker_group.last_saves.order(holders, ends_job=False):
+async def _save_and_die(agent: Agent) -> None:
+    group = agent.worker_group
+    await group.last_saves.wait()
+    async with group.last_saves.order(list(group.workers.values())):
         os.kill(os.getpid(), signal.SIGKILL)
 
 

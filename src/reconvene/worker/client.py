@@ -29,8 +29,8 @@ T = TypeVar("T")
 STALL_CHECK_EVERY = 0.5
 EXIT_ANSWER_DEADLINE = 10.0
 
-# Saves the last commit, given whether the job ends, and holds further commits back until its block is left.
-Saver = Callable[[bool], contextlib.AbstractContextManager[object]]
+# Holds commits back until its block is left, given whether the job ends.
+Hold = Callable[[bool], contextlib.AbstractContextManager[object]]
 
 logger = log.get_logger(__name__)
 
@@ -81,6 +81,8 @@ class AgentClient:
         self.status = status
         self.exit_status: int | None = None
         self.announcement = ""
+        self.is_node_leaving = False
+        self._commit_files: protocol.CommitFilePaths | None = None
         self.first: Orders | None = None
         """The orders with whose environment this worker was started."""
         self.current: Orders | None = None
@@ -90,8 +92,8 @@ class AgentClient:
         self._on_orders = on_orders
         self._find_stall = find_stall
         self._script_thread = threading.get_ident()
-        self._saver: Saver = contextlib.nullcontext
-        self._resumes = 0
+        self._hold: Hold = contextlib.nullcontext
+        self._holds = self._resumes = 0
         self._exit_answers: list[ExitAction] = []
         self._asking = threading.Lock()
         self._sending = threading.RLock()
@@ -146,6 +148,10 @@ class AgentClient:
         """Reports that this worker has given up the groups of its generation."""
         self.update_status(left_generation=self.status.generation, is_aborting=False, **changes)
 
+    def commit_files(self) -> protocol.CommitFilePaths:
+        """Returns where this node's commit files are, which the agent sends in answer to the first status."""
+        return self._wait_for(lambda: self._commit_files)
+
     def finish(self) -> bool:
         """Reports the elastic function's end, and waits. Returns False if it is stopped or interrupted."""
         orders, finishes = self._orders, self.status.finishes + 1
@@ -171,24 +177,29 @@ class AgentClient:
         raise SystemExit(self._wait_for(lambda: self.exit_status))
 
     @contextlib.contextmanager
-    def saving_with(self, saver: Saver, timeout: float) -> Iterator[None]:
-        """Answers the agent's orders to save the last commit, for the length of the block."""
-        self._saver = saver
-        self.update_status(save_timeout=timeout)
+    def holding_commits_with(self, hold: Hold) -> Iterator[None]:
+        """Answers the agent's orders to hold commits back, for the length of the block."""
+        self._hold = hold
         try:
             yield
         finally:
-            self._saver = contextlib.nullcontext
-            self.update_status(parts_to_save=(), saves_at_stop=False)
+            self._hold = contextlib.nullcontext
+            self.update_status(saves_at_stop=False)
 
-    def ask_to_exit(self, signum: int) -> ExitAction:
-        """Asks what to do before ending by this signal, or with 0 by an exception."""
+    def leave_for_saver(self, settings: protocol.SaverSettings) -> None:
+        """Gives the agent what it needs to have the last commit saved, in the place of what it had."""
+        with self._sending:
+            self.update_status(saver_settings=settings)
+            self.status = dataclasses.replace(self.status, saver_settings=None)
+
+    def ask_to_exit(self) -> ExitAction:
+        """Asks whether to end by a signal that this worker has caught."""
         with self._asking, self._changed:
             asked = self.status.exit_requests + 1
-            self.update_status(exit_requests=asked, exit_signal=signum)
+            self.update_status(exit_requests=asked)
             if self._changed.wait_for(lambda: len(self._exit_answers) >= asked, EXIT_ANSWER_DEADLINE):
                 return self._exit_answers[-1]
-            return ExitAction.SAVE
+            return ExitAction.EXIT
 
     @property
     def _orders(self) -> Orders:
@@ -237,11 +248,14 @@ class AgentClient:
                     self.exit_status = status
                 case protocol.Announcement(text):
                     self.announcement = text
-                case protocol.SaveLastCommit(ends_job):
-                    number = self.status.last_saves_begun + 1
-                    self.update_status(last_saves_begun=number)
-                    save = functools.partial(self._save_last_commit, number, ends_job)
-                    threads.start_thread("reconvene-last-save", save)
+                case protocol.CommitFilePaths():
+                    self._commit_files = message
+                case protocol.NodeIsLeaving():
+                    self.is_node_leaving = True
+                case protocol.HoldCommits(ends_job):
+                    self._holds += 1
+                    hold = functools.partial(self._hold_commits, self._holds, ends_job)
+                    threads.start_thread("reconvene-last-save", hold)
                 case protocol.ResumeCommits():
                     self._resumes += 1
                 case protocol.ExitAnswer(action):
@@ -261,14 +275,9 @@ class AgentClient:
         if orders and orders is self._latest:
             self._on_orders(orders)
 
-    def _save_last_commit(self, number: int, ends_job: bool) -> None:
-        with contextlib.ExitStack() as holding:
-            try:
-                holding.enter_context(self._saver(ends_job))
-            finally:
-                self.update_status(last_saves_done=max(number, self.status.last_saves_done))
-            with self._changed:
-                self._changed.wait_for(lambda: self._resumes >= number)  # The agent keeps the deadline.
+    def _hold_commits(self, number: int, ends_job: bool) -> None:
+        with self._hold(ends_job), self._changed:
+            self._changed.wait_for(lambda: self._resumes >= number)  # The agent keeps the deadline.
 
     def _collective_in_progress(self) -> tuple[int, int] | None:
         """Returns where the script stands if it is inside a collective, even one that spins, as NCCL does."""

@@ -119,7 +119,7 @@ def test_a_damaged_one_is_named_and_set_aside_and_the_one_before_is_used(
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"), [({"format": 3}, "from a newer reconvene"), ({"files": {}}, "every checkpoint")]
+    ("change", "complaint"), [({"format": 4}, "from a newer reconvene"), ({"files": {}}, "every checkpoint")]
 )
 @pytest.mark.slow
 def test_training_never_starts_anew_over_checkpoints_that_it_cannot_read(train, saved, change, complaint):
@@ -213,7 +213,8 @@ SHARDED = """
         while True:
             for batch in loader:
                 if rc.slot() == 1 and state.steps == 6 and once("died"):
-                    kit.wait_for("saved/commit-000000004")
+                    while state._state_store.checkpoints.saved_commit < 4:
+                        time.sleep(0.01)
                     die()
                 state.optimizer.zero_grad()
                 ((model(batch) - batch).square().mean() * loader.weight).backward()
@@ -231,13 +232,13 @@ SHARDED = """
 
 
 @pytest.mark.slow
-def test_sharded_state_comes_back_from_a_checkpoint_at_any_size(run):
+def test_sharded_state_comes_back_from_memory_and_from_a_checkpoint_at_any_size(run, saved):
     (expected,) = run(1, text=SHARDED, env={"FOLDER": "other", "STEPS": "16"}).ends_with(0).events("end")
     job = run(3, "--max-restarts=1", text=SHARDED, env={"FOLDER": "saved", "STEPS": "9"}).ends_with(0)
-    assert "going back from commit 6 to commit 4: no worker can heal a sharded state" in job.err
-    assert [record["steps"] for record in job.events("enter")] == [0] * 3 + [
-        4
-    ] * 3 and "restart 1 of 1" in job.err
+    _, again = sorted({record["steps"] for record in job.events("enter")})
+    assert again in (5, 6) and "restart 1 of 1" in job.err and "going back" not in job.err
+    manifest = json.loads((saved / "commit-000000008/reconvene.json").read_text())
+    assert commits(saved) == [4, 8, 9] and manifest["continues"].endswith("/1/4")
     for workers, steps in ((1, 11), (2, 16)):
         job = run(workers, text=SHARDED, env={"FOLDER": "saved", "STEPS": str(steps)}).ends_with(0)
     assert job.events("enter")[0]["steps"] == 11
@@ -341,7 +342,7 @@ def with_sets(folder):
     return state.commits, [*twice.tolist(), model[1].weight.mean().item(), ours.critic.weight.item()]
 
 
-def test_format_1_with_process_sets_opens_whole_and_format_2_names_none_of_our_modules(distributed, saved):
+def test_format_1_with_process_sets_opens_whole_and_format_3_names_none_of_our_modules(distributed, saved):
     shutil.copytree(FORMAT_1.with_name("format_1_with_sets"), saved)
     for commits_made in (2, 3):
         assert distributed(1).run(lambda: with_sets(saved)) == [(commits_made, [0, 1, 2, 5, 7])]
@@ -405,17 +406,21 @@ def test_a_last_commit_that_is_saved_again_keeps_its_name_and_has_what_changed_a
     ids=["no folder", "no checkpoint", "a checkpoint"],
 )
 @pytest.mark.slow
-def test_going_back_is_said_and_recorded_when_every_holder_dies(count, events, options, back_to, reason):
+def test_going_back_is_said_and_recorded_when_memory_holds_nothing(count, events, options, back_to, reason):
+    setup = """
+        from reconvene.recovery.memory import limits
+        limits.shortage = lambda *_: "there is no room"
+    """
     step = f"""
         if state.steps == 6 and not kit.restarts():
             kit.wait_for(*["saved/commit-000000004"] * {bool(back_to)})
             kit.meet("all")
             die()
     """
-    job = count(2, "--max-restarts=1", steps=8, options=options, step=step).ends_with(0)
-    reason = f"no worker that held the state is left, {reason}"
-    assert job.err.count(f"going back from commit 6 to commit {back_to}: {reason}") == 1
-    assert [(e["reached"], e["commit"], e["reason"]) for e in events("rollback")] == [(6, back_to, reason)]
+    job = count(2, "--max-restarts=1", steps=8, options=options, setup=setup, step=step).ends_with(0)
+    ((reached, commit, said),) = [(e["reached"], e["commit"], e["reason"]) for e in events("rollback")]
+    assert (reached, commit) == (6, back_to) and said.endswith(reason)
+    assert job.err.count(f"going back from commit 6 to commit {back_to}: {said}") == 1
 
 
 @pytest.mark.parametrize("victims", ["1", "0", "01"])
@@ -432,7 +437,7 @@ def test_new_workers_take_the_jobs_folder_though_the_script_names_another(count,
     job = count(
         2, "--max-restarts=1", folder=folder, steps=6, options="every_commits=2", step=step
     ).ends_with(0)
-    assert [record["steps"] for record in job.events("enter")] == [0, 0, *[2 if victims == "01" else 3] * 2]
+    assert [record["steps"] for record in job.events("enter")] == [0, 0, 3, 3]
     assert [commits(folder) for folder in tmp_path.glob("run-*") if commits(folder)] == [[2, 4, 6]]
     assert "uses the job's folder" in job.err and "cannot" not in job.err
 

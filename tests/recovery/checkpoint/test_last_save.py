@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests.scripts import living
 from tests.support import until
 from tests.support.checkpoints import commits
-from tests.support.jobs import RECONVENE, TORCHRUN
+from tests.support.jobs import RECONVENE, SCRIPTS, TORCHRUN
 
 # At commit 5, with changes that are not committed, rank 0 is busy and the others are blocked in a collective.
 HOLD = """
@@ -134,7 +134,7 @@ def test_a_handler_that_raises_during_the_last_save_does_not_cut_it_short(count,
         signal.signal(signal.SIGALRM, interrupt)
         os.fsync = fsync
     """
-    assert "ZeroDivisionError" in count(1, setup=setup, step=at_commit_5("1 / 0")).ends_with(1).err
+    assert "ZeroDivisionError" in count(0, setup=setup, step=at_commit_5("1 / 0")).ends_with(1).err
     assert_saved(5)
 
 
@@ -166,6 +166,8 @@ def test_an_error_of_the_scripts_own_during_a_preemption_is_still_its_failure(co
     [
         pytest.param(2, "rc.slot() == 0 and die()", 137, id="a peer is killed"),
         pytest.param(2, "rc.slot() == 1 and 1 / 0", 1, id="a peer raises", marks=pytest.mark.slow),
+        pytest.param(2, 'kit.meet("all"), die()', 137, id="all are killed", marks=pytest.mark.slow),
+        pytest.param(1, "sys.exit(0)", 0, id="it exits with 0", marks=pytest.mark.slow),
         pytest.param(3, "sys.exit(7)", 7, id="all exit", marks=pytest.mark.slow),
         pytest.param(1, "1 / 0", 1, id="the only one raises", marks=pytest.mark.slow),
         pytest.param(
@@ -207,7 +209,33 @@ def test_under_torchrun_the_survivors_of_a_kill_save(launch, counting, assert_sa
 
 
 @pytest.mark.slow
-def test_an_interrupt_in_the_middle_of_a_commit_loses_neither_that_nor_the_one_before(count, assert_saved):
+def test_under_torchrun_a_rank_that_raises_has_all_save_their_own_values(launch, script, saved):
+    path = script("""
+        rc.init()
+        state = rc.State(loss=0)
+        state.checkpoint_to("saved", every_commits=3)
+
+        @rc.elastic
+        def train(state):
+            kit.record(event="enter", rank=dist.get_rank(), loss=state.loss)
+            while state.commits < 5:
+                state.loss += 1 + dist.get_rank()
+                state.commit()
+                while state.commits == 3 and not os.path.exists("saved/commit-000000003"):
+                    time.sleep(0.01)
+                total(1)
+                state.commits == 5 and (1 / 0 if dist.get_rank() else total(1))
+
+        train(state)
+        """)  # fmt: skip
+    job = launch("--standalone", "--nproc-per-node=2", path, launcher=TORCHRUN).ends_with(1)
+    assert commits(saved) == [3, 5] and "cannot save" not in job.err
+    entries = launch("--nproc-per-node=2", path, launcher=RECONVENE).ends_with(0).events("enter")
+    assert sorted((each["rank"], each["loss"]) for each in entries) == [(0, 5), (1, 10)]
+
+
+@pytest.mark.slow
+def test_an_interrupt_in_the_middle_of_a_commit_leaves_the_one_before_to_be_saved(count, assert_saved):
     setup = """
         def copy(targets, sources, real=torch._foreach_copy_):
             if state.steps == 5 and once("interrupted"):
@@ -217,31 +245,40 @@ def test_an_interrupt_in_the_middle_of_a_commit_loses_neither_that_nor_the_one_b
         torch._foreach_copy_ = copy
     """
     count(0, setup=setup).ends_with(-2)
-    assert_saved(5)
+    assert_saved(4)
 
 
-@pytest.mark.parametrize(("raising", "saves"), [("rc.slot() == 1", 0), ("True", 1)], ids=["one", "all"])
+@pytest.mark.parametrize("raising", ["rc.slot() == 1", "True"], ids=["one", "all"])
 @pytest.mark.slow
-def test_with_a_restart_left_a_worker_saves_only_if_it_is_the_last_to_hold_the_state(count, raising, saves):
+def test_with_a_restart_left_nothing_is_saved_and_nothing_is_lost(count, raising):
     step = at_commit_5(f'{raising} and once(f"raised {{rc.slot()}}") and 1 / 0; state.weights -= 1000')
     job = count(2, "--max-restarts=1", steps=7, step=step).ends_with(0)
     assert [(record["steps"], record["weight"]) for record in job.events("enter")[2:]] == [(5, 5)] * 2
-    assert job.err.count("saving commit") == saves and "going back" not in job.err
+    assert "saving commit" not in job.err and "going back" not in job.err
 
 
-STALLED = """
-    def fsync(descriptor, real=os.fsync):
-        if "commit-" in os.readlink(f"/proc/self/fd/{descriptor}"):
-            kit.wait_for("flowing")
-        real(descriptor)
-    os.fsync = fsync
-"""
+@pytest.fixture
+def on_fsync(write):
+    """Returns a flag with which every process that is forked, also the saver, runs this code as it saves."""
+
+    def flag(code):
+        write("faulty_disk.py", f"""
+            import errno, os, kit
+            def fsync(descriptor, real=os.fsync):
+                if "commit-" in os.readlink(f"/proc/self/fd/{{descriptor}}"):
+                    {code}
+                real(descriptor)
+            os.fsync = fsync
+            """)  # fmt: skip
+        return "--preload=faulty_disk"
+
+    return flag
 
 
 @pytest.mark.parametrize("is_skipped", [True, False], ids=["a second Ctrl-C skips it", "it is waited for"])
 @pytest.mark.slow
-def test_a_last_save_that_takes_longer_than_the_grace(count, saved, tmp_path, is_skipped):
-    job = count(2, "--shutdown-timeout=1.5", setup=STALLED, step=HOLD)
+def test_a_last_save_that_takes_longer_than_the_grace(count, on_fsync, saved, tmp_path, is_skipped):
+    job = count(2, "--shutdown-timeout=1.5", on_fsync('kit.wait_for("flowing")'), step=HOLD)
     job.wait_for("held", times=2)
     job.signal(signal.SIGINT)
     job.wait_for("to save the last commit; a second Ctrl-C skips that")
@@ -254,11 +291,9 @@ def test_a_last_save_that_takes_longer_than_the_grace(count, saved, tmp_path, is
 
 
 @pytest.mark.slow
-def test_a_last_save_that_fails_says_so_and_leaves_the_true_cause(count):
-    setup = STALLED.replace('kit.wait_for("flowing")', 'raise OSError(errno.EDQUOT, "Disk quota exceeded")')
-    job = count(2, options="timeout=1", setup=setup, step=at_commit_5("rc.slot() and sys.exit(9)")).ends_with(
-        9
-    )
+def test_a_last_save_that_fails_says_so_and_leaves_the_true_cause(count, on_fsync):
+    flag = on_fsync('raise OSError(errno.EDQUOT, "Disk quota exceeded")')
+    job = count(2, flag, options="timeout=1", step=at_commit_5("rc.slot() and sys.exit(9)")).ends_with(9)
     assert re.search("Disk quota exceeded, .*; it is lost", job.err) and "exited with code 9" in job.err
 
 
@@ -325,7 +360,7 @@ def test_the_parts_of_process_sets_are_saved_at_one_commit_though_a_rank_is_behi
     ("signum", "to_all"), [(signal.SIGINT, False), (signal.SIGTERM, True)], ids=["Ctrl-C", "TERM to all"]
 )
 @pytest.mark.slow
-def test_a_sharded_state_is_saved_at_its_next_commit(count, saved, signum, to_all):
+def test_a_sharded_state_is_saved_on_a_signal(count, saved, signum, to_all):
     setup = """
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
         state.shards = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
@@ -335,7 +370,7 @@ def test_a_sharded_state_is_saved_at_its_next_commit(count, saved, signum, to_al
     send(job, signum, to_all=to_all)
     job.ends_with(128 + signum)
     (commit,) = commits(saved)
-    assert commit >= 3 and len(list(saved.glob("commit-*/*.distcp"))) == 2
+    assert commit >= 3 and len(list(saved.glob("commit-*/__[01]_*.distcp"))) == 2
 
 
 @pytest.mark.slow
@@ -392,3 +427,179 @@ def test_a_function_under_launch_saves_when_a_peer_is_killed(launch, write, save
         rc.launch(main, nproc=2)
         """)  # fmt: skip
     assert "SIGKILL" in launch(script, launcher=[sys.executable]).ends_with(1).err and commits(saved) == [5]
+
+
+SHARDED = """
+    import enum
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from own_module import Limits
+
+    class Stage(enum.Enum):
+        WARM_UP = 1
+
+    class Settings:
+        def __init__(self):
+            self.stage, self.limits, self.names = Stage.WARM_UP, Limits(1, torch.ones(2)), {"a", "b", "c"}
+
+    def make():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 5)).double()
+        return model, lambda: torch.optim.Adam([{"params": model.parameters(), "stage": Stage.WARM_UP}], 0.01)
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.ones(2, 5, dtype=torch.float64)).square().mean().backward()
+        optimizer.step()
+
+    rc.init()
+    model, make_optimizer = make()
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    state = rc.State(model=model, optimizer=make_optimizer(), settings=Settings())
+    state.checkpoint_to("saved")
+
+    @rc.elastic
+    def train(state):
+        kit.record(event="enter", commits=state.commits)
+        while state.commits < 8:
+            step(model, state.optimizer)
+            state.commit()
+            if state.commits == 5:
+                total(1)
+                ENDING
+
+    train(state)
+    other, make_optimizer = make()
+    optimizer = make_optimizer()
+    for _ in range(8):
+        step(other, optimizer)
+    assert torch.allclose(model[0].weight.full_tensor(), other[0].weight, rtol=1e-9)
+    assert state.settings.stage is Stage.WARM_UP and state.settings.limits.high.sum() == 2
+"""
+
+
+@pytest.fixture
+def assert_resumes(run, write):
+    """That a job of another size goes on from this commit of SHARDED, to the undisturbed weights."""
+    write("own_module.py", "import collections\nLimits = collections.namedtuple('Limits', 'low high')")
+
+    def check(commit):
+        job = run(1, text=SHARDED.replace("ENDING", "pass")).ends_with(0)
+        assert [record["commits"] for record in job.events("enter")] == [commit]
+        assert "for the lease" not in job.err
+
+    return check
+
+
+@pytest.mark.slow
+def test_a_sharded_state_is_saved_though_all_workers_are_killed(run, assert_resumes, events):
+    job = run(3, text=SHARDED.replace("ENDING", 'kit.meet("all"), die()')).ends_with(137)
+    assert job.err.count("saving commit 5") == 1 and "cannot" not in job.err
+    assert [event["commit"] for event in events("saved")] == [5]
+    assert_resumes(5)
+
+
+@pytest.mark.parametrize("is_lost", [True, False], ids=["one is lost", "both are interrupted"])
+@pytest.mark.slow
+def test_a_sharded_state_on_two_nodes_is_saved(fleet, script, assert_resumes, saved, is_lost):
+    # Commits go on until one is mirrored, and change nothing.
+    ending = """
+                from reconvene.recovery.memory import worker_memory
+                from reconvene.recovery.runtime import current
+                def is_mirrored():
+                    headers = (file.header() for file in worker_memory.of(current()).files.mirrors)
+                    return any(header and header.version.commit == 5 for header in headers)
+                while total(int(is_mirrored())) < 2:
+                    state._state_store.commits -= 1
+                    state.commit()
+                    time.sleep(0.05)
+                kit.record(event="held"), time.sleep(999)
+    """
+    command = [script(SHARDED.replace("ENDING", ending.strip()))]
+    fleet.configure(2, "--rdzv-conf=join_timeout=20")
+    agents = [fleet.start(name, command=command) for name in "AB"]
+    for agent in agents:
+        agent.wait_for("held")
+    if is_lost:
+        fleet.kill("B")
+    for agent in fleet.agents.values():
+        agent.signal(signal.SIGINT)
+    fleet.ends_with(130)
+    assert "cannot" not in "".join(agent.err for agent in agents) and commits(saved) == [5]
+    assert not list(saved.glob(".lease/savers/*"))
+    assert_resumes(5)
+
+
+@pytest.mark.slow
+def test_a_state_whose_exception_the_script_catches_is_saved_before_another_takes_the_memory(run, saved):
+    job = run(2, text="""
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            state.commit()
+            total(1)
+            raise LookupError
+
+        (state := rc.State()).checkpoint_to("saved")
+        try:
+            train(state)
+        except LookupError:
+            rc.elastic(lambda state: [state.commit() for _ in range(3)])(rc.State())
+        """).ends_with(0)  # fmt: skip
+    assert commits(saved) == [1] and job.err.count("saving commit") == 1 and "cannot" not in job.err
+
+
+@pytest.mark.slow
+def test_values_that_a_saver_cannot_unpickle_are_saved(count, write, tmp_path, assert_saved):
+    write("arguments.py", """
+        import os, sys
+        "RANK" in os.environ or sys.exit(2)
+
+        class Arguments:
+            pass
+        """)  # fmt: skip
+    setup = """
+        import arguments
+        class Scaled:
+            def __reduce__(self):
+                return torch.mul, (torch.ones(2), 2)
+        state.arguments, state.scaled = arguments.Arguments(), Scaled()
+    """
+    importable = {"PYTHONPATH": f"{tmp_path}:{SCRIPTS}"}
+    count(1, setup=setup, step=at_commit_5("die()"), env=importable).ends_with(137)
+    assert_saved(5)
+
+
+@pytest.mark.slow
+def test_a_cold_saver_reaches_the_folder_with_the_scripts_driver_and_credentials(
+    count, write, saved, assert_saved
+):
+    write("vault.py", """
+        import os
+        from fsspec.implementations.local import LocalFileSystem
+
+        class Vault(LocalFileSystem):
+            def __init__(self, key, **options):
+                assert (key, os.environ["VAULT_USER"]) == ("hunter2", "ann")
+                super().__init__(**options)
+
+            @classmethod
+            def _strip_protocol(cls, path):
+                return str(path).removeprefix("vault://")
+        """)  # fmt: skip
+    job = count(
+        1,
+        "--no-warm",
+        folder=f'"vault://{saved}"',
+        options='storage_options={"key": "hunter2"}',
+        setup="""
+            import fsspec, vault
+            fsspec.register_implementation("vault", vault.Vault)
+            os.environ["VAULT_USER"] = "ann"
+        """,
+        step=at_commit_5("die()"),
+        env={"LOGLEVEL": "DEBUG"},
+    ).ends_with(137)
+    assert "hunter2" not in job.err
+    assert_saved(5)

@@ -69,6 +69,8 @@ def test_a_job_saves_prunes_resumes_and_is_exported_in_s3_and_a_second_is_refuse
 def test_kills_in_mid_upload_leave_the_checkpoint_before_and_no_garbage(in_s3, s3):
     setup = """
         import s3fs
+        from reconvene.recovery.memory import limits
+        limits.shortage = lambda *_: "there is no room"  # So each restart resumes from the bucket.
         real = s3fs.S3File._upload_chunk
         def upload_chunk(file, final=False):
             result = real(file, final)
@@ -81,7 +83,7 @@ def test_kills_in_mid_upload_leave_the_checkpoint_before_and_no_garbage(in_s3, s
     job = in_s3(1, "--max-restarts=2", steps=5, size=5_000_000, options=options, setup=setup).ends_with(0)
     assert [(record["steps"], record["weight"]) for record in job.events("enter")] == [(0, 0), (2, 2), (2, 2)]
     assert s3.directories("bucket/run") == [".lease", *(f"commit-{commit:09}" for commit in (2, 4, 5))]
-    assert len(s3.ask("fs.find('bucket/run/commit-000000004')")) == 3
+    assert len(s3.ask("fs.find('bucket/run/commit-000000004')")) == 4
     assert in_s3(0, steps=5, size=5_000_000).ends_with(0).events("end")[0]["weight"] == 5
 
 

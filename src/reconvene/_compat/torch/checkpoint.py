@@ -5,22 +5,33 @@ writer and reader get a file system of ours, and the files are those that they w
 """
 
 import contextlib
-import dataclasses
-import errno
 import io
 import os
-import secrets
 import types
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
-from torch.distributed.checkpoint import CheckpointException, FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.planner import SavePlan
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    ReadItem,
+    SavePlan,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
+from torch.distributed.checkpoint.storage import WriteResult
 
 from reconvene._compat import require
 from reconvene._compat.torch import releases
@@ -29,10 +40,29 @@ METADATA = ".metadata"
 COMPILED_PREFIX = "_orig_mod."  # `torch.compile` puts this into the keys of what it wraps.
 
 OpenFile = Callable[[str], contextlib.AbstractContextManager[io.IOBase]]
-_save = releases.checkpoint_saver()
+Sizes = tuple[int, ...]
 
 require(FileSystemWriter(os.curdir), "fs.create_stream", "single_file_per_rank", feature="checkpoints")
 require(FileSystemReader(os.curdir), "fs.create_stream", "storage_data", feature="checkpoints")
+
+
+class Chunk(NamedTuple):
+    """A block that has been written, and lies at these offsets in the tensor of this key."""
+
+    key: str
+    offsets: Sizes
+    shape: Sizes
+    dtype: torch.dtype
+    place: Any  # torch's note of its file, and of its range there.
+
+
+class ChunkRead(NamedTuple):
+    """Asks for these slices of the chunk at these offsets, to be copied to the target."""
+
+    key: str
+    offsets: Sizes
+    slices: tuple[slice, ...]
+    target: Tensor
 
 
 class _FileSystem:
@@ -63,42 +93,58 @@ class _FileSystem:
         return False
 
 
-class _Writer(FileSystemWriter):
-    """Gives the files of each save their own names, so that an upload that arrives late replaces nothing."""
+class _Planner(NamedTuple):
+    """The methods of torch's planners that its writer and reader call. An item's `index` is its number."""
 
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        token = secrets.token_hex(4)
-        return [
-            dataclasses.replace(plan, storage_data=types.SimpleNamespace(prefix=f"__{rank}_{token}_"))
-            for rank, plan in enumerate(plans)
-        ]
+    tensors: Sequence[Tensor]
 
-    def write_data(self, plan: SavePlan, planner: Any) -> Any:
-        self.single_file_per_rank = bool(plan.items)  # A rank with nothing to write then makes no empty file.
-        return super().write_data(plan, planner)
+    def resolve_data(self, item: WriteItem) -> Tensor:
+        return self.tensors[item.index.index or 0]
+
+    def resolve_tensor(self, item: ReadItem) -> Tensor:
+        return self.tensors[item.dest_index.index or 0]
+
+    def commit_tensor(self, *_: object) -> None:
+        pass
 
 
-def save(
-    tensors: dict[str, Tensor],
-    group: dist.ProcessGroup | None,
-    create_file: OpenFile,
-    write_whole: Callable[[str, bytes], None],
-) -> None:
-    """Saves every rank's tensors, and gives the metadata to `write_whole`. It fails on all ranks or none."""
-    writer = _Writer(os.curdir, sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = _FileSystem(create_file, write_whole)  # type: ignore[assignment]
+def write_chunks(blocks: Sequence[tuple[str, Sizes, Tensor]], prefix: str, create: OpenFile) -> list[Chunk]:
+    """Writes tensors, each with a key and offsets, to one file with this prefix. It keeps their order."""
+    if not blocks:
+        return []
+    writer: Any = FileSystemWriter(os.curdir, sync_files=False, per_thread_copy_ahead=0)
+    writer.fs = _FileSystem(create)
+    items = []
+    for number, (key, offsets, tensor) in enumerate(blocks):
+        chunk = ChunkStorageMetadata(torch.Size(offsets), tensor.shape)
+        data = TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
+        items.append(WriteItem(MetadataIndex(key, offsets, number), WriteItemType.SHARD, tensor_data=data))
     # `catch_warnings` is not safe beside the training thread.
     warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")
-    if group is None:
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    try:
-        planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        _save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=not group)
-    except CheckpointException as failure:
-        rank, (error, _) = min(failure.failures.items())
-        if isinstance(error, OSError):
-            raise error from None
-        raise OSError(errno.EIO, f"torch has raised {error!r} on rank {rank}") from None
+    plan = SavePlan(items, storage_data=types.SimpleNamespace(prefix=prefix))
+    results = writer.write_data(plan, _Planner([tensor for *_, tensor in blocks])).wait()
+    places = {result.index.index: result.storage_data for result in results}
+    return [
+        Chunk(key, offsets, tuple(tensor.shape), tensor.dtype, places[number])
+        for number, (key, offsets, tensor) in enumerate(blocks)
+    ]
+
+
+def write_metadata(
+    chunks: Iterable[Chunk], shapes: Mapping[str, Sizes], write_whole: Callable[[str, bytes], None]
+) -> None:
+    """Gives `write_whole` the file that lists all chunks. A key that `shapes` lacks has only one."""
+    tensors: dict[str, Any] = {}
+    results = []
+    for key, offsets, shape, dtype, place in chunks:
+        if key not in tensors:
+            size = torch.Size(shapes.get(key, shape))
+            tensors[key] = TensorStorageMetadata(TensorProperties(dtype), size, [])
+        results.append(WriteResult(MetadataIndex(key, offsets, len(tensors[key].chunks)), 0, place))
+        tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(shape)))
+    writer: Any = FileSystemWriter(os.curdir, sync_files=False)
+    writer.fs = _FileSystem(lambda _: contextlib.nullcontext(io.BytesIO()), write_whole)
+    writer.finish(Metadata(tensors), [results])
 
 
 class TensorReader:
@@ -111,15 +157,24 @@ class TensorReader:
         self._reader.set_up_storage_reader(self._metadata, True)
 
     def describe(self, key: str) -> TensorStorageMetadata:
-        """Returns the size and the type of a stored tensor."""
+        """Returns the size, the type and the chunks of a stored tensor."""
         entry = self._metadata.state_dict_metadata[key]
         assert isinstance(entry, TensorStorageMetadata)
         return entry
 
-    def fill(self, targets: dict[str, Tensor]) -> None:
-        """Reads into these tensors. One that is sharded gets only this rank's shard."""
-        planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        planner.set_up_planner(targets, self._metadata, True)
-        plan = planner.create_local_plan()
-        plan.items.sort(key=lambda item: self._reader.storage_data[item.storage_index].offset)
-        self._reader.read_data(plan, planner).wait()
+    def read(self, reads: Sequence[ChunkRead]) -> None:
+        """Fills the targets, going through each file once."""
+        items = [
+            ReadItem(
+                LoadItemType.TENSOR,
+                MetadataIndex(key, None, number),
+                torch.Size([0] * target.ndim),
+                MetadataIndex(key, offsets),
+                torch.Size([each.start for each in slices]),
+                target.shape,
+            )
+            for number, (key, offsets, slices, target) in enumerate(reads)
+        ]
+        items.sort(key=lambda item: self._reader.storage_data[item.storage_index].offset)
+        planner: Any = _Planner([each.target for each in reads])
+        self._reader.read_data(LoadPlan(items), planner).wait()

@@ -70,14 +70,6 @@ def clone_store(store: Any) -> Any:
     return dist.PrefixStore(_prefixes[store], inner)
 
 
-def checkpoint_saver() -> Any:
-    """Returns torch.distributed.checkpoint's `save`, or in 2.6 its inner part, which takes `no_dist`."""
-    module = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
-    name = "_save_state_dict" if is_before((2, 7)) else "save"
-    require(module, name, feature="checkpoints")
-    return getattr(module, name)
-
-
 def delegate_new_group() -> None:
     """Makes `new_group` call the default group's method of that name, if it has one, as new releases do."""
     if not is_before((2, 13)):

@@ -19,6 +19,7 @@ from reconvene.horovod.core.world import current_world, has_world
 from reconvene.ipc.worker_protocol import WorkerPhase
 from reconvene.recovery import interruption, loop, runtime
 from reconvene.recovery.errors import Aborted, Interrupted
+from reconvene.recovery.memory.files import NodeFiles
 from reconvene.recovery.state import State as RecoveryState
 
 logger = log.get_logger(__name__)
@@ -157,6 +158,7 @@ class _ElasticLoop:
     def __init__(self) -> None:
         self.recovery_state = RecoveryState()
         """It holds no values. Its commits are where all ranks can stop together."""
+        self.recovery_state._state_store.private_files = NodeFiles((), None)  # noqa: SLF001
         self._version = -1
         """How many commits are in what this rank has saved. At -1 it has nothing to give its peers."""
         self._sets: dict[int, tuple[int, ...]] = {}

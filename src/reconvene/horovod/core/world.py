@@ -174,6 +174,7 @@ def start_world(subset: Slots, *, is_dynamic: bool) -> None:
     """Joins the job, and connects the global process set."""
     global _world
     runtime.init(backends.GLOO)  # NCCL would start CUDA before the script has chosen its visible devices.
+    runtime.current().update_status(may_become_rank_0=True)
     if subset is not None and runtime.slot() not in subset:
         raise ValueError(f"rank {dist.get_rank()} is not among the ranks in comm={list(subset)}")
     _world = World(subset, is_dynamic=is_dynamic)

@@ -1,6 +1,7 @@
 """Whether a node may join, whether the nodes are enough, and when a new job stops waiting for more."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 
 from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.membership.consensus import Acceptor
@@ -13,14 +14,34 @@ MAJORITY_LAST_CALL = 5.0
 MINORITY_LAST_CALL = 35.0  # DNS servers commonly remember for 30 s that a name did not exist.
 
 
-def is_enough(acceptor: Acceptor, nodes: Collection[Node], *, to_start: bool = False) -> bool:
-    """Tells whether the job can run on these nodes, or with `to_start`, whether it can begin on them."""
-    policy = acceptor.policy
+def min_nodes(acceptor: Acceptor) -> int:
+    """Returns the fewest nodes that the job may have."""
     withdrawn = acceptor.job_state.bookkeeping.withdrawn_nodes if acceptor.job_state else 0
-    if len(nodes) < max(policy.min_nodes - withdrawn, min(policy.node_counts, default=1)):
+    return max(acceptor.policy.min_nodes - withdrawn, min(acceptor.policy.node_counts, default=1))
+
+
+def is_enough(acceptor: Acceptor, nodes: Collection[Node], *, to_start: bool = False, size: int = 0) -> bool:
+    """Tells whether the job can run on these nodes, or with `to_start`, whether it can begin on them.
+
+    With `size`, some of them must have exactly that many workers.
+    """
+    policy = acceptor.policy
+    if len(nodes) < min_nodes(acceptor) or (size and not _can_make(nodes, size, policy)):
         return False
     slots = max(policy.min_slots, policy.start_slots) if to_start else policy.min_slots
     return not slots or sum(node.workers for node in nodes) >= slots
+
+
+def subset_sums(numbers: Sequence[int], limit: int) -> list[int]:
+    """Returns for each index the sums up to `limit` that the numbers from there on can make, as bits."""
+    mask = (2 << limit) - 1
+    sums = itertools.accumulate(reversed(numbers), lambda bits, n: (bits | bits << n) & mask, initial=1)
+    return list(sums)[::-1]
+
+
+def _can_make(nodes: Collection[Node], size: int, policy: JobPolicy) -> bool:
+    workers = [node.workers for node in nodes]
+    return sum(workers) >= size and bool(policy.min_workers or subset_sums(workers, size)[0] >> size)
 
 
 def last_call(present: int, policy: JobPolicy, timeouts: Timeouts) -> float:

@@ -11,7 +11,7 @@ from reconvene.constants import LOOPBACK
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.followers import Follower
 from reconvene.membership.model import Assignment, JobPolicy, Node, StoreAddress
-from reconvene.membership.policy import admission, backoff
+from reconvene.membership.policy import admission, backoff, fixed_size, holders
 from reconvene.membership.state import JobMember, JobState, MemberList
 from reconvene.reasons import Code, Reason
 from reconvene.text import count
@@ -27,25 +27,31 @@ def initial_order(node: Node) -> tuple[int, list[str | int], str, int]:
     return (node.rank or node.order, name, node.host, node.pid)
 
 
-def select(job_state: JobState, acceptor: Acceptor, willing: Mapping[str, Follower]) -> list[Follower | None]:
-    """Returns the next members by rank, with None for a gap. Newcomers fill gaps, so survivors stay put."""
+def select(
+    job_state: JobState, acceptor: Acceptor, willing: Mapping[str, Follower], size: int = 0
+) -> list[Follower | None]:
+    """Returns the next members by rank, with None for a gap. Newcomers fill gaps, so survivors stay put.
+
+    With `size`, they have that many workers if they can.
+    """
     policy = job_state.policy
-    eligible = _eligible(job_state, acceptor, willing)
+    eligible = _eligible(job_state, acceptor, willing, size)
     places = [eligible.get(member.node.id) for member in acceptor.membership.by_rank()]
-    survivors = sum(follower is not None for follower in places)
+    survivors = list(filter(None, places))
     for rank in job_state.bookkeeping.vacant_ranks:
         places.insert(rank, None)
     spares = [follower for id, follower in eligible.items() if id not in acceptor.voters]
     spares.sort(key=lambda spare: not spare.state.loaded)
-    # One that still loads would keep all waiting, so it is only taken if it is needed.
-    wanted = max(sum(spare.state.loaded for spare in spares), policy.min_nodes - survivors)
-    nodes = [follower.node for follower in (*filter(None, places), *spares)]
-    while wanted < len(spares) and not admission.is_enough(acceptor, nodes[: survivors + wanted]):
-        wanted += 1
-    newcomers = iter(spares[: min(wanted, policy.max_nodes - survivors)])
+    if size:
+        spares.sort(key=lambda spare: -holders.state_generation(spare))
+        chosen = fixed_size.choose(holders.by_importance(survivors, acceptor.voters), spares, size, policy)
+        places = _only(places, chosen)
+        newcomers = iter([follower for follower in chosen if follower.node.id not in acceptor.voters])
+    else:
+        newcomers = iter(_newcomers(acceptor, survivors, spares))
     places = [follower or next(newcomers, None) for follower in places]
     places += newcomers
-    if policy.node_counts:
+    if policy.node_counts and not size:
         places = _cut_to_size(places, acceptor)
     if acceptor.membership.members[0].node.rank is None:
         return places
@@ -144,29 +150,42 @@ def _slots(by_rank: Sequence[JobMember]) -> dict[str, tuple[int, ...]]:
     return {each.node.id: each.slots or tuple(itertools.islice(ranks, each.node.workers)) for each in by_rank}
 
 
+def _newcomers(acceptor: Acceptor, survivors: list[Follower], spares: list[Follower]) -> list[Follower]:
+    """Returns the spares that join. One that still loads would keep all waiting, so it must be needed."""
+    policy = acceptor.policy
+    wanted = max(sum(spare.state.loaded for spare in spares), policy.min_nodes - len(survivors))
+    nodes = [follower.node for follower in (*survivors, *spares)]
+    while wanted < len(spares) and not admission.is_enough(acceptor, nodes[: len(survivors) + wanted]):
+        wanted += 1
+    return spares[: min(wanted, policy.max_nodes - len(survivors))]
+
+
 def _cut_to_size(places: list[Follower | None], acceptor: Acceptor) -> list[Follower | None]:
-    """Keeps to --world-sizes. Newcomers give way first, then the oldest state, then the highest ranks."""
-    chosen = list(filter(None, places))
+    """Drops the least needed nodes, until their number is one that --world-sizes allows."""
+    chosen = holders.by_importance(list(filter(None, places)), acceptor.voters)
     size = max((size for size in acceptor.policy.node_counts if size <= len(chosen)), default=len(chosen))
-    chosen.sort(key=lambda follower: (follower.node.id not in acceptor.voters, -_state_generation(follower)))
-    kept = {follower.node.id for follower in chosen[:size]}
+    return _only(places, chosen[:size])
+
+
+def _only(places: list[Follower | None], chosen: list[Follower]) -> list[Follower | None]:
+    kept = {follower.node.id for follower in chosen}
     return [follower if follower and follower.node.id in kept else None for follower in places]
 
 
 def _eligible(
-    job_state: JobState, acceptor: Acceptor, willing: Mapping[str, Follower]
+    job_state: JobState, acceptor: Acceptor, willing: Mapping[str, Follower], size: int
 ) -> dict[str, Follower]:
-    """Leaves out blacklisted hosts, as far as the minimum and the workers' latest state allow."""
+    """Leaves out blacklisted hosts, as far as the job's size and the latest state and commits allow."""
     blacklist = backoff.blacklist(job_state, acceptor.age)
     eligible = {id: follower for id, follower in willing.items() if follower.node.host not in blacklist}
-    latest = max(map(_state_generation, willing.values()), default=0)
+    latest = max(map(holders.state_generation, willing.values()), default=0)
     for failures in sorted(blacklist.values(), key=lambda failures: failures.count):
-        is_enough = admission.is_enough(acceptor, [follower.node for follower in eligible.values()])
-        if not is_enough or max(map(_state_generation, eligible.values())) < latest:
-            eligible |= {id: each for id, each in willing.items() if each.node.host == failures.host}
+        on_host = {id: each for id, each in willing.items() if each.node.host == failures.host}
+        others = eligible.values()
+        if (
+            not admission.is_enough(acceptor, [follower.node for follower in others], size=size)
+            or max(map(holders.state_generation, others)) < latest
+            or holders.commits_held(on_host.values(), latest) - holders.commits_held(others, latest)
+        ):
+            eligible |= on_host
     return eligible
-
-
-def _state_generation(follower: Follower) -> int:
-    """Returns the generation of a node's state, or 0. One that was left out still holds its last."""
-    return follower.state.generation if follower.state.summary.holds_state else 0

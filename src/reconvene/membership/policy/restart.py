@@ -1,18 +1,19 @@
 """What the next job state should be, if any: when a run starts, a generation ends, and the next begins."""
 
+import math
 import zlib
 
 from msgspec.structs import replace
 
-from reconvene.errors import NODE_LOST
+from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership.context import BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable
 from reconvene.membership.model import EXCUSED, STORE_RANK, FailureKind, LoopStage, Outcome
-from reconvene.membership.policy import admission, failures, placement, waiting
+from reconvene.membership.policy import admission, failures, fixed_size, placement, waiting
 from reconvene.membership.policy.view import LOADING_PATIENCE, ClusterView
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason, joined
-from reconvene.text import short_list
+from reconvene.text import count, short_list
 
 SCHEDULER_PATIENCE = 20.0  # How long a scheduler gets to notice a node's end, where no other can replace it.
 
@@ -79,7 +80,14 @@ def _while_running(view: ClusterView) -> JobState | None:
         return failures.after_hang(view, list(busy.values()))
     if winding_down or not all_started:
         return None
+    if view.size.workers not in (0, sum(job_state.workers_of(member.node) for member in active)):
+        return _after_wrong_size(view)
+    if any(member.state.summary.needs_restart for member in active):
+        return view.restart_all(Code.STATE_IS_LOST())
     has_room = len(voters) < min(view.policy.max_nodes, len(view.staying))
+    could_differ = has_room or view.drains or job_state.active_ranks
+    if could_differ and not job_state.bookkeeping.has_explained_size and view.is_held_back():
+        return view.explaining_size(replace(job_state, reason=None))
     arrivals = view.arrivals(view.next_members()) if has_room else None
     if any(member.state.summary.has_called_init for member in active):
         return _steer(view, active, arrivals)
@@ -103,17 +111,31 @@ def _after_loss(view: ClusterView) -> JobState | None:
     return view.give_up(heard_at, waiting.silence_of(view.gone))
 
 
+def _after_wrong_size(view: ClusterView) -> JobState:
+    """Pauses a generation whose size does not fit the state, or ends a job whose size never can."""
+    nodes, why = view.followers.nodes(), fixed_size.explain(view.size)
+    min_nodes = admission.min_nodes(view.context.acceptor)
+    # An older report that has only just arrived may be from a time when the job had other kinds of nodes.
+    is_current = view.size.generation == view.job_state.generation
+    if is_current and not fixed_size.is_possible(nodes, view.size.workers, view.policy, min_nodes):
+        workers = " or ".join(count(each, "worker") for each in sorted({node.workers for node in nodes}))
+        return view.end(Outcome(USAGE, Code.IMPOSSIBLE_SIZE(why, nnodes=view.policy.nnodes, workers=workers)))
+    return view.reconfigure(why, view.job_state.with_bookkeeping(has_explained_size=True))
+
+
 def _steer(view: ClusterView, active: list[Follower], arrivals: Reason | None) -> JobState | None:
     """Steers workers that commit their state. A change waits until all have stopped at one commit."""
     job_state, summaries = view.job_state, [member.state.summary for member in active]
     stage = min(summary.stage for summary in summaries)
     holds_state = all(summary.holds_state for summary in summaries)
     if job_state.stage is LoopStage.OUTSIDE:
-        generation, count = job_state.released
-        count = count + 1 if generation == job_state.generation else 1
-        if stage is LoopStage.FINISHED and all(summary.finishes == count for summary in summaries):
-            return replace(job_state, released=(job_state.generation, count))
-        must_stop = arrivals or view.drains or (holds_state and _has_latecomers(view))
+        generation, number = job_state.released
+        number = number + 1 if generation == job_state.generation else 1
+        if stage is LoopStage.FINISHED and all(summary.finishes == number for summary in summaries):
+            return replace(job_state, released=(job_state.generation, number))
+        must_stop = (
+            arrivals or view.drains or (holds_state and not view.size.workers and _has_latecomers(view))
+        )
         if must_stop and stage is LoopStage.INSIDE:
             return replace(job_state, stage=LoopStage.STOPPED)
         return None
@@ -150,13 +172,20 @@ def _while_paused(view: ClusterView) -> JobState | None:
         return ending
     if view.gone or {member.node.id for member in members} != view.voters.keys():
         return view.reconfigure(view.losses() or view.arrivals(members) or _still_loading(view, members))
-    is_short = not view.is_enough(members)
-    if view.drains and (is_short or not job_state.recovering or not view.final_drain()):
+    if job_state.discarded < job_state.generation and any(
+        each.state.summary.needs_restart for each in members
+    ):
+        return view.restart_all(Code.STATE_IS_LOST())
+    is_short = not view.can_start(members)
+    if (is_short or not job_state.recovering) if view.drains and view.final_drain() else view.free_to_go:
         return view.reconfigure(None)
-    if is_short and view.policy.has_fixed_nodes:
+    if is_short and view.policy.has_fixed_nodes and not view.size.workers:
         return view.give_up(view.since, Code.SCHEDULER_TO_SHRINK(job_state.reason), SCHEDULER_PATIENCE)
     if is_short:
-        return view.give_up(view.since, joined(waiting.more_nodes(view.context, followers), job_state.reason))
+        earlier = job_state.reason and job_state.reason.without(Code.FIXED_SIZE)
+        earlier = None if earlier and earlier.code is Code.FIXED_SIZE else earlier
+        at_most = SCHEDULER_PATIENCE if view.policy.has_fixed_nodes else math.inf
+        return view.give_up(view.since, joined(waiting.more_nodes(view.context, followers), earlier), at_most)
     if slow := waiting.unprepared(job_state, followers):
         stopping_takes = timeouts.grace if job_state.generation else 0.0
         return view.give_up(view.since + stopping_takes + timeouts.extra_import_time, slow)
@@ -165,14 +194,32 @@ def _while_paused(view: ClusterView) -> JobState | None:
     # This wait has no deadline: these workers are alive, and the user's own code takes as long as it takes.
     if any(member.state.summary.awaited for member in members):
         return None
-    active_ranks = _active_ranks(view, members) if job_state.recovering else {}
-    if active_ranks is None or (len(members) < view.policy.max_nodes and followers.spares_are_on_their_way()):
+    active_ranks = _active_ranks(view, members)
+    if len(members) < view.policy.max_nodes and followers.spares_are_on_their_way():
+        return None
+    minds_rank_0 = job_state.recovering and any(member.state.summary.minds_rank_0 for member in members)
+    if minds_rank_0 and (pause := _with_new_rank_0(view, members)):
+        return pause
+    # To go on without the first worker would make another one rank 0.
+    if active_ranks is None or (minds_rank_0 and 0 not in active_ranks.get(members[0].node.id, (0,))):
         return None
     if followers.still_stopping(job_state.bookkeeping.leavers):
         return None
     if not view.clock.reached(view.clock.awake + job_state.bookkeeping.resume_at - view.age):
         return None
     return _next_generation(view, members, active_ranks)
+
+
+def _with_new_rank_0(view: ClusterView, members: list[Follower]) -> JobState | None:
+    """Replaces a worker that would be rank 0 and has not begun as that, unless the state would go with it."""
+    first, *others = members
+    summary, reason = first.state.summary, Code.NEW_RANK_0(node=first.node.name)
+    if 0 not in summary.ready or summary.first_began_as_rank_0:
+        return None
+    peers = (other for other in others if other.state.generation >= first.state.generation)
+    if summary.first_is_sole_holder and not any(peer.state.summary.holds_state for peer in peers):
+        return view.restart_all(reason) if summary.holds_commits else None
+    return replace(view.reconfigure(reason), replaces_rank_0=True)
 
 
 def _next_generation(view: ClusterView, members: list[Follower], active_ranks: ActiveRanks) -> JobState:
@@ -184,11 +231,14 @@ def _next_generation(view: ClusterView, members: list[Follower], active_ranks: A
         reconfigurations += 1
     if limit is not None and reconfigurations > limit:
         return view.end(Outcome(1, Code.TOO_MANY_RECONFIGURATIONS(job_state.reason, limit=limit)))
-    if membership.members[0].slots and not job_state.recovering:
+    keeps_slots = job_state.recovering or any(member.state.summary.holds_commits for member in members)
+    if membership.members[0].slots and not keeps_slots:
         job_state = replace(job_state, membership=placement.without_slots(membership).pack())
     job_state = replace(job_state, reason=None, cause=None).with_bookkeeping(
         started_at=view.age, digest=digest, reconfigurations=reconfigurations, vacant_ranks=(), leavers=()
     )
+    if not view.is_held_back():
+        job_state = job_state.with_bookkeeping(has_explained_size=False)
     store = members[0].state.store
     return replace(job_state, generation=job_state.generation + 1, store=store, active_ranks=active_ranks)
 
@@ -216,7 +266,11 @@ def _instead_of_training_again(view: ClusterView) -> JobState | None:
 
 
 def _active_ranks(view: ClusterView, members: list[Follower]) -> ActiveRanks | None:
-    """Returns the `active_ranks` of the generation that ends a recovery, or None while too few are ready."""
+    """Returns the `active_ranks` of the next generation, or None while too few are ready for a recovery."""
+    if view.size.workers:
+        return _active_ranks_at_fixed_size(view, members)
+    if not view.job_state.recovering:
+        return {}
     ready = {member.node.id: _ready_ranks(view, member) for member in members}
     partial = [member for member in members if len(ready[member.node.id]) < member.node.workers]
     if view.policy.node_counts:
@@ -231,6 +285,15 @@ def _active_ranks(view: ClusterView, members: list[Follower]) -> ActiveRanks | N
         )
         is_enough = are_new and view.is_enough(member for member in members if member not in partial)
     return {member.node.id: ready[member.node.id] for member in partial} if is_enough else None
+
+
+def _active_ranks_at_fixed_size(view: ClusterView, members: list[Follower]) -> ActiveRanks | None:
+    wanted = fixed_size.local_ranks(members, view.size.workers)
+    are_ready = all(set(wanted[each.node.id]) <= set(each.state.summary.ready) for each in members)
+    partial = (each.node for each in members if len(wanted[each.node.id]) < each.node.workers)
+    return (
+        {node.id: wanted[node.id] for node in partial} if are_ready or not view.job_state.recovering else None
+    )
 
 
 def _awaits_new_node(view: ClusterView, partial: list[Follower]) -> bool:

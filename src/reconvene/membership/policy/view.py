@@ -9,7 +9,7 @@ from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership.context import Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
 from reconvene.membership.model import NO_RANK, Failure, FailureKind, LoopStage, Outcome
-from reconvene.membership.policy import admission, backoff, placement
+from reconvene.membership.policy import admission, backoff, fixed_size, placement
 from reconvene.membership.state import JobMember, JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import LISTED, short_list
@@ -45,6 +45,9 @@ class ClusterView:
         self.staying = {id: each for id, each in followers.present.items() if not each.state.leaving}
         self.gone = [member for id, member in self.voters.items() if id not in self.staying]
         self.drains = {id: each.state.drain for id, each in self.staying.items() if each.state.drain}
+        # The other draining nodes take part in one more generation, to hand their state over.
+        self.free_to_go = {id for id in self.drains if not self.staying[id].state.summary.must_stay}
+        self.size = fixed_size.required(followers.known.values())
 
     @property
     def has_returned(self) -> bool:
@@ -58,11 +61,43 @@ class ClusterView:
 
     def is_enough(self, followers: Iterable[Follower]) -> bool:
         """Tells whether the job can run on these nodes."""
-        return admission.is_enough(self.context.acceptor, [follower.node for follower in followers])
+        nodes = [follower.node for follower in followers]
+        return admission.is_enough(self.context.acceptor, nodes, size=self.size.workers)
+
+    def can_start(self, members: list[Follower]) -> bool:
+        """Tells whether a generation can have all of these nodes, and no other."""
+        has_size = self.size.workers in (0, sum(member.node.workers for member in members))
+        return self.is_enough(members) and bool(has_size or self.policy.min_workers)
+
+    def is_held_back(self) -> bool:
+        """Tells whether the job would go on with another number of workers, if its state allowed that."""
+        if not self.size.workers:
+            return False
+        willing = {id: each for id, each in self.staying.items() if id not in self.drains}
+        places = placement.select(self.job_state, self.context.acceptor, willing)
+        nodes = [follower.node for follower in places if follower]
+        differs = sum(node.workers for node in nodes) != self.size.workers
+        return differs and admission.is_enough(self.context.acceptor, nodes)
+
+    def explaining_size(self, job_state: JobState) -> JobState:
+        """Adds to a job state's reason why the job keeps its size, unless that has been said."""
+        if job_state.bookkeeping.has_explained_size:
+            return job_state
+        reason = joined(job_state.reason, fixed_size.explain(self.size))
+        return replace(job_state, reason=reason).with_bookkeeping(has_explained_size=True)
+
+    def restart_all(self, reason: Reason) -> JobState:
+        """Returns a pause that no worker outlives, and that costs no restart."""
+        job_state = backoff.note_progress(self.job_state, self.age)
+        return self.reconfigure(reason, replace(job_state, discarded=job_state.generation))
 
     def next_members(self) -> list[Follower]:
         """Returns the nodes that a generation would have if it began now, by rank."""
-        return list(filter(None, self._select(self.job_state, self.staying)))
+        # A drained node that has been let go is about to leave, and must not be taken for a spare.
+        willing = {
+            id: each for id, each in self.staying.items() if id in self.voters or id not in self.drains
+        }
+        return list(filter(None, self._select(self.job_state, willing)))
 
     def arrivals(self, members: list[Follower]) -> Reason | None:
         """Returns the news of those among the next members that are new, if any are."""
@@ -103,7 +138,7 @@ class ClusterView:
         """
         final_drain = self.final_drain()
         # A job that has to stop goes on for one more commit, to save it.
-        willing = {id: each for id, each in self.staying.items() if final_drain or id not in self.drains}
+        willing = {id: each for id, each in self.staying.items() if final_drain or id not in self.free_to_go}
         # A host whose network comes and goes would otherwise restart the job without end.
         unreachable = {member.node.host for member in self.gone if member.node.id in self.silent}
         unreachable -= {follower.node.host for follower in willing.values()}
@@ -111,8 +146,9 @@ class ClusterView:
         job_state = backoff.count_failure(job_state, sorted(unreachable), self.age)
         places = self._select(job_state, willing)
         members = list(filter(None, places))
-        recovering = any(member.state.summary.holds_state for member in members)
-        is_short = not self.is_enough(members)
+        are_kept = job_state.discarded < job_state.generation
+        recovering = are_kept and any(member.state.summary.holds_state for member in members)
+        is_short = not self.can_start(members)
         if final_drain and (is_short or not recovering):
             return self.end(final_drain)
         leaving = (follower.state.leaving for follower in self.followers.voters())
@@ -128,7 +164,11 @@ class ClusterView:
         if has_lost_state and self.policy.fails_without_survivor:
             return self.end_without_survivor()
         drained = [drain.outcome.reason for id, drain in self.drains.items() if id not in willing]
-        return self._pause(job_state, places, recovering, joined(reason, listed(drained)))
+        late = [each.node.name for each in members if each.node.id in self.drains and not final_drain]
+        stays = Code.STAYS_TO_HAND_OVER(nodes=short_list(late)) if late and self.job_state.store else None
+        pause = self._pause(job_state, places, recovering, joined(reason, listed(drained), stays))
+        waits_for_all = self.size.workers and self.policy.min_workers and recovering and pause.cause
+        return self.explaining_size(pause) if waits_for_all or self.is_held_back() else pause
 
     def _pause(
         self, job_state: JobState, places: list[Follower | None], recovering: bool, reason: Reason | None
@@ -138,7 +178,8 @@ class ClusterView:
         blacklist = backoff.blacklist(job_state, self.age)
         blacklisted = (backoff.describe(failures) for host, failures in blacklist.items() if host in left_out)
         membership = placement.new_membership(members, self.context.node.id, before)
-        if any(member.state.summary.has_called_init for member in members):
+        summaries = (member.state.summary for member in members)
+        if any(summary.has_called_init or summary.holds_commits for summary in summaries):
             membership = placement.with_slots(membership, before)
         nodes = (member.node for member in members)
         idle = (node for node in nodes if node.id not in self.voters or job_state.is_idle(node))
@@ -151,6 +192,7 @@ class ClusterView:
             reason=joined(reason, *blacklisted),
             store=None,
             recovering=recovering,
+            replaces_rank_0=False,
             active_ranks={node.id: () for node in idle} if recovering else {},
             stage=LoopStage.OUTSIDE,
         ).with_bookkeeping(
@@ -166,7 +208,7 @@ class ClusterView:
         are_awaited = len(loaded) < len(willing) and not self.job_state.store
         if are_awaited and self.is_enough(loaded.values()) and self.clock.reached(self.since + patience):
             willing = loaded
-        return placement.select(job_state, self.context.acceptor, willing)
+        return placement.select(job_state, self.context.acceptor, willing, self.size.workers)
 
     def _loss_of(self, member: JobMember) -> Reason:
         if outcome := self.leaving(member):

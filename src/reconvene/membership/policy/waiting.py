@@ -7,7 +7,8 @@ from reconvene.membership.clock import NEVER
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.context import BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable
-from reconvene.membership.policy import admission, backoff
+from reconvene.membership.model import RequiredSize
+from reconvene.membership.policy import admission, backoff, fixed_size
 from reconvene.membership.state import JobMember, JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import short_list
@@ -38,7 +39,8 @@ def to_resume(context: Context, followers: FollowerTable, paused_at: float) -> R
     acceptor, job_state = context.acceptor, context.acceptor.job_state
     if not job_state or job_state.store:
         return None
-    if not admission.is_enough(acceptor, [member.node for member in acceptor.voters.values()]):
+    size = fixed_size.required(followers.known.values())
+    if not admission.is_enough(acceptor, [each.node for each in acceptor.voters.values()], size=size.workers):
         return more_nodes(context, followers)
     if slow := unprepared(job_state, followers):
         return slow if context.clock.awake - paused_at >= SLOW_PREPARATION else None
@@ -48,22 +50,32 @@ def to_resume(context: Context, followers: FollowerTable, paused_at: float) -> R
     if ranks := sorted(rank for member in members for rank in member.state.summary.awaited):
         return Code.BUSY_RANKS(ranks=short_list(ranks))
     starting = [each.node.name for each in members if len(each.state.summary.ready) < each.node.workers]
-    return Code.NEW_WORKERS(nodes=short_list(starting)) if starting and job_state.recovering else None
+    if not (starting and job_state.recovering):
+        return None
+    why = fixed_size.explain(size) if job_state.policy.min_workers else None
+    return joined(Code.NEW_WORKERS(nodes=short_list(starting)), why)
 
 
-def as_spare(acceptor: Acceptor, spare: Follower) -> Reason | None:
+def as_spare(acceptor: Acceptor, spare: Follower, size: RequiredSize) -> Reason | None:
     """Returns what a node that is no member waits for."""
     assert acceptor.job_state
     if failures := backoff.blacklist(acceptor.job_state, acceptor.age).get(spare.node.host):
         return Code.COOL_DOWN(backoff.describe(failures))
-    return Code.SPARE() if spare.state.loaded else None
+    has_room = len(acceptor.voters) < acceptor.policy.max_nodes
+    return (
+        joined(Code.SPARE(), fixed_size.explain(size) if has_room else None) if spare.state.loaded else None
+    )
 
 
 def more_nodes(context: Context, followers: FollowerTable) -> Reason:
     """Returns how many nodes or slots are here, of those that the job needs."""
     nodes, policy = followers.nodes(), context.acceptor.policy
     hosts = short_list([node.host for node in nodes])
-    if slots := policy.min_slots if context.acceptor.run else policy.start_slots:
+    size = fixed_size.required(followers.known.values())
+    if size.workers and admission.is_enough(context.acceptor, nodes):
+        here = sum(node.workers for node in nodes)
+        reason = Code.MORE_WORKERS(fixed_size.explain(size), here=here, needed=size.workers, hosts=hosts)
+    elif slots := policy.min_slots if context.acceptor.run else policy.start_slots:
         reason = Code.MORE_SLOTS(here=sum(node.workers for node in nodes), needed=slots, hosts=hosts)
     else:
         reason = Code.MORE_NODES(here=len(nodes), needed=policy.nnodes, hosts=hosts)

@@ -15,9 +15,9 @@ from reconvene._compat.torch.checkpoint import METADATA
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import Digest, digest_of
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.partitions import SHARED
+from reconvene.recovery.sharing import SHARED
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "reconvene.json"
 # A number is added while another directory has the plain name. A kill can leave a checkpoint under its hidden
 # name, or in format 1 with ".replaced".

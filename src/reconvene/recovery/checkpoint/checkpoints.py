@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 from reconvene import log
 from reconvene.console import say
 from reconvene.ipc.worker_protocol import SaveStatus
-from reconvene.recovery import flat_values
-from reconvene.recovery.checkpoint import catalog, layout, location, ownership
+from reconvene.recovery.checkpoint import location, ownership, resuming, staging
 from reconvene.recovery.checkpoint.catalog import Catalog, Checkpoint
 from reconvene.recovery.checkpoint.folder import Folder, SaveContents
 from reconvene.recovery.checkpoint.ownership import FolderSummary, Ownership
@@ -25,9 +24,11 @@ from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.writer import Reporter, Save, Writer
 from reconvene.recovery.errors import CheckpointError, Interrupted
 from reconvene.recovery.flat_values import FlatValue
-from reconvene.recovery.partitions import SHARED, Partition, PartitionedState
+from reconvene.recovery.partitioned_state import PartitionedState
+from reconvene.recovery.partitions import Partition
 from reconvene.recovery.runtime import Runtime, is_started
 from reconvene.recovery.runtime import current as current_runtime
+from reconvene.recovery.sharing import SHARED, Key
 
 logger = log.get_logger(__name__)
 
@@ -43,8 +44,7 @@ class CheckpointSummary(NamedTuple):
     """What one rank knows of the checkpoints when a generation begins."""
 
     folder: FolderSummary
-    saved: tuple[int, float] | None  # The last commit that is safe in the folder, and when it was saved.
-    continues: str
+    saves: SaveStatus
     elapsed: float  # For how long the clock for `every_seconds` has run.
 
 
@@ -67,18 +67,19 @@ class Checkpoints:
             if (seconds is not None or name == "timeout") and not (seconds and 0 < seconds < math.inf):
                 raise ValueError(f"{name} must be above 0, not {seconds!r}")
         self.ownership = Ownership(_open(folder, storage_options, timeout), storage_options)
-        self.reporter = Reporter()
+        self.reporter = Reporter(SaveStatus(""))
         self.timeout = timeout
-        self.continues = ""  # The identity of the checkpoint that this run last resumed from or wrote.
+        self.on_diverged: Callable[[int], None] = lambda _: None
+        """It hears, on every rank, of a save that has to be made again at a later commit."""
         self._every_commits = every_commits
         self._every_seconds = every_seconds
-        self._keep = keep
+        self.keep = keep
         self._last_due = 0  # The last commit at which a save was due. It is the same on all ranks.
         self._clock_started = time.monotonic()  # When the present interval of `every_seconds` began.
         self._clock_was_started = self._clock_started  # The clock goes back to this if a save is cut short.
         self._writer: Writer | None = None
         self._writes: set[str] = set()
-        self._buffers: dict[tuple[str, str], FlatValue] = {}
+        self._buffers: dict[Key, FlatValue] = {}
         self._staged: Save | None = None  # The last save whose state was copied into the buffers.
         self._newest: Save | None = None
 
@@ -94,20 +95,23 @@ class Checkpoints:
             return None
         return max(0.0, self._every_seconds - (time.monotonic() - self._clock_started))
 
-    def folder(self, *, reclaim: bool = True, **waiting: Any) -> Folder:
+    def folder(self, **waiting: Any) -> Folder:
         """Returns the job's folder, with these settings of `Storage` for waiting."""
         storage = self.ownership.storage(**waiting)
-        confirm = functools.partial(self.ownership.confirm, storage, reclaim=reclaim)
-        return Folder(storage, self._keep, self.ownership.owner, confirm)
+        confirm = functools.partial(self.ownership.confirm, storage, reclaim=True)
+        return Folder(storage, self.keep, self.ownership.owner, confirm)
 
     # The start and the end of a generation.
 
     def summary(self, runtime: Runtime, state: PartitionedState) -> CheckpointSummary:
         """Returns what this rank tells all others, for `join`."""
-        saves = self.reporter.saves
+        saves, elapsed = self.reporter.saves, time.monotonic() - self._clock_started
         folder = self.ownership.summary(runtime, is_first_state=state.number == 0)
-        saved = None if saves.commit is None else (saves.commit, saves.at)
-        return CheckpointSummary(folder, saved, self.continues, time.monotonic() - self._clock_started)
+        heard = runtime.orders.assignment.saves if runtime.orders else None
+        is_restarted = folder.earlier_url and not saves.folder
+        if is_restarted and heard and heard.folder == location.without_password(folder.earlier_url):
+            saves, elapsed = heard, time.time() - max(heard.at, heard.since)
+        return CheckpointSummary(folder, saves, elapsed)
 
     def join(
         self, runtime: Runtime, state: PartitionedState, summaries: list[CheckpointSummary], writes: set[str]
@@ -117,23 +121,27 @@ class Checkpoints:
         This rank saves the parts in `writes`. A save that the last generation did not finish is due again.
         """
         self.ownership.join(runtime, [each.folder for each in summaries])
-        latest = max(summaries, key=lambda each: each.saved or (-1, 0.0))
-        commit, at = latest.saved or (None, 0.0)
-        error = self.reporter.saves.error if commit == self.reporter.saves.commit else ""
+        known = [each.saves for each in summaries]
+        latest = max(known, key=lambda each: (each.commit is not None, each.at))
+        error = self.reporter.saves.error if latest.commit == self.reporter.saves.commit else ""
         folder = location.without_password(self.ownership.url)
-        self.reporter.begin(runtime, SaveStatus(folder, commit, at, error))
-        self.continues, self._last_due, self._writes = latest.continues, self.saved_commit, writes
+        since = min(each.since or time.time() for each in known)
+        self.reporter.begin(runtime, replace(latest, folder=folder, error=error, since=since))
+        self._last_due, self._writes = self.saved_commit, writes
         self._clock_started = time.monotonic() - max(each.elapsed for each in summaries)
         if self._writer is None:  # It has a group of its own, as its collectives run beside the training's.
             ranks = Ranks(runtime.new_cpu_group(GROUP_TIMEOUT))
             self._writer = Writer(
-                ranks, runtime.changed, self.folder, self.published, self.reporter, self.timeout
+                ranks, runtime.changed, self.folder, self._on_diverged, self.reporter, self.timeout
             )
             runtime.before_teardown(self._disconnect)
         if not self.ownership.is_held:
             with self._blocking(runtime, "open") as waiting:
                 self.ownership.take(self._writer.ranks, **waiting)
         self.ownership.keep_renewed(state)
+
+    def _on_diverged(self, commit: int) -> None:
+        self.on_diverged(commit)
 
     def _disconnect(self) -> None:
         if self._writer:
@@ -145,27 +153,31 @@ class Checkpoints:
     # Resuming.
 
     def resume(
-        self, runtime: Runtime, parts: Mapping[str, Partition]
+        self, runtime: Runtime, state: PartitionedState, parts: Mapping[str, Partition]
     ) -> tuple[Checkpoint | None, dict[str, Checkpoint]]:
         """Finds the latest whole checkpoint, on all ranks together, and loads these parts on this one.
 
-        Returns that checkpoint, and the one that each part has come from.
+        Returns that checkpoint, and the one that each part has come from. Raises WrongSize on all ranks if
+        the values fit only another world size.
         """
         assert self._writer
         ranks = self._writer.ranks
         with self._blocking(runtime, "resume from") as waiting:
             folder = ranks.own(lambda: self.folder(**waiting))
             latest, found = folder.find(ranks)
-            if latest is None:
-                return None, {}
-            origins = ranks.own(lambda: dict(_load(folder.storage, latest, found, parts)))
-        if SHARED in origins and ranks.rank == 0:
-            _say_origin(folder.storage, latest, found)
-        if self.reporter.saves.commit is None:
+            origins = resuming.load(ranks, folder.storage, latest, found, state, parts) if latest else {}
+        if SHARED not in parts:
+            return latest, origins
+        if latest:
+            if ranks.rank == 0:
+                _say_origin(folder.storage, latest, found)
             written = latest.manifest.written
             at = datetime.datetime.fromisoformat(written).timestamp() if written else time.time()
-            self.reporter.saved(latest.commit, at)
-            self.continues, self._last_due = latest.manifest.identity, latest.commit
+            if latest.manifest.identity != self.reporter.saves.identity:
+                self.reporter.saved(latest, at)
+        else:
+            self.reporter.begin(runtime, replace(self.reporter.saves, commit=None, at=0.0, identity=""))
+        self._last_due = self.saved_commit
         return latest, origins
 
     @contextlib.contextmanager
@@ -253,38 +265,27 @@ class Checkpoints:
         if staged := self._staged:
             staged.update(is_cancelled=True)
 
-    def published(self, checkpoint: Checkpoint) -> None:
-        """Notes a checkpoint that this run has written."""
-        self.continues = checkpoint.manifest.identity
-        self.reporter.saved(checkpoint.commit)
-
     def _add(self, runtime: Runtime, state: PartitionedState, *, is_staged: bool, is_required: bool) -> Save:
         assert self._writer
         save = Save(runtime.changed, state.commits, None, is_in_use=is_staged, is_required=is_required)
         self._newest = save
         if is_staged:
-            with state.lock:  # A save of the last commit, which this one would disturb, may be going on.
-                self._stage(state)
-                save.contents = SaveContents(
-                    runtime.generation, save.commit, self._buffers, self._writes, self.continues
-                )
-                self._staged = save
+            own = staging.stage(state, self._writer.ranks.rank, self._writes, self._buffers)
+            save.contents = SaveContents(
+                runtime.generation,
+                save.commit,
+                self._writer.ranks.size,
+                [own],
+                self.reporter.saves.identity,
+                functools.partial(state.note_differing, sharings=own.sharings),
+            )
+            self._staged = save
         if self._last_due <= self.saved_commit:
             self._clock_was_started = self._clock_started
         self._last_due = save.commit
         logger.info("commit %d is due to be saved (skipped here: %s)", save.commit, not is_staged)
         self._writer.add(save)
         return save
-
-    def _stage(self, state: PartitionedState) -> None:
-        """Copies what this rank writes to the CPU, into the buffers of the save before."""
-        state.record_sets()
-        old, self._buffers = self._buffers, {}
-        for part_name, part in state.parts.items():
-            if state.sharded or part_name in self._writes:
-                for name, value in part.flatten().items():
-                    earlier = old.pop((part_name, name), None)
-                    self._buffers[part_name, name] = flat_values.copy_of(value, earlier, "cpu")
 
     def _wait(self, runtime: Runtime, condition: Callable[[], bool], seconds: float | None = None) -> None:
         """Waits for the writer, whose calls into the storage have deadlines and say what they wait for."""
@@ -320,22 +321,6 @@ def _open(folder: str | os.PathLike[str], options: Mapping[str, Any] | None, tim
         reason = getattr(error, "strerror", None) or error
         raise CheckpointError(f"cannot keep checkpoints in {shown}: {reason}") from None
     return storage
-
-
-def _load(
-    storage: Storage, latest: Checkpoint, found: Catalog, parts: Mapping[str, Partition]
-) -> Iterator[tuple[str, Checkpoint]]:
-    """Loads each part from the last checkpoint that has it, as its set may have been inactive since."""
-    for name, part in parts.items():
-        for checkpoint in found.checkpoints:
-            if name not in checkpoint.parts or checkpoint.commit > latest.commit:
-                continue
-            if checkpoint != latest and (problem := catalog.damage(storage, checkpoint)):
-                say(f"passing over {storage}/{checkpoint.name} for {name}, as it is damaged ({problem})")
-                continue
-            layout.StoredPart(storage, checkpoint, name).restore(part)
-            yield name, checkpoint
-            break
 
 
 def _say_origin(storage: Storage, latest: Checkpoint, found: Catalog) -> None:

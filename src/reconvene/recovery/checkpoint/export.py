@@ -17,13 +17,16 @@ from torch import Tensor
 from reconvene._compat.torch.checkpoint import COMPILED_PREFIX
 from reconvene.console import say
 from reconvene.errors import UsageError
+from reconvene.recovery import flat_values
 from reconvene.recovery.checkpoint import catalog, layout, location, ownership
 from reconvene.recovery.checkpoint.catalog import Catalog, Checkpoint
-from reconvene.recovery.checkpoint.layout import Placeholder, StoredPart
 from reconvene.recovery.checkpoint.lease import LeaseFiles, Owner
+from reconvene.recovery.checkpoint.reading import StoredPart
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
+from reconvene.recovery.flat_values import TensorNumber
 from reconvene.recovery.partitions import STATEFUL
+from reconvene.text import short_list
 
 TIMEOUT = 60.0
 
@@ -49,9 +52,16 @@ def export(source: str, output: Path, *, name: str | None, as_safetensors: bool)
     try:
         storage, checkpoints = _locate(source)
         modules: dict[str, StoredModule] = {}
+        unmerged: set[str] = set()
         for checkpoint in checkpoints:
             for part in checkpoint.manifest.parts:
-                modules = _modules(part, StoredPart(storage, checkpoint, part)) | modules
+                stored = StoredPart(storage, checkpoint, part)
+                modules = _modules(part, stored) | modules
+                unmerged |= {
+                    part + each for each in stored.outline.per_rank if each not in stored.outline.values
+                }
+        if wanted := sorted(unmerged & {name.partition(".")[0]} if name else () if modules else unmerged):
+            raise ValueError(f"each rank has its own {short_list(wanted)}, and those make no whole")
         name = _choose(list(modules), name)
         weights = _weights(modules[name])
     except (OSError, ValueError, CheckpointError) as error:
@@ -92,7 +102,7 @@ def _modules(part_name: str, part: StoredPart) -> dict[str, StoredModule]:
     for name, value in part.outline.values.items():
         kind, content, modes = _StructureUnpickler(io.BytesIO(value.treespec)).load()
         if kind == STATEFUL and modes:  # Only modules have a training mode.
-            for path, state_dict in layout.leaves(content, OrderedDict):
+            for path, state_dict in flat_values.leaves(content, OrderedDict):
                 found[layout.key_of(part_name, (name, *path))] = StoredModule(part, name, state_dict)
     return found
 
@@ -107,10 +117,12 @@ def _choose(names: list[str], wanted: str | None) -> str:
 
 
 def _weights(module: StoredModule) -> dict[str, Tensor]:
-    tensors = module.part.read([module.value], {})[module.value].tensors
+    tensors = module.part.read([module.value])[module.value].tensors
     weights = {}
+    if module.value in module.part.outline.differing:
+        say(f"{module.value} differs by rank, and these are the first rank's weights")
     for key, value in module.state_dict.items():
-        if isinstance(value, Placeholder):
+        if isinstance(value, TensorNumber):
             weights[key.replace(COMPILED_PREFIX, "")] = tensors[value.number]
         else:
             say(f"leaving out {key}, which is not a plain tensor")
@@ -164,5 +176,5 @@ class _StructureUnpickler(pickle.Unpickler):
 
     def persistent_load(self, name: int | str) -> object:
         if isinstance(name, int):
-            return Placeholder(name)
-        return Placeholder if name == "tensor" else _Unknown
+            return TensorNumber(name)
+        return TensorNumber if name == "tensor" else _Unknown

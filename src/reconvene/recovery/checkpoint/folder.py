@@ -11,7 +11,7 @@ import functools
 import itertools
 import os
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,14 +20,16 @@ import msgspec
 from reconvene import log
 from reconvene._compat.torch.checkpoint import METADATA
 from reconvene.console import say
-from reconvene.recovery.checkpoint import catalog, layout
+from reconvene.recovery.checkpoint import catalog, planning, shares
 from reconvene.recovery.checkpoint.catalog import MANIFEST, Catalog, Checkpoint, Era, Manifest
 from reconvene.recovery.checkpoint.lease import Owner, Tenure
-from reconvene.recovery.checkpoint.ranks import Ranks
+from reconvene.recovery.checkpoint.planning import Plan, RankSummary, RankValues, WriteTask
+from reconvene.recovery.checkpoint.ranks import Ranks, Team
+from reconvene.recovery.checkpoint.shares import Share
 from reconvene.recovery.checkpoint.storage import FULL, Storage
 from reconvene.recovery.checkpoint.streams import Digest
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.sharing import Key
 
 logger = log.get_logger(__name__)
 
@@ -35,13 +37,19 @@ CLEAN_UP_TIMEOUT = 5.0  # It is for clearing up after a failure, which the next 
 
 
 class SaveContents(NamedTuple):
-    """What one rank has to save of one commit."""
+    """What one process has to save of one commit."""
 
     generation: int
     commit: int
-    values: Mapping[tuple[str, str], FlatValue]  # They are keyed by their part and their name.
-    parts: Collection[str]  # This rank writes these whole. Of any other, it writes only its shards.
+    world_size: int
+    ranks: Sequence[RankValues]
     continues: str
+    on_checked: Callable[[set[Key]], None] = lambda _: None  # It hears which values differ by rank.
+    on_written: Callable[[], None] = lambda: None  # It raises OSError if the values have changed meanwhile.
+
+
+class Diverged(Exception):
+    """A value has turned out to differ by rank, and some rank's is not at hand. Nothing has been written."""
 
 
 class Unfinished(NamedTuple):
@@ -82,13 +90,13 @@ class Folder:
             )
         return None, found
 
-    def write(self, contents: SaveContents, ranks: Ranks) -> Checkpoint:
+    def write(self, contents: SaveContents, team: Team) -> Checkpoint:
         """Saves and publishes a checkpoint. If the storage is full, older ones make room."""
         while True:
             try:
-                return self._write(contents, ranks)
+                return self._write(contents, team)
             except OSError as error:
-                if error.errno not in FULL or not ranks.first(lambda: self.make_room(contents.generation)):
+                if error.errno not in FULL or not team.first(lambda: self.make_room(contents.generation)):
                     raise
                 log.swallowed(error)
 
@@ -105,17 +113,39 @@ class Folder:
         if (plain := _plain_name(latest.commit)) not in names:
             self._move(latest.name, plain, latest.era)
 
-    def _write(self, contents: SaveContents, ranks: Ranks) -> Checkpoint:
-        target = ranks.first(lambda: self._begin(contents))
+    def _write(self, contents: SaveContents, team: Team) -> Checkpoint:
+        begun: list[tuple[Plan, Unfinished]] = []  # Only the team's first member has them.
+
+        def assign(summaries: list[list[RankSummary]]) -> list[tuple[str, set[Key], list[WriteTask]]]:
+            plan = Plan([summary for each in summaries for summary in each], contents.world_size)
+            if plan.is_possible:
+                begun.append((plan, self._begin(contents)))
+            name = begun[0][1].name if begun else ""
+            return [
+                (name, plan.unequal, [plan.tasks[summary.rank] for summary in each]) for each in summaries
+            ]
+
+        def write() -> list[Share]:
+            written = shares.write_all(self.storage, directory, contents.ranks, tasks)
+            contents.on_written()
+            return written
+
+        def publish(written: list[list[Share]]) -> list[Checkpoint]:
+            plan, target = begun[0]
+            files = shares.finish(self.storage, target.name, plan, itertools.chain(*written))
+            return [self._publish(target, contents, list(plan.outlines), files)] * team.size
+
+        directory, unequal, tasks = team.consult(
+            lambda: list(map(planning.summarize, contents.ranks)), assign
+        )
+        contents.on_checked(unequal)
+        if not directory:
+            raise Diverged("a value differs by rank, and not every rank's is at hand")
         try:
-            own = layout.save(self.storage, target.name, contents.values, contents.parts, ranks.group)
-            written = ranks.gather((own, list(contents.parts)))
-            files = {file: digest for each, _ in written for file, digest in each.items()}
-            parts = sorted(part for _, each in written for part in each)
-            return ranks.first(lambda: self._publish(target, contents, parts, files))
+            return team.consult(write, publish)
         except OSError:
-            if ranks.rank == 0:
-                self._give_up(target)
+            if begun:
+                self._give_up(begun[0][1])
             raise
 
     def _begin(self, contents: SaveContents) -> Unfinished:

@@ -1,4 +1,4 @@
-"""Converts the outline of a checkpoint of format 1 to that of format 2.
+"""Converts the outline of a checkpoint of format 1 to that of the later formats.
 
 Format 1 pickles its outline, and its treespecs name our modules. Only this file knows those names.
 """

@@ -1,90 +1,85 @@
-"""Lays flat values out as the tensors of a torch.distributed.checkpoint, and reads them back.
+"""Lays flat values out as the tensors of a torch.distributed.checkpoint.
 
 A tensor's key is its path, such as `model.head.weight`, so other tools can read it. Each part has one more
-key, `<part>_outline`, with each value's treespec and the key and device of each of its tensors.
+key, `<part>_outline`, with each value's treespec and the key and device of each of its tensors. What differs
+by rank is under `<part>_ranks`, where each rank has a range of bytes, so that keys do not grow with ranks.
 
 torch spends about as long on each tensor as on a quarter of a megabyte. So where a part has very many small
 tensors, they are stored end to end in a few large ones, and the outline has their shapes.
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from reconvene._compat.torch import checkpoint as torch_checkpoint
+from reconvene import log
 from reconvene.recovery import flat_values
-from reconvene.recovery.checkpoint import format_1
-from reconvene.recovery.checkpoint.catalog import Checkpoint
-from reconvene.recovery.checkpoint.storage import Storage
-from reconvene.recovery.checkpoint.streams import CheckpointFiles, Digest
-from reconvene.recovery.flat_values import FlatValue
-from reconvene.recovery.partitions import STATEFUL, Partition
+from reconvene.recovery.flat_values import FlatValue, Path, Shard, TensorNumber
+from reconvene.recovery.memory.files import aligned, view
+from reconvene.recovery.replication import bytes_of
 
 OUTLINE = "_outline"
 PACKED = "_packed"
-MAX_DEPTH = 8
+RANKS = "_ranks"
 SMALL = 256 * 1024
 MAX_UNPACKED = 1000
 MAX_PACK = 16 * 1024 * 1024
+_LENGTH = 8  # The bytes that tell the length of the list at the end of a rank's range.
 
 
-class StoredValue(msgspec.Struct, frozen=True):
+class StoredValue(msgspec.Struct, frozen=True, omit_defaults=True):
     """One of a part's values. Its tensors have these keys, and were on these kinds of device."""
 
     treespec: bytes = msgspec.field(name="skeleton")
     keys: list[str]
     devices: list[str]
+    is_sharded: bool = False
 
 
-class Outline(msgspec.Struct, frozen=True):
+class Outline(msgspec.Struct):
     """Describes a part's values, and says under which keys their tensors are stored."""
 
     values: dict[str, StoredValue]
     packs: dict[str, list[tuple[int, ...]]] = {}
     """For each key that holds several tensors, their shapes, in the order in which the values name it."""
+    world_size: int = 0  # This and what follows are not in formats 1 and 2.
+    ranks: dict[int, tuple[int, int]] = {}
+    """The ranks that were saved, each with the start and the length of its range."""
+    differing: list[str] = []
+    """The values that differed by rank. Those of them that are in `values` are the first rank's."""
+    per_rank: list[str] = []
+    """The values that fit no other world size."""
+    first_digests: dict[str, int] = {}
+    """If the part had only one rank, the digests of the values that its script had made itself."""
 
 
-class Placeholder(NamedTuple):
-    """Stands for one of a flat value's tensors, where only the treespec is of interest."""
+class OwnValues(NamedTuple):
+    """What one rank has of a part that is not in the outline."""
 
-    number: int
-
-
-def save(
-    storage: Storage,
-    directory: str,
-    staged: Mapping[tuple[str, str], FlatValue],
-    parts: Collection[str],
-    group: dist.ProcessGroup | None,
-) -> dict[str, Digest]:
-    """Writes all of these parts, and this rank's shards of any other. Returns the files that it wrote."""
-    keyed: dict[str, Tensor] = {}
-    for part in parts:
-        values = {name: value for (its_part, name), value in staged.items() if its_part == part}
-        keyed |= _tensors_by_key(part, values)
-    for (part, name), value in staged.items():
-        if part not in parts:
-            keyed |= dict(_shards(part, name, value))
-    files = CheckpointFiles(storage, directory, {})
-    torch_checkpoint.save(keyed, group, files.create, files.write)
-    return files.digests
+    values: dict[str, FlatValue]
+    buffers: dict[str, dict[int, Tensor]]  # They replace the tensors of these numbers in a stored value.
 
 
-def _tensors_by_key(part: str, values: Mapping[str, FlatValue]) -> dict[str, Tensor]:
-    """Returns all that is stored of one part: its tensors, its packs and its outline."""
-    small = {
-        name: [type(tensor) is Tensor and tensor.nbytes < SMALL for tensor in value.tensors]
-        for name, value in values.items()
-    }
+class _OwnValue(msgspec.Struct, array_like=True):
+    """A value in a rank's range, or without a treespec only its buffers."""
+
+    treespec: bytes | None
+    tensors: dict[int, tuple[int, tuple[int, ...], str, str]]  # Each one's offset, shape, type and device.
+    shards: dict[int, Shard] = {}
+
+
+def lay_out(part: str, values: Mapping[str, FlatValue]) -> tuple[dict[str, Tensor], Outline]:
+    """Returns the tensors of unsharded values by their keys, and the outline of those values."""
+    small = {name: [tensor.nbytes < SMALL for tensor in value.tensors] for name, value in values.items()}
     is_packing = sum(map(sum, small.values())) > MAX_UNPACKED
     packer, keyed, outline = _Packer(part), {}, Outline({})
     for name, value in values.items():
-        keys = [""] * len(value.tensors) if is_packing and all(small[name]) else _keys(part, name, value)
+        is_packed = not value.tensors or (is_packing and all(small[name]))
+        keys = [""] * len(value.tensors) if is_packed else keys_of(part, name, _paths(value))
         for number, tensor in enumerate(value.tensors):
             if is_packing and small[name][number]:
                 keys[number] = packer.add(tensor)
@@ -94,12 +89,11 @@ def _tensors_by_key(part: str, values: Mapping[str, FlatValue]) -> dict[str, Ten
         kinds = {device: device.type for device in set(devices)}
         outline.values[name] = StoredValue(value.treespec, keys, [kinds[device] for device in devices])
     for key, tensors in packer.packs.items():
-        shapes: list[tuple[int, ...]] = [shape for shape, _, _ in flat_values.specs_of(tensors)]
+        shapes: list[tuple[int, ...]] = [tuple(tensor.shape) for tensor in tensors]
         outline.packs[key] = shapes
         is_uniform = shapes[0] and shapes.count(shapes[0]) == len(shapes)
         keyed[key] = torch.cat(tensors if is_uniform else [tensor.view(-1) for tensor in tensors]).view(-1)
-    keyed[part + OUTLINE] = torch.frombuffer(bytearray(msgspec.msgpack.encode(outline)), dtype=torch.uint8)
-    return keyed
+    return keyed, outline
 
 
 class _Packer:
@@ -121,103 +115,92 @@ class _Packer:
         return key
 
 
-class StoredPart:
-    """One part of a checkpoint of any format."""
-
-    def __init__(self, storage: Storage, checkpoint: Checkpoint, name: str) -> None:
-        self._name = name
-        files = CheckpointFiles(storage, checkpoint.name, checkpoint.manifest.files)
-        self._reader = torch_checkpoint.TensorReader(files.open)
-        data = bytearray(self._reader.describe(name + OUTLINE).size.numel())
-        self._reader.fill({name + OUTLINE: torch.frombuffer(data, dtype=torch.uint8)})
-        if checkpoint.manifest.format == 1:
-            self.outline = msgspec.convert(format_1.outline(data), Outline)
-        else:
-            self.outline = msgspec.msgpack.decode(data, type=Outline)
-
-    def restore(self, part: Partition) -> None:
-        """Loads the part into the script's objects. Values that the script has gained stay as they are."""
-        values = self.outline.values
-        wanted = [name for name in values if name in part.values or not _was_stateful(values[name])]
-        saved = self.read(wanted, dict(_shardings(self._name, part)))
-        for name, value in saved.items():
-            value.tensors[:] = part.move_to_own_devices(name, value.tensors, values[name].devices)
-        part.restore(saved, from_disk=True)
-
-    def read(self, names: Collection[str], shards: Mapping[str, Tensor]) -> dict[str, FlatValue]:
-        """Reads these values. A tensor is sharded like the one under its key in `shards`, or else whole."""
-        values, packs = self.outline.values, self.outline.packs
-        keys = dict.fromkeys(key for name in names for key in values[name].keys)
-        tensors = {key: self._empty(key, shards.get(key, shards.get(key.rpartition(".")[0]))) for key in keys}
-        self._reader.fill(tensors)
-        unpacked = {key: iter(_unpack(tensors[key], packs[key])) for key in packs if key in tensors}
-        saved = {}
-        for name, value in values.items():  # Also those that are not wanted, which take up places in packs.
-            found = [next(unpacked[key]) if key in unpacked else tensors.get(key) for key in value.keys]
-            if name in names:
-                saved[name] = FlatValue(value.treespec, found)  # type: ignore[arg-type]
-        return saved
-
-    def _empty(self, key: str, like: Tensor | None) -> Tensor:
-        stored = self._reader.describe(key)
-        if like is not None and like.shape == stored.size:
-            return torch.empty_like(like, dtype=stored.properties.dtype, requires_grad=False)
-        return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
-
-
-def _unpack(pack: Tensor, shapes: list[tuple[int, ...]]) -> Collection[Tensor]:
+def unpack(pack: Tensor, shapes: list[tuple[int, ...]]) -> Sequence[Tensor]:
+    """Returns views of the tensors in a pack."""
     if shapes.count(shapes[0]) == len(shapes):
         return pack.view(len(shapes), *shapes[0]).unbind()
     pieces = pack.split([math.prod(shape) for shape in shapes])
     return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def _was_stateful(value: StoredValue) -> bool:
-    return bool(flat_values.unflatten(value.treespec, Placeholder)[0] == STATEFUL)
+def encode_own(own: OwnValues) -> list[Tensor]:
+    """Returns the bytes of a rank's range, in blocks. Large tensors are not copied."""
+    runs: list[list[Tensor]] = [[]]
+    padding, size = as_tensor(bytes(aligned(1))), 0
+
+    def add(tensor: Tensor, device: torch.device) -> tuple[int, tuple[int, ...], str, str]:
+        nonlocal size
+        if tensor.nbytes >= SMALL:
+            runs.extend([[bytes_of(tensor)], []])
+        elif tensor.nbytes:
+            runs[-1].append(bytes_of(tensor))
+        offset, size = size, size + aligned(tensor.nbytes)
+        if gap := size - offset - tensor.nbytes:
+            runs[-1].append(padding[:gap])
+        return offset, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), device.type
+
+    listed = {}
+    for name, value in own.values.items():
+        places = {number: add(each, value.specs[number][2]) for number, each in enumerate(value.tensors)}
+        shards = {number: Shard(*map(tuple, shard)) for number, shard in value.shards.items()}
+        listed[name] = _OwnValue(value.treespec, places, shards)
+    for name, buffers in own.buffers.items():
+        listed[name] = _OwnValue(None, {number: add(each, each.device) for number, each in buffers.items()})
+    if not listed:
+        return []
+    encoded = msgspec.msgpack.encode(listed)
+    runs[-1].append(as_tensor(encoded + len(encoded).to_bytes(_LENGTH)))
+    return [run[0] if len(run) == 1 else torch.cat(run) for run in runs if run]
 
 
-def _shards(part: str, name: str, value: FlatValue) -> Iterator[tuple[str, Tensor]]:
-    if any(map(flat_values.is_sharded, value.tensors)):
-        for key, tensor in zip(_keys(part, name, value), value.tensors, strict=True):
-            if flat_values.is_sharded(tensor):
-                yield key, tensor
+def decode_own(data: Tensor) -> OwnValues:
+    """Undoes `encode_own`, with views of a rank's range."""
+    own = OwnValues({}, {})
+    if not len(data):
+        return own
+    length = int.from_bytes(as_bytes(data[-_LENGTH:]))
+    encoded = as_bytes(data[-_LENGTH - length : -_LENGTH])
+    for name, value in msgspec.msgpack.decode(encoded, type=dict[str, _OwnValue]).items():
+        tensors, specs = {}, []
+        for number, (offset, shape, dtype, device) in value.tensors.items():
+            specs.append((torch.Size(shape), getattr(torch, dtype), torch.device(device)))
+            tensors[number] = view(data, offset, specs[-1])
+        if value.treespec is None:
+            own.buffers[name] = tensors
+        else:
+            own.values[name] = FlatValue(value.treespec, list(tensors.values()), specs, value.shards)
+    return own
 
 
-def _shardings(part_name: str, part: Partition) -> Iterator[tuple[str, Tensor]]:
-    """Yields each key that is sharded here, with a tensor to shard it like: its own, or its parameter."""
-    if not flat_values.sharded_types():
-        return
-    for name, value in part.flatten().items():
-        yield from _shards(part_name, name, value)
-        for path, optimizer in leaves(part.values[name], torch.optim.Optimizer):
-            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            for index, parameter in enumerate(parameters):
-                if flat_values.is_sharded(parameter):
-                    yield key_of(part_name, (name, *path, "state", index)), parameter
+def as_tensor(data: bytes) -> Tensor:
+    """Returns a tensor with a copy of these bytes."""
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _keys(part: str, name: str, value: FlatValue) -> list[str]:
-    """Returns a different key for each of a value's tensors, which is its path if it has one."""
-    _, content, _ = flat_values.unflatten(value.treespec, Placeholder)
-    paths = {index.number: path for path, index in leaves(content, Placeholder)}
+def as_bytes(tensor: Tensor) -> bytes:
+    """Returns a copy of the bytes in a one-dimensional tensor of uint8."""
+    torch.frombuffer(data := bytearray(len(tensor)), dtype=torch.uint8).copy_(tensor)
+    return bytes(data)
+
+
+def _paths(value: FlatValue) -> list[Path]:
+    """Returns where each tensor lies in a value, or its number if the value cannot be unpickled here."""
+    paths: dict[int, Path] = {}
+    with log.suppress(Exception):  # The paths are only for other tools, and not worth a checkpoint.
+        _, content, _ = flat_values.unflatten(value.treespec, TensorNumber)
+        paths = {each.number: path for path, each in flat_values.leaves(content, TensorNumber)}
+    return [paths.get(number, (f"#{number}",)) for number in range(len(value.tensors))]
+
+
+def keys_of(part: str, name: str, paths: Iterable[Path]) -> list[str]:
+    """Returns a different key for each of a value's tensors, which lie at these paths in it."""
     keys: dict[str, None] = {}
-    for number in range(len(value.tensors)):
-        key = key_of(part, (name, *paths.get(number, [f"#{number}"])))
+    for number, path in enumerate(paths):
+        key = key_of(part, (name, *path))
         keys[f"{key}#{number}" if key in keys else key] = None
     return list(keys)
 
 
-def key_of(part: str, path: tuple[object, ...]) -> str:
+def key_of(part: str, path: Path) -> str:
     """Returns the key for what lies at this path in a part."""
     return part + ".".join(map(str, path))
-
-
-def leaves(
-    value: object, kind: type, path: tuple[object, ...] = ()
-) -> Iterator[tuple[tuple[object, ...], Any]]:
-    """Yields the objects of one kind in nested dicts, lists and tuples, each with its path."""
-    if isinstance(value, kind):
-        yield path, value
-    elif isinstance(value, dict | list | tuple) and len(path) < MAX_DEPTH:
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, kind, (*path, step))

@@ -22,7 +22,7 @@ from reconvene.recovery.checkpoint.lease import Contender, LeaseFiles, LeaseLost
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.partitions import PartitionedState
+from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.runtime import Runtime
 from reconvene.text import encodable
 from reconvene.worker import threads
@@ -52,7 +52,7 @@ class Ownership:
         self._storage = storage
         self._options = options
         self.url = storage.url  # The job's folder, which the script may not name in this process.
-        self._tenure: Tenure | None = None
+        self.tenure: Tenure | None = None
         self._state: weakref.ref[PartitionedState] | None = None
         self._is_renewer = False
         self._renewer: threading.Thread | None = None
@@ -66,7 +66,7 @@ class Ownership:
     @property
     def is_held(self) -> bool:
         """Tells whether the run has taken the lease, though it may have lost it since."""
-        return self._tenure is not None
+        return self.tenure is not None
 
     def summary(self, runtime: Runtime, *, is_first_state: bool) -> FolderSummary:
         """Returns what this rank tells all others, for `join`."""
@@ -75,7 +75,7 @@ class Ownership:
         if runtime.orders and is_first_state and not runtime.orders.assignment.folder_is_finished:
             earlier = runtime.orders.assignment.folder
         process = runtime.orders.assignment.agent if runtime.orders else linux.process_identity(os.getpid())
-        return FolderSummary(self.url, self._tenure, process, earlier)
+        return FolderSummary(self.url, self.tenure, process, earlier)
 
     def join(self, runtime: Runtime, summaries: Sequence[FolderSummary]) -> None:
         """Agrees on the folder with the other ranks. It touches no storage, which may be away."""
@@ -85,8 +85,8 @@ class Ownership:
         size = dist.get_world_size()
         self._is_renewer = dist.get_rank() in (0, size // 2, size - 1)  # Three outlast the loss of a node.
         if holders := [each for each in summaries if each.tenure]:
-            if self._tenure is None:
-                self.url, self._tenure = holders[0].url, holders[0].tenure
+            if self.tenure is None:
+                self.url, self.tenure = holders[0].url, holders[0].tenure
         else:
             self.url = next((each.earlier_url for each in summaries if each.earlier_url), summaries[0].url)
 
@@ -101,7 +101,7 @@ class Ownership:
             ended = ranks.gather({name for name in processes if linux.has_ended(name)})
             acquisition.ended = set().union(*ended)
         ranks.each(lambda: self._check_shared(self.storage(**waiting)))
-        self._tenure = tenure
+        self.tenure = tenure
         logger.info("took the lease on %s, in epoch %d", self._storage, tenure.epoch)
 
     def storage(self, **waiting: Any) -> Storage:
@@ -119,14 +119,19 @@ class Ownership:
                 self._storage = of_job
         return replace(self._storage, **waiting)
 
+    def access(self) -> tuple[Storage, Mapping[str, Any] | None]:
+        """Returns the job's folder as far as it is known without asking the storage, and its options."""
+        is_own = self._storage.url == self.url
+        return self._storage if is_own else Storage.open(self.url, self._options), self._options
+
     def confirm(self, storage: Storage, *, reclaim: bool) -> Tenure:
         """Returns the run's tenure, or raises CheckpointError if it has lost the folder."""
-        assert self._tenure
+        assert self.tenure
         try:
-            self._tenure = self._files(storage).confirm(self._tenure, reclaim=reclaim).tenure
+            self.tenure = self._files(storage).confirm(self.tenure, reclaim=reclaim).tenure
         except LeaseLost as rival:
             raise _taken(storage, rival) from None
-        return self._tenure
+        return self.tenure
 
     def keep_renewed(self, state: PartitionedState) -> None:
         """Renews the lease for as long as the state exists, whose commits show whether training goes on."""
@@ -136,15 +141,19 @@ class Ownership:
             # Ordinary exit handlers run too late to start a thread, or for a driver to look a name up.
             cpython.before_threads_are_joined(functools.partial(self._at_exit, os.getpid()))
 
+    def stop_renewing(self) -> None:
+        """Leaves the lease to another process of the run."""
+        self._released.set()
+
     def release(self) -> None:
         """Lets the next run have the folder at once. If this fails, the lease runs out by itself."""
-        if not (self._renewer and self._tenure) or self._released.is_set():
+        if not (self._renewer and self.tenure) or self._released.is_set():
             return
         self._released.set()
         logger.info("releasing the lease on %s", self._storage)
         if self._writing.acquire(timeout=RELEASE_TIMEOUT):
             with log.suppress(OSError, LeaseLost):
-                self._files(self.storage(timeout=RELEASE_TIMEOUT)).renew(self._tenure, release=True)
+                self._files(self.storage(timeout=RELEASE_TIMEOUT)).renew(self.tenure, release=True)
 
     def _at_exit(self, pid: int) -> None:
         if self.is_finished and os.getpid() == pid:
@@ -163,8 +172,8 @@ class Ownership:
             is_training, earlier = commits != earlier, commits
             try:
                 with self._writing:
-                    if self._is_renewer and self._tenure:
-                        self._tenure = self._files(self.storage()).renew(self._tenure, reclaim=is_training)
+                    if self._is_renewer and self.tenure:
+                        self.tenure = self._files(self.storage()).renew(self.tenure, reclaim=is_training)
             except LeaseLost as rival:
                 log.swallowed(rival)
                 if is_training:

@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
@@ -17,7 +17,7 @@ from reconvene import log
 from reconvene.console import say
 from reconvene.ipc.worker_protocol import SaveStatus
 from reconvene.recovery.checkpoint.catalog import Checkpoint
-from reconvene.recovery.checkpoint.folder import Folder, SaveContents
+from reconvene.recovery.checkpoint.folder import Diverged, Folder, SaveContents
 from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.storage import pauses
 from reconvene.recovery.runtime import Runtime
@@ -32,24 +32,28 @@ REMINDER = 60.0  # Storage that keeps failing in one way is mentioned again afte
 class Reporter:
     """Tells the user and the agent of a folder's last good save, and of the trouble since then."""
 
-    def __init__(self) -> None:
-        self.saves = SaveStatus("")
-        self._runtime: Runtime | None = None
+    def __init__(self, saves: SaveStatus, on_status: Callable[[SaveStatus], None] = lambda _: None) -> None:
+        self.saves = saves
+        self._on_status = on_status
         self._is_rank_0 = False
         self._quiet_until: dict[object, float] = {}
 
     def begin(self, runtime: Runtime, saves: SaveStatus) -> None:
         """Starts a generation with what its ranks have agreed on."""
-        self._runtime, self._is_rank_0 = runtime, dist.get_rank() == 0
+        self._on_status = lambda status: runtime.update_status(saves=status)
+        self._is_rank_0 = dist.get_rank() == 0
         self._set_status(saves)
 
-    def saved(self, commit: int, at: float | None = None) -> None:
+    def saved(self, checkpoint: Checkpoint, at: float | None = None) -> None:
         """Notes a checkpoint that has been published, or resumed from."""
+        commit, identity = checkpoint.commit, checkpoint.manifest.identity
         if self.saves.error and self._is_rank_0 and at is None:
             say(f"saved commit {commit} in {self.saves.folder}, so saving works again")
         logger.info("commit %d is safe in %s", commit, self.saves.folder)
         self._quiet_until.clear()
-        self._set_status(SaveStatus(self.saves.folder, commit, at or time.time()))
+        self._set_status(
+            replace(self.saves, commit=commit, at=at or time.time(), error="", identity=identity)
+        )
 
     def trouble(self, text: str, kind: object, *, on_all_ranks: bool = False) -> None:
         """Reports a failure or a delay, unless its kind is recent. If all have met it, rank 0 speaks."""
@@ -60,12 +64,11 @@ class Reporter:
         self._quiet_until[kind] = now + REMINDER
         if self._is_rank_0 or not on_all_ranks:
             say(text)
-        self._set_status(SaveStatus(self.saves.folder, self.saves.commit, self.saves.at, text))
+        self._set_status(replace(self.saves, error=text))
 
     def _set_status(self, saves: SaveStatus) -> None:
         self.saves = saves
-        if self._runtime:
-            self._runtime.update_status(saves=saves)
+        self._on_status(saves)
 
 
 @dataclass(eq=False)
@@ -98,7 +101,7 @@ class Writer:
     ranks: Ranks
     changed: threading.Condition
     open_folder: Callable[..., Folder]
-    on_published: Callable[[Checkpoint], None]
+    on_diverged: Callable[[int], None]  # It hears of a commit whose save has to be made up for.
     reporter: Reporter
     timeout: float
 
@@ -138,6 +141,10 @@ class Writer:
             try:
                 self._write(save)
                 return
+            except Diverged as error:
+                log.swallowed(error)
+                self.on_diverged(save.commit)
+                return
             except OSError as error:
                 log.swallowed(error)
                 save.update(is_in_use=False)
@@ -159,7 +166,7 @@ class Writer:
         assert save.contents
         folder = self.ranks.own(lambda: self.open_folder(is_cancelled=is_cancelled, on_trouble=on_slow))
         checkpoint = folder.write(save.contents, self.ranks)
-        self.on_published(checkpoint)
+        self.reporter.saved(checkpoint)
         save.update(is_in_use=False, is_published=True)
         if self.ranks.rank == 0:
             try:

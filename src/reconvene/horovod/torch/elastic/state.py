@@ -12,7 +12,8 @@ from reconvene.horovod.core.world import current_world
 from reconvene.horovod.torch import basics
 from reconvene.horovod.torch.elastic.sampler import ElasticSampler
 from reconvene.horovod.torch.functions import broadcast_object
-from reconvene.recovery import gpus, healing, stateful
+from reconvene.recovery import flat_values, gpus, stateful, transfer
+from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.partitions import Partition
 
 
@@ -41,7 +42,7 @@ class StateHandler:
 
 
 class StateDictHandler(StateHandler):
-    """Handles anything with a `state_dict`, through recovery's own snapshots and healing."""
+    """Handles anything with a `state_dict`, through recovery's own flat values."""
 
     def __init__(self, value: Any) -> None:
         self.set_value(value)
@@ -50,15 +51,19 @@ class StateDictHandler(StateHandler):
         """Replaces the value and its buffers, and saves the new one."""
         self._partition = Partition()
         self._partition.put("value", value)
+        self._saved: dict[str, FlatValue] = {}
         super().set_value(value)
 
     def save(self) -> None:
         """Copies the `state_dict` into buffers that it reuses."""
-        self._partition.capture(0, 0, depth=1)
+        live = self._partition.flatten()
+        self._saved = {
+            name: flat_values.copy_of(value, self._saved.get(name)) for name, value in live.items()
+        }
 
     def restore(self) -> None:
         """Loads the saved `state_dict` in place."""
-        self._partition.restore(self._partition.snapshots[-1].flat)
+        self._partition.restore(self._saved)
 
     def sync(self) -> None:
         """Streams the root's present tensors to its peers."""
@@ -66,8 +71,11 @@ class StateDictHandler(StateHandler):
         donor = world.members[world.root(0)].rank
         if is_donor := world.me.rank == donor:
             self.save()
-        source = healing.PartSource([member.rank for member in world.members], [donor])
-        healing.share(self._partition, source, world.runtime, 0, up_to_date=is_donor)
+        needy = [member.rank for member in world.members if member.rank != donor]
+        received = transfer.broadcast(self._saved, [donor], needy, world.runtime.control)
+        if not is_donor:
+            self._partition.restore(received)
+            self.save()
 
 
 class SamplerStateHandler(StateDictHandler):

@@ -1,0 +1,175 @@
+"""Commits a State during one entry of its elastic function, as far as host memory has room for that."""
+
+import torch
+import torch.distributed as dist
+
+from reconvene.console import say
+from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES
+from reconvene.recovery import replication
+from reconvene.recovery.healing import Healed
+from reconvene.recovery.memory import limits, record_layout
+from reconvene.recovery.memory.commits import Commits, Position
+from reconvene.recovery.memory.files import NodeFiles
+from reconvene.recovery.memory.limits import Demand
+from reconvene.recovery.memory.mirroring import Mirroring, mirror_holders
+from reconvene.recovery.memory.worker_memory import WorkerMemory
+from reconvene.recovery.runtime import Runtime
+from reconvene.recovery.sharing import Sharing
+from reconvene.recovery.state_store import StateStore
+from reconvene.worker import heartbeat
+
+
+class Committer:
+    """Makes the commits that follow one healing, and has them mirrored."""
+
+    def __init__(self, runtime: Runtime, state: StateStore, node: NodeFiles, healed: Healed) -> None:
+        self._runtime = runtime
+        self._state = state
+        self._healed = healed
+        self._mirroring: Mirroring | None = None
+        rank, size = dist.get_rank(), dist.get_world_size()
+        self._has_rounds = bool(runtime.agent) and size > 1 and not state.private_files
+        self._holders = mirror_holders(healed.sites) if self._has_rounds else {}
+        # Two files take turns. Rounds keep a stable commit, and while they mirror, the next one too.
+        copies = OWN_FILES if self._holders else 3 if self._has_rounds else 2
+        local = [each for each, site in enumerate(healed.sites) if site.node == node.id]
+        position = Position(
+            runtime.id,
+            runtime.generation,
+            runtime.slot,
+            rank,
+            size,
+            local.index(rank),
+            len(local),
+            copies,
+            state.is_resumable,
+        )
+        self._commits = Commits(state, node, position, healed.serial)
+
+    def begin(self, memory: WorkerMemory) -> None:
+        """Makes the healed state the commit to come back to, and starts the rounds. All ranks call it."""
+        state, healed, commits = self._state, self._healed, self._commits
+        if healed.in_place:
+            commits.keep_only(healed.stable, healed.in_place)
+            state.keeps_commits = True  # As on the other ranks, or they would start the rounds alone.
+        else:
+            self._commit_on_all_ranks()
+        if not self._has_rounds:  # Nothing would ever let the entry's commit go, and it would keep one file.
+            commits.stable = commits.wanted = None
+        state.memory = commits if state.keeps_commits else None
+        heartbeat.note_commit(self._runtime.generation, state.number, state.commits)
+        if self._has_rounds and state.keeps_commits:
+            self._mirroring = memory.start_mirroring(self._runtime, state, commits, healed.sites)
+
+    def commit(self) -> None:
+        """Copies the state, and tells the agent of the commit."""
+        state = self._state
+        if self._mirroring and self._mirroring.error:
+            raise self._mirroring.error
+        state.record_sets()
+        if state.keeps_commits and (trouble := self._write()):
+            self._give_up(f"rank {dist.get_rank()} no longer keeps its commits in memory: {trouble}")
+            # Its old commits must not outrank a save that the agent has yet to hear of.
+            if state.checkpoints:
+                self._commits.end_training()
+            self.close()
+        heartbeat.note_commit(self._runtime.generation, state.number, state.commits)
+
+    def hand_over(self, is_leaving: bool) -> None:
+        """Brings the last commit of the nodes that leave to those that stay. All ranks call it."""
+        self._commits.flush()
+        if self._mirroring:
+            self._mirroring.hand_over(is_leaving)
+
+    def end_training(self) -> None:
+        """Ends the rounds and the commits, once every rank has finished the elastic function."""
+        self._commits.end_training()
+        if self._mirroring:
+            self._mirroring.join()
+
+    def close(self) -> None:
+        """Ends the rounds, and lets the last commit arrive."""
+        if self._mirroring:
+            self._mirroring.close()
+        self._commits.close()
+
+    def _commit_on_all_ranks(self) -> None:
+        """Checks which values differ and whether there is room, and then commits on all ranks or none."""
+        runtime, state, commits = self._runtime, self._state, self._commits
+        state.record_sets()
+        values, sharings = state.flatten(), state.sharings()
+        compared = [
+            key for key in values if sharings[key] is not Sharing.SHARDED and dist.get_world_size() > 1
+        ]
+        digests = {key: replication.digest(values[key]) for key in compared}
+        answers = runtime.gather((digests, tuple(state.parts), self._demand()))
+        all_digests, parts, demands = zip(*answers, strict=True)
+        state.diverged = frozenset()
+        state.note_differing(replication.differing(all_digests, parts), sharings)
+        # Every rank has loaded by now, so the records that it was read from may go.
+        commits.keep_only(self._healed.stable, None)
+        trouble = limits.shortage(demands, self._holders, commits.position.copies, MIRROR_FILES)
+        state.keeps_commits = True
+        if not trouble:
+            trouble = self._write()
+            commits.flush()
+            trouble = next(filter(None, runtime.gather(trouble)), "")
+        if trouble:
+            commits.keep_only(None, None)
+            self._give_up(f"the commits do not fit in memory: {trouble}" if dist.get_rank() == 0 else "")
+        else:
+            commits.keep_only(self._healed.stable if self._holders else commits.latest, commits.latest)
+
+    def _write(self) -> str:
+        """Commits, or returns why there is no room for that."""
+        try:
+            with self._state.lock:
+                self._commits.write()
+        except OSError as error:
+            return str(error.strerror)
+        return ""
+
+    def _give_up(self, news: str) -> None:
+        state = self._state
+        state.keeps_commits, state.memory = False, None
+        self._runtime.update_status(can_heal=False, saves_at_stop=bool(state.checkpoints))
+        if news:
+            start = (
+                "the last checkpoint" if state.checkpoints else "the start, as checkpoint_to is not called"
+            )
+            say(f"{news}. After a failure all workers go back to {start}")
+
+    def _demand(self) -> Demand:
+        """Returns the memory that this worker's commits will take, once its optimizers have made a step."""
+        state, position = self._state, self._commits.position
+        sharings, own, sliced, to_come = state.sharings(), 0, 0, 0
+        for (part, name), value in state.flatten().items():
+            size = len(value.treespec) + sum(tensor.nbytes for tensor in value.tensors)
+            for optimizer in state.parts[part].optimizers():
+                holder = state.parts[part].values[name]
+                if optimizer is getattr(holder, "optim", holder) and not optimizer.state:
+                    grown, on_cpu = _first_step_adds(optimizer)
+                    size, to_come = size + grown, to_come + on_cpu
+            is_replica = sharings[part, name] is Sharing.REPLICATED and position.world_size > 1
+            if is_replica and record_layout.is_worth_slicing((part, name), size):
+                sliced += size // position.workers
+            else:
+                own += size
+        staged = own + (sliced * position.workers if position.rank == 0 else 0) if state.checkpoints else 0
+        node = self._commits.node
+        taken = sum(file.size for file in (*node.own, *node.mirrors))
+        host = self._healed.sites[position.rank].host
+        return Demand(host, own, sliced, to_come + staged, taken, limits.free_memory())
+
+
+def _first_step_adds(optimizer: torch.optim.Optimizer) -> tuple[int, int]:
+    """Estimates the bytes of an optimizer's future state, and what that and gradients add on the CPU."""
+    state = on_cpu = 0
+    for group in optimizer.param_groups:
+        is_sgd = isinstance(optimizer, torch.optim.SGD)
+        copies = int(bool(group.get("momentum"))) if is_sgd else 2
+        for parameter in filter(lambda each: each.requires_grad, group["params"]):
+            local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+            state += copies * local.nbytes
+            on_cpu += (copies + 1) * local.nbytes if local.is_cpu else 0
+    return state, on_cpu

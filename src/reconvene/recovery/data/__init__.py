@@ -1,0 +1,1 @@
+"""`rc.ElasticLoader` and `rc.Shards`: each sample once per epoch, whatever becomes of the ranks."""

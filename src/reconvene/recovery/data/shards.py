@@ -1,0 +1,112 @@
+"""`rc.Shards`, which describes a stream, and the one order in which a shard's samples come in an epoch."""
+
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from typing import Any, Generic, Protocol, TypeVar
+
+from reconvene.recovery.data import seeds
+
+# A shard's samples are shuffled through a buffer of this many.
+SHUFFLE_BUFFER = 1000
+
+File = TypeVar("File")
+
+
+class Shards(Generic[File]):
+    """A stream for `rc.ElasticLoader`, whose samples lie in files of any length.
+
+    Args:
+        files: Paths, URLs or anything else that `read` takes, in the same order on every rank.
+        read: Yields the samples of one file, the same ones each time. It may draw from the global generators.
+
+    Raises:
+        TypeError: `files` is one path or has no order, or `read` is not a function.
+        ValueError: There are no files.
+    """
+
+    def __init__(self, files: Iterable[File], read: Callable[[File], Iterable[Any]]) -> None:
+        if isinstance(files, str | bytes | os.PathLike | Set) or not isinstance(files, Iterable):
+            raise TypeError(f"rc.Shards needs a list of files, not a {type(files).__name__}")
+        if not callable(read):
+            raise TypeError(f"rc.Shards needs a function that yields a file's samples, not {read!r}")
+        self.files = tuple(files)
+        self.read = read
+        if not self.files:
+            raise ValueError("rc.Shards needs at least one file")
+
+
+class ShardedStream(Protocol):
+    """Numbered shards, each of which can only be read from its beginning."""
+
+    count: int
+    identity: object
+    """What the stream's order depends on, as far as that is the same on any node."""
+
+    def open(self, shard: int, epoch: int) -> Iterable[Any]:
+        """Returns the samples of one shard."""
+
+
+class FileStream:
+    """The stream that an `rc.Shards` describes."""
+
+    def __init__(self, shards: Shards[Any]) -> None:
+        self._shards = shards
+        self.count = len(shards.files)
+        self.identity: object = _names(shards.files)
+
+    def open(self, shard: int, epoch: int) -> Iterable[Any]:
+        """Returns the samples of one file."""
+        file = self._shards.files[shard]
+        try:
+            yield from self._shards.read(file)
+        except Exception as error:
+            error.add_note(f"while reading the shard {file!r:.200}")
+            raise
+
+
+def samples_of(
+    stream: ShardedStream, shard: int, seed: int, epoch: int, shuffle: bool
+) -> Iterator[tuple[int, Any]]:
+    """Yields a shard's samples in this epoch's order, each with its number in the shard.
+
+    It seeds the global generators once. As a shard is always read from its beginning, that fixes what each
+    sample draws, if nothing else draws in between.
+    """
+    seeds.seed_globals("shard", seed, epoch, shard)
+    numbered = enumerate(stream.open(shard, epoch))
+    if not shuffle:
+        yield from numbered
+        return
+    generator = random.Random(seeds.mix("buffer", seed, epoch, shard))
+    buffer: list[tuple[int, Any]] = []
+    for sample in numbered:
+        if len(buffer) < SHUFFLE_BUFFER:
+            buffer.append(sample)
+        else:
+            chosen = generator.randrange(SHUFFLE_BUFFER)
+            yield buffer[chosen]
+            buffer[chosen] = sample
+    generator.shuffle(buffer)
+    while buffer:
+        yield buffer.pop()
+
+
+def _names(files: Sequence[object]) -> list[str]:
+    """Returns what identifies each file, without as much of its folder as may differ by node."""
+    paths = list(map(_path, files))
+    if len(set(names := list(map(os.path.basename, paths)))) == len(set(paths)):
+        return names
+    # Their folders tell them apart, as in `*/part-0.parquet`.
+    steps = [path.split("/") for path in paths]
+    shared = next((at for at, column in enumerate(zip(*steps, strict=False)) if len(set(column)) > 1), 0)
+    return ["/".join(each[shared:]) for each in steps]
+
+
+def _path(file: object) -> str:
+    """Returns a file as text, without a URL's signature. It is empty for an object of an unknown kind."""
+    if isinstance(file, str | bytes | os.PathLike):
+        return os.fsdecode(file).partition("?")[0]
+    if isinstance(file, tuple | list):  # Such as a path and a range of rows.
+        return " ".join(os.path.basename(_path(item)) for item in file)
+    return str(file) if isinstance(file, int) else ""

@@ -1,0 +1,93 @@
+"""Says where a generation's state has come from, and what work that has cost."""
+
+import enum
+from collections.abc import Mapping, Sequence
+
+import torch.distributed as dist
+
+from reconvene.console import say
+from reconvene.ipc.worker_protocol import Rollback
+from reconvene.recovery.memory.choice import HeldCommit
+from reconvene.recovery.runtime import Runtime
+from reconvene.recovery.sharing import SHARED
+from reconvene.recovery.state_store import StateStore
+from reconvene.text import count, rank_list
+
+
+class Origin(enum.Enum):
+    """Where the shared part of the state has come from."""
+
+    MEMORY = enum.auto()
+    LIVE = enum.auto()
+    """Ranks that had left the elastic function have brought it back."""
+    CHECKPOINT = enum.auto()
+    SCRIPT = enum.auto()
+
+
+def report(
+    runtime: Runtime,
+    state: StateStore,
+    reached: tuple[int, int, int],
+    origin: Origin,
+    held: Sequence[HeldCommit],
+    chosen: Mapping[str, HeldCommit],
+    has_survivor: bool,
+) -> None:
+    """Has rank 0 say what is not plain to see, and every node that the job has gone back."""
+    _, number, commit = reached
+    is_same_state = number == state.number
+    if chosen and dist.get_rank() == 0:
+        _say_origin(chosen, max(0, commit - state.commits) if is_same_state else 0, has_survivor)
+    if origin in (Origin.MEMORY, Origin.LIVE):
+        # One commit is what a worker can be ahead of its peers when it dies.
+        has_lost_work = is_same_state and commit > state.commits + 1
+        reason = "the workers that were further did not survive"
+        if chosen and held[0].version.commit > state.commits:
+            reason = "that is the latest that memory holds of every rank"
+    else:
+        # The job was in a later elastic function, and now trains the first one again from nothing.
+        is_done_again = number > state.number == 0 and origin is Origin.SCRIPT
+        has_lost_work = is_done_again or (is_same_state and commit > state.commits)
+        reason = _why_not_memory(runtime, state, _cause(state, number, held), origin)
+    if has_lost_work:
+        runtime.update_status(rollback=Rollback(runtime.generation, commit, state.commits, reason))
+
+
+def _say_origin(chosen: Mapping[str, HeldCommit], lost: int, has_survivor: bool) -> None:
+    commits = {name or "the shared state": each.version.commit for name, each in sorted(chosen.items())}
+    if len(set(commits.values())) > 1:
+        listed = ", ".join(f"{name} at {commit}" for name, commit in commits.items())
+        say(f"the process sets have no commit in common; going on with {listed}")
+    shared = chosen[SHARED]
+    at_home = {each.header.rank for each in shared.holdings if not each.is_mirror}
+    mirrored = sorted({each.header.rank for each in shared.holdings} - at_home) if shared.is_per_rank else []
+    if mirrored or not has_survivor:
+        where = f"memory, with the mirror of {rank_list(mirrored)}" if mirrored else "memory"
+        cost = f"{count(lost, 'commit')} must be made again" if lost else "no commit is lost"
+        say(f"going on from commit {shared.version.commit} in {where}; {cost}")
+
+
+def _cause(state: StateStore, number: int, held: Sequence[HeldCommit]) -> str:
+    if not state.keeps_commits:
+        return "the commits do not fit in memory"
+    if number:
+        return "all workers have started again, as the failure was not in the first elastic function"
+    if not held:
+        return "no node's memory holds the state"
+    if any(commit.is_whole and commit.has(SHARED) for commit in held):
+        return "the last whole commit in memory is older"
+    present = {each.header.rank for commit in held for each in commit.holdings}
+    if missing := sorted(set(range(held[0].world_size)) - present):
+        return f"the state of {rank_list(missing)} is lost together with its mirror"
+    return "memory holds no commit of every rank"
+
+
+def _why_not_memory(runtime: Runtime, state: StateStore, cause: str, origin: Origin) -> str:
+    job, checkpoints = runtime.orders and runtime.orders.assignment, state.checkpoints
+    if job and job.folder_is_finished and checkpoints and job.folder != checkpoints.ownership.url:
+        return "that training had finished and is saved, and the script now names another folder"
+    if origin is Origin.CHECKPOINT:
+        return f"{cause}, so the job resumes from its latest checkpoint"
+    if checkpoints:
+        return f"{cause}, and there is no checkpoint yet"
+    return f"{cause}, and the script does not call checkpoint_to"

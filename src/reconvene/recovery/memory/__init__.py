@@ -1,0 +1,1 @@
+"""Commits in host memory: the files that hold them, writing and mirroring them, and loading them again."""

@@ -1,0 +1,281 @@
+"""Keeps one commit whole and safe from the loss of a node, while training goes on.
+
+Committing waits for no one, so the ranks' latest commits need not be the same. A thread on each rank
+therefore works in rounds, on a group of its own:
+
+1. The ranks agree on a commit, which each keeps from being overwritten once it has made it.
+2. They compare the digests of their values at that commit, and so learn which differ by rank.
+3. Each sends its record to a worker on another node.
+
+That commit is then the stable one, and the one before it is let go.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reconvene import log
+from reconvene.console import say
+from reconvene.recovery import exchange, replication
+from reconvene.recovery.errors import Interrupted, is_lost_connection
+from reconvene.recovery.memory import files
+from reconvene.recovery.memory.commits import Commits
+from reconvene.recovery.memory.files import HEADER_SIZE, CommitFile, Header, Record
+from reconvene.recovery.partitioned_state import PartitionedState
+from reconvene.recovery.runtime import Runtime
+from reconvene.recovery.sharing import Key, Sharing
+from reconvene.worker import threads
+
+logger = log.get_logger(__name__)
+
+CHUNK = 4 * 1024 * 1024  # A generation's end waits for the chunks that are under way.
+CPU_SHARE = 0.05  # Agreeing and checking take at most this share of a core, and so of the GIL.
+# On one node a round only checks, so the pauses start short and double up to this.
+FIRST_PAUSE, LONGEST_PAUSE = 0.1, 1.0
+# The time between two checks of all replicated tensors doubles likewise.
+FIRST_CHECK_INTERVAL, LONGEST_CHECK_INTERVAL = 2.0, 60.0
+MAX_LEAD = 64
+
+
+class Site(NamedTuple):
+    """Where a rank keeps its commits."""
+
+    node: str
+    host: str
+
+
+class Offer(NamedTuple):
+    """What one rank has of the agreed commit."""
+
+    is_closing: bool
+    header: Header | None
+    parts: tuple[str, ...] = ()
+    digests: Mapping[Key, int] = {}
+    uses_randomness: bool = False
+
+
+def mirror_holders(sites: Sequence[Site], leaving: Collection[str] = ()) -> dict[int, int]:
+    """Returns the rank that mirrors each rank: one on the next node that stays, on another host if any is."""
+    ranks: dict[Site, list[int]] = {}
+    for rank, site in enumerate(sites):
+        ranks.setdefault(site, []).append(rank)
+    nodes = list(ranks)
+    holders: dict[int, int] = {}
+    loads: Counter[Site] = Counter()
+    for place, node in enumerate(nodes):
+        others = [each for each in (*nodes[place + 1 :], *nodes[:place]) if each.node not in leaving]
+        if others:
+            target = min(others, key=lambda each: (each.host == node.host, loads[each]))
+            loads[target] += 1
+            holders |= {rank: ranks[target][n % len(ranks[target])] for n, rank in enumerate(ranks[node])}
+    return holders
+
+
+class Mirroring:
+    """One rank's part in the rounds, from one entry of the elastic function to its end."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        state: PartitionedState,
+        commits: Commits,
+        group: dist.ProcessGroup,
+        sites: Sequence[Site],
+    ) -> None:
+        self.error: Exception | None = None  # What has ended the thread, unless that was a peer's loss.
+        self._runtime = runtime
+        self._state = state
+        self._commits = commits
+        self._group: dist.ProcessGroup | None = group
+        self._sites = sites
+        self._holders = mirror_holders(sites)
+        self._closing = threading.Event()
+        self._random_digest: int | None = None
+        self._has_said_no_room = False
+        self._thread = threads.start_thread("reconvene-mirror", self._work)
+
+    def close(self) -> None:
+        """Ends the rounds on all ranks, without waiting for that."""
+        self._closing.set()
+        with self._commits.changed:
+            self._commits.changed.notify_all()
+
+    def join(self, seconds: float | None = None) -> None:
+        """Closes, and waits for the thread, which ends once all ranks have heard or its group is aborted."""
+        self.close()
+        self._thread.join(seconds)
+
+    def forget_group(self) -> None:
+        """Lets go of the group, which is about to be destroyed."""
+        self._group = None
+
+    def hand_over(self, is_leaving: bool) -> None:
+        """Checks the last commit, and mirrors it on nodes that stay. All ranks have stopped, and call it."""
+        self.join()
+        self._runtime.check()
+        self._commits.flush()
+        answers = exchange.gather((is_leaving, self._commits.serial), self._group)
+        leaving = {site.node for site, (leaves, _) in zip(self._sites, answers, strict=True) if leaves}
+        self._holders = mirror_holders(self._sites, leaving) if leaving else {}
+        offer = self._offer(max(serial for _, serial in answers), is_full_check=False)
+        self._settle(exchange.gather(offer, self._group))
+
+    def _work(self) -> None:
+        try:
+            self._run_rounds()
+        except (Exception, Interrupted) as error:
+            log.swallowed(error)
+            if isinstance(error, Exception) and not (is_lost_connection(error) or self._runtime.has_ended):
+                self.error = error.with_traceback(None)  # Its frames would keep the group alive.
+
+    def _run_rounds(self) -> None:
+        commits = self._commits
+        assert commits.latest
+        target, is_full_check, lead = commits.wanted or commits.latest.serial, False, 0
+        check_due, check_interval, pause = 0.0, FIRST_CHECK_INTERVAL, FIRST_PAUSE
+        rested_at = time.thread_time()
+        if not self._holders:  # Nothing is urgent, and the first steps need the cores.
+            self._closing.wait(pause)
+        while True:
+            with commits.changed:  # For as long as the script takes to commit.
+                commits.changed.wait_for(lambda: commits.serial >= target or self._closing.is_set())  # noqa: B023
+            offer = Offer(True, None) if self._closing.is_set() else self._offer(target, is_full_check)
+            offers = exchange.gather(offer, self._group)
+            if any(each.is_closing for each in offers):
+                return
+            work, began = time.thread_time() - rested_at, time.monotonic()
+            is_settled = self._settle(offers)
+            transfer, rested_at = time.monotonic() - began, time.thread_time()
+            # A rank that is ahead by more than the lead has overwritten the commit before it hears of it.
+            lead = lead // 2 if is_settled else min(2 * lead + 1, MAX_LEAD)
+            if is_full_check and is_settled:
+                check_due = time.monotonic() + check_interval
+                check_interval = min(2 * check_interval, LONGEST_CHECK_INTERVAL)
+            # The link is the training's alone for at least half of the time.
+            self._closing.wait(max(transfer, work / CPU_SHARE, 0 if self._holders else pause))
+            pause = min(2 * pause, LONGEST_PAUSE)
+            with commits.changed:
+                commits.wanted = commits.serial
+                is_due = time.monotonic() >= check_due and bool(offer.header and offer.header.slices)
+            answers = exchange.gather((commits.wanted, is_due, self._closing.is_set()), self._group)
+            if any(is_closing for *_, is_closing in answers):
+                return
+            # A full check reads the live tensors, so it needs a commit that no rank has made yet.
+            is_full_check = any(is_due for _, is_due, _ in answers)
+            latest = max(serial for serial, *_ in answers)
+            target = max(latest + lead + int(is_full_check), target + 1)
+            with commits.changed:
+                commits.wanted, commits.check_at = target, target if is_full_check else None
+
+    def _offer(self, serial: int, is_full_check: bool) -> Offer:
+        commits = self._commits
+        record, (checked, checksums) = commits.record(serial), commits.checksums
+        if record is None or (is_full_check and checked != serial):
+            return Offer(False, None)
+        digests = digests_of(record, self._state.diverged)
+        random = [digests[key] for key, layout in record.layouts.items() if layout.sharing is Sharing.RANDOM]
+        buffers = (record.tensors(key)[n] for key, layout in record.layouts.items() for n in layout.buffers)
+        earlier, self._random_digest = (
+            self._random_digest,
+            replication.checksum(buffers, hash((*random,)) % 2**32),
+        )
+        uses_randomness = earlier not in (None, self._random_digest)
+        digests |= checksums if is_full_check else {}
+        return Offer(False, record.header, record.index.parts, digests, uses_randomness)
+
+    def _settle(self, offers: Sequence[Offer]) -> bool:
+        """Takes what the offers show, and mirrors their commit. Returns whether that has become stable."""
+        headers = [offer.header for offer in offers if offer.header]
+        if len(headers) < len(offers) or len({header.version for header in headers}) > 1:
+            return False
+        state, commits = self._state, self._commits
+        record = commits.record(headers[0].version.serial)
+        assert record
+        state.uses_randomness |= any(offer.uses_randomness for offer in offers)
+        unequal = replication.differing([each.digests for each in offers], [each.parts for each in offers])
+        sliced = {key for key, layout in record.layouts.items() if layout.is_sliced}
+        if len({header.sample for header in headers}) > 1 and not unequal & sliced:
+            unequal |= sliced  # The samples do not say which value it is.
+        state.note_differing(unequal, {key: layout.sharing for key, layout in record.layouts.items()})
+        if unequal & sliced or len({header.sample for header in headers}) > 1:
+            return False
+        if self._holders and not all(exchange.gather(self._mirror(record, headers), self._group)):
+            return False
+        logger.debug("commit %d is stable", record.header.version.commit)
+        with commits.changed:
+            commits.stable = record.header.version
+        return True
+
+    def _mirror(self, record: Record, headers: Sequence[Header]) -> bool:
+        """Sends this rank's record, and receives those that it mirrors. Returns whether it has kept them."""
+        rank, starts = record.header.rank, [0]
+        incoming = [header for header in headers if self._holders.get(header.rank) == rank]
+        for header in incoming:
+            starts.append(starts[-1] + files.aligned(HEADER_SIZE + header.mirrored_bytes))
+        file = self._take_mirror_file(starts[-1] + HEADER_SIZE) if incoming else None
+        streams = []
+        for header, start in zip(incoming, starts, strict=False):
+            size = header.mirrored_bytes
+            chunks = (
+                file.data(starts[-1])[start + HEADER_SIZE :][:size].split(CHUNK) if file else _scratch(size)
+            )
+            streams.append(self._transfers(chunks, header.rank, is_incoming=True))
+        if rank in self._holders:
+            streams.append(
+                self._transfers(record.mirrored().split(CHUNK), self._holders[rank], is_incoming=False)
+            )
+        while pending := [transfer for stream in streams if (transfer := next(stream, None))]:
+            for transfer in pending:
+                transfer.wait()
+            self._runtime.check()
+        if file:
+            file.erase(starts[-1])
+            for header, start in reversed(list(zip(incoming, starts, strict=False))):
+                file.write_header(header._replace(slice_bytes=0), start)
+        return bool(file) or not incoming
+
+    def _transfers(
+        self, chunks: Sequence[Tensor], peer: int, *, is_incoming: bool
+    ) -> Iterator[dist.Work | None]:
+        for chunk in chunks:
+            yield (
+                dist.irecv(chunk, peer, self._group) if is_incoming else dist.isend(chunk, peer, self._group)
+            )
+
+    def _take_mirror_file(self, size: int) -> CommitFile | None:
+        def is_stable(file: CommitFile) -> bool:
+            return (header := file.header()) is not None and header.version == self._commits.stable
+
+        file = min(self._commits.node.mirrors, key=is_stable)
+        file.erase()
+        try:
+            file.reserve(size)
+        except OSError as error:
+            if not self._has_said_no_room:
+                self._has_said_no_room = True
+                trouble = "another node's commits cannot be mirrored here, so its loss costs more"
+                say(f"{trouble}: {error.strerror}")
+            return None
+        return file
+
+
+def digests_of(record: Record, skipped: Collection[Key] = ()) -> dict[Key, int]:
+    """Returns the digest of each value that a record holds whole."""
+    keys = [
+        key
+        for key, layout in record.layouts.items()
+        if not (layout.is_sliced or layout.sharing is Sharing.SHARDED or key in skipped)
+    ]
+    return {key: replication.digest(value) for key, value in files.assemble(record, keys, []).items()}
+
+
+def _scratch(size: int) -> list[Tensor]:
+    """Returns chunks that take a record which has no room, as its sender cannot be told so."""
+    chunk = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
+    return [chunk[: size - start] for start in range(0, size, CHUNK)]

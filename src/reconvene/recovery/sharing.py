@@ -1,0 +1,152 @@
+"""The ways in which a value of a State can relate to its namesakes on the other ranks."""
+
+import enum
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils import data
+
+from reconvene._compat.torch import dtensor, fsdp1
+from reconvene._compat.torch import state as torch_state
+from reconvene.recovery import flat_values, random_states, stateful
+from reconvene.recovery.data.loader import ElasticLoader
+from reconvene.recovery.errors import FatalRecoveryError
+from reconvene.recovery.sharding import flat_parameters, zero
+
+SHARED = ""  # The name of the part that every rank holds. Checkpoints have it.
+Key = tuple[str, str]  # A value's part, and its name.
+
+_COMMON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, ElasticLoader)
+_PER_RANK = (data.DataLoader, data.Sampler, data.IterableDataset)
+_PER_RANK_PACKAGES = ("torchdata.", "datasets.")
+_WITHOUT_DTENSORS = (int, float, str, bytes, type(None), *_COMMON, *_PER_RANK)
+
+
+class Sharing(enum.StrEnum):
+    """What a value's type says about it. Whether the ranks' values really are equal is always checked."""
+
+    REPLICATED = enum.auto()
+    """Unsharded modules, parameters and optimizers. They start as rank 0's, and a node keeps them once."""
+    COMMON = enum.auto()
+    """Plain values, schedulers, scalers and `ElasticLoader`. They start as rank 0's."""
+    OWN = enum.auto()
+    """Any other object with a `state_dict`. It starts as each rank has made it."""
+    RANDOM = enum.auto()
+    """Random generators. They start as each rank has made them, and may differ at any world size."""
+    PER_RANK = enum.auto()
+    """torch's loaders, samplers and streams. Even if equal, their state fits only one world size."""
+    SHARDED = enum.auto()
+    """Each rank has a share, and the shares can be merged and divided anew."""
+
+    @property
+    def starts_as_rank_0s(self) -> bool:
+        """Tells whether all ranks take rank 0's at the first entry."""
+        return self in (Sharing.REPLICATED, Sharing.COMMON)
+
+
+def of_type(value: object, is_stateful: bool) -> Sharing:
+    """Returns how a value is shared, unless it turns out to hold DTensors."""
+    if random_states.is_generator(value):
+        return Sharing.RANDOM
+    if not is_stateful:
+        return Sharing.PER_RANK if isinstance(value, _PER_RANK) else Sharing.COMMON
+    kinds = set(map(_of_object, stateful.objects(value)))
+    if Sharing.RANDOM in kinds:  # What is listed with a generator may not differ as freely.
+        kinds.add(Sharing.OWN)
+    order = (Sharing.SHARDED, Sharing.PER_RANK, Sharing.OWN, Sharing.REPLICATED)
+    return next((kind for kind in order if kind in kinds), Sharing.COMMON)
+
+
+def _of_object(value: object) -> Sharing:
+    if isinstance(value, nn.Module):
+        return Sharing.SHARDED if flat_parameters.is_wrapped(value) else Sharing.REPLICATED
+    if isinstance(value, Optimizer):
+        parameters = zero.parameters(value)
+        has_shards = any(flat_values.is_sharded(each) or fsdp1.is_flattened(each) for each in parameters)
+        return Sharing.SHARDED if has_shards or zero.is_zero(value) else Sharing.REPLICATED
+    if isinstance(value, Tensor):
+        return Sharing.REPLICATED
+    if isinstance(value, _COMMON):
+        return Sharing.COMMON
+    if isinstance(value, _PER_RANK) or type(value).__module__.startswith(_PER_RANK_PACKAGES):
+        return Sharing.PER_RANK
+    return Sharing.RANDOM if random_states.is_generator(value) else Sharing.OWN
+
+
+def may_hold_dtensors(value: object) -> bool:
+    """Tells whether a value has to be flattened to know if it is sharded."""
+    return bool(dtensor.types()) and not (
+        isinstance(value, _WITHOUT_DTENSORS) or random_states.is_generator(value)
+    )
+
+
+def holds_groups(values: Mapping[str, object]) -> bool:
+    """Tells whether one of these stateful values is bound to process groups, though it is not sharded."""
+    return any(
+        (isinstance(each, ElasticLoader) and each.mesh is not None)
+        or (isinstance(each, Optimizer) and zero.owner(each) is not None)
+        or (isinstance(each, nn.Module) and any(map(_is_ddp, each.modules())))
+        for each in stateful.objects(values)
+    )
+
+
+def _is_ddp(module: nn.Module) -> bool:
+    return isinstance(module, nn.parallel.DistributedDataParallel)
+
+
+def structure(value: object, values: Mapping[str, object]) -> str:
+    """Returns a digest of what a state must fit to be loaded into one of these stateful values."""
+    places: dict[int, object] = {}
+    for name in sorted(values):
+        for index, module in enumerate(stateful.objects(values[name], nn.Module)):
+            for key, parameter in module.named_parameters():
+                places.setdefault(id(parameter), (name, index, key))
+    return hashlib.sha256(repr(_describe(value, places)).encode()).hexdigest()
+
+
+def _describe(value: Any, places: Mapping[int, object]) -> object:
+    if isinstance(value, dict):
+        return sorted((repr(key), _describe(item, places)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_describe(item, places) for item in value]
+    if isinstance(value, nn.Module):
+        return sorted((key, _shape(item)) for key, item in stateful.read(value, {}).items())
+    if isinstance(value, Optimizer):
+        if owner := zero.owner(value):
+            places = {id(each): index for index, each in enumerate(zero.parameters(owner))} | dict(places)
+        groups = (group["params"] for group in value.param_groups)
+        return [[(places.get(id(each)), _shape(each)) for each in group] for group in groups]
+    return _shape(value)
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) else None
+
+
+def check_loaders(values: Mapping[str, object]) -> None:
+    """Raises RecoveryError if a loader would give different samples to ranks that compute one result."""
+    for name, value in values.items():
+        if any(each.mesh is None for each in stateful.objects(value, ElasticLoader)):
+            for other, modules in values.items():
+                if any(size > 1 for size in _tensor_parallel_sizes(modules)):
+                    raise FatalRecoveryError(
+                        f"state.{other} uses tensor parallelism, whose ranks need the same samples, but "
+                        f"state.{name} gives each rank different ones; make the ElasticLoader with mesh=, "
+                        "to say which ranks share a batch"
+                    )
+
+
+def _tensor_parallel_sizes(value: object) -> Iterator[int]:
+    """Yields the size of each dimension of a mesh over which a parameter is split, but not by FSDP2."""
+    modules = [module for root in stateful.objects(value, nn.Module) for module in root.modules()]
+    managed = filter(torch_state.is_managed_by_fsdp2, modules)
+    of_fsdp2 = {id(parameter) for module in managed for parameter in module.parameters(recurse=False)}
+    parameters: Iterator[Any] = (each for module in modules for each in module.parameters(recurse=False))
+    for parameter in filter(flat_values.is_sharded, parameters):
+        placed = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
+        sizes = [size for placement, size in placed if dtensor.sharded_dimension(placement) is not None]
+        yield from sizes[1:] if id(parameter) in of_fsdp2 else sizes  # FSDP2's dimension comes first.
