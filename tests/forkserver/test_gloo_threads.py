@@ -1,6 +1,9 @@
 import re
+import sys
 
 import pytest
+
+from tests.support.jobs import RECONVENE, TORCHRUN
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +49,39 @@ def said_by_rank_0(launch, write):
 
 def test_a_worker_does_not_end_under_a_gloo_thread_that_still_needs_python(said_by_rank_0):
     assert said_by_rank_0("    leave_gloos_thread_in(compute)") == ["Gloo's thread is done"]
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("raise ValueError", 1)])
+@pytest.mark.parametrize(
+    "launcher", [[sys.executable], [*RECONVENE, "--no-warm"], TORCHRUN], ids=["none", "cold", "torchrun"]
+)
+def test_rc_init_waits_for_that_thread_without_a_warm_start(launch, write, launcher, ending, status):
+    script = f"""
+    import atexit, threading, time
+    import torch
+    import torch.distributed as dist
+    import reconvene as rc
+
+    def compute(_):
+        if threading.current_thread() is not threading.main_thread():
+            has_begun.set()
+            while not is_at_exit.is_set():
+                pass
+            end = time.thread_time() + 0.05
+            while time.thread_time() < end:
+                pass
+            is_done.set()
+
+    has_begun, is_at_exit, is_done = threading.Event(), threading.Event(), threading.Event()
+    atexit.register(lambda: print("done:", is_done.is_set()))
+    rc.init()
+    atexit.register(is_at_exit.set)
+    group = dist.group.WORLD  # As a model would, it keeps the group and its threads alive.
+    while not has_begun.wait(0.01):
+        dist.all_reduce(torch.ones(10**6), async_op=True).get_future().add_done_callback(compute)
+    {ending}
+    """
+    assert "done: True" in launch(write("w.py", script), launcher=launcher).ends_with(status).out
 
 
 @pytest.mark.releases

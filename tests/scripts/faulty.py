@@ -30,7 +30,7 @@ def raises_and_skips_finalization():
 
 def raises_once_gloo_is_idle():
     """A cold worker that ends right after a collective may abort instead."""
-    from reconvene.forkserver.gloo_threads import wait_until_idle
+    from reconvene.worker.gloo_threads import wait_until_idle
 
     wait_until_idle()
     raises()

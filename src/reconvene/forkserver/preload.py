@@ -11,7 +11,7 @@ from reconvene import log
 from reconvene._compat import cpython, lightning
 from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl
 from reconvene._compat.torch import releases, warm_start
-from reconvene.forkserver import gloo_threads, heap, modules, store
+from reconvene.forkserver import heap, modules, store
 from reconvene.forkserver.fork_safety import ImportWatcher, UnsafeImport
 from reconvene.forkserver.import_plan import ImportPlan
 from reconvene.forkserver.parent import BLOCKED_SIGNALS
@@ -20,6 +20,7 @@ from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.script_analysis import ScriptAnalysis
 from reconvene.ipc.spawn_protocol import Preload, Preloaded
 from reconvene.ipc.status_file import clear_handled_exception, record_handled_exception
+from reconvene.worker import gloo_threads
 
 logger = log.get_logger(__name__)
 

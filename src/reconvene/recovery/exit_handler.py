@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol
 from reconvene.recovery import gpus, nccl
 from reconvene.recovery.errors import FatalRecoveryError
 from reconvene.recovery.transports import Transports
-from reconvene.worker import threads
+from reconvene.worker import gloo_threads, threads
 from reconvene.worker.client import AgentClient
 
 # How long an exit waits for NCCL to shut down in order. That can wait for peers, who may never exit.
@@ -58,6 +58,7 @@ class ExitHandler:
                 agent.update_status(is_aborting=True)
         elif uses_nccl:
             gpus.synchronize()  # Peers need our part in what is still queued.
+        gloo_threads.wait_until_idle()  # Destroying a group leaves its threads while a model still holds it.
         if error and not agent:
             return  # Nothing has cut Gloo's sockets, so ending its groups would wait for peers.
         runtime.release_groups()
