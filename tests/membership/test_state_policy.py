@@ -8,6 +8,7 @@ from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership import events as e
 from reconvene.membership.model import JobPolicy, LoopStage, Timeouts
 from reconvene.reasons import Code
+from reconvene.recovery.memory.mirror_placement import Site, mirror_holders
 from tests.simulation.committing_workers import CommittingWorkers
 from tests.simulation.world import World
 
@@ -60,6 +61,18 @@ def test_world_sizes_never_cut_the_neighbour_of_a_node_that_is_lost_or_cut(lost,
     kept = at_work(world)
     assert len(kept) == left
     assert all(one in kept or other in kept for one, other in itertools.pairwise(names + "A"))
+
+
+@pytest.mark.parametrize("lost", range(6))
+@pytest.mark.parametrize("hosts", ["AAABBB", "AABBCC"])
+def test_with_several_nodes_on_a_host_world_sizes_keep_a_copy_of_every_nodes_commits(hosts, lost):
+    world, agents = new_world(hosts, 3, 6, node_counts=frozenset([4, 6]))
+    agents.sort(key=lambda agent: agent.workers.assignment.first_rank)
+    mirrors = mirror_holders([Site(agent.id, agent.host.name) for agent in agents])
+    agents[lost].kill()
+    world.run(10)
+    assert len(world.training) == 4
+    assert all({agents[rank], agents[mirror]} & set(world.training) for rank, mirror in mirrors.items())
 
 
 @pytest.mark.parametrize(("failing", "expected"), [(2, "ACDE"), (3, "ACE")])

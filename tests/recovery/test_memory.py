@@ -12,7 +12,7 @@ from reconvene._compat import cgroups
 from reconvene.recovery.memory import choice, limits
 from reconvene.recovery.memory.choice import Holding
 from reconvene.recovery.memory.files import CommitFile, Header, NodeFiles, Version
-from reconvene.recovery.memory.mirroring import Site, mirror_holders
+from reconvene.recovery.memory.mirror_placement import Site, mirror_holders
 from reconvene.testing import kill
 from tests.support import total
 

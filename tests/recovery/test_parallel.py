@@ -143,6 +143,23 @@ def test_a_node_that_is_lost_together_with_its_mirror_costs_the_steps_since_the_
     assert_undisturbed(first)
 
 
+def test_world_sizes_keep_the_mirror_of_a_node_that_shared_its_host(fleet):
+    fleet.configure("2:4", "--world-sizes=2,4", "--rdzv-conf=last_call_timeout=30", *ENDLESS)
+    env = {"KIND": "fsdp2", "RESIZES": "1", "PAUSE": "0.05"}
+    jobs = [fleet.start(name, command=[PARALLEL], env=env) for name in "AABB"]
+    for job in jobs:
+        trains(job, 4)
+    by_rank = sorted(jobs, key=lambda job: job.events("enter")[0]["RANK"])
+    by_rank[1].process.kill()  # Rank 3 mirrors it, as that is on the other host.
+    entries = until(
+        lambda: [each for job in jobs for each in job.events("enter") if each["size"] == 2], jobs.__repr__
+    )
+    assert entries[0]["steps"] > 0, jobs
+    trains(by_rank[3], 2)
+    fleet.tell("done")
+    assert_undisturbed(by_rank[3].ends_with(0))
+
+
 def test_a_stream_is_used_once_by_a_sharded_job_that_loses_a_nodes_power_and_grows_again(fleet, script):
     path = script("""
         from torch.distributed.device_mesh import init_device_mesh

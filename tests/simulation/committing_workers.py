@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from reconvene.membership import events as e
 from reconvene.membership.model import LoopStage, RequiredSize
+from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, mirrored_nodes
 from tests.simulation.recovering_workers import RecoveringWorkers
 
 
@@ -15,6 +16,7 @@ class CommittingWorkers(RecoveringWorkers):
         self._holds_commits = self._must_stay = self._needs_restart = self._is_leaving = False
         self._size = RequiredSize()
         self._began_as_rank_0 = False
+        self._mirrored_nodes = ()
 
     @property
     def training(self):
@@ -63,6 +65,13 @@ class CommittingWorkers(RecoveringWorkers):
             self._size = RequiredSize(size, "state.loader differs by rank", assignment.generation)
             self._holds_commits |= size in (0, assignment.world_size)
             self._must_stay = False
+            sites = self._sites()
+            self._mirrored_nodes = mirrored_nodes(sites, mirror_holders(sites), sites[assignment.first_rank])
+
+    def _sites(self):
+        job_state = self._agent.acceptor.job_state
+        nodes = (member.node for member in job_state.unpack_membership().by_rank())
+        return [Site(node.id, node.host) for node in nodes for _ in range(job_state.workers_of(node))]
 
     def _reach(self, group, stage):
         if stage is LoopStage.STOPPED and self.group is group:
@@ -76,6 +85,7 @@ class CommittingWorkers(RecoveringWorkers):
             first_began_as_rank_0=self._began_as_rank_0,
             minds_rank_0=bool(self._holders),
             holds_commits=self._holds_commits,
+            mirrored_nodes=self._mirrored_nodes,
             must_stay=self._must_stay,
             needs_restart=self._needs_restart and bool(self._holders),
             required_size=self._size,

@@ -22,6 +22,7 @@ class History:
         self.folder_is_finished = False
         self.saves: SaveStatus | None = None
         self.holds_commits = False
+        self.mirrored_nodes: tuple[int, ...] = ()
         self.required_size = RequiredSize()
         self._must_stay_after = 0
         self._is_in_run = False
@@ -45,7 +46,7 @@ class History:
     def leave_run(self) -> None:
         """Forgets what the workers have said of their state, and ignores what they still say."""
         self.holds_commits = self._is_in_run = False
-        self.required_size, self._must_stay_after = RequiredSize(), 0
+        self.mirrored_nodes, self.required_size, self._must_stay_after = (), RequiredSize(), 0
 
     def read_commits(self, workers: Iterable[Worker]) -> None:
         """Reads how far these workers have come, also if they are dead."""
@@ -74,6 +75,8 @@ class History:
     def _note_state(self, earlier: WorkerStatus, status: WorkerStatus) -> None:
         if status.holds_commits is not None and status.holds_commits != earlier.holds_commits:
             self.holds_commits = status.holds_commits
+        if status.mirrored_nodes is not None and status.mirrored_nodes != earlier.mirrored_nodes:
+            self.mirrored_nodes = status.mirrored_nodes
         size = (status.required_size, status.size_reason)
         if status.required_size is not None and size != (earlier.required_size, earlier.size_reason):
             self.required_size = RequiredSize(status.required_size, status.size_reason, status.generation)

@@ -332,6 +332,7 @@ class WorkerGroup:
         summary = replace(
             summary,
             holds_commits=history.holds_commits,
+            mirrored_nodes=history.mirrored_nodes,
             must_stay=history.must_stay,
             required_size=history.required_size,
         )

@@ -117,6 +117,8 @@ class WorkerStatus:
     """Its last elastic function has returned, and no checkpoint would tell a new worker so."""
     holds_commits: bool | None = None
     """Its node's commit files hold a commit from which new workers could go on. None until it knows."""
+    mirrored_nodes: tuple[int, ...] | None = None
+    """The first rank of each node whose commits its node mirrors. None until it knows."""
     required_size: int | None = None
     """The only number of workers with which the state can go on, or 0 for any. None until it knows."""
     size_reason: str = ""

@@ -158,7 +158,7 @@ class LocalWorkers:
     def _start(self, job_state: JobState, assignment: Assignment) -> None:
         self._running = self.has_run = True
         self._stage = LoopStage.OUTSIDE
-        ranks = HeldRanks(assignment.first_rank, assignment.local_ranks, assignment.world_size)
+        ranks = HeldRanks(assignment.first_rank, assignment.local_ranks)
         state = replace(self.state, loaded=True, generation=assignment.generation, ranks=ranks)
         self.state = replace(state, exited=False, stalled=0.0, profiles={})
         if size := placement.new_size(job_state.policy, assignment):

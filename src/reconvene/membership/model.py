@@ -132,12 +132,6 @@ class HeldRanks(Struct, frozen=True, array_like=True, gc=False):
 
     first_rank: int = 0
     local_ranks: tuple[int, ...] = ()
-    world_size: int = 1
-
-    @property
-    def boundaries(self) -> tuple[int, int]:
-        """Returns its first rank and that of the next node, which after the last node is the first."""
-        return self.first_rank, (self.first_rank + len(self.local_ranks)) % self.world_size
 
 
 class RequiredSize(Struct, frozen=True, array_like=True, gc=False):
@@ -177,6 +171,7 @@ class WorkerSummary(Struct, frozen=True):
     minds_rank_0: bool = False  # Their script may rely on that of whichever worker is rank 0.
     needs_restart: bool = False  # One asks for all of the job's workers to start again.
     holds_commits: bool = False  # New workers could go on from its memory. This and the rest outlast workers.
+    mirrored_nodes: tuple[int, ...] = ()  # The first rank of each node whose commits it mirrors.
     must_stay: bool = False  # At the last stop, its state was not handed over to other nodes.
     required_size: RequiredSize = RequiredSize()
 

@@ -11,7 +11,8 @@ from reconvene.recovery.memory import limits, record_layout
 from reconvene.recovery.memory.commits import Commits, Position
 from reconvene.recovery.memory.files import NodeFiles
 from reconvene.recovery.memory.limits import Demand
-from reconvene.recovery.memory.mirroring import Mirroring, mirror_holders
+from reconvene.recovery.memory.mirror_placement import mirror_holders
+from reconvene.recovery.memory.mirroring import Mirroring
 from reconvene.recovery.memory.worker_memory import WorkerMemory
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.sharing import Sharing

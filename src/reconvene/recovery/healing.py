@@ -18,7 +18,7 @@ from reconvene.recovery.memory.choice import HeldCommit, Holding
 from reconvene.recovery.memory.commits import run_number
 from reconvene.recovery.memory.files import NodeFiles, Version
 from reconvene.recovery.memory.loading import NotWhole, Seat
-from reconvene.recovery.memory.mirroring import Site
+from reconvene.recovery.memory.mirror_placement import Site
 from reconvene.recovery.partitions import SETS
 from reconvene.recovery.replication import WrongSize
 from reconvene.recovery.runtime import Runtime

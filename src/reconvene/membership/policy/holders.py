@@ -1,9 +1,10 @@
 """Which nodes hold the training's state, and which of them the job can do without.
 
-Each node's commits are mirrored on the next node by rank. So the commits of the node whose ranks end at some
-boundary are held by the two nodes that meet there, and are lost only with both.
+A node holds its own commits, and mirrors those of some other nodes. Here a node's first rank stands for its
+commits.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from reconvene.membership.followers import Follower
@@ -16,8 +17,8 @@ def state_generation(follower: Follower) -> int:
 
 
 def commits_held(followers: Iterable[Follower], generation: int) -> set[int]:
-    """Returns the boundaries whose commits of this generation these nodes hold, if only as mirrors."""
-    return {boundary for each in _ring(followers, generation) for boundary in each.state.ranks.boundaries}
+    """Returns whose commits of this generation these nodes hold, if only as mirrors."""
+    return set().union(*_commits_by_node(followers, generation).values())
 
 
 def by_importance(by_rank: Collection[Follower], members: Collection[str]) -> list[Follower]:
@@ -25,30 +26,45 @@ def by_importance(by_rank: Collection[Follower], members: Collection[str]) -> li
 
     Newcomers give way first, then the oldest state, then commits that have a mirror, then the highest ranks.
     """
-    mirrored = _mirrored(_ring(by_rank, max(map(state_generation, by_rank), default=0)))
+    dispensable = _dispensable(_commits_by_node(by_rank, max(map(state_generation, by_rank), default=0)))
     return sorted(
         by_rank,
-        key=lambda each: (each.node.id not in members, -state_generation(each), each.node.id in mirrored),
+        key=lambda each: (each.node.id not in members, -state_generation(each), each.node.id in dispensable),
     )
 
 
-def _ring(followers: Iterable[Follower], generation: int) -> list[Follower]:
-    """Returns the nodes that hold commits of this generation, the highest rank first."""
-    holders = (
-        each for each in followers if each.state.summary.holds_commits and each.state.ranks.local_ranks
-    )
-    ring = (each for each in holders if each.state.generation == generation)
-    return sorted(ring, key=lambda each: -each.state.ranks.first_rank)
+def _commits_by_node(followers: Iterable[Follower], generation: int) -> dict[str, set[int]]:
+    """Returns whose commits of this generation each node holds, in the order of the nodes' ranks."""
+    states = {each.node.id: each.state for each in sorted(followers, key=lambda f: f.state.ranks.first_rank)}
+    return {
+        node: {state.ranks.first_rank, *state.summary.mirrored_nodes}
+        for node, state in states.items()
+        if state.summary.holds_commits and state.ranks.local_ranks and state.generation == generation
+    }
 
 
-def _mirrored(ring: list[Follower]) -> set[str]:
-    """Returns as many nodes as can go together with no commit lost: every other one, counted from a gap."""
-    starts = {each.state.ranks.boundaries[0] for each in ring}
-    ends = {each.state.ranks.boundaries[1] for each in ring}
-    gap = next((index for index, each in enumerate(ring) if each.state.ranks.boundaries[1] not in starts), 0)
-    held_twice, mirrored = starts & ends, set()
-    for follower in (*ring[gap:], *ring[:gap]):
-        if held_twice.issuperset(follower.state.ranks.boundaries):
-            held_twice.difference_update(follower.state.ranks.boundaries)
-            mirrored.add(follower.node.id)
-    return mirrored
+def _dispensable(held: dict[str, set[int]]) -> set[str]:
+    """Returns nodes that can go together with no commit lost.
+
+    Nodes that mirror each other form chains and rings. To find as many as possible, it walks along each from
+    a node that has to stay, or else from the highest rank, and so takes every other one.
+    """
+    copies: dict[int, list[str]] = defaultdict(list)
+    for node, owners in held.items():
+        for owner in owners:
+            copies[owner].append(node)
+
+    def is_needed(node: str) -> bool:
+        return any(len(copies[owner]) == 1 for owner in held[node])
+
+    stack, seen, dispensable = sorted(held, key=is_needed), set(), set()
+    while stack:
+        if (node := stack.pop()) in seen:
+            continue
+        seen.add(node)
+        if not is_needed(node):
+            dispensable.add(node)
+            for owner in held[node]:
+                copies[owner].remove(node)
+        stack += (neighbour for owner in sorted(held[node]) for neighbour in copies[owner])
+    return dispensable

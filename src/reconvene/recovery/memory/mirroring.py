@@ -12,7 +12,6 @@ That commit is then the stable one, and the one before it is let go.
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ from reconvene.recovery.errors import Interrupted, is_lost_connection
 from reconvene.recovery.memory import files
 from reconvene.recovery.memory.commits import Commits
 from reconvene.recovery.memory.files import HEADER_SIZE, CommitFile, Header, Record
+from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, mirrored_nodes
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.sharing import Key, Sharing
@@ -43,13 +43,6 @@ FIRST_CHECK_INTERVAL, LONGEST_CHECK_INTERVAL = 2.0, 60.0
 MAX_LEAD = 64
 
 
-class Site(NamedTuple):
-    """Where a rank keeps its commits."""
-
-    node: str
-    host: str
-
-
 class Offer(NamedTuple):
     """What one rank has of the agreed commit."""
 
@@ -58,23 +51,6 @@ class Offer(NamedTuple):
     parts: tuple[str, ...] = ()
     digests: Mapping[Key, int] = {}
     uses_randomness: bool = False
-
-
-def mirror_holders(sites: Sequence[Site], leaving: Collection[str] = ()) -> dict[int, int]:
-    """Returns the rank that mirrors each rank: one on the next node that stays, on another host if any is."""
-    ranks: dict[Site, list[int]] = {}
-    for rank, site in enumerate(sites):
-        ranks.setdefault(site, []).append(rank)
-    nodes = list(ranks)
-    holders: dict[int, int] = {}
-    loads: Counter[Site] = Counter()
-    for place, node in enumerate(nodes):
-        others = [each for each in (*nodes[place + 1 :], *nodes[:place]) if each.node not in leaving]
-        if others:
-            target = min(others, key=lambda each: (each.host == node.host, loads[each]))
-            loads[target] += 1
-            holders |= {rank: ranks[target][n % len(ranks[target])] for n, rank in enumerate(ranks[node])}
-    return holders
 
 
 class Mirroring:
@@ -94,7 +70,8 @@ class Mirroring:
         self._commits = commits
         self._group: dist.ProcessGroup | None = group
         self._sites = sites
-        self._holders = mirror_holders(sites)
+        self._holders: dict[int, int] = {}
+        self._use_holders(mirror_holders(sites))
         self._closing = threading.Event()
         self._random_digest: int | None = None
         self._has_said_no_room = False
@@ -122,9 +99,16 @@ class Mirroring:
         self._commits.flush()
         answers = exchange.gather((is_leaving, self._commits.serial), self._group)
         leaving = {site.node for site, (leaves, _) in zip(self._sites, answers, strict=True) if leaves}
-        self._holders = mirror_holders(self._sites, leaving) if leaving else {}
+        self._use_holders(mirror_holders(self._sites, leaving) if leaving else {})
         offer = self._offer(max(serial for _, serial in answers), is_full_check=False)
         self._settle(exchange.gather(offer, self._group))
+
+    def _use_holders(self, holders: dict[int, int]) -> None:
+        """Mirrors on these ranks from now on. The agent is told, as the job must keep one of two copies."""
+        self._holders = holders
+        if holders:
+            site = self._sites[self._commits.position.rank]
+            self._runtime.update_status(mirrored_nodes=mirrored_nodes(self._sites, holders, site))
 
     def _work(self) -> None:
         try:

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from reconvene.console import say
 from reconvene.recovery.memory.commits import Commits
 from reconvene.recovery.memory.files import NodeFiles
-from reconvene.recovery.memory.mirroring import Mirroring, Site
+from reconvene.recovery.memory.mirror_placement import Site
+from reconvene.recovery.memory.mirroring import Mirroring
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.runtime import Runtime
 
