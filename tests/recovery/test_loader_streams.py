@@ -1,5 +1,6 @@
 """ElasticLoader on streams."""
 
+import dataclasses
 import itertools
 import json
 import random
@@ -269,8 +270,14 @@ def test_ranks_stay_in_step_if_only_some_load_the_place_that_all_are_at(rank):
 
 @pytest.mark.parametrize(
     "file",
-    ["{0}/{1}.tar?key={0}".format, "{}/day={}/part-0".format, lambda root, n: (f"{root}/all", n)],
-    ids=["names", "folders", "tuples"],
+    [
+        "{0}/{1}.tar?key={0}".format,
+        "{}/day={}/part-0".format,
+        lambda root, n: (f"{root}/all", n),
+        lambda root, n: {"path": f"{root}/{n}.tar", "rows": 5},
+        lambda root, n: dataclasses.make_dataclass("File", ["path", "rows"])(f"{root}/all", range(n)),
+    ],
+    ids=["names", "folders", "tuples", "dicts", "dataclasses"],
 )
 def test_files_may_move_to_another_folder_but_not_change_their_order(file):
     def loader(root, numbers):
@@ -280,3 +287,49 @@ def test_files_may_move_to_another_folder_but_not_change_their_order(file):
     loader("/over/there", [1, 2]).load_state_dict(saved)
     with pytest.raises(ValueError, match="another order"):
         loader("/here", [2, 1]).load_state_dict(saved)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_hugging_face_streams_files_may_move_but_not_change_their_order(tmp_path, monkeypatch, shuffles):
+    import datasets
+
+    def loader(folder, numbers):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        files = [tmp_path / folder / f"{number}.txt" for number in numbers]
+        for file in files:
+            file.write_text("a\nb\nc\n")
+        options = {"split": "train", "streaming": True, "cache_dir": tmp_path / "cache"}
+        dataset = datasets.load_dataset("text", data_files=list(map(str, files)), **options)
+        return rc.ElasticLoader(dataset.shuffle(seed=1) if shuffles else dataset, 2)
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # Or it would report each load.
+    next(iter(begun := loader("here", [1, 2])))
+    loader("there", [1, 2]).load_state_dict(begun.state_dict())
+    with pytest.raises(ValueError, match="another order"):
+        loader("here", [2, 1]).load_state_dict(begun.state_dict())
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_look_at_the_first_batch_costs_no_sample_and_works_in_a_new_worker(distributed, is_stream):
+    def here():
+        """A moment for a fault."""
+
+    @rc.elastic
+    def train(state):
+        for numbers in state.loader:
+            if state.commits == 2 and rc.generation() == 1:
+                here()
+            dist.all_reduce(counts := torch.bincount(numbers, minlength=24))
+            state.seen += counts
+            state.commit()
+        return state.seen.tolist(), rc.generation()
+
+    def function():
+        data = rc.Shards([range(12), range(12, 24)], iter) if is_stream else range(24)
+        loader = rc.ElasticLoader(data, 6)
+        return len(next(iter(loader))), *train(rc.State(loader=loader, seen=torch.zeros(24)))
+
+    results = distributed(2, max_restarts=1, faults=[kill(1, before=here)]).run(function)
+    assert results == [(3, [1] * 24, 2)] * 2

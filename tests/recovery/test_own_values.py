@@ -125,6 +125,18 @@ def test_each_ranks_stateful_data_loader_goes_on_where_it_was(distributed, loade
     assert distributed(2, max_restarts=1, faults=[kill(1, before=here)]).run(function) == [([1] * 40, 2)] * 2
 
 
+@pytest.mark.slow
+def test_a_plain_value_that_rank_0s_replaces_at_the_first_entry_is_named(run):
+    text = """
+    rc.init()
+    state = rc.State(todo=[dist.get_rank()], step=0, noise=torch.Generator().manual_seed(dist.get_rank()))
+    rc.elastic(lambda state: kit.record(event="enter", todo=state.todo))(state)
+    """
+    job = run(2, text=text).ends_with(0)
+    assert [each["todo"] for each in job.events("enter")] == [[0], [0]]
+    assert job.err.count("the ranks have made state.todo differently, and all begin with rank 0's") == 1
+
+
 @pytest.mark.parametrize("where", ["everywhere", "in one number"])
 def test_modules_that_drift_apart_are_found_out_and_then_kept_for_each_slot(distributed, where):
     def function():

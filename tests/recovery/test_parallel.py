@@ -160,6 +160,42 @@ def test_world_sizes_keep_the_mirror_of_a_node_that_shared_its_host(fleet):
     assert_undisturbed(by_rank[3].ends_with(0))
 
 
+@pytest.mark.parametrize("layer", ['"same"', 'f"stage{rank}"'], ids=["replicas that drift", "stages"])
+def test_shards_that_make_no_whole_keep_a_new_node_a_spare_and_make_a_drain_final(fleet, script, layer):
+    path = script(f"""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        rc.init()
+        rank, size = dist.get_rank(), dist.get_world_size()
+        torch.manual_seed(0)
+        model = torch.nn.ModuleDict({{{layer}: torch.nn.Linear(2, 2)}})
+        fully_shard(*model.values(), mesh=init_device_mesh("cpu", (size, 1), mesh_dim_names=("a", "b"))["b"])
+
+        @rc.elastic
+        def train(state):
+            kit.record(event="enter", generation=rc.generation(), size=size, steps=state.commits)
+            while total(1):
+                next(model.parameters()).to_local().detach().add_(rank)
+                state.commit()
+                kit.record(event="step", generation=rc.generation(), steps=state.commits)
+                time.sleep(0.05)
+
+        train(rc.State(model=model))
+        """)
+    fleet.configure("2:3", *ENDLESS, "--rdzv-conf=last_call_timeout=0")
+    first, second = (fleet.start(name, command=[path]) for name in "AB")
+    generation = trains(first, 2)
+    spare = fleet.start("C", command=[path])
+    spare.wait_for("this node is a spare; the job needs exactly 2 workers, as state.model differs by rank")
+    generation = trains(first, 2, generation)
+    assert generation == 2 and not spare.events("enter") and max(lost_steps(first, second)) <= 0, fleet
+    spare.signal(signal.SIGTERM)
+    spare.wait()
+    second.signal(signal.SIGTERM)
+    fleet.ends_with(143)
+
+
 def test_a_stream_is_used_once_by_a_sharded_job_that_loses_a_nodes_power_and_grows_again(fleet, script):
     path = script("""
         from torch.distributed.device_mesh import init_device_mesh

@@ -309,7 +309,7 @@ def test_the_inner_optimizer_of_zero_is_known_for_one():
 def test_tensor_parallelism_needs_a_loader_with_a_mesh():
     loader = rc.ElasticLoader(range(8), 4)
     with_mesh = copy.copy(loader)
-    with_mesh.mesh = init_device_mesh("cpu", (4,))
+    with_mesh.mesh = init_device_mesh("cpu", (4,), mesh_dim_names=("meant to differ",))
     assert part_of(loader=with_mesh).holds_groups() and not part_of(loader=loader).holds_groups()
     assert part_of(model=nn.parallel.DistributedDataParallel(Net())).holds_groups()
     for mode in ("fsdp2", "hsdp"):
@@ -318,6 +318,10 @@ def test_tensor_parallelism_needs_a_loader_with_a_mesh():
         part_of(**(values := build(mode).values), loader=with_mesh).check()
         with pytest.raises(rc.RecoveryError, match=r"state\.model uses tensor parallelism.*mesh="):
             part_of(**values, loader=loader).check()
+        meshes = (each.device_mesh for each in values["model"].parameters() if hasattr(each, "device_mesh"))
+        whole = max(meshes, key=lambda mesh: mesh.ndim)
+        with pytest.raises(rc.RecoveryError, match="only the data-parallel part"):
+            part_of(**values, loader=rc.ElasticLoader(range(8), 4, mesh=whole)).check()
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

@@ -54,6 +54,13 @@ def generators(dataset: Any) -> list[Any]:
     return [stage.generator.bit_generator for stage in stages if getattr(stage, "generator", None)]
 
 
+def shard_lists(dataset: Any) -> list[list[object]]:
+    """Returns the lists that have an item for each shard, such as its file."""
+    arguments = (getattr(stage, "kwargs", {}) for stage in _stages(dataset._ex_iterable))
+    lists = (value for each in arguments for _, value in sorted(each.items()) if isinstance(value, list))
+    return [list(map(_paths_of, each)) for each in lists]
+
+
 def is_unseeded(bit_generator: Any) -> bool:
     """Tells whether a generator has taken its 128 bits from the system. A copy in NumPy 1 does not tell."""
     if sys.modules["numpy"].__version__.startswith("1."):
@@ -72,6 +79,11 @@ def iterate(dataset: Any) -> Iterator[Any]:
     finally:
         data.get_worker_info = get_worker_info
     return itertools.chain(first, samples)
+
+
+def _paths_of(shard: Any) -> object:
+    """Returns the paths in which a lazy list of files would search, and any other shard as it is."""
+    return shard.args[0] if type(shard).__name__ == "FilesIterable" else shard
 
 
 def _stages(stage: Any) -> Iterator[Any]:

@@ -287,6 +287,7 @@ class WorkerGroup:
             folder=history.folder,
             folder_is_finished=history.folder_is_finished,
             saves=history.saves,
+            has_fixed_size=bool(history.required_size.workers),
         )
         worker.connection.send(to_worker.Assign(mode, rank_assignment))
 

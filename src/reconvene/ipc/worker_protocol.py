@@ -173,6 +173,8 @@ class RankAssignment:
     """This and `folder` are what the node's workers last had in their status."""
     saves: SaveStatus | None = None
     """The last good save that this node has heard of."""
+    has_fixed_size: bool = False
+    """Whether the node's workers last said that the state fits only one size."""
 
 
 class JoinMode(enum.StrEnum):

@@ -13,9 +13,10 @@ from reconvene.recovery.memory.files import NodeFiles
 from reconvene.recovery.memory.limits import Demand
 from reconvene.recovery.memory.mirror_placement import mirror_holders
 from reconvene.recovery.memory.mirroring import Mirroring
+from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.memory.worker_memory import WorkerMemory
 from reconvene.recovery.runtime import Runtime
-from reconvene.recovery.sharing import Sharing
+from reconvene.recovery.sharing import Key, Sharing
 from reconvene.recovery.state_store import StateStore
 from reconvene.worker import heartbeat
 
@@ -51,6 +52,7 @@ class Committer:
         """Makes the healed state the commit to come back to, and starts the rounds. All ranks call it."""
         state, healed, commits = self._state, self._healed, self._commits
         if healed.in_place:
+            state.note_differing(state.differing | self._undividable(), state.sharings())
             commits.keep_only(healed.stable, healed.in_place)
             state.keeps_commits = True  # As on the other ranks, or they would start the rounds alone.
         else:
@@ -106,7 +108,7 @@ class Committer:
         answers = runtime.gather((digests, tuple(state.parts), self._demand()))
         all_digests, parts, demands = zip(*answers, strict=True)
         state.diverged = frozenset()
-        state.note_differing(replication.differing(all_digests, parts), sharings)
+        state.note_differing(replication.differing(all_digests, parts) | self._undividable(), sharings)
         # Every rank has loaded by now, so the records that it was read from may go.
         commits.keep_only(self._healed.stable, None)
         trouble = limits.shortage(demands, self._holders, commits.position.copies, MIRROR_FILES)
@@ -120,6 +122,13 @@ class Committer:
             self._give_up(f"the commits do not fit in memory: {trouble}" if dist.get_rank() == 0 else "")
         else:
             commits.keep_only(self._healed.stable if self._holders else commits.latest, commits.latest)
+
+    def _undividable(self) -> set[Key]:
+        """Returns the sharded values that fix the job's size. Only a job that has had such a size looks.
+
+        Otherwise new workers would free the size, and the job would try another one again and again.
+        """
+        return undividable(self._state, self._runtime.control) if self._healed.had_fixed_size else set()
 
     def _write(self) -> str:
         """Commits, or returns why there is no room for that."""

@@ -54,6 +54,7 @@ class StateSummary(NamedTuple):
     structures: dict[Key, int]
     checkpoints: "CheckpointSummary | None"
     reached: tuple[int, int, int]  # How far its node had come: a generation, a State's number and a commit.
+    had_fixed_size: bool  # Whether its node remembers that the state fits only one size.
     token: str
 
 
@@ -67,6 +68,7 @@ class Healed(NamedTuple):
     stable: Version | None  # The copy that is to be kept until another is stable.
     in_place: Version | None  # The copy that has been loaded, if it fits this generation as it is.
     is_uneven: bool  # Whether the ranks' modules or optimizers differ in structure.
+    had_fixed_size: bool
 
 
 def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
@@ -102,7 +104,14 @@ def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
     serial = max([0, *serials, *(summary.live.after.serial for summary in summaries if summary.live)])
     restored = origin is not Origin.SCRIPT
     return Healed(
-        restored, summaries[0].token, sites, serial, healing.stable, healing.in_place, bool(healing.uneven)
+        restored,
+        summaries[0].token,
+        sites,
+        serial,
+        healing.stable,
+        healing.in_place,
+        bool(healing.uneven),
+        any(summary.had_fixed_size for summary in summaries),
     )
 
 
@@ -134,6 +143,7 @@ def _summarize(runtime: Runtime, state: StateStore, node: NodeFiles) -> StateSum
         state.structures,
         state.checkpoints.summary(runtime, state) if state.checkpoints else None,
         orders.assignment.reached if orders else (0, 0, 0),
+        bool(orders and orders.assignment.has_fixed_size),
         secrets.token_hex(8),
     )
 
@@ -278,6 +288,8 @@ class _Healing:
         for part in sorted(ours.keys() - origins.keys()):
             own = {key for key, sharing in state.sharings().items() if not sharing.starts_as_rank_0s}
             was_fresh = state.is_fresh
+            if part == SHARED and not state.private_files:
+                healing_report.report_replaced_values(runtime, state)
             self._share(part, self.sharers[part][:1], keep=own | self.uneven)
             state.is_fresh = was_fresh
         return checkpoint is not None

@@ -7,11 +7,13 @@ import torch.distributed as dist
 
 from reconvene.console import say
 from reconvene.ipc.worker_protocol import Rollback
+from reconvene.recovery import replication
 from reconvene.recovery.memory.choice import HeldCommit
+from reconvene.recovery.partitions import SETS
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.sharing import SHARED
 from reconvene.recovery.state_store import StateStore
-from reconvene.text import count, rank_list
+from reconvene.text import count, rank_list, short_list
 
 
 class Origin(enum.Enum):
@@ -51,6 +53,21 @@ def report(
         reason = _why_not_memory(runtime, state, _cause(state, number, held), origin)
     if has_lost_work:
         runtime.update_status(rollback=Rollback(runtime.generation, commit, state.commits, reason))
+
+
+def report_replaced_values(runtime: Runtime, state: StateStore) -> None:
+    """Names the plain values that the script has made unlike rank 0's, before they are replaced by those."""
+    if dist.get_world_size() == 1:
+        return
+    plain = {name: value for name, value in state.main.flatten().items() if state.main.is_plain(name)}
+    common = (name for name in plain if state.main.sharing(name).starts_as_rank_0s and name != SETS)
+    first, *others = runtime.gather({name: replication.digest(plain[name]) for name in common})
+    names = [f"state.{name}" for name in first if any(each.get(name) != first[name] for each in others)]
+    if names and dist.get_rank() == 0:
+        say(
+            f"the ranks have made {short_list(names)} differently, and all begin with rank 0's; to keep each "
+            "rank's own, assign it in the elastic function, if state.commits is 0"
+        )
 
 
 def _say_origin(chosen: Mapping[str, HeldCommit], lost: int, has_survivor: bool) -> None:

@@ -80,6 +80,7 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
             for name, generator in random_states.values().items():
                 state_store.main.put(name, generator)
         for partition in partitions:
+            partition.take_back_peeks()
             partition.check()
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     runtime.first_call = runtime.first_call or (code, state_store)

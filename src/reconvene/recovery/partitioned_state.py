@@ -72,7 +72,8 @@ class PartitionedState:
 
     def note_differing(self, unequal: Collection[Key], sharings: Mapping[Key, Sharing]) -> None:
         """Takes the result of a check, and tells the agent whether the job has to keep its size."""
-        self.diverged |= {key for key in unequal if sharings.get(key) is Sharing.REPLICATED}
+        trained = (Sharing.REPLICATED, Sharing.SHARDED)
+        self.diverged |= {key for key in unequal if sharings.get(key) in trained}
         self.differing = self.diverged.union(unequal)
         reason = replication.size_reason(sharings, self.differing)
         self.is_per_rank = bool(reason) or Sharing.SHARDED in sharings.values()

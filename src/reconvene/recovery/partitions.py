@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
+from reconvene._compat import torchdata
 from reconvene.recovery import flat_values, gpus, random_states, sharing, stateful
+from reconvene.recovery.data import seeds
+from reconvene.recovery.data.loader import ElasticLoader, take_back_peek
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.flattening import Flattener
@@ -33,7 +36,7 @@ class Partition:
         """Whether an elastic function is running, which a new worker enters with only the earlier values."""
         self._stateful: set[str] = set()
         self._originals: dict[str, object] = {}
-        self._generators: set[str] = set()  # They come last, as reading or loading a loader draws from them.
+        self._generators: set[str] = set()  # They come last, as reading a new loader draws from them.
         self._flatteners: dict[str, Flattener] = collections.defaultdict(Flattener)
 
     def put(self, name: str, value: object) -> None:
@@ -41,6 +44,7 @@ class Partition:
         is_stateful = stateful.is_stateful(value)
         if not self.sealed:
             stateful.check(name, value)
+            torchdata.start_loaders_lazily(seeds.preserved)
             self._originals[name] = value
             self._flatteners.pop(name, None)
             if is_stateful:
@@ -66,6 +70,10 @@ class Partition:
             return Sharing.SHARDED if self._flatten(name, value).shards else found
         return found
 
+    def is_plain(self, name: str) -> bool:
+        """Tells whether a value is pickled, as it has no state to load."""
+        return name not in self._stateful
+
     def holds_groups(self) -> bool:
         """Tells whether a value is bound to this generation's process groups, so that it cannot be healed."""
         is_sharded = Sharing.SHARDED in map(self.sharing, self.values)
@@ -79,6 +87,11 @@ class Partition:
         """Returns the optimizers that step the parameters: for a ZeroRedundancyOptimizer, its inner one."""
         found = stateful.objects(self._objects(), torch.optim.Optimizer)
         return list(dict.fromkeys(map(zero.local_optimizer, found)))
+
+    def take_back_peeks(self) -> None:
+        """Has each loader begin again if the script has only looked at its first batch."""
+        for loader in stateful.objects(self._objects(), ElasticLoader):
+            take_back_peek(loader)
 
     def check(self) -> None:
         """Raises RecoveryError if the values cannot be committed, or would not train rightly together."""

@@ -2,8 +2,9 @@
 
 import enum
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -130,23 +131,43 @@ def _shape(value: object) -> tuple[int, ...] | None:
 def check_loaders(values: Mapping[str, object]) -> None:
     """Raises RecoveryError if a loader would give different samples to ranks that compute one result."""
     for name, value in values.items():
-        if any(each.mesh is None for each in stateful.objects(value, ElasticLoader)):
-            for other, modules in values.items():
-                if any(size > 1 for size in _tensor_parallel_sizes(modules)):
-                    raise FatalRecoveryError(
-                        f"state.{other} uses tensor parallelism, whose ranks need the same samples, but "
-                        f"state.{name} gives each rank different ones; make the ElasticLoader with mesh=, "
-                        "to say which ranks share a batch"
-                    )
+        for loader, other in itertools.product(stateful.objects(value, ElasticLoader), values):
+            parallel = {each for each in _tensor_parallel_dimensions(values[other]) if len(each.ranks) > 1}
+            if parallel and (loader.mesh is None or parallel.intersection(_dimensions(loader.mesh))):
+                raise FatalRecoveryError(
+                    f"state.{other} uses tensor parallelism, whose ranks need the same samples, but "
+                    f"state.{name} gives them different ones; make the ElasticLoader with mesh= and only the "
+                    'data-parallel part, such as mesh["dp"], which may have size 1. If those ranks are meant '
+                    "to differ, as for experts, give it a mesh in which their dimension has another name"
+                )
 
 
-def _tensor_parallel_sizes(value: object) -> Iterator[int]:
-    """Yields the size of each dimension of a mesh over which a parameter is split, but not by FSDP2."""
+class _Dimension(NamedTuple):
+    """One dimension of a mesh, with the ranks that differ from this one only there."""
+
+    name: str | None
+    ranks: tuple[int, ...]
+
+
+def _dimensions(mesh: Any) -> list[_Dimension]:
+    place, names = mesh.get_coordinate(), mesh.mesh_dim_names or [None] * mesh.ndim
+    if place is None:
+        return []
+    lines = (mesh.mesh[(*place[:at], slice(None), *place[at + 1 :])] for at in range(mesh.ndim))
+    return [_Dimension(name, tuple(line.tolist())) for name, line in zip(names, lines, strict=True)]
+
+
+def _tensor_parallel_dimensions(value: object) -> Iterator[_Dimension]:
+    """Yields each dimension of a mesh over which a parameter is split, but not by FSDP2."""
     modules = [module for root in stateful.objects(value, nn.Module) for module in root.modules()]
     managed = filter(torch_state.is_managed_by_fsdp2, modules)
     of_fsdp2 = {id(parameter) for module in managed for parameter in module.parameters(recurse=False)}
     parameters: Iterator[Any] = (each for module in modules for each in module.parameters(recurse=False))
-    for parameter in filter(flat_values.is_sharded, parameters):
-        placed = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
-        sizes = [size for placement, size in placed if dtensor.sharded_dimension(placement) is not None]
-        yield from sizes[1:] if id(parameter) in of_fsdp2 else sizes  # FSDP2's dimension comes first.
+    layouts = {
+        (each.device_mesh, each.placements, id(each) in of_fsdp2)
+        for each in filter(flat_values.is_sharded, parameters)
+    }
+    for mesh, placements, is_of_fsdp2 in layouts:
+        placed = zip(placements, _dimensions(mesh), strict=True)
+        split = [each for placement, each in placed if dtensor.sharded_dimension(placement) is not None]
+        yield from split[1:] if is_of_fsdp2 else split  # FSDP2's dimension comes first.

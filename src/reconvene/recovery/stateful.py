@@ -148,14 +148,13 @@ def load(value: Any, saved: Any, part: Mapping[str, object]) -> None:
             item.load_state_dict(state)
             if isinstance(item, torch.amp.GradScaler) and item.is_enabled():
                 torch_state.reset_scaler(item)
-            elif isinstance(item, torch.utils.data.DataLoader):
-                read(item, part)  # torchdata's then makes its iterator, which draws a seed, and keeps it.
 
 
 @torch.no_grad()
 def restore_in_place(original: Any, saved: Any) -> Any:
     """Returns a saved plain value, in the original object if possible, so that its other names stay right."""
-    if type(original) is not type(saved):
+    saved = _into_parameters(original, saved)
+    if saved is original or type(original) is not type(saved):
         return saved
     if random_states.copy_state(original, saved):
         return original
@@ -180,6 +179,21 @@ def restore_in_place(original: Any, saved: Any) -> Any:
     else:
         return saved
     return original
+
+
+def _into_parameters(original: Any, saved: Any) -> Any:
+    """Puts saved tensors into the frozen parameters in their places, which a module may hold too."""
+    if isinstance(original, nn.Parameter) and not original.requires_grad and isinstance(saved, Tensor):
+        specs = {(each.shape, each.dtype, getattr(each, "placements", ())) for each in (original, saved)}
+        return original.copy_(saved) if len(specs) == 1 else saved
+    if type(original) is not type(saved) or not any(flat_values.leaves(original, nn.Parameter)):
+        return saved
+    if isinstance(saved, dict):
+        for key in saved.keys() & original.keys():
+            saved[key] = _into_parameters(original[key], saved[key])
+    elif type(saved) in (list, tuple) and len(saved) == len(original):
+        return type(saved)(map(_into_parameters, original, saved))
+    return saved
 
 
 def _items(value: object) -> Iterator[object]:

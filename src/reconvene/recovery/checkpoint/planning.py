@@ -178,11 +178,7 @@ def _merge(outlines: Sequence[FlatValue]) -> WholeValue | None:
         log.swallowed(error)
         return None
     with log.suppress(RecoveryError):
-        whole = resharding.merge(outlines)
-        # Only ZeRO and flat parameters leave a rank without a share. With DTensors, it has other modules.
-        has_dtensors = flat_values.unflatten_with_placements(whole.treespec, TensorNumber)[1]
-        if not has_dtensors or all(len(each.specs) == len(whole.tensors) for each in outlines):
-            return whole
+        return resharding.merge(outlines)
     return None
 
 

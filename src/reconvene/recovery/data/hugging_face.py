@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from reconvene._compat import datasets
 from reconvene.console import say
+from reconvene.recovery.data.shards import names_of
 
 
 class DatasetsStream:
@@ -28,7 +29,8 @@ class DatasetsStream:
         stage = datasets.stage_across_shards(dataset)
         self._is_whole = bool(stage)
         self.count: int = 1 if stage else dataset.num_shards
-        self.identity: object = [generator.state for generator in generators]
+        files = [names_of(each) for each in datasets.shard_lists(dataset)]
+        self.identity: object = files, [generator.state for generator in generators]
         if stage and dataset.num_shards > 1 and not (dist.is_initialized() and dist.get_rank()):
             say(
                 f"the stream cannot be read shard by shard ({stage}), so one rank reads it for all, "

@@ -18,6 +18,7 @@ from reconvene.recovery.data.shards import FileStream, Shards
 from reconvene.recovery.data.steps import Batches, Cursor, Source, Step, current_split
 from reconvene.recovery.data.streamed import StreamedSource
 from reconvene.recovery.data.wrappers import Wrappers, uncountable
+from reconvene.recovery.errors import FatalRecoveryError
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -73,12 +74,15 @@ class ElasticLoader:
         self.mesh = mesh
         self._device = None if device is None else torch.device(device)
         self._source = _source_of(dataset, global_batch_size, shuffle, drop_last, options)
+        self._has_indices = isinstance(self._source, IndexedSource)
         self._wrappers = Wrappers(Step(Cursor(), [], 1.0))
         self._loop_check = LoopCheck()
         self._batches: Batches | None = None
         self._batches_are_for: object = None
         self._generation = 0
         self._is_in_state = False
+        self._batches_read = 0
+        self._before_peek: Cursor | None = None  # It is set while only one batch has ever been looked at.
         self._maker = threading.get_ident()
 
     @property
@@ -126,10 +130,6 @@ class ElasticLoader:
         """The factor for the share's mean loss that makes the mean over ranks the global batch's."""
         return self._wrappers.surely_used().weight
 
-    @property
-    def _has_indices(self) -> bool:
-        return isinstance(self._source, IndexedSource)
-
     def __len__(self) -> int:
         """Returns the number of batches in a whole epoch. Raises TypeError for a stream."""
         if not isinstance(self._source, IndexedSource):
@@ -147,12 +147,17 @@ class ElasticLoader:
             self._move_to(Cursor())  # It starts again after a recovery, as a new worker's does.
         self._generation = generation
         # The check knows this iterator by the variable.
-        _this_pass = self._loop_check.begin_pass(self._wrappers.latest.cursor)
+        _this_pass = self._loop_check.begin_pass(start := self._wrappers.latest.cursor)
         try:
             while read := self._read():
+                self._batches_read, self._before_peek = self._batches_read + 1, None
                 self._loop_check.note_read()
                 self._wrappers.note_batch(*read)
                 yield read[0]
+        except GeneratorExit:
+            if self._batches_read == 1 and not self._is_in_state:
+                self._before_peek = start
+            raise
         finally:
             # This ends the workers. A stream's outlast a `break`, as new ones would have to reread.
             if self._has_indices:
@@ -185,6 +190,7 @@ class ElasticLoader:
 
     def _move_to(self, cursor: Cursor) -> None:
         self._loop_check.skip_pass()
+        self._before_peek = None
         # If only some ranks load the place that all are at, they must not begin a stream's rounds anew.
         if cursor != self._wrappers.latest.cursor:
             self._batches = None
@@ -195,6 +201,8 @@ class ElasticLoader:
         if not self._has_indices and dist.is_initialized() and dist.get_world_size() > 1:
             self._require_scripts_thread()
         cursor, generation = self._wrappers.latest.cursor, runtime.is_started() and runtime.generation()
+        if isinstance(self._source, StreamedSource) and _lacks_peers():
+            return self._peek_alone(self._source, cursor)
         batches, self._batches = self._batches, None  # One that has raised cannot go on.
         if batches is None or self._batches_are_for != (cursor, self.seed, generation):
             batches = self._source.batches(cursor, self.seed, current_split(self.mesh))
@@ -204,10 +212,30 @@ class ElasticLoader:
             self._batches, self._batches_are_for = batches, (read[1].cursor, self.seed, generation)
         return read
 
+    def _peek_alone(self, source: StreamedSource, cursor: Cursor) -> tuple[Any, Step] | None:
+        """Returns a first batch to a new worker, whose peers are in the elastic function."""
+        if self._batches_read:
+            raise FatalRecoveryError(
+                "a new worker cannot read more than one batch of a stream before the @rc.elastic function, "
+                "as the other ranks are not there to read with it; use the ElasticLoader inside that function"
+            )
+        batches = source.one_batch_alone(cursor, self.seed, current_split(self.mesh))
+        return next(devices.prefetched(batches, self._device) if self._device else batches, None)
+
     def _require_scripts_thread(self) -> None:
         """Raises in another thread, whose collectives would mix with the script's."""
         if threading.get_ident() not in (self._maker, threading.main_thread().ident):
             raise uncountable("its stream is read in another thread")
+
+
+def take_back_peek(loader: ElasticLoader) -> None:
+    """Gives a loader back the one batch of a `next(iter(loader))`, which has not been trained on."""
+    if (cursor := loader._before_peek) is not None:  # noqa: SLF001
+        loader._move_to(cursor)  # noqa: SLF001
+
+
+def _lacks_peers() -> bool:
+    return runtime.is_started() and runtime.current().has_placeholder_group
 
 
 def _check_batch_size(size: object) -> None:

@@ -1,8 +1,9 @@
 """`rc.Shards`, which describes a stream, and the one order in which a shard's samples come in an epoch."""
 
+import dataclasses
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Generic, Protocol, TypeVar
 
 from reconvene.recovery.data import seeds
@@ -53,7 +54,7 @@ class FileStream:
     def __init__(self, shards: Shards[Any]) -> None:
         self._shards = shards
         self.count = len(shards.files)
-        self.identity: object = _names(shards.files)
+        self.identity: object = names_of(shards.files)
 
     def open(self, shard: int, epoch: int) -> Iterable[Any]:
         """Returns the samples of one file."""
@@ -92,7 +93,7 @@ def samples_of(
         yield buffer.pop()
 
 
-def _names(files: Sequence[object]) -> list[str]:
+def names_of(files: Sequence[object]) -> list[str]:
     """Returns what identifies each file, without as much of its folder as may differ by node."""
     paths = list(map(_path, files))
     if len(set(names := list(map(os.path.basename, paths)))) == len(set(paths)):
@@ -107,6 +108,10 @@ def _path(file: object) -> str:
     """Returns a file as text, without a URL's signature. It is empty for an object of an unknown kind."""
     if isinstance(file, str | bytes | os.PathLike):
         return os.fsdecode(file).partition("?")[0]
+    if dataclasses.is_dataclass(file):
+        file = [getattr(file, field.name) for field in dataclasses.fields(file)]
+    if isinstance(file, Mapping):
+        file = [file[key] for key in sorted(file, key=str)]
     if isinstance(file, tuple | list):  # Such as a path and a range of rows.
         return " ".join(os.path.basename(_path(item)) for item in file)
-    return str(file) if isinstance(file, int) else ""
+    return str(file) if isinstance(file, int | range) else ""

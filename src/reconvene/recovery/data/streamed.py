@@ -6,6 +6,7 @@ commit. Samples travel only to ranks whose own shards have run out.
 """
 
 import collections
+import itertools
 import random
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 from reconvene.recovery.data import devices, peers, seeds
 from reconvene.recovery.data.readers import Numbered, Reader, ReadingList
 from reconvene.recovery.data.schedule import Portion, Schedule, Stock
-from reconvene.recovery.data.shards import ShardedStream
+from reconvene.recovery.data.shards import ShardedStream, samples_of
 from reconvene.recovery.data.steps import Batches, Cursor, Split, Step
 from reconvene.recovery.errors import RecoveryError
 
@@ -79,6 +80,18 @@ class StreamedSource:
         if not cursor.position:
             count = sum(run.samples for own in stocks for stock in own for run in stock.runs)
             raise ValueError(f"the stream's {count} samples do not make one batch")
+
+    def one_batch_alone(self, cursor: Cursor, seed: int, split: Split) -> Batches:
+        """Yields the stream's first samples, as many as are in this rank's share. It needs no other rank."""
+        samples = (
+            ((shard, number), sample)
+            for shard in range(self._stream.count)
+            for number, sample in samples_of(self._stream, shard, seed, cursor.epoch, shuffle=False)
+        )
+        with seeds.preserved():
+            numbered = list(itertools.islice(samples, max(1, len(split.share(self.batch_size, split.place)))))
+        if numbered:
+            yield self._batch_of(numbered, seed, cursor, split), Step(cursor, [at for at, _ in numbered], 1.0)
 
     def save(self, cursor: Cursor) -> dict[str, Any]:
         """Returns what a saved cursor needs besides its epoch and position."""

@@ -57,7 +57,7 @@ def load_in_place(state: PartitionedState, node: NodeFiles, commit: HeldCommit) 
     records = [each for each in node.records() if commit.includes(each) and not each.file.is_mirror]
     record = next(each for each in records if each.header.rank == dist.get_rank())
     state.restore(files.assemble(record, list(record.layouts), records))
-    state.note_differing(record.index.differing, {key: each.sharing for key, each in record.layouts.items()})
+    state.differing = record.index.differing
 
 
 class Relocation:

@@ -10,6 +10,7 @@ therefore works in rounds, on a group of its own:
 That commit is then the stable one, and the one before it is let go.
 """
 
+import itertools
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from reconvene.recovery.memory import files
 from reconvene.recovery.memory.commits import Commits
 from reconvene.recovery.memory.files import HEADER_SIZE, CommitFile, Header, Record
 from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, mirrored_nodes
+from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.sharing import Key, Sharing
@@ -97,10 +99,14 @@ class Mirroring:
         self.join()
         self._runtime.check()
         self._commits.flush()
-        answers = exchange.gather((is_leaving, self._commits.serial), self._group)
-        leaving = {site.node for site, (leaves, _) in zip(self._sites, answers, strict=True) if leaves}
+        state = self._state
+        answers = exchange.gather((is_leaving, self._commits.serial, state.is_per_rank), self._group)
+        leaves, serials, are_per_rank = zip(*answers, strict=True)
+        if any(are_per_rank):  # The rounds do not compare shards, and the size may be about to change.
+            state.note_differing(state.differing | undividable(state, self._group), state.sharings())
+        leaving = {site.node for site in itertools.compress(self._sites, leaves)}
         self._use_holders(mirror_holders(self._sites, leaving) if leaving else {})
-        offer = self._offer(max(serial for _, serial in answers), is_full_check=False)
+        offer = self._offer(max(serials), is_full_check=False)
         self._settle(exchange.gather(offer, self._group))
 
     def _use_holders(self, holders: dict[int, int]) -> None:

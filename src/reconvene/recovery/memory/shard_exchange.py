@@ -1,5 +1,6 @@
 """Divides the shards of a commit in memory among other ranks than those that made it."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reconvene.recovery import replication, transfer
+from reconvene import log
+from reconvene.recovery import exchange, replication, transfer
 from reconvene.recovery.errors import RecoveryError
-from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.flat_values import FlatValue, specs_of
 from reconvene.recovery.memory.files import Record
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.replication import WrongSize, bytes_of
@@ -51,22 +53,15 @@ def reshard(
     keys = sorted({key for source in sources for key in source.outlines if key[0] == part})
     if not keys:
         return {}
-    if lacking := [key for key in keys if not all(key in source.outlines for source in sources)]:
-        raise _cannot_divide(lacking, earlier_size)
-    wholes = {}
-    for key in keys:
-        try:
-            wholes[key] = resharding.merge([source.outlines[key] for source in sources])
-        except RecoveryError:
-            raise _cannot_divide([key], earlier_size) from None
     stored = {
         (index, key): source.record.tensors(key)
         for index, source in enumerate(sources)
-        for key in keys
+        for key in source.outlines
         if source.record
     }
-    if unequal := _unequal_replicas(runtime, wholes, sources, stored):
-        raise _cannot_divide(unequal, earlier_size)
+    wholes = _merge(runtime.control, keys, sources, stored)
+    if unmerged := [key for key in keys if key not in wholes]:
+        raise _cannot_divide(unmerged, earlier_size)
     values, remote = {}, []
     for key in keys if part in state.parts else ():
         values[key], places = state.parts[part].select(key[1], wholes[key])
@@ -82,7 +77,41 @@ def reshard(
     return values
 
 
+def undividable(state: PartitionedState, group: dist.ProcessGroup | None) -> set[Key]:
+    """Returns the sharded values that `reshard` would refuse, as they are now. All ranks call it."""
+    sharings = state.sharings()
+    ours = {key: value for key, value in state.flatten().items() if sharings[key] is Sharing.SHARDED}
+    outlines = {key: value._replace(tensors=[], specs=specs_of(value.tensors)) for key, value in ours.items()}
+    answers, found = exchange.gather((tuple(state.parts), outlines), group), set[Key]()
+    all_keys = sorted({key for _, theirs in answers for key in theirs})
+    for part, grouped in itertools.groupby(all_keys, key=lambda key: key[0]):
+        keys = list(grouped)
+        members = [rank for rank, (parts, _) in enumerate(answers) if part in parts]
+        sources = [ShardSource(rank, None, answers[rank][1]) for rank in members]
+        stored = {
+            (index, key): dict(enumerate(value.tensors))
+            for index, source in enumerate(sources)
+            if source.reader == dist.get_rank()
+            for key, value in ours.items()
+        }
+        found |= keys - _merge(group, keys, sources, stored).keys()
+    return found
+
+
 _Stored = Mapping[tuple[int, Key], Mapping[int, Tensor]]
+
+
+def _merge(
+    group: dist.ProcessGroup | None, keys: Sequence[Key], sources: Sequence[ShardSource], stored: _Stored
+) -> dict[Key, WholeValue]:
+    """Returns those of these values whose shares make up one whole."""
+    wholes = {}
+    for key in keys:
+        if all(key in source.outlines for source in sources):
+            with log.suppress(RecoveryError):
+                wholes[key] = resharding.merge([source.outlines[key] for source in sources])
+    unequal = _unequal_replicas(group, wholes, sources, stored)
+    return {key: whole for key, whole in wholes.items() if key not in unequal}
 
 
 def _read(stored: _Stored, request: PieceRequest) -> Tensor:
@@ -99,8 +128,11 @@ def _nearest_pieces(whole: WholeTensor, sources: Sequence[ShardSource], own: int
 
 
 def _unequal_replicas(
-    runtime: Runtime, wholes: Mapping[Key, WholeValue], sources: Sequence[ShardSource], stored: _Stored
-) -> list[Key]:
+    group: dist.ProcessGroup | None,
+    wholes: Mapping[Key, WholeValue],
+    sources: Sequence[ShardSource],
+    stored: _Stored,
+) -> set[Key]:
     """Returns the values in which two ranks have different numbers for one range, as pipeline stages do."""
     ours = [
         ((key, number, place), replication.checksum([stored[piece.source, key][piece.number]]))
@@ -111,10 +143,10 @@ def _unequal_replicas(
         if len(pieces) > 1 and not tensor.is_buffer and sources[piece.source].reader == dist.get_rank()
     ]
     seen: dict[tuple[Key, int, int], set[int]] = {}
-    for theirs in runtime.gather(ours):
+    for theirs in exchange.gather(ours, group):
         for place, checksum in theirs:
             seen.setdefault(place, set()).add(checksum)
-    return sorted({key for (key, _, _), checksums in seen.items() if len(checksums) > 1})
+    return {key for (key, _, _), checksums in seen.items() if len(checksums) > 1}
 
 
 def _exchange(

@@ -44,7 +44,7 @@ def merge(values: Sequence[FlatValue]) -> WholeValue:
 
     Raises:
         RecoveryError: The shares differ in something other than their keys and their tensors' elements,
-            or a part of a tensor is in none of them.
+            a DTensor is missing from one of them, or a part of a tensor is in none of them.
     """
     first = values[0].treespec
     tree, placements = flat_values.unflatten_with_placements(first, TensorNumber)
@@ -64,6 +64,9 @@ def merge(values: Sequence[FlatValue]) -> WholeValue:
             each.number = number
             if old in shares[source][1]:
                 placements[number] = shares[source][1][old]
+        # Only ZeRO and flat parameters leave a rank without a share. With DTensors, it has other modules.
+        if placements and any(len(value.specs) != len(groups) for value in values):
+            raise _difference(())
         treespec = flat_values.with_placements(treespec, placements)
     paths = {each.number: path for path, each in flat_values.leaves(tree[1], TensorNumber)}
     tensors = [
