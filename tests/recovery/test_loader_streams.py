@@ -317,19 +317,20 @@ def test_a_look_at_the_first_batch_costs_no_sample_and_works_in_a_new_worker(dis
         """A moment for a fault."""
 
     @rc.elastic
-    def train(state):
+    def train(state, validation):
         for numbers in state.loader:
             if state.commits == 2 and rc.generation() == 1:
                 here()
             dist.all_reduce(counts := torch.bincount(numbers, minlength=24))
             state.seen += counts
             state.commit()
-        return state.seen.tolist(), rc.generation()
+        return state.seen.tolist(), total(sum(map(len, validation))), rc.generation()
 
     def function():
         data = rc.Shards([range(12), range(12, 24)], iter) if is_stream else range(24)
-        loader = rc.ElasticLoader(data, 6)
-        return len(next(iter(loader))), *train(rc.State(loader=loader, seen=torch.zeros(24)))
+        loader, validation = rc.ElasticLoader(data, 6), rc.ElasticLoader(data, 6)
+        sizes = [len(next(iter(each))) for each in (loader, validation)]
+        return sizes, *train(rc.State(loader=loader, seen=torch.zeros(24)), validation)
 
     results = distributed(2, max_restarts=1, faults=[kill(1, before=here)]).run(function)
-    assert results == [(3, [1] * 24, 2)] * 2
+    assert results == [([3, 3], [1] * 24, 24, 2)] * 2

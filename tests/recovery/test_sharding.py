@@ -313,7 +313,10 @@ def test_tensor_parallelism_needs_a_loader_with_a_mesh():
     assert part_of(loader=with_mesh).holds_groups() and not part_of(loader=loader).holds_groups()
     assert part_of(model=nn.parallel.DistributedDataParallel(Net())).holds_groups()
     for mode in ("fsdp2", "hsdp"):
-        part_of(**build(mode).values, loader=loader).check()
+        values = build(mode).values
+        copies = [nn.Parameter(each.detach().clone()) for each in values["model"].parameters()]
+        average = nn.ParameterList(copies)
+        part_of(**values, average=average, loader=loader).check()
     for mode in ("tp", "fsdp2+tp"):
         part_of(**(values := build(mode).values), loader=with_mesh).check()
         with pytest.raises(rc.RecoveryError, match=r"state\.model uses tensor parallelism.*mesh="):

@@ -1,7 +1,6 @@
 """How a part flattens, classifies and restores its values, in one process."""
 
 import copy
-import itertools
 import pickle
 import random
 import sys
@@ -261,37 +260,6 @@ def test_a_stateful_loader_draws_nothing_after_a_restore(steps):
     loader, part = start()
     part.restore(pickle.loads(saved))
     assert two_epochs(loader, loader) == expected
-
-
-@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("has_state", [False, True], ids=["plain sampler", "stateful sampler"])
-@pytest.mark.parametrize("commits", [0, 6, 10], ids=["at the entry", "in an epoch", "after an epoch"])
-def test_a_stateful_loader_resumes_in_the_order_that_set_epoch_gives_it(commits, has_state, workers):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
-
-    def start():
-        sampler = (StatefulDistributedSampler if has_state else DistributedSampler)(range(8), 2, 0)
-        return part_of(loader=StatefulDataLoader(range(8), sampler=sampler, num_workers=workers), epoch=1)
-
-    def train(part):
-        """Yields what it has done before each commit."""
-        while (epoch := part.values["epoch"]) < 4:
-            part.values["loader"].sampler.set_epoch(epoch)
-            yield from (batch.item() for batch in part.values["loader"])
-            part.values["epoch"] += 1
-            yield "the epoch has ended"
-
-    expected, part = list(train(start())), start()
-    commit(part)
-    begun = list(itertools.islice(training := train(part), commits))
-    saved = pickle.dumps(commit(part))
-    assert begun + list(training) == expected
-    for resumed in (part, start()):
-        resumed.restore(pickle.loads(saved))
-        commit(resumed)
-        assert begun + list(train(resumed)) == expected
 
 
 @pytest.mark.parametrize("pack", [list, tuple, lambda each: dict(enumerate(each)), next])

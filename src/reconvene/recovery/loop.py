@@ -10,6 +10,7 @@ from reconvene.diagnosis import classify
 from reconvene.ipc.worker_protocol import WorkerPhase
 from reconvene.recovery import healing, interruption, random_states
 from reconvene.recovery.committing import Committer
+from reconvene.recovery.data.loader import take_back_peeks
 from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
 from reconvene.recovery.memory import worker_memory
 from reconvene.recovery.memory.files import Version
@@ -74,13 +75,13 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
     if _abandoned and (abandoned := _abandoned.pop()).state is not state_store:
         abandoned.make_way()
     state_store.is_current = bool(state_store.generation)
+    take_back_peeks()
     if not state_store.parts:
         state_store.number, runtime.states = runtime.states, runtime.states + 1
         if not state_store.private_files:
             for name, generator in random_states.values().items():
                 state_store.main.put(name, generator)
         for partition in partitions:
-            partition.take_back_peeks()
             partition.check()
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     runtime.first_call = runtime.first_call or (code, state_store)

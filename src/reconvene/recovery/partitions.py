@@ -11,7 +11,6 @@ import torch
 from reconvene._compat import torchdata
 from reconvene.recovery import flat_values, gpus, random_states, sharing, stateful
 from reconvene.recovery.data import seeds
-from reconvene.recovery.data.loader import ElasticLoader, take_back_peek
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.flattening import Flattener
@@ -44,7 +43,7 @@ class Partition:
         is_stateful = stateful.is_stateful(value)
         if not self.sealed:
             stateful.check(name, value)
-            torchdata.start_loaders_lazily(seeds.preserved)
+            torchdata.patch_loaders(seeds.preserved)
             self._originals[name] = value
             self._flatteners.pop(name, None)
             if is_stateful:
@@ -66,6 +65,8 @@ class Partition:
         """Returns how a value relates to those of the same name on the other ranks."""
         value = self.values[name]
         found = sharing.of_type(value, name in self._stateful)
+        if found is Sharing.OWN and torchdata.reads_a_loader(lambda: self._flatten(name, value)):
+            return Sharing.PER_RANK
         if found is not Sharing.SHARDED and sharing.may_hold_dtensors(value):
             return Sharing.SHARDED if self._flatten(name, value).shards else found
         return found
@@ -87,11 +88,6 @@ class Partition:
         """Returns the optimizers that step the parameters: for a ZeroRedundancyOptimizer, its inner one."""
         found = stateful.objects(self._objects(), torch.optim.Optimizer)
         return list(dict.fromkeys(map(zero.local_optimizer, found)))
-
-    def take_back_peeks(self) -> None:
-        """Has each loader begin again if the script has only looked at its first batch."""
-        for loader in stateful.objects(self._objects(), ElasticLoader):
-            take_back_peek(loader)
 
     def check(self) -> None:
         """Raises RecoveryError if the values cannot be committed, or would not train rightly together."""

@@ -130,9 +130,12 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 def check_loaders(values: Mapping[str, object]) -> None:
     """Raises RecoveryError if a loader would give different samples to ranks that compute one result."""
+    splits = {name: list(_split_dimensions(value)) for name, value in values.items()}
+    # A copy of FSDP2's parameters, such as their average, is split in the same way but managed by no one.
+    of_fsdp2 = {each for found in splits.values() for each, is_of_fsdp2 in found if is_of_fsdp2}
     for name, value in values.items():
         for loader, other in itertools.product(stateful.objects(value, ElasticLoader), values):
-            parallel = {each for each in _tensor_parallel_dimensions(values[other]) if len(each.ranks) > 1}
+            parallel = {each for each, _ in splits[other] if len(each.ranks) > 1} - of_fsdp2
             if parallel and (loader.mesh is None or parallel.intersection(_dimensions(loader.mesh))):
                 raise FatalRecoveryError(
                     f"state.{other} uses tensor parallelism, whose ranks need the same samples, but "
@@ -157,8 +160,8 @@ def _dimensions(mesh: Any) -> list[_Dimension]:
     return [_Dimension(name, tuple(line.tolist())) for name, line in zip(names, lines, strict=True)]
 
 
-def _tensor_parallel_dimensions(value: object) -> Iterator[_Dimension]:
-    """Yields each dimension of a mesh over which a parameter is split, but not by FSDP2."""
+def _split_dimensions(value: object) -> Iterator[tuple[_Dimension, bool]]:
+    """Yields each dimension of a mesh over which a parameter is split, and whether FSDP2 has done that."""
     modules = [module for root in stateful.objects(value, nn.Module) for module in root.modules()]
     managed = filter(torch_state.is_managed_by_fsdp2, modules)
     of_fsdp2 = {id(parameter) for module in managed for parameter in module.parameters(recurse=False)}
@@ -170,4 +173,4 @@ def _tensor_parallel_dimensions(value: object) -> Iterator[_Dimension]:
     for mesh, placements, is_of_fsdp2 in layouts:
         placed = zip(placements, _dimensions(mesh), strict=True)
         split = [each for placement, each in placed if dtensor.sharded_dimension(placement) is not None]
-        yield from split[1:] if is_of_fsdp2 else split  # FSDP2's dimension comes first.
+        yield from ((each, is_of_fsdp2 and not at) for at, each in enumerate(split))  # FSDP2's comes first.

@@ -1,6 +1,7 @@
 """`rc.ElasticLoader`, which divides global batches among however many ranks there are."""
 
 import threading
+import weakref
 from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,8 @@ _REPLACED = {
     "batch_sampler": "shuffle",
     "generator": "seed",
 }
+# The loaders of which the script has taken just one batch, outside any elastic function, and where that was.
+_before_peek: "weakref.WeakKeyDictionary[ElasticLoader, Cursor]" = weakref.WeakKeyDictionary()
 
 
 class ElasticLoader:
@@ -82,7 +85,6 @@ class ElasticLoader:
         self._generation = 0
         self._is_in_state = False
         self._batches_read = 0
-        self._before_peek: Cursor | None = None  # It is set while only one batch has ever been looked at.
         self._maker = threading.get_ident()
 
     @property
@@ -146,17 +148,20 @@ class ElasticLoader:
         if self._generation not in (0, generation) and not self._is_in_state:
             self._move_to(Cursor())  # It starts again after a recovery, as a new worker's does.
         self._generation = generation
+        is_in_function = runtime.is_started() and runtime.current().in_function
         # The check knows this iterator by the variable.
         _this_pass = self._loop_check.begin_pass(start := self._wrappers.latest.cursor)
         try:
             while read := self._read():
-                self._batches_read, self._before_peek = self._batches_read + 1, None
+                self._batches_read += 1
+                if self._batches_read == 2:
+                    _before_peek.pop(self, None)
                 self._loop_check.note_read()
                 self._wrappers.note_batch(*read)
                 yield read[0]
         except GeneratorExit:
-            if self._batches_read == 1 and not self._is_in_state:
-                self._before_peek = start
+            if self._batches_read == 1 and not (self._is_in_state or is_in_function):
+                _before_peek[self] = start
             raise
         finally:
             # This ends the workers. A stream's outlast a `break`, as new ones would have to reread.
@@ -190,7 +195,7 @@ class ElasticLoader:
 
     def _move_to(self, cursor: Cursor) -> None:
         self._loop_check.skip_pass()
-        self._before_peek = None
+        _before_peek.pop(self, None)
         # If only some ranks load the place that all are at, they must not begin a stream's rounds anew.
         if cursor != self._wrappers.latest.cursor:
             self._batches = None
@@ -228,9 +233,9 @@ class ElasticLoader:
             raise uncountable("its stream is read in another thread")
 
 
-def take_back_peek(loader: ElasticLoader) -> None:
-    """Gives a loader back the one batch of a `next(iter(loader))`, which has not been trained on."""
-    if (cursor := loader._before_peek) is not None:  # noqa: SLF001
+def take_back_peeks() -> None:
+    """Gives each loader back the one batch of a `next(iter(loader))`, which was only looked at."""
+    for loader, cursor in list(_before_peek.items()):
         loader._move_to(cursor)  # noqa: SLF001
 
 
