@@ -12,6 +12,8 @@ from tests.support import ROOT, SCRIPTS, until
 
 PARALLEL = SCRIPTS / "parallel.py"
 ENDLESS = ["--max-restarts=100000", "--max-backoff=0"]
+LOGGED = {"LOGLEVEL": "DEBUG"}  # Only the debug log says when a commit has been mirrored.
+MIRRORED = r"commit [1-9]\d* is stable"
 pytestmark = pytest.mark.slow
 
 
@@ -83,9 +85,8 @@ def test_tensor_parallelism_without_a_mesh_for_the_loader_ends_the_job_at_once(l
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2", "fsdp1", "zero"])
 def test_nodes_that_are_lost_leave_and_join_change_nothing(fleet, kind):
     def start(name):
-        jobs.append(
-            fleet.start(name, command=[PARALLEL], env={"KIND": kind, "RESIZES": "1", "PAUSE": "0.05"})
-        )
+        env = {"KIND": kind, "RESIZES": "1", "PAUSE": "0.05", **LOGGED}
+        jobs.append(fleet.start(name, command=[PARALLEL], env=env))
 
     jobs = []
     fleet.configure("1:3", *ENDLESS)
@@ -93,6 +94,7 @@ def test_nodes_that_are_lost_leave_and_join_change_nothing(fleet, kind):
         start(name)
     first = fleet.agents["A"]
     trains(first, 3)
+    first.wait_for(MIRRORED)
     fleet.kill("B")
     trains(first, 2)
     fleet.agents["C"].signal(signal.SIGTERM)
@@ -109,9 +111,11 @@ def test_nodes_that_are_lost_leave_and_join_change_nothing(fleet, kind):
 
 def test_a_node_that_is_replaced_gets_its_random_states_and_buffers_from_their_mirror(fleet):
     fleet.configure("2", *ENDLESS, "--nproc-per-node=2")
-    jobs = [fleet.start(name, command=[PARALLEL], env={"KIND": "ddp", "PAUSE": "0.05"}) for name in "AB"]
+    env = {"KIND": "ddp", "PAUSE": "0.05", **LOGGED}
+    jobs = [fleet.start(name, command=[PARALLEL], env=env) for name in "AB"]
     generation = trains(jobs[0], 4)
-    jobs.append(fleet.start("C", command=[PARALLEL], env={"KIND": "ddp", "PAUSE": "0.05"}))
+    jobs[0].wait_for(MIRRORED)
+    jobs.append(fleet.start("C", command=[PARALLEL], env=env))
     fleet.kill("B")
     trains(jobs[0], 4, generation)
     fleet.finish()
@@ -145,10 +149,11 @@ def test_a_node_that_is_lost_together_with_its_mirror_costs_the_steps_since_the_
 
 def test_world_sizes_keep_the_mirror_of_a_node_that_shared_its_host(fleet):
     fleet.configure("2:4", "--world-sizes=2,4", "--rdzv-conf=last_call_timeout=30", *ENDLESS)
-    env = {"KIND": "fsdp2", "RESIZES": "1", "PAUSE": "0.05"}
+    env = {"KIND": "fsdp2", "RESIZES": "1", "PAUSE": "0.05", **LOGGED}
     jobs = [fleet.start(name, command=[PARALLEL], env=env) for name in "AABB"]
     for job in jobs:
         trains(job, 4)
+        job.wait_for(MIRRORED)
     by_rank = sorted(jobs, key=lambda job: job.events("enter")[0]["RANK"])
     by_rank[1].process.kill()  # Rank 3 mirrors it, as that is on the other host.
     entries = until(
@@ -230,8 +235,9 @@ def test_a_stream_is_used_once_by_a_sharded_job_that_loses_a_nodes_power_and_gro
         kit.record(event="end", epochs=loader.epoch, least=uses.min().item(), most=uses.max().item())
         """)
     fleet.configure("2:3", *ENDLESS, "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=2")
-    jobs = [fleet.start(name, command=[path]) for name in "ABC"]
+    jobs = [fleet.start(name, command=[path], env=LOGGED) for name in "ABC"]
     generation = trains(jobs[2], 3)
+    jobs[2].wait_for(MIRRORED)
     fleet.cut("A")
     fleet.kill("A")
     generation = trains(jobs[2], 2, generation)
