@@ -31,8 +31,7 @@ _REPLACED = {
     "batch_sampler": "shuffle",
     "generator": "seed",
 }
-# The loaders of which the script has taken just one batch, outside any elastic function, and where that was.
-_before_peek: "weakref.WeakKeyDictionary[ElasticLoader, Cursor]" = weakref.WeakKeyDictionary()
+_loaders: "weakref.WeakSet[ElasticLoader]" = weakref.WeakSet()
 
 
 class ElasticLoader:
@@ -85,7 +84,10 @@ class ElasticLoader:
         self._generation = 0
         self._is_in_state = False
         self._batches_read = 0
+        self._before_peek: Cursor | None = None
+        """Where it was, if the script has taken just one batch, and that outside any elastic function."""
         self._maker = threading.get_ident()
+        _loaders.add(self)
 
     @property
     def global_batch_size(self) -> int:
@@ -154,14 +156,13 @@ class ElasticLoader:
         try:
             while read := self._read():
                 self._batches_read += 1
-                if self._batches_read == 2:
-                    _before_peek.pop(self, None)
+                self._before_peek = None
                 self._loop_check.note_read()
                 self._wrappers.note_batch(*read)
                 yield read[0]
         except GeneratorExit:
             if self._batches_read == 1 and not (self._is_in_state or is_in_function):
-                _before_peek[self] = start
+                self._before_peek = start
             raise
         finally:
             # This ends the workers. A stream's outlast a `break`, as new ones would have to reread.
@@ -195,7 +196,7 @@ class ElasticLoader:
 
     def _move_to(self, cursor: Cursor) -> None:
         self._loop_check.skip_pass()
-        _before_peek.pop(self, None)
+        self._before_peek = None
         # If only some ranks load the place that all are at, they must not begin a stream's rounds anew.
         if cursor != self._wrappers.latest.cursor:
             self._batches = None
@@ -235,8 +236,9 @@ class ElasticLoader:
 
 def take_back_peeks() -> None:
     """Gives each loader back the one batch of a `next(iter(loader))`, which was only looked at."""
-    for loader, cursor in list(_before_peek.items()):
-        loader._move_to(cursor)  # noqa: SLF001
+    for loader in _loaders:
+        if (cursor := loader._before_peek) is not None:  # noqa: SLF001
+            loader._move_to(cursor)  # noqa: SLF001
 
 
 def _lacks_peers() -> bool:
