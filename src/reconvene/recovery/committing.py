@@ -6,6 +6,7 @@ import torch.distributed as dist
 from reconvene.console import say
 from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES
 from reconvene.recovery import replication
+from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.healing import Healed
 from reconvene.recovery.memory import limits, record_layout
 from reconvene.recovery.memory.commits import Commits, Position
@@ -62,7 +63,9 @@ class Committer:
         state.memory = commits if state.keeps_commits else None
         heartbeat.note_commit(self._runtime.generation, state.number, state.commits)
         if self._has_rounds and state.keeps_commits:
-            self._mirroring = memory.start_mirroring(self._runtime, state, commits, healed.sites)
+            self._mirroring = memory.start_mirroring(
+                self._runtime, state, commits, healed.sites, self._holders
+            )
 
     def commit(self) -> None:
         """Copies the state, and tells the agent of the commit."""
@@ -105,7 +108,7 @@ class Committer:
             key for key in values if sharings[key] is not Sharing.SHARDED and dist.get_world_size() > 1
         ]
         digests = {key: replication.digest(values[key]) for key in compared}
-        answers = runtime.gather((digests, tuple(state.parts), self._demand()))
+        answers = runtime.gather((digests, tuple(state.parts), self._demand(values, sharings)))
         all_digests, parts, demands = zip(*answers, strict=True)
         state.diverged = frozenset()
         state.note_differing(replication.differing(all_digests, parts) | self._undividable(), sharings)
@@ -149,11 +152,11 @@ class Committer:
             )
             say(f"{news}. After a failure all workers go back to {start}")
 
-    def _demand(self) -> Demand:
+    def _demand(self, values: dict[Key, FlatValue], sharings: dict[Key, Sharing]) -> Demand:
         """Returns the memory that this worker's commits will take, once its optimizers have made a step."""
         state, position = self._state, self._commits.position
-        sharings, own, sliced, to_come = state.sharings(), 0, 0, 0
-        for (part, name), value in state.flatten().items():
+        own, sliced, to_come = 0, 0, 0
+        for (part, name), value in values.items():
             size = len(value.treespec) + sum(tensor.nbytes for tensor in value.tensors)
             for optimizer in state.parts[part].optimizers():
                 holder = state.parts[part].values[name]

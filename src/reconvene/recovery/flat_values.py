@@ -58,6 +58,11 @@ def specs_of(tensors: Sequence[Tensor]) -> list[TensorSpec]:
     return [known.setdefault(spec, spec) for spec in map(_spec, tensors)]
 
 
+def outline(value: FlatValue) -> FlatValue:
+    """Returns a value with its tensors' specs in place of the tensors, to describe it to other ranks."""
+    return value._replace(tensors=[], specs=value.specs or specs_of(value.tensors))
+
+
 def is_sharded(value: object) -> bool:
     """Tells whether a value is a tensor of which each rank holds a shard."""
     return isinstance(value, dtensor.types())

@@ -45,7 +45,7 @@ class Flattener:
         self._cache: _ModuleCache | _OptimizerCache | _GeneratorCache | None = None
 
     def plain(self, kind: str, value: object) -> FlatValue:
-        """Flattens a plain value."""
+        """Flattens a value that is pickled whole, as it has no state to load into it."""
         return self._keep(flat_values.flatten((kind, value, [])))
 
     def stateful(self, kind: str, value: Any, part: Mapping[str, object]) -> FlatValue:

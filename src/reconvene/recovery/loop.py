@@ -145,7 +145,7 @@ class Attempt:
         self._progressed = False
 
     def begin(self) -> None:
-        """Brings all ranks to one commit."""
+        """Restores one commit on all ranks, and lets the script commit from there."""
         runtime, state_store = self._runtime, self._state_store
         changed = runtime.generation != state_store.generation
         memory = worker_memory.of(runtime)

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from reconvene.recovery.flat_values import FlatValue, specs_of
+from reconvene.recovery import flat_values
+from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.replication import bytes_of
 
 K = TypeVar("K")
@@ -37,7 +38,7 @@ def send(values: dict[K, FlatValue], target: int, group: dist.ProcessGroup | Non
     """Sends values to a rank that calls `receive`."""
     outlines = {
         key: (
-            value._replace(tensors=[], specs=value.specs or specs_of(value.tensors)),
+            flat_values.outline(value),
             [(tensor.shape, tensor.dtype) for tensor in value.tensors],
         )
         for key, value in values.items()

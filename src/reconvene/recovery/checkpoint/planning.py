@@ -166,7 +166,7 @@ def summarize(own: RankValues) -> RankSummary:
             0 if is_sharded else own.digests[key] if key in own.digests else replication.digest(value),
             key not in own.uncopied,
             {number: replication.checksum([value.tensors[number]]) for number in numbers},
-            value._replace(tensors=[]) if is_sharded else None,
+            flat_values.outline(value) if is_sharded else None,
         )
     return RankSummary(own.rank, own.parts, values, own.differing, own.first_digests)
 

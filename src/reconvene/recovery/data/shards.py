@@ -57,7 +57,7 @@ class FileStream:
         self.identity: object = names_of(shards.files)
 
     def open(self, shard: int, epoch: int) -> Iterable[Any]:
-        """Returns the samples of one file."""
+        """Yields what the user's `read` gives for one file, and names that file in any error."""
         file = self._shards.files[shard]
         try:
             yield from self._shards.read(file)

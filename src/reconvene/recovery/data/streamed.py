@@ -6,7 +6,6 @@ commit. Samples travel only to ranks whose own shards have run out.
 """
 
 import collections
-import itertools
 import random
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 from reconvene.recovery.data import devices, peers, seeds
 from reconvene.recovery.data.readers import Numbered, Reader, ReadingList
 from reconvene.recovery.data.schedule import Portion, Schedule, Stock
-from reconvene.recovery.data.shards import ShardedStream, samples_of
+from reconvene.recovery.data.shards import ShardedStream
 from reconvene.recovery.data.steps import Batches, Cursor, Split, Step
 from reconvene.recovery.errors import RecoveryError
 
@@ -83,13 +82,11 @@ class StreamedSource:
 
     def one_batch_alone(self, cursor: Cursor, seed: int, split: Split) -> Batches:
         """Yields the stream's first samples, as many as are in this rank's share. It needs no other rank."""
-        samples = (
-            ((shard, number), sample)
-            for shard in range(self._stream.count)
-            for number, sample in samples_of(self._stream, shard, seed, cursor.epoch, shuffle=False)
-        )
+        shards = [(shard, 0) for shard in range(self._stream.count)]
+        share = max(1, len(split.share(self.batch_size, split.place)))
+        reading = ReadingList(self._stream, shards, seed, cursor.epoch, shuffle=False, chunk_size=share)
         with seeds.preserved():
-            numbered = list(itertools.islice(samples, max(1, len(split.share(self.batch_size, split.place)))))
+            numbered, _ = next(reading.chunks())
         if numbered:
             yield self._batch_of(numbered, seed, cursor, split), Step(cursor, [at for at, _ in numbered], 1.0)
 

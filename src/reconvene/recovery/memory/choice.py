@@ -12,7 +12,7 @@ MOST_COMMITS_FOR_RANDOMNESS = 1000
 
 
 class Holding(NamedTuple):
-    """Says that a node has a record."""
+    """Says that a node has one worker's values at one commit, as its own or as a mirror."""
 
     node: str
     header: Header
@@ -27,7 +27,7 @@ def holding(node: str, record: Record) -> Holding:
 
 @dataclass
 class HeldCommit:
-    """All records of one version."""
+    """Lists where in the job's memory each worker's values of one commit are."""
 
     version: Version
     world_size: int

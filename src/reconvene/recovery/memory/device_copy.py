@@ -20,7 +20,7 @@ logger = log.get_logger(__name__)
 
 
 class DeviceCopier:
-    """Copies one commit at a time."""
+    """Copies a worker's commits from its GPUs, one at a time, and has the next step wait for that."""
 
     def __init__(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         self._hooks = [optimizer.register_step_pre_hook(self._fence) for optimizer in optimizers]

@@ -84,7 +84,7 @@ class ValueLayout(NamedTuple):
 
 
 class Index(NamedTuple):
-    """The end of a record."""
+    """Ends a record, and holds all that is needed to rebuild its values from its tensors."""
 
     parts: tuple[str, ...]
     treespecs: list[bytes]
@@ -99,7 +99,7 @@ def aligned(size: int) -> int:
 
 
 def size_of(spec: TensorSpec) -> int:
-    """Returns the bytes of a tensor."""
+    """Returns how many bytes a tensor of this shape and type takes."""
     return math.prod(spec[0]) * spec[1].itemsize
 
 
@@ -193,7 +193,7 @@ class Record:
 
     @functools.cached_property
     def index(self) -> Index:
-        """Returns the record's index."""
+        """Reads the end of the record, which says how its values are rebuilt."""
         return Index(
             *pickle.loads(self.file.read(self._own_at + self.header.own_bytes, self.header.index_bytes))
         )

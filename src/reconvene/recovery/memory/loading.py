@@ -19,7 +19,7 @@ from reconvene.recovery.sharing import SHARED, Key, Sharing
 
 
 class Seat(NamedTuple):
-    """One rank of the new generation."""
+    """Gives the slot, the node and the parts of the state of one rank in the new generation."""
 
     slot: int
     node: str

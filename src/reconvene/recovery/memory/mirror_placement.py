@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Site(NamedTuple):
-    """Where a rank keeps its commits."""
+    """Names the node whose memory holds a rank's commits, and the host that it runs on."""
 
     node: str
     host: str

@@ -65,6 +65,7 @@ class Mirroring:
         commits: Commits,
         group: dist.ProcessGroup,
         sites: Sequence[Site],
+        holders: dict[int, int],
     ) -> None:
         self.error: Exception | None = None  # What has ended the thread, unless that was a peer's loss.
         self._runtime = runtime
@@ -73,7 +74,7 @@ class Mirroring:
         self._group: dist.ProcessGroup | None = group
         self._sites = sites
         self._holders: dict[int, int] = {}
-        self._use_holders(mirror_holders(sites))
+        self._use_holders(holders)
         self._closing = threading.Event()
         self._random_digest: int | None = None
         self._has_said_no_room = False

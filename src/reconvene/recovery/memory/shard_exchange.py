@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reconvene import log
-from reconvene.recovery import exchange, replication, transfer
+from reconvene.recovery import exchange, flat_values, replication, transfer
 from reconvene.recovery.errors import RecoveryError
-from reconvene.recovery.flat_values import FlatValue, specs_of
+from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.memory.files import Record
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.replication import WrongSize, bytes_of
@@ -22,7 +22,7 @@ from reconvene.recovery.sharing import Key, Sharing
 
 
 class ShardSource(NamedTuple):
-    """One earlier rank's record."""
+    """Describes the shards that one rank had before the change, and says who can read them now."""
 
     reader: int  # The rank that sends from it.
     record: Record | None  # It is None unless this node has it.
@@ -81,7 +81,7 @@ def undividable(state: PartitionedState, group: dist.ProcessGroup | None) -> set
     """Returns the sharded values that `reshard` would refuse, as they are now. All ranks call it."""
     sharings = state.sharings()
     ours = {key: value for key, value in state.flatten().items() if sharings[key] is Sharing.SHARDED}
-    outlines = {key: value._replace(tensors=[], specs=specs_of(value.tensors)) for key, value in ours.items()}
+    outlines = {key: flat_values.outline(value) for key, value in ours.items()}
     answers, found = exchange.gather((tuple(state.parts), outlines), group), set[Key]()
     all_keys = sorted({key for _, theirs in answers for key in theirs})
     for part, grouped in itertools.groupby(all_keys, key=lambda key: key[0]):

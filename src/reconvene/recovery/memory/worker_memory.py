@@ -29,13 +29,18 @@ class WorkerMemory:
         self._mirroring: Mirroring | None = None
 
     def start_mirroring(
-        self, runtime: Runtime, state: PartitionedState, commits: Commits, sites: Sequence[Site]
+        self,
+        runtime: Runtime,
+        state: PartitionedState,
+        commits: Commits,
+        sites: Sequence[Site],
+        holders: dict[int, int],
     ) -> Mirroring:
         """Starts the rounds. All ranks call it together."""
         if self._group is None:
             self._group = runtime.new_cpu_group(GROUP_TIMEOUT)
             runtime.before_teardown(self._disconnect)
-        self._mirroring = Mirroring(runtime, state, commits, self._group, sites)
+        self._mirroring = Mirroring(runtime, state, commits, self._group, sites, holders)
         return self._mirroring
 
     def end_mirroring(self, seconds: float | None = None) -> None:
