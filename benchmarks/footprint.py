@@ -36,7 +36,7 @@ def measure(launcher: list[str], nodes: int) -> tuple[float, float, float]:
         for agent in agents:
             agent.cpu_percent()
         time.sleep(WATCH)
-        reapers = [child for child in agents[0].children() if child.name() == "reconvene-reap"]
+        reapers = [child for child in agents[0].children(recursive=True) if child.name() == "reconvene-reap"]
         return (
             max(agent.memory_info().rss for agent in agents) / MEGABYTE,
             max(agent.cpu_percent() for agent in agents),

@@ -102,8 +102,8 @@ def hold(folder):
     total()
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         if os.environ["RANK"] == "1":
-            # The rank, its fork server, the reaper, the agent, and then the Dask worker.
-            psutil.Process().parents()[3].kill()
+            # The rank, its fork server, the reaper, its shell, the agent, and then the Dask worker.
+            psutil.Process().parents()[4].kill()
         time.sleep(999)
     return total()
 

@@ -413,7 +413,7 @@ def test_a_function_that_fails_runs_once(tmp_path):
     assert len(os.listdir(tmp_path)) == 1
 
 
-@pytest.mark.parametrize("generations_up", [1, 2, 3], ids=["fork_server", "reaper", "agent"])
+@pytest.mark.parametrize("generations_up", [1, 2, 4], ids=["fork_server", "reaper", "agent"])
 @pytest.mark.slow
 def test_the_loss_of_our_own_processes_fails_one_group_at_most(generations_up):
     def ancestor():

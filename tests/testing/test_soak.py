@@ -20,7 +20,7 @@ WARM_UP = 10
 
 def leave_at_once():
     """As ranks that break their peers' set-up do."""
-    return psutil.Process().parents()[2].pid
+    return psutil.Process().parents()[3].pid
 
 
 def reduce_in_two_groups():
@@ -46,9 +46,9 @@ def footprint(agent):
     def only_ours():
         found = [agent, *agent.children(recursive=True)]
         lasting = living.such_that(found, lambda each: each.name() != "reconvene-ahead")
-        return len(lasting) == 3 and lasting
+        return len(lasting) == 4 and lasting
 
-    lasting = until(only_ours, "no more than the agent, the reaper and the fork_server to be left")
+    lasting = until(only_ours, "no more than the agent, the reaper, its shell and the fork server to be left")
     return [(each.pid, each.num_fds(), each.num_threads(), each.memory_info().rss / 1e6) for each in lasting]
 
 

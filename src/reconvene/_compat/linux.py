@@ -49,6 +49,22 @@ def threads() -> Iterator[NativeThread]:
                 yield NativeThread(thread, name, fields[0] in "RD", bool(int(fields[6]) & _PF_EXITING))
 
 
+def open_files(pid: int) -> Iterator[str]:
+    """Yields what each of a process's descriptors links to in /proc, as far as that can be read."""
+    with log.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with log.suppress(OSError):  # It has just been closed.
+                yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
+
+
+def unix_socket_paths() -> dict[str, Path]:
+    """Returns the path of each Unix socket that has one, by its name in `open_files`."""
+    with log.suppress(OSError):
+        rows = re.findall(rb" (\d+) (/.*)", Path("/proc/net/unix").read_bytes())
+        return {f"socket:[{int(inode)}]": Path(os.fsdecode(path)) for inode, path in rows}
+    return {}
+
+
 def prctl(option: int, argument: int | bytes) -> None:
     """Sets one of this process's `PR_SET_` options. Other systems have none of them."""
     if IS_LINUX:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import socket
+import tempfile
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from reconvene.agent.worker import Process
 from reconvene.agent.worker_group import WorkerGroup
 from reconvene.config.node import NodeConfig
 from reconvene.errors import LAUNCHER_FAILED, LauncherError
+from reconvene.ipc.folder_list import TemporaryFolder
 from reconvene.ipc.worker_protocol import AllowReturn, Rollback, SaveStatus
 from reconvene.membership import events as e
 from reconvene.membership.model import Assignment, Failure, Node, Outcome
@@ -79,6 +81,8 @@ class Agent:
         self._spawner = spawner
         self._store_socket = store_socket
         self.log_folder = log_folder
+        self.folders = reaper.folders
+        """The temporary folders that are removed even if this process is killed."""
         self._node = _describe_node(config)
         self._tasks = asyncio.TaskGroup()
         self._work: set[asyncio.Task[None]] = set()
@@ -104,7 +108,9 @@ class Agent:
             self._output.say(warning)
         with contextlib.ExitStack() as cleanup:
             if self._environment.job_wide.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
-                timers = FileTimerServer(self._reaper.pid, self._output.say)
+                folder = TemporaryFolder(tempfile.mkdtemp(prefix="reconvene_"))
+                cleanup.enter_context(self.folders.owning(folder))
+                timers = FileTimerServer(folder.path, self._reaper.pid, self._output.say)
                 cleanup.callback(timers.close)
                 self._environment.job_wide["TORCHELASTIC_TIMER_FILE"] = timers.path
             cleanup.callback(self.worker_group.server.close)

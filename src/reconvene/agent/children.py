@@ -2,7 +2,9 @@
 
 import asyncio
 import collections
+import functools
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -12,16 +14,21 @@ from dataclasses import dataclass
 import psutil
 
 from reconvene import log
+from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl
 from reconvene.errors import LauncherError
 from reconvene.forkserver import reaper
 from reconvene.ipc import framing
 from reconvene.ipc import spawn_protocol as protocol
 from reconvene.ipc.commands import python_command
+from reconvene.ipc.folder_list import FolderList
 
 logger = log.get_logger(__name__)
 
 ANSWER_DEADLINE = 60.0
 SEND_DEADLINE = 10.0
+SHELL = "/bin/sh"
+# The reaper's parent. Its commands are in variables, so that `pkill -f` for reconvene or Python spares it.
+_GUARD = 'trap : HUP INT QUIT TERM USR1 USR2; eval "$REAPER" || eval "exec $NEXT"'
 
 
 @dataclass(frozen=True)
@@ -147,15 +154,28 @@ class Reaper(ParentConnection):
     """Starts a reaper, and is the agent's connection to it."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
+        self.folders = FolderList()
+        """The folders that the reaper removes if the agent is killed."""
         ours, theirs = socket.socketpair()
-        with theirs:
+        sender, delivery = socket.socketpair()
+        with theirs, sender, delivery:
+            # If it were inherited, the shell would keep it open, and hide the reaper's death.
+            socket.send_fds(sender, [b"\0"], [theirs.fileno()])
+            descriptors = (delivery.fileno(), self.folders.descriptor)
+            command = python_command(reaper.main, *descriptors)
+            if os.path.exists(SHELL):  # A minimal container has none.
+                take_over = python_command(reaper.take_over, self.folders.descriptor)
+                environment = {**environment, "REAPER": shlex.join(command), "NEXT": shlex.join(take_over)}
+                command = [SHELL, "-c", _GUARD]
             self._process = subprocess.Popen(
-                python_command(reaper.main, theirs.fileno()),
-                pass_fds=[theirs.fileno()],
+                command,
+                pass_fds=descriptors,
                 env=environment,
                 start_new_session=True,
+                preexec_fn=functools.partial(prctl, PR_SET_CHILD_SUBREAPER, 1),
             )
         self.pid = self._process.pid
+        """The ancestor of all that the reaper starts."""
         super().__init__("reaper", ours)
 
     async def sweep(self, keep: Iterable[int]) -> list[int]:
@@ -164,17 +184,18 @@ class Reaper(ParentConnection):
         assert isinstance(reply, protocol.Swept)
         return reply.survivors
 
-    def process_groups(self) -> set[int]:
-        """Returns the process groups of all descendants."""
-        groups = set()
+    def process_groups(self) -> dict[int, list[psutil.Process]]:
+        """Returns all descendants, by their process group."""
+        groups: dict[int, list[psutil.Process]] = {}
         with log.suppress(psutil.Error):
             for process in psutil.Process(self.pid).children(recursive=True):
                 with log.suppress(ProcessLookupError):
-                    groups.add(os.getpgid(process.pid))
+                    groups.setdefault(os.getpgid(process.pid), []).append(process)
         return groups
 
     def dismiss(self) -> None:
         """Has the reaper end whatever is left, and waits for it to exit."""
+        self.folders.close()
         self.close()
         with log.suppress(subprocess.TimeoutExpired):
             self._process.wait(ANSWER_DEADLINE)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import tempfile
 import time
 from collections.abc import Callable
 
@@ -28,11 +27,10 @@ class TimerRequest(msgspec.Struct):
 class FileTimerServer:
     """The named pipe and its timers. It signals only descendants of the given process."""
 
-    def __init__(self, ancestor: int, say: Callable[[str], None]) -> None:
+    def __init__(self, folder: str, ancestor: int, say: Callable[[str], None]) -> None:
         self._ancestor = ancestor
         self._say = say
-        self._folder = tempfile.TemporaryDirectory(prefix="reconvene_")
-        self.path = os.path.join(self._folder.name, "timers")
+        self.path = os.path.join(folder, "timers")
         os.mkfifo(self.path, 0o600)
         self._pipe = os.open(self.path, os.O_RDWR | os.O_NONBLOCK)
         self._unfinished = b""
@@ -40,10 +38,9 @@ class FileTimerServer:
         asyncio.get_running_loop().add_reader(self._pipe, self._read)
 
     def close(self) -> None:
-        """Stops reading timers, and removes the named pipe with its folder."""
+        """Stops reading timers from the named pipe."""
         asyncio.get_running_loop().remove_reader(self._pipe)
         os.close(self._pipe)
-        self._folder.cleanup()
 
     def _read(self) -> None:
         *lines, rest = (self._unfinished + os.read(self._pipe, 16 * MAX_REQUEST)).split(b"\n")

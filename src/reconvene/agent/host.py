@@ -11,6 +11,7 @@ from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
 from reconvene.agent.store import StoreSocket
 from reconvene.config.node import NodeConfig
+from reconvene.ipc.folder_list import TemporaryFolder
 from reconvene.net.connections import allow_many_connections
 
 SpawnerFactory = Callable[[NodeConfig, Environment, Reaper, Output], Spawner]
@@ -35,14 +36,14 @@ class AgentHost:
             self._spawner.turn_to(config, environment)
         else:
             self._spawner = self._new_spawner(config, environment, self.reaper, self.output)
-        with contextlib.closing(StoreSocket(config)) as store_socket:
+        with contextlib.ExitStack() as cleanup:
+            store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
             log_folder = LogFolder(config)
-            try:
-                yield Agent(
-                    config, environment, self.output, self.reaper, self._spawner, store_socket, log_folder
-                )
-            finally:
-                log_folder.tidy()
+            if root := log_folder.temporary_root:
+                cleanup.enter_context(self.reaper.folders.owning(TemporaryFolder(root, keeps_files=True)))
+            yield Agent(
+                config, environment, self.output, self.reaper, self._spawner, store_socket, log_folder
+            )
 
     def close(self) -> None:
         """Ends the fork server, the reaper, and whatever the jobs have left running."""

@@ -24,13 +24,14 @@ class LogFolder:
 
     def __init__(self, config: NodeConfig) -> None:
         self.path: str | None = None
-        self._temporary_root: str | None = None
+        self.temporary_root: str | None = None
+        """The folder that was made because the user has named none."""
         root = config.spec.log_dir or None
         if root == os.devnull:
             return
         try:
             if root is None:
-                root = self._temporary_root = tempfile.mkdtemp(prefix="torchelastic_")
+                root = self.temporary_root = tempfile.mkdtemp(prefix="torchelastic_")
             os.makedirs(root, exist_ok=True)
             name = re.sub(r"[^\w.+=@-]", "_", config.rendezvous.policy.job_id, flags=re.ASCII)[:128]
             self.path = os.path.abspath(tempfile.mkdtemp(prefix=f"{name}_", dir=root))
@@ -38,13 +39,6 @@ class LogFolder:
             why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             where = root or "the temporary folder"
             raise UsageError(f"cannot write logs in {where}: {why}; choose another --log-dir") from None
-
-    def tidy(self) -> None:
-        """Removes a folder that no one asked for, unless something was written there."""
-        if self._temporary_root:
-            for folder, _, _ in os.walk(self._temporary_root, topdown=False):
-                with log.suppress(OSError):
-                    os.rmdir(folder)
 
 
 def uses_terminal(config: NodeConfig, local_rank: int, which: int) -> bool:

@@ -2,52 +2,76 @@
 
 Orphans are handed to it and not to init, whatever session they are in. So it can end every
 descendant of this job, and nothing else: between generations, and when the agent is gone, even by
-SIGKILL.
+SIGKILL. If the reaper is killed too, they fall to the shell that started it, which runs `take_over`.
 """
 
 import os
 import signal
 import socket
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
 from reconvene import console, log
 from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, PR_SET_NAME, prctl
-from reconvene.forkserver.parent import BLOCKED_SIGNALS, HANDED_OVER, PREFORK_NAME, Parent
-from reconvene.ipc import framing
+from reconvene.forkserver import leftovers
+from reconvene.forkserver.parent import BLOCKED_SIGNALS, PREFORK_NAME, Parent
+from reconvene.ipc import folder_list, framing
 from reconvene.ipc.spawn_protocol import Execute, ReaperRequest, Sweep, Swept
 
-# Time for what workers left behind, such as multiprocessing's resource tracker, to clean up.
+# From SIGTERM to SIGKILL, for what workers have left running.
 LEFTOVER_GRACE = 2.0
+# How long resource cleaners get after that. torch's waits 2 s before it begins.
+CLEANER_GRACE = 10.0
 KILL_DEADLINE = 10.0
 SWEEP_PAUSE = 0.01
 
 
-def main(descriptor: int) -> NoReturn:
-    """Serves the agent on this socket until that is gone, and then ends every descendant."""
+def main(delivery: int, folders: int) -> NoReturn:
+    """Serves the agent on the socket that `delivery` brings until that is gone, and then ends everything."""
     signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)
     # A shell starts background jobs with some ignored. The agent acts on them, so its workers must too.
     for stop_signal in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(stop_signal, signal.SIG_DFL)
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_NAME, b"reconvene-reap")
-    if descriptor != HANDED_OVER:
-        os.dup2(descriptor, HANDED_OVER)
-        os.close(descriptor)
-    parent = Parent(socket.socket(fileno=HANDED_OVER))
+    with socket.socket(fileno=delivery) as delivered:
+        _, (connection,), _, _ = socket.recv_fds(delivered, 1, 1)
+    for ours in (connection, folders):
+        os.set_inheritable(ours, False)
+    parent = Parent(socket.socket(fileno=connection))
     request: ReaperRequest
     with log.suppress(EOFError):
         while parent.wait_for_request():
             request, descriptors = framing.receive(parent.agent, ReaperRequest)
             match request:
                 case Sweep(keep):
-                    parent.reply(Swept(_sweep(parent, keep, LEFTOVER_GRACE)))
+                    parent.reply(Swept(_sweep(parent.reap, keep, LEFTOVER_GRACE, is_last=False)))
                 case Execute():
                     if parent.fork(request, descriptors):
                         _execute(request)
-    _sweep(parent, keep=[], grace=0)
+    _end_all(parent.reap, folders)
+
+
+def take_over(folders: int) -> NoReturn:
+    """Ends what a reaper that was killed has left. It runs in place of that one's parent."""
+
+    def reap() -> None:
+        with log.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)
+    _end_all(reap, folders)
+
+
+def _end_all(reap: Callable[[], None], folders: int) -> NoReturn:
+    _sweep(reap, keep=[], grace=0, is_last=True)
+    for folder in folder_list.read(folders):
+        folder.remove()
     os._exit(0)
 
 
@@ -64,23 +88,37 @@ def _execute(request: Execute) -> NoReturn:
         os._exit(127)
 
 
-def _sweep(parent: Parent, keep: list[int], grace: float) -> list[int]:
-    """Ends every descendant but those to keep. Returns those that even SIGKILL did not end."""
+def _sweep(reap: Callable[[], None], keep: list[int], grace: float, *, is_last: bool) -> list[int]:
+    """Ends every descendant but those to keep. Returns those that even SIGKILL did not end.
+
+    Resource cleaners get no signal, as they end by themselves after the others. New workers may use the
+    same names, so every sweep waits for them. Only the last waits for torch's, whose names are random.
+    """
     began = time.monotonic()
-    warned: set[psutil.Process] = set()
+    seen: set[psutil.Process] = set()
+    sockets: set[Path] = set()
     while True:
-        parent.reap()
-        living = [each for each in psutil.Process().children(recursive=True) if not _is_kept(each, keep)]
+        reap()
+        living = [
+            each
+            for each in psutil.Process().children(recursive=True)
+            if not _is_kept(each, keep) and (is_last or not leftovers.is_shm_manager(each))
+        ]
         elapsed = time.monotonic() - began
-        if not living or elapsed > grace + KILL_DEADLINE:
+        if not living or elapsed > grace + CLEANER_GRACE + KILL_DEADLINE:
+            leftovers.remove_sockets(sockets)
             return [process.pid for process in living]
+        if new := set(living) - seen:
+            sockets |= leftovers.multiprocessing_sockets(new)
         for process in living:
             with log.suppress(psutil.Error):
+                if elapsed < grace + CLEANER_GRACE and leftovers.is_cleaner(process):
+                    continue
                 if elapsed >= grace:
                     process.kill()
-                elif process not in warned:
+                elif process in new:
                     process.terminate()
-        warned.update(living)
+        seen |= new
         time.sleep(SWEEP_PAUSE)
 
 

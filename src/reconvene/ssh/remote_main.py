@@ -25,6 +25,7 @@ from reconvene.constants import HEARTBEAT
 from reconvene.errors import COMMAND_ERRORS, LAUNCHER_FAILED, UsageError, error_status
 from reconvene.ipc import framing
 from reconvene.ipc.commands import TRANSFER_VARIABLE
+from reconvene.ipc.folder_list import TemporaryFolder
 from reconvene.net.addresses import Endpoint, is_loopback
 from reconvene.reasons import Code, Reason
 from reconvene.spec import TOKEN_VARIABLE
@@ -75,6 +76,8 @@ def main() -> None:
 
     def on_start(agent: Agent) -> None:
         agents.append(agent)
+        if spec.files is not None:
+            agent.folders.add(TemporaryFolder(os.environ[TRANSFER_VARIABLE]))
         arguments = [from_driver, asyncio.get_running_loop(), agent, output]
         threading.Thread(target=_follow_driver, args=arguments, name="reconvene-driver", daemon=True).start()
         _report_progress(agent, output)
