@@ -130,7 +130,9 @@ def test_frames(mutants):
 
 def test_handshakes_never_succeed_without_the_token(mutants):
     greeting = handshake.MAGIC + struct.pack("!H??", handshake.VERSION, True, False)
-    recording = greeting + framed(handshake.Challenge(b"job", bytes(32))) + framed(handshake.Proof(bytes(32)))
+    recording = (
+        greeting + framed(handshake.Challenge(b"job", bytes(32))) + framed(handshake.Proof((bytes(32),)))
+    )
     refusals = set()
     with asyncio.Runner() as runner:
         for number, data in enumerate(mutants(recording)):

@@ -52,6 +52,8 @@ class Command:
     """Where libraries are preloaded from, if not where Python would look."""
     is_literal: bool = False
     """Whether `${local_rank}` in its arguments is left as it is."""
+    digest: str = field(default="", repr=False)
+    """That of the user's script, for the job's key, where the target is ours and stands in for it."""
 
     def argv_prefix(self) -> list[str]:
         """Returns the command line up to the script's own arguments."""

@@ -8,6 +8,7 @@ import yaml
 from reconvene.cli import run
 from reconvene.cli.flags import worker_command
 from reconvene.cli.manifest import manifest
+from reconvene.config.home_key import home_key
 from reconvene.errors import UsageError
 from tests.support import kubeflow
 
@@ -73,12 +74,19 @@ def test_a_pod_runs_what_was_asked_for_with_its_arguments_as_typed(kind, nnodes,
 
 
 @pytest.mark.parametrize("kind", ["job", "pytorchjob", "trainjob"])
-def test_the_token_is_new_and_only_in_the_secret(kind):
+def test_the_token_is_only_in_the_secret_and_never_changes_under_a_running_job(kind, monkeypatch, tmp_path):
     made, again = (objects(f"--kind={kind} --namespace=lab Train_LM.py") for _ in range(2))
+    assert made == again
     secret = made.pop("Secret")
     token = secret["stringData"]["token"]
     assert secret["metadata"] == {"name": "train-lm-token", "namespace": "lab"}
-    assert len(token) == 64 and token not in str(made) + str(again)
+    assert len(token) == 64 and token not in str(made) and secret["immutable"] is True
+    assert home_key([]).decode() not in str(secret)
+    others = [objects(f"--kind={kind} {words}") for words in ("Train_LM.py", "--namespace=lab other.py")]
+    for home in (tmp_path, "/proc/none", "/proc/none"):
+        monkeypatch.setenv("XDG_STATE_HOME", str(home))
+        others.append(objects(f"--kind={kind} --namespace=lab Train_LM.py"))
+    assert len({token, *(each["Secret"]["stringData"]["token"] for each in others)}) == 6
     assert container(made)["env"][-1]["valueFrom"] == {
         "secretKeyRef": {"name": "train-lm-token", "key": "token"}
     }

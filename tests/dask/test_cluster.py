@@ -1,5 +1,7 @@
 """`reconvene.dask.cluster` and its fixture."""
 
+import contextlib
+import http.client
 import importlib.util
 import os
 import signal
@@ -46,8 +48,17 @@ def test_it_computes_on_loopback_and_ends_without_a_word(capfd, protocol):
 
 
 @pytest.mark.slow
-def test_tls_turns_away_the_client_of_another_cluster(dask_cluster):
-    one, other = dask_cluster(1, "tls"), dask_cluster(1, "tls")
+def test_by_default_a_stranger_can_neither_connect_nor_read_the_status_pages(dask_cluster):
+    one, other = dask_cluster(1), dask_cluster(1, scheduler_options={"dashboard": True})
+
+    def status(client, path):
+        port = client.scheduler_info()["services"]["dashboard"]
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+    paths = ("/health", "/info/main/logs.html", "/json/identity.json")
+    assert [[status(each, path) for path in paths] for each in (one, other)] == [[200, 404, 404], [200] * 3]
     context = other.security.get_connection_args("client")["ssl_context"]
     host, port = distributed.comm.get_address_host_port(one.scheduler.address)
     with pytest.raises(ssl.SSLCertVerificationError), context.wrap_socket(socket.socket()) as line:

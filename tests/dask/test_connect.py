@@ -213,12 +213,13 @@ def test_a_rank_0_that_was_cut_off_returns_as_a_worker(fleet):
 
 
 @pytest.mark.slow
-def test_tls_on_several_hosts_needs_a_token(fleet):
+def test_with_no_token_and_no_protocol_a_cluster_on_several_hosts_has_tls(fleet):
     fleet.configure("2")
     for name in "AB":
-        fleet.start(name, command=(JOB, "tls"), env={"RECONVENE_TOKEN": ""})
-    fleet.ends_with(1)
-    assert "needs RECONVENE_TOKEN" in fleet.agents["A"].err
+        fleet.start(name, command=(JOB,), env={"RECONVENE_TOKEN": ""})
+    fleet.finish()
+    addresses = fleet.agents["A"].records()[-1]["addresses"]
+    assert {address.rpartition(":")[0] for address in addresses} == {"tls://10.77.0.1", "tls://10.77.0.2"}
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from reconvene.diagnosis import events, timeline
 from reconvene.diagnosis.page import page as as_html
 from tests.support import SCRIPTS
-from tests.support.browser import page_on
+from tests.support.browser import dashboard_of, page_on
 from tests.support.jobs import COMMAND
 
 pytestmark = pytest.mark.slow
@@ -123,17 +123,20 @@ def test_a_node_that_left_before_the_end_does_not_say_that_the_job_succeeded(pag
 
 def test_the_dashboard_says_where_it_is_and_when_its_job_is_gone(launch, host, page):
     job = launch("--dashboard", SCRIPTS / "member.py", on=host)
-    page.goto(job.wait_for(r"http://127\.0\.0\.1:\d+/")[0])
+    (shown,) = job.wait_for(r"http://127\.0\.0\.1:\d+/")
+    address = dashboard_of(launch, on=host)
+    assert address.startswith(f"{shown}?token=")
+    page.goto(address)
     assert (page.inner_text("#state"), page.errors) == ("live", [])
     job.signal(signal.SIGTERM)
     page.locator("#state.bad").wait_for()
     job.ends_with(143)
 
 
-def test_the_dashboard_shows_a_failure_without_a_reload(fleet, tmp_path):
+def test_the_dashboard_shows_a_failure_without_a_reload(fleet, launch, tmp_path):
     fleet.form("AB", "2", "--dashboard-address=8000", "--max-restarts=1")
     with page_on(fleet.hosts["A"], tmp_path) as page:
-        page.goto("http://localhost:8000/")
+        page.goto(dashboard_of(launch, on=fleet.hosts["A"]).replace("127.0.0.1", "localhost"))
         fleet.tell("fail.B", 7)
         page.locator("#incidents").get_by_text("exited with code 7").wait_for()
     fleet.finish()
@@ -150,11 +153,12 @@ def test_metrics_are_on_loopback_unless_another_address_is_given(fleet, launch):
     fleet.settles_as("AB")
     assert "refused" in fetch("C", fleet.hosts["A"].address).ends_with(1).err
     assert "421" in fetch("A", "127.0.0.1", name="rebound.example").ends_with(1).err
-    assert "404" in fetch("A", "127.0.0.1", "other").ends_with(1).err
+    secret = dashboard_of(launch, on=fleet.hosts["A"]).partition("?")[2]
+    assert "404" in fetch("A", "127.0.0.1", f"other?{secret}").ends_with(1).err
     for answer in (fetch("A", "127.0.0.1"), fetch("C", fleet.hosts["B"].address)):
         families = text_string_to_metric_families(answer.ends_with(0).out)
         samples = {sample.name: sample for family in families for sample in family.samples}
-        assert samples["reconvene_workers"][1:3] == ({"job_id": 'a"b'}, 2)
+        assert samples["reconvene_workers"][1:3] == ({}, 2)
         assert (samples["reconvene_running"].value, samples["reconvene_restarts_total"].value) == (1, 0)
     taken = launch("--dashboard-address=8000", SCRIPTS / "member.py", on=fleet.hosts["A"])
     assert "cannot serve the dashboard on 127.0.0.1:8000" in taken.ends_with(2).err

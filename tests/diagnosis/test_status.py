@@ -62,7 +62,7 @@ def test_any_node_and_the_endpoint_tell_members_spares_the_last_failure_and_good
         assert re.match("rank 1 .* exited with code 7", job["last_failure"]["reason"])
         assert 0 < job["goodput"] < 1 and job["seconds_lost"] > 0
     stranger = status(*remotely, on=fleet.hosts["D"], env={"RECONVENE_TOKEN": "guess"})
-    assert "knows no job with this --rdzv-id and token" in stranger.ends_with(1).err
+    assert "knows no job with this --rdzv-id and key" in stranger.ends_with(1).err
     fleet.finish()
     assert "connection refused" in status(*remotely, on=fleet.hosts["D"], env=TOKEN).ends_with(1).err
 

@@ -6,7 +6,8 @@ import trustme
 
 from reconvene.net import addresses
 from reconvene.net.connections import serve
-from reconvene.net.handshake import Credentials, load_tls
+from reconvene.net.credentials import Credentials
+from reconvene.net.handshake import load_tls
 
 
 @pytest.fixture

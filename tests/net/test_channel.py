@@ -2,6 +2,7 @@ import asyncio
 import pickle
 import random
 import struct
+from unittest import mock
 
 import msgspec
 import pytest
@@ -9,13 +10,23 @@ import pytest
 from reconvene.net import channel as channel_module
 from reconvene.net.channel import MAX_FRAME
 from reconvene.net.connections import dial, request
+from reconvene.net.credentials import Credentials
 from reconvene.net.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, FrameTooLarge, Unreachable
-from reconvene.net.handshake import Credentials
 
 
 class Note(msgspec.Struct):
     number: int
     padding: bytes = b""
+
+
+def frame(channel, payload):
+    """What the channel would write for a message that is these bytes."""
+    with (
+        mock.patch.object(channel, "write") as write,
+        mock.patch("msgspec.msgpack.encode", lambda _: payload),
+    ):
+        channel.send(Note(0))
+    return write.call_args.args[0]
 
 
 @pytest.fixture
@@ -70,12 +81,12 @@ def test_a_close_frees_a_waiting_reader_and_a_crash_is_no_goodbye(with_pair):
 
 def test_a_cancelled_receive_loses_nothing(with_pair):
     async def scenario(near, far):
-        payload = msgspec.msgpack.encode(Note(7))
-        near.write(struct.pack("!I", len(payload)) + payload[:3])
+        whole = frame(near, msgspec.msgpack.encode(Note(7)))
+        near.write(whole[:7])
         await far.peek(7)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(far.receive(Note), 0.01)
-        near.write(payload[3:])
+        near.write(whole[7:])
         assert await far.receive(Note) == Note(7)
 
     with_pair(scenario)
@@ -118,7 +129,7 @@ def test_a_large_frame_is_refused_by_the_sender_and_from_its_header_alone(with_p
 )
 def test_a_malformed_message_breaks_the_channel(with_pair, payload):
     async def scenario(near, far):
-        near.write(struct.pack("!I", len(payload)) + payload)
+        near.write(frame(near, payload))
         with pytest.raises(Broken, match="malformed"):
             await far.receive(Note)
 

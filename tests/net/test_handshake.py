@@ -1,15 +1,18 @@
 import asyncio
 import contextlib
+import itertools
 import struct
 from unittest import mock
 
+import msgspec
 import pytest
 
 from reconvene.net import connections, handshake
 from reconvene.net.channel import Channel
 from reconvene.net.connections import connect, dial
-from reconvene.net.errors import ChannelClosed, NetworkError, Rejected, Unreachable
-from reconvene.net.handshake import MAGIC, Credentials
+from reconvene.net.credentials import Credentials
+from reconvene.net.errors import Broken, ChannelClosed, NetworkError, Rejected, Unreachable
+from reconvene.net.handshake import MAGIC, Challenge
 
 LOCAL = ["127.0.0.1"]
 TOKEN = b"a token that must never travel"
@@ -70,6 +73,67 @@ def test_tokens_must_match(serving, listener, caller, complaint):
     assert (type(error), str(error)) == (Rejected, complaint)
 
 
+@pytest.mark.parametrize(
+    ("home", "script", "proved"),
+    [(b"h", b"s", b"h"), (b"h", b"x", b"h"), (b"x", b"s", b"s"), (b"", b"s", b"s")],
+)
+def test_the_strongest_key_in_common_is_proved(serving, home, script, proved):
+    async def main():
+        async with serving(Credentials(home_key=b"h", script_key=b"s")) as (port, accepted):
+            ends = await dial(LOCAL, port, b"job", Credentials(home_key=home, script_key=script))
+            ends = ends, await accepted.get()
+            assert [end.key for end in ends] == [proved, proved]
+            await hang_up(*ends)
+
+    asyncio.run(main())
+
+
+def test_a_caller_with_no_key_in_common_is_told_to_give_a_token(serving):
+    ours = Credentials(home_key=b"h", script_key=b"s")
+    for caller in (Credentials(home_key=b"x", script_key=b"y"), Credentials()):
+        assert "RECONVENE_TOKEN or with --token-file" in str(refusal(serving, ours, caller))
+    ours.follow_run(True, "secret")
+    for caller, listener in itertools.permutations([ours, Credentials(script_key=b"s")]):
+        assert type(refusal(serving, listener, caller)) is Rejected
+
+
+def test_members_that_share_neither_home_nor_script_have_the_runs_key(serving):
+    one, other = Credentials(home_key=b"h", script_key=b"s"), Credentials(home_key=b"x", script_key=b"y")
+    for each in (one, other):
+        each.follow_run(False, "secret")
+    assert len({*one.keys} & {*other.keys}) == 1 and b"s" in one.keys
+
+
+@pytest.mark.parametrize("harm", ["none", "change", "repeat", "leave out", "reflect", "forge"])
+def test_what_follows_the_handshake_cannot_be_read_or_tampered_with(serving, harm):
+    said = [Challenge(b"a line of source", b"%d" % number) for number in range(2)]
+
+    async def main():
+        async with serving(Credentials(TOKEN)) as (port, accepted):
+            caller, listener = await dial(LOCAL, port, b"job", Credentials(TOKEN)), await accepted.get()
+            frames = []
+            for end in (caller, listener):
+                with mock.patch.object(end, "write", frames.append):
+                    for message in said:
+                        end.send(message)
+            assert b"source" not in b"".join(frames) and len(set(frames)) == 4
+            plain = msgspec.msgpack.encode(said[0])
+            sent = {
+                "none": frames[0] + frames[1],
+                "change": frames[0][:-1] + bytes([frames[0][-1] ^ 1]) + frames[1],
+                "repeat": frames[0] * 2,
+                "leave out": frames[1] + frames[1],
+                "reflect": frames[2] + frames[3],
+                "forge": frames[0] + struct.pack("!I", len(plain)) + plain,
+            }
+            caller.write(sent[harm])
+            with contextlib.nullcontext() if harm == "none" else pytest.raises(Broken, match="was changed"):
+                assert [await listener.receive(Challenge) for _ in said] == said
+            await hang_up(caller, listener)
+
+    asyncio.run(main())
+
+
 def test_another_jobs_port_is_not_joined(serving):
     assert "another reconvene job" in str(refusal(serving, Credentials(), Credentials(), b"other"))
 
@@ -123,7 +187,7 @@ def test_the_token_never_travels_and_a_recording_proves_nothing(serving):
     [
         (b"", Unreachable, "does not answer as reconvene within"),
         (b"SSH-2.0\r\n", Unreachable, "another program owns the port: it sent b'SSH-2.0"),
-        (MAGIC + struct.pack("!H??", 99, False, False), Rejected, "speaks protocol 99 and we speak 4"),
+        (MAGIC + struct.pack("!H??", 99, False, False), Rejected, "speaks protocol 99 and we speak 5"),
     ],
 )
 def test_what_else_may_own_the_port(monkeypatch, sent, error, complaint):

@@ -1,6 +1,8 @@
 """Jobs that meet, and record their job states, in a real three-member etcd."""
 
+import base64
 import contextlib
+import json
 import signal
 
 import pytest
@@ -199,9 +201,39 @@ def test_tls_a_user_and_a_password(stopped_etcd, fleet, write):
     assert [record["sees"] for record in fleet.agents["A"].records()] == [False]
 
 
-def test_a_value_that_the_job_did_not_write_is_not_believed(etcd, fleet):
+def test_a_value_that_the_job_did_not_write_is_not_believed(etcd, fleet, tmp_path):
     fleet.form("AB", "2", ON_ETCD)
     fleet.finish()
     (key,) = [key for key in etcd.stored() if key.endswith("/state")]
+    (stored,) = json.loads(etcd.control("get", key, "--write-out=json"))["kvs"]
+    genuine = base64.b64decode(stored["value"])
+    assert b"default" not in genuine and b"succeeded" not in genuine.lower()
+    (tmp_path / "genuine").write_bytes(genuine)
+    for is_deleted_first in (False, True):  # Even the job's own value holds only where it was written.
+        if is_deleted_first:
+            etcd.control("del", key)
+        etcd.control("put", key, stdin=tmp_path / "genuine")
+        assert f"the key {key} was not written by this job" in fleet.start("A").ends_with(2).err
     etcd.control("put", key, "x" * 100)
     assert f"the key {key} was not written by this job" in fleet.start("A").ends_with(2).err
+
+
+def test_with_no_token_a_stranger_is_told_and_an_ended_jobs_record_is_no_obstacle(etcd, fleet, tmp_path):
+    def start(name, script):
+        env = {"RECONVENE_TOKEN": "", "XDG_STATE_HOME": str(tmp_path / name)}
+        return fleet.start(name, command=[script], env=env)
+
+    (edited := tmp_path / "edited.py").write_text((SCRIPTS / "member.py").read_text() + "# Edited.\n")
+    fleet.configure("2", ON_ETCD)
+    for name in "AB":
+        start(name, SCRIPTS / "member.py")
+    mark = fleet.settles_as("AB")
+    assert "RECONVENE_TOKEN or with --token-file" in start("C", edited).ends_with(2).err
+    assert fleet.settles_as("AB") == mark
+    del fleet.agents["C"]
+    for name in "AB":
+        fleet.kill(name)
+    for name in "CD":
+        start(name, edited)
+    fleet.settles_as("CD")
+    fleet.finish()

@@ -12,12 +12,6 @@ def endpoint(port):
     return f"127.0.0.1:{port}"
 
 
-def test_without_a_token_each_node_warns_once(c10d, endpoint):
-    for job in [c10d(endpoint, 2) for _ in range(2)]:
-        assert job.ends_with(0).err.count("no token") == 1
-    assert "no token" not in c10d(endpoint, 1).ends_with(0).err
-
-
 @pytest.mark.slow
 def test_only_the_token_admits_and_it_shows_nowhere(c10d, endpoint, write, tmp_path):
     jobs = [c10d(endpoint, 2, "--tee=3", env={"RECONVENE_TOKEN": TOKEN, "HOLD": "go"})]
@@ -34,7 +28,7 @@ def test_only_the_token_admits_and_it_shows_nowhere(c10d, endpoint, write, tmp_p
         assert commands and environments and TOKEN not in str(commands + environments)
     (tmp_path / "go").touch()
     for job in jobs:
-        assert "no token" not in job.ends_with(0).err
+        job.ends_with(0)
     holders = [path.name for path in tmp_path.rglob("*") if path.is_file() and TOKEN in path.read_text()]
     assert holders == ["token"]
 

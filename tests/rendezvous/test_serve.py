@@ -11,8 +11,8 @@ import pytest
 from reconvene.membership.directory import Answer, Claim, Granted, Redirect
 from reconvene.membership.state import LogPosition
 from reconvene.net.connections import MAX_HANDSHAKES, allow_many_connections, dial
+from reconvene.net.credentials import Credentials
 from reconvene.net.errors import ChannelClosed
-from reconvene.net.handshake import Credentials
 from reconvene.rendezvous.directory import SERVICE
 from tests.support import DEADLINE
 

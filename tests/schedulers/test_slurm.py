@@ -48,7 +48,6 @@ def test_no_flags_are_needed(submit):
     job = submit("srun", "--nodes=3", *RECONVENE, SCRIPTS / "placed.py").ends_with(0)
     seen = [(each["host"], each["total"], each["TORCHELASTIC_RUN_ID"]) for each in job.by_rank()]
     assert seen == [(node, 3, "slurm-1.0") for node in NODES]
-    assert job.err.count("no token") == 1
 
 
 def test_each_task_is_a_worker_and_tasks_on_one_node_see_one_node(submit, write):

@@ -45,7 +45,6 @@ def test_one_command_runs_a_job_on_every_host_with_its_words_and_variables(clust
     for record in records:
         assert (record["argv"], record["total"], record["stdin"]) == (AWKWARD, 4, "")
         assert (record["SECRET"], record["RECONVENE_TOKEN"]) == (env["SECRET"], None)
-    assert "no token" not in job.err
 
 
 def test_a_failure_is_told_once_with_the_workers_status(cluster, launch, write):

@@ -1,12 +1,20 @@
 """Headless Chromium on a namespace host, so that it can reach nothing else."""
 
 import contextlib
+import json
 import shlex
 import shutil
 
 from playwright.sync_api import sync_playwright
 
 from tests.support import DEADLINE, need
+from tests.support.jobs import COMMAND
+
+
+def dashboard_of(launch, **options):
+    """The address that `reconvene status` gives for the only job."""
+    (job,) = json.loads(launch("status", "--json", launcher=COMMAND, **options).ends_with(0).out)
+    return job["dashboard"]
 
 
 @contextlib.contextmanager

@@ -22,12 +22,11 @@ def status_of(launch, job, **options):
 
 
 def metrics_of(job):
-    (url,) = job.wait_for(r"dashboard on .*: (http\S+)")
+    (url,) = job.wait_for(r"dashboard on .*: (http://[^/]+/)")
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}metrics") as answer:
         samples = (
             line for line in answer.read().decode().splitlines() if line.startswith("reconvene_checkpoint")
         )
         return {
-            line.partition("{")[0].removeprefix("reconvene_checkpoint_"): float(line.split()[-1])
-            for line in samples
+            line.split()[0].removeprefix("reconvene_checkpoint_"): float(line.split()[-1]) for line in samples
         }

@@ -76,11 +76,11 @@ class Etcd:
     def stored(self):
         return self.control("get", "--prefix", "--keys-only", "/").split()
 
-    def control(self, *words):
+    def control(self, *words, stdin="/dev/null"):
         living = [self.hosts[name] for name in self._members]
         urls = ",".join(f"{self._scheme}://{host.address}:2379" for host in living)
         command = ["etcdctl", f"--endpoints={urls}", "--command-timeout=30s", *self._client_flags, *words]
-        return living[0].run(f"ETCDCTL_API=3 {shlex.join(command)}")
+        return living[0].run(f"ETCDCTL_API=3 {shlex.join(command)} < {shlex.quote(str(stdin))}")
 
     def close(self):
         self.kill()

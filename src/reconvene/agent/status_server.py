@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
 import socket
+import stat
 import time
+import urllib.parse
 from collections.abc import Callable
 from http import HTTPStatus
 
@@ -16,6 +19,7 @@ from reconvene._compat.linux import IS_LINUX
 from reconvene.agent import event_recorder, stacks
 from reconvene.agent.agent import Agent
 from reconvene.config.node import NodeConfig
+from reconvene.console import STDERR
 from reconvene.diagnosis.snapshot import CheckpointStatus, JobStatus, LastFailure, Spare, metrics
 from reconvene.membership import stack_groups
 from reconvene.membership.state import JobState
@@ -47,19 +51,29 @@ class StatusServer:
         self._recorder = recorder
         self._dashboard = dashboard
         self._say = say
+        self._secret = secrets.token_hex(24)
         agent.session.answer_with(self._serve_agent)
 
     async def serve(self, _: Agent) -> None:
         """Answers for as long as the agent runs."""
         async with asyncio.TaskGroup() as tasks:
             if self._dashboard:
-                host, port = self._dashboard.getsockname()[:2]
-                is_everywhere = host in ("0.0.0.0", "::")
-                where = Endpoint(socket.gethostname() if is_everywhere else host, port)
-                self._say(f"dashboard on {socket.gethostname()}: http://{where}/")
+                shown = self._address
+                if not _is_private(STDERR):
+                    shown = f"{shown.partition('?')[0]} (`reconvene status` there gives it with its secret)"
+                self._say(f"dashboard on {socket.gethostname()}: {shown}")
                 tasks.create_task(http.serve(self._dashboard, self._respond))
             if IS_LINUX:
                 await self._serve_locally(tasks)
+
+    @property
+    def _address(self) -> str:
+        """Returns the dashboard's address with its secret, if this agent serves one."""
+        if not self._dashboard:
+            return ""
+        host, port = self._dashboard.getsockname()[:2]
+        where = Endpoint(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+        return f"http://{where}/?token={self._secret}"
 
     async def _serve_locally(self, tasks: asyncio.TaskGroup) -> None:
         loop = asyncio.get_running_loop()
@@ -84,7 +98,9 @@ class StatusServer:
         with contextlib.closing(channel), log.suppress(NetworkError, TimeoutError):
             async with asyncio.timeout(queries.ANSWER_DEADLINE):
                 query: Query = await channel.receive(Query)
-            channel.send(await self._from_the_coordinator(query) or await self._answer_to(query))
+            status = await self._from_the_coordinator(query) or await self._answer_to(query)
+            endpoint = self._config.rendezvous.meeting_place  # Another node may call it by another name.
+            channel.send(replace(status, endpoint=endpoint, dashboard=self._address or status.dashboard))
 
     async def _serve_agent(self, channel: Channel, query: Query) -> None:
         with log.suppress(NetworkError):
@@ -95,7 +111,7 @@ class StatusServer:
         rendezvous = self._config.rendezvous
         with log.suppress(NetworkError):
             if place := self._agent.session.coordinator:
-                channel = await dial([place.host], place.port, rendezvous.job_key, rendezvous.credentials)
+                channel = await dial([place.host], place.port, rendezvous.job_name, rendezvous.credentials)
                 return await queries.ask(channel, query, JobStatus, query.deadline)
         return None
 
@@ -134,6 +150,8 @@ class StatusServer:
             seconds_lost=round(timeline.lost, 3),
             goodput=timeline.goodput,
             checkpoints=self._checkpoints(),
+            endpoint=self._config.rendezvous.meeting_place,
+            dashboard=self._address,
         )
 
     def _checkpoints(self) -> CheckpointStatus | None:
@@ -147,6 +165,9 @@ class StatusServer:
 
         if not self._is_meant_for_us(request.host):
             return http.Response(b"call it localhost\n", "text/plain", HTTPStatus.MISDIRECTED_REQUEST)
+        if request.path != "/metrics" and not self._has_secret(request.query):
+            text = b"this needs the address with its secret, which `reconvene status` shows on this host\n"
+            return http.Response(text, "text/plain", HTTPStatus.FORBIDDEN)
         match request.path:
             case "/":
                 return http.Response(page(self._recorder.timeline), "text/html; charset=utf-8")
@@ -156,6 +177,10 @@ class StatusServer:
                 return http.Response(metrics(self._status()), "text/plain; version=0.0.4; charset=utf-8")
         return http.Response(b"try / or /metrics\n", "text/plain", HTTPStatus.NOT_FOUND)
 
+    def _has_secret(self, query: str) -> bool:
+        given = dict(urllib.parse.parse_qsl(query)).get("token", "")
+        return given.isascii() and secrets.compare_digest(given, self._secret)
+
     def _is_meant_for_us(self, host: str) -> bool:
         """Tells whether to answer, as a web site can point its own name at loopback and read the answer."""
         assert self._dashboard
@@ -164,6 +189,15 @@ class StatusServer:
         with log.suppress(ValueError):
             return addresses.is_loopback(addresses.parse_endpoint(host, 0).host)
         return False
+
+
+def _is_private(descriptor: int) -> bool:
+    """Tells whether only this user sees what is written there. A pipe may end in a scheduler's public log."""
+    with log.suppress(OSError):
+        status = os.fstat(descriptor)
+        is_own_file = stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+        return os.isatty(descriptor) or (is_own_file and not status.st_mode & (stat.S_IRGRP | stat.S_IROTH))
+    return False
 
 
 def _state_of(job_state: JobState | None) -> str:

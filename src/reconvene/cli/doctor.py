@@ -17,8 +17,9 @@ from rich.table import Table
 
 from reconvene.agent import foreground
 from reconvene.cli import run
-from reconvene.cli.flags import FLAGS
+from reconvene.cli.flags import FLAGS, worker_command
 from reconvene.cli.grammar import FlagParser
+from reconvene.config import script_digest
 from reconvene.diagnosis.terminal import show, text
 from reconvene.doctor import endpoint, findings
 from reconvene.doctor.findings import Finding, Grade
@@ -50,11 +51,12 @@ def main(argv: Sequence[str]) -> int:
         FLAGS,
         "[SCRIPT [arguments]]",
         "Check that a job with these flags could run. Start it on every node, as you would the job.",
-        "SCRIPT is not run, only compared between the nodes.",
+        "SCRIPT is not run. It is compared between the nodes, and gives the key that it would give the job.",
     ).parse(argv, os.environ)
     script = words[0] if words and not (options.module or options.no_python) else ""
     arguments = (script, "own-gpu" if options.virtual_local_rank else "")
-    command = Command("reconvene.doctor.worker", arguments, CommandKind.MODULE)
+    digest = script_digest.of_command(worker_command(options, words)) if words else ""
+    command = Command("reconvene.doctor.worker", arguments, CommandKind.MODULE, digest=digest)
     options = _for_the_checks(options)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory(prefix="reconvene_") as folder:

@@ -11,9 +11,12 @@ from pathlib import PurePosixPath
 from reconvene.cli.flags import FLAGS, job_spec
 from reconvene.cli.grammar import Flag, FlagParser
 from reconvene.config import etcd, rendezvous, values, worker_count
+from reconvene.config.home_key import home_key
 from reconvene.config.node import shutdown_timeout
 from reconvene.config.values import matching
+from reconvene.console import say
 from reconvene.errors import UsageError, checked
+from reconvene.net.sealing import sign
 from reconvene.schedulers import kubernetes, manifests
 from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, Command, JobSpec
 
@@ -123,12 +126,21 @@ def manifest(argv: Sequence[str]) -> str:
         mounted_secrets=mounted_secrets,
         retries=own.retries,
         secret=own.token_secret or f"{name}-token",
-        token=None if own.token_secret else secrets.token_hex(32),
+        token=None if own.token_secret else _token(name, own.namespace),
         grace=math.ceil(shutdown_timeout(options.shutdown_timeout, variables)) + GRACE_MARGIN,
         health_port=options.health_port or manifests.HEALTH_PORT,
         runtime=own.runtime,
     )
     return manifests.as_yaml(own.kind, job)
+
+
+def _token(name: str, namespace: str | None) -> str:
+    """Returns the same token each time that this user writes this job, so that it can be applied again."""
+    warnings: list[str] = []
+    key = home_key(warnings) or secrets.token_bytes(32)
+    for warning in warnings:
+        say(warning)
+    return sign(key, b"manifest", name.encode(), (namespace or "").encode()).hex()
 
 
 def _pod_value(flag: Flag, typed: str | list[str] | None) -> object:

@@ -16,9 +16,10 @@ from rich.live import Live
 from reconvene import log
 from reconvene.cli.flags import FLAGS, job_spec
 from reconvene.cli.grammar import Flag, FlagParser
-from reconvene.config import etcd
-from reconvene.config.credentials import credentials
+from reconvene.config import etcd, script_digest
+from reconvene.config.credentials import credentials, with_keys
 from reconvene.config.rendezvous import C10D_PORT, parsed_endpoint
+from reconvene.console import say
 from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.diagnosis import terminal
 from reconvene.diagnosis.snapshot import JobStatus
@@ -30,7 +31,7 @@ from reconvene.rendezvous import queries
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.finding import find_coordinator
 from reconvene.rendezvous.queries import Query
-from reconvene.spec import Command, JobSpec
+from reconvene.spec import Command, CommandKind, JobSpec
 from reconvene.text import printable
 
 NOT_FOUND = 1
@@ -58,17 +59,21 @@ def main(argv: Sequence[str]) -> int:
         "status",
         STATUS_FLAGS,
         "[JOB]",
-        "Show your jobs on this machine, or with --rdzv-endpoint any job whose id and token you have.",
-        "JOB is a job's id, its script, or the pid of an agent.",
+        "Show your jobs on this machine, or with --rdzv-endpoint any job whose id and key you have.",
+        "JOB is a job's id, its script, or the pid of an agent. With --rdzv-endpoint it is the script, "
+        "which stands for the key of a job that has no token and no home in common with this machine.",
     )
     options, words = parser.parse(argv, {})
     if words[1:]:  # Flags may follow the job.
         options, words = parser.parse([*argv[: -len(words)], *words[1:], words[0]], {})
-    if words[1:] or (words and options.rdzv_endpoint):
-        raise UsageError("usage: reconvene status [flags] [JOB], or --rdzv-endpoint=HOST --rdzv-id=ID")
+    if words[1:]:
+        raise UsageError(
+            "usage: reconvene status [flags] [JOB], or --rdzv-endpoint=HOST --rdzv-id=ID [SCRIPT]"
+        )
     query = Query(bool(options.stacks))
     if options.rdzv_endpoint:
-        ask = functools.partial(_ask_endpoint, _rendezvous(job_spec(options, Command(""))), query)
+        spec = job_spec(options, _command(words[0]) if words else Command(""))
+        ask = functools.partial(_ask_endpoint, _rendezvous(spec), query)
     else:
         job_id = None if options.rdzv_id == DEFAULT_JOB_ID else options.rdzv_id
         ask = functools.partial(_ask_local_agents, words[0] if words else job_id, query)
@@ -120,7 +125,7 @@ async def _ask_local_agents(wanted: str | None, query: Query) -> JobListing:
     answers = await asyncio.gather(*(ask(*agent, Query()) for agent in agents))
     chosen = {
         (job.host, job.pid): (agent, job)  # All agents of a job answer with their coordinator's host and pid.
-        for agent, job in zip(agents, answers, strict=True)
+        for agent, job in sorted(zip(agents, answers, strict=True), key=lambda each: _has_dashboard(each[1]))
         if job and wanted in (None, job.job, job.script, os.path.basename(job.script), str(agent[1]))
     }
     found.jobs = [job for _, job in chosen.values()]
@@ -136,20 +141,47 @@ async def _ask_local_agents(wanted: str | None, query: Query) -> JobListing:
     return found
 
 
+def _has_dashboard(job: JobStatus | None) -> bool:
+    return bool(job and job.dashboard)
+
+
 async def _ask_endpoint(rendezvous: Rendezvous, query: Query) -> JobListing:
     whom = str(rendezvous.endpoint or f"etcd at {rendezvous.etcd}")
     try:
         address = await find_coordinator(rendezvous)
         whom = f"the job's coordinator at {address}"
-        channel = await dial([address.host], address.port, rendezvous.job_key, rendezvous.credentials)
+        channel = await dial([address.host], address.port, rendezvous.job_name, rendezvous.credentials)
         return JobListing([await queries.ask(channel, query, JobStatus, query.deadline)])
     except NetworkError as error:
+        # Without a shared home, the coordinator's key is not this machine's, but an agent here has one.
+        if rendezvous.credentials.are_found and (local := await _own_job_at(rendezvous, query)):
+            return JobListing([local])
         return JobListing([], [f"{whom}: {error}"])
 
 
+async def _own_job_at(rendezvous: Rendezvous, query: Query) -> JobStatus | None:
+    """Returns the job with this id and endpoint, if this user has an agent of it on this machine."""
+    wanted = (rendezvous.policy.job_id, rendezvous.meeting_place)
+    found = await _ask_local_agents(wanted[0], query)
+    return next((job for job in found.jobs if (job.job, job.endpoint) == wanted), None)
+
+
+def _command(script: str) -> Command:
+    """Returns the command that runs a script, a module or a program, whichever there is by this name."""
+    for kind in (CommandKind.SCRIPT, CommandKind.MODULE, CommandKind.PROGRAM):
+        if script_digest.of_command(command := Command(script, kind=kind)):
+            return command
+    raise UsageError(f"cannot read the script {script!r}")
+
+
 def _rendezvous(spec: JobSpec) -> Rendezvous:
-    secrets = credentials(spec, os.environ)
-    if spec.rdzv_backend in etcd.BACKENDS:
+    on_etcd, warnings = spec.rdzv_backend in etcd.BACKENDS, list[str]()
+    try:
+        secrets = with_keys(credentials(spec, os.environ), spec, warnings, on_etcd=on_etcd)
+    finally:
+        for warning in warnings:
+            say(warning)
+    if on_etcd:
         cluster = etcd.etcd(spec.rdzv_endpoint, spec.rdzv_conf, os.environ)
         return Rendezvous(spec.policy, etcd=cluster, credentials=secrets)
     return Rendezvous(spec.policy, parsed_endpoint(spec.rdzv_endpoint, C10D_PORT), credentials=secrets)

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 
 from reconvene import log
 from reconvene.errors import UsageError
@@ -34,7 +34,7 @@ def checked_command(command: Command, variables: Mapping[str, str]) -> Command:
         raise UsageError(f"PYTHON_EXEC: {problem}")
     if kind in (CommandKind.SCRIPT, CommandKind.RUN_PATH):
         _check_script(target)
-    elif kind is CommandKind.MODULE and python == sys.executable and not _module_exists(target):
+    elif kind is CommandKind.MODULE and python == sys.executable and not module_spec(target):
         hint = "; -m takes a module's name, not a file's" if target.endswith(".py") else ""
         raise UsageError(f"no module named {target!r} to run{hint}")
     return dataclasses.replace(command, python=python)
@@ -83,18 +83,19 @@ def _problem_with_first_line(path: str) -> str | None:
     return None if os.path.exists(interpreter) else f"its interpreter {interpreter!r} does not exist"
 
 
-def _module_exists(name: str) -> bool:
-    """Tells whether `python -m` would find a module, without importing its packages."""
+def module_spec(name: str) -> ModuleSpec | None:
+    """Returns what `python -m` would run, without importing its packages. It may have no file."""
     top, *parts = name.split(".")
     if not top or (name.endswith(".py") and os.path.isfile(name)):
-        return False
+        return None
     spec = PathFinder.find_spec(top, [os.getcwd()])
     if (spec is None or not spec.has_location) and top != "__main__":
         spec = importlib.util.find_spec(top) or spec
     for part in (*parts, "__main__"):
         if spec is None or spec.submodule_search_locations is None:
-            return spec is not None and part == "__main__"
-        if not spec.has_location and importlib.util.find_spec(top):
-            return True  # An installed namespace package may have finders of its own.
-        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
-    return spec is not None
+            return spec if part == "__main__" else None
+        found = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+        if not (found or spec.has_location) and importlib.util.find_spec(top):
+            return spec  # An installed namespace package may have finders of its own.
+        spec = found
+    return spec

@@ -1,4 +1,4 @@
-"""Reads the job's token and its TLS files."""
+"""Reads the job's token and its TLS files, or finds keys for a job that has neither."""
 
 import codecs
 import contextlib
@@ -6,8 +6,13 @@ import os
 import ssl
 from collections.abc import Iterator, Mapping
 
+from reconvene.config import script_digest
+from reconvene.config.home_key import home_key
+from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.errors import UsageError
-from reconvene.net.handshake import Credentials, Tls, load_tls
+from reconvene.net.credentials import Credentials, Tls
+from reconvene.net.handshake import load_tls
+from reconvene.net.sealing import sign
 from reconvene.spec import TOKEN_VARIABLE, JobSpec
 
 MAX_SECRET = 4096
@@ -20,6 +25,29 @@ def credentials(spec: JobSpec, variables: Mapping[str, str]) -> Credentials:
     else:
         token = os.fsencode(variables.get(TOKEN_VARIABLE, "")).strip()
     return Credentials(token, _tls(spec.tls_cert, spec.tls_key, spec.tls_ca))
+
+
+def with_keys(given: Credentials, spec: JobSpec, warnings: list[str], *, on_etcd: bool) -> Credentials:
+    """Returns the credentials for a job of several nodes, with the keys that this node finds if it needs any.
+
+    Certificates take the place of a key, except for what the job keeps in etcd. Raises UsageError if there
+    is no key to be found.
+    """
+    if given.token or (given.tls and not on_etcd):
+        return given
+    job_id = os.fsencode(spec.policy.job_id or DEFAULT_JOB_ID)
+    home = home_key(warnings)
+    script = script_digest.of_command(spec.command).encode()
+    if not (home or script):
+        raise UsageError(
+            "there is no key for this job in your home, and no script to make one from; "
+            f"give the job's token in {TOKEN_VARIABLE} or with --token-file"
+        )
+    return Credentials(
+        tls=given.tls,
+        home_key=home and sign(home, b"home", job_id),
+        script_key=script and sign(script, b"script", job_id),
+    )
 
 
 def read_secret(source: str, path: str) -> bytes:

@@ -8,12 +8,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from reconvene.config import etcd, values
-from reconvene.config.credentials import credentials
+from reconvene.config.credentials import credentials, with_keys
 from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID, HEARTBEAT
 from reconvene.errors import UsageError, checked
 from reconvene.membership.model import Timeouts
 from reconvene.net.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
-from reconvene.net.handshake import Credentials
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.spec import JobSpec
 from reconvene.text import count
@@ -61,7 +60,6 @@ def resolve_rendezvous(
         return Rendezvous(replace(one_node, job_id=str(uuid.uuid4())), timeouts=times), None
 
     if on_etcd and high > 1:
-        warnings += _warnings_about(secrets)
         cluster = etcd.etcd(spec.rdzv_endpoint, conf, variables)
         _refuse_link_local(*(member.host for member in cluster.members), spec.local_addr)
         return Rendezvous(
@@ -69,7 +67,7 @@ def resolve_rendezvous(
             etcd=cluster,
             local_address=spec.local_addr,
             timeouts=times,
-            credentials=secrets,
+            credentials=with_keys(secrets, spec, warnings, on_etcd=True),
         ), None
     endpoint = _static_endpoint(spec) if static else _dynamic_endpoint(spec, alone=high == 1)
     if high == 1 or endpoint is None or (endpoint.port == 0 and low == 1 and not static):
@@ -82,7 +80,6 @@ def resolve_rendezvous(
         warnings.append(
             f"the static form waits for all {high} nodes; --rdzv-backend=c10d can start with {low}"
         )
-    warnings += _warnings_about(secrets)
     return Rendezvous(
         policy=replace(policy, min_nodes=high) if static else policy,
         endpoint=endpoint,
@@ -90,7 +87,7 @@ def resolve_rendezvous(
         local_address=local_address,
         hosts_endpoint=_key(conf, "is_host", values.boolean),
         timeouts=times,
-        credentials=secrets,
+        credentials=with_keys(secrets, spec, warnings, on_etcd=False),
     ), None
 
 
@@ -110,11 +107,6 @@ def _refuse_link_local(*hosts: str | None) -> None:
                 f"nodes cannot meet at {host}, which is link-local or has a zone; "
                 "give an IPv4 address, or an IPv6 one that needs no zone, such as one in fd00::/8"
             )
-
-
-def _warnings_about(secrets: Credentials) -> list[str]:
-    warning = "no token: anyone who reaches this job can join it; set RECONVENE_TOKEN or --token-file"
-    return [] if secrets.token or secrets.tls else [warning]
 
 
 def _static_endpoint(spec: JobSpec) -> Endpoint:

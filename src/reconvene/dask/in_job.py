@@ -17,7 +17,7 @@ _first_call: dict[str, object] = {}
 
 @contextlib.contextmanager
 def connect(
-    protocol: str = "tcp",
+    protocol: str = "tls",
     *,
     timeout: float = DEFAULT_TIMEOUT,
     security: Security | None = None,
@@ -30,9 +30,9 @@ def connect(
     They never return from this call, and exit with the job.
 
     Args:
-        protocol: "tcp", "tls" or "ucx".
+        protocol: "tls", or "tcp" or "ucx", which let in anyone who reaches the cluster.
         timeout: Seconds for the workers to come, and for them to hear from rank 0.
-        security: Credentials for TLS. By default Dask's settings count, or else the job's token.
+        security: Credentials for TLS. By default Dask's settings count, or else the job's secret.
         scheduler_options: Keywords for `distributed.Scheduler`.
         worker_options: Keywords for `distributed.Worker`.
 

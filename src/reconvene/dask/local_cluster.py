@@ -30,7 +30,7 @@ _OF_A_CLIENT = ("scheduler", "get", "shuffle")
 @contextlib.contextmanager
 def cluster(
     workers: int = 2,
-    protocol: str = "tcp",
+    protocol: str = "tls",
     env: Mapping[str, str] | None = None,
     *,
     timeout: float = DEFAULT_TIMEOUT,

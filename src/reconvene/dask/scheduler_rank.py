@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
+import dask
 from distributed import Security
 from distributed.core import Status
 from distributed.utils import sync
@@ -20,6 +21,9 @@ from reconvene.net.addresses import Endpoint
 
 # After waiting this long for the workers, rank 0 says so.
 FIRST_REMINDER = 10.0
+# Dask's other pages show logs and stacks to anyone, and it serves them even without its dashboard.
+ROUTES = "distributed.scheduler.http.routes"
+NUMBERS_ONLY = ("distributed.http.scheduler.prometheus", "distributed.http.health")
 # Announcements are numbered, as a later cluster of the same script may get the same port.
 _numbers = itertools.count(1)
 
@@ -55,12 +59,14 @@ class _SchedulerRank:
         if "dashboard_address" in self._settings.scheduler_options:
             del options["dashboard"]
         ucx.prepare_for(address := self._settings.any_port_on(self._host))
-        self._scheduler = scheduler = Scheduler(
-            on_closing=lambda: self._membership.agent.update_status(announcement=""),
-            host=address,
-            security=self._security,
-            **{**options, **self._settings.scheduler_options},
-        )
+        options |= self._settings.scheduler_options
+        with dask.config.set({} if options.get("dashboard", True) else {ROUTES: list(NUMBERS_ONLY)}):
+            self._scheduler = scheduler = Scheduler(
+                on_closing=lambda: self._membership.agent.update_status(announcement=""),
+                host=address,
+                security=self._security,
+                **options,
+            )
         await scheduler
         self._announce(scheduler)
         return scheduler.address

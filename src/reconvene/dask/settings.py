@@ -61,10 +61,6 @@ class ClusterSettings:
             return Security()
         if not self._makes_certificates:
             return self.security or Security(require_encryption=True)
-        if not secret:
-            raise ValueError(
-                "protocol='tls' on several nodes needs RECONVENE_TOKEN, or certificates in security="
-            )
         from reconvene.dask.certificates import security_from
 
         return security_from(secret)

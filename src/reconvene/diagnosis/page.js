@@ -263,7 +263,9 @@ function show() {
 
 async function poll() {
   try {
-    timeline = await (await fetch("timeline.json", { signal: AbortSignal.timeout(5 * POLL_MS) })).json();
+    // The query holds the secret. A cookie would also go to every other port of this host.
+    const address = `timeline.json${location.search}`;
+    timeline = await (await fetch(address, { signal: AbortSignal.timeout(5 * POLL_MS) })).json();
     isCutOff = false;
   } catch {
     isCutOff = true;

@@ -6,8 +6,9 @@ from reconvene import log
 from reconvene.doctor.findings import Finding, Grade
 from reconvene.net import addresses
 from reconvene.net.connections import connect
+from reconvene.net.credentials import Credentials
 from reconvene.net.errors import NetworkError, Refused
-from reconvene.net.handshake import Credentials, shake_hands
+from reconvene.net.handshake import shake_hands
 from reconvene.net.resolver import Resolver
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.directory import SERVICE

@@ -3,8 +3,13 @@
 The first agent to claim a job becomes the answer, for as long as it keeps claiming and no one outranks it.
 The directory is only a hint: it authenticates no one, decides nothing, and holds nothing that coordinators
 cannot register again.
+
+Anyone can work out the name of a job with no token. So a claim also has a tag for each of its agent's keys,
+and only one that shares a tag can take its place. A new agent that shares none is still sent to the holder,
+whose handshake tells both that their keys differ. Otherwise one job's nodes could quietly train as two.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -20,6 +25,8 @@ REFRESH = 1.0
 EXPIRY = 6.0
 WARM_UP = 1.5  # A new directory gives running jobs time to register, and its own host the first claim.
 
+Tags = Annotated[tuple[bytes, ...], msgspec.Meta(max_length=8)]
+
 
 class Claim(PeerMessage, frozen=True):
     """An agent's offer to be the coordinator that the directory names."""
@@ -30,12 +37,14 @@ class Claim(PeerMessage, frozen=True):
     command: str
     loopback_only: bool  # Its user gave a loopback endpoint, which keeps the job on one machine.
     position: LogPosition
+    tags: Tags = (b"",)  # The strongest key's is first. Whoever talks to the directory fills them in.
 
 
 class Lookup(PeerMessage, frozen=True):
     """The question of someone who is no node, and claims nothing."""
 
     job: bytes
+    tags: Tags
 
 
 class Granted(PeerMessage, frozen=True):
@@ -76,6 +85,7 @@ class _Holder:
     asker: object
     address: str | None
     at: float
+    since: float
     outsider: Claim | None = None
 
 
@@ -83,43 +93,72 @@ class Directory:
     """The claims that hold, by job. An asker's `address` is None if it is on the directory's own host."""
 
     def __init__(self, now: float) -> None:
-        self._holders: dict[bytes, _Holder] = {}
+        self._holders: dict[bytes, dict[object, _Holder]] = {}  # By the job's name, and then by asker.
         self._warm_at = now + WARM_UP
 
     def __len__(self) -> int:
-        return len(self._holders)
+        return sum(map(len, self._holders.values()))
 
     def answer(self, now: float, claim: Claim, asker: object, address: str | None) -> Answer:
         """Grants a claim, or names the agent whose claim holds."""
-        if len(self._holders) >= MAX_JOBS:
-            self._holders = {job: each for job, each in self._holders.items() if now - each.at <= EXPIRY}
-        holder = self._holders.get(claim.job)
-        if holder is None or now - holder.at > EXPIRY:
-            if holder is None and len(self._holders) >= MAX_JOBS:
-                return TryLater(str(Code.DIRECTORY_FULL(jobs=MAX_JOBS)))
-            if address and not claim.position.run and now < self._warm_at:
-                return TryLater(str(Code.DIRECTORY_STARTING()))
-        elif holder.asker is not asker:
+        named = self._live(now, claim.job)
+        own = self._holders.get(claim.job, {}).get(asker)
+        holder = _sharing_a_key(sorted(named, key=lambda each: each is not own), claim.tags)
+        if holder and holder is not own:
             held = holder.claim.position
             if not claim.position.outranks(msgspec.structs.replace(held, age=held.age + now - holder.at)):
+                self.withdraw(claim.job, asker)
                 return self._refer(holder, claim, address)
-        self._holders[claim.job] = _Holder(claim, asker, address, now)
+            self.withdraw(claim.job, holder.asker)
+        elif not claim.position.run and (other := _with_other_keys(now, named, own)):
+            self.withdraw(claim.job, asker)
+            return self._refer(other, None, address)
+        elif not own and address and not claim.position.run and now < self._warm_at:
+            return TryLater(str(Code.DIRECTORY_STARTING()))
+        elif not own and not self._make_room(now, address):
+            return TryLater(str(Code.DIRECTORY_FULL(jobs=MAX_JOBS)))
+        granted = _Holder(claim, asker, address, now, own.since if own else now)
+        self._holders.setdefault(claim.job, {})[asker] = granted
         if claim.position.run:
             return Granted(0, None)
-        forming = sum(not other.claim.position.run for other in self._holders.values())
-        return Granted(forming - 1, holder.outsider if holder else None, now < self._warm_at)
+        forming = sum(not other.claim.position.run for other in self._all())
+        return Granted(forming - 1, own.outsider if own else None, now < self._warm_at)
 
-    def find(self, now: float, job: bytes, address: str | None) -> Answer:
+    def find(self, now: float, lookup: Lookup, address: str | None) -> Answer:
         """Answers a lookup."""
-        holder = self._holders.get(job)
-        if holder is None or now - holder.at > EXPIRY:
-            return TryLater(str(Code.NO_SUCH_JOB()))
-        return self._refer(holder, None, address)
+        if holder := _sharing_a_key(self._live(now, lookup.job), lookup.tags):
+            return self._refer(holder, None, address)
+        return TryLater(str(Code.NO_SUCH_JOB()))
 
     def withdraw(self, job: bytes, asker: object) -> None:
-        """Drops the claim to a job, if it is this asker's."""
-        if job in self._holders and self._holders[job].asker is asker:
+        """Drops this asker's claim to a job, if it has one."""
+        if self._holders.get(job, {}).pop(asker, None) and not self._holders[job]:
             del self._holders[job]
+
+    def _all(self) -> list[_Holder]:
+        return [holder for named in self._holders.values() for holder in named.values()]
+
+    def _live(self, now: float, job: bytes) -> list[_Holder]:
+        """Returns the claims under one name, and drops those that have expired."""
+        for holder in list(self._holders.get(job, {}).values()):
+            if now - holder.at > EXPIRY:
+                self.withdraw(job, holder.asker)
+        return list(self._holders.get(job, {}).values())
+
+    def _make_room(self, now: float, address: str | None) -> bool:
+        """Tells whether one more claim fits. The host with the most gives way, so none keeps others out."""
+        if len(self) < MAX_JOBS:
+            return True
+        holders = [holder for job in list(self._holders) for holder in self._live(now, job)]
+        if len(holders) < MAX_JOBS:
+            return True
+        counts = Counter(holder.address for holder in holders)
+        ((greediest, most),) = counts.most_common(1)
+        if most <= counts[address] + 1:
+            return False
+        latest = max((each for each in holders if each.address == greediest), key=lambda each: each.since)
+        self.withdraw(latest.claim.job, latest.asker)
+        return True
 
     def _refer(self, holder: _Holder, claim: Claim | None, address: str | None) -> Answer:
         if not holder.claim.loopback_only:
@@ -128,3 +167,19 @@ class Directory:
             return Redirect(LOOPBACK, holder.claim.port)
         holder.outsider = claim or holder.outsider
         return LoopbackOnly(holder.claim.host)
+
+
+def _sharing_a_key(holders: list[_Holder], tags: Tags) -> _Holder | None:
+    """Returns the first of those holders that have the strongest key of these."""
+    return next((holder for tag in tags for holder in holders if tag in holder.claim.tags), None)
+
+
+def _with_other_keys(now: float, holders: list[_Holder], own: _Holder | None) -> _Holder | None:
+    """Returns the holder that a job which has yet to start gives way to, although they share no key.
+
+    That is one that came first, or a run that has only now registered again, as after a takeover.
+    """
+    if own is None:
+        return next(iter(holders), None)
+    is_new = now - own.since < EXPIRY
+    return next((each for each in holders if is_new and each is not own and each.claim.position.run), None)

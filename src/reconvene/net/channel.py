@@ -1,6 +1,7 @@
 """Typed messages over one connection.
 
 A frame is a four-byte big-endian length and that much MessagePack. An empty frame is a goodbye.
+After the handshake a frame is sealed with its number, so it cannot be read, changed, repeated or left out.
 
 A channel ends once, for one reason, and stays ended: `closed` turns true first, and from then on
 every call raises that reason. Only what the peer sent before it ended can still be received.
@@ -8,6 +9,7 @@ every call raises that reason. Only what the peer sent before it ended can still
 
 import asyncio
 import functools
+import itertools
 import socket
 import ssl
 import struct
@@ -20,6 +22,7 @@ from reconvene import log
 from reconvene._compat.linux import IS_LINUX
 from reconvene.net.addresses import plain
 from reconvene.net.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, EndOfStream, FrameTooLarge
+from reconvene.net.sealing import MAC_SIZE, Cipher
 
 MAX_FRAME = 1024 * 1024
 MAX_UNSENT = 8 * MAX_FRAME
@@ -30,6 +33,7 @@ LINGER = 2.0
 KEEP_ALIVE = 30
 
 _HEADER = struct.Struct("!I")
+_NUMBER = struct.Struct("!Q")
 
 
 @functools.cache
@@ -52,17 +56,27 @@ class Channel(asyncio.Protocol):
         self._changed = asyncio.Event()
         self._released = asyncio.Event()
         self._linger: asyncio.TimerHandle | None = None
+        self.key: bytes | None = None  # The key that the peer has proved.
+        self._sending: Cipher | None = None
+        self._receiving: Cipher | None = None
+        self._sent, self._received = (map(_NUMBER.pack, itertools.count()) for _ in range(2))
 
     @property
     def closed(self) -> bool:
         """Tells whether the channel has ended, for any reason."""
         return self._ending is not None
 
+    def seal(self, proved: bytes, *, sending: bytes, receiving: bytes) -> None:
+        """Seals all later frames, under one key for each direction. No other channel may have those."""
+        self.key, self._sending, self._receiving = proved, Cipher(sending), Cipher(receiving)
+
     def send(self, message: msgspec.Struct) -> None:
         """Queues a message. Raises FrameTooLarge, which leaves the channel open, or ChannelClosed."""
         payload = msgspec.msgpack.encode(message)
-        if len(payload) > MAX_FRAME:
+        if len(payload) + MAC_SIZE > MAX_FRAME:
             raise FrameTooLarge(f"a message of {len(payload)} bytes is over the limit of {MAX_FRAME}")
+        if self._sending:
+            payload = self._sending.seal(next(self._sent), payload)
         self.write(_HEADER.pack(len(payload)) + payload)
 
     async def receive(self, expected: Any, limit: int = MAX_FRAME) -> Any:
@@ -72,9 +86,12 @@ class Channel(asyncio.Protocol):
             raise self._abort_with(ClosedByPeer("it closed the connection"))
         if size > limit:
             raise self._abort_with(Broken(f"it announced a frame of {size} bytes, over the limit of {limit}"))
-        frame = await self.read(_HEADER.size + size)
+        frame = (await self.read(_HEADER.size + size))[_HEADER.size :]
+        payload = self._receiving.open(next(self._received), frame) if self._receiving else frame
+        if payload is None:
+            raise self._abort_with(Broken("a message was changed on its way"))
         try:
-            return _decoder(expected).decode(frame[_HEADER.size :])
+            return _decoder(expected).decode(payload)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise self._abort_with(Broken(f"it sent a malformed message: {error}")) from None
 

@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from reconvene import log
 from reconvene.net.channel import Channel
+from reconvene.net.credentials import Credentials
 from reconvene.net.errors import ChannelClosed, Refused, Rejected, Unreachable
-from reconvene.net.handshake import DEADLINE, MAGIC, Credentials, shake_hands
+from reconvene.net.handshake import DEADLINE, MAGIC, shake_hands
 
 logger = log.get_logger(__name__)
 

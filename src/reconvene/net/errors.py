@@ -38,4 +38,4 @@ class Refused(Unreachable):
 
 
 class Rejected(NetworkError):
-    """An agent answered, but its version, token or TLS settings do not match ours."""
+    """An agent answered, but its version, keys or TLS settings do not match ours."""

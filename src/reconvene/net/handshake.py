@@ -4,8 +4,9 @@
    it uses a token and TLS. The greeting's layout never changes, so any two versions can explain
    themselves.
 2. TLS, if both have it.
-3. Each end sends a fresh challenge and the name of the service that it means. The caller proves
-   that it holds the token, then the listener does. Without a token the key is empty.
+3. The caller names the service that it means, and each end sends a fresh challenge.
+4. The caller answers with each of its keys. The listener answers with the strongest that both have.
+5. From then on, each direction's frames are sealed under a key made from that one and the challenges.
 """
 
 import asyncio
@@ -13,39 +14,22 @@ import hmac
 import secrets
 import ssl
 import struct
-from dataclasses import dataclass, field
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from reconvene.net.channel import Channel
+from reconvene.net.credentials import MAX_KEYS, OTHER_KEY, Credentials, Tls
 from reconvene.net.errors import ChannelClosed, Refused, Rejected, Unreachable
+from reconvene.net.sealing import sign
 
-VERSION = 4  # Raise it with any change to the messages between agents.
+VERSION = 5  # Raise it with any change to the messages between agents.
 DEADLINE = 4.0
 MAX_HANDSHAKE_FRAME = 1024
+NONCE_SIZE = 32
 
 MAGIC = b"reconvene"
 _GREETING = struct.Struct(f"!{len(MAGIC)}sH??")
-
-
-@dataclass(frozen=True)
-class Tls:
-    """A node's TLS settings for each of the two sides of a connection."""
-
-    caller: ssl.SSLContext
-    listener: ssl.SSLContext
-
-
-@dataclass(frozen=True)
-class Credentials:
-    """What a node proves itself with: the job's token, TLS, both or neither."""
-
-    token: bytes = field(default=b"", repr=False)
-    tls: Tls | None = None
-
-    def sign(self, *parts: bytes) -> bytes:
-        """Returns the HMAC of the parts under the token. Each is signed with its length."""
-        return hmac.digest(self.token, b"".join(struct.pack("!I", len(p)) + p for p in parts), "sha256")
 
 
 class Challenge(Struct, frozen=True, tag=True):
@@ -56,9 +40,9 @@ class Challenge(Struct, frozen=True, tag=True):
 
 
 class Proof(Struct, frozen=True, tag=True):
-    """The answer to a challenge, which only a holder of the token can give."""
+    """Answers to the challenges, each of which only a holder of one key can give."""
 
-    mac: bytes
+    macs: Annotated[tuple[bytes, ...], Meta(max_length=MAX_KEYS)]
 
 
 def refuse_passphrase() -> str:
@@ -89,9 +73,9 @@ async def shake_hands(channel: Channel, service: bytes, credentials: Credentials
             if credentials.tls:
                 context = credentials.tls.caller if calling else credentials.tls.listener
                 await channel.start_tls(context, server_side=not calling)
-            await _authenticate(channel, service, credentials, calling)
+            await (_prove_as_caller if calling else _prove_as_listener)(channel, service, credentials)
     except BaseException as error:
-        if isinstance(error, Rejected):
+        if isinstance(error, Rejected | Refused):
             channel.close()  # The peer needs what we sent, to tell its user why.
             raise
         channel.abort()
@@ -125,21 +109,46 @@ async def _greet(channel: Channel, credentials: Credentials, calling: bool) -> N
             raise Rejected(f"it uses {what} and we do not" if theirs else f"we use {what} and it does not")
 
 
-async def _authenticate(channel: Channel, service: bytes, credentials: Credentials, calling: bool) -> None:
-    nonce = secrets.token_bytes(32)
-    channel.send(Challenge(service, nonce))
+async def _prove_as_caller(channel: Channel, service: bytes, credentials: Credentials) -> None:
+    channel.send(ours := Challenge(service, secrets.token_bytes(NONCE_SIZE)))
     theirs: Challenge = await channel.receive(Challenge, MAX_HANDSHAKE_FRAME)
     if theirs.service != service:
         raise Refused("another reconvene job owns the port")
-    nonces = (nonce, theirs.nonce) if calling else (theirs.nonce, nonce)
-    callers_mac = credentials.sign(b"caller", service, *nonces)
-    listeners_mac = credentials.sign(b"listener", service, *nonces)
-    if calling:
-        channel.send(Proof(callers_mac))
+    exchange = (service, ours.nonce, theirs.nonce)
+    channel.send(Proof(tuple(sign(key, b"caller", *exchange) for key in credentials.keys)))
     proof: Proof = await channel.receive(Proof, MAX_HANDSHAKE_FRAME)
-    is_genuine = hmac.compare_digest(proof.mac, listeners_mac if calling else callers_mac)
-    if not calling:
-        # A stranger learns that it failed, but gets nothing signed to guess the token from.
-        channel.send(Proof(listeners_mac if is_genuine else b""))
-    if not is_genuine:
-        raise Rejected("its token is not ours")
+    if (key := _proved_key(proof, credentials, b"listener", *exchange)) is None:
+        raise _rejection(credentials)
+    channel.seal(
+        key, sending=sign(key, b"to listener", *exchange), receiving=sign(key, b"to caller", *exchange)
+    )
+
+
+async def _prove_as_listener(channel: Channel, service: bytes, credentials: Credentials) -> None:
+    """Tells a stranger that it has failed, but gives it nothing to guess a key or the job's id from."""
+    theirs: Challenge = await channel.receive(Challenge, MAX_HANDSHAKE_FRAME)
+    is_meant = hmac.compare_digest(theirs.service, service)
+    channel.send(ours := Challenge(service if is_meant else b"", secrets.token_bytes(NONCE_SIZE)))
+    if not is_meant:
+        raise Refused("it means another reconvene job")
+    exchange = (service, theirs.nonce, ours.nonce)
+    proof: Proof = await channel.receive(Proof, MAX_HANDSHAKE_FRAME)
+    if (key := _proved_key(proof, credentials, b"caller", *exchange)) is None:
+        channel.send(Proof(()))
+        raise _rejection(credentials)
+    channel.send(Proof((sign(key, b"listener", *exchange),)))
+    channel.seal(
+        key, sending=sign(key, b"to caller", *exchange), receiving=sign(key, b"to listener", *exchange)
+    )
+
+
+def _proved_key(proof: Proof, credentials: Credentials, *signed: bytes) -> bytes | None:
+    """Returns the strongest of our keys that the other end has too."""
+    for key in credentials.keys:
+        if any(hmac.compare_digest(mac, sign(key, *signed)) for mac in proof.macs):
+            return key
+    return None
+
+
+def _rejection(credentials: Credentials) -> Rejected:
+    return Rejected("its token is not ours" if credentials.token else OTHER_KEY)

@@ -17,10 +17,11 @@ DEADLINE = 5.0
 
 
 class Request(NamedTuple):
-    """A request's path without its query, and its Host header. Both are empty if it was malformed."""
+    """A request's path, its Host header and its query. All are empty if it was malformed."""
 
     path: str = ""
     host: str = ""
+    query: str = ""
 
 
 class Response(NamedTuple):
@@ -73,14 +74,15 @@ def _reply_to(head: bytes, respond: Callable[[Request], Response]) -> bytes:
     connection.receive_data(head)
     with log.suppress(h11.RemoteProtocolError):  # A sloppy health check must not get a pod killed.
         if isinstance(event := connection.next_event(), h11.Request):
-            path, host = event.target.partition(b"?")[0], dict(event.headers).get(b"host", b"")
-            request = Request(path.decode("latin-1"), host.decode("latin-1"))
+            path, _, query = event.target.decode("latin-1").partition("?")
+            request = Request(path, dict(event.headers).get(b"host", b"").decode("latin-1"), query)
             wants_body = event.method != b"HEAD"
     body, content_type, status = respond(request)
     headers = [
         ("Content-Type", content_type),
         ("Content-Length", str(len(body))),
         ("X-Content-Type-Options", "nosniff"),
+        ("Referrer-Policy", "no-referrer"),  # The dashboard's address holds a secret.
         ("Cache-Control", "no-store"),
         ("Connection", "close"),
     ]

@@ -1,13 +1,11 @@
 """The settings by which a node finds its job."""
 
-import functools
-import secrets
 import ssl
 from dataclasses import dataclass, field
 
 from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.net.addresses import Endpoint, is_loopback
-from reconvene.net.handshake import Credentials
+from reconvene.net.credentials import Credentials
 
 
 @dataclass(frozen=True)
@@ -44,16 +42,12 @@ class Rendezvous:
             return not self.local_address and all(is_loopback(member.host) for member in self.etcd.members)
         return self.endpoint is None or is_loopback(self.endpoint.host)
 
-    @functools.cached_property
-    def workers_secret(self) -> str:
-        """Returns a secret that all nodes have without sending it, and that does not give the token away."""
-        if not (self.endpoint or self.etcd):
-            return secrets.token_hex(32)
-        if not self.credentials.token:
-            return ""
-        return self.credentials.sign(b"workers", self.policy.job_id.encode()).hex()
+    @property
+    def meeting_place(self) -> str:
+        """Returns the endpoint or etcd's members as text. A one-node job has none."""
+        return str(self.endpoint or self.etcd or "")
 
     @property
-    def job_key(self) -> bytes:
+    def job_name(self) -> bytes:
         """Returns a name for the job that does not give its id away, and that differs for another token."""
         return self.credentials.sign(b"job", self.policy.job_id.encode())

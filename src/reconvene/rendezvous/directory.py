@@ -26,7 +26,7 @@ class DirectoryService:
                 async with asyncio.timeout(EXPIRY):
                     claim: Claim | Lookup = await channel.receive(Claim | Lookup, MAX_CLAIM_FRAME)
                 if isinstance(claim, Lookup):
-                    channel.send(self.directory.find(time.monotonic(), claim.job, address))
+                    channel.send(self.directory.find(time.monotonic(), claim, address))
                     return
                 if job not in (None, claim.job):
                     return

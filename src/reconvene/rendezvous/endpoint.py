@@ -12,8 +12,9 @@ from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
 from reconvene.net.channel import Channel
 from reconvene.net.connections import dial, request, serve
+from reconvene.net.credentials import Credentials
 from reconvene.net.errors import NetworkError, Unreachable
-from reconvene.net.handshake import DEADLINE, Credentials
+from reconvene.net.handshake import DEADLINE
 from reconvene.net.resolver import Resolver
 from reconvene.reasons import Code, Reason
 from reconvene.rendezvous import store_relay

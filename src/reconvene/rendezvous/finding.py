@@ -6,14 +6,18 @@ from reconvene.membership import directory
 from reconvene.membership.messages import EtcdState, EtcdTxn, EtcdUnavailable
 from reconvene.net.addresses import Endpoint
 from reconvene.net.connections import dial
+from reconvene.net.credentials import Credentials
 from reconvene.net.errors import Unreachable
-from reconvene.net.handshake import DEADLINE, Credentials
+from reconvene.net.handshake import DEADLINE
 from reconvene.net.resolver import Resolver
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.directory import SERVICE
 from reconvene.rendezvous.endpoint import exchange_with
 
-NO_SUCH_JOB = "it knows no job with this --rdzv-id and token"
+NO_SUCH_JOB = (
+    "it knows no job with this --rdzv-id and key; give the job's token, or its script if it has no token "
+    "and runs with another home"
+)
 
 
 async def find_coordinator(config: Rendezvous) -> Endpoint:
@@ -22,7 +26,9 @@ async def find_coordinator(config: Rendezvous) -> Endpoint:
         return await _in_etcd(config)
     hosts = await Resolver(config.endpoint.host).resolve()
     with contextlib.closing(await dial(hosts, config.endpoint.port, SERVICE, Credentials())) as channel:
-        answer = await exchange_with(channel, directory.Lookup(config.job_key), DEADLINE)
+        answer = await exchange_with(
+            channel, directory.Lookup(config.job_name, config.credentials.tags), DEADLINE
+        )
     match answer:
         case directory.Redirect(str(address), port):
             return Endpoint(address, port)

@@ -11,8 +11,9 @@ from reconvene.membership import messages as m
 from reconvene.membership.model import Route
 from reconvene.net.channel import Channel
 from reconvene.net.connections import dial
+from reconvene.net.credentials import Credentials
 from reconvene.net.errors import ChannelClosed, ClosedByPeer, EndOfStream, Refused, Rejected, Unreachable
-from reconvene.net.handshake import DEADLINE, Credentials
+from reconvene.net.handshake import DEADLINE
 from reconvene.rendezvous.queries import Answerer, Query
 
 logger = log.get_logger(__name__)
@@ -68,6 +69,13 @@ class Links:
             task.cancel()
         elif channel := self._open.pop(link, None):
             channel.close()
+
+    def drop_weaker(self) -> None:
+        """Ends the links whose peers have proved a key that no longer counts. Their readers report that."""
+        keys = self._credentials.keys
+        for channel in self._open.values():
+            if channel.key not in keys:
+                channel.abort()
 
     async def attend(self, channel: Channel, heartbeat_timeout: float) -> None:
         """Reads from an accepted connection, which must join in time. Then the peer minds its silence."""

@@ -1,4 +1,4 @@
-"""Asks an agent about its job: on this machine by a Unix socket, or anywhere as a holder of its token."""
+"""Asks an agent about its job: on this machine by a Unix socket, or anywhere as a holder of its key."""
 
 import asyncio
 import os

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 
 from reconvene.net.connections import serve
-from reconvene.net.handshake import Credentials
+from reconvene.net.credentials import Credentials
 from reconvene.rendezvous.directory import SERVICE, DirectoryService
 
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 import math
+import secrets
 import socket
 import time
 from collections.abc import Callable, Coroutine
@@ -59,7 +60,7 @@ class Session:
         self._warnings: list[Reason] = []
         self._group = asyncio.TaskGroup()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._links = Links(config.job_key, config.credentials, self._spawn, self._step, self._answer_query)
+        self._links = Links(config.job_name, config.credentials, self._spawn, self._step, self._answer_query)
         self._endpoint: EndpointClient | None = None
         self._etcd: EtcdClient | None = None
         self._listener: socket.socket | None = None
@@ -70,11 +71,11 @@ class Session:
 
             self._etcd = etcd.EtcdClient(config)
         registration = None
-        if backend := config.endpoint or config.etcd:
+        if config.meeting_place:
             self._listener = addresses.listen(LOOPBACK if config.loopback_only else None, 0)
-            node = replace(node, port=self._listener.getsockname()[1])
-            registration = Registration(str(backend), config.job_key, config.loopback_only)
-        self._peer = Peer(node, config.policy, config.timeouts, registration, _now())
+            node = replace(node, port=self._listener.getsockname()[1], home=config.credentials.home)
+            registration = Registration(config.meeting_place, config.job_name, config.loopback_only)
+        self._peer = Peer(node, config.policy, config.timeouts, registration, _now(), secrets.token_bytes(32))
         self._stack_requests: dict[int, asyncio.Queue[list[StackGroup] | None]] = {}
         self._request_numbers = itertools.count()
         self._alarm: asyncio.TimerHandle | None = None
@@ -168,7 +169,7 @@ class Session:
 
     async def _ask_etcd(self, txn: m.EtcdTxn) -> None:
         assert self._etcd
-        self._step(e.Answered(await self._etcd.transact(txn)))
+        self._step(e.Answered(await self._etcd.transact(txn, has_run=self.job_state is not None)))
 
     async def _answer_query(self, channel: Channel, query: Query) -> None:
         if self._answer:
@@ -186,13 +187,18 @@ class Session:
             self._warn(Code.TURNED_CALLER_AWAY(caller=caller))
 
         expected = config.policy.max_nodes
-        await serve(listener, config.job_key, config.credentials, attend, expected=expected, on_rejected=warn)
+        await serve(
+            listener, config.job_name, config.credentials, attend, expected=expected, on_rejected=warn
+        )
 
     def _step(self, event: e.Event) -> None:
         if isinstance(event, e.Received):
             logger.debug("link %d: received %s", event.link, type(event.message).__name__)
         earlier = self.job_state
-        for effect in self._peer.step(_now(), event):
+        effects = self._peer.step(_now(), event)
+        if (job_state := self.job_state) and job_state is not earlier:
+            self._settle_keys(job_state, earlier)  # It comes first, as the effects send the run's secret.
+        for effect in effects:
             self._apply(effect)
         if (job_state := self.job_state) and job_state is not earlier:
             logger.info("job state %d of run %s: %s", job_state.number, job_state.run, _describe(job_state))
@@ -206,6 +212,12 @@ class Session:
             self._alarm_at = self._peer.wake_at
             self._alarm = asyncio.get_running_loop().call_later(self._alarm_at - _now(), self._due.set)
 
+    def _settle_keys(self, job_state: JobState, earlier: JobState | None) -> None:
+        credentials = self._config.credentials
+        if credentials.are_found and (not earlier or earlier.membership != job_state.membership):
+            credentials.follow_run(job_state.unpack_membership().shares_home, job_state.secret)
+            self._links.drop_weaker()
+
     def _apply(self, effect: e.Effect) -> None:
         endpoint = self._endpoint
         match effect:
@@ -217,7 +229,8 @@ class Session:
                 self._links.close(link)
             case e.AskDirectory(claim):
                 assert endpoint
-                endpoint.ask(claim, lambda answer: self._step(e.Answered(answer)))
+                tagged = replace(claim, tags=self._config.credentials.tags)
+                endpoint.ask(tagged, lambda answer: self._step(e.Answered(answer)))
             case e.Withdraw():
                 assert endpoint
                 endpoint.withdraw()

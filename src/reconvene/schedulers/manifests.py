@@ -134,7 +134,9 @@ def as_yaml(kind: str, job: KubernetesJob) -> str:
     """Returns the objects of one of the KINDS as YAML, after the token's Secret if that is new."""
     objects = KINDS[kind](job)
     if job.token:
-        objects.insert(0, _object(job, "v1", "Secret", job.secret, stringData={TOKEN_KEY: job.token}))
+        # Another token would part a running job from its new pods, so the API server is to refuse one.
+        secret = _object(job, "v1", "Secret", job.secret, immutable=True, stringData={TOKEN_KEY: job.token})
+        objects.insert(0, secret)
     return yaml.dump_all(map(_tidied, objects), Dumper=_Dumper, sort_keys=False, width=2**30)
 
 
