@@ -47,7 +47,7 @@ def test_a_pool_size_from_the_environment_reaches_scheduler_and_worker_and_all_c
 
 
 @pytest.mark.timeout(0)  # Each cycle has its deadlines, and their number is the caller's choice.
-@pytest.mark.parametrize("protocol", ["tcp", "ucx"])
+@pytest.mark.parametrize("protocol", ["tls", "tcp", "ucx"])
 def test_the_schedulers_close_races_the_clients(request, network, launch, protocol):
     total = request.config.getoption("--cycles") * (UCX_SHARE if protocol == "ucx" else 1)
     cycles, host = -(-round(total) // AT_ONCE), network.host("A")

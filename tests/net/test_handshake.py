@@ -7,12 +7,15 @@ from unittest import mock
 import msgspec
 import pytest
 
+from reconvene.membership.events import Closed, Send
+from reconvene.membership.messages import OpenWatch
 from reconvene.net import connections, handshake
 from reconvene.net.channel import Channel
 from reconvene.net.connections import connect, dial
 from reconvene.net.credentials import Credentials
 from reconvene.net.errors import Broken, ChannelClosed, NetworkError, Rejected, Unreachable
 from reconvene.net.handshake import MAGIC, Challenge
+from reconvene.rendezvous.links import Links
 
 LOCAL = ["127.0.0.1"]
 TOKEN = b"a token that must never travel"
@@ -220,5 +223,28 @@ def test_silent_callers_are_bounded_and_do_not_keep_others_out(serving, monkeypa
                     await channel.read(1)
             assert not any(channel.closed for channel in newest)
             await hang_up(*newest)
+
+    asyncio.run(main())
+
+
+def test_a_link_that_proved_the_scripts_key_ends_once_only_the_homes_counts(serving):
+    ours, events = Credentials(home_key=b"h", script_key=b"s"), []
+
+    async def main():
+        async with serving(ours) as (port, accepted), asyncio.TaskGroup() as tasks:
+            links, callers = Links(b"job", ours, tasks.create_task, events.append, None), []
+            for home in (b"x", b"h"):
+                callers.append(await dial(LOCAL, port, b"job", Credentials(home_key=home, script_key=b"s")))
+                tasks.create_task(links.attend(await accepted.get(), 600))
+            await asyncio.sleep(0)
+            ours.follow_run(True, "secret")
+            links.drop_weaker()
+            for link in (-1, -2):
+                links.send(Send(link, OpenWatch("secret")))
+            with pytest.raises(Broken):
+                await callers[0].receive(OpenWatch)
+            assert await callers[1].receive(OpenWatch) == OpenWatch("secret")
+            assert [(type(event), event.link) for event in events] == [(Closed, -1)]
+            await hang_up(*callers)
 
     asyncio.run(main())

@@ -98,10 +98,10 @@ def test_with_a_shared_home_a_stranger_who_knows_the_id_and_has_the_script_is_re
         site.run("A", stranger),
         site.run("D", stranger, nnodes="1:3"),
     ]
-    readers = [site.status("C", stranger, "--stacks"), site.status("A", stranger, "--stacks", site.script)]
-    readers.append(site.command("A", stranger, "status", "--stacks"))
     for job in intruders:
         assert ADVICE in job.ends_with(2).err and not job.records()
+    readers = [site.status("C", stranger, "--stacks"), site.status("A", stranger, "--stacks", site.script)]
+    readers.append(site.command("A", stranger, "status", "--stacks"))
     for job in readers:
         assert job.ends_with(1).out == ""
     assert "A private line" in site.status("D", owner, "--stacks").ends_with(0).out
@@ -169,7 +169,7 @@ def test_the_dashboard_is_its_owners_and_metrics_are_numbers_for_everyone(site, 
 
     ours, theirs = pty.openpty()
     with open(ours, "rb", 0) as terminal:
-        on_terminal = site.command("A", owner, "run", "--dashboard", site.script, stderr=theirs)
+        site.command("A", owner, "run", "--dashboard", site.script, stderr=theirs)
         os.close(theirs)
         line = next(line for line in terminal if b"dashboard" in line)
         assert re.search(rb"/\?token=\w{48}\s", line) and secret.encode() not in line
