@@ -20,7 +20,7 @@ from reconvene.membership.model import JobPolicy, Node, StoreAddress
 from reconvene.net.addresses import Endpoint
 from reconvene.net.channel import Channel
 from reconvene.net.connections import allow_many_connections
-from reconvene.net.handshake import Credentials
+from reconvene.net.credentials import Credentials
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.session import Session
 

@@ -80,6 +80,14 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Keeps the key and the event logs of whatever the tests run out of the real home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def launch(request, tmp_path):
     """Starts launchers in tmp_path. The test fails if any process outlives its launcher."""

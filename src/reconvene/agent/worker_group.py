@@ -279,7 +279,7 @@ class WorkerGroup:
             variables=self._environment.of_worker(placement, worker.local_rank),
             neighbours={assignment.rank_of(each): assignment.slots[each] for each in assignment.local_ranks},
             address=rendezvous.local_address or assignment.address,
-            secret=rendezvous.workers_secret,
+            secret=placement.job_state.secret,
             run=assignment.run,
             agent_pid=os.getpid(),
             agent=linux.process_identity(os.getpid()),

@@ -164,6 +164,6 @@ def _lines(events: Sequence[AnyEvent]) -> bytes:
 
 
 def _put(path: Path, data: bytes, flags: int) -> Path:
-    with open(os.open(path, os.O_WRONLY | flags, 0o666), "wb") as file:
+    with open(os.open(path, os.O_WRONLY | flags, 0o600), "wb") as file:
         file.write(data)
     return path

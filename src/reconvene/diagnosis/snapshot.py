@@ -57,10 +57,13 @@ class JobStatus(Struct, frozen=True):
     checkpoints: CheckpointStatus | None = None
     stacks: tuple[StackGroup, ...] | None = None
     odd_ranks: tuple[int, ...] = ()
+    endpoint: str = ""
+    dashboard: str = ""
+    """Its address, with the secret."""
 
 
 def metrics(snapshot: JobStatus) -> bytes:
-    """Returns the status in Prometheus's text format."""
+    """Returns the status in Prometheus's text format. Anyone may read it, so it has numbers and no labels."""
     # Slow to load, and seldom needed.
     from prometheus_client import generate_latest
     from prometheus_client.core import CounterMetricFamily as Counter
@@ -83,7 +86,7 @@ def metrics(snapshot: JobStatus) -> bytes:
     ]
     families = []
     for kind, name, meaning, value in table:
-        families.append(family := kind(f"reconvene_{name}", meaning, labels=["job_id"]))
+        families.append(family := kind(f"reconvene_{name}", meaning))
         if value is not None:
-            family.add_metric([snapshot.job], float(value))
+            family.add_metric([], float(value))
     return generate_latest(SimpleNamespace(collect=lambda: families))  # Any collector will do as a registry.

@@ -54,7 +54,7 @@ def draw(job: JobStatus) -> RenderableType:
 
 
 def _rows(job: JobStatus) -> list[tuple[str, Text]]:
-    rows = []
+    rows = [("dashboard", text(job.dashboard))] if job.dashboard else []
     if job.generation:
         limit = f" of {job.max_restarts}" if job.max_restarts < UNLIMITED_RESTARTS else ""
         rows.append(("generation", text(f"{job.generation}, after {job.restarts}{limit} restarts")))

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from reconvene import log
 from reconvene._compat.torch import launcher
-from reconvene.config import values
+from reconvene.config import script_digest, values
 from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.errors import NEVER_FORMED, NODE_LOST, UsageError, checked
 from reconvene.ipc.commands import with_local_rank
@@ -141,7 +141,8 @@ def launch_agent(
             name = getattr(entrypoint, "__name__", "the function")
             # The argument tells two jobs apart that have the same id, and names the job in `ps`.
             label = str(getattr(entrypoint, "__qualname__", type(entrypoint).__qualname__))
-            command = dataclasses.replace(RANK_COMMAND, arguments=(label,))
+            digest = script_digest.of_function(entrypoint)
+            command = dataclasses.replace(RANK_COMMAND, arguments=(label,), digest=digest)
             payload = Payload(_Entrypoint(entrypoint, args), RankOptions(), RankHooks())
             cleanup.callback(payload.close)
         else:

@@ -1,5 +1,6 @@
 """What the parts of one peer share."""
 
+import hmac
 import itertools
 from collections import deque
 
@@ -31,8 +32,9 @@ class BackendStatus(Struct, frozen=True):
 class Context:
     """A peer's identity, clock and acceptor, and the effects of the step that it is taking."""
 
-    def __init__(self, node: Node, policy: JobPolicy, timeouts: Timeouts, now: float) -> None:
+    def __init__(self, node: Node, policy: JobPolicy, timeouts: Timeouts, now: float, seed: bytes) -> None:
         self.node = node
+        self._seed = seed
         self.own_policy = policy
         self.timeouts = timeouts
         self.clock = Clock(now)
@@ -56,6 +58,10 @@ class Context:
     def new_run_name(self) -> str:
         """Returns an unused name, as etcd may have recorded a run of ours that we never heard of again."""
         return f"{self.node.id}/{next(self._runs)}"
+
+    def secret_of(self, run: str) -> str:
+        """Returns the secret for a run that this node starts."""
+        return hmac.digest(self._seed, run.encode(), "sha256").hex()
 
     def send(self, link: int, message: AnyMessage) -> None:
         """Queues a message for another node, or for this one."""

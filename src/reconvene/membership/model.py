@@ -74,6 +74,7 @@ class Node(Struct, frozen=True, array_like=True, gc=False):
     address: str | None = None  # Its --local-addr, which overrides what the route shows.
     port: int = 0  # Where it listens for other agents.
     order: int = 0  # Its place in the user's list of hosts.
+    home: bytes = b""  # The tag of the key in its user's home, if it goes by one.
 
     @property
     def name(self) -> str:

@@ -55,13 +55,19 @@ class PeerView(Struct, frozen=True):
 
 
 class Peer:
-    """The state machine of one node. A one-node job has no registration."""
+    """The state machine of one node. A one-node job has no registration. Secrets are made from `seed`."""
 
     def __init__(
-        self, node: Node, policy: JobPolicy, timeouts: Timeouts, registration: Registration | None, now: float
+        self,
+        node: Node,
+        policy: JobPolicy,
+        timeouts: Timeouts,
+        registration: Registration | None,
+        now: float,
+        seed: bytes = b"",
     ) -> None:
         self.done = False  # It has nothing more to say to anyone.
-        self._context = context = Context(node, policy, timeouts, now)
+        self._context = context = Context(node, policy, timeouts, now, seed)
         self._workers = LocalWorkers(context)
         self._was_member = False  # It has been part of a working run.
         self._role: Leading | Following

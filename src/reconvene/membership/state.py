@@ -38,6 +38,7 @@ class MemberList(Struct, frozen=True):
 
     members: tuple[JobMember, ...] = ()  # In the order of succession: the first reachable one coordinates.
     commands: tuple[str, ...] = ()  # What the job's nodes have run, which tells a latecomer from another job.
+    shares_home: bool | None = None  # Whether the run's nodes had one home key when they first were several.
 
     def by_rank(self) -> list[JobMember]:
         """Returns the members in the order of their node ranks."""
@@ -100,6 +101,7 @@ class JobState(Struct, frozen=True):
     released: tuple[int, int] = (0, 0)
     """The last generation in which an elastic function was allowed to return, and how often."""
     bookkeeping: Bookkeeping = Bookkeeping()
+    secret: str = ""  # It is the run's own, and its workers get it.
 
     def with_bookkeeping(self, **changes: object) -> "JobState":
         """Returns a copy in which these fields of the bookkeeping are changed."""

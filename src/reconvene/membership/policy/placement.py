@@ -76,7 +76,11 @@ def new_membership(by_rank: Sequence[Follower], coordinator: str, before: Member
     # Ids are random, so the loss of a rack does not take all the first successors.
     members.sort(key=lambda member: (member.node.id != coordinator, member.node.id))
     commands = dict.fromkeys([*before.commands, *(follower.node.command for follower in by_rank)])
-    return MemberList(tuple(members), tuple(commands)[-MAX_COMMANDS:])
+    shares_home = before.shares_home
+    if shares_home is None and len(members) > 1:
+        homes = {member.node.home for member in members}
+        shares_home = len(homes) == 1 and all(homes)
+    return MemberList(tuple(members), tuple(commands)[-MAX_COMMANDS:], shares_home)
 
 
 def with_slots(membership: MemberList, before: MemberList) -> MemberList:

@@ -33,7 +33,8 @@ def first_job_state(context: Context, followers: FollowerTable, status: BackendS
         return None
     members = sorted(present[: policy.max_nodes], key=lambda member: placement.initial_order(member.node))
     membership = placement.new_membership(members, context.node.id, context.acceptor.membership)
-    return JobState(context.new_run_name(), 1, policy, membership.pack(), pause=1)
+    run = context.new_run_name()
+    return JobState(run, 1, policy, membership.pack(), pause=1, secret=context.secret_of(run))
 
 
 def next_job_state(view: ClusterView) -> JobState | None:
