@@ -8,8 +8,12 @@ from typing import TypeVar
 
 LISTED = 6
 MAX_SUMMARY = 200
+MAX_LINE = 1000
+# Of an exception's message, so many lines are kept at each end. All but the first are cut shorter.
+MESSAGE_LINES, MAX_MESSAGE_LINE = 8, 500
 TRACEBACK = "Traceback (most recent call last):"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_GROUP_MARGIN = re.compile(r"^ +\| ", re.MULTILINE)
 
 T = TypeVar("T")
 
@@ -38,11 +42,41 @@ def rank_list(ranks: Sequence[int]) -> str:
 
 def exception_summary(traceback: str) -> str:
     """Returns the first line of the last exception's message, or of the one that a DataLoader passes on."""
-    last = traceback.rpartition(TRACEBACK)[2]
+    last = _GROUP_MARGIN.sub("", traceback.rpartition(TRACEBACK)[2])
     line = next(
         (line for line in last.splitlines()[1:] if line[:1].strip()), last.rpartition("\n")[2].strip()
     )
     return line if len(line) <= MAX_SUMMARY else f"{line[:MAX_SUMMARY]}..."
+
+
+def without_long_messages(text: str) -> str:
+    """Cuts the middle out of long lines and of exceptions' long messages, so that the types stay in view."""
+    first, *tracebacks = (part.split("\n") for part in text.split(TRACEBACK))
+    parts = [[_cut(line, MAX_LINE) for line in first]]
+    for lines in tracebacks:
+        type_at = next((index for index, line in enumerate(lines) if line[:1].strip()), len(lines))
+        head, message = lines[: type_at + 1], lines[type_at + 1 :]
+        if (excess := len(message) - 2 * MESSAGE_LINES) > 1:
+            message[MESSAGE_LINES:-MESSAGE_LINES] = [f"... {excess} more lines"]
+        parts.append(
+            [_cut(line, MAX_LINE) for line in head] + [_cut(line, MAX_MESSAGE_LINE) for line in message]
+        )
+    return TRACEBACK.join("\n".join(lines) for lines in parts)
+
+
+def traceback_within(limit: int, traceback: str) -> str:
+    """Returns at most so many bytes of a traceback. Its messages are cut first, and then its outer frames."""
+    traceback = encodable(traceback)
+    if len(traceback.encode()) <= limit:
+        return traceback
+    return without_long_messages(traceback).encode()[-limit:].decode(errors="ignore")
+
+
+def _cut(line: str, limit: int) -> str:
+    if len(data := line.encode(errors="backslashreplace")) <= limit:
+        return line
+    end = limit // 4
+    return (data[: limit - end - 5] + b" ... " + data[-end:]).decode(errors="ignore")
 
 
 def encodable(text: str) -> str:

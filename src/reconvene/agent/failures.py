@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +14,18 @@ from reconvene import log
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
 from reconvene.agent.worker import Process, Worker, WorkerState
+from reconvene.console import STDERR, STDOUT
 from reconvene.diagnosis.classify import ErrorKind, is_symptom, matches
 from reconvene.errors import signal_status
+from reconvene.ipc.status_file import Caught
 from reconvene.ipc.worker_protocol import WorkerRole, WorkerStatus
+from reconvene.membership import collectives
 from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind, Outcome
-from reconvene.text import TRACEBACK, exception_summary
+from reconvene.text import TRACEBACK, exception_summary, traceback_within, without_long_messages
 
 MAX_ERROR_FILE = 1024 * 1024
 MAX_DETAIL = 16 * 1024
 MAX_TRACE_LINES = 40
-MAX_LINE = 1000
 LAST_LINES = 12
 LAST_LINES_OF_OUTPUT = 4
 FLUSH_DEADLINE = 1.0
@@ -32,7 +35,7 @@ _KILLED_STATUS = signal_status(signal.SIGKILL)
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 _NOISE = re.compile(rf"\x1b\[[0-9;]*[A-Za-z]|^\[rank\d+\]: |^{re.escape(log.PREFIX)}.*", re.MULTILINE)
 _RAISED_CODES = (1, -signal.SIGABRT)
-_SYMPTOMS = (FailureKind.PEER_LOSS, FailureKind.TIMEOUT)
+_SYMPTOMS = (FailureKind.PEER_LOSS, FailureKind.TIMEOUT, FailureKind.MISMATCH)
 _SYNTAX_ERROR = re.compile(r'  File ".*", line \d+')
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 
@@ -44,6 +47,10 @@ class _Evidence:
     exit_code: int
     traceback: str
     """The first that its error file, its status file or its standard error has."""
+    was_only_logged: bool
+    """Whether the script had got past that exception's handler when it exited."""
+    handled: str
+    """The exception, if any, with which it had left its peers or begun to wait for them."""
     has_error_file: bool
     stderr: list[str]
     earlier_output: list[str]
@@ -53,8 +60,8 @@ class _Evidence:
 
     @property
     def may_have_raised(self) -> bool:
-        """Tells whether it has ended as an uncaught exception of Python or C++ ends a process."""
-        return self.exit_code in _RAISED_CODES
+        """Tells whether it has ended as an exception of Python or C++ ends a process."""
+        return self.exit_code in _RAISED_CODES or (self.exit_code > 0 and bool(self.traceback))
 
     @property
     def last_words(self) -> str:
@@ -70,15 +77,14 @@ async def describe(process: Process, exit_code: int, output: Output, memory: str
     was_interrupted = process.state is WorkerState.INTERRUPTED
     found = await _gather(process, exit_code, output)
     status = (isinstance(process, Worker) and process.status) or WorkerStatus()
-    kind, summary = _kind(found, process, memory), exception_summary(found.traceback)
-    if kind is FailureKind.OUT_OF_MEMORY:
-        summary = memory or ""
+    kind, traceback = _kind(found, process, memory), found.traceback
+    is_unclear = not status.raised and _is_unclear(found, process)
+    if kind in _SYMPTOMS and found.handled and not is_symptom(found.handled):
+        # It has raised, and then failed in a barrier on its way out.
+        kind, traceback, is_unclear = FailureKind.RAISED, found.handled, True
     elif kind in _SYMPTOMS and status.raised:  # The worker has reported this error as its own.
-        kind = FailureKind.RAISED if found.traceback else FailureKind.EXIT
-    # A worker on a terminal may have printed an error there, which we cannot read.
-    is_unreadable = not (found.traceback or process.stderr)
-    is_unclear = is_unreadable or matches(found.last_words, ErrorKind.BROKEN_CONNECTION)
-    is_unclear &= found.may_have_raised and not status.raised
+        kind = FailureKind.RAISED if traceback else FailureKind.EXIT
+    summary = (memory or "") if kind is FailureKind.OUT_OF_MEMORY else exception_summary(traceback)
     maybe_consequence = process.rank == STORE_RANK or kind in _SYMPTOMS or is_unclear
     # A worker that dies of its interruption belongs to the incident that ended its generation.
     is_excused = was_interrupted and (maybe_consequence or bool(process.killed_for) or exit_code == 0)
@@ -89,7 +95,7 @@ async def describe(process: Process, exit_code: int, output: Output, memory: str
         host=socket.gethostname(),
         pid=process.child.pid,
         exit_code=exit_code,
-        detail=shortened(found.traceback or f"{found.last_words}\n{found.crash_dump}".strip()),
+        detail=shortened(traceback or f"{found.last_words}\n{found.crash_dump}".strip()),
         output=shortened("\n".join(found.earlier_output)),
         kind=kind,
         summary=summary,
@@ -103,6 +109,15 @@ async def describe(process: Process, exit_code: int, output: Output, memory: str
     )
 
 
+def _is_unclear(found: _Evidence, process: Process) -> bool:
+    """Tells whether a process without a traceback may have ended for the loss of a peer."""
+    if found.traceback or not found.may_have_raised:
+        return False
+    # Of what goes to a terminal we have only what Python has written, and not why C++ has aborted.
+    is_unreadable = not process.stderr and (found.exit_code < 0 or not found.script_has_ended)
+    return is_unreadable or matches(found.last_words, ErrorKind.BROKEN_CONNECTION)
+
+
 def _kind(found: _Evidence, process: Process, memory: str | None) -> FailureKind:
     """Decides which kind of failure the evidence shows. The first rule that fits wins."""
     code, all_text = found.exit_code, found.traceback or "\n".join(found.stderr)
@@ -114,7 +129,7 @@ def _kind(found: _Evidence, process: Process, memory: str | None) -> FailureKind
     # After the message of a C++ exception come many lines of frames.
     if found.may_have_raised and is_symptom(all_text if code < 0 else found.last_words):
         return _symptom(all_text)
-    if found.traceback:
+    if found.traceback and not found.was_only_logged:
         return FailureKind.RAISED
     if -code in _CRASHES:
         return FailureKind.ABORT_AT_EXIT if found.script_has_ended else FailureKind.CRASH
@@ -122,31 +137,45 @@ def _kind(found: _Evidence, process: Process, memory: str | None) -> FailureKind
 
 
 def _symptom(text: str) -> FailureKind:
+    if matches(text, ErrorKind.UNEQUAL_SIZES):
+        return FailureKind.MISMATCH
     return FailureKind.TIMEOUT if matches(text, ErrorKind.PEER_TIMEOUT) else FailureKind.PEER_LOSS
 
 
 async def _gather(process: Process, exit_code: int, output: Output) -> _Evidence:
     has_ended, noted, crash_dump, stdout = False, "", "", None
+    caught, handled, on_terminal = Caught(), "", {STDOUT: b"", STDERR: b""}
     if isinstance(process, Worker):  # Before any wait, after which its file may be closed.
         file, stdout = process.status_file, process.stdout
         has_ended, noted, crash_dump = file.has_ended, file.trace, file.crash
+        caught, handled = file.caught, file.handled_exception
+        on_terminal = {which: file.terminal_output(which) for which in on_terminal}
     if streams := [stream for stream in (stdout, process.stderr) if stream]:
         with log.suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_DEADLINE):
                 await output.flushed(*streams)
-    stderr = _last_lines(process.stderr)
+    stderr = _last_lines(process.stderr, on_terminal[STDERR])
     before, printed = _split_at_traceback(stderr)
     recorded = recorded_error(process.error_file)
-    traceback = recorded or noted or (printed if exit_code in _RAISED_CODES and not has_ended else "")
-    earlier = _last_lines(stdout)[-LAST_LINES_OF_OUTPUT:]
+    traceback, logged = recorded or noted, ""
+    if exit_code > 0 and not traceback:
+        traceback, logged = (caught.traceback if caught.led_to_exit else "") or handled, caught.traceback
+    if not (traceback or logged or has_ended) and exit_code in _RAISED_CODES:
+        traceback = printed
+    was_only_logged, traceback = bool(logged and not traceback), traceback or logged
+    earlier = _last_lines(stdout, on_terminal[STDOUT])[-LAST_LINES_OF_OUTPUT:]
     if traceback:
-        earlier += before[-LAST_LINES_OF_OUTPUT:]
+        # A handler that prints no traceback may say in its own words what is wrong.
+        is_unprinted = not printed and exception_summary(traceback) not in stderr and not (recorded or noted)
+        earlier += (stderr if is_unprinted else before)[-LAST_LINES_OF_OUTPUT:]
     crash_dump = crash_dump if -exit_code in _CRASHES else ""
-    return _Evidence(exit_code, traceback, bool(recorded), stderr, earlier, has_ended, crash_dump)
+    return _Evidence(
+        exit_code, traceback, was_only_logged, handled, bool(recorded), stderr, earlier, has_ended, crash_dump
+    )
 
 
-def _last_lines(stream: Stream | None) -> list[str]:
-    text = _NOISE.sub("", stream.tail.decode(errors="replace")) if stream else ""
+def _last_lines(stream: Stream | None, on_terminal: bytes) -> list[str]:
+    text = _NOISE.sub("", (stream.tail if stream else on_terminal).decode(errors="replace"))
     return [line for line in text.splitlines() if line.strip()]
 
 
@@ -166,9 +195,18 @@ def of_connection(worker: Process, error: str) -> Failure:
     )
 
 
+def collectives_of(workers: Iterable[Worker]) -> bytes:
+    """Returns the collectives that these workers have lately begun, packed for the coordinator."""
+    host = socket.gethostname()
+    calls = {each: collectives.parse(each.status_file.collectives) for each in workers}
+    return collectives.pack(
+        [collectives.RankLog(each.rank, each.local_rank, host, each.child.pid, calls[each]) for each in calls]
+    )
+
+
 def shortened(text: str) -> str:
     """Cuts the middle out of a long text, as a traceback has the most to say at its two ends."""
-    lines = [line if len(line) <= MAX_LINE else f"...{line[-MAX_LINE:]}" for line in text.splitlines()]
+    lines = without_long_messages(text).splitlines()
     if (excess := len(lines) - MAX_TRACE_LINES) > 1:
         start = MAX_TRACE_LINES // 4
         lines[start : start + excess] = [f"  ... {excess} more lines"]
@@ -195,7 +233,7 @@ def recorded_error(path: str) -> str:
             pass
         case _:
             return ""
-    return text[-MAX_DETAIL:].encode(errors="replace").decode().rstrip()
+    return traceback_within(MAX_DETAIL, text).rstrip()
 
 
 def write_error_file(path: str, outcome: Outcome, host: str) -> None:

@@ -14,6 +14,8 @@ PAUSE = 0.1
 MAX_HOLD = 2.0
 MAX_LINE = 16 * 1024 * 1024
 TAIL = 8 * 1024
+# The tail has so much of each end of a long line.
+LINE_END = 1024
 
 
 class Sink:
@@ -70,6 +72,17 @@ class Filter:
     file: Sink
 
 
+def _tail_of(data: bytes) -> bytes:
+    """Returns the end of some output. A long line loses its middle, so that it does not displace the rest."""
+    while len(data) > TAIL:
+        start, end = data.rfind(b"\n", 0, -TAIL) + 1, data.find(b"\n", -TAIL)
+        end = len(data) if end < 0 else end
+        if end - start <= 2 * LINE_END:
+            break
+        data = data[max(start - TAIL, 0) : start + LINE_END - 3] + b"..." + data[end - LINE_END :]
+    return data[-TAIL:]
+
+
 class Stream:
     """One stream of one worker, on its way to a file, the console or both."""
 
@@ -95,7 +108,7 @@ class Stream:
 
     def feed(self, data: bytes) -> None:
         """Takes the worker's next bytes. The console gets whole lines, and the rest when it is `due`."""
-        self.tail = (self.tail + data[-TAIL:])[-TAIL:]
+        self.tail = _tail_of(self.tail + data)
         if self._file:
             self._file.write(data)
         if not self._console:

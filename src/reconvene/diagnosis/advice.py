@@ -5,7 +5,7 @@ import signal
 from reconvene.diagnosis.classify import ErrorKind, matches
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership.model import NO_RANK, STORE_RANK, Failure, FailureKind, Outcome
-from reconvene.reasons import Code
+from reconvene.reasons import Code, Reason
 
 _SAME_ORDER = "every rank must make the same collectives in the same order"
 _BY_KIND = {
@@ -18,10 +18,22 @@ _BY_KIND = {
     FailureKind.TIMEOUT: f"{_SAME_ORDER}; if they do, `reconvene doctor` with these flags checks the links",
     FailureKind.LEFT_EARLY: f"{_SAME_ORDER}; look for uneven data, or a `break` or `return` on one rank",
     FailureKind.ABSENT: f"{_SAME_ORDER}; if this one is only slow, raise init_process_group's timeout",
+    FailureKind.MISMATCH: f"{_SAME_ORDER}; look for a branch, a `continue` or a loop that differs by rank",
     FailureKind.HANG: "if that is honest work, raise --hang-timeout or call rc.heartbeat() in it",
+}
+_SAME_SIZE = "give that tensor the same size on every rank; pad uneven ones, or use all_gather_object"
+_UNUSED_PARAMETERS = (
+    "if a branch leaves parameters out, give DistributedDataParallel find_unused_parameters=True"
+)
+_BY_MISMATCH = {
+    Code.OTHER_SIZE: _SAME_SIZE,
+    Code.OTHER_TYPE: "give that tensor the same dtype on every rank",
+    Code.OTHER_ROOT: "give every rank the same `src` or `dst`",
+    Code.TOO_LARGE_MESSAGE: f"{_SAME_ORDER}, with tensors of the same size and dtype",
 }
 # The first that fits is given.
 _BY_ERROR = {
+    ErrorKind.UNUSED_PARAMETERS: _UNUSED_PARAMETERS,
     ErrorKind.OUT_OF_GPU_MEMORY: "use a smaller batch, or activation checkpointing",
     ErrorKind.OUT_OF_MEMORY: _BY_KIND[FailureKind.OUT_OF_MEMORY],
     ErrorKind.OUT_OF_DESCRIPTORS: "raise `ulimit -n`",
@@ -61,6 +73,8 @@ def for_failure(cause: Failure) -> str:
     """Returns what to try after this failure, or an empty string."""
     if cause.rank == STORE_RANK or cause.killed_for:
         return ""
+    if cause.how.has(Code.OTHER_OPERATION, Code.OTHER_CALL, *_BY_MISMATCH):
+        return _for_mismatch(cause.how)
     if cause.rank == NO_RANK and cause.kind is FailureKind.HANG:
         return f"{_BY_KIND[FailureKind.HANG]}; else {_BY_KIND[FailureKind.TIMEOUT]}"
     advice = _BY_KIND.get(cause.kind, "")
@@ -74,3 +88,10 @@ def for_failure(cause: Failure) -> str:
     if cause.kind in (FailureKind.EXIT, FailureKind.CRASH):
         advice = next((text for signum, text in _BY_SIGNAL.items() if signum == -cause.exit_code), advice)
     return advice.format(host=cause.host)
+
+
+def _for_mismatch(finding: Reason) -> str:
+    if finding.has(Code.CALLED_BY_DDP):
+        return f"every rank must call backward() in every step; {_UNUSED_PARAMETERS}"
+    fitting = (text for code, text in _BY_MISMATCH.items() if finding.has(code))
+    return next(fitting, _BY_KIND[FailureKind.MISMATCH])

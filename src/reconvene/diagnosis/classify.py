@@ -24,10 +24,11 @@ class ErrorKind(enum.Enum):
         "gloo::IoException",
         "Gloo connectFullMesh failed",
         "Application timeout caused pair closure",
-        "Connection closed by (remote )?peer",
+        r"Connection closed by (peer \[|remote peer)",
         # The store, also as NCCL words it while a communicator forms.
         "DistNetworkError",
         "Connection was likely closed",
+        "(?m:^RuntimeError: (Connection reset by peer|Broken pipe)$)",
         "is setting up NCCL communicators? and retrieving ncclUniqueId",
         # NCCL.
         "NCCL communicator was aborted",
@@ -47,6 +48,10 @@ class ErrorKind(enum.Enum):
         NCCL_TIMED_OUT,
         HOROVOD_STALLED,
     )
+    # Gloo aborts the rank that gets a larger message than it has room for.
+    UNEQUAL_SIZES = r"op\.preamble\.length <= op\.nbytes"
+    # DistributedDataParallel's, on a rank whose last step has left parameters out.
+    UNUSED_PARAMETERS = "Expected to have finished reduction in the prior iteration"
     # The other end may be a peer, or any server that the script uses.
     BROKEN_CONNECTION = ("Connection reset by (remote )?peer", "Broken pipe")
     # As a DataLoader or a process pool says it.

@@ -6,7 +6,11 @@ import sysconfig
 import reconvene
 from reconvene._compat.torch import frames as torch_frames
 
-_OUR_COLLECTIVES = ("reconvene/horovod/core/groups.py", "reconvene/recovery/waits.py")
+_OUR_COLLECTIVES = (
+    "reconvene/_compat/torch/collectives.py",
+    "reconvene/horovod/core/groups.py",
+    "reconvene/recovery/waits.py",
+)
 _OUR_OTHER_WAITS = ("reconvene/horovod/torch/handles.py", "reconvene/horovod/core/engine.py")
 COLLECTIVES = (*torch_frames.COLLECTIVES, *_OUR_COLLECTIVES)
 _WAITS = (*COLLECTIVES, *torch_frames.OTHER_WAITS, *_OUR_OTHER_WAITS)

@@ -4,7 +4,7 @@ import textwrap
 
 from reconvene.diagnosis import advice
 from reconvene.membership.model import NO_RANK, STORE_RANK, FailureKind, Outcome
-from reconvene.text import count, rank_list
+from reconvene.text import LISTED, count, rank_list
 
 
 def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
@@ -14,7 +14,7 @@ def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
     if cause:
         lines.append(textwrap.indent(cause.last_words, "  | ", lambda _: True))
         lines.append(textwrap.indent(cause.others, "  "))
-        lines += [f"  meanwhile: rank {rank} {how}" for rank, how in outcome.coincident.items()]
+        lines += _coincident(outcome)
         lines.append(_consequences(outcome))
     if remedy:
         lines.append(f"  try: {remedy}")
@@ -25,8 +25,24 @@ def summary(name: str, outcome: Outcome, log_folder: str | None) -> str:
     return "\n".join(filter(None, lines))
 
 
+def _coincident(outcome: Outcome) -> list[str]:
+    """Returns a line for each way in which other ranks have failed by themselves."""
+    alike: dict[str, list[int]] = {}
+    for rank, how in sorted(outcome.coincident.items()):
+        alike.setdefault(str(how), []).append(rank)
+    lines = [
+        f"  meanwhile: {'each of ' if ranks[1:] else ''}{rank_list(ranks)} {how}"
+        for how, ranks in alike.items()
+    ]
+    if rest := sorted(rank for ranks in list(alike.values())[LISTED:] for rank in ranks):
+        lines[LISTED:] = [f"  meanwhile: {rank_list(rest)} failed too"]
+    return lines
+
+
 def _consequences(outcome: Outcome) -> str:
     assert outcome.cause
+    if outcome.cause.kind is FailureKind.MISMATCH:
+        return ""  # The headline has all ranks.
     lost = [rank for rank in outcome.consequences if rank not in outcome.coincident]
     rest = outcome.world_size - len(outcome.consequences)
     if outcome.cause.rank not in (STORE_RANK, NO_RANK):

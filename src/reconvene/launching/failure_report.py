@@ -12,12 +12,17 @@ import signal
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from reconvene import log
+from reconvene._compat.torch.frames import BACKWARD
+from reconvene.diagnosis import advice
 from reconvene.launching import serialization, stacks
 from reconvene.launching.errors import GroupError, GroupTimeout
 from reconvene.launching.job import JobHandle
 from reconvene.launching.rank_handle import RankHandle
 from reconvene.launching.rank_protocol import RankPhase
-from reconvene.membership.model import FailureKind
+from reconvene.membership import collectives
+from reconvene.membership.collectives import RankLog
+from reconvene.membership.model import Failure, FailureKind
+from reconvene.membership.policy import mismatches
 from reconvene.text import MAX_SUMMARY, signal_name
 
 Phrases = Mapping[RankPhase, str]
@@ -46,11 +51,17 @@ _WORDED_HERE = {
 _WAITS = {RankPhase.READY: "waited for the others to set up", RankPhase.RETURNED: "had returned"}
 
 
+class MismatchError(GroupError):
+    """The ranks' collectives differ. It is raised itself, as their own errors only tell of a lost peer."""
+
+
 def of_failure(job: JobHandle, phrases: Phrases = _DURING_FUNCTION) -> GroupError:
     """Returns the error of a job that has ended, with its cause and what became of the other ranks."""
     outcome, ranks = job.outcome, job.ranks
     assert outcome
     if outcome.cause and job.spec.policy.ends_at_first_failure:
+        if outcome.cause.kind is FailureKind.MISMATCH:
+            return _of_mismatch(outcome.cause, ranks, "".join(map(str, outcome.reason.parts)))
         cause = next((rank for rank in ranks if rank.pid == outcome.cause.pid), None)
         if (
             cause is None
@@ -61,6 +72,8 @@ def of_failure(job: JobHandle, phrases: Phrases = _DURING_FUNCTION) -> GroupErro
         note = "".join(map(str, outcome.reason.parts))
     elif suspects := _suspects(ranks):
         cause, note = min(suspects, key=_precedence), ""
+        if cause.has_only_lost_peer and (mismatch := _mismatch(ranks)):
+            return _of_mismatch(mismatch, ranks)
     else:
         return GroupError(str(outcome.reason))
     headline = f"rank {cause.number} of {job.spec.nproc_per_node} {_end_of(cause, 'was', phrases)}{note}"
@@ -85,11 +98,16 @@ def of_timeout(headline: str, ranks: Sequence[RankHandle], living: Collection[Ra
         stood = f"{was} frozen at\n{stack}" if rank.injected_fault else f"stood at\n{stack}"
         return f"had returned, but {stood}" if rank.phase is RankPhase.LEAVING else stood
 
+    has_other_cause = any(rank.injected_fault or (rank.error and not rank.has_lost_peer) for rank in ranks)
+    if not has_other_cause and (mismatch := _mismatch(ranks)):
+        headline += f"\n\n{_of_mismatch(mismatch, ranks)}"
     return GroupTimeout("\n\n".join([headline, *_folded(ranks, whereabouts)]))
 
 
 def as_raised(error: GroupError, ranks: Sequence[RankHandle]) -> BaseException:
     """Returns the exception to raise in the caller, for an error that one of these ranks may have caused."""
+    if isinstance(error, MismatchError):
+        return error
     file = next((rank.exception for rank in ranks if rank.number == error.rank and rank.exception), None)
     return original_or(error, lambda: file and serialization.unpack(file))
 
@@ -102,6 +120,29 @@ def original_or(error: GroupError, load_original: Callable[[], object]) -> BaseE
         if isinstance(original, BaseException) and not isinstance(original, SystemExit | KeyboardInterrupt):
             original.__cause__ = error
             return original
+    return error
+
+
+def _mismatch(ranks: Sequence[RankHandle]) -> Failure | None:
+    """Returns the first collective on which the ranks differ, as the failure of the odd one."""
+    logs = [
+        RankLog(rank.number, rank.local_rank, "", rank.pid, collectives.parse(rank.status_file.collectives))
+        for rank in ranks
+        if rank.status_file
+    ]
+    blocked = {
+        rank.number for rank in ranks if rank.has_lost_peer or BACKWARD in stacks.read(rank.stack_file)
+    }
+    return mismatches.as_failure(logs, blocked=blocked, lingering=set())
+
+
+def _of_mismatch(cause: Failure, ranks: Sequence[RankHandle], note: str = "") -> GroupError:
+    """Returns the error for unequal collectives, with what to try."""
+    headline = f"rank {cause.rank} of {len(ranks)} {cause.how}{note}"
+    lines = [headline, cause.detail, f"try: {advice.for_failure(cause)}"]
+    error = MismatchError("\n".join(filter(None, lines)))
+    error.rank = cause.rank
+    error.exit_code = next((rank.exit_code for rank in ranks if rank.number == cause.rank), None)
     return error
 
 

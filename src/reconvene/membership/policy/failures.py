@@ -4,23 +4,28 @@ A cause is chosen by what the failures are, and among equals by the order in whi
 them. No host's clock is compared with another's.
 """
 
+import re
 import signal
+import zlib
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from reconvene.membership.followers import Follower
 from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind, Outcome
-from reconvene.membership.policy import backoff, hang_analysis
+from reconvene.membership.policy import backoff, hang_analysis, mismatches
 from reconvene.membership.policy.view import ClusterView
+from reconvene.membership.stack_groups import RankActivity
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
-from reconvene.text import LISTED, count
+from reconvene.text import count
 
 SETTLE = 3.0  # How long a failure waits to turn out as the consequence of another.
 SETTLE_BEFORE_STACKS = 1.0  # After this much of that, the other ranks' stacks are taken.
 SETTLE_KILLED = 0.1  # How long a killed worker waits for its agent to follow, as when a host is shut down.
 SETTLE_KILLED_IF_FINAL = 1.0
+SETTLE_KILLED_ON_ONE_NODE = 0.25  # Only for the report, which should name all that were killed together.
+MAX_COINCIDENT = 256
 MAX_QUICK_FAILURES = 5  # After so many with no commit between them, a job with no other limit gives up.
 
 
@@ -49,12 +54,17 @@ def after_failure(view: ClusterView, failed: list[Follower], *, all_exited: bool
     seen_at, settle = failed[0].failure_seen_at, _settling_time(view, cause, all_exited, is_final)
     is_symptom = cause.kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT) and not view.had_outage
     stacks_at = seen_at + min(settle, SETTLE_BEFORE_STACKS)
-    groups = view.stack_request.poll_or_request(stacks_at) if is_symptom else []
+    # On a terminal, Gloo's abort at unequal sizes is known only as a crash.
+    may_be_mismatch = cause.maybe_consequence and cause.kind in (FailureKind.MISMATCH, FailureKind.CRASH)
+    is_inspected = is_symptom or (may_be_mismatch and not view.had_outage)
+    groups = view.stack_request.poll_or_request(stacks_at) if is_inspected else []
     if not view.clock.reached(seen_at + settle) or groups is None:
         return None
     if cause.maybe_consequence and view.had_outage:
         return _pause(view, Code.AFTER_OUTAGE(cause.headline), uncounted, cause)
-    if is_symptom:
+    if is_inspected and (mismatch := mismatches.behind(cause, view, groups)):
+        cause = mismatch
+    elif is_symptom or (is_inspected and any(each.doing is RankActivity.RAISED for each in groups)):
         cause = hang_analysis.cause_of_symptom(cause, groups)
     return _restart_or_end(view, cause, failed, is_fatal)
 
@@ -67,6 +77,8 @@ def after_hang(view: ClusterView, stalled: list[Follower]) -> JobState | None:
         return None
     seconds = max(member.state.stalled for member in stalled)
     cause = hang_analysis.cause_of_hang(groups, seconds, view.job_state.restarts)
+    if mismatch := mismatches.behind(cause, view, groups):
+        cause = replace(mismatch, kind=FailureKind.HANG, finding=Code.HANG(mismatch.how, seconds=seconds))
     return _restart_or_end(view, cause, [], cause.status in view.policy.fatal_exit_codes)
 
 
@@ -78,22 +90,48 @@ def _restart_or_end(view: ClusterView, cause: Failure, failed: list[Follower], i
     can_heal = any(summary.holds_state for summary in summaries)
     is_hopeless = not can_heal or job_state.bookkeeping.quick_failures >= MAX_QUICK_FAILURES
     has_restart = job_state.restarts < policy.max_restarts
+    error = _checksum(cause)
+    is_same_error = bool(error) and (not job_state.restarts or error == job_state.bookkeeping.last_error)
     if has_restart and not is_fatal and not (policy.fails_without_survivor and is_hopeless):
         progressed = any(summary.progressed for summary in summaries)
         counted = backoff.count_restart(job_state, cause, view.age, can_heal, progressed)
+        counted = counted.with_bookkeeping(last_error=error if is_same_error else 0)
         return _pause(view, counted.reason, counted, cause)
-    note = Code.AFTER_RESTARTS(restarts=count(job_state.restarts, "restart")) if job_state.restarts else None
+    note, restarts = None, count(job_state.restarts, "restart")
+    if job_state.restarts:
+        note = (
+            Code.SAME_EACH_TIME(restarts=restarts)
+            if is_same_error
+            else Code.AFTER_RESTARTS(restarts=restarts)
+        )
     if cause.is_fatal:
         note = Code.RESTART_WOULD_NOT_HELP() if has_restart else note
     elif is_fatal:
         note = Code.FATAL_EXIT_CODE()
-    elif can_heal and not policy.max_restarts:
+    elif can_heal and not policy.max_restarts and _came_from_outside(cause):
         note = Code.COULD_HAVE_RECOVERED()
     others = {rank for member in failed for rank in member.state.failed_ranks} - {cause.rank, STORE_RANK}
     own = [(rank, how) for each in failed for rank, how in each.state.coincident.items() if rank in others]
     size = sum(job_state.workers_of(member.node) for member in view.voters.values())
     reason = Code.WORKER_FAILED(note, failure=cause.headline)
-    return view.end(Outcome(cause.status, reason, cause, tuple(sorted(others)), dict(own[:LISTED]), size))
+    others -= {rank for rank, _ in own[MAX_COINCIDENT:]}  # Or they would pass for consequences.
+    coincident = dict(own[:MAX_COINCIDENT])
+    return view.end(Outcome(cause.status, reason, cause, tuple(sorted(others)), coincident, size))
+
+
+def _checksum(cause: Failure) -> int:
+    """Returns the same number for the same error, on whichever rank, or 0 if too little is known of it."""
+    if cause.kind is FailureKind.MISMATCH:
+        return zlib.crc32(str(cause.how).encode())
+    if cause.kind in (FailureKind.RAISED, FailureKind.EXIT) and cause.summary:
+        return zlib.crc32(re.sub(r"0x[0-9a-f]+|\b(pid|rank)\W+\d+", "", cause.summary).encode())
+    return 0
+
+
+def _came_from_outside(cause: Failure) -> bool:
+    """Tells whether a failure is of a kind that the same steps would not meet again."""
+    was_killed = cause.kind is FailureKind.EXIT and cause.exit_code < 0
+    return was_killed or cause.kind is FailureKind.PEER_LOSS or cause.how.has(Code.FROZEN)
 
 
 def _is_part_of_a_drain(view: ClusterView, failed: list[Follower], cause: Failure) -> bool:
@@ -125,7 +163,11 @@ def _settling_time(view: ClusterView, cause: Failure, all_exited: bool, is_final
     if cause.maybe_consequence:
         if any(follower.state.summary.failing for follower in view.staying.values()):
             return max(SETTLE, view.context.timeouts.grace)
-        return 0.0 if all_exited else SETTLE
-    if len(view.voters) > 1 and -cause.exit_code in (signal.SIGKILL, signal.SIGTERM):
+        if all_exited:
+            return 0.0
+        return SETTLE_BEFORE_STACKS if cause.kind is FailureKind.MISMATCH else SETTLE
+    if -cause.exit_code not in (signal.SIGKILL, signal.SIGTERM):
+        return 0.0
+    if len(view.voters) > 1:
         return SETTLE_KILLED_IF_FINAL if is_final else SETTLE_KILLED
-    return 0.0
+    return SETTLE_KILLED_ON_ONE_NODE if is_final and not all_exited else 0.0
