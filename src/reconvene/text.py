@@ -13,6 +13,7 @@ MAX_LINE = 1000
 MESSAGE_LINES, MAX_MESSAGE_LINE = 8, 500
 TRACEBACK = "Traceback (most recent call last):"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Python draws this before each line of an ExceptionGroup.
 _GROUP_MARGIN = re.compile(r"^ +\| ", re.MULTILINE)
 
 T = TypeVar("T")

@@ -43,6 +43,16 @@ TEXTS = [
         "NumelIn=1, NumelOut=1, Timeout(ms)=600000) ran for 600012 milliseconds before timing out.",
         {Kind.PEER_TIMEOUT},
     ),
+    ("socketProgress: Connection closed by remote peer node1<51234>", {Kind.LOST_PEER}),
+    (
+        "[enforce fail at /pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:456] "
+        "op.preamble.length <= op.nbytes. 8 vs 4",
+        {Kind.LOST_PEER, Kind.UNEQUAL_SIZES},
+    ),
+    (
+        "RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one.",
+        {Kind.UNUSED_PARAMETERS},
+    ),
     (classify.ABORTED, {Kind.LOST_PEER}),
     (f"{classify.HOROVOD_STALLED}: rank 1 is missing", {Kind.LOST_PEER, Kind.PEER_TIMEOUT}),
     ("RuntimeError: DataLoader worker (pid 4242) is killed by signal: Killed. ", {Kind.CHILD_KILLED}),
@@ -61,6 +71,7 @@ TEXTS = [
     ("RuntimeError: CUDA error: uncorrectable ECC error encountered", {Kind.FAULTY_GPU}),
     # A user's own errors that look a little like those.
     ("ncclInvalidUsage: This usually reflects invalid usage of NCCL library.", set()),
+    ("RuntimeError: the database: Connection closed by peer", set()),
     ("TimeoutError: The read operation timed out", set()),
     ("ValueError: the peer review column is missing", set()),
     ("RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x3 and 5x2)", set()),

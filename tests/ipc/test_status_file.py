@@ -11,7 +11,7 @@ from reconvene.ipc import status_file
 @pytest.fixture
 def ends(monkeypatch):
     with contextlib.closing(status_file.StatusReader()) as reader:
-        descriptor = os.open(reader.variable.split()[0], os.O_WRONLY)
+        descriptor = os.open(reader.variable.split()[0], os.O_RDWR)
         writer = status_file.StatusFile(descriptor)
         monkeypatch.setattr(status_file, "own", lambda: writer)
         yield writer, reader
@@ -55,3 +55,14 @@ def test_the_exception_that_is_being_handled_is_recorded_until_it_is_cleared(end
         assert reader.handled_exception.endswith("ValueError: bad batch")
         status_file.clear_handled_exception()
     assert reader.handled_exception == ""
+
+
+def test_the_latest_whole_collectives_are_kept_until_a_new_group_is_made(ends):
+    writer, reader = ends
+    assert writer.forget_collectives() and reader.collectives == []
+    for number in range(200):
+        writer.note_collective(number, b"x" * 999 if number == 199 else b"barrier")
+    assert reader.collectives == [*((number, "barrier") for number in range(72, 199)), (199, "x" * 360)]
+    writer.write(status_file.COLLECTIVES_AT, b"\xff")  # As if the worker had died while writing.
+    assert len(reader.collectives) == 127
+    assert writer.forget_collectives() and reader.collectives == []

@@ -20,11 +20,13 @@ from reconvene.errors import signal_status
 from reconvene.ipc.status_file import Caught
 from reconvene.ipc.worker_protocol import WorkerRole, WorkerStatus
 from reconvene.membership import collectives
+from reconvene.membership.collectives import RankLog
 from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind, Outcome
 from reconvene.text import TRACEBACK, exception_summary, traceback_within, without_long_messages
 
 MAX_ERROR_FILE = 1024 * 1024
 MAX_DETAIL = 16 * 1024
+MAX_LOG_BYTES = 256 * 1024
 MAX_TRACE_LINES = 40
 LAST_LINES = 12
 LAST_LINES_OF_OUTPUT = 4
@@ -195,13 +197,18 @@ def of_connection(worker: Process, error: str) -> Failure:
     )
 
 
-def collectives_of(workers: Iterable[Worker]) -> bytes:
-    """Returns the collectives that these workers have lately begun, packed for the coordinator."""
-    host = socket.gethostname()
-    calls = {each: collectives.parse(each.status_file.collectives) for each in workers}
-    return collectives.pack(
-        [collectives.RankLog(each.rank, each.local_rank, host, each.child.pid, calls[each]) for each in calls]
-    )
+def collectives_of(workers: Iterable[Worker]) -> tuple[RankLog, ...]:
+    """Returns the collectives that these workers have lately begun, as far as one message has room."""
+    logs, room = [], MAX_LOG_BYTES
+    for worker in workers:
+        if records := worker.status_file.collectives:
+            packed = collectives.pack(records)
+            if (room := room - len(packed)) < 0:
+                break
+            logs.append(
+                RankLog(worker.rank, worker.local_rank, socket.gethostname(), worker.child.pid, packed)
+            )
+    return tuple(logs)
 
 
 def shortened(text: str) -> str:

@@ -28,6 +28,7 @@ _UNUSED_PARAMETERS = (
 _BY_MISMATCH = {
     Code.OTHER_SIZE: _SAME_SIZE,
     Code.OTHER_TYPE: "give that tensor the same dtype on every rank",
+    Code.OTHER_GROUP: "ranks that share two groups must use them in the same order",
     Code.OTHER_ROOT: "give every rank the same `src` or `dst`",
     Code.TOO_LARGE_MESSAGE: f"{_SAME_ORDER}, with tensors of the same size and dtype",
 }

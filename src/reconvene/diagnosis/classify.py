@@ -24,16 +24,16 @@ class ErrorKind(enum.Enum):
         "gloo::IoException",
         "Gloo connectFullMesh failed",
         "Application timeout caused pair closure",
-        r"Connection closed by (peer \[|remote peer)",
+        r"Connection closed by peer \[",
         # The store, also as NCCL words it while a communicator forms.
         "DistNetworkError",
         "Connection was likely closed",
-        "(?m:^RuntimeError: (Connection reset by peer|Broken pipe)$)",
         "is setting up NCCL communicators? and retrieving ncclUniqueId",
         # NCCL.
         "NCCL communicator was aborted",
         "nccl(Remote|System|Internal)Error",
         "remote process exit",
+        r"Connection closed by remote peer \S+<\d+>",
         # Our own.
         WORKERS_CHANGED,
         NCCL_FAILED,

@@ -126,14 +126,14 @@ def original_or(error: GroupError, load_original: Callable[[], object]) -> BaseE
 def _mismatch(ranks: Sequence[RankHandle]) -> Failure | None:
     """Returns the first collective on which the ranks differ, as the failure of the odd one."""
     logs = [
-        RankLog(rank.number, rank.local_rank, "", rank.pid, collectives.parse(rank.status_file.collectives))
+        RankLog(rank.number, rank.local_rank, "", rank.pid, collectives.pack(rank.status_file.collectives))
         for rank in ranks
         if rank.status_file
     ]
     blocked = {
         rank.number for rank in ranks if rank.has_lost_peer or BACKWARD in stacks.read(rank.stack_file)
     }
-    return mismatches.as_failure(logs, blocked=blocked, lingering=set())
+    return mismatches.as_failure(logs, blocked=blocked)
 
 
 def _of_mismatch(cause: Failure, ranks: Sequence[RankHandle], note: str = "") -> GroupError:
