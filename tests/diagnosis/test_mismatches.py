@@ -7,7 +7,7 @@ import pytest
 import reconvene as rc
 from reconvene.constants import DDP_BACKWARD, DESTRUCTION
 from reconvene.membership import collectives
-from reconvene.membership.collectives import Collective, RankLog
+from reconvene.membership.collectives import RankLog
 from tests.support import SCRIPTS
 from tests.support.terminal import Terminal
 
@@ -34,6 +34,7 @@ MISTAKES = {
         FOUR,
     ),
     "in_a_subgroup": (SIZE, "all_reduce of float32[16]", FOUR),
+    "other_order": ("and its peers wait for each other in different groups", FOUR, FOUR),
     "leaves": (OPERATION, "destroy_process_group", FOUR),
     "ddp": (
         OPERATION,
@@ -81,6 +82,18 @@ def test_a_recovery_names_the_mistake_also_on_a_terminal(launch):
         launch(*flags, UNEQUAL, "--elastic", *mistakes, **terminal.streams).ends_with(1)
     assert_named_in_turn(terminal.text, mistakes)
     assert "; recovery 2 of 2" in terminal.text and "try: give that tensor the same size" in terminal.text
+
+
+@pytest.mark.slow
+def test_a_mismatch_that_makes_nothing_fail_is_said_too(launch):
+    job = launch("--nproc-per-node=2", UNEQUAL, "same_width").ends_with(0)
+    assert re.search(r"reconvene: rank 1 .* another dtype .*int32\[4\].*float32\[4\].*; give", job.err)
+
+
+def test_gloos_abort_is_a_mismatch_also_in_a_worker_of_which_only_the_output_is_known(launch):
+    abort = "[enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 8 vs 4"
+    job = launch("--no-python", "sh", "-c", f"echo '{abort}' >&2; ulimit -c 0; kill -ABRT $$").ends_with(134)
+    assert re.search(r"FAILED: rank 0 .* was sent a larger tensor(.|\n)*try: .* same size", job.err)
 
 
 @pytest.mark.slow
@@ -149,7 +162,8 @@ def test_ranks_that_differ_as_they_may_have_no_mismatch_and_notice_nothing(launc
         dist.all_gather_object([None] * 3, "x" * rank)
         dist.gather(torch.ones(1), None if rank else [torch.ones(1) for _ in range(3)])
         dist.scatter(torch.ones(1), None if rank else [torch.ones(1) for _ in range(3)])
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2), find_unused_parameters=True)
+        model = torch.nn.BatchNorm1d(2)
+        model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         with model.join():
             for _ in range(1 + rank):
                 model(torch.ones(2, 2)).sum().backward()
@@ -164,7 +178,7 @@ def test_ranks_that_differ_as_they_may_have_no_mismatch_and_notice_nothing(launc
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             assert step(torch.ones(1)).item() == 6
-        assert not [each for each in warned if "reconvene" in str(each.message) or "_get_" in str(each.message)]
+        assert not [each for each in map(str, warned) if "reconvene/" in each or "_get_" in each]
         traced = [str(node.meta.get("stack_trace")) for graph in graphs for node in graph.graph.nodes]
         assert graphs and "reconvene/" not in "".join(traced)
 
@@ -183,27 +197,21 @@ def test_ranks_that_differ_as_they_may_have_no_mismatch_and_notice_nothing(launc
         """,
     )
     records = launch("--nproc-per-node=3", script).ends_with(0).by_rank()
-    logs = [RankLog(rank, 0, "", 0, collectives.parse(each["calls"])) for rank, each in enumerate(records)]
+    logs = [RankLog(rank, 0, "", 0, collectives.pack(each["calls"])) for rank, each in enumerate(records)]
     assert collectives.first_mismatch(logs, blocked={0, 1, 2}, lingering=()) == []
-    assert len({(each.calls[-1].number, each.calls[-1].operation) for each in logs}) == 1
-    assert {"all_to_all", "gather", "scatter", DDP_BACKWARD} < {call.operation for call in logs[0].calls}
+    calls = [collectives.unpack(each.packed) for each in logs]
+    assert len({(each[-1].number, each[-1].operation) for each in calls}) == 1
+    assert {"all_to_all", "gather", "scatter", DDP_BACKWARD} < {call.operation for call in calls[0]}
 
 
 def logs_of(*ranks):
-    """Each rank is given by words such as `3:barrier`, for a number and an operation."""
-    return [
-        RankLog(
-            rank,
-            rank,
-            "",
-            0,
-            tuple(
-                Collective(int(number), "" if operation == DESTRUCTION else "g", operation, *[""] * 6)
-                for number, operation in (word.split(":") for word in words.split())
-            ),
-        )
-        for rank, words in enumerate(ranks)
-    ]
+    """Each rank is given by words such as `3:barrier:h`: a number, an operation, and perhaps a group."""
+
+    def record(number, operation, group="g"):
+        return int(number), f"{'' if operation == DESTRUCTION else group}\t0:3:1\t{operation}"
+
+    packed = (collectives.pack(record(*word.split(":")) for word in words.split()) for words in ranks)
+    return [RankLog(rank, rank, "", 0, each) for rank, each in enumerate(packed)]
 
 
 @pytest.mark.parametrize(
@@ -220,15 +228,19 @@ def logs_of(*ranks):
         pytest.param(["0:a 1:a", f"0:a 0:{DESTRUCTION}"], {0}, 1, id="one has left"),
         pytest.param(["0:a 1:a", f"0:a 0:{DESTRUCTION}"], {0, 1}, None, id="one has left after failing"),
         pytest.param(["0:backward 3:a", f"0:backward 0:{DESTRUCTION}"], {0}, 1, id="left after a step"),
+        pytest.param(["0:backward 3:backward", f"0:backward 0:{DESTRUCTION}"], {0}, 1, id="one step less"),
+        pytest.param(["0:a 0:a:h", "0:a 1:a", "0:a 1:a"], {0, 1, 2}, 0, id="two groups in another order"),
+        pytest.param(["0:a 1:a 0:a:h", "0:a 1:a"], {0, 1}, None, id="one is behind in two groups"),
+        pytest.param(["0:a 0:a:h", "0:a 1:a"], {1}, None, id="one is not blocked in its group"),
         pytest.param(["0:backward", f"0:backward 0:{DESTRUCTION}"], {0}, None, id="both in the last step"),
     ],
 )
 def test_which_rank_is_the_odd_one(ranks, blocked, odd):
-    logs = collectives.unpack(collectives.pack(logs_of(*ranks)))
+    logs = logs_of(*ranks)
     sides = collectives.first_mismatch(logs, blocked=blocked, lingering=set(range(len(ranks))) - blocked)
-    assert (sides[0][0][0].rank if sides else None) == odd
+    assert (sides[0][0].logs[0].rank if sides else None) == odd
 
 
 def test_a_damaged_log_reads_as_none():
-    packed = collectives.pack(logs_of("0:a"))
+    packed = logs_of("0:a")[0].packed
     assert [collectives.unpack(each) for each in (b"", b"x", packed[:8], packed[::-1])] == [[]] * 4

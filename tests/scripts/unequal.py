@@ -13,6 +13,8 @@ import kit
 import torch
 import torch.distributed as dist
 
+PATIENCE = datetime.timedelta(seconds=3)
+
 
 def larger(is_odd):
     dist.all_reduce(torch.ones(8 if is_odd else 4))
@@ -60,8 +62,18 @@ def in_a_subgroup(is_odd):
     group = dist.new_group([1, 2])
     if dist.get_rank():
         dist.send(torch.ones(1), 2, group) if is_odd else dist.recv(torch.ones(1), 1, group)
+        for size in (4, 16 if is_odd else 4):
+            dist.all_reduce(torch.ones(size), group=group, async_op=True).wait()
+
+
+def other_order(is_odd):
+    groups = [dist.new_group(timeout=PATIENCE), dist.new_group(timeout=PATIENCE)]
+    for group in reversed(groups) if is_odd else groups:
         dist.all_reduce(torch.ones(4), group=group)
-        dist.all_reduce(torch.ones(16 if is_odd else 4), group=group, async_op=True).wait()
+
+
+def same_width(is_odd):
+    dist.all_reduce(torch.ones(4, dtype=torch.int32 if is_odd else torch.float32))
 
 
 def leaves(is_odd):
@@ -92,11 +104,11 @@ def ddp_alone(is_odd):
 
 def make(mistake, attempt=0):
     """Has healthy ranks meet, and then makes the mistake, which may only show at a timeout."""
-    for size in range(1, 150):  # More than a log holds.
+    for size in range(1, 140):  # More than a log holds.
         dist.all_reduce(torch.ones(size))
     if mistake in ("smaller", "broadcast", "barrier", "root", "ddp") and "PATIENT" not in os.environ:
         kit.meet(f"{mistake}.{attempt}")
-        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))
+        dist.distributed_c10d._set_pg_timeout(PATIENCE)
     globals()[mistake](dist.get_rank() == 1)
     dist.barrier()
 
@@ -109,3 +121,4 @@ if __name__ == "__main__" and sys.argv[1] == "--elastic":
 elif __name__ == "__main__":
     dist.init_process_group("gloo")
     make(sys.argv[1 + kit.restarts()], kit.restarts())
+    dist.destroy_process_group()

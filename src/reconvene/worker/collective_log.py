@@ -10,6 +10,7 @@ import functools
 import linecache
 import os
 import sys
+import threading
 import weakref
 import zlib
 from typing import Any
@@ -23,7 +24,8 @@ from reconvene.diagnosis import frames
 from reconvene.ipc import status_file
 
 MAX_CACHED = 4096
-MAX_PLACE = 100
+OUR_THREADS = "reconvene-"
+MAX_PLACE, MAX_MEMBERS = 100, 48
 
 _is_library = functools.lru_cache(MAX_CACHED)(frames.is_library)
 
@@ -35,6 +37,7 @@ class _Channel:
         self.ranks = collectives.ranks_of(group)
         # Groups that were split from one may share their name.
         self.name = f"{group.group_name}/{zlib.crc32(repr(self.ranks).encode()):x}/{backend.name()}"
+        self.members = _written(self.ranks)
         self.uneven = 0
         """How much of the backend's count stems from operations that not all ranks make."""
 
@@ -59,6 +62,16 @@ def watch() -> None:
     collectives.hook_destruction(_note_destruction)
     collectives.hide_from_compiler()
     os.register_at_fork(after_in_child=_end)
+
+
+def _written(ranks: list[int]) -> str:
+    """Returns a group's ranks as `Collective.members` has them."""
+    first, *rest = ranks = sorted(ranks)
+    steady = range(first, ranks[-1] + 1, rest[0] - first if rest else 1)
+    text = (
+        f"{steady.start}:{steady.stop}:{steady.step}" if list(steady) == ranks else ",".join(map(str, ranks))
+    )
+    return text if len(text) <= MAX_MEMBERS else ""
 
 
 def _begin(*_: object) -> None:
@@ -126,7 +139,7 @@ def _note_backward(group: Any, device: Any) -> None:
 
 def _note_destruction() -> None:
     if _file:
-        _file.note_collective(0, f"\t{DESTRUCTION}\t\t\t\t\t".encode() + _place())
+        _file.note_collective(0, f"\t\t{DESTRUCTION}\t\t\t\t\t".encode() + _place())
 
 
 def _channel(group: Any, device: Any) -> tuple[_Channel, int]:
@@ -151,6 +164,7 @@ def _facts(channel: _Channel, operation: Operation, device: Any, shape: Any, dty
     is_even = shape is not None and (operation.is_even_on is None or device.type in operation.is_even_on)
     fields = (
         channel.name,
+        channel.members,
         operation.name,
         "" if dtype is None else str(dtype).removeprefix("torch."),
         shape.numel() if is_even else "",
@@ -161,7 +175,7 @@ def _facts(channel: _Channel, operation: Operation, device: Any, shape: Any, dty
 
 
 def _place() -> bytes:
-    """Returns the innermost line of the user's own code, or nothing for a call that has no Python peer."""
+    """Returns the innermost line of the user's own code, or nothing for a call that is not to be noted."""
     frame = caller = tracebacks.frame(3)
     if caller and caller.f_code.co_name == collectives.STANDS_IN_FOR_DDP:
         return b""
@@ -171,6 +185,8 @@ def _place() -> bytes:
         frame = caller
         while frame.f_back and _is_torchs(frame.f_code.co_filename):
             frame = frame.f_back
+        if threading.current_thread().name.startswith(OUR_THREADS):
+            return b""  # They would displace the script's.
     if frame is None:
         return b"\t"
     return _line(frame.f_code.co_filename, frame.f_lineno, type(sys.exception()))

@@ -15,7 +15,7 @@ from reconvene.membership.followers import Follower
 from reconvene.membership.model import EXCUSED, STORE_RANK, Failure, FailureKind, Outcome
 from reconvene.membership.policy import backoff, hang_analysis, mismatches
 from reconvene.membership.policy.view import ClusterView
-from reconvene.membership.stack_groups import RankActivity
+from reconvene.membership.stack_groups import RankActivity, describe
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
 from reconvene.text import count
@@ -62,8 +62,8 @@ def after_failure(view: ClusterView, failed: list[Follower], *, all_exited: bool
         return None
     if cause.maybe_consequence and view.had_outage:
         return _pause(view, Code.AFTER_OUTAGE(cause.headline), uncounted, cause)
-    if is_inspected and (mismatch := mismatches.behind(cause, view, groups)):
-        cause = mismatch
+    if is_inspected and (mismatch := mismatches.behind(groups, view.stack_request.collectives())):
+        cause = replace(mismatch, attempt=cause.attempt)
     elif is_symptom or (is_inspected and any(each.doing is RankActivity.RAISED for each in groups)):
         cause = hang_analysis.cause_of_symptom(cause, groups)
     return _restart_or_end(view, cause, failed, is_fatal)
@@ -77,8 +77,11 @@ def after_hang(view: ClusterView, stalled: list[Follower]) -> JobState | None:
         return None
     seconds = max(member.state.stalled for member in stalled)
     cause = hang_analysis.cause_of_hang(groups, seconds, view.job_state.restarts)
-    if mismatch := mismatches.behind(cause, view, groups):
-        cause = replace(mismatch, kind=FailureKind.HANG, finding=Code.HANG(mismatch.how, seconds=seconds))
+    if mismatch := mismatches.behind(groups, view.stack_request.collectives()):
+        finding, others = Code.HANG(mismatch.how, seconds=seconds), describe(groups)
+        cause = replace(
+            mismatch, kind=FailureKind.HANG, attempt=cause.attempt, finding=finding, others=others
+        )
     return _restart_or_end(view, cause, [], cause.status in view.policy.fatal_exit_codes)
 
 
