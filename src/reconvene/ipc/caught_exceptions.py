@@ -48,7 +48,7 @@ def watch(*, on_exit: Callable[[Exception | None], None], on_shown: Callable[[Ex
                 on_shown(error)
 
     sys.exit = exit
-    traceback.TracebackException.__init__ = init  # type: ignore[method-assign]
+    traceback.TracebackException.__init__ = init  # type: ignore[method-assign,assignment]
 
 
 def handled() -> Exception | None:

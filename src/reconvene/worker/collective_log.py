@@ -13,12 +13,13 @@ import sys
 import threading
 import weakref
 import zlib
+from types import FrameType
 from typing import Any
 
 from reconvene import log
 from reconvene._compat import tracebacks
 from reconvene._compat.torch import collectives
-from reconvene._compat.torch.collectives import Hook, Operation
+from reconvene._compat.torch.collectives import Hook, Signature
 from reconvene.constants import DDP_BACKWARD, DESTRUCTION
 from reconvene.diagnosis import frames
 from reconvene.ipc import status_file
@@ -87,7 +88,7 @@ def _end() -> None:
     _file = None
 
 
-def _noting(operation: Operation) -> Hook:
+def _noting(operation: Signature) -> Hook:
     _, tensor_at, options_at, _ = operation
 
     def note(group: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -133,7 +134,7 @@ def _note_backward(group: Any, device: Any) -> None:
     if _file:
         with log.suppress(Exception):
             channel, count = _channel(group, device)
-            facts = _facts(channel, Operation(DDP_BACKWARD, None), device, None, None, None)
+            facts = _facts(channel, Signature(DDP_BACKWARD, None), device, None, None, None)
             _file.note_collective(count - channel.uneven, facts + _place())
 
 
@@ -159,7 +160,7 @@ def _cpu() -> Any:
 
 
 @functools.lru_cache(MAX_CACHED)
-def _facts(channel: _Channel, operation: Operation, device: Any, shape: Any, dtype: Any, root: Any) -> bytes:
+def _facts(channel: _Channel, operation: Signature, device: Any, shape: Any, dtype: Any, root: Any) -> bytes:
     """Returns the fields of a `membership.collectives.Collective` up to its place, each with a tab."""
     is_even = shape is not None and (operation.is_even_on is None or device.type in operation.is_even_on)
     fields = (
@@ -176,20 +177,21 @@ def _facts(channel: _Channel, operation: Operation, device: Any, shape: Any, dty
 
 def _place() -> bytes:
     """Returns the innermost line of the user's own code, or nothing for a call that is not to be noted."""
-    frame = caller = tracebacks.frame(3)
-    if caller and caller.f_code.co_name == collectives.STANDS_IN_FOR_DDP:
+    caller = tracebacks.frame(3)
+    frame: FrameType | None = caller
+    if caller.f_code.co_name == collectives.STANDS_IN_FOR_DDP:
         return b""
     while frame and _is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    if frame is None and caller:  # All is a library's, as in a thread or an installed program.
+    if frame is None:  # All is a library's, as in a thread or an installed program.
         frame = caller
         while frame.f_back and _is_torchs(frame.f_code.co_filename):
             frame = frame.f_back
         if threading.current_thread().name.startswith(OUR_THREADS):
             return b""  # They would displace the script's.
-    if frame is None:
-        return b"\t"
-    return _line(frame.f_code.co_filename, frame.f_lineno, type(sys.exception()))
+    error = sys.exception()
+    handled = type(error).__name__ if isinstance(error, Exception) else ""
+    return _line(frame.f_code.co_filename, frame.f_lineno, handled)
 
 
 @functools.lru_cache(MAX_CACHED)
@@ -198,8 +200,8 @@ def _is_torchs(file: str) -> bool:
 
 
 @functools.lru_cache(MAX_CACHED)
-def _line(file: str, number: int, handled: type) -> bytes:
+def _line(file: str, number: int, handled: str) -> bytes:
     place = f"{os.path.basename(file)}:{number}"[-MAX_PLACE:]
-    if issubclass(handled, Exception):
-        place += f" (while handling {handled.__name__})"
+    if handled:
+        place += f" (while handling {handled})"
     return f"{place}\t{linecache.getline(file, number or 0).strip()}".encode(errors="replace")

@@ -13,7 +13,7 @@ LOST = "unequal collectives may not be named as a failure's cause"
 STANDS_IN_FOR_DDP = "_match_unused_params_allreduce"
 
 
-class Operation(NamedTuple):
+class Signature(NamedTuple):
     """A collective, and the places among its method's arguments of what all ranks must agree on."""
 
     name: str
@@ -24,18 +24,18 @@ class Operation(NamedTuple):
     """The types of device on which the tensor's size must be the same on all ranks. None is for all."""
 
 
-_ALL_GATHER_INTO, _REDUCE_SCATTER_FROM = Operation("all_gather", 1), Operation("reduce_scatter", 0)
-_ALL_TO_ALL = Operation("all_to_all", 1, is_even_on=())
+_ALL_GATHER_INTO, _REDUCE_SCATTER_FROM = Signature("all_gather", 1), Signature("reduce_scatter", 0)
+_ALL_TO_ALL = Signature("all_to_all", 1, is_even_on=())
 # By the names of ProcessGroup's methods. No release has them all.
 METHODS = {
-    "allreduce": Operation("all_reduce", 0),
-    "broadcast": Operation("broadcast", 0, 1),
-    "reduce": Operation("reduce", 0, 1),
-    "gather": Operation("gather", 1, 2),
-    "scatter": Operation("scatter", 0, 2),
-    "barrier": Operation("barrier", None),
-    "allgather": Operation("all_gather", 1, is_even_on=("cpu",)),
-    "reduce_scatter": Operation("reduce_scatter", 0, is_even_on=("cpu",)),
+    "allreduce": Signature("all_reduce", 0),
+    "broadcast": Signature("broadcast", 0, 1),
+    "reduce": Signature("reduce", 0, 1),
+    "gather": Signature("gather", 1, 2),
+    "scatter": Signature("scatter", 0, 2),
+    "barrier": Signature("barrier", None),
+    "allgather": Signature("all_gather", 1, is_even_on=("cpu",)),
+    "reduce_scatter": Signature("reduce_scatter", 0, is_even_on=("cpu",)),
     "_allgather_base": _ALL_GATHER_INTO,
     "all_gather_single": _ALL_GATHER_INTO,
     "_reduce_scatter_base": _REDUCE_SCATTER_FROM,
@@ -43,12 +43,12 @@ METHODS = {
     "alltoall": _ALL_TO_ALL,
     "alltoall_base": _ALL_TO_ALL,
     "all_to_all_single": _ALL_TO_ALL,
-    "allreduce_coalesced": Operation("all_reduce_coalesced", 0),
+    "allreduce_coalesced": Signature("all_reduce_coalesced", 0),
 }
 # Functions of torch.distributed that take a group and tensors, and make their collectives in C++.
 FUNCTIONS = {
-    "_broadcast_coalesced": Operation("DistributedDataParallel's broadcast", 0, is_even_on=()),
-    "_verify_params_across_processes": Operation("DistributedDataParallel()", 0, is_even_on=()),
+    "_broadcast_coalesced": Signature("DistributedDataParallel's broadcast", 0, is_even_on=()),
+    "_verify_params_across_processes": Signature("DistributedDataParallel()", 0, is_even_on=()),
 }
 # A backend may count what these do, which differs by rank. The first argument is a tensor or a device.
 UNEVEN_METHODS = (
