@@ -67,6 +67,7 @@ def in_a_subgroup(is_odd):
 
 
 def other_order(is_odd):
+    kit.meet("other_order")
     groups = [dist.new_group(timeout=PATIENCE), dist.new_group(timeout=PATIENCE)]
     for group in reversed(groups) if is_odd else groups:
         dist.all_reduce(torch.ones(4), group=group)
@@ -108,7 +109,7 @@ def make(mistake, attempt=0):
         dist.all_reduce(torch.ones(size))
     if mistake in ("smaller", "broadcast", "barrier", "root", "ddp") and "PATIENT" not in os.environ:
         kit.meet(f"{mistake}.{attempt}")
-        dist.distributed_c10d._set_pg_timeout(PATIENCE)
+        dist.GroupMember.WORLD = dist.new_group(timeout=PATIENCE)  # Old releases cannot change a timeout.
     globals()[mistake](dist.get_rank() == 1)
     dist.barrier()
 

@@ -1,6 +1,8 @@
 """The collectives that ranks have lately begun, and the first of them on which the ranks differ."""
 
+import contextlib
 import itertools
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,7 +11,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reconvene import log
 from reconvene.constants import DDP_BACKWARD, DESTRUCTION
 
 # These bound the coordinator's work to a fraction of a second. Equal logs count as one.
@@ -39,9 +40,8 @@ class Collective(Struct, frozen=True, array_like=True, gc=False):
 
     def involves(self, rank: int) -> bool:
         """Tells whether this rank is known to be in the collective's group."""
-        with log.suppress(ValueError, TypeError):
-            if ":" in self.members:
-                return rank in range(*map(int, self.members.split(":")))
+        if steady := re.fullmatch(r"(\d{1,9}):(\d{1,9}):([1-9]\d{0,8})", self.members):
+            return rank in range(*map(int, steady.groups()))
         return str(rank) in self.members.split(",")
 
     def __str__(self) -> str:
@@ -83,7 +83,8 @@ def pack(records: Iterable[tuple[int, str]]) -> bytes:
 
 def unpack(packed: bytes) -> list[Collective]:
     """Returns the calls that were packed, the oldest first, or none if these bytes are damaged."""
-    with log.suppress(zlib.error, msgspec.DecodeError, UnicodeDecodeError):
+    # Membership is pure, and so has no debug log.
+    with contextlib.suppress(zlib.error, msgspec.DecodeError, UnicodeDecodeError):  # noqa: TID251
         data = zlib.decompressobj().decompress(packed, MAX_LOG_BYTES)
         return msgspec.msgpack.decode(data, type=list[Collective])
     return []
