@@ -24,7 +24,7 @@ class ErrorKind(enum.Enum):
         "gloo::IoException",
         "Gloo connectFullMesh failed",
         "Application timeout caused pair closure",
-        "Connection closed by (remote )?peer",
+        r"Connection closed by peer \[",
         # The store, also as NCCL words it while a communicator forms.
         "DistNetworkError",
         "Connection was likely closed",
@@ -33,6 +33,7 @@ class ErrorKind(enum.Enum):
         "NCCL communicator was aborted",
         "nccl(Remote|System|Internal)Error",
         "remote process exit",
+        r"Connection closed by remote peer \S+<\d+>",
         # Our own.
         WORKERS_CHANGED,
         NCCL_FAILED,
@@ -47,6 +48,10 @@ class ErrorKind(enum.Enum):
         NCCL_TIMED_OUT,
         HOROVOD_STALLED,
     )
+    # Gloo aborts the rank that gets a larger message than it has room for.
+    UNEQUAL_SIZES = r"op\.preamble\.length <= op\.nbytes"
+    # DistributedDataParallel's, on a rank whose last step has left parameters out.
+    UNUSED_PARAMETERS = "Expected to have finished reduction in the prior iteration"
     # The other end may be a peer, or any server that the script uses.
     BROKEN_CONNECTION = ("Connection reset by (remote )?peer", "Broken pipe")
     # As a DataLoader or a process pool says it.
