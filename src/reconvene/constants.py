@@ -17,3 +17,7 @@ REMINDER = 30.0
 Profile = dict[str, int]
 PROFILE_WINDOW = 4.0
 IN_A_COLLECTIVE = "a collective"
+
+# The two operations in a worker's log of collectives that stand for others: those to follow, and none at all.
+DDP_BACKWARD = "backward"
+DESTRUCTION = "destroy_process_group"

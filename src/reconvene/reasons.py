@@ -48,6 +48,7 @@ class Code(enum.Enum):
 
     # The note that follows the headline in WORKER_FAILED.
     AFTER_RESTARTS = ", after {restarts}"
+    SAME_EACH_TIME = ", after {restarts} that ended in the same error"
     RESTART_WOULD_NOT_HELP = "; a restart would not help"
     FATAL_EXIT_CODE = ", which --fatal-exit-codes lists"
     COULD_HAVE_RECOVERED = "; with --max-restarts the job would have recovered"
@@ -56,6 +57,7 @@ class Code(enum.Enum):
     RANK_FAILED = "rank {rank} (local rank {local_rank} on {host}, pid {pid}) {parts}"
     STORE_FAILED = "the workers' store (on {host}, pid {pid}) {parts}"
     EXITED = "exited with code {code}"
+    EXITED_AFTER_LOGGING = "{parts}, after it had logged {error}"
     KILLED_BY_SIGNAL = "was killed by {signal}"
     KILLED_BY_AGENT = "was killed for being {state}"
     RAISED = "raised {error}"
@@ -65,6 +67,17 @@ class Code(enum.Enum):
     ABORTED_AT_EXIT = "{parts} while Python exited, after its script had ended"
     LOST_PEER = "lost its connection to a peer"
     TIMED_OUT = "timed out waiting for a peer"
+
+    # How the ranks' collectives differ.
+    OTHER_OPERATION = "made another collective than its peers ({parts})"
+    OTHER_GROUP = "and its peers wait for each other in different groups ({parts})"
+    OTHER_CALL = "made a collective at another line than its peers, with another tensor ({parts})"
+    OTHER_SIZE = "gave a collective a tensor of another size than its peers ({parts})"
+    OTHER_TYPE = "gave a collective a tensor of another dtype than its peers ({parts})"
+    OTHER_ROOT = "gave a collective another root than its peers ({parts})"
+    CALLED = "{ranks}: {call}"
+    CALLED_BY_DDP = "{ranks}: DistributedDataParallel's all_reduce, for the forward pass at {place}"
+    TOO_LARGE_MESSAGE = "was sent a larger tensor than it expected, so the ranks' tensors are unequal"
 
     # What the ranks' stacks and profiles show.
     HANG = "{parts}, and the job made no progress for {seconds} s"

@@ -11,13 +11,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from reconvene import log
-from reconvene.agent import last_saves, monitors, stacks
+from reconvene.agent import failures, last_saves, monitors, stacks
 from reconvene.agent.children import Reaper
 from reconvene.agent.environment import Environment, NodePlacement
 from reconvene.agent.file_timer import FileTimerServer
 from reconvene.agent.history import History
 from reconvene.agent.last_saves import LastSaveKind
 from reconvene.agent.logs import LogFolder
+from reconvene.agent.mismatch_watch import MismatchWatch
 from reconvene.agent.output import Output
 from reconvene.agent.shutdown import Shutdown
 from reconvene.agent.spawner import Spawner
@@ -100,6 +101,7 @@ class Agent:
         self._store = StoreProcess(
             store_socket, spawner, output, lambda store: self._spawn(group.watch(store))
         )
+        self._mismatches = MismatchWatch(group, output.say)
         self.shutdown = Shutdown(config, self._node, group, self._spawn, self._report, output.say)
 
     async def run(self, tasks: Sequence[AgentTask] = ()) -> Outcome:
@@ -129,6 +131,7 @@ class Agent:
         config, group = self._config, self.worker_group
         frozen_timeout = config.rendezvous.policy.heartbeat_timeout
         self._spawn(self._reaper.watch())
+        self._spawn(self._mismatches.run())
         self._spawn(monitors.kill_stuck(self._recoverable_processes, frozen_timeout))
         self._spawn(monitors.report_profiles(group, self._report))
         if config.spec.hang_timeout:
@@ -170,6 +173,8 @@ class Agent:
         if isinstance(report, e.WorkerFailed):
             for listener in self.listeners:
                 listener.on_failure(report.failure)
+        elif isinstance(report, e.WorkersExited):
+            self._mismatches.look()
         self.session.report(report)
 
     def _on_job_state(self, job_state: JobState) -> None:
@@ -188,7 +193,8 @@ class Agent:
             listener.on_checkpoint_news(news)
 
     async def _inspect(self, request: str) -> None:
-        self._report(e.Inspected(request, await stacks.grouped(list(self.worker_group.workers.values()))))
+        workers = list(self.worker_group.workers.values())
+        self._report(e.Inspected(request, await stacks.grouped(workers), failures.collectives_of(workers)))
 
     def _load(self) -> asyncio.Task[None]:
         """Returns the task that gets the fork server ready, which it starts unless one is under way."""

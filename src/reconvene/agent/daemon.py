@@ -32,6 +32,7 @@ from reconvene.config.node import NodeConfig, resolve
 from reconvene.errors import UsageError
 from reconvene.forkserver.parent import BLOCKED_SIGNALS, HANDED_OVER
 from reconvene.ipc import framing
+from reconvene.ipc.status_file import STATUS_FILE_VARIABLE
 from reconvene.membership.model import Failure, Outcome
 from reconvene.spec import CommandKind
 
@@ -78,7 +79,7 @@ class RelayingSpawner(Spawner):
                 streams = {**streams, HANDED_OVER: workers_end.fileno()}
             child = await super().start_worker(local_rank, variables, streams)
             rank, world_size = int(variables["RANK"]), int(variables["WORLD_SIZE"])
-            started = WorkerStarted(child.pid, local_rank, rank, world_size)
+            started = WorkerStarted(child.pid, local_rank, rank, world_size, variables[STATUS_FILE_VARIABLE])
             return self._relay(started, callers_end.fileno(), child)
 
 

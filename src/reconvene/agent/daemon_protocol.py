@@ -34,6 +34,7 @@ class WorkerStarted:
     local_rank: int
     rank: int
     world_size: int
+    status_file: str
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ async def grouped(workers: Collection[Worker]) -> tuple[StackGroup, ...]:
 
 
 def _has_failed(worker: Worker) -> bool:
-    if classify.is_symptom(worker.status_file.trace):
+    if classify.is_symptom(worker.status_file.parting_exception):
         return True
     return bool(
         worker.status and worker.status.lost_peer_error if worker.alive else worker.child.exit_code.result()
@@ -64,11 +64,11 @@ def _has_failed(worker: Worker) -> bool:
 
 
 def _activity(worker: Worker, found: StackDump) -> tuple[RankActivity, str]:
-    if not worker.alive:
-        return RankActivity.EXITED, ""
-    trace = worker.status_file.trace or worker.status_file.handled_exception
+    trace = worker.status_file.parting_exception
     if trace and not classify.is_symptom(trace):
         return RankActivity.RAISED, failures.shortened(trace)
+    if not worker.alive:
+        return RankActivity.EXITED, ""
     if found.is_stopped:
         return RankActivity.FROZEN, found.text
     if found.error:

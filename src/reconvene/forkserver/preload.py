@@ -20,7 +20,7 @@ from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.script_analysis import ScriptAnalysis
 from reconvene.ipc.spawn_protocol import Preload, Preloaded
 from reconvene.ipc.status_file import clear_handled_exception, record_handled_exception
-from reconvene.worker import gloo_threads
+from reconvene.worker import collective_log, gloo_threads
 
 logger = log.get_logger(__name__)
 
@@ -148,6 +148,7 @@ def _patch_torch() -> None:
         before=[record_handled_exception, warm_start.probe_gloo_threads, gloo_threads.wait_until_idle],
         otherwise="a worker may abort as it ends its group, and a failure may be blamed on its peers",
     )
+    collective_log.watch()
     warm_start.keep_groups_until_reducers_are_freed()
     releases.repair_gloo()
 

@@ -26,6 +26,7 @@ from reconvene.agent.daemon_protocol import (
 )
 from reconvene.errors import LAUNCHER_FAILED
 from reconvene.ipc import framing
+from reconvene.ipc.status_file import StatusReader
 from reconvene.launching import daemon_pool, rank_protocol, serialization
 from reconvene.launching.daemon_pool import CallerConsole, DaemonProcess
 from reconvene.launching.payload import Payload
@@ -202,6 +203,7 @@ class JobHandle:
         rank = self._ranks[started.local_rank] = RankHandle(
             started.rank, started.local_rank, started.world_size, started.pid, process, connection
         )
+        rank.status_file = StatusReader(started.status_file)
         self._selector.register(connection, selectors.EVENT_READ, functools.partial(self._read_rank, rank))
 
     def _hang_up(self, rank: RankHandle) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO, NoReturn
 
 from reconvene import console, log
-from reconvene._compat import cpython
+from reconvene._compat import cpython, tracebacks
 from reconvene._compat.linux import IS_LINUX
 from reconvene._compat.torch import launcher
 from reconvene.forkserver import heap
@@ -20,6 +20,7 @@ from reconvene.ipc.worker_protocol import LINK_VARIABLE
 from reconvene.launching import faults, imports, rank_coverage, rank_protocol, serialization, stacks
 from reconvene.launching.payload import Raised, RankOptions, RankSpec, Work
 from reconvene.launching.rank_protocol import CallerConnection, RankPhase, Reached, now
+from reconvene.text import traceback_within
 from reconvene.worker import run_path
 
 MAX_TRACE = 256 * 1024
@@ -114,7 +115,7 @@ class RankProcess:
             os._exit(0 if isinstance(error, SystemExit) and not exits_with else self._status)
         sys.last_value = error  # Exit handlers take this for an uncaught exception.
         error.__traceback__ = stacks.from_the_users_frame(error.__traceback__)
-        trace = "".join(traceback.format_exception(error))[-MAX_TRACE:]
+        trace = traceback_within(MAX_TRACE, tracebacks.formatted(error))
         summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
         lost = [_is_lost_peer(each) for each in (error, error.__context__) if each is not None]
         raised = Raised(

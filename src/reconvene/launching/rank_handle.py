@@ -10,6 +10,7 @@ import psutil
 
 from reconvene import log
 from reconvene._compat.linux import IS_LINUX
+from reconvene.ipc.status_file import StatusReader
 from reconvene.launching import rank_protocol, serialization
 from reconvene.launching.faults import Fault
 from reconvene.launching.payload import Raised
@@ -28,6 +29,7 @@ class RankHandle:
     process: psutil.Process | None
     connection: socket.socket
     stack_file: BinaryIO = field(default_factory=serialization.nameless_file)
+    status_file: StatusReader | None = None
     phase: RankPhase = RankPhase.LOADING
     result: BinaryIO | None = None
     raised: Raised | None = None
@@ -76,7 +78,8 @@ class RankHandle:
         """Tells whether its failure began with the loss of a peer, whatever error it then made of that."""
         if self.error:
             return self.error.has_lost_peer and not self.error.is_minor
-        return self.failure is not None and self.failure.kind in (FailureKind.PEER_LOSS, FailureKind.TIMEOUT)
+        symptoms = (FailureKind.PEER_LOSS, FailureKind.TIMEOUT, FailureKind.MISMATCH)
+        return self.failure is not None and self.failure.kind in symptoms
 
     @property
     def has_only_lost_peer(self) -> bool:
@@ -127,3 +130,5 @@ class RankHandle:
         self.connection.close()
         for file in filter(None, (self.stack_file, self.result, self.exception)):
             file.close()
+        if self.status_file:
+            self.status_file.close()

@@ -31,6 +31,7 @@ from msgspec import Struct
 
 from reconvene.constants import Profile
 from reconvene.membership import directory, model
+from reconvene.membership.collectives import RankLog
 from reconvene.membership.messages import AnyMessage, EtcdResult, EtcdTxn
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import JobState
@@ -126,6 +127,7 @@ class Inspected(Struct, frozen=True):
 
     stack_request: str
     stack_groups: tuple[StackGroup, ...]
+    collectives: tuple[RankLog, ...] = ()
 
 
 class Profiled(Struct, frozen=True):

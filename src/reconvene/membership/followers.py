@@ -7,6 +7,7 @@ from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership import messages as m
 from reconvene.membership import stack_groups
 from reconvene.membership.clock import NEVER
+from reconvene.membership.collectives import RankLog
 from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.model import Node, Outcome
 from reconvene.membership.policy import admission
@@ -216,6 +217,11 @@ class StackRequest:
         for follower in self._asked:
             context.send(follower.link, m.RequestStacks(self._name))
         return None
+
+    def collectives(self) -> list[RankLog]:
+        """Returns the ranks' latest collectives, which have come with the stacks."""
+        answers = (each.state for each in self._asked if each.state.stack_request == self._name)
+        return [each for state in answers for each in state.collectives]
 
     def _is_open(self) -> bool:
         present = (each for each in self._asked if each.link in self._followers.by_link)

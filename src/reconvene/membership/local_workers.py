@@ -13,7 +13,6 @@ from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
 
 MAX_FAILED_RANKS = 64
-MAX_COINCIDENT = 4
 
 
 class LocalWorkers:
@@ -52,8 +51,9 @@ class LocalWorkers:
                 self.state = _with_failure(state, failure)
             case e.Stalled(state.generation, seconds) if seconds != state.stalled:
                 self.state = replace(state, stalled=seconds)
-            case e.Inspected(stack_request, stack_groups):
-                self.state = replace(state, stack_request=stack_request, stack_groups=stack_groups)
+            case e.Inspected(stack_request, stack_groups, collectives):
+                state = replace(state, stack_request=stack_request, stack_groups=stack_groups)
+                self.state = replace(state, collectives=collectives)
             case e.Profiled(state.generation, profiles) if profiles != state.profiles:
                 self.state = replace(state, profiles=profiles)
             case e.WorkersExited(state.generation) if self._running:
@@ -108,7 +108,9 @@ class LocalWorkers:
             return  # A node that coordinates only itself works out no assignments.
         elif job_state.store is None and state.pause != job_state.pause:
             self._active, self._ticket = True, self._ticket + 1
-            state = replace(state, failure=None, failed_ranks=(), coincident={}, stack_groups=())
+            state = replace(
+                state, failure=None, failed_ranks=(), coincident={}, stack_groups=(), collectives=()
+            )
             self.state = replace(state, pause=job_state.pause, prepared=False)
             delay, hosts_store = backoff.remaining(job_state, learn.age), learn.node_rank == 0
             order = e.PrepareWorkers(
@@ -187,7 +189,7 @@ class LocalWorkers:
 def _with_failure(state: m.NodeState, failure: Failure) -> m.NodeState:
     if not state.failure or failure.precedence < state.failure.precedence:
         state = replace(state, failure=failure)
-    if not failure.maybe_consequence and len(state.coincident) < MAX_COINCIDENT:
+    if not failure.maybe_consequence and len(state.failed_ranks) < MAX_FAILED_RANKS:
         state = replace(state, coincident={**state.coincident, failure.rank: failure.how})
     return replace(state, failed_ranks=(*state.failed_ranks, failure.rank)[:MAX_FAILED_RANKS])
 

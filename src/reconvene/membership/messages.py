@@ -28,6 +28,7 @@ from msgspec import Struct
 
 from reconvene.constants import Profile
 from reconvene.membership import model
+from reconvene.membership.collectives import RankLog
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import Ballot, JobState, LogPosition, Proposal
 from reconvene.reasons import Reason
@@ -76,6 +77,7 @@ class NodeState(PeerMessage, frozen=True):
     stalled: float = 0.0  # Its --hang-timeout, while none of its workers has made progress within that.
     stack_request: str = ""  # The request that `stack_groups` answer.
     stack_groups: tuple[StackGroup, ...] = ()
+    collectives: tuple[RankLog, ...] = ()  # Its workers' latest at that time.
     profiles: dict[int, Profile] = {}
     summary: model.WorkerSummary = model.WorkerSummary()
     withdrawn_nodes: int = 0

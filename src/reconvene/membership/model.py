@@ -187,10 +187,15 @@ class FailureKind(enum.StrEnum):
     ABORT_AT_EXIT = enum.auto()
     PEER_LOSS = enum.auto()
     TIMEOUT = enum.auto()  # It gave up waiting for a peer.
+    MISMATCH = enum.auto()  # Its collectives differ from its peers'.
     LEFT_EARLY = enum.auto()
     ABSENT = enum.auto()  # It lives, but a peer gave up waiting for it.
     HANG = enum.auto()
     NODE_LOST = enum.auto()
+
+
+# The order among possible consequences. A rank that times out hangs up on its other peers, who then lose it.
+_DOUBT = {FailureKind.RAISED: 1, FailureKind.MISMATCH: 2, FailureKind.TIMEOUT: 3, FailureKind.PEER_LOSS: 5}
 
 
 class Failure(Struct, frozen=True):
@@ -217,11 +222,9 @@ class Failure(Struct, frozen=True):
     finding: Reason | None = None  # What the ranks' stacks show, for LEFT_EARLY, ABSENT and HANG.
 
     @property
-    def precedence(self) -> tuple[int, bool, bool]:
+    def precedence(self) -> tuple[int, int]:
         """Returns a key by which the likeliest cause is lowest."""
-        # A rank that times out hangs up on its other peers, so it comes before those that lost a peer.
-        has_lost_peer = self.maybe_consequence and self.kind is not FailureKind.TIMEOUT
-        return (-self.attempt, self.maybe_consequence, has_lost_peer)
+        return (-self.attempt, _DOUBT.get(self.kind, 4) if self.maybe_consequence else 0)
 
     @property
     def status(self) -> int:
@@ -260,6 +263,10 @@ class Failure(Struct, frozen=True):
                 return Code.OUT_OF_MEMORY_WITH_USAGE(ended, usage=self.summary)
             case FailureKind.OUT_OF_MEMORY:
                 return Code.OUT_OF_MEMORY(ended)
+            case FailureKind.EXIT if self.summary and not self.killed_for:
+                return Code.EXITED_AFTER_LOGGING(ended, error=self.summary)
+            case FailureKind.MISMATCH if not self.finding:
+                return Code.TOO_LARGE_MESSAGE()
             case FailureKind.CRASH:
                 return Code.CRASHED(ended)
             case FailureKind.ABORT_AT_EXIT:

@@ -69,6 +69,7 @@ class Bookkeeping(Struct, frozen=True):
     started_at: float = 0.0  # When the generation began.
     resume_at: float = 0.0  # When the back-off ends.
     quick_failures: int = 0  # How many generations in a row have failed before they made progress.
+    last_error: int = 0  # A checksum of the error behind every restart so far, or 0 if they differ.
     host_failures: tuple[HostFailures, ...] = ()
     vacant_ranks: tuple[int, ...] = ()  # In a pause, the node ranks vacated since the last generation.
     leavers: tuple[str, ...] = ()  # The nodes that are leaving, and whose workers may still be saving.
