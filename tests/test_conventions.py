@@ -74,3 +74,35 @@ def test_imports_form_no_circle():
     # The package itself imports its public names only at their first use.
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules - {"reconvene"}}
     assert set(graphlib.TopologicalSorter(imports).static_order()) == graph.modules
+
+
+# Each file that may unpickle, with what keeps a stranger's pickle from running there.
+UNPICKLING = {
+    "recovery/pickles/signing.py": "it checks the signature",
+    "recovery/flat_values.py": "a treespec is this process's own, came signed, or was verified by `resuming`",
+    "recovery/memory/files.py": "the agent's own files, and `mirroring` has authenticated what they mirror",
+    "recovery/checkpoint/export.py": "its unpickler has only inert classes",
+    "recovery/checkpoint/format_1.py": "its unpickler has no globals",
+    "recovery/checkpoint/saver.py": "a worker's settings, over the agent's socket",
+    "recovery/data/readers.py": "samples from this process's own children",
+    "_compat/torch/checkpoint.py": "its unpickler has only inert classes",
+    "_compat/torch/releases.py": "metadata that this process has just pickled",
+    "horovod/torch/elastic/state.py": "the bytes came signed, or it loads only weights",
+    "horovod/call.py": "the caller's own files, which come over ssh",
+    "launching/serialization.py": "a caller and its ranks, over their own sockets",
+    "testing/rank_hooks.py": "code that this process has just compiled",
+}
+
+
+def test_nothing_else_unpickles(nodes):
+    loading = re.compile(
+        r"(\w*pickle|dill|marshal|torch|numpy|joblib)\.(loads?|_?Unpickler)$"
+        r"|[\w.]*\.(read_metadata|\w+_object_list)$|(torch\.distributed|dist)\.\w*gather_object$"
+    )
+
+    def names_of(node):
+        if isinstance(node, ast.ImportFrom):
+            return [f"{node.module}.{alias.name}" for alias in node.names]
+        return [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+
+    assert {str(path) for path, node in nodes if any(map(loading.match, names_of(node)))} == UNPICKLING.keys()

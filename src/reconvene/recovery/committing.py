@@ -73,6 +73,8 @@ class Committer:
         if self._mirroring and self._mirroring.error:
             raise self._mirroring.error
         state.record_sets()
+        if state.checkpoints and not state.keeps_commits:
+            state.flatten()  # It names a value that a resume would refuse.
         if state.keeps_commits and (trouble := self._write()):
             self._give_up(f"rank {dist.get_rank()} no longer keeps its commits in memory: {trouble}")
             # Its old commits must not outrank a save that the agent has yet to hear of.

@@ -18,6 +18,7 @@ from torch import Tensor
 from reconvene._compat.torch import dtensor
 from reconvene._compat.torch.state import copy_all
 from reconvene.recovery.members import Member
+from reconvene.recovery.pickles import signing
 from reconvene.recovery.process_sets import ProcessSet, same_host
 from reconvene.recovery.sharding.layouts import Block, Blocks, MeshLayout
 
@@ -29,6 +30,8 @@ _IDS = {id(value): name for name, value in _OURS.items()}
 
 Path = tuple[object, ...]
 TensorSpec = tuple[torch.Size, torch.dtype, torch.device]
+Met = set[object]
+"""The kinds of object that a pickler has met, other than numbers, strings and plain containers."""
 _spec = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -84,8 +87,9 @@ class TensorNumber:
 class _Pickler(pickle.Pickler):
     """Sets objects of some kinds aside, and refers to them and to our own names by persistent ids."""
 
-    def __init__(self, file: io.BytesIO, kinds: Collection[type], protocol: int) -> None:
+    def __init__(self, file: io.BytesIO, kinds: Collection[type], protocol: int, met: Met) -> None:
         super().__init__(file, protocol)
+        self._met = met
         self._kinds = kinds
         self._numbers: dict[int, int] = {}
         self.found: list[Any] = []
@@ -100,22 +104,41 @@ class _Pickler(pickle.Pickler):
             self.found.append(value)
         return number
 
+    def reducer_override(self, value: Any) -> Any:
+        self._met.add(_kind_of(value))
+        return NotImplemented
+
 
 class _QuickPickler(pickle.Pickler):
     """Pickles a value that needs no persistent ids. `_Pickler` is slow, as it is asked about each number."""
 
     is_enough = True
+    met: Met
 
     def reducer_override(self, value: Any) -> Any:
+        self.met.add(_kind_of(value))
         if isinstance(value, Tensor) or id(value) in _IDS:
             self.is_enough = False
         return NotImplemented if self.is_enough or value is tuple else (tuple, ())  # The rest is skipped.
+
+
+def _kind_of(value: Any) -> object:
+    """Returns what is equal for two objects whose pickles use the same globals in the same way."""
+    if not callable(value):
+        return type(value)
+    if isinstance(value, functools.partial):
+        return type(value), *map(_kind_of, (value.func, *value.args, *value.keywords.values()))
+    if isinstance(value, operator.attrgetter):
+        return repr(value)
+    names = (getattr(value, name, None) for name in ("__module__", "__qualname__", "__name__"))
+    return type(value), *map(str, names)
 
 
 class _Unpickler(pickle.Unpickler):
     """Resolves the persistent ids of `_Pickler`, and the id "tensor" of a treespec from format 1."""
 
     def __init__(self, file: io.BytesIO, tensor: Callable[[int], object]) -> None:
+        signing.check_nested(file.getvalue())
         super().__init__(file)
         self._tensor = functools.cache(tensor)
 
@@ -125,15 +148,15 @@ class _Unpickler(pickle.Unpickler):
         return self._tensor if name == "tensor" else _OURS[name]
 
 
-def flatten(value: object, protocol: int = pickle.HIGHEST_PROTOCOL) -> FlatValue:
-    """Returns a value's treespec and its tensors, which are not copied.
+def flatten(value: object, protocol: int = pickle.HIGHEST_PROTOCOL, met: Met | None = None) -> FlatValue:
+    """Returns a value's treespec and its tensors, which are not copied. It adds to `met`.
 
     Raises:
         LayoutError: A DTensor's shard is not one block of the whole.
     """
-    if treespec := pickle_without_tensors(value, protocol):
+    if treespec := pickle_without_tensors(value, protocol, met):
         return FlatValue(treespec, [])
-    treespec, tensors = set_aside(value, _PLAIN.union(dtensor.types(), [Block]), protocol)
+    treespec, tensors = set_aside(value, _PLAIN.union(dtensor.types(), [Block]), protocol, met)
     shards, placements = {}, {}
     for number, found in enumerate(tensors):
         if type(found) in _PLAIN:
@@ -145,18 +168,19 @@ def flatten(value: object, protocol: int = pickle.HIGHEST_PROTOCOL) -> FlatValue
     return FlatValue(with_placements(treespec, placements), tensors, shards=shards)
 
 
-def pickle_without_tensors(value: object, protocol: int) -> bytes | None:
+def pickle_without_tensors(value: object, protocol: int, met: Met | None = None) -> bytes | None:
     """Returns the treespec of a value, or None if it holds a tensor or one of our own objects."""
     pickler = _QuickPickler(file := io.BytesIO(), protocol)
+    pickler.met = set() if met is None else met
     pickler.dump(value)
     return file.getvalue() if pickler.is_enough else None
 
 
 def set_aside(
-    value: object, kinds: Collection[type], protocol: int = pickle.HIGHEST_PROTOCOL
+    value: object, kinds: Collection[type], protocol: int = pickle.HIGHEST_PROTOCOL, met: Met | None = None
 ) -> tuple[bytes, list[Any]]:
     """Returns a value's treespec, in which objects of these kinds are its tensors, and those objects."""
-    pickler = _Pickler(file := io.BytesIO(), kinds, protocol)
+    pickler = _Pickler(file := io.BytesIO(), kinds, protocol, set() if met is None else met)
     pickler.dump(value)
     return file.getvalue(), pickler.found
 

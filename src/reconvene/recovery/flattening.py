@@ -18,7 +18,9 @@ from reconvene._compat.torch import dtensor, fsdp1
 from reconvene._compat.torch import state as torch_state
 from reconvene.recovery import flat_values, stateful
 from reconvene.recovery.data.loader import ElasticLoader
-from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.flat_values import FlatValue, Met
+from reconvene.recovery.pickles import verifier
+from reconvene.recovery.pickles.allowlist import Allowlist
 from reconvene.recovery.random_states import GlobalGenerator
 from reconvene.recovery.sharding import flat_parameters, zero
 
@@ -43,10 +45,19 @@ class Flattener:
     def __init__(self) -> None:
         self._last = FlatValue(b"", [])
         self._cache: _ModuleCache | _OptimizerCache | _GeneratorCache | None = None
+        self._met: Met = set()  # It is that of the last result.
+        self._verified: Met = set()
+
+    def verify(self, flat: FlatValue, allowlist: Allowlist) -> None:
+        """Raises as a resume from the last result would. It looks only if that has a new kind of object."""
+        if not self._met <= self._verified:
+            verifier.verify(flat.treespec, allowlist)
+            self._verified |= self._met
 
     def plain(self, kind: str, value: object) -> FlatValue:
         """Flattens a value that is pickled whole, as it has no state to load into it."""
-        return self._keep(flat_values.flatten((kind, value, [])))
+        self._met = set()
+        return self._keep(flat_values.flatten((kind, value, []), met=self._met))
 
     def stateful(self, kind: str, value: Any, part: Mapping[str, object]) -> FlatValue:
         """Flattens the state of one of a part's stateful values."""
@@ -59,13 +70,14 @@ class Flattener:
         if isinstance(value, LRScheduler | ElasticLoader):  # They have no modes, buffers or shards.
             return self.plain(kind, value.state_dict())
         state = stateful.read(value, part)
+        self._met = set()
         if isinstance(value, Optimizer) and _OptimizerCache.fits(value, state):
             flat = flat_values.flatten(
-                (kind, {**state, "param_groups": _PLACEHOLDER}, []), _SPLICING_PROTOCOL
+                (kind, {**state, "param_groups": _PLACEHOLDER}, []), _SPLICING_PROTOCOL, self._met
             )
-            self._cache = _OptimizerCache(value, state, self._keep(flat, exactly=True))
+            self._cache = _OptimizerCache(value, state, self._keep(flat, exactly=True), self._met)
         else:
-            flat = flat_values.flatten((kind, state, stateful.modes(value)))
+            flat = flat_values.flatten((kind, state, stateful.modes(value)), met=self._met)
             flat = flat._replace(buffers=stateful.buffer_numbers(value, flat))
             if not (isinstance(value, nn.Module) and _ModuleCache.fits(value, state)):
                 return self._keep(flat)
@@ -145,7 +157,8 @@ class _OptimizerCache:
             and flat_values.pickle_without_tensors(state["param_groups"], _SPLICING_PROTOCOL) is not None
         )
 
-    def __init__(self, optimizer: Optimizer, state: Any, flat: FlatValue) -> None:
+    def __init__(self, optimizer: Optimizer, state: Any, flat: FlatValue, met: Met) -> None:
+        self._met, self._met_in_state = met, frozenset(met)
         self._optimizer = optimizer
         self._flat = flat
         self._numbers = list(map(_params, state["param_groups"]))
@@ -165,7 +178,8 @@ class _OptimizerCache:
             return None
         groups = zip(optimizer.param_groups, self._numbers, strict=True)
         settings = [{**group, "params": numbers} for group, numbers in groups]
-        if not (pickled := flat_values.pickle_without_tensors(settings, _SPLICING_PROTOCOL)):
+        self._met &= self._met_in_state
+        if not (pickled := flat_values.pickle_without_tensors(settings, _SPLICING_PROTOCOL, self._met)):
             return None
         return FlatValue(self._before + _body(pickled) + self._after, *self._flat[1:])
 

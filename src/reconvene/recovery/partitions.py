@@ -11,9 +11,12 @@ import torch
 from reconvene._compat import torchdata
 from reconvene.recovery import flat_values, gpus, random_states, sharing, stateful
 from reconvene.recovery.data import seeds
-from reconvene.recovery.errors import RecoveryError
+from reconvene.recovery.errors import FatalRecoveryError, RecoveryError
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.flattening import Flattener
+from reconvene.recovery.pickles.allowlist import Allowlist
+from reconvene.recovery.pickles.opcodes import MalformedPickle
+from reconvene.recovery.pickles.verifier import UnsafePickle
 from reconvene.recovery.sharding import selection, zero
 from reconvene.recovery.sharding.layouts import LayoutError
 from reconvene.recovery.sharding.resharding import WholeValue
@@ -33,6 +36,8 @@ class Partition:
         self.values: dict[str, Any] = {}
         self.sealed = False
         """Whether an elastic function is running, which a new worker enters with only the earlier values."""
+        self.allowlist: Allowlist | None = None
+        """If the values go into checkpoints, what a resume would accept."""
         self._stateful: set[str] = set()
         self._originals: dict[str, object] = {}
         self._generators: set[str] = set()  # They come last, as reading a new loader draws from them.
@@ -98,11 +103,32 @@ class Partition:
         return {name: value for name, value in self.values.items() if name in self._stateful}
 
     def flatten(self) -> dict[str, FlatValue]:
-        """Returns every value as it is now, flattened and not copied."""
+        """Returns every value as it is now, flattened and not copied.
+
+        Raises RecoveryError if one cannot be committed, or if a resume would refuse it.
+        """
         names = sorted(self.values, key=self._generators.__contains__)
         for name in self._flatteners.keys() - self.values.keys():  # They would keep tensors alive.
             del self._flatteners[name]
-        return {name: self._flatten(name, self.values[name]) for name in names}
+        flats = {name: self._flatten(name, self.values[name]) for name in names}
+        if self.allowlist:
+            self._verify(flats, self.allowlist)
+        return flats
+
+    def _verify(self, flats: dict[str, FlatValue], allowlist: Allowlist) -> None:
+        for name, flat in flats.items():
+            try:
+                self._flatteners[name].verify(flat, allowlist)
+            except UnsafePickle as error:
+                raise FatalRecoveryError(
+                    f"{describe(name)} cannot be committed, as its pickle uses {error}, which a resume from "
+                    f"a checkpoint would refuse; if that is safe with any arguments, {error.advice}"
+                ) from None
+            except MalformedPickle as error:
+                raise FatalRecoveryError(
+                    f"{describe(name)} cannot be committed, as {error}, which a resume from a checkpoint "
+                    "would refuse; store its contents in a dict"
+                ) from None
 
     def _flatten(self, name: str, value: object) -> FlatValue:
         flattener = self._flatteners[name]
@@ -182,6 +208,11 @@ class Partition:
         if not from_disk:  # A checkpoint may be from a last evaluation, or for a script that has changed.
             stateful.set_modes(original, modes)
         return original
+
+
+def describe(name: str) -> str:
+    """Returns the words for a value in an error."""
+    return "a process set's rule" if name == SETS else f"state.{name}"
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`rc.State`, which holds all that a job must not lose."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -70,10 +71,13 @@ class State(Values):
         return self._state_store.commits
 
     def commit(self) -> None:
-        """Makes the present values the ones to come back to. Raises RecoveryError if one cannot be pickled.
+        """Makes the present values the ones to come back to.
 
         Every rank commits equally often, but none waits for another. Outside the elastic function it does
         nothing, as entering that commits.
+
+        Raises:
+            RecoveryError: A value cannot be pickled, or a resume from the State's folder would refuse it.
         """
         if self._state_store.commit:
             self._state_store.commit()
@@ -139,6 +143,9 @@ class State(Values):
 
         if self._state_store.commit:
             raise RecoveryError("call state.checkpoint_to() before the elastic function")
+        caller = (frame := inspect.currentframe()) and frame.f_back
+        package = (caller and (caller.f_globals.get("__package__") or caller.f_globals.get("__name__"))) or ""
+        del frame, caller  # A frame that holds itself would keep the caller's variables alive.
         self._state_store.checkpoints = Checkpoints(
-            folder, every_commits, every_seconds, keep, storage_options, timeout
+            folder, every_commits, every_seconds, keep, storage_options, timeout, package
         )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from reconvene.recovery import runtime
 from reconvene.recovery.memory.commits import Commits
-from reconvene.recovery.memory.files import NodeFiles
+from reconvene.recovery.memory.files import NodeFiles, Version
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.partitions import Partition
 from reconvene.recovery.process_sets import ProcessSet, name_of_part
@@ -31,6 +31,8 @@ class StateStore(PartitionedState):
         self.size_at_entry = 0  # How many ranks there were when the elastic function was last entered.
         self.structures: dict[Key, int] | None = None  # Checksums of those of the modules and optimizers.
         self.checkpoints: Checkpoints | None = None
+        self.first_verified = Version(0, 0, 0)
+        """Earlier commits were made without a folder, so they may hold what a resume would refuse."""
         self.reset_callbacks: list[Callable[[], object]] = []
         self.stop_callbacks: list[Callable[[], object]] = []
         self.commit: Callable[[], None] | None = None  # It is set while an elastic function runs.
@@ -40,3 +42,8 @@ class StateStore(PartitionedState):
         me = runtime.current().me
         named = {name_of_part(each, me): part for each, part in self.of_sets.items()}
         self.parts = {SHARED: self.main} | {name: part for name, part in named.items() if name}
+        if self.checkpoints:
+            if self.memory and self.main.allowlist is not self.checkpoints.allowlist:
+                self.first_verified = Version(self.generation, self.memory.serial + 1, 0)
+            for part in self.parts.values():
+                part.allowlist = self.checkpoints.allowlist

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from reconvene.recovery import flat_values
+from reconvene.recovery import exchange, flat_values
+from reconvene.recovery.exchange import TAG
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.replication import bytes_of
 
 K = TypeVar("K")
 
-TAG = 0x7EC0  # Our messages must not match any that the user has left pending.
 MAX_IN_FLIGHT = 64
 
 
@@ -43,17 +43,15 @@ def send(values: dict[K, FlatValue], target: int, group: dist.ProcessGroup | Non
         )
         for key, value in values.items()
     }
-    dist.send_object_list([outlines], target, group, device=torch.device("cpu"))
+    exchange.send(outlines, target, group)
     tensors = (tensor for value in values.values() for tensor in value.tensors if tensor.numel())
     wait_for_all(dist.isend(bytes_of(tensor).cpu(), target, group, TAG) for tensor in tensors)
 
 
 def receive(source: int, group: dist.ProcessGroup | None) -> dict[Any, FlatValue]:
     """Returns the values that a rank sends. Their `specs` say on which devices they were."""
-    received: list[dict[Any, tuple[FlatValue, list[tuple[torch.Size, torch.dtype]]]]] = [{}]
-    dist.recv_object_list(received, source, group, device=torch.device("cpu"))
     values = {}
-    for key, (outline, shapes) in received[0].items():
+    for key, (outline, shapes) in exchange.receive(source, group).items():
         tensors = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in shapes]
         wait_for_all(dist.irecv(bytes_of(each), source, group, TAG) for each in tensors if each.numel())
         values[key] = outline._replace(tensors=tensors)

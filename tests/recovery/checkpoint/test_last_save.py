@@ -564,6 +564,7 @@ def test_values_that_a_saver_cannot_unpickle_are_saved(count, write, tmp_path, a
         class Scaled:
             def __reduce__(self):
                 return torch.mul, (torch.ones(2), 2)
+        torch.serialization.add_safe_globals([torch.mul])
         state.arguments, state.scaled = arguments.Arguments(), Scaled()
     """
     importable = {"PYTHONPATH": f"{tmp_path}:{SCRIPTS}"}

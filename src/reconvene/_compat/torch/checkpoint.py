@@ -7,14 +7,16 @@ writer and reader get a file system of ours, and the files are those that they w
 import contextlib
 import io
 import os
+import pickle
+import re
 import types
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, filesystem
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -44,6 +46,13 @@ Sizes = tuple[int, ...]
 
 require(FileSystemWriter(os.curdir), "fs.create_stream", "single_file_per_rank", feature="checkpoints")
 require(FileSystemReader(os.curdir), "fs.create_stream", "storage_data", feature="checkpoints")
+require(filesystem, "_StorageInfo", feature="checkpoints")
+
+# Besides sizes and dtypes, the metadata has these. We need only their fields, and none of their code.
+_DESCRIPTIONS = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata|filesystem)\.(_?[A-Z]\w*)|torch\.serialization\._get_layout"
+    r"|pathlib(\._local)?\.\w*Path|builtins\.str"
+)
 
 
 class Chunk(NamedTuple):
@@ -147,13 +156,64 @@ def write_metadata(
     writer.finish(Metadata(tensors), [results])
 
 
-class TensorReader:
-    """Reads the tensors of one checkpoint, without any collective."""
+class _Description:
+    """Stands for one of the objects in a checkpoint's metadata, and only keeps its state."""
 
-    def __init__(self, open_file: OpenFile) -> None:
+    state: Any = None
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Loads the metadata as descriptions. torch's own reader would call whatever the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
+            return vars(torch)[name]
+        if _DESCRIPTIONS.fullmatch(f"{module}.{name}"):
+            return type("Description", (_Description,), {})  # A pickle can change the class that it is given.
+        raise pickle.UnpicklingError(f"its pickle uses {module}.{name}")
+
+
+def _read_metadata(pickled: bytes, files: Collection[str]) -> Metadata:
+    """Returns what reading needs of the metadata. Raises UnpicklingError unless it is that of these files."""
+    tensors: dict[str, Any] = {}
+    places = {}
+    try:
+        fields = _MetadataUnpickler(io.BytesIO(pickled)).load().state
+        for key, entry in fields["state_dict_metadata"].items():
+            chunks = [
+                ChunkStorageMetadata(*map(each.state.get, ("offsets", "sizes")))
+                for each in entry.state["chunks"]
+            ]
+            properties = TensorProperties(entry.state["properties"].state[0])
+            tensors[key] = TensorStorageMetadata(properties, entry.state["size"], chunks)
+        for index, place in fields["storage_data"].items():
+            name, offset, length = map(place.state.get, ("relative_path", "offset", "length"))
+            if name not in files:
+                raise pickle.UnpicklingError(f"it names the file {name!r}, which is not in the checkpoint")
+            key = MetadataIndex(index.state["fqn"], index.state.get("offset"))
+            places[key] = filesystem._StorageInfo(name, offset, length)
+    except (AttributeError, LookupError, TypeError, ValueError, EOFError) as error:
+        raise pickle.UnpicklingError(f"it describes something other than tensors ({error!r})") from None
+    return Metadata(tensors, storage_data=places)
+
+
+class TensorReader:
+    """Reads the tensors in one checkpoint's files, without any collective.
+
+    It raises UnpicklingError for a pickle that holds anything else.
+    """
+
+    def __init__(self, open_file: OpenFile, files: Collection[str]) -> None:
         self._reader = FileSystemReader(os.curdir)
         self._reader.fs = _FileSystem(open_file)  # type: ignore[assignment]
-        self._metadata = self._reader.read_metadata()
+        with open_file(METADATA) as file:
+            self._metadata = _read_metadata(file.read(), files)
         self._reader.set_up_storage_reader(self._metadata, True)
 
     def describe(self, key: str) -> TensorStorageMetadata:
@@ -177,4 +237,8 @@ class TensorReader:
         ]
         items.sort(key=lambda item: self._reader.storage_data[item.storage_index].offset)
         planner: Any = _Planner([each.target for each in reads])
-        self._reader.read_data(LoadPlan(items), planner).wait()
+        try:
+            self._reader.read_data(LoadPlan(items), planner).wait()  # It loads each with `weights_only`.
+        except pickle.UnpicklingError as error:  # torch's text advises to do without that.
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            raise pickle.UnpicklingError(f"its pickle uses {named[1] if named else 'more'}") from None

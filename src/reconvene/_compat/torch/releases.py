@@ -85,7 +85,7 @@ def delegate_new_group() -> None:
 
 
 def portable_metadata(pickled: bytes) -> bytes:
-    """Rewrites a checkpoint's metadata so that every supported torch and Python can load it."""
+    """Rewrites metadata that this process has pickled, so that every supported torch and Python loads it."""
 
     class Pickler(pickle.Pickler):
         """Writes what newer releases have added in the form that older ones read."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from reconvene.horovod.core.groups import wait_with_timeout
 from reconvene.horovod.core.negotiation import Match, Op, RankRequest, TensorInfo
+from reconvene.recovery.pickles import signing
 
 _REDUCTIONS = {Op.Min: dist.ReduceOp.MIN, Op.Max: dist.ReduceOp.MAX, Op.Product: dist.ReduceOp.PRODUCT}
 
@@ -29,15 +30,15 @@ def zeros(info: TensorInfo, gpu: torch.device | None) -> Tensor:
 
 
 def pickled(value: object) -> Tensor:
-    """Returns a value's pickle as a tensor."""
-    return torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
+    """Returns a value's signed pickle as a tensor."""
+    return torch.frombuffer(bytearray(signing.sign(cloudpickle.dumps(value))), dtype=torch.uint8)
 
 
 def unpickled(data: Tensor) -> Any:
     """Returns the value that `pickled` has made a tensor of."""
     buffer = bytearray(len(data))
     torch.frombuffer(buffer, dtype=torch.uint8).copy_(data)
-    return cloudpickle.loads(buffer)
+    return signing.loads(buffer)
 
 
 def start_allreduce(group: dist.ProcessGroup, flat: Tensor, op: Op) -> dist.Work:

@@ -26,6 +26,7 @@ from reconvene.recovery.errors import CheckpointError, Interrupted
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.partitions import Partition
+from reconvene.recovery.pickles.allowlist import Allowlist
 from reconvene.recovery.runtime import Runtime, is_started
 from reconvene.recovery.runtime import current as current_runtime
 from reconvene.recovery.sharing import SHARED, Key
@@ -59,6 +60,7 @@ class Checkpoints:
         keep: int,
         storage_options: Mapping[str, Any] | None,
         timeout: float,
+        package: str = "",
     ) -> None:
         for name, count in (("every_commits", every_commits), ("keep", keep)):
             if (count is not None or name == "keep") and not (isinstance(count, int) and count > 0):
@@ -71,6 +73,7 @@ class Checkpoints:
         self.timeout = timeout
         self.on_diverged: Callable[[int], None] = lambda _: None
         """It hears, on every rank, of a save that has to be made again at a later commit."""
+        self._package = package  # That of the code which has named the folder.
         self._every_commits = every_commits
         self._every_seconds = every_seconds
         self.keep = keep
@@ -82,6 +85,11 @@ class Checkpoints:
         self._buffers: dict[Key, FlatValue] = {}
         self._staged: Save | None = None  # The last save whose state was copied into the buffers.
         self._newest: Save | None = None
+
+    @functools.cached_property
+    def allowlist(self) -> Allowlist:
+        """Returns what the pickles may use. It is fixed at the first entry, which is where a job resumes."""
+        return Allowlist(self._package)
 
     @property
     def saved_commit(self) -> int:

@@ -3,6 +3,7 @@
 Format 1 pickles its outline, and its treespecs name our modules. Only this file knows those names.
 """
 
+import io
 import pickle
 import pickletools
 from typing import Any
@@ -17,15 +18,22 @@ _NAMES = {
 _MEMO_READS = ("BINGET", "LONG_BINGET")
 
 
+class _PlainUnpickler(pickle.Unpickler):
+    """Loads strings, bytes and plain containers, which is all that an outline has."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"its pickle uses {module}.{name}")
+
+
 def outline(data: bytes | bytearray) -> dict[str, Any]:
-    """Returns the fields of a `layout.Outline`."""
+    """Returns the fields of a `layout.Outline`. Raises UnpicklingError if the pickle names any global."""
     values = {
         name: {
             "skeleton": _without_our_names(treespec),
             "keys": [key for key, _ in places],
             "devices": [device for _, device in places],
         }
-        for name, (treespec, places) in pickle.loads(data).items()
+        for name, (treespec, places) in _PlainUnpickler(io.BytesIO(data)).load().items()
     }
     return {"values": values}
 

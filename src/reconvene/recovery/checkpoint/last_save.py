@@ -67,6 +67,7 @@ class LastSave:
         """Notes where the State's commits are in this generation, and passes that on to the agent."""
         checkpoints, ownership, agent = self._checkpoints, self._checkpoints.ownership, self._runtime.agent
         assert ownership.tenure
+        oldest = max(oldest, self.state.first_verified)
         destination = Destination(checkpoints.keep, ownership.owner, ownership.tenure, oldest)
         self._source = node, destination
         if agent:

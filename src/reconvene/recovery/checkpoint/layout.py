@@ -163,7 +163,7 @@ def decode_own(data: Tensor) -> OwnValues:
     for name, value in msgspec.msgpack.decode(encoded, type=dict[str, _OwnValue]).items():
         tensors, specs = {}, []
         for number, (offset, shape, dtype, device) in value.tensors.items():
-            specs.append((torch.Size(shape), getattr(torch, dtype), torch.device(device)))
+            specs.append((torch.Size(shape), vars(torch)[dtype], torch.device(device)))
             tensors[number] = view(data, offset, specs[-1])
         if value.treespec is None:
             own.buffers[name] = tensors

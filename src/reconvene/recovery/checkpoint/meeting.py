@@ -10,7 +10,6 @@ import errno
 import functools
 import itertools
 import os
-import pickle
 import secrets
 import threading
 import time
@@ -25,6 +24,7 @@ from reconvene.recovery.checkpoint import lease, ownership
 from reconvene.recovery.checkpoint.lease import Contender, LeaseFiles, LeaseLost, Owner, Tenure
 from reconvene.recovery.checkpoint.ranks import Team, side_by_side
 from reconvene.recovery.checkpoint.storage import Storage
+from reconvene.recovery.pickles import signing
 from reconvene.worker import threads
 
 TURNS = f"{ownership.DIRECTORY}/last-save"
@@ -182,11 +182,11 @@ class Meeting(Team):
         return self._files
 
     def _write(self, name: str, value: object) -> None:
-        self._storage.write(f"{MESSAGES}/{name}", pickle.dumps(value))
+        self._storage.write(f"{MESSAGES}/{name}", signing.dumps(value))
 
     def _read(self, name: str) -> Any:
-        with log.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):  # It may be half written.
-            return pickle.loads(self._storage.read(f"{MESSAGES}/{name}"))
+        with log.suppress(FileNotFoundError, signing.Unauthenticated):  # It is half written, or a stranger's.
+            return signing.loads(self._storage.read(f"{MESSAGES}/{name}"))
         return _ABSENT
 
     def _remove(self, names: Collection[str]) -> None:

@@ -75,16 +75,12 @@ class Ranks(Team):
         return results[0]
 
     def _collect(self, value: object) -> list[Any] | None:
-        values: list[Any] = [None] * self.size
-        if self.size > 1:  # All are padded to the longest, which is often the first rank's.
-            dist.gather_object(value if self.rank else None, None if self.rank else values, 0, self.group)
-        return None if self.rank else [value, *values[1:]]
+        return exchange.collect(value, self.group) if self.group and self.size > 1 else [value]
 
     def _distribute(self, values: Sequence[Any] | None) -> Any:
-        received: list[Any] = [None]
-        if self.size > 1:
-            dist.scatter_object_list(received, [None, *values[1:]] if values else None, 0, self.group)
-        return values[0] if values else received[0]
+        if self.group and self.size > 1:
+            return exchange.scatter(values, self.group)
+        return super()._distribute(values)
 
 
 def side_by_side(jobs: Sequence[Callable[[], T]]) -> list[T]:

@@ -1,22 +1,26 @@
 """Reads one part of a checkpoint of any format, whole or one rank's share of it, with no collective."""
 
+import contextlib
 import functools
+import pickle
 from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 import torch
 from torch import Tensor
 
-from reconvene._compat.torch.checkpoint import ChunkRead, Sizes, TensorReader
+from reconvene._compat.torch.checkpoint import METADATA, ChunkRead, Sizes, TensorReader
 from reconvene.recovery.checkpoint import format_1, layout
 from reconvene.recovery.checkpoint.catalog import Checkpoint
 from reconvene.recovery.checkpoint.layout import Outline
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.streams import CheckpointFiles
+from reconvene.recovery.errors import CheckpointError
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.partitions import Partition
 from reconvene.recovery.sharding import resharding
 from reconvene.recovery.sharding.resharding import WholeTensor, WholeValue
+from reconvene.text import printable
 
 
 class StoredPart:
@@ -26,6 +30,7 @@ class StoredPart:
         self, storage: Storage, checkpoint: Checkpoint, name: str, outline: Outline | None = None
     ) -> None:
         self.checkpoint = checkpoint
+        self.place = f"{storage}/{checkpoint.name}"
         self._name = name
         self._files = CheckpointFiles(storage, checkpoint.name, checkpoint.manifest.files)
         self.outline = outline or self._read_outline()
@@ -78,12 +83,22 @@ class StoredPart:
 
     @functools.cached_property
     def _reader(self) -> TensorReader:
-        return TensorReader(self._files.open)
+        with self._refusing(METADATA):
+            return TensorReader(self._files.open, self._files.digests)
+
+    @contextlib.contextmanager
+    def _refusing(self, what: str) -> Iterator[None]:
+        """Turns a restricted unpickler's refusal into an error for all ranks."""
+        try:
+            yield
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(f"refusing {what} of {self.place}, as {printable(str(error))}") from None
 
     def _read_outline(self) -> Outline:
         (tensor,) = self._read_whole([self._name + layout.OUTLINE]).values()
         if self.checkpoint.manifest.format == 1:
-            return msgspec.convert(format_1.outline(layout.as_bytes(tensor)), Outline)
+            with self._refusing("the outline"):
+                return msgspec.convert(format_1.outline(layout.as_bytes(tensor)), Outline)
         return msgspec.msgpack.decode(layout.as_bytes(tensor), type=Outline)
 
     def _read_packed(self, names: Collection[str]) -> dict[str, dict[int, Tensor]]:
@@ -108,7 +123,8 @@ class StoredPart:
     def _fill(self, targets: Iterable[tuple[str, Sizes, Tensor]]) -> None:
         """Reads into tensors that lie at these offsets in those of these keys."""
         if reads := [read for target in targets for read in self._reads(*target)]:
-            self._reader.read(reads)
+            with self._refusing("a tensor"):
+                self._reader.read(reads)
 
     def _reads(self, key: str, offsets: Sizes, target: Tensor) -> Iterator[ChunkRead]:
         for chunk in self._reader.describe(key).chunks if target.numel() else ():

@@ -4,6 +4,7 @@ Storage is the bottleneck, so a part's first rank reads what all need, and sends
 their shards, and their own values if those are large.
 """
 
+import io
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ import msgspec
 import torch
 from torch import Tensor
 
+from reconvene import log
 from reconvene.console import say
-from reconvene.recovery import flat_values, replication, transfer
+from reconvene.recovery import replication, transfer
 from reconvene.recovery.checkpoint import catalog, layout
 from reconvene.recovery.checkpoint.catalog import Catalog, Checkpoint
 from reconvene.recovery.checkpoint.layout import Outline, StoredValue
@@ -20,11 +22,14 @@ from reconvene.recovery.checkpoint.ranks import Ranks
 from reconvene.recovery.checkpoint.reading import StoredPart
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.flat_values import FlatValue, TensorNumber
+from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.partitioned_state import PartitionedState
-from reconvene.recovery.partitions import STATEFUL, Partition
+from reconvene.recovery.partitions import STATEFUL, Partition, describe
+from reconvene.recovery.pickles import opcodes, verifier
+from reconvene.recovery.pickles.opcodes import MalformedPickle
 from reconvene.recovery.replication import WrongSize
 from reconvene.recovery.sharing import Sharing
+from reconvene.text import printable, short_list
 
 
 def load(
@@ -37,7 +42,7 @@ def load(
 ) -> dict[str, Checkpoint]:
     """Loads these parts of this rank, and returns the checkpoint of each that has one. All ranks call it.
 
-    Raises WrongSize on all ranks, before it has changed anything.
+    Raises WrongSize or CheckpointError on all ranks, before it has changed anything.
     """
     held = ranks.gather(list(parts))
     members = {name: [rank for rank, each in enumerate(held) if name in each] for name in sorted(parts)}
@@ -67,9 +72,16 @@ def load(
         for each in loads:
             each.read()
 
+    def verify_parts() -> None:
+        for each in loads:
+            each.verify()
+
     ranks.own(read_parts)
     for load in loads:
-        load.finish({name for each in findings if each.part == load.name for name in each.unlike})
+        load.pass_on({name for each in findings if each.part == load.name for name in each.unlike})
+    ranks.own(verify_parts)
+    for load in loads:
+        load.finish()
     return {load.name: origins[load.name] for load in loads}
 
 
@@ -152,13 +164,14 @@ class _PartLoad:
         if rank == self._members[0]:
             self._values = stored.read(self._whole)
         for name in self._sharded:
+            self._verify(name, stored.outline.values[name].treespec)
             self._values[name], self._numbers[name] = stored.read_share(name, self._part)
         self._ranges = stored.read_ranges(
             old for new, old in self._heirs.items() if self._reader(new) == rank
         )
 
-    def finish(self, unlike: set[str]) -> None:
-        """Passes on what has been read for others, and sets this rank's values."""
+    def pass_on(self, unlike: set[str]) -> None:
+        """Sends what has been read for others, and puts this rank's values together."""
         rank, group, members = self._ranks.rank, self._ranks.group, self._members
         own_names = {*self._stored.outline.differing, *unlike, *self._sharded}
         common = {name: value for name, value in self._values.items() if name not in own_names}
@@ -177,7 +190,31 @@ class _PartLoad:
         values |= {
             n: each for n, each in own.values.items() if n in self._part.values or not _is_stateful(each)
         }
-        self._part.restore(values, from_disk=True)
+        self._values = values
+
+    def verify(self) -> None:
+        """Raises CheckpointError unless this rank's values are safe to unpickle."""
+        for name, value in self._values.items():
+            self._verify(name, value.treespec)
+
+    def finish(self) -> None:
+        """Sets this rank's values."""
+        self._part.restore(self._values, from_disk=True)
+
+    def _verify(self, name: str, treespec: bytes) -> None:
+        assert self._part.allowlist
+        failure = printable(f"cannot resume {describe(name)} from {self._stored.place}")
+        try:
+            verifier.verify(treespec, self._part.allowlist)
+        except verifier.UnsafePickle as error:
+            if missing := [each for each in error.refused if each.is_missing]:
+                raise CheckpointError(f"{failure}, as {short_list(missing)} no longer exists") from None
+            raise CheckpointError(
+                f"{failure}, as its pickle uses {error}, which is not known to be safe; if you trust whoever "
+                f"can write to that folder, {error.advice}"
+            ) from None
+        except MalformedPickle as error:
+            raise CheckpointError(f"{failure}, as {error}") from None
 
     def _reader(self, heir: int) -> int:
         """Returns the rank that reads the range which this one goes on from."""
@@ -186,4 +223,8 @@ class _PartLoad:
 
 
 def _is_stateful(value: StoredValue | FlatValue) -> bool:
-    return bool(flat_values.unflatten(value.treespec, TensorNumber)[0] == STATEFUL)
+    """Reads a value's kind, which is the first string in its treespec, without unpickling anything."""
+    with log.suppress(MalformedPickle):  # It is named when it is verified.
+        arguments = (argument for _, argument in opcodes.read(io.BytesIO(value.treespec)))
+        return next((each for each in arguments if isinstance(each, str)), None) == STATEFUL
+    return False

@@ -20,6 +20,7 @@ from reconvene.recovery.checkpoint.last_commit import Destination, LastCommit
 from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.checkpoint.writer import Reporter
 from reconvene.recovery.memory.files import NodeFiles
+from reconvene.recovery.pickles import signing
 
 MAX_SETTINGS = 128 * 1024
 
@@ -40,7 +41,7 @@ def settings(storage: Storage, options: Mapping[str, Any] | None, destination: D
         if not storage.is_local:
             driver = pickle.dumps((type(storage.fs), dict(options or {}), fsspec.config.conf))
             access = _Access(storage.url, driver, list(sys.path), dict(os.environ))
-        pickled = pickle.dumps((access, destination))
+        pickled = pickle.dumps((access, destination, signing.key()))
         if b"__main__" not in access.driver and len(pickled) <= MAX_SETTINGS:
             return pickled
     return None
@@ -52,7 +53,8 @@ def serve(descriptor: int) -> None:
     agent.setblocking(True)
     order = framing.receive(agent, SaveLastCommit)[0]
     torch.set_num_threads(1)  # It has a thread for each rank, and a fork has lost torch's own.
-    access, destination = pickle.loads(order.settings.pickled)
+    access, destination, key = pickle.loads(order.settings.pickled)
+    signing.use_key(key)
     storage = replace(_open(access), timeout=order.settings.timeout)
     reporter = Reporter(SaveStatus(str(storage)), functools.partial(_report, agent))
     node = NodeFiles(order.files.by_local_rank, None)

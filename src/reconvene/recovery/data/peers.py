@@ -1,6 +1,5 @@
 """The collectives of ranks that read a stream together. They run on the CPU, with `rc.init` or without."""
 
-import pickle
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import torch.distributed as dist
 
 from reconvene.recovery import exchange, runtime
 from reconvene.recovery.data.packing import pack
+from reconvene.recovery.pickles import signing
 
 # Without `rc.init`, a default group that lacks Gloo gets a second group, which ends with it.
 _cpu_groups: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
@@ -25,7 +25,8 @@ def gather(value: object) -> list[Any]:
 def trade(parcels: Mapping[int, object]) -> dict[int, Any]:
     """Sends a parcel to each of some ranks, and returns those for this rank by their senders. All call it."""
     group = _cpu_group()
-    packed = [pack(parcels[rank]) if rank in parcels else b"" for rank in range(dist.get_world_size())]
+    ranks = range(dist.get_world_size())
+    packed = [signing.sign(pack(parcels[rank])) if rank in parcels else b"" for rank in ranks]
     sizes_out = torch.tensor([len(each) for each in packed], device="cpu")
     sizes_in = torch.empty_like(sizes_out)
     dist.all_to_all_single(sizes_in, sizes_out, group=group)
@@ -34,7 +35,7 @@ def trade(parcels: Mapping[int, object]) -> dict[int, Any]:
     found, start = {}, 0
     for rank, size in enumerate(sizes_in.tolist()):
         if size:
-            found[rank] = pickle.loads(memoryview(received)[start : start + size])
+            found[rank] = signing.loads(memoryview(received)[start : start + size])
         start += size
     return found
 

@@ -6,10 +6,12 @@ A record is one worker's values at one commit:
 
 A worker's own file holds one record. A mirror file holds one or more of other nodes' workers, without their
 slices. Each file has one writer, which erases the header first and writes it last, so a record with a header
-is whole. Any worker of the node may read it.
+is whole. Any worker of the node may read it. A mirrored record gets its header only once its index has been
+authenticated, so the pickles in these files are the job's own.
 """
 
 import functools
+import hashlib
 import math
 import mmap
 import os
@@ -33,6 +35,7 @@ ALIGNMENT = 64
 HEADER_SIZE = 128
 SLACK = 64 * 1024  # A file grows by this much more than it must, as the index varies in length.
 LONGEST_CALL = 2**30  # One system call moves less than 2 GiB, and an index holds all plain values.
+HASHED_AT_ONCE = 4 * 1024 * 1024
 _HEADER = struct.Struct("?3?12Q")
 
 
@@ -203,6 +206,14 @@ class Record:
         """Returns where each value's tensors are."""
         layouts: dict[Key, ValueLayout] = pickle.loads(self.index.layouts)
         return layouts
+
+    def index_digest(self) -> bytes:
+        """Returns a cryptographic hash of the index, which holds all of the record's pickles."""
+        found, start = hashlib.sha256(), self._own_at + self.header.own_bytes
+        end = start + self.header.index_bytes
+        for offset in range(start, end, HASHED_AT_ONCE):
+            found.update(self.file.read(offset, min(HASHED_AT_ONCE, end - offset)))
+        return found.digest()
 
     def mirrored(self) -> Tensor:
         """Returns the bytes that a mirror has after its header."""

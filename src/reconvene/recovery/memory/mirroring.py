@@ -30,6 +30,7 @@ from reconvene.recovery.memory.files import HEADER_SIZE, CommitFile, Header, Rec
 from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, mirrored_nodes
 from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.partitioned_state import PartitionedState
+from reconvene.recovery.pickles.signing import Unauthenticated
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.sharing import Key, Sharing
 from reconvene.worker import threads
@@ -53,6 +54,7 @@ class Offer(NamedTuple):
     parts: tuple[str, ...] = ()
     digests: Mapping[Key, int] = {}
     uses_randomness: bool = False
+    index_digest: bytes = b""  # As an offer is signed, this authenticates the record that follows it.
 
 
 class Mirroring:
@@ -178,7 +180,8 @@ class Mirroring:
         )
         uses_randomness = earlier not in (None, self._random_digest)
         digests |= checksums if is_full_check else {}
-        return Offer(False, record.header, record.index.parts, digests, uses_randomness)
+        index_digest = record.index_digest() if self._holders else b""
+        return Offer(False, record.header, record.index.parts, digests, uses_randomness, index_digest)
 
     def _settle(self, offers: Sequence[Offer]) -> bool:
         """Takes what the offers show, and mirrors their commit. Returns whether that has become stable."""
@@ -196,16 +199,17 @@ class Mirroring:
         state.note_differing(unequal, {key: layout.sharing for key, layout in record.layouts.items()})
         if unequal & sliced or len({header.sample for header in headers}) > 1:
             return False
-        if self._holders and not all(exchange.gather(self._mirror(record, headers), self._group)):
+        if self._holders and not all(exchange.gather(self._mirror(record, offers), self._group)):
             return False
         logger.debug("commit %d is stable", record.header.version.commit)
         with commits.changed:
             commits.stable = record.header.version
         return True
 
-    def _mirror(self, record: Record, headers: Sequence[Header]) -> bool:
+    def _mirror(self, record: Record, offers: Sequence[Offer]) -> bool:
         """Sends this rank's record, and receives those that it mirrors. Returns whether it has kept them."""
         rank, starts = record.header.rank, [0]
+        headers = (offer.header for offer in offers if offer.header)
         incoming = [header for header in headers if self._holders.get(header.rank) == rank]
         for header in incoming:
             starts.append(starts[-1] + files.aligned(HEADER_SIZE + header.mirrored_bytes))
@@ -226,6 +230,13 @@ class Mirroring:
                 transfer.wait()
             self._runtime.check()
         if file:
+            for header, start in zip(incoming, starts, strict=False):
+                copy = Record(file, start, header._replace(slice_bytes=0))
+                if copy.index_digest() != offers[header.rank].index_digest:
+                    raise Unauthenticated(
+                        f"commit {header.version.commit} of rank {header.rank} has been changed on its way "
+                        f"to its mirror on rank {rank}, and was not read"
+                    )
             file.erase(starts[-1])
             for header, start in reversed(list(zip(incoming, starts, strict=False))):
                 file.write_header(header._replace(slice_bytes=0), start)

@@ -11,6 +11,7 @@ from torch import Tensor
 from reconvene import log
 from reconvene.recovery import exchange, flat_values, replication, transfer
 from reconvene.recovery.errors import RecoveryError
+from reconvene.recovery.exchange import TAG
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.memory.files import Record
 from reconvene.recovery.partitioned_state import PartitionedState
@@ -164,11 +165,11 @@ def _exchange(
     ]
     # All are posted before any rank waits, so that none can wait for another in a circle.
     receipts = [
-        dist.irecv(bytes_of(buffer), sources[request.source].reader, runtime.control, transfer.TAG)
+        dist.irecv(bytes_of(buffer), sources[request.source].reader, runtime.control, TAG)
         for (request, _), buffer in zip(remote, buffers, strict=True)
     ]
     transfer.wait_for_all(
-        dist.isend(bytes_of(_read(stored, request)), rank, runtime.control, transfer.TAG)
+        dist.isend(bytes_of(_read(stored, request)), rank, runtime.control, TAG)
         for rank, requests in enumerate(asked)
         for request in requests
         if sources[request.source].reader == dist.get_rank()

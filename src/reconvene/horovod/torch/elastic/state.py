@@ -15,6 +15,7 @@ from reconvene.horovod.torch.functions import broadcast_object
 from reconvene.recovery import flat_values, gpus, stateful, transfer
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.partitions import Partition
+from reconvene.recovery.pickles import signing
 
 
 class StateHandler:
@@ -157,7 +158,8 @@ def _broadcast_to_own_device(values: dict[str, Any]) -> Any:
     def place(storage: torch.UntypedStorage, location: str) -> object:
         return storage.to(device=gpus.own_device(torch.device(location).type))
 
-    return torch.load(io.BytesIO(broadcast_object(None)), map_location=place, weights_only=False)  # type: ignore[arg-type]
+    file = io.BytesIO(broadcast_object(None))
+    return torch.load(file, map_location=place, weights_only=signing.has_unsigned_peers())  # type: ignore[arg-type]
 
 
 def _handler_for(value: object) -> StateHandler | None:
