@@ -216,6 +216,10 @@ def described(value):
                 return str, (f"{type(item)} {item.dtype} {item.layout} {dense.tolist()}",)
             if isinstance(item, np.ndarray):
                 return str, (f"{type(item)} {item.dtype} {item.tolist()}",)
+            if isinstance(item, pathlib.PurePath):
+                return str, (repr(item),)
+            if isinstance(item, type(torch.__version__)):  # Another release may have saved it.
+                return str, ("a version",)
             if isinstance(item, Meter):
                 return str, (f"{item.total} {item.log} {item.file} {item.on_step == item.reset}",)
             if isinstance(item, torch.nn.Module):

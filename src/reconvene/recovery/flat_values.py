@@ -116,7 +116,7 @@ class _QuickPickler(pickle.Pickler):
     met: Met
 
     def reducer_override(self, value: Any) -> Any:
-        self.met.add(_kind_of(value))
+        self.met.add(_kind_of(value) if callable(value) else type(value))  # This spares most objects a call.
         if isinstance(value, Tensor) or id(value) in _IDS:
             self.is_enough = False
         return NotImplemented if self.is_enough or value is tuple else (tuple, ())  # The rest is skipped.

@@ -20,6 +20,7 @@ from reconvene.recovery.checkpoint import export, format_1
 from reconvene.recovery.pickles import verifier
 from tests.support import SCRIPTS
 from tests.support.checkpoints import commits, contents
+from tests.support.jobs import RECONVENE
 
 STORED = Path(__file__).parents[1] / "checkpoint"
 
@@ -47,9 +48,8 @@ def replace_file(checkpoint, name, change):
 @pytest.mark.slow
 def test_ordinary_values_of_the_first_release_open_and_are_saved_and_opened_again(launch, saved):
     shutil.copytree(STORED / "format_1_ordinary", saved)
-    for launcher in ([sys.executable], None):
-        words = ["--nproc-per-node=2"] * (not launcher) + [SCRIPTS / "ordinary_values.py", saved]
-        job = launch(*words, **({"launcher": launcher} if launcher else {})).ends_with(0)
+    for launcher in ([sys.executable], [*RECONVENE, "--nproc-per-node=2"]):
+        job = launch(SCRIPTS / "ordinary_values.py", saved, launcher=launcher).ends_with(0)
         assert "resumed 18 kinds" in job.out
     assert commits(saved) == [1, 2, 3]
 

@@ -360,6 +360,16 @@ def test_omegaconfs_configs_need_no_registration():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")  # torchdata calls it.
+def test_the_states_of_torchdata_and_datasets_need_no_registration():
+    loaders, datasets = pytest.importorskip("torchdata.stateful_dataloader"), pytest.importorskip("datasets")
+    stream = datasets.Dataset.from_dict({"x": range(8)}).to_iterable_dataset(2).shuffle(seed=1, buffer_size=2)
+    for loader in (loaders.StatefulDataLoader(range(8), shuffle=True), loaders.StatefulDataLoader(stream)):
+        next(iter(loader))
+        assert again(loader)["_num_yielded"] == 1
+
+
+@pytest.mark.slow
 def test_hugging_faces_configs_need_no_registration(tmp_path):
     transformers = pytest.importorskip("transformers")
     configs = [transformers.GPT2Config(n_layer=1), transformers.CLIPConfig(), transformers.GenerationConfig()]
