@@ -27,7 +27,7 @@ import uuid
 import warnings
 
 import numpy as np
-import own_module
+import ordinary_classes
 import torch
 
 import reconvene as rc
@@ -168,7 +168,11 @@ def plain_values():
             History([1]),
             types.SimpleNamespace(h=Head()),
         ],
-        "of_a_module": [own_module.Settings(0.1, (1, 2)), own_module.Outer.Inner(2), own_module.halve],
+        "of_a_module": [
+            ordinary_classes.Settings(0.1, (1, 2)),
+            ordinary_classes.Outer.Inner(2),
+            ordinary_classes.halve,
+        ],
         "functions": [min, math.sqrt, operator.lt, operator.attrgetter("host"), np.mean, np.tanh, torch.tanh],
         "more_functions": [
             torch.nn.functional.gelu,
