@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import linecache
 import os
+import secrets
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -126,6 +127,8 @@ class RankSpec:
     sources: dict[str, Any]
     """Entries of `linecache` for code that is in no file, such as a notebook's."""
     coverage: rank_coverage.CoverageSettings | None
+    secret: str = field(default_factory=secrets.token_hex, repr=False)
+    """It takes the place of the job's in a group whose ranks do not talk to their agent."""
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class RankProcess:
         caller.tell(Reached(RankPhase.FORMING))
         launcher.keep_formations_apart()
         if options.init:
-            _form_group(options)
+            _form_group(options, self._spec.secret)
         caller.tell(Reached(RankPhase.SETTING_UP))
         work.set_up(cleanup)
         answer, _ = caller.call(Reached(RankPhase.READY))
@@ -147,14 +147,16 @@ def _load(file: BinaryIO) -> tuple[Work, Sequence[faults.Fault]]:
     return work, planned
 
 
-def _form_group(options: RankOptions) -> None:
+def _form_group(options: RankOptions, secret: str) -> None:
     """Calls `rc.init`, so that the function may do so too. That ends with an exchange among all ranks."""
     import torch
 
     from reconvene.recovery import runtime
+    from reconvene.recovery.pickles import signing
 
     if not options.may_restart:
         del os.environ[LINK_VARIABLE]  # No worker would be replaced, so none is to wait for that.
+        signing.use_secret(secret)
     uses_gpus = options.backend is None or "nccl" in options.backend
     if uses_gpus and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

@@ -24,6 +24,7 @@ from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
 from reconvene.recovery.exit_handler import ExitHandler
 from reconvene.recovery.members import Member
 from reconvene.recovery.nccl import Communicators, backend_of
+from reconvene.recovery.pickles import signing
 from reconvene.recovery.set_table import SetTable
 from reconvene.recovery.transports import Transports
 from reconvene.worker.client import AgentClient, Orders, has_agent, takes_fields_of
@@ -283,6 +284,7 @@ class Runtime:
         """Takes over an assignment and its environment, except network interfaces that the script set."""
         assert self.agent and self.agent.first
         assignment = orders.assignment
+        signing.use_secret(assignment.secret)
         given = self._given_environment or self.agent.first.assignment.variables
         for name, value in assignment.variables.items():
             is_the_scripts = name.endswith("_SOCKET_IFNAME") and os.environ.get(name) != given.get(name)
