@@ -3,6 +3,8 @@
 import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
+import ctypes
+import gc
 import random
 import sys
 import threading
@@ -23,6 +25,7 @@ URANDOM_IN_RANDOM = "_urandom"
 
 def probe_for_warm_start() -> None:
     """Raises UnsupportedRelease if Python lacks a name that only the fork server needs."""
+    require(sys, "_clear_type_cache", feature="warm start")
     require(random, URANDOM_IN_RANDOM, feature="warm start")
     require(threading.main_thread(), "_native_id", feature="warm start")
 
@@ -30,6 +33,18 @@ def probe_for_warm_start() -> None:
 def refresh_main_thread_id() -> None:
     """Corrects the main thread's `native_id`, which after a fork is still the parent's."""
     threading.main_thread()._native_id = threading.get_native_id()  # type: ignore[attr-defined]
+
+
+def set_on_class(owner: type, name: str, value: object) -> None:
+    """Sets an attribute of a class, also of one that is written in C and refuses that."""
+    (namespace,) = gc.get_referents(vars(owner))
+    namespace[name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+
+
+def forget_class_attributes() -> None:
+    """Empties Python's cache of class attributes, after a class's namespace was changed behind its back."""
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
 def current_frames() -> dict[int, FrameType]:

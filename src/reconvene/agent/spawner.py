@@ -5,11 +5,13 @@ import contextlib
 import functools
 import os
 import re
+import shutil
 import signal
 import socket
+import sys
 from collections.abc import Callable, Mapping
 
-from reconvene import forkserver, log
+from reconvene import log
 from reconvene._compat import linux
 from reconvene.agent import numa
 from reconvene.agent.children import Child, ParentConnection, ParentGone, Reaper
@@ -19,15 +21,14 @@ from reconvene.agent.output import Output
 from reconvene.agent.streams import Sink, Stream
 from reconvene.config.node import NodeConfig
 from reconvene.console import STDERR, STDOUT
-from reconvene.forkserver import saver, store
+from reconvene.forkserver import modules, saver, store
 from reconvene.forkserver.parent import HANDED_OVER, OWN_LINE
 from reconvene.ipc import spawn_protocol as protocol
-from reconvene.ipc.commands import python_command
+from reconvene.ipc.commands import FORK_SERVER_VARIABLE, boot_path, python_command
 from reconvene.spec import CommandKind
 
 logger = log.get_logger(__name__)
 
-_BOOT = os.path.join(forkserver.__path__[0], "boot")
 EXIT_HANDLERS_DEADLINE = 10.0
 # Variables that Python, the loader or libraries read as they start, where we cannot see it.
 _READ_UNSEEN = re.compile(
@@ -38,6 +39,19 @@ _READ_UNSEEN = re.compile(
 _LABELS = {"TORCHELASTIC_RUN_ID", "PYTEST_CURRENT_TEST"}
 # With one of these, OpenMP pins its threads among the CPUs that the process had when it was loaded.
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+# As in `${PYTHONPATH:-src}` and `[ -z "$PYTHONPATH" ]`.
+_TESTS_PATH = re.compile(rb'\$\{PYTHONPATH:?[-=?+]|-[nvz] +"?\$?\{?PYTHONPATH\b')
+MAX_WRAPPER = 1024 * 1024
+
+
+def _asks_if_path_is_set(argv: list[str]) -> bool:
+    """Tells whether a shell would take another turn if we set PYTHONPATH, as the workers' hooks need."""
+    text = os.fsencode(" ".join(argv))
+    if argv[0] != sys.executable:
+        for path in filter(os.path.isfile, [shutil.which(argv[0]) or "", *argv[1:3]]):
+            with log.suppress(OSError), open(path, "rb") as file:
+                text += file.read(MAX_WRAPPER)
+    return bool(_TESTS_PATH.search(text))
 
 
 def _identity(config: NodeConfig) -> object:
@@ -76,6 +90,7 @@ class Spawner:
         self._server_process: Child | None = None
         self._server_variables: dict[str, str] = {}
         self._preloaded = protocol.Preloaded()
+        self._forks: list[Child] = []
         self._cpus: dict[int, list[int]] = {}
         """The CPUs of the workers that --numa-binding binds, by local rank."""
         self._has_chosen_cpus = False
@@ -98,6 +113,8 @@ class Spawner:
         """Gets a fork server ready, with as many imports as are safe, however long those take."""
         if not self._has_chosen_cpus:
             await self._choose_cpus()
+        if self._server and all(child.exit_code.done() for child in self._forks) and self._is_outdated():
+            self._start_over()
         if self._warm and not linux.IS_LINUX:
             self._warm = False
             self._say_once("no warm start, as it needs Linux")
@@ -129,6 +146,9 @@ class Spawner:
         if child := await self._fork(request, streams):
             return child
         argv = command.argv_prefix() + command.arguments_of(local_rank)
+        users_path = self._environment.job_wide.get("PYTHONPATH")
+        if users_path or not _asks_if_path_is_set(argv):
+            variables = {**variables, "PYTHONPATH": boot_path(users_path)}
         return await self._execute(argv, variables, streams, cpus, is_worker=True)
 
     async def start_store(self, listener: socket.socket, stderr: int) -> Child:
@@ -149,6 +169,11 @@ class Spawner:
         finally:
             os.close(descriptors[STDERR])
 
+    def kill(self, child: Child) -> None:
+        """Kills a process. From now on its fork server may be replaced without waiting for it."""
+        child.signal(signal.SIGKILL)
+        self._forks = [each for each in self._forks if each is not child]
+
     def quiet_stream(self) -> Stream:
         """Returns a stream for a fork server or a store. It shows our debug log, and each warning once."""
         return _OwnLines(self._output.console[STDERR], self._say_once)
@@ -165,6 +190,10 @@ class Spawner:
         logger.info("the next workers need a new fork server")
         self.close()
         self._warm, self._max_imports = self._config.warm, None
+
+    def _is_outdated(self) -> bool:
+        """Tells whether a preloaded library has since been upgraded or removed."""
+        return any(modules.written_at(path) != then for path, then in self._preloaded.files.items())
 
     async def _choose_cpus(self) -> None:
         """Applies --numa-binding. Libraries size their thread pools at import, by the CPUs that they see."""
@@ -218,17 +247,17 @@ class Spawner:
         """Returns a fork, or None without a fork server. If it has just died, the next `load` starts one."""
         with log.suppress(ParentGone):
             if self._server:
-                return await self._server.spawn(request, descriptors.values())
+                child = await self._server.spawn(request, descriptors.values())
+                self._forks = [*(each for each in self._forks if not each.exit_code.done()), child]
+                return child
         return None
 
     async def _start_server(self) -> protocol.Reply | Child:
         """Starts a fork server, and returns its reply to `Preload`."""
         config, command = self._config, self._config.command
         self._server_variables = dict(self._environment.job_wide)
-        users_path = self._server_variables.get("PYTHONPATH")
-        variables = {"PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, users_path]))}
-        if users_path is not None:
-            variables["RECONVENE_USERS_PYTHONPATH"] = users_path
+        path = boot_path(self._server_variables.get("PYTHONPATH"))
+        variables = {"PYTHONPATH": path, FORK_SERVER_VARIABLE: "1"}
         ours, theirs = socket.socketpair()
         self._server = ParentConnection("fork server", ours)
         with contextlib.ExitStack() as handed_over:

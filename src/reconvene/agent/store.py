@@ -7,7 +7,6 @@ import asyncio
 import importlib.util
 import os
 import re
-import signal
 import socket
 from collections.abc import Callable
 
@@ -154,7 +153,7 @@ class StoreProcess:
         process, self.process, self._used = self.process, None, False
         if process:
             process.apply(WorkerEvent.DISMISS)
-            process.child.signal(signal.SIGKILL)
+            self._spawner.kill(process.child)
         self._socket.release()
 
 

@@ -1,24 +1,26 @@
 """Notices when an import has done something that forked workers must not share."""
 
-import contextlib
+import builtins
 import ctypes
 import gc
-import inspect
+import io
 import os
 import pkgutil
 import stat
 import sys
 import tempfile
 import threading
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import NoReturn
 
 from reconvene import log
-from reconvene._compat import lightning, linux
-from reconvene.forkserver import modules
-from reconvene.forkserver.patches import observe
+from reconvene._compat import linux
+from reconvene.forkserver import modules, store
+from reconvene.forkserver.patches import Patches
+from reconvene.forkserver.randomness import RandomGenerators
+from reconvene.forkserver.sources import SourceWatcher
 
-HARMLESS_THREADS = frozenset({"jemalloc_bg_thd"})
+HARMLESS_THREADS = frozenset({"jemalloc_bg_thd", store.LOOKUP_THREAD})
 CUDA_ERROR_NOT_INITIALIZED = 3
 
 
@@ -27,76 +29,75 @@ class UnsafeImport(BaseException):
 
 
 class ImportWatcher:
-    """Sees what imports do while `watching`, and what they have left behind at each `check`."""
+    """Sees what imports do while it watches, and what they have left behind at each `check`."""
 
-    def __init__(self, per_worker_variables: Collection[str]) -> None:
-        self.variables_read: set[str] = set()
-        """The variables that were asked for by name, and not in a scan of all."""
-        self.modules_with_rank: set[str] = set()
-        """The modules that have read a per-worker variable, and that a fork can put right."""
+    def __init__(self, per_worker_variables: Collection[str], generators: RandomGenerators) -> None:
         self.allows_users_modules = False
-        self._per_worker = per_worker_variables
-        self._rest_of_scan: list[str] = []
-        self._iterate = type(os.environ).__iter__  # Before it is watched.
         self._problems: list[str] = []
+        self.sources = SourceWatcher(per_worker_variables, generators, self._problems.append)
         self._temporary_folders: list[str] = []
+        self._exclusive_files: list[str] = []
         self._first_on_path = sys.path[0]
         self._descriptors = _open_files()
+        self._pid = os.getpid()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Watches variables, temporary folders and the search for modules, until the block ends."""
-        # Per-worker variables are absent here, so a scan of the whole environment never asks for one.
-        with (
-            observe(type(os.environ), "__getitem__", before=self._on_read),
-            observe(type(os.environ), "__iter__", before=self._on_scan),
-            observe(type(os.environ), "__setitem__", before=self._on_write),
-            observe(tempfile, "mkdtemp", after=self._temporary_folders.append),
-        ):
-            sys.meta_path.insert(0, self)
-            try:
-                yield
-            finally:
-                sys.meta_path.remove(self)
+    def watch(self, patches: Patches) -> None:
+        """Watches files, the search for modules and what differs between workers, while the patches last."""
+        self.sources.watch(patches)
+        patches.observe(
+            tempfile, "mkdtemp", after=lambda path, *_, **__: self._temporary_folders.append(path)
+        )
+        patches.observe(tempfile, "mktemp", after=self._on_temporary_name)
+        for module in (builtins, io):
+            patches.observe(module, "open", before=self._on_open)
+        patches.observe(os, "open", before=self._on_os_open)
+        sys.meta_path.insert(0, self)
+        patches.callback(sys.meta_path.remove, self)
 
     def check(self) -> None:
-        """Raises UnsafeImport for the first problem so far."""
+        """Raises UnsafeImport for the first problem so far, or UnsupportedRelease."""
+        if not self._problems:
+            self.sources.check()
         if problems := [*self._problems, *self._leftovers()]:
             raise UnsafeImport(problems[0])
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """Stops a library before it runs one of the user's modules. Python calls this import hook."""
+        self.sources.check_compiled_code()  # Often, since a copy of all variables hides a read of one.
         if path is None and not self.allows_users_modules and (file := modules.beside_script(name)):
-            self._problems.append(f"imports {file}, which is part of the script")
-            raise UnsafeImport(self._problems[-1])
+            self._refuse(f"imports {file}, which is part of the script")
 
-    def _on_scan(self, environ: Any) -> None:
-        self._rest_of_scan = list(self._iterate(environ))[::-1]
+    def _refuse(self, problem: str) -> NoReturn:
+        self._problems.append(problem)
+        raise UnsafeImport(problem)
 
-    def _on_read(self, _environ: object, name: str) -> None:
-        if self._rest_of_scan[-1:] == [name]:
-            self._rest_of_scan.pop()
-        elif isinstance(name, str):
-            self.variables_read.add(name)
-        if name in self._per_worker:
-            reader = _calling_module()
-            if reader in lightning.MODULES_WITH_RANK:
-                self.modules_with_rank.add(reader)
-            else:
-                self._problems.append(f"reads {name} (in {reader})")
+    def _on_temporary_name(self, path: str, *_: object, **__: object) -> None:
+        self._problems.append(f"chooses the temporary name {path}")
 
-    def _on_write(self, _environ: object, name: str, _value: str) -> None:
-        if name in self._per_worker:
-            self._problems.append(f"sets {name} (in {_calling_module()})")
+    def _on_open(self, file: object = None, mode: str = "r", *_: object, **__: object) -> None:
+        flags = (os.O_APPEND if "a" in mode else 0) | (os.O_EXCL if "x" in mode else 0)
+        self._on_os_open(file, flags)
+
+    def _on_os_open(self, path: object = None, flags: int = 0, *_: object, **__: object) -> None:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return
+        name = os.fsdecode(path)
+        self.sources.on_open(name)
+        if flags & os.O_EXCL:
+            self._exclusive_files.append(os.path.abspath(name))
+        # Any other write has the same result once as in each worker. This one is refused before it happens.
+        if flags & os.O_APPEND and not name.startswith("/dev/std") and name != os.devnull:
+            self._refuse(f"appends to {name}")
 
     def _leftovers(self) -> Iterator[str]:
         if _cuda_is_initialised():
             yield "initialises CUDA"
-        for name in _threads_that_outlast_a_fork():
+        for name in _threads_that_outlast_a_fork(self._pid):
             yield f"starts a thread ({name})"
         if _has_children():
             yield "starts a process"
         if _open_files().keys() - self._descriptors.keys():
+            gc.unfreeze()
             gc.collect()
             for descriptor, file in _open_files().items():
                 if descriptor not in self._descriptors:
@@ -110,17 +111,8 @@ class ImportWatcher:
             yield "makes a lock or memory that processes share"
         for folder in filter(os.path.exists, self._temporary_folders):
             yield f"makes the temporary folder {folder}"
-
-
-def _calling_module() -> str:
-    """Returns the name of the module that is using `os.environ`."""
-    frame = inspect.currentframe()
-    while frame:
-        name = str(frame.f_globals.get("__name__"))
-        if name not in ("os", Mapping.get.__module__) and not name.startswith(str(__package__)):
-            return name
-        frame = frame.f_back
-    return "compiled code"
+        for file in filter(os.path.exists, self._exclusive_files):
+            yield f"makes {file} for itself alone"
 
 
 def _cuda_is_initialised() -> bool:
@@ -134,20 +126,20 @@ def _cuda_is_initialised() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED)
 
 
-def _other_threads() -> Iterator[str]:
+def _other_threads(pid: int) -> Iterator[str]:
     python_names = {thread.native_id: thread.name for thread in threading.enumerate()}
     for thread in linux.threads():
-        if thread.id != os.getpid() and thread.name not in HARMLESS_THREADS and not thread.is_exiting:
+        if thread.id != pid and thread.name not in HARMLESS_THREADS and not thread.is_exiting:
             yield python_names.get(thread.id, "a native one, such as OpenMP's")
 
 
-def _threads_that_outlast_a_fork() -> list[str]:
+def _threads_that_outlast_a_fork(pid: int) -> list[str]:
     """Names the threads that are left after a trial fork. OpenBLAS ends its own before any fork."""
-    if threading.active_count() == 1 and any(_other_threads()):
+    if threading.active_count() == 1 and any(_other_threads(pid)):
         if (probe := os.fork()) == 0:
             os._exit(0)
         os.waitpid(probe, 0)
-    return list(_other_threads())
+    return list(_other_threads(pid))
 
 
 def _has_children() -> bool:

@@ -5,24 +5,18 @@ ends at the first statement that could do more than import or define something.
 """
 
 import ast
+import builtins
 import importlib.util
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from reconvene import log
 from reconvene.forkserver import modules
+from reconvene.forkserver.purity import OWN, UNKNOWN, Namespace
 
 _CATCHES_IMPORT_ERROR = ("ImportError", "ModuleNotFoundError", "Exception")
-# Calls and decorators, by their last name, that only build a value.
-_PURE = frozenset(
-    """
-    NamedTuple NewType ParamSpec Path TypeVar abspath abstractmethod basename cache cached_property
-    classmethod contextmanager dataclass dict dirname field float frozenset getLogger get_logger
-    inference_mode int join len list lru_cache namedtuple no_grad overload override property range record
-    realpath resolve set setter staticmethod str tuple
-    """.split()  # noqa: SIM905
-)
+_TYPE_CHECKING = ("typing.TYPE_CHECKING", "typing_extensions.TYPE_CHECKING")
 
 
 class ParsedModule(NamedTuple):
@@ -43,7 +37,7 @@ class ImportPlan:
     def __init__(self, *, script: str | None = None, module: str | None = None) -> None:
         self.statements: dict[str, tuple[str, int]] = {}
         """The file and line of each statement, by its text."""
-        self._users_names: set[str] = set()
+        self._namespaces: dict[str, Namespace] = {}  # By the module's file.
         self.stopped_at = ""
         self.main: ParsedModule | None = None
         self._own_package = module.partition(".")[0] if module else None
@@ -95,20 +89,20 @@ class ImportPlan:
         self._walk(source.tree.body, source)
 
     def _walk(self, body: list[ast.stmt], source: ParsedModule) -> None:
+        namespace = self._namespaces.setdefault(source.path, Namespace(self._in_own_module))
         for statement in body:
             match statement:
                 case ast.Import() | ast.ImportFrom():
                     self._import(statement, source)
-                case ast.If(test) if last_name(test) == "TYPE_CHECKING":
+                    self._bind(statement, source, namespace)
+                case ast.If(test) if namespace.resolve(test) in _TYPE_CHECKING:
                     self._walk(statement.orelse, source)
                 case ast.If(test) if ast.unparse(test) == "__name__ == '__main__'":
                     self._walk(statement.body if source is self.main else statement.orelse, source)
                 case ast.Try(handlers=[handler], finalbody=[]) if _catches_import_error(handler):
                     self._walk_optional(statement, handler, source)
-                case _ if not _is_pure(statement, self._users_names):
+                case _ if not namespace.run(statement):
                     raise _EndOfImports(f"{os.path.basename(source.path)} line {statement.lineno}")
-                case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-                    self._users_names.add(name)
 
     def _walk_optional(self, attempt: ast.Try, handler: ast.ExceptHandler, source: ParsedModule) -> None:
         for statement in attempt.body:
@@ -130,6 +124,41 @@ class ImportPlan:
             else:
                 # As written, since libraries such as transformers load a name when it is asked for.
                 self._add(ast.unparse(statement), source, statement)
+
+    def _bind(self, statement: ast.Import | ast.ImportFrom, source: ParsedModule, names: Namespace) -> None:
+        """Notes what the names that an import statement binds stand for."""
+        for alias, imported in zip(statement.names, imported_names(statement, source), strict=False):
+            module = imported.rpartition(".")[0]
+            if isinstance(statement, ast.Import):
+                module = imported if alias.asname else imported.partition(".")[0]
+                names.names[alias.asname or module] = self._meaning_of(module)
+            elif alias.name != "*":
+                meaning = names.attribute(self._meaning_of(module), alias.name)
+                names.names[alias.asname or alias.name] = meaning
+            else:
+                self._bind_all(module, names)
+
+    def _bind_all(self, module: str, names: Namespace) -> None:
+        """Notes a `*` import. `__all__` may leave any name out, so only what both agree on is known."""
+        theirs = self._namespace_of(module) if self.is_users(module) else None
+        if theirs is None or theirs.has_unknown_names:
+            names.names, names.has_unknown_names = dict.fromkeys(names.names, UNKNOWN), True
+        for name, meaning in theirs.names.items() if theirs else ():
+            is_new = name not in names.names and not hasattr(builtins, name)
+            names.names[name] = meaning if is_new or names.names.get(name) == meaning else UNKNOWN
+
+    def _meaning_of(self, module: str) -> str:
+        return OWN + module if self.is_users(module) else module
+
+    def _namespace_of(self, module: str) -> Namespace | None:
+        spec = modules.locate(module)
+        return self._namespaces.get(spec.origin or "") if spec else None
+
+    def _in_own_module(self, module: str, name: str) -> str:
+        """Returns what a name in one of the user's modules stands for, which may be a submodule."""
+        if (namespace := self._namespace_of(module)) and name in namespace.names:
+            return namespace.names[name]
+        return f"{OWN}{module}.{name}" if modules.locate(f"{module}.{name}") else UNKNOWN
 
     def _add(self, text: str, source: ParsedModule, statement: ast.stmt) -> None:
         if not text.startswith("from __future__ "):
@@ -159,43 +188,6 @@ def imported_names(statement: ast.AST, source: ParsedModule) -> list[str]:
 def _catches_import_error(handler: ast.ExceptHandler) -> bool:
     caught = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
     return any(kind is None or last_name(kind) in _CATCHES_IMPORT_ERROR for kind in caught)
-
-
-def _is_pure(statement: ast.stmt, users_names: Collection[str]) -> bool:
-    """Tells whether a statement cannot change what a later import sees, such as variables or `sys.path`."""
-
-    def trusted(callee: ast.expr) -> bool:  # Never what the user has defined, whatever its name.
-        return last_name(callee) in _PURE and last_name(callee) not in users_names
-
-    def pure(*nodes: ast.AST | None) -> bool:
-        # Even a read of a variable counts, since a later import may set it.
-        return all(
-            trusted(part.func) if isinstance(part, ast.Call) else last_name(part) != "environ"
-            for node in filter(None, nodes)
-            for part in ast.walk(node)
-        )
-
-    def plainly_decorated(decorators: list[ast.expr]) -> bool:
-        return all(pure(each) if isinstance(each, ast.Call) else trusted(each) for each in decorators)
-
-    match statement:
-        case ast.Pass():
-            return True
-        case ast.Expr(value):
-            return pure(value)
-        case ast.Assign(targets, value):
-            return all(isinstance(target, ast.Name) for target in targets) and pure(value)
-        case ast.AnnAssign(ast.Name(), annotation, value):
-            return pure(annotation, value)
-        case ast.FunctionDef() | ast.AsyncFunctionDef():
-            return plainly_decorated(statement.decorator_list) and pure(statement.args)
-        case ast.ClassDef():
-            return (
-                plainly_decorated(statement.decorator_list)
-                and pure(*statement.bases, *statement.keywords)
-                and all(_is_pure(member, users_names) for member in statement.body)
-            )
-    return False
 
 
 def last_name(node: ast.AST) -> str:

@@ -39,10 +39,32 @@ def is_library(spec: ModuleSpec) -> bool:
     )
 
 
-def beside_script(name: str) -> str | None:
-    """Returns the file of the user's module of this name, if the first folder of `sys.path` has one."""
-    spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name, sys.path[:1])
+def beside_script(name: str, folder: str | None = None) -> str | None:
+    """Returns the file of the user's module of this name, if the folder or the first of `sys.path` has it."""
+    folders = [folder] if folder else sys.path[:1]
+    spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name, folders)
     return spec.origin if spec and spec.has_location and not is_library(spec) else None
+
+
+def first_on_path(script: str | None) -> str:
+    """Returns the folder that Python puts first on `sys.path` for a script, or with None for a module."""
+    if script is None:
+        return os.getcwd()
+    return os.path.abspath(script) if os.path.isdir(script) else os.path.dirname(os.path.realpath(script))
+
+
+def written_at(path: str) -> int:
+    """Returns when a file was last written, in nanoseconds, or 0 if it is gone."""
+    with log.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return 0
+
+
+def loaded_packages() -> dict[str, int]:
+    """Returns the first file of each package that is loaded, except Python's own, with `written_at`."""
+    names = {name for name in sys.modules if "." not in name} - sys.stdlib_module_names - {"__main__"}
+    files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in names)
+    return {os.path.abspath(file): written_at(file) for file in files if isinstance(file, str)}
 
 
 def parse(path: str) -> ast.Module | None:

@@ -1,6 +1,5 @@
 """Runs the script's leading imports in the fork server, which meanwhile looks to them like a worker."""
 
-import atexit
 import contextlib
 import os
 import signal
@@ -8,19 +7,17 @@ import sys
 from collections.abc import Iterator
 
 from reconvene import log
-from reconvene._compat import cpython, lightning
+from reconvene._compat import cpython
 from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl
 from reconvene._compat.torch import releases, warm_start
-from reconvene.forkserver import heap, modules, store
+from reconvene.forkserver import heap, hooks, modules
 from reconvene.forkserver.fork_safety import ImportWatcher, UnsafeImport
 from reconvene.forkserver.import_plan import ImportPlan
 from reconvene.forkserver.parent import BLOCKED_SIGNALS
-from reconvene.forkserver.patches import observe
+from reconvene.forkserver.patches import Patches
 from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.script_analysis import ScriptAnalysis
 from reconvene.ipc.spawn_protocol import Preload, Preloaded
-from reconvene.ipc.status_file import clear_handled_exception, record_handled_exception
-from reconvene.worker import gloo_threads
 
 logger = log.get_logger(__name__)
 
@@ -53,20 +50,17 @@ class Preloader:
         request = self._request
         cpython.probe_for_warm_start()
         sys.path[:] = request.import_path or sys.path
-        atexit.register(gloo_threads.wait_until_idle)  # Registered first, so that it runs last.
+        hooks.before_imports()
         with heap.frozen_afterwards(), _like_a_worker(), _script_folder_first(request.script):
             _refuse_shadowing(our_modules)
             plan = ImportPlan(script=request.script, module=request.module)
             analysis = ScriptAnalysis(plan)
-            watcher = ImportWatcher(request.per_worker_variables)
-            with _main_named(plan, request), self.generators.watching(), watcher.watching():
+            watcher = ImportWatcher(request.per_worker_variables, self.generators)
+            with _main_named(plan, request), Patches() as patches:
+                _keep_torch_from_cuda(patches)
+                watcher.watch(patches)
                 self._import_all(plan, analysis, watcher)
-            if dist := sys.modules.get("torch.distributed"):
-                store.stop_reverse_lookups()
-                if dist.is_available():
-                    _patch_torch()
-            self.generators.find_all()
-        self.modules_with_rank = watcher.modules_with_rank
+        self.modules_with_rank = watcher.sources.modules_with_rank
         # A recovery needs one worker. So may the function that `rc.launch` runs, which we cannot analyse.
         if RECOVERY in request.extra_modules:
             self.prefork_size = 1
@@ -80,7 +74,8 @@ class Preloader:
                 "import it before that, or pass --preload torch if the order does not matter"
             )
         may_use_torch = bool(analysis.libraries or request.extra_modules or not plan.main)
-        return Preloaded(dist is not None, may_use_torch, frozenset(watcher.variables_read), warning)
+        has_torch, read = "torch.distributed" in sys.modules, frozenset(watcher.sources.variables_read)
+        return Preloaded(has_torch, may_use_torch, read, warning, modules.loaded_packages())
 
     def _import_all(self, plan: ImportPlan, analysis: ScriptAnalysis, watcher: ImportWatcher) -> None:
         extra = [f"import {name}" for name in self._request.extra_modules]
@@ -109,11 +104,12 @@ def _import_compiler(index: int, analysis: ScriptAnalysis, watcher: ImportWatche
     if not is_missing or not analysis.trains or analysis.sets_unknown_variables:
         return
     statement = f"import {warm_start.COMPILER}"
-    read_before, watcher.variables_read = watcher.variables_read, set()
+    sources = watcher.sources
+    read_before, sources.variables_read = sources.variables_read, set()
     _import(index, statement, watcher, *_NOWHERE)
-    if clash := watcher.variables_read & analysis.variables_set:
+    if clash := sources.variables_read & analysis.variables_set:
         raise PreloadError(f"`{statement}`: it reads {min(clash)}, which the script sets", index)
-    watcher.variables_read |= read_before
+    sources.variables_read |= read_before
     for name in warm_start.modules_of_first_step():
         _import(index, f"import {name}", watcher, *_NOWHERE)
 
@@ -125,7 +121,6 @@ def _import(index: int, statement: str, watcher: ImportWatcher, path: str, line:
         try:
             exec(compile("\n" * (line - 1) + statement, path, "exec"), {"__name__": "__main__"})
             releases.put_off_template_folder()
-            lightning.probe(watcher.modules_with_rank)
         finally:
             watcher.check()  # What it finds, such as a read of RANK, may be why the import has raised.
     except UnsafeImport as problem:
@@ -133,23 +128,6 @@ def _import(index: int, statement: str, watcher: ImportWatcher, path: str, line:
     except BaseException as error:
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         raise PreloadError(f"`{statement}`: it raises {summary}", index) from None
-
-
-def _patch_torch() -> None:
-    """Installs what lets a worker's failure be explained, and its Gloo groups end cleanly."""
-    warm_start.wrap(
-        "barrier",
-        before=[record_handled_exception],
-        after=[clear_handled_exception],
-        otherwise="a worker that fails and then waits for its peers may not be named as the cause",
-    )
-    warm_start.wrap(
-        "destroy_process_group",
-        before=[record_handled_exception, warm_start.probe_gloo_threads, gloo_threads.wait_until_idle],
-        otherwise="a worker may abort as it ends its group, and a failure may be blamed on its peers",
-    )
-    warm_start.keep_groups_until_reducers_are_freed()
-    releases.repair_gloo()
 
 
 def _refuse_shadowing(our_modules: set[str]) -> None:
@@ -166,12 +144,7 @@ def _script_folder_first(script: str | None) -> Iterator[None]:
     if sys.flags.safe_path:
         yield
         return
-    if script is None:
-        folder = os.getcwd()
-    elif os.path.isdir(script):
-        folder = os.path.abspath(script)
-    else:
-        folder = os.path.dirname(os.path.realpath(script))
+    folder = modules.first_on_path(script)
     sys.path.insert(0, folder)
     yield
     if folder in sys.path:
@@ -198,14 +171,17 @@ def _main_named(plan: ImportPlan, request: Preload) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _like_a_worker() -> Iterator[None]:
-    """Unblocks signals as in a worker, but adopts orphans and keeps torch away from the CUDA driver."""
+    """Unblocks signals as in a worker, but adopts orphans."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, BLOCKED_SIGNALS)  # What an import starts inherits the mask.
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # So that a daemon which it starts is seen as our child.
-    written = {FORK_SAFE_CUDA_CHECK} & os.environ.keys()
-    os.environ.setdefault(FORK_SAFE_CUDA_CHECK, "1")
-    with observe(type(os.environ), "__setitem__", before=lambda _, name, __: written.add(name)):
-        yield
-    if FORK_SAFE_CUDA_CHECK not in written:  # Lightning sets it too.
-        os.environ.pop(FORK_SAFE_CUDA_CHECK, None)
+    yield
     prctl(PR_SET_CHILD_SUBREAPER, 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)
+
+
+def _keep_torch_from_cuda(patches: Patches) -> None:
+    """Sets the variable for that while the patches last. It stays if a library sets it, as Lightning does."""
+    written = {name for name in [FORK_SAFE_CUDA_CHECK] if name in os.environ}
+    os.environ.setdefault(FORK_SAFE_CUDA_CHECK, "1")
+    patches.callback(lambda: FORK_SAFE_CUDA_CHECK in written or os.environ.pop(FORK_SAFE_CUDA_CHECK, None))
+    patches.observe(type(os.environ), "__setitem__", before=lambda _, name, __: written.add(name))

@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from reconvene import log
-from reconvene._compat import UnsupportedRelease, cpython, lightning, linux
+from reconvene._compat import UnsupportedRelease, cpython, import_values, lightning, linux, process_view
 from reconvene.console import STDERR, STDOUT
-from reconvene.forkserver import saver, store
+from reconvene.forkserver import hooks, saver, store
 from reconvene.forkserver.parent import HANDED_OVER, OWN_LINE, Parent
 from reconvene.forkserver.prefork import PreforkPool
 from reconvene.forkserver.preload import Preloader, PreloadError
-from reconvene.ipc import framing, status_file
+from reconvene.ipc import framing
 from reconvene.ipc.commands import with_local_rank
 from reconvene.ipc.spawn_protocol import ForkRequest, ForkSaver, ForkStore, ForkWorker, Preload, PreloadFailed
 
+# What `ps` shows for the fork server and for its forks that are no workers.
+TITLE = "reconvene-fork-server"
 MAX_HELD_OUTPUT = 16 * 1024 * 1024
 
 
@@ -26,6 +28,7 @@ def main(loaded_by_python: set[str]) -> None:
     """Runs the fork server. It returns only in a worker, which then runs the script."""
     os.set_inheritable(HANDED_OVER, False)
     agent = socket.socket(fileno=HANDED_OVER)
+    arguments, variables = list(sys.orig_argv), dict(os.environ)
     preloader = Preloader(framing.receive(agent, Preload)[0])
     try:
         with _held_output() as output:
@@ -34,6 +37,7 @@ def main(loaded_by_python: set[str]) -> None:
         _give_up(agent, PreloadFailed(f"warm start stops before {error}", error.safe_imports))
     except UnsupportedRelease as error:
         _give_up(agent, PreloadFailed(str(error)))
+    process_view.show([TITLE], variables)
     parent = Parent(agent)
     parent.reply(preloaded)
     match _serve(parent, preloader):
@@ -42,6 +46,7 @@ def main(loaded_by_python: set[str]) -> None:
         case ForkSaver():
             saver.main()
         case ForkWorker() as request:
+            _show_as_worker(request, arguments, variables)
             _become_worker(request, preloader.modules_with_rank, output)
         case None:
             os.kill(os.getpid(), signal.SIGKILL)  # Libraries' exit handlers belong to the workers.
@@ -70,6 +75,14 @@ def _serve(parent: Parent, preloader: Preloader) -> ForkRequest | None:
     return None
 
 
+def _show_as_worker(request: ForkWorker, arguments: list[str], variables: dict[str, str]) -> None:
+    """Has /proc show what a cold worker would have been started with."""
+    if request.local_rank is not None:
+        arguments = with_local_rank(arguments, request.local_rank)
+    changed = {**variables, **request.changes}
+    process_view.show(arguments, {name: value for name, value in changed.items() if value is not None})
+
+
 def _become_worker(request: ForkWorker, modules_with_rank: set[str], output: dict[int, bytes]) -> None:
     """Makes this fork what a cold worker would be after the same imports."""
     # The log need not be configured again, as another LOGLEVEL makes the agent start a new fork server.
@@ -81,10 +94,10 @@ def _become_worker(request: ForkWorker, modules_with_rank: set[str], output: dic
     if request.local_rank is not None:
         for arguments in (sys.argv, sys.orig_argv):
             arguments[:] = with_local_rank(arguments, request.local_rank)
-    if own := status_file.own():
-        own.record_failures()
+    hooks.in_worker()
     cpython.refresh_main_thread_id()
     lightning.refresh_rank(modules_with_rank)
+    import_values.refresh(import_values.WITH_VARIABLES)
     for descriptor, text in output.items():
         with log.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
             stream.write(text)

@@ -10,6 +10,7 @@ import socket
 import struct
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from reconvene import log
@@ -21,6 +22,7 @@ from reconvene.forkserver.parent import HANDED_OVER
 
 # Loopback, and in no one's hosts file.
 NAMELESS_ADDRESS = "127.254.254.254"
+LOOKUP_THREAD = "reconvene-dns"
 # For SO_LINGER: close with a reset.
 NO_LINGER = struct.pack("ii", 1, 0)
 
@@ -47,19 +49,20 @@ def serve(listener: int) -> NoReturn:
         os._exit(1)
 
 
-def stop_reverse_lookups() -> None:
+def stop_reverse_lookups(store_class: Callable[..., object]) -> None:
     """Spares this process and its forks a wait for DNS each time they connect to a store.
 
     torch looks up the name of every store address, only for its logs, until one lookup fails.
     Where the resolver drops packets that takes ten seconds or more. So we let one fail at once, in
     a thread whose resolver makes no attempts, with a store that lives for a millisecond.
     """
-    thread = threading.Thread(target=_fail_one_lookup, name="reconvene-lookup")
+    thread = threading.Thread(target=_fail_one_lookup, args=[store_class], name=LOOKUP_THREAD)
     thread.start()
     thread.join()
 
 
-def _fail_one_lookup() -> None:
+def _fail_one_lookup(store_class: Callable[..., object]) -> None:
+    prctl(PR_SET_NAME, LOOKUP_THREAD.encode())
     if not glibc.disable_dns_in_this_thread(otherwise="connecting to the store may wait for DNS"):
         return
     stderr = os.dup(STDERR)
@@ -69,7 +72,7 @@ def _fail_one_lookup() -> None:
             listener = socket.create_server((NAMELESS_ADDRESS, 0))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
             # Without libuv, nothing of this store outlasts it.
-            _store_class()(
+            store_class(
                 *listener.getsockname(),
                 is_master=True,
                 wait_for_workers=False,
@@ -91,6 +94,5 @@ def main(on_demand: bool) -> NoReturn:
     gc.disable()
     if on_demand:
         select.select([HANDED_OVER], [], [])  # No deadline: there may never be one.
-    _store_class()
-    stop_reverse_lookups()
+    stop_reverse_lookups(_store_class())
     serve(HANDED_OVER)

@@ -106,6 +106,8 @@ class Preloaded:
     may_use_torch: bool = True
     variables_read: frozenset[str] = frozenset()
     warning: str = ""
+    files: dict[str, int] = field(default_factory=dict)
+    """When the first file of each preloaded package was written, in nanoseconds."""
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,77 @@
-"""Turns `python -u script.py` into the fork server, just before Python would run the script.
+"""Gives a worker its hooks, or turns it into the fork server, just before Python would run the script.
 
-The agent puts this folder first on PYTHONPATH. Only a forked worker returns from this import, and
-the interpreter then runs the script itself. That is why `__main__`, tracebacks, exit codes and
-shutdown need no imitation.
+The agent puts this folder first on PYTHONPATH, and this takes it off again. Of a fork server, only a forked
+worker returns from this import, and the interpreter then runs the script itself. That is why `__main__`,
+tracebacks, exit codes and shutdown need no imitation.
+
+A wrapper may start any release of Python 3, so this file has no newer syntax.
 """
 
 import os
+import site
 import sys
 
+_OLDEST = (3, 11)
+_HERE = os.path.normpath(os.path.dirname(__file__))
+# The spellings of this folder that say what PYTHONPATH was before.
+_UNSET, _EMPTY = os.path.join(_HERE, os.curdir), os.path.join(_HERE, "")
 
-def _run_fork_server() -> None:
-    here = os.path.dirname(__file__)
-    sys.path.remove(here)
-    del os.environ["PYTHONPATH"]
-    if (users_path := os.environ.pop("RECONVENE_USERS_PYTHONPATH", None)) is not None:
-        os.environ["PYTHONPATH"] = users_path
 
-    import site
+def _restore_python_path() -> None:
+    """Undoes `ipc.commands.boot_path`, also where a wrapper has since added to the variable."""
+    found = os.environ.get("PYTHONPATH", "")
+    entries = found.split(os.pathsep)
+    # Where the agent found none, a wrapper's `$PYTHONPATH:src` would have named the working folder.
+    names_working_folder = len(entries) > 1 and any(each in (_UNSET, _EMPTY) for each in entries)
+    rest = ["" if each in (_UNSET, _EMPTY) else each for each in entries if each != _HERE]
+    os.environ["PYTHONPATH"] = os.pathsep.join(rest)
+    if found == _UNSET:
+        del os.environ["PYTHONPATH"]
+    place = sys.path.index(_HERE)
+    sys.path[place : place + 1] = [os.getcwd()] if names_working_folder else []
+    sys.path_importer_cache.pop(_HERE, None)
 
-    ours = sys.modules.pop(__name__)
+
+def _run_users_customizations() -> None:
+    del sys.modules[__name__]
     site.execsitecustomize()
-    sys.modules.setdefault(__name__, ours)
     if site.ENABLE_USER_SITE:
         site.execusercustomize()
 
+
+def _start(is_fork_server: bool) -> None:
     loaded_by_python = set(sys.modules)
-    sys.path.append(os.path.normpath(os.path.join(here, *[os.pardir] * 3)))
-    from reconvene.forkserver import server
+    sys.path.append(os.path.normpath(os.path.join(_HERE, *[os.pardir] * 3)))
+    try:
+        if is_fork_server:
+            from reconvene.forkserver.server import main
+        else:
+            from reconvene.forkserver.cold import main
+    finally:
+        sys.path.pop()
+    main(loaded_by_python)
 
-    sys.path.pop()
-    server.main(loaded_by_python)
+
+def _boot() -> None:
+    is_fork_server = bool(os.environ.pop("RECONVENE_FORK_SERVER", ""))
+    before = set(sys.modules)
+    try:
+        _restore_python_path()
+        _run_users_customizations()
+        before = set(sys.modules)
+        if is_fork_server or (sys.version_info >= _OLDEST and sys.implementation.name == "cpython"):
+            _start(is_fork_server)
+    except BaseException as error:
+        if is_fork_server:  # Python would report this and go on to run the script, though this is no worker.
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+        if not isinstance(error, Exception):
+            raise
+        # Another interpreter may lack a module that we need. Its script then runs without the hooks.
+        for name in set(sys.modules) - before:
+            del sys.modules[name]
 
 
-try:
-    _run_fork_server()
-except BaseException:
-    # Python would report this and go on to run the script, in a process that is no worker.
-    sys.excepthook(*sys.exc_info())
-    os._exit(1)
+_boot()
+if __name__ not in sys.modules:
+    raise ModuleNotFoundError(name=__name__)  # Python takes this to mean that there is none.
