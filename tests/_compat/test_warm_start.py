@@ -14,7 +14,13 @@ pytestmark = pytest.mark.releases
 
 # It has none of the names that are patched, and it is quick to import.
 BARE_TORCH = {
-    "torch/__init__.py": "import torch.library\nclass Generator: pass",
+    "torch/__init__.py": """
+        import array, torch.library
+        class Generator:
+            def get_state(self): return array.array("B")
+            seed = initial_seed = manual_seed = lambda *_: 0
+        default_generator = Generator()
+    """,
     "torch/library.py": "",
     "torch/distributed.py": "def is_available(): return True\ndef TCPStore(*_, **__): pass",
 }
@@ -29,7 +35,7 @@ def run(launch, write, tmp_path):
     """Returns the lines of standard error, and whether the workers were forked after importing `lib`."""
 
     def run(script, libraries, *flags):
-        for name, text in {"lib.py": "import os\npid = os.getpid()", **libraries}.items():
+        for name, text in {"lib.py": "import posix\npid = posix.getpid()", **libraries}.items():
             write(f"site-packages/{name}", text)
         write("w.py", f"import lib, os, kit\n{script}\nkit.record(warm=lib.pid != os.getpid())")
         env = {"PYTHONPATH": f"{tmp_path}/site-packages:{SCRIPTS}", "OMP_NUM_THREADS": "1"}
@@ -82,7 +88,7 @@ def test_a_system_other_than_linux_is_said_once_to_have_no_warm_start(run):
 
 def test_a_numpy_that_hides_its_seeds_is_refused():
     with pytest.raises(UnsupportedRelease, match="warm start cannot work, as object has no _seed_seq"):
-        numpy.seed_of(object())
+        numpy.seeds_of(object())
 
 
 def test_an_old_torch_without_a_name_is_refused(monkeypatch):

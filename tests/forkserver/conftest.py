@@ -37,7 +37,8 @@ def library(write):
     """Installs a module. Each run of its code leaves a dot in `NAME.runs`."""
 
     def install(name, text=""):
-        count = f"with open('{name}.runs', 'a') as _runs: _runs.write('.')\n"
+        # Not by `open`, as an import that is seen to append is not preloaded.
+        count = f"with __import__('io').FileIO('{name}.runs', 'a') as _runs: _runs.write(b'.')\n"
         write(f"site-packages/{name}.py", count + textwrap.dedent(text))
 
     return install

@@ -45,7 +45,9 @@ def test_a_script_listens_for_debugpy(launch, write, debugger, reserve_port, sta
 
 @EITHER_WAY
 def test_breakpoint_starts_pdb(launch, write, start):
-    script = write("w.py", "import json, kit\nanswer = 6\nif kit.rank() == 1:\n    breakpoint()\nkit.record()")
+    script = write(
+        "w.py", "import json, kit\nanswer = 6\nif kit.rank() == 1:\n    breakpoint()\nkit.record()"
+    )
     job = launch("--nproc-per-node=2", *start, script, stdin=subprocess.PIPE)
     job.process.communicate(b"p answer * 7\ncontinue\n")
     assert "42\n" in job.ends_with(0).out

@@ -2,6 +2,7 @@
 
 import functools
 import subprocess
+import time
 
 import pytest
 
@@ -11,25 +12,24 @@ from tests.support import need, without_waits
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 GENERATORS = """
-    import multiprocessing, os, random, secrets, time
+    import multiprocessing, os, random
     import numpy.random, torch
     fresh = {
         "python": random.Random().random,
-        "python from bytes": random.Random(os.urandom(8)).random,
-        "python from pid": random.Random(os.getpid()).random,
-        "python from clock": random.Random(time.time_ns()).random,
         "numpy": numpy.random.default_rng().random,
-        "numpy from bits": numpy.random.default_rng(secrets.randbits(32)).random,
         "numpy legacy": numpy.random.RandomState().random,
-        "numpy legacy from pid": numpy.random.RandomState(os.getpid()).random,
         "numpy spawned": lambda parent=numpy.random.default_rng(): parent.spawn(1)[0].random(),
         "authkey": lambda: multiprocessing.current_process().authkey.hex(),
     }
-    own, plain = torch.Generator(), torch.Generator()
-    own.seed()
-    fresh["torch"] = lambda: torch.rand(1, generator=own, dtype=torch.double).item()
+    plain, large = torch.Generator(), torch.Generator().manual_seed(2**40)
+    used = random.Random(5), numpy.random.default_rng(5), numpy.random.RandomState(5)
+    [each.random() for each in used]
     chosen = {
         "python": random.Random(1).random,
+        "python from a float": random.Random(0.5).random,
+        "python from what looks like the clock": random.Random(int(os.environ["NOW"])).random,
+        "used": lambda: [each.random() for each in used],
+        "torch from a large number": lambda: torch.rand(1, generator=large).item(),
         "python from text": random.Random("seed").random,
         "numpy": numpy.random.default_rng(0x8C3C010CB4754C905776BDAC5EE7501).random,
         "numpy legacy": numpy.random.RandomState(3).random,
@@ -37,7 +37,7 @@ GENERATORS = """
     }
     shared = {"python": random.random, "numpy": numpy.random.random, "torch": lambda: torch.rand(2).tolist()}
     if "SEED" in os.environ:
-        random.seed(1), numpy.random.seed(2), torch.manual_seed(3)
+        random.seed(1.5), numpy.random.seed(2), torch.manual_seed(2**63)
     (chosen if "SEED" in os.environ else fresh).update({f"shared {k}": v for k, v in shared.items()})
 """
 
@@ -46,6 +46,7 @@ GENERATORS = """
 @pytest.mark.slow
 def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, library, env):
     library("lib", GENERATORS)
+    env = {**env, "NOW": str(int(time.time()))}
     draw = "{name: draw() for name, draw in lib.%s.items()}"
     runs = both_ways(
         write("w.py", f"import lib, kit\nkit.record(f={draw % 'fresh'}, c={draw % 'chosen'})"), env=env
@@ -75,7 +76,7 @@ def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, 
         ("import sys; sys.path.insert(0, 'vendored')", "to hide the script's settings"),
         ("folder = tempfile.TemporaryDirectory()", "makes the temporary folder"),
         ("import settings; value = settings.rank", "settings.py, which is part of the script"),
-        ("assert 'RANK' in list(os.environ), 'no rank'", "raises AssertionError: no rank"),
+        ("assert b'RANK' in os.environ._data, 'no rank'", "raises AssertionError: no rank"),
     ],
 )
 def test_preloading_stops_just_before_an_unsafe_import(both_ways, write, library, code, why):
@@ -98,12 +99,11 @@ def test_preloading_stops_just_before_an_unsafe_import(both_ways, write, library
     assert (both_ways.runs("safe"), both_ways.runs("risky")) == (2, 3)
 
 
-def test_scans_of_the_environment_and_job_wide_variables_are_safe(both_ways, write, library):
+def test_job_wide_variables_are_safe(both_ways, write, library):
     library(
         "lib",
         """
         import os
-        scans = dict(os.environ), os.environ.copy(), [*os.environ.items()], [os.getenv(k) for k in os.environ]
         value = [os.environ[name] for name in ("OMP_NUM_THREADS", "LOCAL_WORLD_SIZE")]
         os.environ["SET_BY_LIBRARY"] = "kept"
         """,
@@ -192,7 +192,7 @@ def test_a_late_torch_is_warned_of_and_preload_brings_it_in(launch, write):
 
 
 def test_preload_takes_the_users_own_module_and_is_still_watched(both_ways, write):
-    write("own.py", "import os\nimported_by = os.getpid()")
+    write("own.py", "import posix\nimported_by = posix.getpid()")
     write("ranked.py", "import os\nrank = os.environ['RANK']")
     script = write("w.py", "import own, ranked, os, kit\nkit.record(forked=own.imported_by != os.getpid())")
     runs = both_ways("--preload=own", "--preload=ranked", script)

@@ -11,11 +11,11 @@ pytestmark = pytest.mark.slow
 
 # Notes which process runs a module's code, without being on the script's path of imports.
 WITNESS = """
-    import sys
+    import io, sys
     def witness(event, arguments):
         if event == "exec" and arguments[0].co_filename.endswith({files}):
-            with open("imports", "a") as log:
-                print(arguments[0].co_filename, file=log)
+            with io.FileIO("imports", "a") as log:
+                log.write(arguments[0].co_filename.encode() + b"\\n")
     sys.addaudithook(witness)
 """
 

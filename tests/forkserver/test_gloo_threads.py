@@ -8,7 +8,7 @@ from tests.support.jobs import RECONVENE, TORCHRUN
 pytestmark = pytest.mark.slow
 
 START = """
-    import threading, time
+    import os, threading, time
     import torch
     import torch.distributed as dist
     import kit
@@ -40,8 +40,9 @@ START = """
 
 @pytest.fixture
 def said_by_rank_0(launch, write):
-    def run(ending):
-        job = launch("--nproc-per-node=2", "--tee=1", write("w.py", START + ending)).ends_with(0)
+    def run(ending, *flags, first=""):
+        script = write("w.py", first + START + ending)
+        job = launch("--nproc-per-node=2", "--tee=1", *flags, script).ends_with(0)
         return re.findall(r"0\]:(?!\[Gloo\])(.*)", job.out)  # torch 2.8 to 2.10 print each connection.
 
     return run
@@ -49,6 +50,36 @@ def said_by_rank_0(launch, write):
 
 def test_a_worker_does_not_end_under_a_gloo_thread_that_still_needs_python(said_by_rank_0):
     assert said_by_rank_0("    leave_gloos_thread_in(compute)") == ["Gloo's thread is done"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "first"),
+    [
+        (["--no-warm"], ""),
+        ([], "    print(end='')"),
+        (["--no-python", "sh", "-c", f'{sys.executable} -u "$0"; exit $?'], ""),
+    ],
+    ids=["cold", "torch is not preloaded", "under a wrapper"],
+)
+def test_the_guards_protect_a_worker_that_imports_torch_itself(said_by_rank_0, flags, first):
+    ending = """
+    def main():
+        group, is_destroyed = dist.new_group(), threading.Event()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+        leave_gloos_thread_in(lambda: is_destroyed.wait() and compute(), group)
+        dist.destroy_process_group(group)
+        is_destroyed.set()
+        del group, model
+
+    main()
+    print("main has returned")
+    dist.barrier()
+    kit.rank() or os.remove("asked")
+    dist.barrier()
+    leave_gloos_thread_in(compute)
+    """
+    done = "Gloo's thread is done"
+    assert said_by_rank_0(ending, *flags, first=first) == [done, "main has returned", done]
 
 
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("raise ValueError", 1)])

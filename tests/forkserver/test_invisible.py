@@ -15,11 +15,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 INTROSPECT = """
     "The docstring."
-    import lib, faulthandler, gc, os, signal, sys, threading, traceback, kit
-    # The two differences that the manual names.
-    faulthandler.disable()
-    status_name = os.environ["RECONVENE_SLATE"].split()[1]
-    is_status_file = lambda fd: status_name in os.path.realpath(f"/proc/self/fd/{fd}")
+    import lib, gc, os, signal, subprocess, sys, threading, traceback, kit
     main = sys.modules["__main__"]
     with open("/proc/self/status") as status:
         signals = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt", "Name"))]
@@ -33,7 +29,7 @@ INTROSPECT = """
         stack=[frame.name for frame in traceback.extract_stack()],
         signals=signals,
         wakeup=signal.set_wakeup_fd(-1),
-        descriptors=sum(not is_status_file(fd) for fd in os.listdir("/proc/self/fd")),
+        descriptors=len(os.listdir("/proc/self/fd")),
         own_session=os.getsid(0) == os.getpid(),
         streams=[(s.encoding, s.errors, s.write_through, s.seekable()) for s in (sys.stdout, sys.stderr)],
         main_thread=[threading.main_thread().native_id == os.getpid(), threading.active_count()],
@@ -41,6 +37,9 @@ INTROSPECT = """
         environment=sorted(os.environ),
         python_path=os.environ.get("PYTHONPATH"),
         seen_by_library=lib.seen,
+        shown_arguments=open("/proc/self/cmdline", errors="replace").read(),
+        shown_variables=sorted(each.partition("=")[0] for each in open("/proc/self/environ").read().split("\\0")),
+        shown_rank=subprocess.getoutput(f"grep -az -e ^RANK= -e ^PYTHONPATH= /proc/{os.getpid()}/environ | sort -z"),
     )
     sys.stdout.reconfigure(encoding="utf-8")
 """
@@ -204,8 +203,8 @@ def test_what_a_library_does_to_the_interpreter_stands(both_ways, write, library
         "w.py",
         "import gc, sys\nimport lib, kit\nkit.record(it=[lib.seen, sys.argv, gc.isenabled(), lib.mask])",
     )
-    runs = both_ways(*command.split(), "--mine", "${local_rank}")
-    assert runs.agree()[1]["it"][1][1:] == ["1"]
+    runs = both_ways(*command.split(), "--mine", "rest")
+    assert runs.agree()[1]["it"][1][1:] == ["rest"]
     assert all("w.py:2: UserWarning: old" in job.err and job.out.count("flushed") == 2 for job in runs)
     assert both_ways.runs("lib") == 1
 

@@ -23,7 +23,9 @@ class Debugger:
                 return socket.create_connection(("127.0.0.1", port), DEADLINE)
 
         connection = until(connected, "debugpy to listen")
-        thread = threading.Thread(target=self._talk, args=[connection, port, arguments or {"justMyCode": True}])
+        thread = threading.Thread(
+            target=self._talk, args=[connection, port, arguments or {"justMyCode": True}]
+        )
         self._sessions.append((connection, thread))
         thread.start()
 
@@ -44,7 +46,9 @@ class Debugger:
             connection.sendall(f"Content-Length: {len(body)}\r\n\r\n{body}".encode())
 
         with contextlib.suppress(OSError), connection.makefile("rb") as stream:
-            ask("initialize", adapterID="debugpy", pathFormat="path", linesStartAt1=True, columnsStartAt1=True)
+            ask(
+                "initialize", adapterID="debugpy", pathFormat="path", linesStartAt1=True, columnsStartAt1=True
+            )
             while header := stream.readline():
                 stream.readline()
                 message = json.loads(stream.read(int(header.split()[1])))

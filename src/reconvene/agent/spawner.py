@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Mapping
 
 from reconvene import log
-from reconvene._compat import linux
+from reconvene._compat import linux, pydevd
 from reconvene.agent import numa
 from reconvene.agent.children import Child, ParentConnection, ParentGone, Reaper
 from reconvene.agent.environment import Environment
@@ -149,7 +149,7 @@ class Spawner:
         users_path = self._environment.job_wide.get("PYTHONPATH")
         if users_path or not _asks_if_path_is_set(argv):
             variables = {**variables, "PYTHONPATH": boot_path(users_path)}
-        return await self._execute(argv, variables, streams, cpus, is_worker=True)
+        return await self._execute(pydevd.followed(argv), variables, streams, cpus, is_worker=True)
 
     async def start_store(self, listener: socket.socket, stderr: int) -> Child:
         """Starts a store on this socket."""
@@ -267,7 +267,7 @@ class Spawner:
                 if not any(uses_terminal(config, rank, which) for rank in range(config.workers)):
                     descriptors[which] = self._output.pipe_to(self.quiet_stream())
                     handed_over.callback(os.close, descriptors[which])
-            argv = [*command.argv_prefix(), *command.arguments]
+            argv = pydevd.followed([*command.argv_prefix(), *command.arguments])
             self._server_process = await self._execute(argv, variables, descriptors, self._common_cpus())
         policy = config.rendezvous.policy
         may_restart = policy.max_restarts > 0 or policy.min_nodes < policy.max_nodes

@@ -5,12 +5,16 @@ import sys
 
 from reconvene._compat import process_view
 from reconvene.forkserver import hooks, modules
+from reconvene.ipc import status_file
 
 
 def main(loaded_by_python: set[str]) -> None:
     """Installs the hooks, and then forgets those of their modules that the script would not have found."""
     hooks.before_imports()
     hooks.in_worker()
+    if own := status_file.own():  # A wrapper may have run another Python before this one.
+        own.write(status_file.ENDED_AT, b"\0")
+        own.write_traceback(status_file.TRACE_AT, None)
     process_view.show(sys.orig_argv, os.environ)
     ours = set(sys.modules) - loaded_by_python
     packages = {name.partition(".")[0] for name in ours}

@@ -8,6 +8,7 @@ import signal
 import socket
 
 from reconvene import console, log
+from reconvene._compat import pydevd
 from reconvene._compat.linux import PR_SET_PDEATHSIG, PR_SET_PTRACER, prctl, thread_ids
 from reconvene.ipc import framing
 from reconvene.ipc.spawn_protocol import ChildExited, ChildStarted, ForkFailed, Reply, Spawn
@@ -33,6 +34,7 @@ class Parent:
     """This process as the parent of what the agent asks for."""
 
     def __init__(self, agent: socket.socket) -> None:
+        pydevd.stop_following()
         self.agent = agent
         self._pid = os.getpid()
         self._woken, self._wake = socket.socketpair()
