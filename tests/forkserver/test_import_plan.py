@@ -25,7 +25,7 @@ PURE = [
     "from pathlib import Path\nROOT = (Path(__file__).resolve().parents[1] / 'data').resolve()",
     "import os\nROOT = os.path.dirname(os.path.abspath(__file__))\nNAMES = set('a b'.split())",
     "import torch\n@torch.no_grad()\ndef f(): pass\nclass Net(torch.nn.Module): pass",
-    "import dataclasses as d\n@d.dataclass\nclass A:\n    x: list = d.field(default_factory=list)\nclass B(A): pass",
+    "import dataclasses as d\n@d.dataclass\nclass A:\n    x: int = d.field(default=1)\nclass B(A): pass",
     "class A:\n    @property\n    def x(self): pass\n    @x.setter\n    def x(self, value): pass",
     "import helpers\nclass A(helpers.Plain): pass",
     "import typing\nif typing.TYPE_CHECKING:\n    print()",

@@ -19,6 +19,7 @@ INTROSPECT = """
     main = sys.modules["__main__"]
     with open("/proc/self/status") as status:
         signals = [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt", "Name"))]
+    shown = subprocess.getoutput(f"cat /proc/{os.getpid()}/environ").split("\\0")
     kit.record(
         main=[main.__file__, main.__package__, main.__doc__],
         names=[name for name in vars(main) if name.startswith("_")],
@@ -37,9 +38,9 @@ INTROSPECT = """
         environment=sorted(os.environ),
         python_path=os.environ.get("PYTHONPATH"),
         seen_by_library=lib.seen,
-        shown_arguments=open("/proc/self/cmdline", errors="replace").read(),
-        shown_variables=sorted(each.partition("=")[0] for each in open("/proc/self/environ").read().split("\\0")),
-        shown_rank=subprocess.getoutput(f"grep -az -e ^RANK= -e ^PYTHONPATH= /proc/{os.getpid()}/environ | sort -z"),
+        shown_arguments=subprocess.getoutput(f"cat /proc/{os.getpid()}/cmdline"),
+        shown_variables=sorted(each.partition("=")[0] for each in shown),
+        shown_rank=sorted(each for each in shown if each.startswith(("RANK=", "PYTHONPATH="))),
     )
     sys.stdout.reconfigure(encoding="utf-8")
 """
@@ -175,6 +176,11 @@ def test_the_users_sitecustomize_still_runs(both_ways, write, library):
         "w.py", "import sitecustomize, sys, kit\nkit.record(it=[sitecustomize.__file__, sys.customized])"
     )
     assert both_ways(script).agree()[0]["it"][1]
+
+
+def test_a_seed_that_sitecustomize_gives_is_kept(both_ways, write, library):
+    library("sitecustomize", "import random\nrandom.seed(1)")
+    assert both_ways(write("w.py", "import random, kit\nkit.record(it=random.random())")).agree()
 
 
 def test_a_restart_runs_the_script_as_it_is_then(launch, write):

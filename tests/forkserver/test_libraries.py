@@ -33,11 +33,32 @@ SCRIPT = """
     import dask.system, distributed, networkx, opentelemetry.context, wsgiref.handlers
     import wandb
     import os, sys, kit, module_state
-    module_state.write(f"{sys.argv[1]}{kit.rank()}.json")
+    # It replaces its own module as it loads, and a worker that repeats our statement fills the new one.
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+    module_state.write(f"states/{kit.rank()}.json")
     os._exit(0)
 """
 # Where a warm worker may differ, with the listed module whose reason holds for it, or else a reason.
-DIFFERENCES = {}
+DIFFERENCES = {
+    r"filelock\._core\._fork:": "filelock",
+    r"(datasets|huggingface_hub)\..*(\._cache\[|\._fs_token_|\._latest)": "fsspec.spec",
+    r"joblib\._multiprocessing_helpers:(name|_rand)": "joblib._multiprocessing_helpers",
+    r"logging:_startTime": "logging",
+    r"numpy\.f2py\.rules:": "numpy.f2py.rules",
+    r"opentelemetry\.\S+_KEY$": "opentelemetry.context",
+    r"rich\.style:_id_generator": "rich.style",
+    r"tempfile:_name_sequence": "tempfile",
+    r"torch\.distributed\._composable\.contract:\w+_KEY": "torch.distributed._composable.contract",
+    r"sympy\b.*\.slots\[0\]$": "a Dummy's index only keeps it apart from others in the process",
+    r"psutil:_last_(per_)?cpu_times": "the first `cpu_percent` counts from the import",
+    r"torch\.cuda:_queued_calls|linecache:cache": "tracebacks of the import, with the fork server's frames",
+    r"(sys|inspect):\S+reconvene|.*loggerDict\['reconvene": "the fork server's own modules stay loaded",
+    r"sys:path_importer_cache|.*\._abc_impl": "these are caches of Python's",
+    r"scipy\.sparse\._data:(name|npfunc)": "it is the last of a set of objects, whose order is by address",
+    r"(posix:environ|wsgiref\.handlers:BaseHandler\.os_environ)\[b?'(MASTER_|TEST_|TORCHELASTIC_)": (
+        "these variables belong to the job"
+    ),
+}
 
 
 def differences(warm, cold):
@@ -63,19 +84,18 @@ def test_warm_and_cold_workers_have_the_same_state(launch, write, tmp_path):
     # The first import of all lists the fonts, and later ones read that list.
     launch("-c", "import matplotlib.font_manager", launcher=[sys.executable], env=env).ends_with(0)
     script = write("w.py", SCRIPT)
-    jobs = [
-        launch("--nproc-per-node=2", *flags, script, name, env=env).ends_with(0)
-        for name, flags in (("warm", []), ("cold", ["--no-warm"]))
-    ]
-    (stop,) = re.findall("warm start stops before (.*)", jobs[0].err)
+    (tmp_path / "states").mkdir()
+
+    def run(*flags):
+        job = launch("--nproc-per-node=2", *flags, script, env=env).ends_with(0)
+        return job, [json.loads((tmp_path / f"states/{rank}.json").read_text()) for rank in (0, 1)]
+
+    (job, warm), (_, cold) = run(), run("--no-warm")
+    (stop,) = re.findall("warm start stops before (.*)", job.err)
     assert stop.startswith("`import wandb`: it asks for a process id (in wandb.")
-    warm, cold = (
-        [json.loads((tmp_path / f"{name}{rank}.json").read_text()) for rank in (0, 1)]
-        for name in ("warm", "cold")
-    )
     assert len(warm[0]) > 300_000
     found = differences(warm, cold)
-    json.dump(found, open("/tmp/warm-s/found.json", "w"))
+    __import__("pathlib").Path("/tmp/warm-s/found.json").write_text(json.dumps(found))
     unlisted = {
         where: values for where, values in found.items() if not re.match("|".join(DIFFERENCES), where)
     }

@@ -134,7 +134,7 @@ def test_each_route_is_seen(launch, write, tmp_path, first, cases):
     )
     seen = dict(zip(cases, map(json.loads, job.out.splitlines()), strict=True))
     assert {
-        code: said for code, said in seen.items() if cases[code] not in said or not cases[code] and said
+        code: said for code, said in seen.items() if cases[code] not in said or (not cases[code] and said)
     } == {}
 
 

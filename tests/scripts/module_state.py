@@ -4,7 +4,6 @@ import collections
 import functools
 import gc
 import json
-import os
 import random
 import re
 import sys
@@ -13,12 +12,9 @@ import types
 DEPTH = 5
 ADDRESS = re.compile(r"0x[0-9a-f]{8,}|\b(?:9[34]|1[34]\d)\d{12}\b")
 PLAIN = {str, bytes, int, float, bool, type(None)}
-PID = os.getpid()
 
 
 def plain(value):
-    if type(value) is int and value == PID:
-        return "this process's id"
     if type(value) is int and value.bit_length() > 1000:
         value = hex(value)
     return ADDRESS.sub("address", repr(value))[:300]
@@ -29,6 +25,8 @@ def parts(value):
     kind = type(value)
     if issubclass(kind, dict):
         yield from ((f"[{plain(key)}]", each) for key, each in list(dict.items(value)) if type(key) in PLAIN)
+    elif kind in (list, tuple) and len(value) > 2 and set(map(type, value)) == {str}:
+        yield "{}", plain(sorted(value))  # Many are made from sets of objects, whose order is by address.
     elif kind in (list, tuple):
         yield from ((f"[{index}]", each) for index, each in enumerate(value))
     elif kind in (set, frozenset):

@@ -10,17 +10,22 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Any
 
 from reconvene._compat import require
 
 require(sys, "_current_frames", feature="reconvene")
-require(threading, "_shutdown", "_register_atexit", feature="reconvene")
+require(threading, "_shutdown", "_register_atexit", "_threading_atexits", feature="reconvene")
 require(_thread, "interrupt_main", feature="reconvene")
 require(atexit, "_run_exitfuncs", feature="reconvene")
 require(_signal, "pthread_sigmask", feature="reconvene")
 
 # The name of the copy of `os.urandom` from which `random.SystemRandom` and `secrets` draw.
 URANDOM_IN_RANDOM = "_urandom"
+
+_register_early_handler = threading._register_atexit  # type: ignore[attr-defined]
+_early_handlers: list[object] = threading._threading_atexits  # type: ignore[attr-defined]
+_our_early_handlers: list[object] = []
 
 
 def probe_for_warm_start() -> None:
@@ -39,7 +44,15 @@ def set_on_class(owner: type, name: str, value: object) -> None:
     """Sets an attribute of a class, also of one that is written in C and refuses that."""
     (namespace,) = gc.get_referents(vars(owner))
     namespace[name] = value
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    ctypes.pythonapi["PyType_Modified"](ctypes.py_object(owner))
+
+
+def set_in_tuple(holder: tuple[object, ...], index: int, value: object) -> None:
+    """Replaces an item of a tuple with an equal one. The former is never freed."""
+    place = ctypes.c_size_t.from_address(id(holder) + tuple.__basicsize__ + index * tuple.__itemsize__)
+    if place.value == id(holder[index]):  # Else this Python lays its tuples out in another way.
+        ctypes.pythonapi["Py_IncRef"](ctypes.py_object(value))
+        place.value = id(value)
 
 
 def forget_class_attributes() -> None:
@@ -54,7 +67,15 @@ def current_frames() -> dict[int, FrameType]:
 
 def before_threads_are_joined(handler: Callable[[], object]) -> None:
     """Registers an exit handler that runs before all others. Raises RuntimeError if Python is exiting."""
-    threading._register_atexit(handler)  # type: ignore[attr-defined]
+    _register_early_handler(handler)
+    _our_early_handlers.append(_early_handlers[-1])
+    threading._register_atexit = _register_behind_ours  # type: ignore[attr-defined]
+
+
+def _register_behind_ours(*arguments: Any, **keywords: Any) -> None:
+    """Has a later handler run after ours. That of `concurrent.futures` waits for its threads."""
+    _register_early_handler(*arguments, **keywords)
+    _early_handlers.insert(_early_handlers.index(_our_early_handlers[0]), _early_handlers.pop())
 
 
 def interrupt_main(signum: int) -> None:

@@ -111,7 +111,7 @@ class ImportWatcher:
             yield "makes a lock or memory that processes share"
         for folder in filter(os.path.exists, self._temporary_folders):
             yield f"makes the temporary folder {folder}"
-        for file in filter(os.path.exists, self._exclusive_files):
+        for file in filter(os.path.isfile, self._exclusive_files):
             yield f"makes {file} for itself alone"
 
 

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from reconvene import log
 from reconvene._compat import cpython
 
 
@@ -59,8 +60,9 @@ class Patches(contextlib.ExitStack):
         # Those with a holder besides their pair and this call.
         copied = [pair[0] for pair in self._pairs if sys.getrefcount(pair[0]) > 2]
         gc.unfreeze()
+        ours = {id(copied), *map(id, self._pairs)}
         for holder in gc.get_referrers(*copied) if copied else ():
-            if holder is not copied:
+            if id(holder) not in ours:
                 _replace_in(holder, originals)
         cpython.forget_class_attributes()
 
@@ -77,6 +79,17 @@ def _replace_in(holder: Any, originals: dict[int, Any]) -> None:
                 holder[key] = originals[id(value)]
     elif type(holder) is types.CellType:
         holder.cell_contents = originals[id(holder.cell_contents)]
+    elif type(holder) is tuple:  # Such as a function's defaults.
+        for index, value in enumerate(holder):
+            if id(value) in originals:
+                cpython.set_in_tuple(holder, index, originals[id(value)])
+    else:
+        with log.suppress(AttributeError):
+            _replace_in(object.__getattribute__(holder, "__dict__"), originals)
+        for slot in vars(type(holder)).values():
+            with log.suppress(AttributeError):
+                if type(slot) is types.MemberDescriptorType and id(slot.__get__(holder)) in originals:
+                    slot.__set__(holder, originals[id(slot.__get__(holder))])
 
 
 class _BuiltinStandIn:

@@ -40,6 +40,7 @@ class RandomGenerators:
         self._seeded_numpys: dict[int, tuple[Any, object]] = {}  # Each with its last state.
         self._numpy_class: type | None = None
         self._torch: Any = None
+        self._has_torch_seed = False  # Since the last check.
         self._torch_seed = 0
         self._torch_state = b""
         self._shared_state: Any = None
@@ -79,6 +80,9 @@ class RandomGenerators:
             self._check_python(each.generator)
         self._check_numpys()
         self._check_torch()
+        if self._has_torch_seed:
+            self._has_torch_seed = False
+            self._on_given_seed()
         self._shared_state = None if id(_SHARED) in self._pythons else _SHARED.getstate()
 
     def reseed(self) -> None:
@@ -165,6 +169,8 @@ class RandomGenerators:
         require(torch, "default_generator", *(f"Generator.{each}" for each in names), feature="preloading it")
         self._torch = torch.default_generator
         self._torch_seed, self._torch_state = self._read_torch()
+        if self._torch_seed < 2**32:  # Its own seeds have 64 bits, so `sitecustomize` has given this one.
+            self._torch = None
         patches.observe_lookups(torch.Generator, "seed", self._on_torch_entropy)
         patches.observe_lookups(torch.Generator, "initial_seed", self._on_torch_initial_seed)
         patches.observe_lookups(torch.Generator, "manual_seed", self._on_torch_seed)
@@ -186,7 +192,7 @@ class RandomGenerators:
     def _on_torch_seed(self, generator: object) -> None:
         if _is_call(generator):
             self._check_torch()
-            self._on_given_seed()
+            self._has_torch_seed = True  # Its argument is yet to be computed.
 
     def _check_torch(self) -> None:
         if self._torch is not None:

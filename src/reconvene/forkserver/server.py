@@ -24,13 +24,15 @@ TITLE = "reconvene-fork-server"
 MAX_HELD_OUTPUT = 16 * 1024 * 1024
 
 
-def main(loaded_by_python: set[str]) -> None:
+def main(loaded_by_python: set[str], has_used_random: bool) -> None:
     """Runs the fork server. It returns only in a worker, which then runs the script."""
     os.set_inheritable(HANDED_OVER, False)
     agent = socket.socket(fileno=HANDED_OVER)
     arguments, variables = list(sys.orig_argv), dict(os.environ)
     preloader = Preloader(framing.receive(agent, Preload)[0])
     try:
+        if has_used_random:  # Before we could watch, so a seed cannot be told from a draw.
+            raise PreloadError("`import sitecustomize`: it uses the generator of `random`")
         with _held_output() as output:
             preloaded = preloader.run(set(sys.modules) - loaded_by_python)
     except PreloadError as error:

@@ -11,6 +11,10 @@ import os
 import site
 import sys
 
+TYPE_CHECKING = False  # Importing `typing` could hide a module of the user's.
+if TYPE_CHECKING:
+    from typing import Any
+
 _OLDEST = (3, 11)
 _HERE = os.path.normpath(os.path.dirname(__file__))
 # The spellings of this folder that say what PYTHONPATH was before.
@@ -39,39 +43,49 @@ def _run_users_customizations() -> None:
         site.execusercustomize()
 
 
-def _start(is_fork_server: bool) -> None:
-    loaded_by_python = set(sys.modules)
+def _imported(name: str) -> "Any":
+    """Imports one of our modules, also in an interpreter that lacks reconvene."""
     sys.path.append(os.path.normpath(os.path.join(_HERE, *[os.pardir] * 3)))
     try:
-        if is_fork_server:
-            from reconvene.forkserver.server import main
-        else:
-            from reconvene.forkserver.cold import main
+        __import__(name)
     finally:
         sys.path.pop()
-    main(loaded_by_python)
+    return sys.modules[name]
 
 
-def _boot() -> None:
-    is_fork_server = bool(os.environ.pop("RECONVENE_FORK_SERVER", ""))
-    before = set(sys.modules)
+def _run_fork_server() -> None:
     try:
         _restore_python_path()
-        _run_users_customizations()
         before = set(sys.modules)
-        if is_fork_server or (sys.version_info >= _OLDEST and sys.implementation.name == "cpython"):
-            _start(is_fork_server)
-    except BaseException as error:
-        if is_fork_server:  # Python would report this and go on to run the script, though this is no worker.
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
-        if not isinstance(error, Exception):
-            raise
+        import random
+
+        ours, state = set(sys.modules) - before, random.getstate()
+        _run_users_customizations()
+        loaded_by_python, has_used_random = set(sys.modules) - ours, state != random.getstate()
+        _imported("reconvene.forkserver.server").main(loaded_by_python, has_used_random)
+    except BaseException:
+        # Python would report this and go on to run the script, in a process that is no worker.
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
+def _start_cold() -> None:
+    _restore_python_path()
+    _run_users_customizations()
+    if sys.version_info < _OLDEST or sys.implementation.name != "cpython":
+        return
+    loaded_by_python = set(sys.modules)
+    try:
+        _imported("reconvene.forkserver.cold").main(loaded_by_python)
+    except Exception:
         # Another interpreter may lack a module that we need. Its script then runs without the hooks.
-        for name in set(sys.modules) - before:
+        for name in set(sys.modules) - loaded_by_python:
             del sys.modules[name]
 
 
-_boot()
+if os.environ.pop("RECONVENE_FORK_SERVER", ""):
+    _run_fork_server()
+else:
+    _start_cold()
 if __name__ not in sys.modules:
     raise ModuleNotFoundError(name=__name__)  # Python takes this to mean that there is none.
