@@ -6,11 +6,42 @@ import gc
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from reconvene import log
 from reconvene._compat import cpython
+
+
+@contextlib.contextmanager
+def observe(
+    owner: object,
+    name: str,
+    *,
+    before: Callable[..., object] | None = None,
+    after: Callable[..., object] | None = None,
+) -> Iterator[None]:
+    """Shows each call's arguments to `before`, and its result and arguments to `after`, for the block."""
+    original = getattr(owner, name)
+    watching = True
+
+    @functools.wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        if watching and before:
+            before(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if watching and after:
+            after(result, *args, **kwargs)
+        return result
+
+    replacement = observed if inspect.isfunction(original) else _BuiltinStandIn(observed, original)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        watching = False  # A library may have kept a copy.
+        if getattr(owner, name, None) is replacement:
+            setattr(owner, name, original)
 
 
 class Patches(contextlib.ExitStack):
@@ -18,7 +49,6 @@ class Patches(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_watching = True
         self._pairs: list[tuple[Any, Any]] = []  # Each replacement with its original.
         self.callback(self._replace_copies)
 
@@ -30,22 +60,10 @@ class Patches(contextlib.ExitStack):
         before: Callable[..., object] | None = None,
         after: Callable[..., object] | None = None,
     ) -> None:
-        """Shows each call's arguments to `before`, and then its result and its arguments to `after`."""
+        """Observes the calls of a function, as `observe` does."""
         original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            if self._is_watching and before:
-                before(*args, **kwargs)
-            result = original(*args, **kwargs)
-            if self._is_watching and after:
-                after(result, *args, **kwargs)
-            return result
-
-        replacement = observed if inspect.isfunction(original) else _BuiltinStandIn(observed, original)
-        setattr(owner, name, replacement)
-        self._pairs.append((replacement, original))
-        self.callback(_put_back, owner, name, id(replacement), original)
+        self.enter_context(observe(owner, name, before=before, after=after))
+        self._pairs.append((getattr(owner, name), original))
 
     def observe_lookups(self, owner: type, name: str, on_lookup: Callable[[Any], object]) -> None:
         """Calls `on_lookup` with the instance or None whenever a method of a class in C is looked up."""
@@ -55,7 +73,6 @@ class Patches(contextlib.ExitStack):
 
     def _replace_copies(self) -> None:
         """Gives the original to whoever has run `from time import time`. Any other copy only passes on."""
-        self._is_watching = False
         originals = {id(replacement): original for replacement, original in self._pairs}
         # Those with a holder besides their pair and this call.
         copied = [pair[0] for pair in self._pairs if sys.getrefcount(pair[0]) > 2]
@@ -65,11 +82,6 @@ class Patches(contextlib.ExitStack):
             if id(holder) not in ours:
                 _replace_in(holder, originals)
         cpython.forget_class_attributes()
-
-
-def _put_back(owner: object, name: str, replacement_id: int, original: object) -> None:
-    if id(getattr(owner, name, None)) == replacement_id:
-        setattr(owner, name, original)
 
 
 def _replace_in(holder: Any, originals: dict[int, Any]) -> None:

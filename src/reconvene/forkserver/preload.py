@@ -183,5 +183,5 @@ def _keep_torch_from_cuda(patches: Patches) -> None:
     """Sets the variable for that while the patches last. It stays if a library sets it, as Lightning does."""
     written = {name for name in [FORK_SAFE_CUDA_CHECK] if name in os.environ}
     os.environ.setdefault(FORK_SAFE_CUDA_CHECK, "1")
-    patches.callback(lambda: FORK_SAFE_CUDA_CHECK in written or os.environ.pop(FORK_SAFE_CUDA_CHECK, None))
+    patches.callback(lambda: FORK_SAFE_CUDA_CHECK in written or os.environ.pop(FORK_SAFE_CUDA_CHECK, ""))
     patches.observe(type(os.environ), "__setitem__", before=lambda _, name, __: written.add(name))

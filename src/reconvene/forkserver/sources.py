@@ -53,7 +53,7 @@ class SourceWatcher:
         self._generators = generators
         self._report = report
         self._excused: set[str] = set()
-        self._rest_of_scan: list[str | bytes] = []
+        self._rest_of_scan: list[str] = []
         self._iterate = type(os.environ).__iter__  # Before it is watched.
         self._has_rank_in_arguments = any(LOCAL_RANK_MACRO in each for each in sys.argv)
         self._getenv = GetenvWatcher(per_worker)
@@ -112,14 +112,14 @@ class SourceWatcher:
         patches.observe(uuid, "uuid1", before=functools.partial(self._on_taking, Source.ENTROPY))
 
     def _on_scan(self, environ: Any) -> None:
-        self._rest_of_scan = list(self._iterate(environ))[::-1]
+        self._rest_of_scan = [os.fsdecode(each) for each in self._iterate(environ)][::-1]
         self._on_taking(Source.VARIABLES)
 
     def _on_read(self, _environ: object, key: object) -> None:
         if not isinstance(key, str | bytes):
             return
         name = os.fsdecode(key)
-        if [os.fsdecode(each) for each in self._rest_of_scan[-1:]] == [name]:
+        if self._rest_of_scan[-1:] == [name]:
             self._rest_of_scan.pop()
         else:
             self.variables_read.add(name)
