@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from reconvene._compat import import_values
 
 
-class Source(enum.Enum):
+class Varying(enum.Enum):
     """Something that differs between cold workers. The value says what an import does with it."""
 
     ENTROPY = "takes entropy"
@@ -23,8 +23,8 @@ class Source(enum.Enum):
 _KEYS = "the value only keeps a key apart from others in the same process"
 _NOTICES_FORKS = "it keeps the pid in order to notice a fork"
 _PROBE = "it only tries out what the system can do"
-HARMLESS: dict[Source, dict[str, str]] = {
-    Source.ENTROPY: {
+HARMLESS: dict[Varying, dict[str, str]] = {
+    Varying.ENTROPY: {
         "opentelemetry.context": _KEYS,
         "rich.style": _KEYS,
         "torch.distributed._composable.contract": _KEYS,
@@ -34,7 +34,7 @@ HARMLESS: dict[Source, dict[str, str]] = {
         "tempfile": "a temporary file or folder that stays is seen by itself",
         "joblib._multiprocessing_helpers": _PROBE,
     },
-    Source.PID: {
+    Varying.PID: {
         "filelock": _NOTICES_FORKS,
         "fsspec.spec": _NOTICES_FORKS,
         "tempfile": _NOTICES_FORKS,
@@ -44,19 +44,19 @@ HARMLESS: dict[Source, dict[str, str]] = {
         "psutil._pslinux": _PROBE,
         "joblib._multiprocessing_helpers": _PROBE,
     },
-    Source.VARIABLES: {
+    Varying.VARIABLES: {
         "dask.config": "it keeps only those that start with DASK_",
         "fsspec.config": "it keeps only those that start with FSSPEC_",
         "networkx.utils.backends": "it keeps only those that start with NETWORKX_",
         "tqdm.utils": "it keeps only those that start with TQDM_",
         "urllib.request": "it keeps only those that end in _proxy",
     },
-    Source.CLOCK: {
+    Varying.CLOCK: {
         "logging": "it is only for the times in the log",
         "numpy.f2py.rules": "it only dates the code that f2py generates",
     },
 }
-_REPAIRED = {Source.ENTROPY: import_values.WITH_ENTROPY, Source.VARIABLES: import_values.WITH_VARIABLES}
+_REPAIRED = {Varying.ENTROPY: import_values.WITH_ENTROPY, Varying.VARIABLES: import_values.WITH_VARIABLES}
 
 
 def callers() -> list[str]:
@@ -64,7 +64,7 @@ def callers() -> list[str]:
     return list(_callers())
 
 
-def is_harmless(source: Source, modules: list[str]) -> bool:
+def is_harmless(source: Varying, modules: list[str]) -> bool:
     """Tells whether these `callers` may take from a source, as one is listed or the last is put right."""
     packages = (name.partition(".")[0] for name in modules)
     is_listed = not HARMLESS[source].keys().isdisjoint([*modules, *packages])

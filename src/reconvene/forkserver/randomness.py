@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from reconvene._compat import import_values, numpy, require
 from reconvene.forkserver import harmless
 from reconvene.forkserver.after_import import after_import
-from reconvene.forkserver.harmless import Source
+from reconvene.forkserver.harmless import Varying
 from reconvene.forkserver.patches import Patches
 
 _SHARED: random.Random = random.seed.__self__  # type: ignore[attr-defined]
@@ -102,7 +102,7 @@ class RandomGenerators:
             self._report(f"seeds a generator after reading the clock (in {self.clock_reader})")
 
     def _on_draw(self, kind: str, makers: list[str]) -> None:
-        if not harmless.is_harmless(Source.ENTROPY, makers):
+        if not harmless.is_harmless(Varying.ENTROPY, makers):
             where = f" (made in {harmless.culprit(makers)})" if makers else ""
             self._report(f"draws from a {kind} generator that has no seed{where}")
 
@@ -119,7 +119,7 @@ class RandomGenerators:
             self._on_given_seed()
 
     def _on_shared_draw(self, *_: object) -> None:
-        if id(_SHARED) in self._pythons and harmless.is_harmless(Source.ENTROPY, harmless.callers()):
+        if id(_SHARED) in self._pythons and harmless.is_harmless(Varying.ENTROPY, harmless.callers()):
             self._note_unseeded(_SHARED, [])
 
     def _check_python(self, generator: random.Random, *_: object, **__: object) -> None:
@@ -181,7 +181,7 @@ class RandomGenerators:
 
     def _on_torch_entropy(self, generator: object) -> None:
         if _is_call(generator):
-            self._report(f"{Source.ENTROPY.value} (in {harmless.culprit(harmless.callers())})")
+            self._report(f"{Varying.ENTROPY.value} (in {harmless.culprit(harmless.callers())})")
 
     def _on_torch_initial_seed(self, generator: object) -> None:
         if generator is not None:
@@ -205,4 +205,4 @@ class RandomGenerators:
 
 def _is_call(generator: object) -> bool:
     """Tells whether the lookup of a method on this torch generator, or on the class, is taken for a call."""
-    return generator is not None and not harmless.is_harmless(Source.ENTROPY, harmless.callers())
+    return generator is not None and not harmless.is_harmless(Varying.ENTROPY, harmless.callers())

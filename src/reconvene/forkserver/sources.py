@@ -18,18 +18,18 @@ from reconvene._compat import cpython, import_values, lightning
 from reconvene.forkserver import harmless
 from reconvene.forkserver.after_import import after_import
 from reconvene.forkserver.getenv import GetenvWatcher
-from reconvene.forkserver.harmless import Source
+from reconvene.forkserver.harmless import Varying
 from reconvene.forkserver.patches import Patches
 from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.ipc.commands import LOCAL_RANK_MACRO
 
 _FUNCTIONS = (
-    (Source.ENTROPY, os, ("urandom", "getrandom")),
-    (Source.PID, os, ("getpid", "getppid", "getpgid", "getpgrp", "getsid")),
-    (Source.PID, threading, ("get_native_id",)),
-    (Source.CLOCK, time, ("time", "monotonic", "perf_counter", "process_time", "clock_gettime")),
+    (Varying.ENTROPY, os, ("urandom", "getrandom")),
+    (Varying.PID, os, ("getpid", "getppid", "getpgid", "getpgrp", "getsid")),
+    (Varying.PID, threading, ("get_native_id",)),
+    (Varying.CLOCK, time, ("time", "monotonic", "perf_counter", "process_time", "clock_gettime")),
     (
-        Source.CLOCK,
+        Varying.CLOCK,
         time,
         ("time_ns", "monotonic_ns", "perf_counter_ns", "process_time_ns", "clock_gettime_ns"),
     ),
@@ -66,7 +66,7 @@ class SourceWatcher:
                 patches.observe(module, name, before=functools.partial(self._on_taking, source))
         patches.observe(random, cpython.URANDOM_IN_RANDOM, before=self._on_system_random)
         for name in vars(datetime.datetime).keys() & {"now", "utcnow"}:
-            patches.observe_lookups(datetime.datetime, name, lambda _: self._on_taking(Source.CLOCK))
+            patches.observe_lookups(datetime.datetime, name, lambda _: self._on_taking(Varying.CLOCK))
         patches.callback(after_import("uuid", functools.partial(self._watch_uuid, patches)))
         patches.observe(type(os.environ), "__getitem__", before=self._on_read)
         patches.observe(type(os.environ), "__iter__", before=self._on_scan)
@@ -95,25 +95,25 @@ class SourceWatcher:
     def _blame(self, problem: str) -> None:
         self._report(f"{problem} (in {harmless.culprit(harmless.callers())})")
 
-    def _on_taking(self, source: Source, *_: object, **__: object) -> None:
+    def _on_taking(self, source: Varying, *_: object, **__: object) -> None:
         callers = harmless.callers()
         if harmless.is_harmless(source, callers):
             self._excused.update(callers[-1:])
-        elif source is Source.CLOCK:
+        elif source is Varying.CLOCK:
             self._generators.clock_reader = harmless.culprit(callers)
         else:
             self._blame(source.value)
 
     def _on_system_random(self, size: int) -> None:
         if size != _NUMPYS_ENTROPY or not self._generators.takes_for_numpy():
-            self._on_taking(Source.ENTROPY)
+            self._on_taking(Varying.ENTROPY)
 
     def _watch_uuid(self, patches: Patches, uuid: Any) -> None:
-        patches.observe(uuid, "uuid1", before=functools.partial(self._on_taking, Source.ENTROPY))
+        patches.observe(uuid, "uuid1", before=functools.partial(self._on_taking, Varying.ENTROPY))
 
     def _on_scan(self, environ: Any) -> None:
         self._rest_of_scan = [os.fsdecode(each) for each in self._iterate(environ)][::-1]
-        self._on_taking(Source.VARIABLES)
+        self._on_taking(Varying.VARIABLES)
 
     def _on_read(self, _environ: object, key: object) -> None:
         if not isinstance(key, str | bytes):
