@@ -28,6 +28,7 @@ class Agent:
         self.alive = True
         self.outcome = None
         self.said = []
+        self.stall_said_in = None
         self.announcements = []
         self.stacks = {}
         self.sockets = {}
@@ -150,6 +151,12 @@ class Agent:
                 world.endpoint.hang_up(self)
             case e.Say(reason):
                 self.said.append(reason)
+                if reason.has(Code.STALLED):
+                    generation = (self.acceptor.run, self.acceptor.job_state.generation)
+                    assert generation != self.stall_said_in, "one stall was said twice"
+                    self.stall_said_in = generation
+                elif reason.code is Code.GOES_ON:
+                    self.stall_said_in = None
             case e.Announce(announcement):
                 self.announcements.append(announcement)
             case e.StacksCollected(request, groups):

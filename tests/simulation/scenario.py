@@ -38,6 +38,7 @@ def play(seed, trace=None, *, uses_etcd=False):
     if dice.random() < 0.4:
         world.kind_of_workers = RecoveringWorkers if seed % 5 else CommittingWorkers
     world.busy = dice.choice([0.0, 0.5, 1.0, 1.0])
+    world.stalls = seed % 7 == 3
     world.network.latency = dice.choice([0.0005, 0.005, 0.05])
     hosts = "ABCDEFG"[: size if dice.random() < 0.8 else dice.randint(1, size)]
     for name in "ABCDEFGH":
@@ -64,6 +65,10 @@ def play(seed, trace=None, *, uses_etcd=False):
         _recover(world, static)
     if issubclass(world.kind_of_workers, RecoveringWorkers) and _is_whole(world) and not _has_ended(world):
         world.until(lambda: _saves(world), RECOVERY, "the run that is left to write the latest checkpoint")
+    if world.stalls and _is_whole(world) and not _has_ended(world):
+        world.until(
+            lambda: _all_know_of_the_stall(world), RECOVERY, "every node to say that the job has stalled"
+        )
     _end(world)
     return world
 
@@ -167,6 +172,10 @@ def _could_go_on(world):
         if len(voters & living) >= max(len(voters) // 2 + 1, world.policy.min_nodes):
             return True
     return False
+
+
+def _all_know_of_the_stall(world):
+    return _has_ended(world) or all(agent.stall_said_in for agent in world.training)
 
 
 def _saves(world):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from reconvene.membership import events as e
-from reconvene.membership.model import Failure, StoreAddress
+from reconvene.membership.model import Failure, NodeStall, StoreAddress
 from reconvene.membership.stack_groups import RankActivity, StackGroup
 
 
@@ -55,6 +55,12 @@ class Workers:
             case e.Finish():
                 self.stop()
                 self._report(max(self._ready_at - self._timeline.now, 0) if self.history else 0, e.Stopped())
+
+    def stall(self, is_stalled=True):
+        if self.group:
+            self._report(
+                0, e.Stalled(self.assignment.generation, 0.0, NodeStall(60.0) if is_stalled else None)
+            )
 
     def terminate(self, outcome):
         self._agent.step(e.Leave(outcome))
@@ -109,6 +115,8 @@ class Workers:
         self.history.append((self._timeline.now, assignment))
         self._exited, self.succeeded_at = False, None
         self._world.referee.started(self._agent, self.group)
+        if self._world.stalls:
+            self._timeline.after(1, self.stall)
         if self._world.work_is_done:
             self.wind_up()
 

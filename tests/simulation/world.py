@@ -37,6 +37,8 @@ class World:
         self.kind_of_workers = Workers
         self.required_size = 0
         self.work_is_done = False
+        self.stalls = False
+        """Whether every generation seems to stand still, which is only reported."""
         self.bugs = 0
         self.messages = 0
 

@@ -20,6 +20,7 @@ from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.shutdown import Shutdown
 from reconvene.agent.spawner import Spawner
+from reconvene.agent.stall_watch import StallWatch
 from reconvene.agent.store import StoreProcess, StoreSocket
 from reconvene.agent.worker import Process
 from reconvene.agent.worker_group import WorkerGroup
@@ -27,7 +28,7 @@ from reconvene.config.node import NodeConfig
 from reconvene.errors import LAUNCHER_FAILED, LauncherError
 from reconvene.ipc.worker_protocol import AllowReturn, Rollback, SaveStatus
 from reconvene.membership import events as e
-from reconvene.membership.model import Assignment, Failure, Node, Outcome
+from reconvene.membership.model import Assignment, Failure, FailureKind, Node, Outcome
 from reconvene.membership.state import JobState
 from reconvene.net import addresses
 from reconvene.net.errors import Unreachable
@@ -96,6 +97,7 @@ class Agent:
         self._store = StoreProcess(
             store_socket, spawner, output, lambda store: self._spawn(group.watch(store))
         )
+        self._stall_watch = StallWatch(group, config.spec.hang_timeout, self._report)
         self.shutdown = Shutdown(config, self._node, group, self._spawn, self._report, output.say)
 
     async def run(self, tasks: Sequence[AgentTask] = ()) -> Outcome:
@@ -125,8 +127,7 @@ class Agent:
         self._spawn(self._reaper.watch())
         self._spawn(monitors.kill_stuck(self._recoverable_processes, frozen_timeout))
         self._spawn(monitors.report_profiles(group, self._report))
-        if config.spec.hang_timeout:
-            self._spawn(monitors.watch_for_hangs(group, config.spec.hang_timeout, self._report))
+        self._spawn(self._stall_watch.run())
 
     async def _follow_orders(self) -> Outcome:
         group = self.worker_group
@@ -153,6 +154,8 @@ class Agent:
                     group.send_to_generation(AllowReturn())
                 case e.Announce(announcement):
                     group.announce(announcement)
+                case e.MindLeaver(leaver):
+                    group.mind_leaver(leaver)
                 case e.Inspect(request):
                     self._spawn(self._inspect(request))
                 case e.Finish(outcome):
@@ -167,6 +170,9 @@ class Agent:
         self.session.report(report)
 
     def _on_job_state(self, job_state: JobState) -> None:
+        cause = job_state.cause
+        is_ours = cause and cause.kind is FailureKind.ABSENT and cause.host == self._node.host
+        self._stall_watch.missed_pid = cause.pid if cause and is_ours else 0
         for listener in self.listeners:
             listener.on_job_state(job_state)
 

@@ -88,6 +88,13 @@ class EventRecorder(AgentListener):
         text = str(reason)
         if reason.code is Code.STRAGGLER:
             self._log.add(events.Straggler(self._at(), text))
+        elif reason.has(Code.STALLED):
+            stall, stacks = reason.parts[0], encodable(reason.facts["stacks"]).lstrip("\n")
+            self._log.add(
+                events.Stall(self._at(), encodable(str(stall)), float(stall.facts["seconds"]), stacks)
+            )
+        elif reason.code is Code.GOES_ON:
+            self._log.add(events.Progress(self._at()))
         else:
             self._log.add(events.Note(self._at(), encodable(text)))
 

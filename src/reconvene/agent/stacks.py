@@ -9,7 +9,7 @@ from reconvene import log
 from reconvene.agent import failures, subprocesses
 from reconvene.agent.worker import Worker
 from reconvene.diagnosis import classify, stack_dump
-from reconvene.diagnosis.stack_dump import StackDump
+from reconvene.diagnosis.stack_dump import Awaited, StackDump
 from reconvene.ipc import framing
 from reconvene.ipc.commands import python_command
 from reconvene.membership import stack_groups
@@ -73,4 +73,5 @@ def _activity(worker: Worker, found: StackDump) -> tuple[RankActivity, str]:
         return RankActivity.FROZEN, found.text
     if found.error:
         return RankActivity.UNSEEN, found.error
-    return RankActivity.WAITING if found.is_waiting else RankActivity.BUSY, found.text
+    is_waiting = found.is_waiting or found.awaits is Awaited.CALLER
+    return RankActivity.WAITING if is_waiting else RankActivity.BUSY, found.text

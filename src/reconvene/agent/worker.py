@@ -5,8 +5,9 @@ reports a `WorkerPhase`, which says where its script is.
 """
 
 import enum
+import socket
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from reconvene import log
@@ -17,7 +18,8 @@ from reconvene.agent.worker_server import WorkerConnection
 from reconvene.ipc.status_file import StatusReader
 from reconvene.ipc.worker_protocol import WorkerPhase, WorkerRole, WorkerStatus
 from reconvene.membership.events import Keep
-from reconvene.membership.model import STORE_RANK, LoopStage, WorkerSummary
+from reconvene.membership.leaving import Need
+from reconvene.membership.model import STORE_RANK, Leaver, LoopStage, WorkerSummary
 
 logger = log.get_logger(__name__)
 
@@ -89,6 +91,11 @@ PHASES = {
     WorkerPhase.FINISHED: PhaseMeaning(LoopStage.FINISHED, is_in_function=True, waits_for_orders=False),
     WorkerPhase.STOPPED: PhaseMeaning(LoopStage.STOPPED, is_in_function=True, waits_for_orders=True),
     WorkerPhase.SAVED: PhaseMeaning(LoopStage.SAVED, is_in_function=True, waits_for_orders=True),
+}
+# What a worker in these phases waits for all ranks to do.
+WAITS_FOR_PEERS = {
+    WorkerPhase.FINISHED: "finish the elastic function",
+    WorkerPhase.STOPPED: "stop at a commit",
 }
 
 
@@ -200,6 +207,30 @@ class Worker(Process):
         """Tells whether it has stopped at a commit with all others, and so has handed its state over."""
         return self.status is not None and PHASES[self.status.phase].stage >= LoopStage.STOPPED
 
+    @property
+    def as_leaver(self) -> Leaver | None:
+        """Describes how it has left the elastic function, unless it has failed or is about to."""
+        if not (self.status and (left := self.status.departure)) or self.is_dismissed:
+            return None
+        if self.status_file.trace or (not self.alive and self.child.exit_code.result()):
+            return None
+        return Leaver(
+            self.rank,
+            self.local_rank,
+            socket.gethostname(),
+            self.child.pid,
+            self.status.generation,
+            has_succeeded=not self.alive,
+            **asdict(left),
+        )
+
+    @property
+    def need_of_leaver(self) -> Need:
+        """Returns what it does about a rank that has left the elastic function."""
+        if self.status is None:
+            return Need.UNKNOWN
+        return Need.HAS_LEFT if self.status.departure else self.status.need_of_leaver
+
     def is_kept(self, keep: Keep) -> bool:
         """Tells whether it stays when its generation ends."""
         if keep is Keep.NONE or not self.alive or self.gives_way:
@@ -225,6 +256,9 @@ def summarize(
     if current and len(current) == len(working):
         stage = min(PHASES[status.phase].stage for status in current)
         finishes = min(status.finishes for status in current)
+    leavers = filter(None, (worker.as_leaver for worker in working))
+    needs = [worker.need_of_leaver for worker in working]
+    unreported = [worker for worker in workers if not worker.is_accounted_for]
     return WorkerSummary(
         has_called_init=any(worker.role is WorkerRole.PEER for worker in living),
         holds_state=bool(holders),
@@ -232,7 +266,7 @@ def summarize(
         awaited=() if generation else tuple(sorted(worker.rank for worker in living if worker.has_rank)),
         stage=stage,
         finishes=finishes,
-        failing=any(worker.status and worker.status.raised for worker in workers if not worker.is_reported),
+        failing=any(worker.status and worker.status.raised for worker in unreported),
         progressed=any(status.progressed for status in current),
         announcement=next(filter(None, (w.status.announcement for w in living if w.status)), ""),
         leader_succeeded=leader_succeeded,
@@ -241,4 +275,7 @@ def summarize(
         first_began_as_rank_0=any(worker.began_as_rank_0 and not worker.local_rank for worker in living),
         minds_rank_0=any(not status.may_become_rank_0 for status in peers),
         needs_restart=any(worker.status and worker.status.needs_restart for worker in living),
+        waits_for_peers=any(status.phase in WAITS_FOR_PEERS for status in current),
+        leaver=min(leavers, key=lambda each: (-each.entry, each.commits, each.rank), default=None),
+        need_of_leaver=Need.COMMITS_ON if Need.COMMITS_ON in needs else min(needs, default=Need.UNKNOWN),
     )

@@ -30,7 +30,7 @@ from reconvene.ipc import worker_protocol as to_worker
 from reconvene.ipc.status_file import STATUS_FILE_VARIABLE, StatusReader
 from reconvene.ipc.worker_protocol import LINK_VARIABLE, JoinMode, RankAssignment, WorkerRole, WorkerStatus
 from reconvene.membership import events as e
-from reconvene.membership.model import LoopStage, WorkerSummary
+from reconvene.membership.model import Leaver, LoopStage, WorkerSummary
 from reconvene.rendezvous.links import Spawn
 from reconvene.text import short_list
 
@@ -170,6 +170,15 @@ class WorkerGroup:
         self._announcement = text
         for worker in self.workers.values():
             worker.connection.send(to_worker.Announcement(text))
+
+    def mind_leaver(self, leaver: Leaver | None) -> None:
+        """Tells all workers of a rank that has left the elastic function, or that none has."""
+        news = to_worker.PeerHasLeft()
+        if leaver:
+            news = to_worker.PeerHasLeft(leaver.generation, leaver.entry, leaver.commits, leaver.collectives)
+        for worker in self.workers.values():
+            if worker.status:
+                worker.connection.send(news)
 
     def announce_leaving(self) -> None:
         """Tells all workers that this node is being drained, also those that start later."""

@@ -89,6 +89,18 @@ class Straggler(Event, frozen=True):
     text: str
 
 
+class Stall(Event, frozen=True):
+    """The job has made no progress for `idle` seconds, and runs on."""
+
+    text: str
+    idle: Seconds
+    stacks: str = ""
+
+
+class Progress(Event, frozen=True):
+    """The job makes progress again after a stall."""
+
+
 class Saved(Event, frozen=True):
     """The latest checkpoint, which the job has written or resumed from."""
 
@@ -124,5 +136,17 @@ class End(Event, frozen=True):
 
 
 AnyEvent = (
-    Log | Generation | Working | Pause | Note | Straggler | Saved | SaveFailed | RolledBack | Alive | End
+    Log
+    | Generation
+    | Working
+    | Pause
+    | Note
+    | Straggler
+    | Stall
+    | Progress
+    | Saved
+    | SaveFailed
+    | RolledBack
+    | Alive
+    | End
 )

@@ -40,7 +40,7 @@ class JobStatus(Struct, frozen=True):
     pid: int
     """The host and pid are those of the agent that answers."""
     state: str
-    """It is one of forming, running, paused, recovering and ending."""
+    """It is one of forming, running, stalled, paused, recovering and ending."""
     seconds: float
     nnodes: str
     generation: int
@@ -57,6 +57,8 @@ class JobStatus(Struct, frozen=True):
     checkpoints: CheckpointStatus | None = None
     stacks: tuple[StackGroup, ...] | None = None
     odd_ranks: tuple[int, ...] = ()
+    stall: str = ""
+    """While the job is stalled, this says because of which rank or link."""
 
 
 def metrics(snapshot: JobStatus) -> bytes:
@@ -68,7 +70,8 @@ def metrics(snapshot: JobStatus) -> bytes:
 
     saves = snapshot.checkpoints or CheckpointStatus("", None, None, "")
     table = [
-        (Gauge, "running", "1 while a generation runs.", snapshot.state == "running"),
+        (Gauge, "running", "1 while a generation runs.", snapshot.state in ("running", "stalled")),
+        (Gauge, "stalled", "1 while it runs without progress.", snapshot.state == "stalled"),
         (Gauge, "generation", "The latest generation's number.", snapshot.generation),
         (Gauge, "nodes", "Nodes in the job.", len(snapshot.members)),
         (Gauge, "workers", "Workers in the job.", sum(each.workers for each in snapshot.members)),
@@ -79,7 +82,12 @@ def metrics(snapshot: JobStatus) -> bytes:
         (Gauge, "checkpoint_age_seconds", "The time since the last good save.", saves.seconds_ago),
         (Gauge, "checkpoint_failing", "1 while saves fail or are held up.", bool(saves.error)),
         (Counter, "restarts", "Restarts and recoveries that were counted.", snapshot.restarts),
-        (Counter, "lost_seconds", "Time lost to failures and changes of members.", snapshot.seconds_lost),
+        (
+            Counter,
+            "lost_seconds",
+            "Time lost to failures, stalls and changes of members.",
+            snapshot.seconds_lost,
+        ),
     ]
     families = []
     for kind, name, meaning, value in table:

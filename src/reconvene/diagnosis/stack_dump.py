@@ -3,6 +3,7 @@
 It runs as a process of its own, since a job often hangs on a file system, and so may whoever reads its files.
 """
 
+import enum
 import functools
 import itertools
 import json
@@ -32,8 +33,35 @@ MAX_FRAMES = 16
 MAX_LINE = 160
 # On a GPU, a collective returns at once, and a rank waits at the next of these.
 _WAITS = re.compile(r"\.(wait|item|cpu|tolist|synchronize)\(\)")
+# A thread that is in one of these waits for other threads or processes to do its work, or runs an event loop.
+_HELPERS = re.compile(
+    r"/(subprocess\.py|concurrent/futures/\w+\.py|asyncio/\w+\.py|multiprocessing/(pool|process|spawn)\.py):"
+    r"|/threading\.py:(join|_shutdown)$"
+)
+_WAITS_FOR_CHILD = re.compile(r"\bos\.(system|wait\w*)\(")
+# Where our own code waits for other ranks, outside any collective.
+_OUR_WAITS = (
+    "reconvene/recovery/gloo.py:_build",
+    "reconvene/recovery/step_agreement.py:is_at",
+    "reconvene/worker/client.py:_wait_for",
+)
+_CALLER = "reconvene/launching/rank_protocol.py:call"
 
 Json = dict[str, Any]
+
+
+class Awaited(enum.StrEnum):
+    """Whom a thread waits for."""
+
+    NO_ONE = enum.auto()
+    PEERS = enum.auto()
+    """It is in a collective, or waits for a GPU, which may be in one."""
+    PEERS_IN_PYTHON = enum.auto()
+    """It wakes now and then while it waits for them, and may say so."""
+    HELPERS = enum.auto()
+    """These are its process's other threads, or its children."""
+    CALLER = enum.auto()
+    """That is the program which has called `rc.launch`, or runs the tests."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +72,27 @@ class StackDump:
     """The stack as it is shown, with few frames of libraries."""
     frames: tuple[tuple[str, int], ...] = ()
     """The file and line of every frame."""
-    is_waiting: bool = False
+    awaits: Awaited = Awaited.NO_ONE
+    pid: int = 0
+    """The Python process, which may be a descendant of the one that was asked for."""
+    is_running: bool = False
     is_stopped: bool = False
     holds_gil: bool = False
     error: str = ""
     """Why the stack could not be read."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Tells whether the thread waits for other ranks."""
+        return self.awaits in (Awaited.PEERS, Awaited.PEERS_IN_PYTHON)
+
+    def has_moved_from(self, earlier: "StackDump") -> bool:
+        """Tells whether the thread is elsewhere now. A loop that spins on two lines is at one place."""
+        if not (self.frames and earlier.frames) or self.frames[1:] != earlier.frames[1:]:
+            return self.frames != earlier.frames
+        (file, line), (earlier_file, earlier_line) = self.frames[0], earlier.frames[0]
+        spins = self.holds_gil and earlier.holds_gil
+        return file != earlier_file or abs(line - earlier_line) > (1 if spins else 0)
 
 
 def main(*pids: int) -> None:
@@ -66,7 +110,7 @@ def _dump(pid: int) -> StackDump:
         for process in [worker, *worker.children(recursive=True)][:MAX_PROCESSES]:
             found = _main_thread(process.pid)
             if isinstance(found, dict):
-                return _describe(found, is_stopped=process.status() == psutil.STATUS_STOPPED)
+                return _describe(found, process.pid, is_stopped=process.status() == psutil.STATUS_STOPPED)
             error = found
         return StackDump(error=error, is_stopped=worker.status() == psutil.STATUS_STOPPED)
     return StackDump(error=error)
@@ -95,23 +139,42 @@ def _py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join([*beside_us, os.environ.get("PATH", "")]))
 
 
-def _describe(thread: Json, *, is_stopped: bool) -> StackDump:
+def _describe(thread: Json, pid: int, *, is_stopped: bool) -> StackDump:
     frames = thread["frames"]  # The innermost comes first.
     lines = []
-    for in_library, group in itertools.groupby(frames[::-1], lambda frame: is_library(frame["filename"])):
+    for in_library, group in itertools.groupby(frames[::-1], _is_in_library):
         adjacent = list(group)
         if not in_library:
             lines += [_line(frame, _source(frame)) for frame in adjacent]
         elif adjacent[-1] is frames[0]:
             lines.append(_line(frames[0], ""))
-    waits_for_gpu = bool(frames and _WAITS.search(_source(frames[0])))
     return StackDump(
         text="\n".join(lines[-MAX_FRAMES:]),
         frames=tuple((frame["filename"], frame["line"]) for frame in frames),
-        is_waiting=waits_for_peers([frame["filename"] for frame in frames]) or waits_for_gpu,
+        awaits=_awaited(frames) if frames else Awaited.NO_ONE,
+        pid=pid,
+        is_running=thread["active"],
         is_stopped=is_stopped,
         holds_gil=thread["owns_gil"],
     )
+
+
+def _awaited(frames: list[Json]) -> Awaited:
+    files, source = [frame["filename"] for frame in frames], _source(frames[0])
+    # Only the calls below the script's innermost line count, as all of a script may run in an event loop.
+    in_libraries = itertools.takewhile(_is_in_library, frames)
+    below = [f"{each['filename']}:{each['name'].rpartition('.')[2]}" for each in in_libraries]
+    if any(place.endswith(_CALLER) for place in below):
+        return Awaited.CALLER
+    if waits_for_peers(files) or any(place.endswith(_OUR_WAITS) for place in below):
+        return Awaited.PEERS_IN_PYTHON if files[0].endswith("/threading.py") else Awaited.PEERS
+    if any(map(_HELPERS.search, below)) or _WAITS_FOR_CHILD.search(source):
+        return Awaited.HELPERS
+    return Awaited.PEERS if _WAITS.search(source) else Awaited.NO_ONE
+
+
+def _is_in_library(frame: Json) -> bool:
+    return is_library(frame["filename"])
 
 
 def _line(frame: Json, source: str) -> str:

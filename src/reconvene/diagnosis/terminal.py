@@ -13,7 +13,7 @@ from reconvene.text import count, printable, rank_list, short_list
 
 MAX_MEMBERS = 16
 UNLIMITED_WIDTH = 10_000
-_STYLES = {"running": "bold green", "forming": "bold cyan"}
+_STYLES = {"running": "bold green", "forming": "bold cyan", "stalled": "bold red"}
 
 
 def text(words: str, style: str = "") -> Text:
@@ -75,6 +75,8 @@ def _rows(job: JobStatus) -> list[tuple[str, Text]]:
         rows.append(("spares" if job.members else "here", text(names)))
     if job.waiting_for:
         rows.append(("waiting for", text(job.waiting_for, "yellow")))
+    if job.stall:
+        rows.append(("stall", text(job.stall, "red")))
     if job.straggler:
         rows.append(("straggler", text(job.straggler, "yellow")))
     if failure := job.last_failure:

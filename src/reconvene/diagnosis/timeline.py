@@ -22,7 +22,7 @@ class Span(Struct):
 
 
 class Incident(Struct):
-    """The time from the last progress of one generation to the first of the next."""
+    """The time from the job's last progress to its next, in the next generation or after a stall."""
 
     at: float
     since: float
@@ -47,6 +47,8 @@ class Timeline(Struct):
     goodput: float | None = None
     """The share of the time since the first progress that was not lost."""
     unreadable: int = 0
+    stall: str = ""
+    """Why the job stands still at the end of the log, if it does."""
 
 
 def build_timeline(header: Log, logged: Iterable[AnyEvent], now: float | None = None) -> Timeline:
@@ -54,11 +56,22 @@ def build_timeline(header: Log, logged: Iterable[AnyEvent], now: float | None = 
     timeline = Timeline(header, 0.0, [], [], [], is_live=now is not None)
     running: Span | None = None
     open_incident: Incident | None = None
+    stall: Incident | None = None
     for event in logged:
         timeline.now = max(timeline.now, event.at)
         if not isinstance(event, events.Working):  # Only that one may be older than the event before it.
             event = replace(event, at=timeline.now)
+        if stall and (isinstance(event, events.Progress) or (isinstance(event, End) and not event.cause)):
+            stall.until, stall = event.at, None
+        elif stall and isinstance(event, events.Pause | End):
+            timeline.incidents.remove(stall)  # It goes on as the incident that ends the generation.
+            event, stall = replace(event, idle=event.at - stall.since), None
         match event:
+            case events.Stall(at, text, idle, stacks) if running and not stall:
+                since = max(at - idle, running.working, *(each.until for each in timeline.incidents[-1:]))
+                stall = Incident(at, min(since, at), at, [text], None, running.number)
+                timeline.incidents.append(stall)
+                timeline.notes.append(events.Note(at, f"{text}\n{stacks}".rstrip()))
             case events.Generation(at, number, restarts, is_recovery, nodes):
                 _stop(running, at, 0.0)
                 timeline.spans.append(running := Span(number, is_recovery, nodes, at, at, at, at))
@@ -94,6 +107,8 @@ def build_timeline(header: Log, logged: Iterable[AnyEvent], now: float | None = 
     _stop(running, timeline.now, 0.0)
     if open_incident:
         open_incident.until = timeline.now
+    if stall:
+        stall.until, timeline.stall = timeline.now, stall.reasons[0]
     timeline.lost = sum(each.until - each.since for each in timeline.incidents)
     if timeline.spans and (elapsed := timeline.now - timeline.spans[0].working) > 0:
         timeline.goodput = max(0.0, 1 - timeline.lost / elapsed)

@@ -7,9 +7,13 @@ whole `WorkerStatus` whenever that changes. The agent sends `Welcome`, and then 
 import enum
 from dataclasses import dataclass, field
 
+from reconvene.membership.leaving import LeavingWay, Need
+
 LINK_VARIABLE = "RECONVENE_LINK"
 # An agent holds so many files for each worker's own commits, and so many more for those that it mirrors.
 OWN_FILES, MIRROR_FILES = 4, 2
+# The seconds of torch's default, for workers that have not said what their group's timeout is.
+DEFAULT_GROUP_TIMEOUT = 1800.0
 
 
 class WorkerPhase(enum.StrEnum):
@@ -85,6 +89,18 @@ class Rollback:
 
 
 @dataclass(frozen=True)
+class Departure:
+    """How a worker has left the elastic function. `membership.model.Leaver` explains the fields."""
+
+    entry: int
+    way: LeavingWay
+    how: str
+    stack: str
+    commits: int
+    collectives: dict[str, int]
+
+
+@dataclass(frozen=True)
 class WorkerStatus:
     """All that a worker tells its agent."""
 
@@ -109,6 +125,11 @@ class WorkerStatus:
     """It is in an aborted collective, or is destroying its groups, which should take no time."""
     raised: bool = False
     """It has left the elastic function with an error of its own."""
+    departure: Departure | None = None
+    """It is None again once all ranks have returned, and if an exception ends the script."""
+    need_of_leaver: Need = Need.UNKNOWN
+    timeout: float = 0.0
+    """The seconds of its default group's timeout, or 0 if it has not made that group through us."""
     lost_peer_error: str = ""
     """The error with which it lost a peer in this generation."""
     is_fatal: bool = False
@@ -276,6 +297,19 @@ class AllowReturn:
 
 
 @dataclass(frozen=True)
+class PeerHasLeft:
+    """A rank has left the elastic function, so the worker is to say whether it still needs that one.
+
+    The generation 0 takes that back.
+    """
+
+    generation: int = 0
+    entry: int = 0
+    commits: int = 0
+    collectives: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Announcement:
     """Passes on what the leading worker has announced, such as the address of Dask's scheduler."""
 
@@ -300,6 +334,7 @@ ToWorker = (
     | ResumeCommits
     | ExitAnswer
     | AllowReturn
+    | PeerHasLeft
     | Announcement
     | Exit
 )

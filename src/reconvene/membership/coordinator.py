@@ -15,8 +15,10 @@ from reconvene.membership.clock import NEVER
 from reconvene.membership.consensus import PaxosRound
 from reconvene.membership.context import OWN_LINK, BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
-from reconvene.membership.policy import fixed_size, placement, restart, waiting
+from reconvene.membership.model import Leaver
+from reconvene.membership.policy import departures, fixed_size, placement, restart, waiting
 from reconvene.membership.policy.view import ClusterView
+from reconvene.membership.stalls import StallReporter
 from reconvene.membership.state import Ballot, JobMember, JobState, Proposal
 from reconvene.membership.stragglers import StragglerDetector
 from reconvene.reasons import Code, Reason, joined
@@ -39,6 +41,7 @@ class Coordinator:
         self.missing: list[JobMember] = []  # The voters that neither follow it nor are known to be dead.
         self.pending_entry: JobState | None = None  # It is decided as soon as etcd has recorded it.
         self._stragglers = StragglerDetector(context, self.followers)
+        self._stalls = StallReporter(context, self.followers, self.stack_request)
         self._round: PaxosRound | None = None
         self._highest_ballot = self._acceptor.promised[0]
         self._learned_at = self._clock.awake
@@ -141,6 +144,8 @@ class Coordinator:
         self._next_heartbeat = self._clock.awake + HEARTBEAT
         self._clock.wake_in(HEARTBEAT)
         self._stragglers.tick()
+        if self.has_quorum:
+            self._stalls.tick()
         self._send_heartbeats(list(self.followers.present.values()))
         if self._round is None:
             self.followers.forget_gone()
@@ -245,12 +250,19 @@ class Coordinator:
         members_wait_for, viable = self._waiting_for()
         spares, straggler = len(self.followers.spares()), self._stragglers.finding
         size = fixed_size.required(self.followers.known.values() if spares else ())
+        has_progress, leaver = self.has_quorum and self._stalls.has_progress, self._leaver()
+        news = (spares, straggler, self._announcement, has_progress, leaver)
         for follower in followers:
             lease = (now if follower.link == OWN_LINK else follower.stamp) + remaining
             is_spare = self.has_quorum and follower.node.id not in acceptor.voters
             waiting_for = waiting.as_spare(acceptor, follower, size) if is_spare else members_wait_for
-            heartbeat = m.Heartbeat(now, lease, waiting_for, viable, spares, straggler, self._announcement)
-            self._context.send(follower.link, heartbeat)
+            self._context.send(follower.link, m.Heartbeat(now, lease, waiting_for, viable, *news))
+
+    def _leaver(self) -> Leaver | None:
+        """Returns the rank that the workers are to mind, without the texts that only a failure needs."""
+        job_state = self._acceptor.job_state
+        leaver = job_state and departures.first_leaver(self.followers.voters(), job_state.generation)
+        return replace(leaver, how="", stack="") if leaver else None
 
     def _waiting_for(self) -> tuple[Reason | None, bool]:
         """Returns what the members wait for, and whether this coordinator is able to end that wait."""

@@ -16,6 +16,7 @@
     Start               start it                            WorkerFailed, WorkersExited, Stalled, Profiled
     Advance, Release    steer workers that commit           SummaryChanged
     Announce            pass on node 0's announcement
+    MindLeaver          pass on that a rank has left        SummaryChanged
     Inspect             take the workers' stacks            Inspected
     Finish              stop the workers for good           Stopped
 
@@ -115,10 +116,11 @@ class SummaryChanged(Struct, frozen=True):
 
 
 class Stalled(Struct, frozen=True):
-    """No worker here has made progress for so many seconds, or with 0, one does again."""
+    """Whether the workers here have all been without progress for each of the two limits."""
 
     generation: int
-    seconds: float
+    seconds: float  # --hang-timeout if so, or else 0.
+    stall: model.NodeStall | None = None
 
 
 class Inspected(Struct, frozen=True):
@@ -262,6 +264,12 @@ class Announce(Struct, frozen=True):
     announcement: str
 
 
+class MindLeaver(Struct, frozen=True):
+    """Have the workers say whether they still need this rank, which has left, or with None stop that."""
+
+    leaver: model.Leaver | None
+
+
 class Inspect(Struct, frozen=True):
     """Take the workers' stacks, and answer `Inspected`."""
 
@@ -274,5 +282,5 @@ class Finish(Struct, frozen=True):
     outcome: model.Outcome
 
 
-Order = Halt | PrepareWorkers | Start | Advance | Release | Announce | Inspect | Finish
+Order = Halt | PrepareWorkers | Start | Advance | Release | Announce | MindLeaver | Inspect | Finish
 Effect = Dial | Send | Close | AskDirectory | Withdraw | AskEtcd | Say | StacksCollected | Order

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
-from reconvene.membership.model import Assignment, Failure, FailureKind, HeldRanks, LoopStage, Outcome
+from reconvene.membership.link_probe import LinkProbe
+from reconvene.membership.model import Assignment, Failure, FailureKind, HeldRanks, Leaver, LoopStage, Outcome
 from reconvene.membership.policy import backoff, placement
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
@@ -25,11 +26,15 @@ class LocalWorkers:
         self.has_run = False
         self.finished = False
         self.straggler: Reason | None = None
+        self.link_probe = LinkProbe(context)
+        self._has_said_stall = False
+        self._leaver: Leaver | None = None
         self._stopped = False
         self._active = False  # The agent has been told to prepare or start, and not to halt since.
         self._running = False
         self._ticket = 0
         self._last_reason: Reason | None = None
+        self._last_cause: Failure | None = None
         self._stage = LoopStage.OUTSIDE
         self._released = (0, 0)
         self._exited_at = 0.0
@@ -50,8 +55,14 @@ class LocalWorkers:
                 self.state = replace(state, prepared=True, store=store)
             case e.WorkerFailed(self._ticket, failure) if self._active:
                 self.state = _with_failure(state, failure)
-            case e.Stalled(state.generation, seconds) if seconds != state.stalled:
-                self.state = replace(state, stalled=seconds)
+            case e.Stalled(state.generation, seconds, stall) if (seconds, stall) != (
+                state.stalled,
+                state.stall,
+            ):
+                self.state = replace(state, stalled=seconds, stall=stall)
+                if stall and not state.stall:
+                    self.link_probe.start()
+                    self.state = replace(self.state, broken_links=self.link_probe.result)
             case e.Inspected(stack_request, stack_groups):
                 self.state = replace(state, stack_request=stack_request, stack_groups=stack_groups)
             case e.Profiled(state.generation, profiles) if profiles != state.profiles:
@@ -79,12 +90,21 @@ class LocalWorkers:
         """Adds to `state` all the voters that this node's watches know to be dead."""
         self.state = replace(self.state, dead=node_ids)
 
+    def note_call(self, event: e.Connected | e.Closed) -> None:
+        """Takes the outcome of one of the probe's calls, and after the last adds its result to `state`."""
+        self.link_probe.handle(event)
+        if (result := self.link_probe.result) is not None:
+            self.state = replace(self.state, broken_links=result)
+
     def obey(self, job_state: JobState) -> None:
         """Gives the orders that a new job state has for every node, member or not."""
         reason, released = job_state.reason, job_state.released
         if reason and reason != self._last_reason and not (self.finished or job_state.outcome):
-            self._context.say(_with_stacks(reason, job_state.cause))
-        self._last_reason = reason
+            self._context.say(
+                _with_stacks(reason, None if job_state.cause == self._last_cause else job_state.cause)
+            )
+        self._last_reason, self._last_cause = reason, job_state.cause
+        self._has_said_stall &= job_state.store is not None
         if self._running and released[0] == self.state.generation and released > self._released:
             self._released = released
             self._context.effects.append(e.Release())
@@ -125,6 +145,18 @@ class LocalWorkers:
         self.straggler = heartbeat.straggler
         if heartbeat.announcement is not None:
             self._announce(heartbeat.announcement)
+        if heartbeat.has_progress and self._has_said_stall:
+            self._has_said_stall = False
+            self._context.say(Code.GOES_ON())
+        if (leaver := heartbeat.leaver if self._running else None) != self._leaver:
+            self._leaver = leaver
+            self._context.effects.append(e.MindLeaver(leaver))
+
+    def hear_of_stall(self, reason: Reason) -> None:
+        """Says why the job stands still, unless an earlier coordinator has had that said."""
+        if not (self._has_said_stall or self.finished):
+            self._has_said_stall = reason.has(Code.STALLED)
+            self._context.say(reason)
 
     def exit_barrier_outcome(self) -> Outcome | None:
         """Returns a success once this node has waited `--exit-barrier-timeout` for the others to end."""
@@ -146,7 +178,7 @@ class LocalWorkers:
         self._running = False
         self._halt(e.Keep.NONE, ends_run=True)
         self._announce("")
-        self._released, self._discarded = (0, 0), 0
+        self._released, self._discarded, self._has_said_stall = (0, 0), 0, False
         self.state = m.NodeState(loaded=self.state.loaded)
 
     def finish(self, outcome: Outcome) -> None:
@@ -160,7 +192,7 @@ class LocalWorkers:
         self._stage = LoopStage.OUTSIDE
         ranks = HeldRanks(assignment.first_rank, assignment.local_ranks)
         state = replace(self.state, loaded=True, generation=assignment.generation, ranks=ranks)
-        self.state = replace(state, exited=False, stalled=0.0, profiles={})
+        self.state = replace(state, exited=False, stalled=0.0, stall=None, profiles={})
         if size := placement.new_size(job_state.policy, assignment):
             self._context.say(size)
         self._context.effects.append(e.Start(assignment, job_state))

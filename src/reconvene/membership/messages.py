@@ -18,6 +18,7 @@ From a coordinator to its followers:
     Accept          Asks them to vote for a proposal (phase 2a).
     Learn           Gives the decided job state and the node's part in it, also to each that joins.
     RequestStacks   Asks where the workers stand. The answer comes in NodeState.
+    Stall           Says why the job stands still. It goes to each node once, as it holds stacks.
     Reject          Ends this one node.
     AbandonRun      Sends the node off to look for the job anew.
 
@@ -74,6 +75,10 @@ class NodeState(PeerMessage, frozen=True):
     coincident: dict[int, Reason] = {}
     exited: bool = False
     stalled: float = 0.0  # Its --hang-timeout, while none of its workers has made progress within that.
+    stall: model.NodeStall | None = None  # The same for the limit at which a stall is only reported.
+    broken_links: dict[str, str] | None = (
+        None  # In a stall, whom it cannot call, and why. None while it tries.
+    )
     stack_request: str = ""  # The request that `stack_groups` answer.
     stack_groups: tuple[StackGroup, ...] = ()
     profiles: dict[int, Profile] = {}
@@ -132,6 +137,8 @@ class Heartbeat(PeerMessage, frozen=True):
     spares: int
     straggler: Reason | None = None
     announcement: str | None = None  # Node 0's announcement, or None if the coordinator cannot know it.
+    has_progress: bool = False  # The workers of some member are known to make progress.
+    leaver: model.Leaver | None = None  # A rank that has left the elastic function before others.
 
 
 class Prepare(PeerMessage, frozen=True):
@@ -163,6 +170,12 @@ class RequestStacks(PeerMessage, frozen=True):
     name: str
 
 
+class Stall(PeerMessage, frozen=True):
+    """Why a generation or a pause stands still, with the stacks."""
+
+    reason: Reason
+
+
 class Reject(PeerMessage, frozen=True):
     """An order to end, although the job has no outcome."""
 
@@ -176,7 +189,7 @@ class AbandonRun(PeerMessage, frozen=True):
 
 
 ToCoordinator = Join | NodeState | HeartbeatAck | Promise | Accepted
-ToFollower = Heartbeat | Prepare | Accept | Learn | RequestStacks | Reject | AbandonRun
+ToFollower = Heartbeat | Prepare | Accept | Learn | RequestStacks | Stall | Reject | AbandonRun
 AnyMessage = Hello | CatchUp | OpenWatch | ToCoordinator | ToFollower
 
 

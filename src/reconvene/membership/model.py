@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID
 from reconvene.errors import HUNG, LAUNCHER_FAILED, signal_status
+from reconvene.membership.leaving import LeavingWay, Need
 from reconvene.reasons import Code, Reason
 from reconvene.text import signal_name
 
@@ -152,6 +153,30 @@ class LoopStage(enum.IntEnum):
     SAVED = 4
 
 
+class NodeStall(Struct, frozen=True):
+    """None of a node's workers has made progress for so many seconds, which is that node's limit."""
+
+    seconds: float
+    only_waits: bool = False  # They have done their part, and wait for other ranks or for their caller.
+
+
+class Leaver(Struct, frozen=True):
+    """A rank that has left the elastic function, and has not failed."""
+
+    rank: int
+    local_rank: int
+    host: str
+    pid: int
+    generation: int
+    entry: int  # How often it had entered an elastic function in that generation.
+    way: LeavingWay
+    how: str  # As in `returned at train.py:17`.
+    stack: str
+    commits: int  # How many it has made since that entry.
+    collectives: dict[str, int] = {}  # How many it has queued in each of its NCCL groups.
+    has_succeeded: bool = False  # Its process has exited with the status 0.
+
+
 class WorkerSummary(Struct, frozen=True):
     """The state of those of a node's workers that have called `rc.init`."""
 
@@ -170,6 +195,9 @@ class WorkerSummary(Struct, frozen=True):
     first_began_as_rank_0: bool = False  # Local rank 0 has run the top of the script as the job's rank 0.
     minds_rank_0: bool = False  # Their script may rely on that of whichever worker is rank 0.
     needs_restart: bool = False  # One asks for all of the job's workers to start again.
+    waits_for_peers: bool = False  # One has finished the elastic function, or has stopped at a commit.
+    leaver: Leaver | None = None
+    need_of_leaver: Need = Need.UNKNOWN  # That of the first that commits on, or else the least of all.
     holds_commits: bool = False  # New workers could go on from its memory. This and the rest outlast workers.
     mirrored_nodes: tuple[int, ...] = ()  # The first rank of each node whose commits it mirrors.
     must_stay: bool = False  # At the last stop, its state was not handed over to other nodes.

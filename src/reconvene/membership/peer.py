@@ -124,6 +124,10 @@ class Peer:
                 if (dead := self._watches.dead) != self._workers.state.dead:
                     self._workers.note_deaths(dead)
                     self._send_state()
+            case e.Connected(link) | e.Closed(link) if link in self._workers.link_probe.calls:
+                self._workers.note_call(event)
+                if not self._workers.link_probe.calls:
+                    self._send_state()
             case e.Received(link, m.OpenWatch()) if link < OWN_LINK:
                 self._context.send(link, m.OpenWatch(self._context.node.id))
             case e.Received(link, message):
@@ -280,6 +284,8 @@ class Peer:
                     context.send(link, acceptor.acknowledge(message))
             case m.RequestStacks(name):
                 context.effects.append(e.Inspect(name))
+            case m.Stall(reason):
+                self._workers.hear_of_stall(reason)
             case m.Prepare(number, ballot) if number == acceptor.number + 1:
                 context.send(link, acceptor.promise(ballot))
             case m.Accept(proposal) if self.job_state and proposal.job_state.number == acceptor.number + 1:

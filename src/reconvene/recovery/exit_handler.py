@@ -50,7 +50,7 @@ class ExitHandler:
         runtime, agent, transports = self._runtime, self._runtime.agent, self._runtime.transports
         error = getattr(sys, "last_value", None)
         if error and not transports.have_caused(error) and agent:
-            agent.update_status(raised=True, is_fatal=isinstance(error, FatalRecoveryError))
+            agent.update_status(raised=True, departure=None, is_fatal=isinstance(error, FatalRecoveryError))
         uses_nccl = transports.uses_nccl
         if error or self.is_failing or runtime.has_ended:
             runtime.abort()

@@ -11,6 +11,7 @@ from reconvene.ipc.worker_protocol import WorkerPhase
 from reconvene.recovery import healing, interruption, random_states
 from reconvene.recovery.committing import Committer
 from reconvene.recovery.data.loader import take_back_peeks
+from reconvene.recovery.departure import DepartureWatch
 from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
 from reconvene.recovery.memory import worker_memory
 from reconvene.recovery.memory.files import Version
@@ -50,14 +51,16 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
         if not isinstance(state, State):
             raise TypeError(f"the first argument of {function.__name__}() must be an rc.State")
         runtime, state_store = current(), state._state_store  # noqa: SLF001
-        with _entered(runtime, state_store, getattr(function, "__code__", function)) as last_save:
+        code = getattr(function, "__code__", function)
+        with _entered(runtime, state_store, code) as last_save:
             while True:
                 with runtime.surviving():
                     if runtime.agent and (runtime.orders is None or runtime.has_ended):
                         runtime.join_next()
-                    with contextlib.closing(Attempt(runtime, state_store, last_save)) as attempt:
+                    with contextlib.closing(Attempt(runtime, state_store, last_save, code)) as attempt:
                         attempt.begin()
-                        result = interruption.call(function, state, *arguments, **keywords)
+                        with attempt.departure.watching():
+                            result = interruption.call(function, state, *arguments, **keywords)
                         attempt.finish()
                         return result
                 result = None
@@ -89,7 +92,7 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
     can_heal = state_store.is_resumable and not any(partition.holds_groups() for partition in partitions)
     runtime.in_function, runtime.exit_handler.is_failing = True, False
     phase = WorkerPhase.INSIDE if runtime.orders and not runtime.has_ended else WorkerPhase.OUTSIDE
-    runtime.update_status(can_heal=can_heal, raised=False, has_returned=False, phase=phase)
+    runtime.update_status(can_heal=can_heal, raised=False, has_returned=False, departure=None, phase=phase)
     for partition in partitions:
         partition.sealed = True
     try:
@@ -109,7 +112,10 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
                 raise
         state_store.require_size(0)
         runtime.update_status(
-            has_returned=not state_store.checkpoints, folder_is_finished=True, holds_commits=False
+            has_returned=not state_store.checkpoints,
+            folder_is_finished=True,
+            holds_commits=False,
+            departure=None,
         )
     finally:
         for partition in partitions:
@@ -131,7 +137,10 @@ def _confirm_before_entry(runtime: Runtime) -> None:
 class Attempt:
     """One entry of the elastic function, with its commits, its timed saves and its stop."""
 
-    def __init__(self, runtime: Runtime, state_store: StateStore, last_save: "LastSave | None") -> None:
+    def __init__(
+        self, runtime: Runtime, state_store: StateStore, last_save: "LastSave | None", code: object
+    ) -> None:
+        self.departure = DepartureWatch(runtime, state_store, code)
         self._runtime = runtime
         self._last_save = last_save
         self._state_store = state_store
@@ -211,6 +220,7 @@ class Attempt:
         heartbeat.beat(is_first=not self._progressed)
         if not self._progressed:
             self._progressed = True
+            self.departure.note_frame()
             runtime.update_status(progressed=True)
         has_begun = False
         if checkpoints := self._checkpoints:

@@ -56,6 +56,8 @@ class Runtime:
         """The first elastic function and State, which are the only ones that a new worker can join."""
         self.states = 0
         """How many States have been given to an elastic function."""
+        self.entries = 0
+        """How often an elastic function has been entered in this generation."""
         self.members: list[Member] = []
         self.sets = SetTable()
         self.control: dist.ProcessGroup | None = None
@@ -119,6 +121,7 @@ class Runtime:
             raise RecoveryError("destroy the default group and call rc.init() outside the elastic function")
         self._backend, self._options = backend, options
         self._inits += 1
+        self.update_status(timeout=self._timeout.total_seconds())
         if not self.agent or (self.orders and not self.has_ended):
             with self.surviving():
                 self._destroy_groups()  # Nothing is aborted, as peers may still be using their groups.
@@ -251,7 +254,7 @@ class Runtime:
         self.agent = agent = AgentClient(
             "rc.init()",
             self.changed,
-            WorkerStatus(),
+            WorkerStatus(timeout=self._timeout.total_seconds()),
             error=RecoveryError,
             on_orders=self._on_orders,
             find_stall=self.transports.find_stall,
@@ -295,7 +298,7 @@ class Runtime:
     def _form_group(self, orders: Orders, phase: WorkerPhase) -> None:
         assert self.agent
         self._take_rank(orders)
-        self.has_placeholder_group, self._inits = False, 0
+        self.has_placeholder_group, self._inits, self.entries = False, 0, 0
         self.agent.enter_generation(phase=phase, progressed=False)
         with self.changed:
             self.orders = orders

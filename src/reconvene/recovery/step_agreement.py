@@ -25,9 +25,10 @@ class StepAgreement:
     ) -> None:
         """Starts to agree `after` some seconds. All ranks give one name, and `changed` guards `commits`."""
         store: dist.Store = dist.HashStore()
-        self._size = 1
+        self._size, self._timeout = 1, dist.default_pg_timeout
         if dist.is_initialized():
             store, self._size = c10d.default_store(), dist.get_world_size()
+            self._timeout = store.timeout  # type: ignore[attr-defined]
         self._store = dist.PrefixStore(f"reconvene/{name}", store)
         self._commits = commits
         self._changed = changed
@@ -41,8 +42,11 @@ class StepAgreement:
         """Tells whether this commit is the agreed one. It waits only if that may be so."""
         with self._changed:
             if self._counted is not None and commit > self._counted:
-                # Only until the other ranks' threads have answered, or the generation ends.
-                self._changed.wait_for(lambda: self._commit or self._error or has_ended())
+                # A rank's thread cannot answer while that rank is frozen, or holds the GIL in native code.
+                timeout = self._timeout.total_seconds()
+                if not self._changed.wait_for(lambda: self._commit or self._error or has_ended(), timeout):
+                    waited = f"Timed out waiting {1000 * timeout:.0f}ms for recv of the other ranks' commits"
+                    raise dist.DistNetworkError(waited)
             if self._error:
                 raise self._error
             return commit == self._commit

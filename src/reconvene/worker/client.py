@@ -21,6 +21,7 @@ from reconvene.diagnosis.frames import COLLECTIVES
 from reconvene.ipc import framing, status_file
 from reconvene.ipc import worker_protocol as protocol
 from reconvene.ipc.worker_protocol import ExitAction, WorkerPhase, WorkerRole, WorkerStatus
+from reconvene.membership.leaving import Need
 from reconvene.worker import threads
 
 P = ParamSpec("P")
@@ -93,6 +94,8 @@ class AgentClient:
         self._find_stall = find_stall
         self._script_thread = threading.get_ident()
         self._hold: Hold = contextlib.nullcontext
+        self._leaver = protocol.PeerHasLeft()
+        self._need_of: Callable[[protocol.PeerHasLeft], Need] | None = None
         self._holds = self._resumes = 0
         self._exit_answers: list[ExitAction] = []
         self._asking = threading.Lock()
@@ -139,9 +142,8 @@ class AgentClient:
     @takes_fields_of(WorkerStatus)
     def enter_generation(self, **changes: Any) -> None:
         """Reports that this worker has taken its rank in the generation of its current orders."""
-        self.update_status(
-            generation=self._orders.assignment.generation, finishes=0, lost_peer_error="", **changes
-        )
+        generation = self._orders.assignment.generation
+        self.update_status(generation=generation, finishes=0, lost_peer_error="", departure=None, **changes)
 
     @takes_fields_of(WorkerStatus)
     def leave_generation(self, **changes: Any) -> None:
@@ -186,6 +188,18 @@ class AgentClient:
             self._hold = contextlib.nullcontext
             self.update_status(saves_at_stop=False)
 
+    @contextlib.contextmanager
+    def minding_leavers_with(self, need_of: Callable[[protocol.PeerHasLeft], Need]) -> Iterator[None]:
+        """Reports whether the block needs a rank that has left. Until then the function is never called."""
+        self._need_of = need_of
+        try:
+            yield
+        finally:
+            with self._sending:
+                self._need_of = None
+                if self.status.need_of_leaver is not Need.UNKNOWN:
+                    self.update_status(need_of_leaver=Need.UNKNOWN)
+
     def leave_for_saver(self, settings: protocol.SaverSettings) -> None:
         """Gives the agent what it needs to have the last commit saved, in the place of what it had."""
         with self._sending:
@@ -229,14 +243,24 @@ class AgentClient:
                 lingering = (
                     current and current.ended and self.status.left_generation < current.assignment.generation
                 )
-                if readable.poll(1000 * STALL_CHECK_EVERY if lingering else None):
+                is_looking = lingering or self._leaver.generation or self.status.need_of_leaver
+                if readable.poll(1000 * STALL_CHECK_EVERY if is_looking else None):
                     self._on_message(framing.receive(self._socket, protocol.ToWorker)[0])
+                elif not lingering:
+                    self._report_need()
                 elif self.status.left_generation < self.status.generation:
                     earlier = stall
                     stall = self._find_stall(self._script_thread) or self._collective_in_progress()
                     with self._sending:  # The script may have left meanwhile.
                         if (stall or earlier) and self.status.left_generation < self.status.generation:
                             self.update_status(is_aborting=stall == earlier)
+
+    def _report_need(self) -> None:
+        if need_of := self._need_of:
+            need = need_of(self._leaver)
+            with self._sending:  # The script may have left meanwhile.
+                if need_of is self._need_of and need is not self.status.need_of_leaver:
+                    self.update_status(need_of_leaver=need)
 
     def _on_message(self, message: protocol.ToWorker) -> None:
         """Notes what the agent has sent, and wakes whoever waits. It runs in the listening thread."""
@@ -250,6 +274,8 @@ class AgentClient:
                     self.announcement = text
                 case protocol.CommitFilePaths():
                     self._commit_files = message
+                case protocol.PeerHasLeft():
+                    self._leaver = message
                 case protocol.NodeIsLeaving():
                     self.is_node_leaving = True
                 case protocol.HoldCommits(ends_job):

@@ -14,14 +14,23 @@ from reconvene.text import exception_summary, rank_list
 def cause_of_hang(groups: Sequence[StackGroup], seconds: float, attempt: int) -> Failure:
     """Returns the failure of a job that makes no progress, as that of the rank that stands out, if any."""
     hang = Failure(NO_RANK, NO_RANK, "", 0, 0, attempt=attempt, kind=FailureKind.HANG)
-    odd = stack_groups.odd_one_out(groups)
-    if odd is None and len(groups) == 1 and len(groups[0].ranks) == 1:
-        odd = groups[0]
-    if odd is None:
+    if (odd := suspect(groups)) is None:
         finding = Code.HANG_WITHOUT_SUSPECT(seconds=seconds)
         return replace(hang, finding=finding, others=stack_groups.describe(groups))
     finding = Code.HANG(_likewise(_how_it_hangs(odd, groups), odd), seconds=seconds)
     return replace(_attributed(hang, odd, groups), finding=finding)
+
+
+def suspect(groups: Sequence[StackGroup]) -> StackGroup | None:
+    """Returns the group that stands out in a job without progress, which a job's only rank always does."""
+    is_alone = len(groups) == 1 and len(groups[0].ranks) == 1
+    return groups[0] if is_alone else stack_groups.odd_one_out(groups)
+
+
+def headline(odd: StackGroup, groups: Sequence[StackGroup]) -> Reason:
+    """Returns who stands out in a job without progress, and how."""
+    how = _likewise(_how_it_hangs(odd, groups), odd)
+    return Code.RANK_FAILED(how, rank=odd.ranks[0], local_rank=odd.local_rank, host=odd.host, pid=odd.pid)
 
 
 def cause_of_symptom(symptom: Failure, groups: Sequence[StackGroup]) -> Failure:

@@ -9,13 +9,15 @@ from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership.context import BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable
 from reconvene.membership.model import EXCUSED, STORE_RANK, FailureKind, LoopStage, Outcome
-from reconvene.membership.policy import admission, failures, fixed_size, placement, waiting
+from reconvene.membership.policy import admission, departures, failures, fixed_size, placement, waiting
 from reconvene.membership.policy.view import LOADING_PATIENCE, ClusterView
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import count, short_list
 
 SCHEDULER_PATIENCE = 20.0  # How long a scheduler gets to notice a node's end, where no other can replace it.
+# How long a job that has to stop waits in a recovery for busy ranks, if its last commit is in memory anyway.
+DRAIN_PATIENCE = 5.0
 
 ActiveRanks = dict[str, tuple[int, ...]]
 
@@ -66,6 +68,8 @@ def _while_running(view: ClusterView) -> JobState | None:
     if view.gone and all(outcome and not outcome.status for outcome in map(view.leaving, view.gone)):
         # These have succeeded, and wait no longer. A node that has yet to start needs them for its ranks.
         return _wind_down(view) if all_started else None
+    if all_started and (ending := departures.after_departure(view, active)):
+        return ending
     if failed := failures.failed_among(view, known):
         has_lost_store = any(STORE_RANK in member.state.failed_ranks for member in failed)
         if busy and not (view.policy.ends_at_first_failure or has_lost_store or view.gone):
@@ -191,9 +195,9 @@ def _while_paused(view: ClusterView) -> JobState | None:
         return view.give_up(view.since + stopping_takes + timeouts.extra_import_time, slow)
     if job_state.recovering != any(member.state.summary.holds_state for member in members):
         return view.reconfigure(Code.NO_STATE_LEFT() if job_state.recovering else None)
-    # This wait has no deadline: these workers are alive, and the user's own code takes as long as it takes.
+    # Their agents end these workers, and new ones that do not get ready, at the group's timeout.
     if any(member.state.summary.awaited for member in members):
-        return None
+        return _without_busy_ranks(view, members)
     active_ranks = _active_ranks(view, members)
     if len(members) < view.policy.max_nodes and followers.spares_are_on_their_way():
         return None
@@ -208,6 +212,15 @@ def _while_paused(view: ClusterView) -> JobState | None:
     if not view.clock.reached(view.clock.awake + job_state.bookkeeping.resume_at - view.age):
         return None
     return _next_generation(view, members, active_ranks)
+
+
+def _without_busy_ranks(view: ClusterView, members: list[Follower]) -> JobState | None:
+    """Ends a job that has to stop, and so has its agents save the last commit while there is time."""
+    final_drain = view.final_drain() if view.drains else None
+    can_save = any(member.state.summary.holds_commits for member in members)
+    if final_drain and can_save and view.clock.reached(view.since + DRAIN_PATIENCE):
+        return view.end(final_drain)
+    return None
 
 
 def _with_new_rank_0(view: ClusterView, members: list[Follower]) -> JobState | None:

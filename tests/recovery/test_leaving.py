@@ -1,0 +1,134 @@
+"""Ranks that leave the elastic function before others, and waits for a rank that is busy."""
+
+import re
+import signal
+
+import pytest
+
+from tests.support import SCRIPTS
+from tests.support.checkpoints import commits
+
+pytestmark = pytest.mark.slow
+
+MISTAKEN = SCRIPTS / "mistaken.py"
+LEFT = ", and so left the elastic function while other ranks"
+WAITED = f"{LEFT} waited for it in a collective"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "how", "line"),
+    [
+        pytest.param("return", f"returned at mistaken.py:25{WAITED}", "return", marks=pytest.mark.releases),
+        ("exit", f"called sys.exit(0) at mistaken.py:27{WAITED}", "sys.exit(0)"),
+        ("catch", f"raised LookupError: no more data at mistaken.py:29{WAITED}", "raise LookupError"),
+        ("return from commits", f"returned at mistaken.py:25{LEFT} went on committing", "return"),
+    ],
+    ids=["return", "exit", "catch", "commits"],
+)
+def test_a_rank_that_leaves_while_it_is_needed_fails_the_job_with_its_line(launch, mistake, how, line):
+    restarts = 0 if mistake == "catch" else 3
+    job = launch("--nproc-per-node=2", f"--max-restarts={restarts}", MISTAKEN, mistake).ends_with(1)
+    assert re.search(
+        rf"FAILED: rank 1 \(.*\) {re.escape(how)}.*\n  \| .* in train: {re.escape(line)}", job.err
+    )
+    assert "recovery 1" not in job.err and "doctor" not in job.err
+
+
+def test_every_node_names_a_rank_that_has_left_on_another(fleet):
+    fleet.configure("2")
+    for name in "AB":
+        fleet.start(name, command=[MISTAKEN, "return"])
+    fleet.ends_with(1)
+    for job in fleet.agents.values():
+        assert re.search(r"FAILED: rank 1 \(local rank 0 on B.* returned at mistaken.py:25", job.err)
+
+
+def test_ranks_may_end_at_different_moments(run):
+    job = run(3, text="""
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            pair = dist.new_group([0, 1])
+            total(1), state.commit()
+            if state.tries == 0:  # All raise, one of them late, and all come back.
+                state.tries = 1
+                time.sleep(3.5 if dist.get_rank() == 0 else 0)
+                raise LookupError
+            if dist.get_rank() < 2:  # Two evaluate together, and one saves while the other waits for it.
+                for _ in range(35):
+                    total(1, pair), time.sleep(0.1)
+                time.sleep(3.5 if dist.get_rank() == 0 else 0)
+                total(1, pair), state.commit()
+
+        state = rc.State(tries=0)
+        try:
+            train(state)
+        except LookupError:
+            train(state)
+        kit.record(event="end", total=total(1))
+        """).ends_with(0)  # fmt: skip
+    assert [record["total"] for record in job.events("end")] == [3, 3, 3]
+
+
+def test_the_wait_at_a_return_ends_at_the_groups_timeout_and_the_busy_rank_is_replaced(run):
+    job = run(2, "--max-restarts=1", text="""
+        import datetime
+        kit.meet("imported")
+        rc.init(timeout=datetime.timedelta(seconds=6))
+
+        @rc.elastic
+        def train(state):
+            total(1), state.commit()
+            while dist.get_rank() == 1 and rc.generation() == 1:
+                time.sleep(999)
+
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    assert re.search(
+        r"rank 1 .* did not come, and rank 0 .* gave up waiting; recovery 1.*\n(.*\n)*.*999", job.err
+    )
+    assert "waited 6 s for all ranks to finish the elastic function" in job.err
+    assert "was killed for being busy for longer than the group's timeout of 6 s" in job.err
+
+
+DEADLOCKED = """
+    import datetime, threading
+    kit.meet("imported")
+    rc.init(timeout=datetime.timedelta(seconds={timeout}))
+    state = rc.State(steps=0)
+    state.checkpoint_to("saved")
+
+    @rc.elastic
+    def train(state):
+        while state.steps < 5:
+            if state.steps == 3 and rc.generation() == 1 and rc.slot():
+                kit.meet("committed")
+                if rc.slot() == 2:
+                    die()
+                while True:
+                    rc.heartbeat(), time.sleep(0.1)
+            if state.steps == 3:
+                kit.touch("committed.0")
+            state.steps += total(1) // 3
+            state.commit()
+
+    train(state)
+"""
+
+
+def test_a_recovery_shows_the_stack_of_a_busy_rank_and_replaces_it_at_the_groups_timeout(run):
+    job = run(3, "--max-restarts=1", text=DEADLOCKED.format(timeout=14)).ends_with(0)
+    assert re.search(
+        r"waiting for rank 1, busy in its own code.*\n  rank 1 .*\n(.*\n)*.*time.sleep\(0.1\)", job.err
+    )
+    assert re.search(r"rank 1 .* was killed for being busy .* 14 s, in the same incident", job.err)
+
+
+def test_sigterm_has_the_last_commit_saved_although_a_rank_is_deadlocked_in_a_recovery(run, saved):
+    # Neither a third of this timeout nor all of it may be waited for.
+    job = run(3, "--max-restarts=1", "--shutdown-timeout=900", text=DEADLOCKED.format(timeout=900))
+    job.wait_for("waiting for rank 1, busy in its own code")
+    job.signal(signal.SIGTERM)
+    job.ends_with(143)
+    assert commits(saved) == [3]
