@@ -134,7 +134,7 @@ HANGS_NOISILY = """
 def test_an_unmodified_script_is_seen_to_hang_although_its_threads_and_children_log_and_spin(launch, write):
     job = launch("--nproc-per-node=4", write("w.py", HANGS_NOISILY), env=SHORT)
     job.wait_for(STALLED + r"(.*\n)+.*DataLoader\(Endless")
-    assert all(line in last_stall(job) for line in ("pthread_spin_lock", "dist.barrier()", "holding the GIL"))
+    assert all(line in last_stall(job) for line in ("pthread_spin_lock", "dist.barrier()", "rank 2 on"))
 
 
 WORKS_QUIETLY = """

@@ -2,11 +2,13 @@
 
 import re
 import signal
+import sys
 
 import pytest
 
 from tests.support import SCRIPTS
 from tests.support.checkpoints import commits
+from tests.support.jobs import COMMAND
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +34,47 @@ def test_a_rank_that_leaves_while_it_is_needed_fails_the_job_with_its_line(launc
         rf"FAILED: rank 1 \(.*\) {re.escape(how)}.*\n  \| .* in train: {re.escape(line)}", job.err
     )
     assert "recovery 1" not in job.err and "doctor" not in job.err
+
+
+@pytest.mark.parametrize("nccl", ["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def test_a_rank_that_returns_is_named_although_a_collective_on_nccl_does_not_block(run, nccl):
+    job = run(2, env={"NCCL": nccl}, text="""
+        import gpu
+        gpu.init()
+
+        @rc.elastic
+        def train(state):
+            for step in range(5):
+                if step == 3 and dist.get_rank() == 1:
+                    return
+                dist.all_reduce(state.sum)
+                state.commit()
+
+        train(rc.State(sum=torch.zeros(10, device=gpu.DEVICE)))
+        """).ends_with(1)  # fmt: skip
+    assert re.search(rf"FAILED: rank 1 .* returned at train.py:\d+{WAITED}", job.err)
+
+
+def test_horovod_names_a_rank_that_returns_but_not_one_that_has_joined(launch, write):
+    script = """
+        import time, torch, horovod.torch as hvd
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state, joins):
+            for _ in range(3 if hvd.rank() else 30):
+                hvd.allreduce(torch.ones(1)), state.commit(), time.sleep(0.1)
+            if joins:
+                hvd.join(), state.commit()
+                time.sleep(0 if hvd.rank() else 3.5)
+
+        train(state := hvd.elastic.ObjectState(), True)
+        print("joined", flush=True)
+        train(state, False)
+    """
+    job = launch("horovodrun", "-np", 2, sys.executable, write("w.py", script), launcher=COMMAND)
+    assert job.wait() and job.out.count("joined") == 2
+    assert re.search(rf"rank 1 .* returned at w.py:\d+{WAITED}", job.err), job
 
 
 def test_every_node_names_a_rank_that_has_left_on_another(fleet):

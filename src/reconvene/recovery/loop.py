@@ -217,10 +217,10 @@ class Attempt:
             state_store.commits += 1
         assert self._committer
         self._committer.commit()
+        self.departure.note_frame()
         heartbeat.beat(is_first=not self._progressed)
         if not self._progressed:
             self._progressed = True
-            self.departure.note_frame()
             runtime.update_status(progressed=True)
         has_begun = False
         if checkpoints := self._checkpoints:

@@ -21,7 +21,7 @@ _script_thread = 0
 
 
 def heartbeat() -> None:
-    """Tells the launcher that this worker has made progress, for `--hang-timeout` and to find stragglers.
+    """Tells the launcher that this worker has made progress, so that it finds stalls, hangs and stragglers.
 
     It needs no `rc.init`, and without a launcher it does nothing.
     """

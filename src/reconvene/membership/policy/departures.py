@@ -50,13 +50,14 @@ def after_departure(view: ClusterView, active: list[Follower]) -> JobState | Non
 
 def _need(view: ClusterView, active: list[Follower], leaver: Leaver) -> Reason | None:
     """Returns what shows that the others still need the rank, if anything does."""
+    if not (needs := {member.state.summary.need_of_leaver for member in active} - {Need.HAS_LEFT}):
+        return None
     if failed := failures.failed_among(view, active):
         kinds = {member.state.failure.kind for member in failed if member.state.failure}
         is_ending = leaver.way is LeavingWay.EXITED or leaver.has_succeeded
         is_clear = is_ending and kinds == {FailureKind.PEER_LOSS} and not view.had_outage
         is_settled = is_clear and view.clock.reached(failed[0].failure_seen_at + SETTLE)
         return Code.OTHERS_WAITED() if is_settled else None
-    needs = {member.state.summary.need_of_leaver for member in active} - {Need.HAS_LEFT}
     if Need.COMMITS_ON in needs:
         return Code.OTHERS_COMMITTED()
     return Code.OTHERS_WAITED() if needs == {Need.IS_BLOCKED} else None
