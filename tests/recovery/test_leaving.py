@@ -68,7 +68,7 @@ def test_horovod_names_a_rank_that_returns_but_not_one_that_has_joined(launch, w
                 hvd.join(), state.commit()
                 time.sleep(0 if hvd.rank() else 3.5)
 
-        train(state := hvd.elastic.ObjectState(), True)
+        train(state := hvd.elastic.TorchState(), True)
         print("joined", flush=True)
         train(state, False)
     """

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
@@ -145,8 +146,11 @@ def _way_of(error: BaseException) -> tuple[LeavingWay, str, list[traceback.Frame
 def _nccl_collectives() -> dict[str, int]:
     """Returns how many collectives this rank has queued in each of its NCCL groups."""
     counts: dict[str, int] = {}
-    with log.suppress(RuntimeError, ValueError):  # The groups may be on their way out.
+    seen = Counter[int]()
+    with log.suppress(RuntimeError, ValueError, KeyError):  # The groups may be on their way out.
         for group in c10d.all_groups()[:MAX_GROUPS] if dist.is_initialized() else ():
             if (backend := nccl.backend_of(group)) and (count := count_collectives(backend)) < sys.maxsize:
-                counts[group.group_name] = int(count)
+                # All members make the groups that have the same ranks in the same order.
+                seen[members := hash(tuple(dist.get_process_group_ranks(group)))] += 1
+                counts[f"{members} {seen[members]}"] = int(count)
     return counts
