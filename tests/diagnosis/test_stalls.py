@@ -198,9 +198,9 @@ def test_a_launched_function_stalls_but_an_idle_dask_cluster_does_not(launch, wr
     ("ending", "lost", "incidents"),
     [
         ([], 70, 1),
-        ([events.Progress(90)], 60, 1),
+        ([events.StallEnded(90)], 60, 1),
         ([events.Pause(90, "a hang", idle=5)], 70, 1),
-        ([events.Progress(85), events.Stall(95, "stalled", 60)], 70, 2),
+        ([events.StallEnded(85), events.Stall(95, "stalled", 60)], 70, 2),
     ],
 )
 def test_a_stall_counts_as_lost_time_once(ending, lost, incidents):

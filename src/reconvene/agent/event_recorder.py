@@ -94,7 +94,7 @@ class EventRecorder(AgentListener):
                 events.Stall(self._at(), encodable(str(stall)), float(stall.facts["seconds"]), stacks)
             )
         elif reason.code is Code.GOES_ON:
-            self._log.add(events.Progress(self._at()))
+            self._log.add(events.StallEnded(self._at()))
         else:
             self._log.add(events.Note(self._at(), encodable(text)))
 

@@ -24,7 +24,7 @@ MOVING_DATA = 1024 * 1024
 RECENT_STEPS = 15
 
 
-class Progress:
+class WorkerProgress:
     """The signs of progress of one worker in one generation."""
 
     def __init__(self, worker: Worker) -> None:

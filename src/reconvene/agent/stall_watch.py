@@ -11,7 +11,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from reconvene.agent import failures, stacks
-from reconvene.agent.progress import Progress
+from reconvene.agent.progress import WorkerProgress
 from reconvene.agent.worker import WAITS_FOR_PEERS, Worker
 from reconvene.agent.worker_group import WorkerGroup
 from reconvene.ipc.worker_protocol import DEFAULT_GROUP_TIMEOUT, WorkerPhase, WorkerRole
@@ -21,6 +21,8 @@ from reconvene.membership.model import FailureKind, NodeStall
 
 USUAL_STEPS = 10
 LOOKS_PER_LIMIT = 20
+# Stacks are read after this share of the limit without a cheaper sign, as each reading starts processes.
+STACKS_AFTER = 0.75
 SHORTEST_PAUSE = 0.25
 # How long a worker that waited in the hung generation has to come free, before it can be killed for that.
 RECOVERY_GRACE = 2.0
@@ -35,7 +37,7 @@ class StallWatch:
         self._group = group
         self._hang_timeout = hang_timeout or float("inf")
         self._report = report
-        self._known: dict[tuple[Worker, int], Progress] = {}
+        self._known: dict[tuple[Worker, int], WorkerProgress] = {}
         self._group_timeout = DEFAULT_GROUP_TIMEOUT
         self._paused_for = 0.0
         self._waited: dict[tuple[Worker, int, WorkerPhase, int], float] = {}
@@ -43,16 +45,18 @@ class StallWatch:
         """The worker for which a peer has already waited the group's timeout, before this pause."""
 
     async def run(self) -> None:
-        """Looks at the workers again and again, and twice as often while it reads their stacks."""
-        pause, took = SHORTEST_PAUSE, 0.0
+        """Looks at the workers again and again, and four times as often while it reads their stacks."""
+        pause, took, is_quiet = SHORTEST_PAUSE, 0.0, False
         while True:
             await asyncio.sleep(max(pause - took, pause / 2))
             generation, began = self._group.generation, time.monotonic()
             watched = self._count(pause)
             limit = min(self._hang_timeout, self._stall_limit(watched) if generation else self._group_timeout)
-            quiet = [each for each in watched if each.idle >= limit / 2]
-            if generation and len(quiet) < len(watched):
-                quiet = []  # One worker's progress is the node's.
+            quiet = [each for each in watched if each.idle >= limit * STACKS_AFTER]
+            # One worker's progress is the node's, so the others are read only if one has shown none.
+            is_quiet, was_quiet = len(quiet) == len(watched), is_quiet
+            if generation and not (is_quiet and was_quiet):
+                quiet = sorted(quiet, key=lambda each: each.idle)[:1] if is_quiet else []
             asked = {each.worker: each for each in quiet if each.needs_stack()}
             for worker, dump in (await stacks.dump(list(asked))).items():
                 asked[worker].take(dump)
@@ -61,16 +65,16 @@ class StallWatch:
                 self._end_long_waits(watched, pause)
             elif not (generation or self._group.generation):
                 self._end_long_pause(watched)
-            is_in_doubt = any(limit / 2 <= each.idle < limit for each in asked.values())
+            is_in_doubt = any(limit * STACKS_AFTER <= each.idle < limit for each in asked.values())
             shortest = min(self._hang_timeout, self._group_timeout, stalls.STALL_AFTER)
-            pause = max(shortest / LOOKS_PER_LIMIT, SHORTEST_PAUSE) / (2 if is_in_doubt else 1)
+            pause = max(shortest / LOOKS_PER_LIMIT, SHORTEST_PAUSE) / (4 if is_in_doubt else 1)
             took = time.monotonic() - began
 
-    def _count(self, elapsed: float) -> list[Progress]:
+    def _count(self, elapsed: float) -> list[WorkerProgress]:
         """Reads the cheapest signs, and returns the workers on which the job's progress depends."""
         generation, workers = self._group.generation, self._group.workers.values()
         living = [(worker, worker.generation) for worker in workers if worker.alive]
-        self._known = {key: self._known.get(key) or Progress(key[0]) for key in living}
+        self._known = {key: self._known.get(key) or WorkerProgress(key[0]) for key in living}
         self._paused_for = 0.0 if generation else self._paused_for + elapsed
         if timeouts := [each.status.timeout for each in workers if each.status and each.status.timeout]:
             self._group_timeout = max(timeouts)
@@ -80,10 +84,10 @@ class StallWatch:
                 each.idle = 0.0
         return [each for each in self._known.values() if generation in (None, each.worker.generation)]
 
-    def _stall_limit(self, watched: list[Progress]) -> float:
+    def _stall_limit(self, watched: list[WorkerProgress]) -> float:
         return max([stalls.STALL_AFTER, *(round(USUAL_STEPS * each.usual_step) for each in watched)])
 
-    def _report_stall(self, generation: int, watched: list[Progress]) -> None:
+    def _report_stall(self, generation: int, watched: list[WorkerProgress]) -> None:
         idle, limit = min((each.idle for each in watched), default=0.0), self._stall_limit(watched)
         statuses = [each.worker.status for each in watched if each.worker.status]
         is_hung = idle >= self._hang_timeout and not any(status.waits_for_storage for status in statuses)
@@ -94,7 +98,7 @@ class StallWatch:
             stall = NodeStall(float(limit), only_waits=all(each.is_done for each in watched))
         self._report(e.Stalled(generation, self._hang_timeout if is_hung else 0.0, stall))
 
-    def _end_long_waits(self, watched: list[Progress], elapsed: float) -> None:
+    def _end_long_waits(self, watched: list[WorkerProgress], elapsed: float) -> None:
         """Reports a timeout for each worker that has waited the group's timeout at a return or at a stop."""
         earlier, self._waited = self._waited, {}
         for worker in (each.worker for each in watched):
@@ -108,7 +112,7 @@ class StallWatch:
                 failure = replace(failures.of_connection(worker, text), kind=FailureKind.TIMEOUT)
                 self._report(e.WorkerFailed(self._group.ticket, failure))
 
-    def _end_long_pause(self, watched: list[Progress]) -> None:
+    def _end_long_pause(self, watched: list[WorkerProgress]) -> None:
         if self._paused_for <= RECOVERY_GRACE:
             return
         for each in watched:
@@ -117,7 +121,7 @@ class StallWatch:
                 worker.killed_for = why
                 worker.child.signal_group(signal.SIGKILL)
 
-    def _why_to_kill(self, progress: Progress) -> str:
+    def _why_to_kill(self, progress: WorkerProgress) -> str:
         worker, timeout = progress.worker, self._group_timeout
         if worker.waits_for_orders or worker.is_initializing or worker.killed_for:
             return ""

@@ -97,7 +97,7 @@ class Stall(Event, frozen=True):
     stacks: str = ""
 
 
-class Progress(Event, frozen=True):
+class StallEnded(Event, frozen=True, tag="progress"):
     """The job makes progress again after a stall."""
 
 
@@ -143,7 +143,7 @@ AnyEvent = (
     | Note
     | Straggler
     | Stall
-    | Progress
+    | StallEnded
     | Saved
     | SaveFailed
     | RolledBack

@@ -61,7 +61,7 @@ def build_timeline(header: Log, logged: Iterable[AnyEvent], now: float | None = 
         timeline.now = max(timeline.now, event.at)
         if not isinstance(event, events.Working):  # Only that one may be older than the event before it.
             event = replace(event, at=timeline.now)
-        if stall and (isinstance(event, events.Progress) or (isinstance(event, End) and not event.cause)):
+        if stall and (isinstance(event, events.StallEnded) or (isinstance(event, End) and not event.cause)):
             stall.until, stall = event.at, None
         elif stall and isinstance(event, events.Pause | End):
             timeline.incidents.remove(stall)  # It goes on as the incident that ends the generation.

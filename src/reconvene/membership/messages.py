@@ -18,7 +18,7 @@ From a coordinator to its followers:
     Accept          Asks them to vote for a proposal (phase 2a).
     Learn           Gives the decided job state and the node's part in it, also to each that joins.
     RequestStacks   Asks where the workers stand. The answer comes in NodeState.
-    Stall           Says why the job stands still. It goes to each node once, as it holds stacks.
+    StallNews       Says why the job stands still. It goes to each node once, as it holds stacks.
     Reject          Ends this one node.
     AbandonRun      Sends the node off to look for the job anew.
 
@@ -170,7 +170,7 @@ class RequestStacks(PeerMessage, frozen=True):
     name: str
 
 
-class Stall(PeerMessage, frozen=True):
+class StallNews(PeerMessage, frozen=True):
     """Why a generation or a pause stands still, with the stacks."""
 
     reason: Reason
@@ -189,7 +189,7 @@ class AbandonRun(PeerMessage, frozen=True):
 
 
 ToCoordinator = Join | NodeState | HeartbeatAck | Promise | Accepted
-ToFollower = Heartbeat | Prepare | Accept | Learn | RequestStacks | Stall | Reject | AbandonRun
+ToFollower = Heartbeat | Prepare | Accept | Learn | RequestStacks | StallNews | Reject | AbandonRun
 AnyMessage = Hello | CatchUp | OpenWatch | ToCoordinator | ToFollower
 
 

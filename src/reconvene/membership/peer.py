@@ -284,7 +284,7 @@ class Peer:
                     context.send(link, acceptor.acknowledge(message))
             case m.RequestStacks(name):
                 context.effects.append(e.Inspect(name))
-            case m.Stall(reason):
+            case m.StallNews(reason):
                 self._workers.hear_of_stall(reason)
             case m.Prepare(number, ballot) if number == acceptor.number + 1:
                 context.send(link, acceptor.promise(ballot))

@@ -46,7 +46,7 @@ class StallReporter:
             self._finding = find(working or members)
         if self._finding:
             for link in self._followers.by_link.keys() - self._told:
-                self._context.send(link, m.Stall(self._finding))
+                self._context.send(link, m.StallNews(self._finding))
             self._told = set(self._followers.by_link)
 
     def _way_to_find(

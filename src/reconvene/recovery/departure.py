@@ -61,7 +61,8 @@ class DepartureWatch:
             with agent.minding_leavers_with(self._need_of):
                 yield
         except BaseException as error:
-            if not (runtime.has_ended or runtime.transports.have_caused(error)):
+            is_failing = isinstance(error, SystemExit) and error.code  # Its status is going to be the job's.
+            if not (is_failing or runtime.has_ended or runtime.transports.have_caused(error)):
                 self._tell(*_way_of(error))
             raise
         else:
@@ -137,7 +138,7 @@ class DepartureWatch:
 
 def _way_of(error: BaseException) -> tuple[LeavingWay, str, list[traceback.FrameSummary]]:
     stack = list(traceback.extract_tb(error.__traceback__))
-    if isinstance(error, SystemExit) and not error.code:
+    if isinstance(error, SystemExit):
         return LeavingWay.EXITED, "called sys.exit(0)", stack
     summary = exception_summary("".join(traceback.format_exception(error)))
     return LeavingWay.RAISED, f"raised {summary}", stack
