@@ -22,6 +22,7 @@ from reconvene.agent.mismatch_watch import MismatchWatch
 from reconvene.agent.output import Output
 from reconvene.agent.shutdown import Shutdown
 from reconvene.agent.spawner import Spawner
+from reconvene.agent.stall_watch import StallWatch
 from reconvene.agent.store import StoreProcess, StoreSocket
 from reconvene.agent.worker import Process
 from reconvene.agent.worker_group import WorkerGroup
@@ -30,7 +31,7 @@ from reconvene.errors import LAUNCHER_FAILED, LauncherError
 from reconvene.ipc.folder_list import TemporaryFolder
 from reconvene.ipc.worker_protocol import AllowReturn, Rollback, SaveStatus
 from reconvene.membership import events as e
-from reconvene.membership.model import Assignment, Failure, Node, Outcome
+from reconvene.membership.model import Assignment, Failure, FailureKind, Node, Outcome
 from reconvene.membership.state import JobState
 from reconvene.net import addresses
 from reconvene.net.errors import Unreachable
@@ -102,6 +103,7 @@ class Agent:
             store_socket, spawner, output, lambda store: self._spawn(group.watch(store))
         )
         self._mismatches = MismatchWatch(group, output.say)
+        self._stall_watch = StallWatch(group, config.spec.hang_timeout, self._report)
         self.shutdown = Shutdown(config, self._node, group, self._spawn, self._report, output.say)
 
     async def run(self, tasks: Sequence[AgentTask] = ()) -> Outcome:
@@ -134,8 +136,7 @@ class Agent:
         self._spawn(self._mismatches.run())
         self._spawn(monitors.kill_stuck(self._recoverable_processes, frozen_timeout))
         self._spawn(monitors.report_profiles(group, self._report))
-        if config.spec.hang_timeout:
-            self._spawn(monitors.watch_for_hangs(group, config.spec.hang_timeout, self._report))
+        self._spawn(self._stall_watch.run())
 
     async def _follow_orders(self) -> Outcome:
         group = self.worker_group
@@ -162,6 +163,8 @@ class Agent:
                     group.send_to_generation(AllowReturn())
                 case e.Announce(announcement):
                     group.announce(announcement)
+                case e.MindLeaver(leaver):
+                    group.mind_leaver(leaver)
                 case e.Inspect(request):
                     self._spawn(self._inspect(request))
                 case e.Finish(outcome):
@@ -178,6 +181,9 @@ class Agent:
         self.session.report(report)
 
     def _on_job_state(self, job_state: JobState) -> None:
+        cause = job_state.cause
+        is_ours = cause and cause.kind is FailureKind.ABSENT and cause.host == self._node.host
+        self._stall_watch.missed_pid = cause.pid if cause and is_ours else 0
         for listener in self.listeners:
             listener.on_job_state(job_state)
 
