@@ -35,6 +35,7 @@ function state() {
   // Only a node that did not see the job's end gives a reason for its success.
   if (timeline.end) return timeline.end.reason ? ["this node ended with status 0", ""] : ["succeeded", "good"];
   if (isCutOff) return ["no longer answers", "bad"];
+  if (timeline.is_live && timeline.stall) return ["stalled", "bad"];
   return timeline.is_live ? ["live", "good"] : ["no end on record", ""];
 }
 
