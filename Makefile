@@ -23,7 +23,7 @@ test-slow: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/seaweedfs
 
 # In the environment that has your CUDA build of torch, with reconvene and pytest's plugins. It installs nothing.
 test-gpu:
-	$(PYTHON) -m pytest --gpu --numprocesses=4 --dist=worksteal tests/gpu tests/recovery/test_nccl.py $(ARGS)
+	$(PYTHON) -m pytest --gpu --numprocesses=4 --dist=worksteal tests/gpu tests/recovery/test_nccl.py tests/recovery/test_leaving.py $(ARGS)
 	$(PYTHON) -m benchmarks.gpu
 
 test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes

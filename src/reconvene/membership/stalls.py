@@ -7,7 +7,7 @@ from reconvene.membership import messages as m
 from reconvene.membership import stack_groups
 from reconvene.membership.context import Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
-from reconvene.membership.policy import hang_analysis, waiting
+from reconvene.membership.policy import hang_analysis, mismatches, waiting
 from reconvene.membership.policy.view import listed
 from reconvene.membership.stack_groups import RankActivity, StackGroup
 from reconvene.membership.state import JobState
@@ -80,7 +80,10 @@ class StallReporter:
         odd, links = hang_analysis.suspect(groups), self._broken_links(working)
         if links and odd and odd.doing is RankActivity.WAITING:
             odd = None  # Where the ranks have come to wait is only a result.
-        why = joined(hang_analysis.headline(odd, groups) if odd else None, links) or Code.NO_SUSPECT()
+        culprit = hang_analysis.headline(odd, groups) if odd else None
+        if mismatch := mismatches.behind(groups, self._stack_request.collectives()):
+            culprit = mismatch.headline
+        why = joined(culprit, links) or Code.NO_SUSPECT()
         return _with_stacks(Code.STALLED(why, seconds=seconds), groups, odd)
 
     def _broken_links(self, working: list[Follower]) -> Reason | None:
