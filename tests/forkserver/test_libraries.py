@@ -95,7 +95,6 @@ def test_warm_and_cold_workers_have_the_same_state(launch, write, tmp_path):
     assert stop.startswith("`import wandb`: it asks for a process id (in wandb.")
     assert len(warm[0]) > 300_000
     found = differences(warm, cold)
-    __import__("pathlib").Path("/tmp/warm-s/found.json").write_text(json.dumps(found))
     unlisted = {
         where: values for where, values in found.items() if not re.match("|".join(DIFFERENCES), where)
     }
