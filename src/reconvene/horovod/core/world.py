@@ -14,7 +14,7 @@ import torch.distributed as dist
 from reconvene import log
 from reconvene.horovod.core import collectives, stall_check, timeline
 from reconvene.horovod.core.engine import Engine, Operation
-from reconvene.horovod.core.groups import PrivateGroups
+from reconvene.horovod.core.groups import GROUP_TIMEOUT, PrivateGroups
 from reconvene.horovod.core.negotiation import Kind, RankRequest
 from reconvene.recovery import backends, placeholder_group, runtime
 from reconvene.recovery.members import Member
@@ -173,8 +173,11 @@ def current_world() -> World:
 def start_world(subset: Slots, *, is_dynamic: bool) -> None:
     """Joins the job, and connects the global process set."""
     global _world
+    has_own_timeout = runtime.is_started()
     runtime.init(backends.GLOO)  # NCCL would start CUDA before the script has chosen its visible devices.
     runtime.current().update_status(may_become_rank_0=True)
+    if not has_own_timeout:
+        runtime.current().update_status(timeout=GROUP_TIMEOUT.total_seconds())
     if subset is not None and runtime.slot() not in subset:
         raise ValueError(f"rank {dist.get_rank()} is not among the ranks in comm={list(subset)}")
     _world = World(subset, is_dynamic=is_dynamic)
