@@ -54,6 +54,7 @@ def test_each_guard_that_torch_has_no_name_for_is_said_once_and_in_no_workers_st
         "reconvene: libc has no __res_init",
         "reconvene: torch.distributed has no barrier",
         "reconvene: torch.distributed has no destroy_process_group",
+        "reconvene: torch.distributed has no ProcessGroup._get_backend",
         "reconvene: torch.distributed has no Reducer",
         "reconvene: torch.library has no finalizers",
     ]
