@@ -21,3 +21,5 @@ IN_A_COLLECTIVE = "a collective"
 # The two operations in a worker's log of collectives that stand for others: those to follow, and none at all.
 DDP_BACKWARD = "backward"
 DESTRUCTION = "destroy_process_group"
+# An operation in that log which is compared with no other rank's.
+RECEIVE = "recv"

@@ -137,6 +137,25 @@ def test_an_unmodified_script_is_seen_to_hang_although_its_threads_and_children_
     assert all(line in last_stall(job) for line in ("pthread_spin_lock", "dist.barrier()", "rank 2 on"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wait", ["subprocess.run(['sleep', '999'])", "while open(__file__).read(): sleep(1)"]
+)
+def test_a_wait_for_a_hung_child_or_for_a_flag_in_a_file_is_a_stall(launch, write, wait):
+    script = f"""
+        import subprocess, threading
+        from time import sleep
+
+        def track():
+            while not sleep(0.2):
+                print("alive", flush=True)
+
+        threading.Thread(target=track, daemon=True).start()
+        {wait}
+    """
+    launch(write("w.py", script), env=SHORT).wait_for(STALLED + r"(.*\n)+.*" + re.escape(wait))
+
+
 WORKS_QUIETLY = """
     import subprocess, sys, time, kit, torch, torch.distributed as dist
     import reconvene as rc

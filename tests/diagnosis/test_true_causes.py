@@ -60,6 +60,8 @@ ENDINGS = {
     "try: 1 / 0\nexcept Exception: traceback.print_exc(); os._exit(5)": (
         "exited with code 5, after it had logged ZeroDivisionError: division by zero"
     ),
+    "try: 1 / 0\nexcept Exception: preloaded.exit(5)": "raised ZeroDivisionError: division by zero",
+    "pickle.loads(pickle.dumps(type('Cli', (), {'quit': sys.exit})().quit))(4)": "exited with code 4",
     # The script has got over these.
     "try: 1 / 0\nexcept Exception: log.exception('no')\nargparse.ArgumentParser().error('no')": (
         "exited with code 2"
@@ -74,23 +76,25 @@ ENDINGS = {
         "raised ExceptionGroup: two (2 sub-exceptions)"
     ),
     "print('out'); print('err', file=sys.stderr); sys.pth": (
-        "raised AttributeError: module 'sys' has no attribute 'pth'. Did you mean: 'path'?, after 9 restarts"
+        "raised AttributeError: module 'sys' has no attribute 'pth'. Did you mean: 'path'?, after 11 restarts"
     ),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_terminal", [False, True])
-def test_how_a_script_ends_is_told_alike_on_a_terminal_and_in_a_pipe(launch, write, is_terminal):
+def test_how_a_script_ends_is_told_alike_on_a_terminal_and_in_a_pipe(launch, write, tmp_path, is_terminal):
+    write("site-packages/preloaded.py", "from sys import exit")
+    env = {"PYTHONPATH": f"{tmp_path}/site-packages:{SCRIPTS}"}
     script = write(
         "w.py",
         f"""
-        import argparse, logging as log, os, sys, traceback
-        import kit, reconvene as rc
+        import argparse, logging as log, os, pickle, sys, traceback
+        import preloaded, kit, reconvene as rc
         exec({[*ENDINGS]}[kit.restarts()])
         """,
     )
-    output = output_of(launch, is_terminal, 1, *restarts(len(ENDINGS) - 1), script)
+    output = output_of(launch, is_terminal, 1, *restarts(len(ENDINGS) - 1), script, env=env)
     assert headlines(output) == [f"rank 0 {how}" for how in ENDINGS.values()]
     assert re.search(
         r"restarts\n  \| out\n  \| err\n  \| Traceback(.|\n)*\| AttributeError.*'path'\?", output
@@ -215,3 +219,26 @@ def test_many_ways_to_fail_make_a_short_report():
     outcome = Outcome(1, Code.EXITED(code=99), Failure(0, 0, "", 0, 99), tuple(others), others, 10)
     lines = root_cause.summary("w.py", outcome, None).splitlines()
     assert lines[-2:] == ["  meanwhile: rank 6 exited with code 6", "  meanwhile: ranks 7-9 failed too"]
+
+
+@pytest.mark.slow
+def test_a_barrier_in_a_handler_is_no_failure_and_too_large_a_message_is_no_crash(launch, write):
+    script = """
+        import datetime, signal, kit, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if kit.restarts() == 0:
+            (dist.recv if kit.rank() else dist.send)(torch.ones(4 if kit.rank() else 8), 1 - kit.rank())
+            dist.barrier()
+        hasty = dist.new_group(timeout=datetime.timedelta(seconds=5))
+        if kit.rank() == 1:
+            signal.pause()
+        try:
+            open("cache")
+        except OSError:
+            dist.barrier(hasty)
+    """
+    output = output_of(launch, True, 1, "--nproc-per-node=2", *restarts(1), write("w.py", script))
+    too_large, absent = headlines(output)
+    assert too_large.startswith("rank 1 was sent a larger tensor") and absent.startswith("rank 1 did not"), (
+        output
+    )

@@ -21,7 +21,7 @@ WATCH = """
         watcher.watch(patches)
         exec(os.environ["FIRST"])
         watcher.check()
-        state = random.getstate()
+        state = random.seed.__self__.getstate()
         for number in range(int(os.environ["CASES"])):
             if not os.fork():
                 random.setstate(state)  # The fork has reseeded it.
@@ -47,6 +47,15 @@ PYTHONS = {
     "random.SystemRandom().random()": ENTROPY,
     "uuid.uuid4()": ENTROPY,
     "uuid.uuid1()": ENTROPY,
+    "pathlib.Path('/dev/urandom').open('rb').close()": ENTROPY,
+    "import ssl; ssl.RAND_bytes(8)": ENTROPY,
+    "copied = random.getstate()": DRAW,
+    "import socket; socket.socket().getsockname()": "chooses a free port",
+    "with tempfile.NamedTemporaryFile() as file: NAME = file.name": "chooses the temporary name",
+    "SEED = time.time_ns() % 2**32": "keeps SEED after reading the clock",
+    "random.Random(time.thread_time_ns())": CLOCK,
+    "os.readlink('/proc/self')": PID,
+    "subprocess.getoutput('echo $RANK')": "runs a program that reads RANK",
     "random.Random().random()": DRAW,
     "own = random.Random(); own.random(); own.seed(1)": DRAW,
     "random.random(); random.seed(1)": DRAW,
@@ -73,6 +82,7 @@ PYTHONS = {
     "open('log', 'a')": "appends to log",
     # These are harmless.
     "started = time.time()": "",
+    "SEED = 1; tempfile.NamedTemporaryFile().close()": "",
     "random.Random(0.5).random(), random.Random(2**70).random(), random.Random()": "",
     "random.seed(1); random.random()": "",
     "sys.argv[0], os.getenv('HOME'), ctypes.CDLL('./reader.so').home()": "",

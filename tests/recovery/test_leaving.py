@@ -103,6 +103,10 @@ def test_ranks_may_end_at_different_moments(run):
                     total(1, pair), time.sleep(0.1)
                 time.sleep(3.5 if dist.get_rank() == 0 else 0)
                 total(1, pair), state.commit()
+            if dist.get_rank() == 0:  # As in torch.distributed.checkpoint, for a thread that writes.
+                import threading
+                threading.Timer(4, (written := torch.futures.Future()).set_result, [0]).start()
+                written.wait()
 
         state = rc.State(tries=0)
         try:

@@ -29,7 +29,7 @@ OWN_DEVICE = int(os.environ.get("LOCAL_RANK", 0))
 ErrorType = enum.Enum("ErrorType", "SUCCESS TIMEOUT COMM_ERROR")
 
 # DDP's C++ reads its results at once, where InStreamOrder cannot hold it back.
-_CALLS_INTO_CPP = ("torch/distributed/utils.py", "torch/nn/parallel/distributed.py")
+_CALLS_INTO_CPP = ("torch/distributed/utils.py", "torch/nn/parallel/distributed.py", "torch/collectives.py")
 
 blocks_in_abort = False
 is_stalled = False

@@ -84,6 +84,8 @@ _TABLE = {
     _CLASS: {
         "builtins": "str bytes",
         "uuid": "UUID",
+        r"torch\.amp\.grad_scaler": "GradScaler",
+        r"torch\.nn\.utils\.(spectral|weight)_norm": r"(Spectral|Weight)Norm\w*",
         r"torch\.utils\.data\.(dataset|sampler|distributed)": r"\w*(Dataset|Subset|Sampler)",
         r"omegaconf\.(dictconfig|listconfig|tupleconfig|nodes|base)": r"\w+(Config|Node) \w*Metadata",
         r"transformers\.(models\.\w+\.|generation\.)?configuration_\w+": r"\w+Config",
@@ -114,6 +116,7 @@ _TABLE = {
     _FUNCTION: {
         "builtins": "abs all any divmod len max min pow repr round sorted sum",
         "math": r"[a-z]\w*",
+        r"torch\.amp\.grad_scaler": "_refresh_per_optimizer_state",
         "statistics": "mean fmean median stdev variance",
         "operator": "add sub mul truediv floordiv mod pow neg abs lt le eq ne ge gt and_ or_ xor not_ matmul",
         "numpy": "array asarray zeros ones empty full arange linspace stack concatenate clip where "

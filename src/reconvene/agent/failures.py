@@ -15,6 +15,7 @@ from reconvene.agent.output import Output
 from reconvene.agent.streams import Stream
 from reconvene.agent.worker import Process, Worker, WorkerState
 from reconvene.console import STDERR, STDOUT
+from reconvene.constants import RECEIVE
 from reconvene.diagnosis.classify import ErrorKind, is_symptom, matches
 from reconvene.errors import signal_status
 from reconvene.ipc.status_file import Caught
@@ -38,6 +39,8 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.
 _NOISE = re.compile(rf"\x1b\[[0-9;]*[A-Za-z]|^\[rank\d+\]: |^{re.escape(log.PREFIX)}.*", re.MULTILINE)
 _RAISED_CODES = (1, -signal.SIGABRT)
 _SYMPTOMS = (FailureKind.PEER_LOSS, FailureKind.TIMEOUT, FailureKind.MISMATCH)
+# Their sizes may differ by rank, so no comparison of the ranks' calls shows a mistake.
+_UNEVEN_CALL = re.compile(rf"\t({RECEIVE}|all_to_all)\t")
 _SYNTAX_ERROR = re.compile(r'  File ".*", line \d+')
 _CHAINED = ("During handling of the above", "The above exception was the direct")
 
@@ -59,6 +62,8 @@ class _Evidence:
     """Its last lines before the traceback."""
     script_has_ended: bool
     crash_dump: str
+    last_call: str
+    """Its last collective, as the status file has it."""
 
     @property
     def may_have_raised(self) -> bool:
@@ -133,6 +138,10 @@ def _kind(found: _Evidence, process: Process, memory: str | None) -> FailureKind
         return _symptom(all_text)
     if found.traceback and not found.was_only_logged:
         return FailureKind.RAISED
+    # Gloo's own thread, which has no Python stack, aborts at too large a message. It says so on the terminal.
+    is_unexplained = code == -signal.SIGABRT and not (process.stderr or found.crash_dump)
+    if is_unexplained and not found.script_has_ended and _UNEVEN_CALL.search(found.last_call):
+        return FailureKind.MISMATCH
     if -code in _CRASHES:
         return FailureKind.ABORT_AT_EXIT if found.script_has_ended else FailureKind.CRASH
     return FailureKind.EXIT
@@ -145,12 +154,13 @@ def _symptom(text: str) -> FailureKind:
 
 
 async def _gather(process: Process, exit_code: int, output: Output) -> _Evidence:
-    has_ended, noted, crash_dump, stdout = False, "", "", None
+    has_ended, noted, crash_dump, last_call, stdout = False, "", "", "", None
     caught, handled, on_terminal = Caught(), "", {STDOUT: b"", STDERR: b""}
     if isinstance(process, Worker):  # Before any wait, after which its file may be closed.
         file, stdout = process.status_file, process.stdout
         has_ended, noted, crash_dump = file.has_ended, file.trace, file.crash
         caught, handled = file.caught, file.handled_exception
+        last_call = "".join(text for _, text in file.collectives[-1:])
         on_terminal = {which: file.terminal_output(which) for which in on_terminal}
     if streams := [stream for stream in (stdout, process.stderr) if stream]:
         with log.suppress(TimeoutError):
@@ -172,7 +182,16 @@ async def _gather(process: Process, exit_code: int, output: Output) -> _Evidence
         earlier += (stderr if is_unprinted else before)[-LAST_LINES_OF_OUTPUT:]
     crash_dump = crash_dump if -exit_code in _CRASHES else ""
     return _Evidence(
-        exit_code, traceback, was_only_logged, handled, bool(recorded), stderr, earlier, has_ended, crash_dump
+        exit_code,
+        traceback,
+        was_only_logged,
+        handled,
+        bool(recorded),
+        stderr,
+        earlier,
+        has_ended,
+        crash_dump,
+        last_call,
     )
 
 

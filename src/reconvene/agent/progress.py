@@ -21,6 +21,8 @@ from reconvene.ipc.worker_protocol import WorkerPhase, WorkerRole
 COMPUTING = 0.1
 # The bytes a second above which other threads and children move data, and not just logs.
 MOVING_DATA = 1024 * 1024
+# The bytes a second above which a main thread reads data, and does not just poll a file.
+READING_DATA = 16 * 1024
 RECENT_STEPS = 15
 
 
@@ -42,6 +44,7 @@ class WorkerProgress:
         self._torch = TorchThreads()
         self._dump: StackDump | None = None
         self._at_dump = (0.0, Usage(), Usage())  # The age, and the totals of the main thread and the tree.
+        self._children_at_dump = Usage()
         self._is_dump_stale = True  # A cheaper sign has shown progress since.
         self._script_pid = 0  # It differs from the worker's under a shell.
 
@@ -90,15 +93,17 @@ class WorkerProgress:
         if dump.pid not in (0, self._pid):
             self._script_pid, self._main, earlier = dump.pid, usage.of_thread(dump.pid, dump.pid), None
         is_comparable = earlier and not self._is_dump_stale
-        totals = _usage_of_tree(self.worker.child.pid)
+        totals, children = _usage_of_tree(self.worker.child.pid), _usage_of_tree(self._pid, with_root=False)
+        by_children, self._children_at_dump = _since(self._children_at_dump, children), children
         self._dump, self._is_dump_stale = dump, False
         self._at_dump = (self.age, self._main or totals, totals)
         if not (earlier and is_comparable):
             return
-        elapsed = self.age - age
-        if self._has_helpers_at_work(dump, _since(tree, totals), elapsed):
+        elapsed, by_main = self.age - age, _since(main, self._at_dump[1])
+        has_read = by_main.bytes_moved != 0 and not dump.is_waiting and dump.awaits is not Awaited.CLOCK
+        if self._has_helpers_at_work(dump, _since(tree, totals), by_children, elapsed):
             self.idle = 0.0
-        elif dump.has_moved_from(earlier) or self._computes(dump, _since(main, self._at_dump[1]), elapsed):
+        elif has_read or dump.has_moved_from(earlier) or self._computes(dump, by_main, elapsed):
             self.idle = min(self.idle, self._asleep)
 
     @property
@@ -124,19 +129,22 @@ class WorkerProgress:
         return True
 
     def _read_main_thread(self, elapsed: float) -> bool:
-        """Tells whether it has read or written anything, other than a complaint about waiting for peers."""
+        """Tells whether it has read much, or written anything but a complaint about waiting for peers."""
         earlier, self._main = self._main, usage.of_thread(self._pid, self._pid)
         if not (earlier and self._main):
             self._asleep, self._script_pid = 0.0, self._script_pid if self._main else 0
             return False
         self._asleep = self._asleep + elapsed if self._main == earlier else 0.0
         was_waiting = self._dump and not self._is_dump_stale and self._dump.awaits is Awaited.PEERS_IN_PYTHON
-        return self._main.bytes_moved != earlier.bytes_moved and not was_waiting
+        done = _since(earlier, self._main)
+        return bool(done.bytes_written or done.bytes_moved > READING_DATA * elapsed) and not was_waiting
 
-    def _has_helpers_at_work(self, dump: StackDump, done: Usage, elapsed: float) -> bool:
+    def _has_helpers_at_work(self, dump: StackDump, done: Usage, by_children: Usage, elapsed: float) -> bool:
         is_dasks = self.worker.role in (WorkerRole.LEADER, WorkerRole.HELPER)  # Its threads do all its work.
         if dump.error or dump.awaits is Awaited.HELPERS or is_dasks:
-            return done.bytes_moved != 0 or done.cpu_time > COMPUTING * elapsed
+            return _is_work(done, elapsed)
+        if dump.awaits is Awaited.CHILDREN and _is_work(by_children, elapsed):
+            return True
         return not dump.is_waiting and done.bytes_moved > MOVING_DATA * elapsed
 
     def _computes(self, dump: StackDump, done: Usage, elapsed: float) -> bool:
@@ -148,12 +156,16 @@ class WorkerProgress:
         return dump.is_running and bool(done.sleeps or done.page_faults or not self._torch.uses_cuda)
 
 
-def _usage_of_tree(pid: int) -> Usage:
-    """Returns the bytes and the CPU time of a process and all of its descendants."""
+def _is_work(done: Usage, elapsed: float) -> bool:
+    return done.bytes_moved != 0 or done.cpu_time > COMPUTING * elapsed
+
+
+def _usage_of_tree(pid: int, *, with_root: bool = True) -> Usage:
+    """Returns the bytes and the CPU time of a process's descendants, by default with its own."""
     moved, cpu_time = 0, 0.0
     with log.suppress(psutil.Error):
         process = psutil.Process(pid)
-        for each in (process, *process.children(recursive=True)):
+        for each in ([process] if with_root else []) + process.children(recursive=True):
             with log.suppress(psutil.Error, AttributeError):  # Only Linux counts bytes.
                 cpu_time += sum(each.cpu_times()[:4])
                 counters = each.io_counters()

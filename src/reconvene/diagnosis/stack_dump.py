@@ -35,10 +35,11 @@ MAX_LINE = 160
 _WAITS = re.compile(r"\.(wait|item|cpu|tolist|synchronize)\(\)")
 # A thread that is in one of these waits for other threads or processes to do its work, or runs an event loop.
 _HELPERS = re.compile(
-    r"/(subprocess\.py|concurrent/futures/\w+\.py|asyncio/\w+\.py|multiprocessing/(pool|process|spawn)\.py):"
-    r"|/threading\.py:(join|_shutdown)$"
+    r"/(concurrent/futures/\w+\.py|asyncio/\w+\.py|multiprocessing/pool\.py):|/threading\.py:(join|_shutdown)$"
 )
+_CHILDREN = re.compile(r"/(subprocess\.py|multiprocessing/(process|spawn)\.py):")
 _WAITS_FOR_CHILD = re.compile(r"\bos\.(system|wait\w*)\(")
+_SLEEPS = re.compile(r"\bsleep\(")
 # Where our own code waits for other ranks, outside any collective.
 _OUR_WAITS = (
     "reconvene/recovery/gloo.py:_build",
@@ -60,6 +61,9 @@ class Awaited(enum.StrEnum):
     """It wakes now and then while it waits for them, and may say so."""
     HELPERS = enum.auto()
     """These are its process's other threads, or its children."""
+    CHILDREN = enum.auto()
+    CLOCK = enum.auto()
+    """It sleeps, as a loop that polls mostly does."""
     CALLER = enum.auto()
     """That is the program which has called `rc.launch`, or runs the tests."""
 
@@ -168,8 +172,12 @@ def _awaited(frames: list[Json]) -> Awaited:
         return Awaited.CALLER
     if waits_for_peers(files) or any(place.endswith(_OUR_WAITS) for place in below):
         return Awaited.PEERS_IN_PYTHON if files[0].endswith("/threading.py") else Awaited.PEERS
-    if any(map(_HELPERS.search, below)) or _WAITS_FOR_CHILD.search(source):
+    if any(map(_HELPERS.search, below)):
         return Awaited.HELPERS
+    if any(map(_CHILDREN.search, below)) or _WAITS_FOR_CHILD.search(source):
+        return Awaited.CHILDREN
+    if _SLEEPS.search(source):
+        return Awaited.CLOCK
     return Awaited.PEERS if _WAITS.search(source) else Awaited.NO_ONE
 
 

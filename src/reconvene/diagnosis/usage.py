@@ -21,6 +21,7 @@ class Usage(NamedTuple):
     sleeps: int = 0
     """How often the thread has blocked."""
     page_faults: int = 0
+    bytes_written: int = 0
 
 
 class TorchThreads(NamedTuple):
@@ -37,7 +38,8 @@ def of_thread(pid: int, thread: int) -> Usage | None:
         fields = _read(pid, thread, "stat").rpartition(b")")[2].split()
         sleeps = sum(map(int, _SLEEPS.findall(_read(pid, thread, "status"))))
         cpu_time = (int(fields[11]) + int(fields[12])) * _TICK
-        return Usage(_bytes_moved(pid, thread), cpu_time, sleeps, int(fields[7]) + int(fields[9]))
+        read, written = _bytes_moved(pid, thread)
+        return Usage(read + written, cpu_time, sleeps, int(fields[7]) + int(fields[9]), written)
     return None
 
 
@@ -50,14 +52,16 @@ def of_torch_threads(pid: int) -> TorchThreads:
                 name = _read(pid, thread, "comm")
                 uses_cuda |= name.startswith(thread_names.CUDA)
                 if name.startswith(thread_names.WORKING_FOR_THE_SCRIPT):
-                    moved += _bytes_moved(pid, thread)
+                    moved += sum(_bytes_moved(pid, thread))
     return TorchThreads(moved, uses_cuda)
 
 
-def _bytes_moved(pid: int, thread: int) -> int:
-    with log.suppress(OSError):  # A kernel may be built without these counters.
-        return sum(map(int, _MOVED.findall(_read(pid, thread, "io"))))
-    return 0
+def _bytes_moved(pid: int, thread: int) -> tuple[int, int]:
+    """Returns how much a thread has read, and how much it has written."""
+    with log.suppress(OSError, ValueError):  # A kernel may be built without these counters.
+        read, written = map(int, _MOVED.findall(_read(pid, thread, "io")))
+        return read, written
+    return 0, 0
 
 
 def _read(pid: int, thread: int, name: str) -> bytes:

@@ -10,6 +10,7 @@ import stat
 import sys
 import tempfile
 import threading
+import types
 from collections.abc import Collection, Iterator
 from typing import NoReturn
 
@@ -36,6 +37,7 @@ class ImportWatcher:
         self._problems: list[str] = []
         self.sources = SourceWatcher(per_worker_variables, generators, self._problems.append)
         self._temporary_folders: list[str] = []
+        self._temporary_files: list[str] = []
         self._exclusive_files: list[str] = []
         self._first_on_path = sys.path[0]
         self._descriptors = _open_files()
@@ -46,6 +48,14 @@ class ImportWatcher:
         self.sources.watch(patches)
         patches.observe(
             tempfile, "mkdtemp", after=lambda path, *_, **__: self._temporary_folders.append(path)
+        )
+        patches.observe(
+            tempfile, "mkstemp", after=lambda made, *_, **__: self._temporary_files.append(made[1])
+        )
+        patches.observe(
+            tempfile,
+            "NamedTemporaryFile",
+            after=lambda file, *_, **__: self._temporary_files.append(file.name),
         )
         patches.observe(tempfile, "mktemp", after=self._on_temporary_name)
         for module in (builtins, io):
@@ -113,6 +123,15 @@ class ImportWatcher:
             yield f"makes the temporary folder {folder}"
         for file in filter(os.path.isfile, self._exclusive_files):
             yield f"makes {file} for itself alone"
+        while self._temporary_files:
+            if _is_in_a_module(name := self._temporary_files.pop()):
+                yield f"chooses the temporary name {name}"
+
+
+def _is_in_a_module(text: str) -> bool:
+    """Tells whether a global variable of some module is this very string."""
+    namespaces = (vars(each) for each in list(sys.modules.values()) if type(each) is types.ModuleType)
+    return any(value is text for namespace in namespaces for value in namespace.values())
 
 
 def _cuda_is_initialised() -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 from reconvene._compat.torch import releases, warm_start
 from reconvene.forkserver.after_import import after_import
 from reconvene.forkserver.store import stop_reverse_lookups
-from reconvene.ipc import status_file
+from reconvene.ipc import caught_exceptions, status_file
 from reconvene.worker import collective_log, gloo_threads
 
 
 def before_imports() -> None:
     """Installs the hooks that forks can share. It must come before the script's first import."""
     atexit.register(gloo_threads.wait_until_idle)  # Registered first, so that it runs last.
+    caught_exceptions.install()
     after_import("torch.distributed", _patch_torch)
 
 
@@ -28,7 +29,7 @@ def _patch_torch(dist: Any) -> None:
     stop_reverse_lookups(dist.TCPStore)
     warm_start.wrap(
         "barrier",
-        before=[status_file.record_handled_exception],
+        before=[status_file.record_unabsorbed_exception],
         after=[status_file.clear_handled_exception],
         otherwise="a worker that fails and then waits for its peers may not be named as the cause",
     )

@@ -59,6 +59,7 @@ class RandomGenerators:
         patches.observe(
             random, "getrandbits", before=lambda *_: self._check_python(_SHARED), after=self._on_shared_draw
         )
+        patches.observe(random, "getstate", before=self._on_shared_copy)
         for name, start in (
             (numpy.SEEDING_MODULE, self._watch_numpy_seeds),
             ("numpy.random", self._watch_numpy_module),
@@ -121,6 +122,10 @@ class RandomGenerators:
     def _on_shared_draw(self, *_: object) -> None:
         if id(_SHARED) in self._pythons and harmless.is_harmless(Varying.ENTROPY, harmless.callers()):
             self._note_unseeded(_SHARED, [])
+
+    def _on_shared_copy(self) -> None:
+        if id(_SHARED) in self._pythons:
+            self._on_draw("Python", harmless.callers())
 
     def _check_python(self, generator: random.Random, *_: object, **__: object) -> None:
         if (known := self._pythons.get(id(generator))) and random.Random.getstate(generator) != known.state:

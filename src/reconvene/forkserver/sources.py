@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 import re
+import socket
 import sys
 import threading
 import time
@@ -28,6 +29,8 @@ _FUNCTIONS = (
     (Varying.PID, os, ("getpid", "getppid", "getpgid", "getpgrp", "getsid")),
     (Varying.PID, threading, ("get_native_id",)),
     (Varying.CLOCK, time, ("time", "monotonic", "perf_counter", "process_time", "clock_gettime")),
+    (Varying.CLOCK, time, ("thread_time", "thread_time_ns")),
+    (Varying.CLOCK, os, ("times",)),
     (
         Varying.CLOCK,
         time,
@@ -36,6 +39,10 @@ _FUNCTIONS = (
 )
 _ARGUMENTS = ("argv", "orig_argv")
 _OWN_FILE = re.compile(r"/proc/(?:self|thread-self)/(environ|cmdline)")
+_FILES = (
+    (Varying.ENTROPY, re.compile(r"/dev/u?random|/proc/sys/kernel/random/uuid")),
+    (Varying.PID, re.compile(r"/proc/(self|thread-self)(/stat)?")),
+)
 _NUMPYS_ENTROPY = 16  # In bytes.
 
 
@@ -53,6 +60,7 @@ class SourceWatcher:
         self._generators = generators
         self._report = report
         self._excused: set[str] = set()
+        self._clock_readers: set[str] = set()
         self._rest_of_scan: list[str] = []
         self._iterate = type(os.environ).__iter__  # Before it is watched.
         self._has_rank_in_arguments = any(LOCAL_RANK_MACRO in each for each in sys.argv)
@@ -68,6 +76,11 @@ class SourceWatcher:
         for name in vars(datetime.datetime).keys() & {"now", "utcnow"}:
             patches.observe_lookups(datetime.datetime, name, lambda _: self._on_taking(Varying.CLOCK))
         patches.callback(after_import("uuid", functools.partial(self._watch_uuid, patches)))
+        patches.callback(after_import("ssl", functools.partial(self._watch_ssl, patches)))
+        patches.callback(after_import("subprocess", functools.partial(self._watch_subprocess, patches)))
+        patches.observe(os, "system", before=self._on_command)
+        patches.observe(os, "readlink", before=lambda path="", **_: self.on_open(os.fsdecode(path)))
+        patches.observe_lookups(socket.SocketType, "getsockname", self._on_own_address)
         patches.observe(type(os.environ), "__getitem__", before=self._on_read)
         patches.observe(type(os.environ), "__iter__", before=self._on_scan)
         patches.observe(type(os.environ), "__setitem__", before=self._on_write)
@@ -76,7 +89,10 @@ class SourceWatcher:
         self._generators.watch(patches, self._report)
 
     def on_open(self, path: str) -> None:
-        """Reports a file in which this process reads its own variables or arguments."""
+        """Reports a file in which this process reads entropy, or its own id, variables or arguments."""
+        for source, pattern in _FILES:
+            if pattern.fullmatch(path):
+                self._on_taking(source)
         if (found := _OWN_FILE.fullmatch(path)) and (found[1] == "environ" or self._has_rank_in_arguments):
             self._blame(f"reads {path}")
 
@@ -89,8 +105,17 @@ class SourceWatcher:
         """Reports what shows only afterwards. Raises UnsupportedRelease if a repair would not work."""
         self.check_compiled_code()
         self._generators.check()
+        self._check_kept_seeds()
         lightning.probe(self.modules_with_rank)
         import_values.probe(self._excused)
+
+    def _check_kept_seeds(self) -> None:
+        """Reports a module that has read the clock and holds a seed, which it may use after its import."""
+        while self._clock_readers:
+            module = self._clock_readers.pop()
+            for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+                if "seed" in name.lower() and type(value) in (int, float):
+                    self._report(f"keeps {name} after reading the clock (in {module})")
 
     def _blame(self, problem: str) -> None:
         self._report(f"{problem} (in {harmless.culprit(harmless.callers())})")
@@ -101,6 +126,7 @@ class SourceWatcher:
             self._excused.update(callers[-1:])
         elif source is Varying.CLOCK:
             self._generators.clock_reader = harmless.culprit(callers)
+            self._clock_readers.update(callers)
         else:
             self._blame(source.value)
 
@@ -110,6 +136,21 @@ class SourceWatcher:
 
     def _watch_uuid(self, patches: Patches, uuid: Any) -> None:
         patches.observe(uuid, "uuid1", before=functools.partial(self._on_taking, Varying.ENTROPY))
+
+    def _on_own_address(self, asking_socket: object) -> None:
+        if asking_socket is not None:
+            self._blame("chooses a free port")
+
+    def _watch_ssl(self, patches: Patches, ssl: Any) -> None:
+        patches.observe(ssl, "RAND_bytes", before=functools.partial(self._on_taking, Varying.ENTROPY))
+
+    def _watch_subprocess(self, patches: Patches, subprocess: Any) -> None:
+        patches.observe(subprocess.Popen, "__init__", before=self._on_command)
+
+    def _on_command(self, *arguments: object, args: object = "", **_: object) -> None:
+        command = [each for each in (*arguments, args) if isinstance(each, str | bytes | list | tuple)]
+        for name in set(re.findall(r"\w+", str(command))).intersection(self._per_worker):
+            self._blame(f"runs a program that reads {name}")
 
     def _on_scan(self, environ: Any) -> None:
         self._rest_of_scan = [os.fsdecode(each) for each in self._iterate(environ)][::-1]

@@ -3,39 +3,70 @@
 Python keeps no trace of such an exception, and what was printed of it may have gone to a terminal or a file.
 """
 
+import ast
 import functools
+import linecache
+import re
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+from reconvene import log
 from reconvene._compat import tracebacks
 
 # These only ask for an exit. The second is click's.
 _REQUESTS = ("SystemExit", "Exit")
+_LEAVES = re.compile(r"\braise\b|\breturn\b|exit\(|destroy_process_group\(")
+
+
+class _Listener(NamedTuple):
+    """The two functions that `watch` was given."""
+
+    on_exit: Callable[[Exception | None], None]
+    on_shown: Callable[[Exception], None]
+
+
+_listener = _Listener(lambda _: None, lambda _: None)
+
+
+class _Exit:
+    """Takes the place of `sys.exit`. Like that, it becomes no method in a class, and is pickled by name."""
+
+    def __init__(self) -> None:
+        self._real = sys.exit
+        functools.update_wrapper(self, sys.exit)
+
+    def __call__(self, status: Any = None, /) -> NoReturn:
+        __tracebackhide__ = True
+        is_failure = status is not None and not (isinstance(status, int) and status == 0)
+        if is_failure and _in_main_thread():
+            error = handled()
+            if error or not _is_scripts(tracebacks.frame(1)):
+                _listener.on_exit(error)
+        self._real(status)
+
+    def __reduce__(self) -> str:
+        return "exit"
 
 
 def watch(*, on_exit: Callable[[Exception | None], None], on_shown: Callable[[Exception], None]) -> None:
-    """Wraps `sys.exit` and the formatting of tracebacks, for the main thread.
+    """Reports the exceptions that the main thread catches.
 
     `on_exit` gets the exception in whose handler the script exits with an error, or None if a library such as
     argparse exits outside any handler. `on_shown` gets one that the script's own handler prints or logs.
     """
-    real_exit, real_init = sys.exit, traceback.TracebackException.__init__
+    global _listener
+    _listener = _Listener(on_exit, on_shown)
+    install()
 
-    @functools.wraps(real_exit)
-    def exit(status: Any = None, /) -> NoReturn:
-        __tracebackhide__ = True
-        is_failure = status is not None and not (isinstance(status, int) and status == 0)
-        if (
-            is_failure
-            and _in_main_thread()
-            and ((error := handled()) or not _is_scripts(tracebacks.frame(1)))
-        ):
-            on_exit(error)
-        real_exit(status)
+
+@functools.cache
+def install() -> None:
+    """Wraps `sys.exit` and the formatting of tracebacks, before a library can take a copy."""
+    real_init = traceback.TracebackException.__init__
 
     @functools.wraps(real_init)
     def init(described: Any, *arguments: Any, **keywords: Any) -> None:
@@ -45,10 +76,28 @@ def watch(*, on_exit: Callable[[Exception | None], None], on_shown: Callable[[Ex
         if is_handled and _in_main_thread() and not _is_formatting(tracebacks.frame(1)):
             assert isinstance(error, Exception)
             if error.__traceback__ and _is_scripts(error.__traceback__.tb_frame):
-                on_shown(error)
+                _listener.on_shown(error)
 
-    sys.exit = exit
+    sys.exit = _Exit()
     traceback.TracebackException.__init__ = init  # type: ignore[method-assign,assignment]
+
+
+def is_being_absorbed(error: Exception) -> bool:
+    """Tells whether the script is in an `except` block for this error that neither raises nor exits."""
+    if not error.__traceback__:
+        return False
+    frame, tree = error.__traceback__.tb_frame, ast.AST()
+    with log.suppress(SyntaxError, ValueError):
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    # The innermost block around the line at which that frame now stands.
+    blocks = [
+        (block[0].lineno, isinstance(node, ast.ExceptHandler), block)
+        for node in ast.walk(tree)
+        if (block := node.body if isinstance(node, ast.ExceptHandler) else getattr(node, "finalbody", None))
+        and block[0].lineno <= frame.f_lineno <= (block[-1].end_lineno or 0)
+    ]
+    _, is_handler, block = max(blocks, key=lambda each: each[0], default=(0, False, []))
+    return is_handler and not any(_LEAVES.search(ast.unparse(statement)) for statement in block)
 
 
 def handled() -> Exception | None:

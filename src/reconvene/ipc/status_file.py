@@ -168,6 +168,12 @@ def record_handled_exception() -> None:
         file.write_traceback(HANDLED_AT, error)
 
 
+def record_unabsorbed_exception() -> None:
+    """Does the same, unless the script is going to get over the exception, as after a miss in a cache."""
+    if (error := caught_exceptions.handled()) and not caught_exceptions.is_being_absorbed(error):
+        record_handled_exception()
+
+
 def clear_handled_exception() -> None:
     """Takes back what `record_handled_exception` has written, once the call has returned."""
     if caught_exceptions.handled() and (file := own()):

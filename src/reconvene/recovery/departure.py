@@ -20,7 +20,7 @@ from reconvene._compat.torch.nccl import count_collectives
 from reconvene.diagnosis import frames, usage
 from reconvene.ipc.worker_protocol import Departure, PeerHasLeft
 from reconvene.membership.leaving import LeavingWay, Need
-from reconvene.recovery import interruption, nccl
+from reconvene.recovery import interruption, nccl, waits
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.state_store import StateStore
 from reconvene.text import encodable, exception_summary
@@ -130,6 +130,8 @@ class DepartureWatch:
             return stack
         if not (innermost and frames.waits_for_peers([file for file, _ in stack])):
             return None
+        if waits.is_on_future(innermost.f_code):
+            return None  # Anything may complete that, such as a thread that writes a file.
         if self._runtime.transports.uses_nccl and stack[0][0].endswith(BACKWARD):
             return None  # It may only wait for its GPU.
         used = usage.of_thread(os.getpid(), self._thread.native_id or 0)

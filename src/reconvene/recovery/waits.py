@@ -61,8 +61,13 @@ class StallFinder:
         return min(positions & earlier, default=None)
 
 
+def is_on_future(code: CodeType) -> bool:
+    """Tells whether a thread whose innermost frame runs this code waits for one of torch's futures."""
+    return code.co_name == "wait_for_future"
+
+
 def _may_wait_for_peers(code: CodeType, is_script_thread: bool) -> bool:
-    if code.co_name == "wait_for_future" or code.co_filename.endswith(frames.OPERATORS):
+    if is_on_future(code) or code.co_filename.endswith(frames.OPERATORS):
         return is_script_thread  # The script's other threads may wait there for anything.
     return code.co_filename.endswith((*COLLECTIVES, frames.BACKWARD))
 

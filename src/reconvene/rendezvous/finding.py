@@ -16,7 +16,7 @@ from reconvene.rendezvous.endpoint import exchange_with
 
 NO_SUCH_JOB = (
     "it knows no job with this --rdzv-id and key; give the job's token, or its script if it has no token "
-    "and runs with another home"
+    "and its nodes share no home"
 )
 
 

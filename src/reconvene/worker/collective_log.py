@@ -20,7 +20,7 @@ from reconvene import log
 from reconvene._compat import tracebacks
 from reconvene._compat.torch import collectives
 from reconvene._compat.torch.collectives import Hook, Signature
-from reconvene.constants import DDP_BACKWARD, DESTRUCTION
+from reconvene.constants import DDP_BACKWARD, DESTRUCTION, RECEIVE
 from reconvene.diagnosis import frames
 from reconvene.ipc import status_file
 
@@ -59,6 +59,7 @@ def watch() -> None:
         collectives.hook_function(name, _noting(operation))
     for name in collectives.UNEVEN_METHODS:
         collectives.hook_method(name, _discounting(-1), _discounting(1))
+    collectives.hook_method("recv", _note_receive)
     collectives.hook_backward(_note_backward)
     collectives.hook_destruction(_note_destruction)
     collectives.hide_from_compiler()
@@ -136,6 +137,12 @@ def _note_backward(group: Any, device: Any) -> None:
             channel, count = _channel(group, device)
             facts = _facts(channel, Signature(DDP_BACKWARD, None), device, None, None, None)
             _file.note_collective(count - channel.uneven, facts + _place())
+
+
+def _note_receive(*_: object) -> None:
+    """Notes a call that is compared with no other, but in which Gloo aborts if the message is too large."""
+    if _file and (place := _place()):
+        _file.note_collective(0, f"{RECEIVE}\t\t{RECEIVE}\t\t\t\t\t".encode() + place)
 
 
 def _note_destruction() -> None:

@@ -184,9 +184,7 @@ def test_a_value_is_named_at_its_first_commit_if_there_is_a_folder(tmp_path, mon
 
     train(state, 1)
     state.checkpoint_to(tmp_path / "late")
-    refusal = (
-        r"state.hooks cannot be committed, .* import posix; torch.*add_safe_globals\(\[posix.getpid\]\)$"
-    )
+    refusal = r"state.hooks cannot be committed, .*add_safe_globals\(\[resolve_name\(.posix:getpid.\)\]\)$"
     with pytest.raises(rc.RecoveryError, match=refusal):
         train(state, None)
     assert state.steps == 3 and not commits(tmp_path / "late")

@@ -321,6 +321,8 @@ def test_torchs_objects_inside_a_plain_value_need_no_registration():
             after_warmup=torch.optim.lr_scheduler.StepLR(optimizer, 7),
             noise=torch.distributions.Normal(0, 2),
             best=torch.ones(2).max(0),
+            scaler=torch.amp.GradScaler("cpu"),
+            critic=torch.nn.utils.spectral_norm(torch.nn.Linear(1, 1)),
         )
     )
     assert (found.generator.initial_seed(), found.after_warmup.step_size, found.noise.scale) == (6, 7, 2)
@@ -370,8 +372,11 @@ def test_the_states_of_torchdata_and_datasets_need_no_registration():
 
 
 @pytest.mark.slow
-def test_hugging_faces_configs_need_no_registration(tmp_path):
+def test_hugging_faces_configs_need_no_registration(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
+    own = type("OwnConfig", (transformers.PretrainedConfig,), {"__module__": __name__})
+    monkeypatch.setitem(globals(), "OwnConfig", own)
+    assert type(again(own())) is own
     configs = [transformers.GPT2Config(n_layer=1), transformers.CLIPConfig(), transformers.GenerationConfig()]
     configs += [transformers.TrainerState(epoch=2), transformers.TrainingArguments(tmp_path, use_cpu=True)]
     assert [str(each) for each in again(configs)] == [str(each) for each in configs]
@@ -409,7 +414,7 @@ def test_a_value_is_named_as_soon_as_it_is_gained_and_the_line_allows_it(unusual
         with pytest.raises(rc.RecoveryError, match=r"^state\.held cannot be committed") as raised:
             part.flatten()
     line = str(raised.value).partition("elastic function: ")[2]
-    exec(line.replace(f"import {__name__}; ", "").replace(f"{__name__}.", ""), dict(globals()))
+    exec(f"def main():\n    torch.ones(1)\n    {line}\nmain()", {"torch": torch})
     with pytest.raises(rc.RecoveryError):  # A resume comes before whatever the elastic function does.
         part.flatten()
     checked_part(held=holders[holder]()).flatten()

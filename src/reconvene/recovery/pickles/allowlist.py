@@ -116,7 +116,8 @@ class Allowlist:
         is_record = dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
         if not (self._modules.is_own(kind.__module__) or is_record):
             return Use.NONE
-        if not all(map(self._is_safe_base, kind.__mro__)):
+        listed = {base for each in kind.__mro__ if _is_listed(each) for base in each.__mro__}
+        if not all(each in listed or self._is_safe_base(each) for each in kind.__mro__):
             return Use.NONE
         numpy = sys.modules.get("numpy")
         if issubclass(kind, torch.Tensor) or (numpy and issubclass(kind, numpy.ndarray)):
@@ -129,9 +130,11 @@ class Allowlist:
             return True
         if self._modules.is_own(kind.__module__):
             return "__del__" not in vars(kind)
-        if Use.VALUE in pickled_names.use_of(kind.__module__, kind.__qualname__):
-            return True
         return all(_is_generated(vars(kind)[name]) for name in _HOOKS & vars(kind).keys())
+
+
+def _is_listed(kind: type) -> bool:
+    return Use.VALUE in pickled_names.use_of(kind.__module__, kind.__qualname__)
 
 
 def _find(module: object, name: str) -> Any:

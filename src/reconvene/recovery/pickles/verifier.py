@@ -44,11 +44,12 @@ class UnsafePickle(Exception):
         """Returns words that end with the line that allows them."""
         entries = []
         for each in self.refused:
-            entry = each.name if each.module == "__main__" else str(each)
+            # An import would make its name local in a function, and a package may hide one of its modules.
+            entry = each.name if each.module == "__main__" else f'resolve_name("{each.module}:{each.name}")'
             has_name = each.found is None or hasattr(each.found, "__qualname__")
             entries.append(entry if has_name else f'({entry}, "{each}")')
-        modules = sorted({each.module for each in self.refused} - {"__main__"})
-        imports = f"import {', '.join(modules)}; " if modules else ""
+        is_imported = any(each.module != "__main__" for each in self.refused)
+        imports = "from pkgutil import resolve_name; " if is_imported else ""
         line = f"{imports}torch.serialization.add_safe_globals([{', '.join(entries)}])"
         return f"put this before the first elastic function: {line}"
 
