@@ -138,7 +138,8 @@ class SourceWatcher:
         patches.observe(uuid, "uuid1", before=functools.partial(self._on_taking, Varying.ENTROPY))
 
     def _on_own_address(self, asking_socket: object) -> None:
-        if asking_socket is not None:
+        # The only other thread that a fork server may have is ours, which looks up the store's address.
+        if asking_socket is not None and threading.current_thread() is threading.main_thread():
             self._blame("chooses a free port")
 
     def _watch_ssl(self, patches: Patches, ssl: Any) -> None:
