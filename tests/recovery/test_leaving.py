@@ -164,18 +164,15 @@ DEADLOCKED = """
 """
 
 
-def test_a_recovery_shows_the_stack_of_a_busy_rank_and_replaces_it_at_the_groups_timeout(run):
+def test_a_recovery_replaces_a_busy_rank_at_the_groups_timeout(run):
     job = run(3, "--max-restarts=1", text=DEADLOCKED.format(timeout=14)).ends_with(0)
-    assert re.search(
-        r"waiting for rank 1, busy in its own code.*\n  rank 1 .*\n(.*\n)*.*time.sleep\(0.1\)", job.err
-    )
     assert re.search(r"rank 1 .* was killed for being busy .* 14 s, in the same incident", job.err)
 
 
-def test_sigterm_has_the_last_commit_saved_although_a_rank_is_deadlocked_in_a_recovery(run, saved):
+def test_a_recovery_shows_a_deadlocked_ranks_stack_and_sigterm_has_the_last_commit_saved(run, saved):
     # Neither a third of this timeout nor all of it may be waited for.
     job = run(3, "--max-restarts=1", "--shutdown-timeout=900", text=DEADLOCKED.format(timeout=900))
-    job.wait_for("waiting for rank 1, busy in its own code")
+    job.wait_for(r"waiting for rank 1, busy in its own code.*\n  rank 1 .*\n(.*\n)*.*time.sleep\(0.1\)")
     job.signal(signal.SIGTERM)
     job.ends_with(143)
     assert commits(saved) == [3]
