@@ -160,7 +160,7 @@ async def _gather(process: Process, exit_code: int, output: Output) -> _Evidence
         file, stdout = process.status_file, process.stdout
         has_ended, noted, crash_dump = file.has_ended, file.trace, file.crash
         caught, handled = file.caught, file.handled_exception
-        last_call = "".join(text for _, text in file.collectives[-1:])
+        last_call = file.last_collective
         on_terminal = {which: file.terminal_output(which) for which in on_terminal}
     if streams := [stream for stream in (stdout, process.stderr) if stream]:
         with log.suppress(TimeoutError):

@@ -269,7 +269,7 @@ class WorkerGroup:
         )
 
     def _assign(self, worker: Worker, placement: NodePlacement, mode: JoinMode) -> None:
-        assignment, history, rendezvous = placement.assignment, self._history, self._config.rendezvous
+        assignment, history = placement.assignment, self._history
         worker.rank, generation = assignment.rank_of(worker.local_rank), assignment.generation
         worker.world_size = assignment.world_size
         if mode is not JoinMode.HEAL:
@@ -287,7 +287,7 @@ class WorkerGroup:
             slot=assignment.slots[worker.local_rank],
             variables=self._environment.of_worker(placement, worker.local_rank),
             neighbours={assignment.rank_of(each): assignment.slots[each] for each in assignment.local_ranks},
-            address=rendezvous.local_address or assignment.address,
+            address=self._config.rendezvous.local_address or assignment.address,
             secret=placement.job_state.secret,
             run=assignment.run,
             agent_pid=os.getpid(),

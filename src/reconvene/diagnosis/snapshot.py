@@ -59,7 +59,7 @@ class JobStatus(Struct, frozen=True):
     odd_ranks: tuple[int, ...] = ()
     endpoint: str = ""
     dashboard: str = ""
-    """Its address, with the secret."""
+    """This is the dashboard's address with its secret, or empty if none is served."""
     stall: str = ""
     """While the job is stalled, this says because of which rank or link."""
 

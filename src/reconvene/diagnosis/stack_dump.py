@@ -52,7 +52,7 @@ Json = dict[str, Any]
 
 
 class Awaited(enum.StrEnum):
-    """Whom a thread waits for."""
+    """What a main thread waits for, as its stack shows. It decides which signs count as progress."""
 
     NO_ONE = enum.auto()
     PEERS = enum.auto()

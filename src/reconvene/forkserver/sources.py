@@ -67,7 +67,7 @@ class SourceWatcher:
         self._getenv = GetenvWatcher(per_worker)
 
     def watch(self, patches: Patches) -> None:
-        """Watches while the patches last."""
+        """Observes the functions that give such values, for as long as the patches last."""
         patches.callback(self._getenv.close)
         for source, module, names in _FUNCTIONS:
             for name in filter(functools.partial(hasattr, module), names):

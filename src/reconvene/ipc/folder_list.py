@@ -31,7 +31,7 @@ class TemporaryFolder:
 
 
 class FolderList:
-    """The agent's side of the list."""
+    """Keeps the agent's temporary folders written in a memory file, which its reaper inherits."""
 
     def __init__(self) -> None:
         self.descriptor = linux.memory_file("reconvene-folders")

@@ -246,8 +246,8 @@ class StatusReader:
     @property
     def parting_exception(self) -> str:
         """The traceback with which the worker is on its way out, even if it has caught that exception."""
-        caught, last_call = self.caught, "".join(text for _, text in self.collectives[-1:])
-        is_leaving = self.has_ended or f"\t{DESTRUCTION}\t" in last_call
+        caught = self.caught
+        is_leaving = self.has_ended or f"\t{DESTRUCTION}\t" in self.last_collective
         if caught.led_to_exit and caught.traceback:
             return self.trace or caught.traceback
         return self.trace or self.handled_exception or (caught.traceback if is_leaving else "")
@@ -256,6 +256,11 @@ class StatusReader:
     def collectives(self) -> list[tuple[int, str]]:
         """The number and the tab-separated fields of the worker's latest collectives, the oldest first."""
         return [(number, text.rstrip(b"\0").decode(errors="ignore")) for _, number, text, _ in self._ring()]
+
+    @property
+    def last_collective(self) -> str:
+        """The tab-separated fields of the worker's latest collective, or nothing if it has made none."""
+        return "".join(text for _, text in self.collectives[-1:])
 
     def terminal_output(self, descriptor: int) -> bytes:
         """Returns the end of what Python has written to this stream, if that is a terminal."""

@@ -15,7 +15,7 @@ MAX_REPORTED = 8
 
 
 class LinkProbe:
-    """One round of calls at a time."""
+    """Calls other members' agents, one round at a time, to find the links that are broken."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

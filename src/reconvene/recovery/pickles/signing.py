@@ -59,7 +59,7 @@ def use_key(given: SigningKey) -> None:
 
 
 def key() -> SigningKey:
-    """Returns this process's key."""
+    """Returns the key that was given to this process, or else one from the token or the script."""
     if _key is None:
         if token := os.environ.get(TOKEN_VARIABLE, "").strip():
             use_secret(token)
