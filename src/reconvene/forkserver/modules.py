@@ -33,10 +33,13 @@ def is_library(spec: ModuleSpec) -> bool:
     if spec.name.partition(".")[0] == "reconvene" or str(spec.origin).startswith(_OURS):
         return True
     places = [spec.origin] if spec.has_location and spec.origin else spec.submodule_search_locations or []
-    return all(
-        place.startswith(_STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & set(place.split(os.sep))
-        for place in places
-    )
+    return all(map(is_installed, places))
+
+
+def is_installed(path: str) -> bool:
+    """Tells whether a file or folder belongs to Python or to an installed library."""
+    is_in_site = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+    return is_in_site or path.startswith(_STANDARD_LIBRARY)
 
 
 def beside_script(name: str, folder: str | None = None) -> str | None:

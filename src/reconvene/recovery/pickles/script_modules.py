@@ -8,7 +8,6 @@ import ast
 import functools
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +15,7 @@ from types import ModuleType
 
 from reconvene import log
 from reconvene._compat.pickled_names import LIBRARIES
-
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+from reconvene.forkserver.modules import is_installed
 
 
 class ScriptModules:
@@ -59,12 +57,6 @@ class ScriptModules:
                 if (path := _source_of(name)) and self._is_own_file(name, path):
                     pending.append((name, path))
         return found
-
-
-def is_installed(path: str) -> bool:
-    """Tells whether a file belongs to Python or to an installed library."""
-    is_in_site = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-    return is_in_site or path.startswith(_STANDARD_LIBRARY)
 
 
 def _file_of(name: str) -> str | None:

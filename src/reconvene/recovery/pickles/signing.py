@@ -18,11 +18,11 @@ from typing import Any
 import torch
 
 from reconvene import log
+from reconvene.forkserver.modules import is_installed
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.pickles import verifier
 from reconvene.recovery.pickles.allowlist import Allowlist
 from reconvene.recovery.pickles.opcodes import MalformedPickle
-from reconvene.recovery.pickles.script_modules import is_installed
 from reconvene.spec import TOKEN_VARIABLE
 from reconvene.worker.client import has_agent
 
