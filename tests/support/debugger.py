@@ -17,15 +17,21 @@ class Debugger:
         self._sessions = []
         self.hits = []
 
-    def attach(self, port, arguments=None):
-        def connected():
-            with contextlib.suppress(ConnectionRefusedError):
-                return socket.create_connection(("127.0.0.1", port), DEADLINE)
+    @property
+    def sessions(self):
+        return len(self._sessions)
 
-        connection = until(connected, "debugpy to listen")
-        thread = threading.Thread(
-            target=self._talk, args=[connection, port, arguments or {"justMyCode": True}]
-        )
+    def attach(self, endpoints):
+        """Attaches once debugpy has written the file that DEBUGPY_ADAPTER_ENDPOINTS names.
+
+        Its port opens earlier, but a client that comes at that moment is the last one that it accepts.
+        """
+        until(lambda: endpoints.exists() and endpoints.read_text().endswith("\n"), "debugpy to listen")
+        self._connect(json.loads(endpoints.read_text())["client"]["port"], {"justMyCode": True})
+
+    def _connect(self, port, arguments):
+        connection = socket.create_connection(("127.0.0.1", port), DEADLINE)
+        thread = threading.Thread(target=self._talk, args=[connection, port, arguments])
         self._sessions.append((connection, thread))
         thread.start()
 
@@ -61,7 +67,7 @@ class Debugger:
                     case "setBreakpoints":
                         ask("configurationDone")
                     case "debugpyAttach":
-                        self.attach(port, body)
+                        self._connect(port, body)
                     case "stopped":
                         thread = body["threadId"]
                         ask("stackTrace", threadId=thread)

@@ -4,23 +4,35 @@ It rewrites the command line of each Python that a debugged process starts. Work
 between a fork and an exec that pydevd cannot follow. So the agent asks for the rewritten command line itself.
 """
 
+import contextlib
 import os
 import sys
 
 from reconvene._compat import available
 
+_PATCHES = "_pydev_bundle.pydev_monkey"
 _PATCHED = ("fork", "execve", "execvpe")
 
 
 def followed(argv: list[str]) -> list[str]:
     """Returns the command line with which this process's debugger, if any, attaches to a child."""
-    patches = sys.modules.get("_pydev_bundle.pydev_monkey")
+    patches = sys.modules.get(_PATCHES)
     # Without the option to debug subprocesses, pydevd leaves `os.execve` alone, or only has it warn.
     if patches is None or os.execve.__name__ != "new_execve":
         return argv
     if not available(patches, "patch_args", otherwise="the debugger does not attach to the workers"):
         return argv
     return list(patches.patch_args(argv))
+
+
+def not_following() -> contextlib.AbstractContextManager[object]:
+    """Keeps a debugger away from the programs that this thread runs in the block, but for `followed`."""
+    patches = sys.modules.get(_PATCHES)
+    otherwise = "the debugger also attaches to reconvene's own programs"
+    if patches is None or not available(patches, "skip_subprocess_arg_patch", otherwise=otherwise):
+        return contextlib.nullcontext()
+    skipping: contextlib.AbstractContextManager[object] = patches.skip_subprocess_arg_patch()
+    return skipping
 
 
 def stop_following() -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from reconvene import log
+from reconvene._compat import pydevd
 from reconvene.agent import failures, last_saves, monitors, stacks
 from reconvene.agent.children import Reaper
 from reconvene.agent.environment import Environment, NodePlacement
@@ -111,6 +112,7 @@ class Agent:
         for warning in filter(None, (*self._config.warnings, self._store_socket.warning)):
             self._output.say(warning)
         with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(pydevd.not_following())  # Else each reading of a stack opens a session.
             if self._environment.job_wide.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
                 folder = TemporaryFolder(tempfile.mkdtemp(prefix="reconvene_"))
                 cleanup.enter_context(self.folders.owning(folder))
