@@ -134,6 +134,7 @@ class RandomGenerators:
     def _watch_numpy_seeds(self, patches: Patches, module: Any) -> None:
         require(module, numpy.SEED_CONVERTER, feature="preloading it")
         self._numpy_class = module.BitGenerator
+        gc.freeze()  # No older object is a generator, so no search need look at one.
         patches.observe(module, numpy.SEED_CONVERTER, before=lambda *_: self._find_numpys())
 
     def _watch_numpy_module(self, patches: Patches, module: Any) -> None:
