@@ -176,3 +176,63 @@ def test_a_recovery_shows_a_deadlocked_ranks_stack_and_sigterm_has_the_last_comm
     job.signal(signal.SIGTERM)
     job.ends_with(143)
     assert commits(saved) == [3]
+
+
+def test_the_wait_at_a_stop_ends_at_the_groups_timeout_and_the_last_commit_is_saved(run, saved):
+    job = run(2, "--shutdown-timeout=900", text="""
+        import datetime
+        kit.meet("imported")
+        rc.init(timeout=datetime.timedelta(seconds=6))
+        state = rc.State()
+        state.checkpoint_to("saved")
+
+        @rc.elastic
+        def train(state):
+            state.commit(), kit.record()
+            while dist.get_rank() == 0:
+                state.commit(), time.sleep(0.05)
+            time.sleep(999)
+
+        train(state)
+        """)  # fmt: skip
+    job.wait_for("RANK", 2)
+    job.signal(signal.SIGTERM)
+    assert re.search(r"FAILED: rank 1 .* did not come", job.ends_with(1).err)
+    assert "waited 6 s for all ranks to stop at a commit" in job.err and len(commits(saved)) == 1
+
+
+def test_a_new_worker_that_hangs_before_the_elastic_function_is_replaced_at_the_groups_timeout(run):
+    job = run(2, "--max-restarts=2", text="""
+        import datetime
+        kit.meet("imported")
+        rc.init(timeout=datetime.timedelta(seconds=6))
+        if os.path.exists("died") and not os.path.exists("hung"):
+            kit.touch("hung"), time.sleep(999)
+
+        @rc.elastic
+        def train(state):
+            total(1), state.commit()
+            if rc.slot() == 1 and not os.path.exists("died"):
+                kit.touch("died"), die()
+            kit.record(total=total(1))
+
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    assert "was killed for being busy for longer than the group's timeout of 6 s; recovery 2" in job.err
+    assert [record["total"] for record in job.records()] == [2, 2]
+
+
+def test_a_process_sets_collective_ends_at_the_groups_timeout(run):
+    job = run(2, text="""
+        import datetime
+        kit.meet("imported")
+        rc.init(timeout=datetime.timedelta(seconds=6))
+        both = rc.ProcessSet([0, 1])
+
+        @rc.elastic
+        def train(state):
+            total(1, both.group) if dist.get_rank() == 0 else time.sleep(999)
+
+        train(rc.State())
+        """).ends_with(1)  # fmt: skip
+    assert re.search(r"FAILED: rank 1 .* did not come", job.err)

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from reconvene.agent import failures, stacks
 from reconvene.agent.progress import WorkerProgress
-from reconvene.agent.worker import WAITS_FOR_PEERS, Worker
+from reconvene.agent.worker import Worker, awaited_from_peers
 from reconvene.agent.worker_group import WorkerGroup
-from reconvene.ipc.worker_protocol import DEFAULT_GROUP_TIMEOUT, WorkerPhase, WorkerRole
+from reconvene.ipc.worker_protocol import DEFAULT_GROUP_TIMEOUT, WorkerRole
 from reconvene.membership import events as e
 from reconvene.membership import stalls
 from reconvene.membership.model import FailureKind, NodeStall
@@ -40,7 +40,7 @@ class StallWatch:
         self._known: dict[tuple[Worker, int], WorkerProgress] = {}
         self._group_timeout = DEFAULT_GROUP_TIMEOUT
         self._paused_for = 0.0
-        self._waited: dict[tuple[Worker, int, WorkerPhase, int], float] = {}
+        self._waited: dict[tuple[Worker, int, str, int], float] = {}
         self.missed_pid = 0
         """The worker for which a peer has already waited the group's timeout, before this pause."""
 
@@ -103,12 +103,12 @@ class StallWatch:
         earlier, self._waited = self._waited, {}
         for worker in (each.worker for each in watched):
             status = worker.status
-            if not (status and status.phase in WAITS_FOR_PEERS) or self._group.is_saving:
+            if not (status and (awaited := awaited_from_peers(status))) or self._group.is_saving:
                 continue
-            key = (worker, worker.generation, status.phase, status.finishes)
+            key = (worker, worker.generation, awaited, status.finishes)
             self._waited[key] = earlier[key] + elapsed if key in earlier else 0.0
             if earlier.get(key, 0.0) < self._group_timeout <= self._waited[key]:
-                text = f"waited {self._group_timeout:g} s for all ranks to {WAITS_FOR_PEERS[status.phase]}"
+                text = f"waited {self._group_timeout:g} s for all ranks to {awaited}"
                 failure = replace(failures.of_connection(worker, text), kind=FailureKind.TIMEOUT)
                 self._report(e.WorkerFailed(self._group.ticket, failure))
 

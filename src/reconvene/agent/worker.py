@@ -92,11 +92,13 @@ PHASES = {
     WorkerPhase.STOPPED: PhaseMeaning(LoopStage.STOPPED, is_in_function=True, waits_for_orders=True),
     WorkerPhase.SAVED: PhaseMeaning(LoopStage.SAVED, is_in_function=True, waits_for_orders=True),
 }
-# What a worker in these phases waits for all ranks to do.
-WAITS_FOR_PEERS = {
-    WorkerPhase.FINISHED: "finish the elastic function",
-    WorkerPhase.STOPPED: "stop at a commit",
-}
+
+
+def awaited_from_peers(status: WorkerStatus) -> str:
+    """Returns what a worker waits for all ranks to do, if it is in a wait whose deadline the agent keeps."""
+    if status.waits_to_hand_over or status.phase is WorkerPhase.STOPPED:
+        return "stop at a commit"
+    return "finish the elastic function" if status.phase is WorkerPhase.FINISHED else ""
 
 
 @dataclass(eq=False)
@@ -275,7 +277,7 @@ def summarize(
         first_began_as_rank_0=any(worker.began_as_rank_0 and not worker.local_rank for worker in living),
         minds_rank_0=any(not status.may_become_rank_0 for status in peers),
         needs_restart=any(worker.status and worker.status.needs_restart for worker in living),
-        waits_for_peers=any(status.phase in WAITS_FOR_PEERS for status in current),
+        waits_for_peers=any(map(awaited_from_peers, current)),
         leaver=min(leavers, key=lambda each: (-each.entry, each.commits, each.rank), default=None),
         need_of_leaver=Need.COMMITS_ON if Need.COMMITS_ON in needs else min(needs, default=Need.UNKNOWN),
     )

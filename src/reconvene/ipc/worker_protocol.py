@@ -144,6 +144,8 @@ class WorkerStatus:
     """The only number of workers with which the state can go on, or 0 for any. None until it knows."""
     size_reason: str = ""
     """Why that is so, as in `state.loader differs by rank`."""
+    waits_to_hand_over: bool = False
+    """It is at the commit where all are to stop, and waits for the others so as to mirror that."""
     must_stay: bool = False
     """It has stopped at a commit, and the other nodes would lack some of the state without its own."""
     needs_restart: bool = False

@@ -98,7 +98,7 @@ def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
     runtime.sets.definitions = list(state.main.values[SETS])
     if origin in (Origin.CHECKPOINT, Origin.SCRIPT):
         runtime.sets.add(declared)
-    runtime.sets.make_groups(runtime.members)
+    runtime.make_sets_groups()
     sites = [Site(summary.node, summary.member.host) for summary in summaries]
     serials = [each.header.version.serial for summary in summaries for each in summary.holdings]
     serial = max([0, *serials, *(summary.live.after.serial for summary in summaries if summary.live)])

@@ -104,7 +104,7 @@ class ProcessSet:
         runtime.sets.add([definition])
         if not runtime.has_placeholder_group:
             with runtime.surviving_outside():
-                runtime.sets.make_groups(runtime.members)
+                runtime.make_sets_groups()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ProcessSet) and other._definition == self._definition

@@ -131,7 +131,7 @@ class Runtime:
                 else:
                     self._connect_without_agent()
                 self.members = self.gather(self.me)
-                self.sets.make_groups(self.members)
+                self.make_sets_groups()
                 return
         # It has no peers until the elastic function, where it joins the next generation.
         self._tear_down()
@@ -172,6 +172,10 @@ class Runtime:
         timeout = timeout or self._options.get("timeout")
         group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
         return group
+
+    def make_sets_groups(self) -> None:
+        """Makes the process sets' missing groups, with the timeout that `rc.init` was given."""
+        self.sets.make_groups(self.members, self._options.get("timeout"))
 
     def connect_gpus(self, device: torch.device | None) -> None:
         """Forms the default group's NCCL communicator, so that a lost peer cannot trap the script there.

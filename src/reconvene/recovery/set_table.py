@@ -1,5 +1,6 @@
 """Keeps the definitions of the job's process sets, and their groups in this generation."""
 
+import datetime
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch.distributed as dist
@@ -44,12 +45,12 @@ class SetTable:
         if group := self.groups.pop(definition, None):
             dist.destroy_process_group(group)
 
-    def make_groups(self, members: Sequence[Member]) -> None:
+    def make_groups(self, members: Sequence[Member], timeout: datetime.timedelta | None) -> None:
         """Makes the groups that are missing. Every rank must call it at the same point."""
         for definition in self.definitions:
             if definition not in self.groups:
                 ours = None
                 for ranks in ranks_by_label(definition, members).values():
-                    group = dist.new_group(ranks)
+                    group = dist.new_group(ranks, timeout)
                     ours = group if dist.get_rank() in ranks else ours
                 self.groups[definition] = ours

@@ -99,11 +99,15 @@ class Mirroring:
 
     def hand_over(self, is_leaving: bool) -> None:
         """Checks the last commit, and mirrors it on nodes that stay. All ranks have stopped, and call it."""
-        self.join()
-        self._runtime.check()
-        self._commits.flush()
         state = self._state
-        answers = exchange.gather((is_leaving, self._commits.serial, state.is_per_rank), self._group)
+        self._runtime.update_status(waits_to_hand_over=True)  # This group leaves the deadline to the agent.
+        try:
+            self.join()
+            self._runtime.check()
+            self._commits.flush()
+            answers = exchange.gather((is_leaving, self._commits.serial, state.is_per_rank), self._group)
+        finally:
+            self._runtime.update_status(waits_to_hand_over=False)
         leaves, serials, are_per_rank = zip(*answers, strict=True)
         if any(are_per_rank):  # The rounds do not compare shards, and the size may be about to change.
             state.note_differing(state.differing | undividable(state, self._group), state.sharings())
