@@ -97,7 +97,7 @@ def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, na
 def test_a_planted_bug_in_the_folders_lease_is_found(monkeypatch, owner, name, bug, complaint):
     monkeypatch.setattr(owner, name, bug)
     # Those that last showed these bugs come first, which saves playing the hundreds before them.
-    seeds = sorted(range(3000), key=lambda seed: seed not in (591, 632))
+    seeds = sorted(range(3000), key=lambda seed: seed not in (834, 632))
     assert any(complaint in (attempt(seed) or "") for seed in seeds)
 
 

@@ -1,7 +1,7 @@
-"""Keeps the garbage collector from taking torch's own objects apart as a worker ends, which takes a second.
+"""Keeps a worker from taking its libraries apart as it ends, which takes more CPU than most tests' work.
 
-Python still ends in full: it joins threads, runs exit handlers, frees the script's objects and the groups,
-and runs the destructors of C++. A test that is marked `plain_python` runs without this.
+It still joins threads, runs exit handlers, and frees the script's objects, ours and the groups. A test that
+is marked `plain_python` runs without this.
 """
 
 import atexit
@@ -9,14 +9,28 @@ import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
+TAKEN_APART = ("__main__", "reconvene", "torch.distributed.distributed_c10d")
 
-def unfreeze_the_script():
-    """Gives the collector the script's globals alone. It takes an object anew only through the C API."""
+
+def spare_the_libraries():
+    """Runs after the libraries' own exit handlers."""
     import ctypes
 
+    # The collector gets the script's globals alone. It takes an object anew only through the C API.
     names = ctypes.py_object(vars(sys.modules["__main__"]))
     ctypes.pythonapi.PyObject_GC_UnTrack(names)
     ctypes.pythonapi.PyObject_GC_Track(names)
+
+    # Python empties only the modules that it lists.
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.items()}
+    installed = [
+        name for name in files if "-packages/" in str(files[name]) and not name.startswith(TAKEN_APART)
+    ]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name) for name in installed]))
+
+    # C calls this with the exit status, before torch's destructors take its operators out of their tables.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
 
 
 class ColdTorch(SourceFileLoader):
@@ -32,7 +46,7 @@ class ColdTorch(SourceFileLoader):
         return spec
 
     def exec_module(self, module):
-        atexit.register(unfreeze_the_script)
+        atexit.register(spare_the_libraries)
         gc.disable()
         try:
             super().exec_module(module)
@@ -41,5 +55,10 @@ class ColdTorch(SourceFileLoader):
             gc.enable()
 
 
-gc.unfreeze = unfreeze_the_script  # The fork server has each worker call it last.
+def unfreeze(real=gc.unfreeze):
+    """The fork server also has each worker call this last, as an exit handler."""
+    return real() if sys._getframe().f_back else spare_the_libraries()
+
+
+gc.unfreeze = unfreeze
 sys.meta_path.insert(sys.meta_path.index(PathFinder), ColdTorch)
