@@ -100,12 +100,25 @@ def test_every_way_to_run_a_script_gives_the_key_of_its_contents(write, tmp_path
             Command("./installed", kind=CommandKind.PROGRAM),
             Command(sys.executable, ("-u", "train.py", "other.py"), CommandKind.PROGRAM),
             Command("env", ("A=missing.py", sys.executable, "-m", "lab.train"), CommandKind.PROGRAM),
+            Command(sys.executable, ("-m", "lab.train", "--config", "other.py"), CommandKind.PROGRAM),
+            Command(sys.executable, ("-m", "cProfile", "train.py"), CommandKind.PROGRAM),
+            Command(sys.executable, ("-u", "installed"), CommandKind.PROGRAM),
+            Command("bash", ("-c", "cd . && python 'train.py'; echo done"), CommandKind.PROGRAM),
+            Command("bash", ("-lc", "python -m lab.train"), CommandKind.PROGRAM),
         ]
         (digest,) = set(map(script_digest.of_command, commands))
         return digest
 
     write("other.py", "print(0)")
     assert "" != digests("print(1)") != digests("print(2)") != ""
+
+
+def test_an_interpreter_itself_gives_no_key():
+    def digest(*words):
+        return script_digest.of_command(Command(words[0], words[1:], CommandKind.PROGRAM))
+
+    assert digest("bash") == digest(sys.executable, "missing.py") == digest("env", sys.executable) == ""
+    assert "" != digest("sh", "-c", "train --big") != digest("sh", "-c", "other") != ""
 
 
 def test_a_function_gives_the_key_of_its_file_or_else_of_its_code():

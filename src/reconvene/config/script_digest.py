@@ -5,16 +5,21 @@ import hashlib
 import inspect
 import itertools
 import os
+import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from reconvene import log
 from reconvene.config.command import module_spec
+from reconvene.forkserver.modules import is_installed
 from reconvene.spec import Command, CommandKind
 
 MAX_READ = 16 * 1024 * 1024
 SCRIPT_ENDINGS = (".py", ".sh")
+_INTERPRETER = re.compile(r"python[\d.]*t?|(ba|da|z)?sh|env")
+_CODE_FLAG = re.compile(r"-[a-zA-Z]*c")
+_SHELL_WORD = re.compile(r"[^\s'\";&|()<>]+")
 
 
 def of_command(command: Command) -> str:
@@ -25,18 +30,38 @@ def of_command(command: Command) -> str:
     if command.digest:
         return command.digest
     if command.kind is CommandKind.MODULE:
-        return _of_module(command.target)
+        return _of_file(_file_of_module(command.target))
     if command.kind is not CommandKind.PROGRAM:
         return _of_file(command.target)
-    # A program such as python, bash or a profiler is everyone's. The script that it is given is the user's.
-    program = shutil.which(command.target) or command.target
-    if not program.endswith(SCRIPT_ENDINGS):
-        for before, word in itertools.pairwise((program, *command.arguments)):
-            if word.endswith(SCRIPT_ENDINGS) and (digest := _of_file(word)):
-                return digest
-            if before == "-m" and (digest := _of_module(word)):
-                return digest
-    return _of_file(program)
+    return _of_program(shutil.which(command.target) or command.target, command.arguments)
+
+
+def _of_program(program: str, arguments: Sequence[str]) -> str:
+    """Returns the digest of the script that a program is given, since python or a profiler is everyone's."""
+    if program.endswith(SCRIPT_ENDINGS):
+        return _of_file(program)
+    code = next((word for flag, word in itertools.pairwise(arguments) if _CODE_FLAG.fullmatch(flag)), "")
+    words = itertools.pairwise((program, *arguments, *_SHELL_WORD.findall(code)))
+    files = sorted(itertools.starmap(_file_named, words), key=is_installed)
+    if not _is_interpreter(program):
+        return _of_first([*files, program])
+    files += filter(os.path.isfile, itertools.filterfalse(_is_interpreter, arguments))  # With any ending.
+    return _of_first(files) or (code and hashlib.sha256(os.fsencode(code)).hexdigest())
+
+
+def _of_first(paths: Sequence[str]) -> str:
+    return next(filter(None, map(_of_file, paths)), "")
+
+
+def _is_interpreter(program: str) -> bool:
+    return bool(_INTERPRETER.fullmatch(os.path.basename(program)))
+
+
+def _file_named(before: str, word: str) -> str:
+    """Returns the script or the module's file that a word of a command names, if any."""
+    if word.endswith(SCRIPT_ENDINGS):
+        return word
+    return _file_of_module(word) if before == "-m" else ""
 
 
 def of_function(function: Callable[..., object]) -> str:
@@ -55,9 +80,9 @@ def of_function(function: Callable[..., object]) -> str:
     return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()
 
 
-def _of_module(name: str) -> str:
+def _file_of_module(name: str) -> str:
     spec = module_spec(name)
-    return _of_file(spec.origin or "") if spec else ""
+    return (spec and spec.origin) or ""
 
 
 def _of_file(path: str) -> str:
