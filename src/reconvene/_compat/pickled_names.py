@@ -93,6 +93,7 @@ _TABLE = {
         r"accelerate\.state": "PartialState",
         r"pydantic\.main": "BaseModel",
         r"easydict": "EasyDict",
+        r"lightning[._]fabric\.utilities\.data": "AttributeDict",
     },
     Use.VALUE | Use.CALL | Use.FILL: {
         r"numpy\._core\.multiarray": "_reconstruct",

@@ -138,9 +138,13 @@ class _Unpickler(pickle.Unpickler):
     """Resolves the persistent ids of `_Pickler`, and the id "tensor" of a treespec from format 1."""
 
     def __init__(self, file: io.BytesIO, tensor: Callable[[int], object]) -> None:
-        signing.check_nested(file.getvalue())
         super().__init__(file)
+        self._pickled = file.getvalue()
         self._tensor = functools.cache(tensor)
+
+    def load(self) -> Any:
+        with signing.loading_nested(self._pickled):
+            return super().load()
 
     def persistent_load(self, name: int | str) -> object:
         if isinstance(name, int):

@@ -15,6 +15,7 @@ from reconvene.recovery.departure import DepartureWatch
 from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
 from reconvene.recovery.memory import worker_memory
 from reconvene.recovery.memory.files import Version
+from reconvene.recovery.pickles import signing
 from reconvene.recovery.runtime import Runtime, current
 from reconvene.recovery.state import State
 from reconvene.recovery.state_store import StateStore
@@ -45,6 +46,9 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
     """
     if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         raise TypeError("@rc.elastic needs a plain function, not a generator or a coroutine")
+    # Run with `-m`, a package's module is called `__main__`.
+    home = getattr(inspect.unwrap(function), "__globals__", {})
+    signing.count_as_own(home.get("__package__") or home.get("__name__", ""))
 
     @functools.wraps(function)
     def run_until_finished(state: State, /, *arguments: P.args, **keywords: P.kwargs) -> R:

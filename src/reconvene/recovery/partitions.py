@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import pickle
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -161,7 +162,12 @@ class Partition:
         return [usual[kind] for kind in kinds]
 
     def restore(
-        self, saved: dict[str, FlatValue], from_disk: bool = False, *, keep: Collection[str] = ()
+        self,
+        saved: dict[str, FlatValue],
+        from_disk: bool = False,
+        *,
+        keep: Collection[str] = (),
+        guard: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         """Sets the values to the saved ones, with which they then share no memory.
 
@@ -170,6 +176,7 @@ class Partition:
                 tensors belong, if not where they are.
             from_disk: Whether the script may have changed, so that values which `saved` lacks stay.
             keep: The names of values that stay as they are in any case.
+            guard: Returns the block in which to unpickle the value of this name.
         """
         if (missing := self._stateful - saved.keys() - set(keep)) and not from_disk:
             raise RecoveryError(f"this rank has state.{min(missing)}, but the one that heals it has not")
@@ -177,12 +184,14 @@ class Partition:
         for name in sorted(saved, key=self._generators.__contains__):
             if name not in keep:
                 with _restoring(name):
-                    values[name] = self._restore_value(name, saved[name], from_disk)
+                    values[name] = self._restore_value(name, saved[name], from_disk, guard(name))
         order = [name for name in (*self.values, *values) if name in values]
         self.values.clear()
         self.values.update({name: values[name] for name in order})
 
-    def _restore_value(self, name: str, flat: FlatValue, from_disk: bool) -> object:
+    def _restore_value(
+        self, name: str, flat: FlatValue, from_disk: bool, guard: AbstractContextManager[object]
+    ) -> object:
         original, is_stateful = self._originals.get(name), name in self._stateful
         must_copy = not (is_stateful and stateful.copies_on_load(original))
         kinds = [torch.device(device).type for _, _, device in flat.specs]
@@ -196,7 +205,7 @@ class Partition:
             device = devices[number] if devices and found.is_cpu else found.device
             return wrap(number, found.to(device, copy=True) if must_copy else found)
 
-        with torch.no_grad():
+        with torch.no_grad(), guard:
             kind, content, modes = flat_values.unflatten(flat.treespec, tensor)
         if is_stateful != (kind == STATEFUL):
             raise RecoveryError(

@@ -7,6 +7,7 @@ import pickle
 import re
 import shutil
 import sys
+import types
 import zlib
 from pathlib import Path
 
@@ -33,6 +34,17 @@ class Planted:
 
     def __reduce__(self):
         return os.mkdir, (str(self.path),)
+
+
+def plant():
+    os.mkdir("called")
+
+
+class Indirect:
+    """Its pickle has `dict` call one of this script's functions."""
+
+    def __reduce__(self):
+        return dict, (types.SimpleNamespace(keys=plant),)
 
 
 def replace_file(checkpoint, name, change):
@@ -150,6 +162,17 @@ def test_a_checkpoint_whose_pickle_calls_a_function_is_refused(distributed, tmp_
             assert export.export(str(tmp_path / name), **options).tensors == 2
     assert not list(tmp_path.glob("called*"))
     assert {name: contents(tmp_path / name) for name in causes} == before
+
+
+@pytest.mark.distributed(world_size=1)
+def test_a_resume_does_not_call_a_function_that_the_checkpoint_holds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rc.init()
+    train_once(tmp_path / "saved", Indirect())
+    shutil.rmtree("called", ignore_errors=True)  # The writer trusts its own pickles.
+    with pytest.raises(rc.RecoveryError, match=r"cannot resume state\.value from .* would call plant"):
+        train_once(tmp_path / "saved")
+    assert not os.path.exists("called")
 
 
 def test_the_outline_of_format_1_calls_nothing(tmp_path):

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import time
+import types
 
 import pytest
 import torch
@@ -83,6 +84,22 @@ def test_a_saver_passes_over_a_strangers_files(tmp_path, monkeypatch):
     with saver.offering("ours", lambda: None, only_helps=False):
         assert list(saver.offers().values()) == ["ours"]
     assert not (tmp_path / "called").exists()
+
+
+def test_an_unsigned_message_may_hold_the_classes_of_the_elastic_functions_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(signing, "_key", SigningKey(b"this rank's", False))
+    monkeypatch.setattr(signing, "_has_unsigned_peers", False)
+    monkeypatch.setattr(signing, "_own_modules", set())
+    module = types.ModuleType("trainer.main")
+    module.__file__, module.__package__ = str(tmp_path / "site-packages/trainer/main.py"), "trainer"
+    exec("class Meter: pass\ndef train(state): pass", vars(module))
+    monkeypatch.setitem(sys.modules, "trainer", types.ModuleType("trainer"))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    message = bytes(32) + pickle.dumps(module.Meter())
+    with pytest.raises(Unauthenticated, match=r"uses trainer\.main\.Meter"):
+        signing.loads(message)
+    rc.elastic(module.train)
+    assert type(signing.loads(message)) is module.Meter
 
 
 def test_a_pickle_inside_an_unsigned_message_is_verified_too(tmp_path, monkeypatch):

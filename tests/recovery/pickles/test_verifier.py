@@ -1,6 +1,8 @@
 """What a stored pickle may do. Where a pickle here calls something, that only makes a file in tmp_path."""
 
 import collections
+import configparser
+import cProfile
 import dataclasses
 import enum
 import functools
@@ -15,6 +17,7 @@ import struct
 import sys
 import tempfile
 import types
+import typing
 from os import mkdir  # noqa: F401
 
 import numpy
@@ -46,11 +49,11 @@ def touch(name="called", *_):
 
 
 class Report:
-    def __init__(self, name):
+    def __init__(self, name="called"):
         touch(name)
 
     def write(self):
-        pass
+        touch()
 
 
 class Scratch:
@@ -80,6 +83,29 @@ class Registry:
 
 class Phase(enum.Enum):
     ONE = 1
+
+
+class Box(typing.Generic[typing.TypeVar("T")]):
+    pass
+
+
+class Toucher(torch.nn.Module):
+    def forward(self):
+        touch()
+
+
+class Renewed:
+    def __init__(self):
+        self.kind = Renewed
+
+    def __setstate__(self, state):
+        self.__init__()
+
+
+def module_with(forward):
+    module = torch.nn.Identity()
+    module.forward = forward
+    return module
 
 
 REPORT = object.__new__(Report)
@@ -193,6 +219,41 @@ def test_a_pickle_that_calls_a_function_is_refused_without_the_call(body):
     assert os.path.exists("called")
 
 
+CALLABLE = {
+    "a function": touch,
+    "a class": Report,
+    "a method": REPORT.write,
+    "the script's module": Toucher(),
+    "torch's module": module_with(touch),
+}
+
+
+@pytest.mark.parametrize("callee", CALLABLE.values(), ids=list(CALLABLE))
+@pytest.mark.parametrize("caller", ["a constructor", "a state"])
+def test_a_library_cannot_be_made_to_call_a_value_during_the_load(callee, caller):
+    trap = types.SimpleNamespace(keys=callee)
+    pickled = pickle.dumps(Calls(dict, (trap,)))
+    if caller == "a state":
+        pickled = whole(new(named("torch.nn.modules.linear", "Identity")) + push(trap) + pickle.BUILD)
+    guard = verify(pickled, Allowlist())
+    with pytest.raises(MalformedPickle, match="loading its pickle would call"), guard:
+        pickle.loads(pickled)
+    assert not os.path.exists("called")
+    with pytest.raises(TypeError):  # The call's result has no keys.
+        pickle.loads(pickled)
+    assert os.path.exists("called")
+
+
+def test_values_that_can_be_called_are_loaded_and_a_profiler_goes_on():
+    pickled = pickle.dumps([*CALLABLE.values(), Phase, Phase.ONE, Renewed(), Box[int]()])
+    with cProfile.Profile() as profile:
+        with verify(pickled, Allowlist()):
+            *_, renewed, box = pickle.loads(pickled)
+        touch()
+    assert renewed.kind is Renewed and box.__orig_class__ == Box[int]
+    assert touch.__code__ in [each.code for each in profile.getstats()]
+
+
 def dtype_with(code, *changes):
     state = list(numpy.dtype(code).__reduce__()[2])
     for place, value in changes:
@@ -211,6 +272,7 @@ HARMFUL = {
         Calls(functools.partial, (max,), (touch, (), {}, None))
     ),
     "a partial that passes it on": push(functools.partial(max, ["called"], key=touch)),
+    "through a module": push(functools.partial(max, ["called"], key=module_with(touch))),
     "through an alias": push(functools.partial(max, ["called"], key=types.GenericAlias(touch, ()))),
     "a way into an object": push(operator.attrgetter("__init__.__globals__")),
     "a method that the script has not written": call(GETATTR, new(own("Report")), push("__init__")),
@@ -286,6 +348,13 @@ def test_only_a_module_that_the_script_imports_somewhere_is_imported(monkeypatch
         for name in [name for name in sys.modules if name.startswith("lazy_")]:
             if name != "lazy_importer":
                 del sys.modules[name]
+
+
+def test_a_listed_library_is_not_imported_from_beside_the_script(monkeypatch, write, tmp_path):
+    write("easydict.py", "open('called', 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UnsafePickle):
+        verify(whole(new(named("easydict", "EasyDict"))), Allowlist())
 
 
 def test_an_installed_package_is_the_scripts_own_if_it_names_the_folder(monkeypatch, tmp_path):
@@ -391,6 +460,7 @@ def test_hugging_faces_configs_need_no_registration(tmp_path, monkeypatch):
         Calls(Report, ("called",)),
         logging.Formatter(),
         numpy.save,
+        configparser.ConfigParser(),
     ],
 )
 @pytest.mark.parametrize("holder", ["a list", "a list with a tensor", "an optimizer", "a module"])

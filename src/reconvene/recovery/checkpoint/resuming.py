@@ -4,8 +4,9 @@ Storage is the bottleneck, so a part's first rank reads what all need, and sends
 their shards, and their own values if those are large.
 """
 
+import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -26,6 +27,7 @@ from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.partitions import STATEFUL, Partition, describe
 from reconvene.recovery.pickles import opcodes, verifier
+from reconvene.recovery.pickles.call_guard import CallGuard
 from reconvene.recovery.pickles.opcodes import MalformedPickle
 from reconvene.recovery.replication import WrongSize
 from reconvene.recovery.sharing import Sharing
@@ -142,6 +144,7 @@ class _PartLoad:
         self._values: dict[str, FlatValue] = {}
         self._numbers: dict[str, list[int]] = {}  # For the tensors of a share, those in the stored value.
         self._ranges: dict[int, Tensor] = {}
+        self._guards: dict[str, CallGuard] = {}
 
     def examine(self, state: PartitionedState) -> _Finding:
         """Compares this rank's part with the outline."""
@@ -165,7 +168,8 @@ class _PartLoad:
             self._values = stored.read(self._whole)
         for name in self._sharded:
             self._verify(name, stored.outline.values[name].treespec)
-            self._values[name], self._numbers[name] = stored.read_share(name, self._part)
+            with self._loading(name):
+                self._values[name], self._numbers[name] = stored.read_share(name, self._part)
         self._ranges = stored.read_ranges(
             old for new, old in self._heirs.items() if self._reader(new) == rank
         )
@@ -199,13 +203,24 @@ class _PartLoad:
 
     def finish(self) -> None:
         """Sets this rank's values."""
-        self._part.restore(self._values, from_disk=True)
+        self._part.restore(self._values, from_disk=True, guard=self._loading)
 
     def _verify(self, name: str, treespec: bytes) -> None:
         assert self._part.allowlist
+        with self._naming_refusals(name):
+            self._guards[name] = verifier.verify(treespec, self._part.allowlist)
+
+    @contextlib.contextmanager
+    def _loading(self, name: str) -> Iterator[None]:
+        """Guards the block that loads a verified value."""
+        with self._naming_refusals(name), self._guards[name]:
+            yield
+
+    @contextlib.contextmanager
+    def _naming_refusals(self, name: str) -> Iterator[None]:
         failure = printable(f"cannot resume {describe(name)} from {self._stored.place}")
         try:
-            verifier.verify(treespec, self._part.allowlist)
+            yield
         except verifier.UnsafePickle as error:
             if missing := [each for each in error.refused if each.is_missing]:
                 raise CheckpointError(f"{failure}, as {short_list(missing)} no longer exists") from None

@@ -53,17 +53,38 @@ class Global:
         """Returns the name that it has in `pickled_names`."""
         return f"{pickled_names.canonical(self.module)}.{self.name}"
 
+    @property
+    def makes_callables(self) -> bool:
+        """Tells whether it is a method, or a class whose objects can be called and may do anything then."""
+        if self.found is not None:
+            return "__call__" in dir(self.found)
+        # Of those that are listed, the constructors make only harmless ones, such as an `itemgetter`.
+        return Use.CALL not in self.use and "__call__" in dir(_find(sys.modules.get(self.module), self.name))
+
+    def run_by_a_call(self) -> list[Any]:
+        """Returns the functions with which a call of it begins, unless a pickle may call it anyway."""
+        if Use.CALL in self.use:
+            return []
+        if isinstance(self.found, type):
+            return _methods(self.found, "__init__")
+        return [self.found, *_methods(type(self.found), "__call__")]
+
+    def run_by_a_call_of_its_object(self) -> list[Any]:
+        """Returns the functions with which a call of this class's objects begins."""
+        is_barred = isinstance(self.found, type) and not self.is_registered
+        return _methods(self.found, "__call__", "forward") if is_barred else []
+
 
 class Allowlist:
     """The globals that are allowed, as of now. A resume has nothing that is imported or registered later.
 
     Args:
-        package: An installed package that counts as the script's own.
+        packages: Installed packages that count as the script's own.
         has_messages: Whether the classes that reconvene's ranks send each other are allowed too.
     """
 
-    def __init__(self, package: str = "", *, has_messages: bool = False) -> None:
-        self._modules = ScriptModules(package)
+    def __init__(self, *packages: str, has_messages: bool = False) -> None:
+        self.modules = ScriptModules(packages)
         self._has_messages = has_messages
         entries = torch.serialization.get_safe_globals()
         given = (each[0] if isinstance(each, tuple) else each for each in entries)
@@ -72,10 +93,10 @@ class Allowlist:
 
     def look_up(self, module: str, name: str) -> Global:
         """Returns a global with its uses. It runs no code that the name could choose."""
-        if use := pickled_names.use_of(module, name):
+        if self.modules.has_library(module) and (use := pickled_names.use_of(module, name)):
             found = _find(sys.modules.get(module), name)
             return Global(module, name, _ANY if id(found) in self._registered_ids else use)
-        if (found := _find(home := self._modules.get(module), name)) is None:
+        if (found := _find(home := self.modules.get(module), name)) is None:
             return Global(module, name, Use.NONE, is_missing=home is not None and "." not in name)
         return Global(module, name, self._use_of(found), found)
 
@@ -92,7 +113,7 @@ class Allowlist:
             return self._use_of_class(found)
         if isinstance(found, enum.Enum):
             return self._use_of_class(type(found)) & Use.VALUE
-        if self._modules.is_own(type(found).__module__):  # A singleton, whose `__reduce__` returns its name.
+        if self.modules.is_own(type(found).__module__):  # A singleton, whose `__reduce__` returns its name.
             return self._use_of_class(type(found)) & Use.VALUE if _has_reducer(type(found)) else Use.NONE
         if not (
             inspect.isfunction(found)
@@ -100,12 +121,12 @@ class Allowlist:
         ):
             return Use.NONE
         is_rule = self._has_messages and found.__module__ == "reconvene.recovery.process_sets"
-        return Use.VALUE if is_rule or self._modules.is_own(found.__module__) else Use.NONE
+        return Use.VALUE if is_rule or self.modules.is_own(found.__module__) else Use.NONE
 
     def _use_of_class(self, kind: type) -> Use:
         if issubclass(kind, enum.Enum):
             is_inert = all(
-                self._modules.is_own(each.__module__) or "__call__" not in vars(each) for each in kind.__mro__
+                self.modules.is_own(each.__module__) or "__call__" not in vars(each) for each in kind.__mro__
             )
             return Use.VALUE | Use.CALL if is_inert else Use.NONE
         if self._has_messages and kind.__module__.startswith("reconvene."):
@@ -114,7 +135,7 @@ class Allowlist:
             if kind.__name__ == "ProcessSet":
                 return Use.NEW | Use.FILL
         is_record = dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
-        if not (self._modules.is_own(kind.__module__) or is_record):
+        if not (self.modules.is_own(kind.__module__) or is_record):
             return Use.NONE
         listed = {base for each in kind.__mro__ if _is_listed(each) for base in each.__mro__}
         if not all(each in listed or self._is_safe_base(each) for each in kind.__mro__):
@@ -128,9 +149,13 @@ class Allowlist:
     def _is_safe_base(self, kind: type) -> bool:
         if id(kind) in self._registered_ids:
             return True
-        if self._modules.is_own(kind.__module__):
+        if self.modules.is_own(kind.__module__):
             return "__del__" not in vars(kind)
         return all(_is_generated(vars(kind)[name]) for name in _HOOKS & vars(kind).keys())
+
+
+def _methods(kind: type, *names: str) -> list[Any]:
+    return [vars(base).get(name) for base in kind.__mro__ for name in names]
 
 
 def _is_listed(kind: type) -> bool:

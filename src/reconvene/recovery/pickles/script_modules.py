@@ -1,7 +1,8 @@
 """Tells which modules are the script's own, and which a resume can rely on having.
 
 A file never decides what is imported: its writer may have put a module beside it. So a module counts only if
-it was loaded when training began, or if the script's own source imports it somewhere.
+it was loaded when training began, if the script's own source imports it somewhere, or if it is installed and
+on the list of well-known ones.
 """
 
 import ast
@@ -9,7 +10,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -19,10 +20,10 @@ from reconvene.forkserver.modules import is_installed
 
 
 class ScriptModules:
-    """The modules of this process as they are now. An installed `package` counts as the script's own."""
+    """The modules of this process as they are now. Installed `packages` count as the script's own."""
 
-    def __init__(self, package: str = "") -> None:
-        self._package = package.partition(".")[0]
+    def __init__(self, packages: Iterable[str]) -> None:
+        self._packages = {each.partition(".")[0] for each in packages}
         self._loaded = frozenset(sys.modules)
 
     def get(self, name: str) -> ModuleType | None:
@@ -34,6 +35,11 @@ class ScriptModules:
                 return importlib.import_module(name)
         return None
 
+    def has_library(self, name: str) -> bool:
+        """Tells whether importing a module would run only a package that is loaded, or else installed."""
+        top = name.partition(".")[0]
+        return top in sys.modules or top in sys.builtin_module_names or is_installed(_source_of(top) or "")
+
     def is_own(self, name: object) -> bool:
         """Tells whether the loaded module of this name is part of the script, and not a library."""
         if name == "__main__":
@@ -44,7 +50,7 @@ class ScriptModules:
         top = name.partition(".")[0]
         if not path or top in LIBRARIES:
             return False
-        return top == self._package or not is_installed(path)
+        return top in self._packages or not is_installed(path)
 
     @functools.cached_property
     def _imported(self) -> set[str]:

@@ -5,12 +5,14 @@ ranks share at most their script, so the key comes from that. But they may run d
 only then, a pickle with another signature is not refused outright: it is verified as a checkpoint's is.
 """
 
+import contextlib
 import functools
 import hmac
 import os
 import pickle
 import secrets
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,7 @@ class SigningKey:
 
 _key: SigningKey | None = None
 _has_unsigned_peers = False
+_own_modules: set[str] = set()
 
 
 def use_secret(secret: str) -> None:
@@ -90,8 +93,9 @@ def loads(message: bytes | bytearray | memoryview) -> Any:
                 f"{_UNSIGNED} the job's key, and was not read; someone else has sent or changed it, or the "
                 f"ranks have different values of {TOKEN_VARIABLE}"
             )
-        _verify(bytes(pickled))
-        _has_unsigned_peers = True
+        with _verified(bytes(pickled)):
+            _has_unsigned_peers = True
+            return pickle.loads(pickled)
     return pickle.loads(pickled)
 
 
@@ -100,15 +104,23 @@ def has_unsigned_peers() -> bool:
     return _has_unsigned_peers
 
 
-def check_nested(pickled: bytes) -> None:
-    """Raises Unauthenticated if a pickle may have come inside an unsigned message, and is not harmless."""
-    if _has_unsigned_peers:
-        _verify(pickled)
+def loading_nested(pickled: bytes) -> contextlib.AbstractContextManager[None]:
+    """Returns the block in which to load a pickle that may have come inside an unsigned message."""
+    return _verified(pickled) if _has_unsigned_peers else contextlib.nullcontext()
 
 
-def _verify(pickled: bytes) -> None:
+def count_as_own(module: str) -> None:
+    """Accepts the classes of this module's package in unsigned messages, although it may be installed."""
+    _own_modules.add(module)
+
+
+@contextlib.contextmanager
+def _verified(pickled: bytes) -> Iterator[None]:
+    """Raises Unauthenticated unless this pickle, which the block loads, is harmless."""
+    counts = map(len, (sys.modules, _own_modules, torch.serialization.get_safe_globals()))
     try:
-        verifier.verify(pickled, _allowlist(len(sys.modules), len(torch.serialization.get_safe_globals())))
+        with verifier.verify(pickled, _allowlist(*counts)):
+            yield
     except MalformedPickle as error:
         raise Unauthenticated(f"{_UNSIGNED} this rank's key, and was not read, as {error}") from None
     except verifier.UnsafePickle as error:
@@ -122,7 +134,7 @@ def _verify(pickled: bytes) -> None:
 @functools.lru_cache(1)
 def _allowlist(*_counts: int) -> Allowlist:
     """Returns the present allowlist, which is made anew once more is imported or registered."""
-    return Allowlist(has_messages=True)
+    return Allowlist(*_own_modules, has_messages=True)
 
 
 def _derive(secret: bytes) -> bytes:

@@ -9,12 +9,13 @@ import enum
 import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from reconvene._compat import pickled_names as names
 from reconvene._compat.pickled_names import Use
 from reconvene.recovery.pickles import arrays, opcodes
 from reconvene.recovery.pickles.allowlist import Allowlist, Global
+from reconvene.recovery.pickles.call_guard import CallGuard
 from reconvene.recovery.pickles.opcodes import MalformedPickle
 from reconvene.text import short_list
 
@@ -65,8 +66,8 @@ class _Object:
     dtype: Any = None  # A NumPy dtype, once its state has been checked.
 
 
-def verify(pickled: bytes, allowlist: Allowlist) -> None:
-    """Returns only if loading the pickle calls nothing but what the allowlist permits.
+def verify(pickled: bytes, allowlist: Allowlist) -> CallGuard:
+    """Returns the block in which loading the pickle calls nothing but what the allowlist permits.
 
     Raises:
         UnsafePickle: It names what the script would have to allow.
@@ -82,6 +83,7 @@ def verify(pickled: bytes, allowlist: Allowlist) -> None:
             raise
     if verifier.refused:
         raise UnsafePickle(list(verifier.refused.values()))
+    return verifier.guard
 
 
 class _Verifier:
@@ -89,7 +91,10 @@ class _Verifier:
 
     def __init__(self, allowlist: Allowlist) -> None:
         self.refused: dict[str, Global] = {}
+        self.guard = CallGuard(allowlist.modules.is_own)
         self._allowlist = allowlist
+        self._values: set[Global] = set()
+        self._makers: set[Global] = set()
         self._stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -102,6 +107,10 @@ class _Verifier:
                 self._stack.append(argument)
             else:
                 self._step(opcode, argument)
+        for each in self._values:
+            self.guard.bar(each.run_by_a_call())
+        for each in self._makers:
+            self.guard.bar(each.run_by_a_call_of_its_object())
 
     def _step(self, opcode: str, argument: Any) -> None:
         stack = self._stack
@@ -127,6 +136,8 @@ class _Verifier:
                 self._build(stack[-1], state)
             case _:
                 made = self._make(opcode, argument)
+                if type(made) is _Object and isinstance(made.maker, Global):
+                    self._makers.add(made.maker)
                 self._stack.append(made)
 
     def _make(self, opcode: str, argument: Any) -> Any:
@@ -166,6 +177,7 @@ class _Verifier:
         for item in items:
             if type(item) is Global:
                 self._require(item, Use.VALUE in item.use)
+                self._values.add(item)
             elif type(item) is _Object and item.is_open and _is(item, names.DTYPE):
                 self._require(item.maker, False)  # Its state could change under an array that has it.
         return items
@@ -216,8 +228,9 @@ class _Verifier:
             case names.GETATTR, (Global() as owner, str(name)):
                 return self._global(owner.module, f"{owner.name}.{name}")
             case names.GETATTR, (_Object(maker=Global(found=type() as kind) as maker), str(name)):
-                method = Global(maker.module, f"{maker.name}.{name}", Use.NONE)
+                method = self._allowlist.look_up(maker.module, f"{maker.name}.{name}")
                 self._require(method, self._allowlist.is_own_method(kind, name))
+                self._values.add(method)
                 return _Object(method)
             case names.TENSOR_SUBCLASS, (Global() as inner, _, tuple(inner_arguments), _):
                 self._require(function, inner.module == "torch._utils")
@@ -244,9 +257,8 @@ class _Verifier:
             if type(each) is Global:
                 self._require(each, Use.BIND in each.use or isinstance(each.found, enum.Enum))
             elif type(each) is _Object and isinstance(maker := each.maker, Global):
-                is_method = maker.found is None and not maker.use
                 is_alias = maker.canonical in _ANNOTATIONS  # It passes a call on to its origin.
-                self._require(maker, not (is_method or is_alias or "__call__" in dir(maker.found)))
+                self._require(maker, not (is_alias or maker.makes_callables))
 
     def _build(self, target: Any, state: Any) -> None:
         maker = getattr(target, "maker", None)
@@ -312,8 +324,12 @@ def _is_annotation(item: Any) -> bool:
 
 
 def _is_subscript(generic: Any = None, *arguments: Any) -> bool:
-    is_generic = type(generic) is Global and generic.module == "typing"
-    return is_generic and (generic.name == "Literal" or _is_annotation(arguments))
+    if type(generic) is not Global:
+        return False
+    if generic.module == "typing":
+        return generic.name == "Literal" or _is_annotation(arguments)
+    kind = generic.found
+    return isinstance(kind, type) and Generic in kind.__mro__ and _is_annotation(arguments)
 
 
 def _is_of_numpy_random(item: Any) -> bool:
