@@ -100,6 +100,7 @@ class Code(enum.Enum):
     LEFT_FUNCTION = "{how}, and so left the elastic function while {parts}"
     OTHERS_COMMITTED = "other ranks went on committing"
     OTHERS_WAITED = "other ranks waited for it in a collective"
+    OTHERS_RETURNED = "other ranks waited for it to return too"
     WITH_STACKS = "{parts}{stacks}"
     STRAGGLER = "rank {rank} on {host} is a straggler: {parts}"
     KEEPS_OTHERS_WAITING = "the others wait for it {lead}% of the time, and it spends {share}% at {place}"

@@ -86,6 +86,26 @@ def test_every_node_names_a_rank_that_has_left_on_another(fleet):
         assert re.search(r"FAILED: rank 1 \(local rank 0 on B.* returned at mistaken.py:25", job.err)
 
 
+def test_a_rank_that_will_never_return_is_named_once_the_others_have(run):
+    job = run(2, "--max-restarts=1", text="""
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            total(1), state.commit()
+            if dist.get_rank() == 1:
+                1 / 0 if rc.generation() == 1 else sys.exit(0)
+
+        try:
+            train(rc.State())
+        except ZeroDivisionError:
+            dist.barrier()
+        """).ends_with(1)  # fmt: skip
+    waited = f"{LEFT} waited for it to return too"
+    assert re.search(rf"rank 1 .* raised ZeroDivisionError.*{waited}; re\w+ 1", job.err)
+    assert re.search(rf"FAILED: rank 1 .* called sys.exit\(0\) at train.py:\d+{waited}", job.err)
+
+
 def test_ranks_may_end_at_different_moments(run):
     job = run(3, text="""
         rc.init()

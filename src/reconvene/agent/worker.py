@@ -231,7 +231,8 @@ class Worker(Process):
         """Returns what it does about a rank that has left the elastic function."""
         if self.status is None:
             return Need.UNKNOWN
-        return Need.HAS_LEFT if self.status.departure else self.status.need_of_leaver
+        need = self.status.need_of_leaver
+        return Need.HAS_LEFT if self.status.departure and need is not Need.WAITS_AT_END else need
 
     def is_kept(self, keep: Keep) -> bool:
         """Tells whether it stays when its generation ends."""
@@ -278,6 +279,6 @@ def summarize(
         minds_rank_0=any(not status.may_become_rank_0 for status in peers),
         needs_restart=any(worker.status and worker.status.needs_restart for worker in living),
         waits_for_peers=any(map(awaited_from_peers, current)),
-        leaver=min(leavers, key=lambda each: (-each.entry, each.commits, each.rank), default=None),
+        leaver=min(leavers, key=lambda each: each.precedence, default=None),
         need_of_leaver=Need.COMMITS_ON if Need.COMMITS_ON in needs else min(needs, default=Need.UNKNOWN),
     )

@@ -175,7 +175,9 @@ class WorkerGroup:
         """Tells all workers of a rank that has left the elastic function, or that none has."""
         news = to_worker.PeerHasLeft()
         if leaver:
-            news = to_worker.PeerHasLeft(leaver.generation, leaver.entry, leaver.commits, leaver.collectives)
+            news = to_worker.PeerHasLeft(
+                leaver.generation, leaver.entry, leaver.commits, leaver.collectives, leaver.has_returned
+            )
         for worker in self.workers.values():
             if worker.status:
                 worker.connection.send(news)

@@ -309,6 +309,7 @@ class PeerHasLeft:
     entry: int = 0
     commits: int = 0
     collectives: dict[str, int] = field(default_factory=dict)
+    has_returned: bool = False
 
 
 @dataclass(frozen=True)

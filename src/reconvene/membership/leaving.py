@@ -16,5 +16,6 @@ class Need(enum.IntEnum):
 
     UNKNOWN = 0  # They may well finish without it.
     IS_BLOCKED = 1  # They stand in a collective, and nothing moves.
-    HAS_LEFT = 2
-    COMMITS_ON = 3
+    WAITS_AT_END = 2  # They have returned, which that rank never will.
+    HAS_LEFT = 3
+    COMMITS_ON = 4

@@ -177,6 +177,16 @@ class Leaver(Struct, frozen=True):
     collectives: dict[str, int] = {}  # How many it has queued in each of its NCCL groups.
     has_succeeded: bool = False  # Its process has exited with the status 0.
 
+    @property
+    def has_returned(self) -> bool:
+        """Tells whether it waits at the function's end, where the others may yet join it."""
+        return self.way is LeavingWay.RETURNED
+
+    @property
+    def precedence(self) -> tuple[int, ...]:
+        """Returns a key by which the likeliest culprit comes first."""
+        return -self.entry, self.has_returned, self.commits, self.rank
+
 
 class WorkerSummary(Struct, frozen=True):
     """The state of those of a node's workers that have called `rc.init`."""

@@ -60,9 +60,10 @@ class StallReporter:
         if not is_whole or any(member.state.generation != job_state.generation for member in working):
             return None
         stalls = [member.state.stall for member in working if member.state.stall]
-        if not (self.has_progress or all(each.only_waits for each in stalls)):
+        waits_for_peers = any(member.state.summary.waits_for_peers for member in working)
+        if not self.has_progress and (waits_for_peers or not all(each.only_waits for each in stalls)):
             return self._of_stall
-        return self._of_wait if any(member.state.summary.waits_for_peers for member in working) else None
+        return self._of_wait if waits_for_peers else None
 
     def _of_wait(self, _: list[Follower]) -> Reason | None:
         """Returns the long wait at a return or a stop for ranks that make progress, and so do not stall."""

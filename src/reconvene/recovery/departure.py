@@ -70,6 +70,11 @@ class DepartureWatch:
         finally:
             self._frame = None  # It holds the function's locals, and so the groups.
 
+    def waiting_at_end(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the block in which this rank has returned, and waits for all others to do so."""
+        agent, self._looks = self._runtime.agent, 0
+        return agent.minding_leavers_with(self._need_at_end) if agent else contextlib.nullcontext()
+
     def note_frame(self) -> None:
         """Keeps the frame of the script's function, which shows its last line even after it has returned."""
         if self._frame is None and self._runtime.agent:
@@ -119,6 +124,15 @@ class DepartureWatch:
         if commits_on and self._looks >= LOOKS:  # By then an exception that ends the other rank is known.
             return Need.COMMITS_ON
         return Need.IS_BLOCKED if self._still_for >= LOOKS else Need.UNKNOWN
+
+    def _need_at_end(self, leaver: PeerHasLeft) -> Need:
+        if leaver.has_returned or (leaver.generation, leaver.entry) != (
+            self._runtime.generation,
+            self._entry,
+        ):
+            return Need.UNKNOWN
+        self._looks += 1
+        return Need.WAITS_AT_END if self._looks >= LOOKS else Need.UNKNOWN
 
     def _position_if_blocked(self, leaver: PeerHasLeft) -> object:
         """Returns something that stays the same while the script waits for a collective that cannot end."""

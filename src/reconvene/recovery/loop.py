@@ -65,7 +65,8 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
                         attempt.begin()
                         with attempt.departure.watching():
                             result = interruption.call(function, state, *arguments, **keywords)
-                        attempt.finish()
+                        with attempt.departure.waiting_at_end():
+                            attempt.finish()
                         return result
                 result = None
 

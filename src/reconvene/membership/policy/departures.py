@@ -1,7 +1,7 @@
 """What follows when a rank leaves the elastic function while others still need it.
 
 Leaving first is no mistake: another rank may yet evaluate or save. It is one if the others go on committing,
-if all of them stand in collectives, or if they lose their connections to it.
+if all of them stand in collectives or at the function's end, or if they lose their connections to it.
 """
 
 import dataclasses
@@ -21,10 +21,10 @@ SETTLE = 0.5  # How long a lost connection waits for news of a worker that has r
 
 
 def first_leaver(members: Iterable[Follower], generation: int) -> Leaver | None:
-    """Returns, of the ranks that have left in this generation, the one that made the fewest commits."""
+    """Returns the likeliest culprit of the ranks that have left in this generation."""
     leavers = (member.state.summary.leaver for member in members)
     current = (each for each in leavers if each and each.generation == generation)
-    return min(current, key=lambda each: (-each.entry, each.commits, each.rank), default=None)
+    return min(current, key=lambda each: each.precedence, default=None)
 
 
 def after_departure(view: ClusterView, active: list[Follower]) -> JobState | None:
@@ -60,4 +60,6 @@ def _need(view: ClusterView, active: list[Follower], leaver: Leaver) -> Reason |
         return Code.OTHERS_WAITED() if is_settled else None
     if Need.COMMITS_ON in needs:
         return Code.OTHERS_COMMITTED()
-    return Code.OTHERS_WAITED() if needs == {Need.IS_BLOCKED} else None
+    if Need.UNKNOWN in needs:
+        return None
+    return Code.OTHERS_WAITED() if Need.IS_BLOCKED in needs else Code.OTHERS_RETURNED()
