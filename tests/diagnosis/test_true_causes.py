@@ -62,7 +62,11 @@ ENDINGS = {
     ),
     "try: 1 / 0\nexcept Exception: preloaded.exit(5)": "raised ZeroDivisionError: division by zero",
     "pickle.loads(pickle.dumps(type('Cli', (), {'quit': sys.exit})().quit))(4)": "exited with code 4",
+    "def die(why): sys.exit(5)\ntry: 1 / 0\nexcept Exception as e: die(f'no: {e}')": (
+        "raised ZeroDivisionError: division by zero"
+    ),
     # The script has got over these.
+    "def train(): sys.exit(6)\ntry: open('checkpoint')\nexcept OSError: train()": "exited with code 6",
     "try: 1 / 0\nexcept Exception: log.exception('no')\nargparse.ArgumentParser().error('no')": (
         "exited with code 2"
     ),
@@ -76,7 +80,7 @@ ENDINGS = {
         "raised ExceptionGroup: two (2 sub-exceptions)"
     ),
     "print('out'); print('err', file=sys.stderr); sys.pth": (
-        "raised AttributeError: module 'sys' has no attribute 'pth'. Did you mean: 'path'?, after 11 restarts"
+        "raised AttributeError: module 'sys' has no attribute 'pth'. Did you mean: 'path'?, after 13 restarts"
     ),
 }
 
@@ -232,10 +236,13 @@ def test_a_barrier_in_a_handler_is_no_failure_and_too_large_a_message_is_no_cras
         hasty = dist.new_group(timeout=datetime.timedelta(seconds=5))
         if kit.rank() == 1:
             signal.pause()
-        try:
-            open("cache")
-        except OSError:
-            dist.barrier(hasty)
+        def load():
+            try:
+                return open("cache")
+            except OSError:
+                dist.barrier(hasty)
+                return "built"
+        load()
     """
     output = output_of(launch, True, 1, "--nproc-per-node=2", *restarts(1), write("w.py", script))
     too_large, absent = headlines(output)

@@ -19,7 +19,8 @@ from reconvene._compat import tracebacks
 
 # These only ask for an exit. The second is click's.
 _REQUESTS = ("SystemExit", "Exit")
-_LEAVES = re.compile(r"\braise\b|\breturn\b|exit\(|destroy_process_group\(")
+# A `return` with no value, or with a status, is how `main` ends. One with a result goes on.
+_LEAVES = re.compile(r"\braise\b|\breturn( -?\d+)?(\n|$)|exit\(|destroy_process_group\(")
 
 
 class _Listener(NamedTuple):
@@ -44,6 +45,8 @@ class _Exit:
         is_failure = status is not None and not (isinstance(status, int) and status == 0)
         if is_failure and _in_main_thread():
             error = handled()
+            if error and _has_gone_on(error, tracebacks.frame(1)):
+                error = None
             if error or not _is_scripts(tracebacks.frame(1)):
                 _listener.on_exit(error)
         self._real(status)
@@ -108,6 +111,24 @@ def handled() -> Exception | None:
             has_failed = getattr(error, "code", None) or getattr(error, "exit_code", None)
             error = error.__context__ if has_failed else None
     return error if isinstance(error, Exception) else None
+
+
+def _has_gone_on(error: Exception, frame: FrameType | None) -> bool:
+    """Tells whether this frame does other work that the error's handler has begun, as in `except: train()`.
+
+    A function that only reports the error is given it, or its text.
+    """
+    handler = error.__traceback__ and error.__traceback__.tb_frame
+    between: list[FrameType] = []
+    while frame and frame is not handler:
+        between += [frame] if _is_scripts(frame) else []
+        frame = frame.f_back
+    if not (frame and between):
+        return False
+    text, given = "", between[-1].f_locals.values()
+    with log.suppress(Exception):
+        text = str(error)
+    return not any(each is error or (text and type(each) is str and text in each) for each in given)
 
 
 def _in_main_thread() -> bool:
