@@ -89,6 +89,32 @@ def test_a_job_that_works_for_longer_than_the_timeout_is_left_alone(launch, writ
     launch("--nproc-per-node=2", "--hang-timeout=3", script).ends_with(0)
 
 
+HELPED = """
+    import multiprocessing, queue, subprocess, sys, threading, time
+
+    def work(give=int):
+        end = time.monotonic() + 5
+        while time.monotonic() < end:
+            pass
+        return give(0)
+
+    if sys.argv[1:]:
+        sys.exit(work())
+    import torch
+    threading.Thread(target=work, args=[(items := queue.Queue()).put]).start()
+    items.get()
+    multiprocessing.Process(target=work, args=[(items := multiprocessing.Queue()).put]).start()
+    items.get()
+    list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: work()))
+    subprocess.Popen([sys.executable, __file__, "child"], stdout=subprocess.PIPE).stdout.read()
+"""
+
+
+@pytest.mark.slow
+def test_a_wait_for_an_item_that_takes_longer_than_the_timeout_to_compute_is_left_alone(launch, write):
+    launch("--hang-timeout=3", "--preload=torch", write("job.py", HELPED)).ends_with(0)
+
+
 @pytest.mark.slow
 def test_when_all_stand_at_one_place_none_is_blamed(launch, write):
     job = launch("--nproc-per-node=3", "--hang-timeout=1", write("job.py", "import signal\nsignal.pause()"))

@@ -104,7 +104,7 @@ HANGS_NOISILY = """
 
     def track():
         while not time.sleep(0.05):
-            print(hashlib.sha256(bytes(10**6)).hexdigest(), file=open(f"log.{kit.rank()}", "a"))
+            print(hashlib.sha256(bytes(10**5)).hexdigest(), file=open(f"log.{kit.rank()}", "a"))
 
     class Endless(torch.utils.data.IterableDataset):
         def __iter__(self):

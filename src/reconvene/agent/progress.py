@@ -145,6 +145,9 @@ class WorkerProgress:
             return _is_work(done, elapsed)
         if dump.awaits is Awaited.CHILDREN and _is_work(by_children, elapsed):
             return True
+        # One that only logs is most likely trying a read again and again.
+        if dump.awaits is Awaited.LOADER and by_children.cpu_time > COMPUTING * elapsed:
+            return True
         return not dump.is_waiting and done.bytes_moved > MOVING_DATA * elapsed
 
     def _computes(self, dump: StackDump, done: Usage, elapsed: float) -> bool:
