@@ -141,6 +141,16 @@ def test_a_launch_from_python_names_them_too(make):
 
 
 @pytest.mark.slow
+def test_workers_in_worlds_of_their_own_are_not_compared(launch, write):
+    script = """
+        import kit, torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1 + kit.rank()))
+    """
+    assert "size" not in launch("--nproc-per-node=2", write("sweep.py", script)).ends_with(0).err
+
+
+@pytest.mark.slow
 @pytest.mark.releases
 def test_ranks_that_differ_as_they_may_have_no_mismatch_and_notice_nothing(launch, write):
     script = write(

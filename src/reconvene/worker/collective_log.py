@@ -37,7 +37,8 @@ class _Channel:
     def __init__(self, group: Any, backend: Any) -> None:
         self.ranks = collectives.ranks_of(group)
         # Groups that were split from one may share their name.
-        self.name = f"{group.group_name}/{zlib.crc32(repr(self.ranks).encode()):x}/{backend.name()}"
+        identity = zlib.crc32(f"{self.ranks}{_own_world()}".encode())
+        self.name = f"{group.group_name}/{identity:x}/{backend.name()}"
         self.members = _written(self.ranks)
         self.uneven = 0
         """How much of the backend's count stems from operations that not all ranks make."""
@@ -64,6 +65,13 @@ def watch() -> None:
     collectives.hook_destruction(_note_destruction)
     collectives.hide_from_compiler()
     os.register_at_fork(after_in_child=_end)
+
+
+def _own_world() -> str:
+    """Returns a mark of this worker's own if its world lacks some of the job's workers, as in a sweep."""
+    size = os.environ.get("WORLD_SIZE", "")
+    is_apart = size.isdecimal() and sys.modules["torch.distributed"].get_world_size() < int(size)
+    return str(os.getpid()) if is_apart else ""
 
 
 def _written(ranks: list[int]) -> str:
