@@ -11,6 +11,7 @@ from tests.support import SCRIPTS, need
 # Each case is imported in a fork of one process, under the fork server's own watcher.
 WATCH = """
     import json, os, random, sys
+    from os import getpid  # This one is not watched.
     from reconvene.forkserver.fork_safety import ImportWatcher, UnsafeImport
     from reconvene.forkserver.patches import Patches
     from reconvene.forkserver.randomness import RandomGenerators
@@ -25,7 +26,7 @@ WATCH = """
         for number in range(int(os.environ["CASES"])):
             if not os.fork():
                 random.setstate(state)  # The fork has reseeded it.
-                watcher._pid = __import__("posix").getpid()
+                watcher._pid = getpid()
                 try:
                     __import__(f"case{number}")
                     watcher.check()
@@ -53,6 +54,12 @@ PYTHONS = {
     "import socket; socket.socket().getsockname()": "chooses a free port",
     "with tempfile.NamedTemporaryFile() as file: NAME = file.name": "chooses the temporary name",
     "SEED = time.time_ns() % 2**32": "keeps SEED after reading the clock",
+    "class Config: seed = time.time_ns()": "keeps seed after reading the clock",
+    "class Config: pass\nconfig = Config(); config.seed = time.time()": "keeps seed after reading the clock",
+    "DEFAULTS = {'seed': time.time_ns(), 1: 2}": "keeps seed after reading the clock",
+    "with tempfile.TemporaryDirectory() as NAME: pass": "chooses the temporary name",
+    "pathlib.Path('/proc/self/status').read_text()": PID,
+    "import posix; posix.getpid()": PID,
     "random.Random(time.thread_time_ns())": CLOCK,
     "os.readlink('/proc/self')": PID,
     "subprocess.getoutput('echo $RANK')": "runs a program that reads RANK",

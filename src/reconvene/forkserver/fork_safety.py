@@ -37,7 +37,7 @@ class ImportWatcher:
         self._problems: list[str] = []
         self.sources = SourceWatcher(per_worker_variables, generators, self._problems.append)
         self._temporary_folders: list[str] = []
-        self._temporary_files: list[str] = []
+        self._temporary_names: list[str] = []
         self._exclusive_files: list[str] = []
         self._first_on_path = sys.path[0]
         self._descriptors = _open_files()
@@ -46,16 +46,14 @@ class ImportWatcher:
     def watch(self, patches: Patches) -> None:
         """Watches files, the search for modules and what differs between workers, while the patches last."""
         self.sources.watch(patches)
+        patches.observe(tempfile, "mkdtemp", after=self._on_temporary_folder)
         patches.observe(
-            tempfile, "mkdtemp", after=lambda path, *_, **__: self._temporary_folders.append(path)
-        )
-        patches.observe(
-            tempfile, "mkstemp", after=lambda made, *_, **__: self._temporary_files.append(made[1])
+            tempfile, "mkstemp", after=lambda made, *_, **__: self._temporary_names.append(made[1])
         )
         patches.observe(
             tempfile,
             "NamedTemporaryFile",
-            after=lambda file, *_, **__: self._temporary_files.append(file.name),
+            after=lambda file, *_, **__: self._temporary_names.append(file.name),
         )
         patches.observe(tempfile, "mktemp", after=self._on_temporary_name)
         for module in (builtins, io):
@@ -80,6 +78,10 @@ class ImportWatcher:
     def _refuse(self, problem: str) -> NoReturn:
         self._problems.append(problem)
         raise UnsafeImport(problem)
+
+    def _on_temporary_folder(self, path: str, *_: object, **__: object) -> None:
+        self._temporary_folders.append(path)
+        self._temporary_names.append(path)
 
     def _on_temporary_name(self, path: str, *_: object, **__: object) -> None:
         self._problems.append(f"chooses the temporary name {path}")
@@ -123,8 +125,8 @@ class ImportWatcher:
             yield f"makes the temporary folder {folder}"
         for file in filter(os.path.isfile, self._exclusive_files):
             yield f"makes {file} for itself alone"
-        while self._temporary_files:
-            if _is_in_a_module(name := self._temporary_files.pop()):
+        while self._temporary_names:
+            if _is_in_a_module(name := self._temporary_names.pop()):
                 yield f"chooses the temporary name {name}"
 
 

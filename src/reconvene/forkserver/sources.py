@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import os
+import posix
 import random
 import re
 import socket
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
+from reconvene import log
 from reconvene._compat import cpython, import_values, lightning
 from reconvene.forkserver import harmless
 from reconvene.forkserver.after_import import after_import
@@ -27,6 +29,8 @@ from reconvene.ipc.commands import LOCAL_RANK_MACRO
 _FUNCTIONS = (
     (Varying.ENTROPY, os, ("urandom", "getrandom")),
     (Varying.PID, os, ("getpid", "getppid", "getpgid", "getpgrp", "getsid")),
+    (Varying.ENTROPY, posix, ("urandom", "getrandom")),
+    (Varying.PID, posix, ("getpid", "getppid")),
     (Varying.PID, threading, ("get_native_id",)),
     (Varying.CLOCK, time, ("time", "monotonic", "perf_counter", "process_time", "clock_gettime")),
     (Varying.CLOCK, time, ("thread_time", "thread_time_ns")),
@@ -41,7 +45,7 @@ _ARGUMENTS = ("argv", "orig_argv")
 _OWN_FILE = re.compile(r"/proc/(?:self|thread-self)/(environ|cmdline)")
 _FILES = (
     (Varying.ENTROPY, re.compile(r"/dev/u?random|/proc/sys/kernel/random/uuid")),
-    (Varying.PID, re.compile(r"/proc/(self|thread-self)(/stat)?")),
+    (Varying.PID, re.compile(r"/proc/(self|thread-self)(/stat|/status)?")),
 )
 _NUMPYS_ENTROPY = 16  # In bytes.
 
@@ -113,7 +117,7 @@ class SourceWatcher:
         """Reports a module that has read the clock and holds a seed, which it may use after its import."""
         while self._clock_readers:
             module = self._clock_readers.pop()
-            for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            for name, value in _named_values(module):
                 if "seed" in name.lower() and type(value) in (int, float):
                     self._report(f"keeps {name} after reading the clock (in {module})")
 
@@ -192,6 +196,19 @@ class SourceWatcher:
         patches.callback(namespace.pop, "__getattr__")
         for name, value in hidden.items():
             patches.callback(namespace.setdefault, name, value)
+
+
+def _named_values(module: str) -> list[tuple[str, object]]:
+    """Returns a module's variables, and those in its dicts, its own classes and their objects."""
+    found: list[tuple[object, object]] = list(getattr(sys.modules.get(module), "__dict__", {}).items())
+    for _, value in found[:]:
+        kind = value if issubclass(type(value), type) else type(value)
+        if type(value) is dict:
+            found += value.items()
+        elif vars(kind).get("__module__") == module:
+            with log.suppress(TypeError):  # It may have only slots.
+                found += vars(value).items()
+    return [(name, value) for name, value in found if type(name) is str]
 
 
 def _asks_for_first_item() -> bool:
