@@ -231,6 +231,8 @@ def _restoring(name: str) -> Iterator[None]:
         yield
     except LayoutError as error:
         raise RecoveryError(f"state.{name} cannot be restored, as {error}") from None
+    except FatalRecoveryError:  # It has named the value itself.
+        raise
     except (RuntimeError, ValueError, KeyError) as error:
         error.add_note(f"while restoring state.{name}, whose structure must be the same as when it was saved")
         raise

@@ -6,6 +6,7 @@ import cProfile
 import dataclasses
 import enum
 import functools
+import heapq
 import importlib
 import io
 import logging.handlers
@@ -252,6 +253,14 @@ def test_values_that_can_be_called_are_loaded_and_a_profiler_goes_on():
         touch()
     assert renewed.kind is Renewed and box.__orig_class__ == Box[int]
     assert touch.__code__ in [each.code for each in profile.getstats()]
+
+
+def test_what_is_registered_may_call_a_value():
+    torch.serialization.add_safe_globals([heapq.nsmallest])
+    pickled = pickle.dumps(Calls(heapq.nsmallest, (1, ["called"], touch)))
+    with verify(pickled, Allowlist()):
+        assert pickle.loads(pickled) == ["called"]
+    assert os.path.exists("called")
 
 
 def dtype_with(code, *changes):

@@ -100,6 +100,11 @@ class Allowlist:
             return Global(module, name, Use.NONE, is_missing=home is not None and "." not in name)
         return Global(module, name, self._use_of(found), found)
 
+    def trusts(self, module: object) -> bool:
+        """Tells whether the module of this name is the script's own, or defines something registered."""
+        homes = (getattr(each, "__module__", "") for each in self._registered)
+        return self.modules.is_own(module) or module in homes
+
     def is_own_method(self, kind: type, name: str) -> bool:
         """Tells whether a class has a method of this name that the script has written or registered."""
         method = inspect.getattr_static(kind, name, None)

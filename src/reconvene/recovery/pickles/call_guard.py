@@ -3,13 +3,13 @@
 The verifier cannot see such a call. A library makes it, as `dict(x)` calls whatever `x.keys` is.
 """
 
-import cProfile
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from reconvene.recovery.pickles.allowlist import Allowlist
 from reconvene.recovery.pickles.opcodes import MalformedPickle
 
 
@@ -18,14 +18,10 @@ class _RefusedCall(BaseException):
 
 
 class CallGuard:
-    """A block that raises MalformedPickle in place of a barred call, unless the script itself makes that.
+    """A block that raises MalformedPickle in place of a barred call, unless trusted code makes that."""
 
-    Args:
-        is_own: Tells whether the module of this name is part of the script.
-    """
-
-    def __init__(self, is_own: Callable[[object], bool]) -> None:
-        self._is_own = is_own
+    def __init__(self, allowlist: Allowlist) -> None:
+        self._allowlist = allowlist
         self._barred: set[CodeType] = set()
         self._outside: set[FrameType] = set()  # The frames that have led to the block.
         self._profiler: Any = None
@@ -33,7 +29,9 @@ class CallGuard:
     def bar(self, functions: Iterable[Any]) -> None:
         """Adds those that the script has written. A decorator's code is shared, so the inner code counts."""
         inner = filter(inspect.isfunction, map(inspect.unwrap, filter(callable, functions)))
-        self._barred.update(each.__code__ for each in inner if self._is_own(each.__module__))
+        self._barred.update(
+            each.__code__ for each in inner if self._allowlist.modules.is_own(each.__module__)
+        )
 
     def __enter__(self) -> None:
         if self._barred:
@@ -43,16 +41,19 @@ class CallGuard:
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if self._outside:
             sys.setprofile(self._profiler if callable(self._profiler) else None)
-            if isinstance(self._profiler, cProfile.Profile):
+            if hasattr(self._profiler, "enable"):  # cProfile's cannot be set as a function is.
                 self._profiler.enable()
             self._outside = set()
         if isinstance(error, _RefusedCall):
-            raise MalformedPickle(f"loading its pickle would call {error}") from None
+            raise MalformedPickle(
+                f"loading its pickle would call {error}, which has to be given to "
+                "torch.serialization.add_safe_globals if that is meant"
+            ) from None
 
     def _watch(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code in self._barred:
             inside = (each for each in _callers(frame) if each not in self._outside)
-            if not any(self._is_own(each.f_globals.get("__name__")) for each in inside):
+            if not any(self._allowlist.trusts(each.f_globals.get("__name__")) for each in inside):
                 raise _RefusedCall(frame.f_code.co_qualname)
 
 

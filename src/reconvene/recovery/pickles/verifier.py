@@ -91,7 +91,7 @@ class _Verifier:
 
     def __init__(self, allowlist: Allowlist) -> None:
         self.refused: dict[str, Global] = {}
-        self.guard = CallGuard(allowlist.modules.is_own)
+        self.guard = CallGuard(allowlist)
         self._allowlist = allowlist
         self._values: set[Global] = set()
         self._makers: set[Global] = set()
