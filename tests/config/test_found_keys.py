@@ -104,12 +104,13 @@ def test_every_way_to_run_a_script_gives_the_key_of_its_contents(write, tmp_path
             Command(sys.executable, ("-m", "cProfile", "train.py"), CommandKind.PROGRAM),
             Command(sys.executable, ("-u", "installed"), CommandKind.PROGRAM),
             Command("bash", ("-c", "cd . && python 'train.py'; echo done"), CommandKind.PROGRAM),
-            Command("bash", ("-lc", "python -m lab.train"), CommandKind.PROGRAM),
+            Command("bash", ("-lc", "source env.sh && python -m lab.train"), CommandKind.PROGRAM),
         ]
         (digest,) = set(map(script_digest.of_command, commands))
         return digest
 
     write("other.py", "print(0)")
+    write("env.sh", "true")
     assert "" != digests("print(1)") != digests("print(2)") != ""
 
 
@@ -118,7 +119,8 @@ def test_an_interpreter_itself_gives_no_key():
         return script_digest.of_command(Command(words[0], words[1:], CommandKind.PROGRAM))
 
     assert digest("bash") == digest(sys.executable, "missing.py") == digest("env", sys.executable) == ""
-    assert "" != digest("sh", "-c", "train --big") != digest("sh", "-c", "other") != ""
+    assert "" != digest("sh", "-c", "train --node=0") != digest("sh", "-c", "other") != ""
+    assert digest("sh", "-c", "train --node=0") == digest("sh", "-c", "train --node=1")
 
 
 def test_a_function_gives_the_key_of_its_file_or_else_of_its_code():

@@ -46,7 +46,7 @@ def _of_program(program: str, arguments: Sequence[str]) -> str:
     if not _is_interpreter(program):
         return _of_first([*files, program])
     files += filter(os.path.isfile, itertools.filterfalse(_is_interpreter, arguments))  # With any ending.
-    return _of_first(files) or (code and hashlib.sha256(os.fsencode(code)).hexdigest())
+    return _of_first(files) or (code and hashlib.sha256(os.fsencode(code.partition(" --")[0])).hexdigest())
 
 
 def _of_first(paths: Sequence[str]) -> str:
@@ -59,7 +59,7 @@ def _is_interpreter(program: str) -> bool:
 
 def _file_named(before: str, word: str) -> str:
     """Returns the script or the module's file that a word of a command names, if any."""
-    if word.endswith(SCRIPT_ENDINGS):
+    if word.endswith(SCRIPT_ENDINGS) and before not in ("source", "."):
         return word
     return _file_of_module(word) if before == "-m" else ""
 
