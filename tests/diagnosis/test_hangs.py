@@ -101,6 +101,7 @@ HELPED = """
     if sys.argv[1:]:
         sys.exit(work())
     import torch
+    multiprocessing.set_start_method("fork")
     threading.Thread(target=work, args=[(items := queue.Queue()).put]).start()
     items.get()
     multiprocessing.Process(target=work, args=[(items := multiprocessing.Queue()).put]).start()

@@ -139,11 +139,12 @@ def test_an_unmodified_script_is_seen_to_hang_although_its_threads_and_children_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "wait", ["subprocess.run(['sleep', '999'])", "while open(__file__).read(): sleep(1)"]
+    "wait",
+    ["subprocess.run(['sleep', '999'])", "while open(__file__).read(): sleep(1)", "queue.Queue().get()"],
 )
-def test_a_wait_for_a_hung_child_or_for_a_flag_in_a_file_is_a_stall(launch, write, wait):
+def test_a_wait_for_a_child_a_flag_or_an_item_that_never_comes_is_a_stall(launch, write, wait):
     script = f"""
-        import subprocess, threading
+        import queue, subprocess, threading
         from time import sleep
 
         def track():

@@ -145,8 +145,8 @@ class WorkerProgress:
             return _is_work(done, elapsed)
         if dump.awaits is Awaited.CHILDREN and _is_work(by_children, elapsed):
             return True
-        # One that only logs is most likely trying a read again and again.
-        if dump.awaits is Awaited.LOADER and by_children.cpu_time > COMPUTING * elapsed:
+        # Whoever only logs meanwhile is a tracker, or tries a read again and again.
+        if dump.awaits is Awaited.ITEM and done.cpu_time > COMPUTING * elapsed:
             return True
         return not dump.is_waiting and done.bytes_moved > MOVING_DATA * elapsed
 

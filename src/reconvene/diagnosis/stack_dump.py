@@ -35,12 +35,11 @@ MAX_LINE = 160
 _WAITS = re.compile(r"\.(wait|item|cpu|tolist|synchronize)\(\)")
 # A thread that is in one of these waits for other threads or processes to do its work, or runs an event loop.
 _HELPERS = re.compile(
-    r"/(concurrent/futures/\w+\.py|asyncio/\w+\.py|multiprocessing/pool\.py):"
-    r"|/(threading\.py:(join|_shutdown)|queue\.py:get)$"
+    r"/(concurrent/futures/\w+\.py|asyncio/\w+\.py|multiprocessing/pool\.py):|/threading\.py:(join|_shutdown)$"
 )
-_CHILDREN = re.compile(r"/(subprocess\.py|multiprocessing/(process|spawn|queues|connection)\.py):")
+_CHILDREN = re.compile(r"/(subprocess\.py|multiprocessing/(process|spawn)\.py):")
 _WAITS_FOR_CHILD = re.compile(r"\bos\.(system|wait\w*)\(|(?<!\bsys)\.std(out|err)\b")
-_LOADER = "torch/utils/data/dataloader.py:_try_get_data"
+_QUEUES = re.compile(r"/(queue\.py:get$|multiprocessing/(queues|connection)\.py:)")
 _SLEEPS = re.compile(r"\bsleep\(")
 # Where our own code waits for other ranks, outside any collective.
 _OUR_WAITS = (
@@ -64,8 +63,8 @@ class Awaited(enum.StrEnum):
     HELPERS = enum.auto()
     """These are its process's other threads, or its children."""
     CHILDREN = enum.auto()
-    LOADER = enum.auto()
-    """These are a DataLoader's workers."""
+    ITEM = enum.auto()
+    """It is to come through a queue, as a DataLoader's batches do."""
     CLOCK = enum.auto()
     """It sleeps, as a loop that polls mostly does."""
     CALLER = enum.auto()
@@ -176,12 +175,12 @@ def _awaited(frames: list[Json]) -> Awaited:
         return Awaited.CALLER
     if waits_for_peers(files) or any(place.endswith(_OUR_WAITS) for place in below):
         return Awaited.PEERS_IN_PYTHON if files[0].endswith("/threading.py") else Awaited.PEERS
-    if any(place.endswith(_LOADER) for place in below):
-        return Awaited.LOADER
     if any(map(_HELPERS.search, below)):
         return Awaited.HELPERS
     if any(map(_CHILDREN.search, below)) or _WAITS_FOR_CHILD.search(source):
         return Awaited.CHILDREN
+    if any(map(_QUEUES.search, below)):
+        return Awaited.ITEM
     if _SLEEPS.search(source):
         return Awaited.CLOCK
     return Awaited.PEERS if _WAITS.search(source) else Awaited.NO_ONE
