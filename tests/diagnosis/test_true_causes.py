@@ -1,6 +1,7 @@
 """Exceptions that are caught, long or misleading, and what a report says of restarts and other failures."""
 
 import re
+import runpy
 import signal
 
 import pytest
@@ -62,11 +63,9 @@ ENDINGS = {
     ),
     "try: 1 / 0\nexcept Exception: preloaded.exit(5)": "raised ZeroDivisionError: division by zero",
     "pickle.loads(pickle.dumps(type('Cli', (), {'quit': sys.exit})().quit))(4)": "exited with code 4",
-    "def die(why): sys.exit(5)\ntry: 1 / 0\nexcept Exception as e: die(f'no: {e}')": (
-        "raised ZeroDivisionError: division by zero"
-    ),
+    "try: 1 / 0\nexcept Exception: give_up()": "raised ZeroDivisionError: division by zero",
     # The script has got over these.
-    "def train(): sys.exit(6)\ntry: open('checkpoint')\nexcept OSError: train()": "exited with code 6",
+    "try: open('checkpoint')\nexcept OSError: train()": "exited with code 6",
     "try: 1 / 0\nexcept Exception: log.exception('no')\nargparse.ArgumentParser().error('no')": (
         "exited with code 2"
     ),
@@ -95,6 +94,11 @@ def test_how_a_script_ends_is_told_alike_on_a_terminal_and_in_a_pipe(launch, wri
         f"""
         import argparse, logging as log, os, pickle, sys, traceback
         import preloaded, kit, reconvene as rc
+        def give_up():
+            sys.exit(5)
+        def train():
+            for step in range(9):
+                sys.exit(6)
         exec({[*ENDINGS]}[kit.restarts()])
         """,
     )
@@ -249,3 +253,24 @@ def test_a_barrier_in_a_handler_is_no_failure_and_too_large_a_message_is_no_cras
     assert too_large.startswith("rank 1 was sent a larger tensor") and absent.startswith("rank 1 did not"), (
         output
     )
+
+
+@pytest.mark.parametrize(
+    ("result", "is_absorbed"),
+    [*((each, False) for each in ("", "1", "None", "False", "os.EX_IOERR")), ("'built'", True), ("os", True)],
+)
+def test_a_handler_that_returns_a_status_leaves_and_one_with_a_result_goes_on(
+    write, tmp_path, result, is_absorbed
+):
+    script = f"""
+        import os
+        from reconvene.ipc.caught_exceptions import is_being_absorbed
+        def main():
+            try:
+                1 / 0
+            except Exception as error:
+                found.append(is_being_absorbed(error))
+                return {result}
+        main()
+    """
+    assert runpy.run_path(str(tmp_path / write("w.py", script)), {"found": []})["found"] == [is_absorbed]

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,7 +20,9 @@ from reconvene._compat import tracebacks
 # These only ask for an exit. The second is click's.
 _REQUESTS = ("SystemExit", "Exit")
 # A `return` with no value, or with a status, is how `main` ends. One with a result goes on.
-_LEAVES = re.compile(r"\braise\b|\breturn( -?\d+)?(\n|$)|exit\(|destroy_process_group\(")
+_LEAVES = re.compile(
+    r"\braise\b|\breturn( (-?\d+|None|False|[\w.]*[A-Z_]{3}))?(\n|$)|exit\(|destroy_process_group\("
+)
 
 
 class _Listener(NamedTuple):
@@ -89,13 +91,11 @@ def is_being_absorbed(error: Exception) -> bool:
     """Tells whether the script is in an `except` block for this error that neither raises nor exits."""
     if not error.__traceback__:
         return False
-    frame, tree = error.__traceback__.tb_frame, ast.AST()
-    with log.suppress(SyntaxError, ValueError):
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    frame = error.__traceback__.tb_frame
     # The innermost block around the line at which that frame now stands.
     blocks = [
         (block[0].lineno, isinstance(node, ast.ExceptHandler), block)
-        for node in ast.walk(tree)
+        for node in _nodes_of(frame)
         if (block := node.body if isinstance(node, ast.ExceptHandler) else getattr(node, "finalbody", None))
         and block[0].lineno <= frame.f_lineno <= (block[-1].end_lineno or 0)
     ]
@@ -116,19 +116,25 @@ def handled() -> Exception | None:
 def _has_gone_on(error: Exception, frame: FrameType | None) -> bool:
     """Tells whether this frame does other work that the error's handler has begun, as in `except: train()`.
 
-    A function that only reports the error is given it, or its text.
+    A function that only gives up runs straight to its exit. Other work exits in a loop or on a condition.
     """
     handler = error.__traceback__ and error.__traceback__.tb_frame
     between: list[FrameType] = []
     while frame and frame is not handler:
         between += [frame] if _is_scripts(frame) else []
         frame = frame.f_back
-    if not (frame and between):
-        return False
-    text, given = "", between[-1].f_locals.values()
-    with log.suppress(Exception):
-        text = str(error)
-    return not any(each is error or (text and type(each) is str and text in each) for each in given)
+    return frame is not None and any(
+        isinstance(node, ast.If | ast.For | ast.While)
+        and each.f_code.co_firstlineno < node.lineno <= each.f_lineno <= (node.end_lineno or 0)
+        for each in between
+        for node in _nodes_of(each)
+    )
+
+
+def _nodes_of(frame: FrameType) -> Iterator[ast.AST]:
+    """Yields the syntax tree's nodes of a frame's file, if that can be read."""
+    with log.suppress(SyntaxError, ValueError):
+        yield from ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename))))
 
 
 def _in_main_thread() -> bool:
