@@ -71,7 +71,7 @@ def _own_world() -> str:
     """Returns a mark of this worker's own if its world lacks some of the job's workers, as in a sweep."""
     size = os.environ.get("WORLD_SIZE", "")
     is_apart = size.isdecimal() and sys.modules["torch.distributed"].get_world_size() < int(size)
-    return str(os.getpid()) if is_apart else ""
+    return os.environ.get("RANK", "") if is_apart else ""
 
 
 def _written(ranks: list[int]) -> str:
