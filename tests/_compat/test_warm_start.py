@@ -35,7 +35,7 @@ def run(launch, write, tmp_path):
     """Returns the lines of standard error, and whether the workers were forked after importing `lib`."""
 
     def run(script, libraries, *flags):
-        for name, text in {"lib.py": "import posix\npid = posix.getpid()", **libraries}.items():
+        for name, text in {"lib.py": "import ctypes\npid = ctypes.CDLL(None).getpid()", **libraries}.items():
             write(f"site-packages/{name}", text)
         write("w.py", f"import lib, os, kit\n{script}\nkit.record(warm=lib.pid != os.getpid())")
         env = {"PYTHONPATH": f"{tmp_path}/site-packages:{SCRIPTS}", "OMP_NUM_THREADS": "1"}

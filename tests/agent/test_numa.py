@@ -31,8 +31,8 @@ elif "-m reconvene " in command or "reconvene.agent.daemon" in command:
     reconvene.agent.numa.SYSFS = pathlib.Path(os.environ["SYSFS"])
 """
 LIBRARY = """
-import os, posix, signal, threading
-CPUS_AT_IMPORT, IMPORTED_BY = sorted(os.sched_getaffinity(0)), posix.getpid()
+import ctypes, os, signal, threading
+CPUS_AT_IMPORT, IMPORTED_BY = sorted(os.sched_getaffinity(0)), ctypes.CDLL(None).getpid()
 def start():
     threading.Thread(target=signal.pause, daemon=True).start()
 os.register_at_fork(after_in_child=start)

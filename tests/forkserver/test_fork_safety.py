@@ -192,7 +192,7 @@ def test_a_late_torch_is_warned_of_and_preload_brings_it_in(launch, write):
 
 
 def test_preload_takes_the_users_own_module_and_is_still_watched(both_ways, write):
-    write("own.py", "import posix\nimported_by = posix.getpid()")
+    write("own.py", "import ctypes\nimported_by = ctypes.CDLL(None).getpid()")
     write("ranked.py", "import os\nrank = os.environ['RANK']")
     script = write("w.py", "import own, ranked, os, kit\nkit.record(forked=own.imported_by != os.getpid())")
     runs = both_ways("--preload=own", "--preload=ranked", script)
