@@ -111,7 +111,7 @@ class DepartureWatch:
 
     def _need_of(self, leaver: PeerHasLeft) -> Need:
         """Looks once at what the script does about a rank that has left. It runs in the client's thread."""
-        if (leaver.generation, leaver.entry) != (self._runtime.generation, self._entry):
+        if not self._is_of_this_entry(leaver):
             return Need.UNKNOWN
         commits = self._state_store.commits - self._commits_at_entry
         if self._commits_at_news is None:
@@ -126,13 +126,13 @@ class DepartureWatch:
         return Need.IS_BLOCKED if self._still_for >= LOOKS else Need.UNKNOWN
 
     def _need_at_end(self, leaver: PeerHasLeft) -> Need:
-        if leaver.has_returned or (leaver.generation, leaver.entry) != (
-            self._runtime.generation,
-            self._entry,
-        ):
+        if leaver.has_returned or not self._is_of_this_entry(leaver):
             return Need.UNKNOWN
         self._looks += 1
         return Need.WAITS_AT_END if self._looks >= LOOKS else Need.UNKNOWN
+
+    def _is_of_this_entry(self, leaver: PeerHasLeft) -> bool:
+        return (leaver.generation, leaver.entry) == (self._runtime.generation, self._entry)
 
     def _position_if_blocked(self, leaver: PeerHasLeft) -> object:
         """Returns something that stays the same while the script waits for a collective that cannot end."""
