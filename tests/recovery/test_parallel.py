@@ -22,9 +22,9 @@ def assert_undisturbed(*jobs):
     assert ends and all(record["distance"] < 1e-9 for record in ends), ends
 
 
-def lost_steps(*jobs):
-    """By how many steps each later generation began before the furthest commit of those before it."""
-    steps = [record for job in jobs for record in job.events("step")]
+def lost_steps(*jobs, event="step"):
+    """By how many steps each later generation began before the furthest such event of those before it."""
+    steps = [record for job in jobs for record in job.events(event)]
     entries = {each["generation"]: each["steps"] for job in jobs for each in job.events("enter")}
     return [
         max((each["steps"] for each in steps if each["generation"] < generation), default=0) - began
@@ -72,7 +72,8 @@ def test_random_kills_cost_at_most_a_step_each_and_leave_the_weights_undisturbed
     trains(job, workers, generation)
     (tmp_path / "done").touch()
     assert len(job.ends_with(0).events("end")) == workers
-    assert set(lost_steps(job)) <= {0, 1} and "going back" not in job.err, job
+    # This event comes before the commit. All ranks may be killed before one has recorded the step after it.
+    assert set(lost_steps(job, event="commit")) <= {0, 1} and "going back" not in job.err, job
     assert "in memory; " in job.err
     assert_undisturbed(job)
 

@@ -116,6 +116,7 @@ def train(state):
     while not all_are_done():
         next(training)
         state.steps += 1
+        kit.record(event="commit", generation=rc.generation(), steps=state.steps)
         state.commit()
         kit.record(event="step", generation=rc.generation(), steps=state.steps)
         time.sleep(float(os.environ.get("PAUSE", 0)))
