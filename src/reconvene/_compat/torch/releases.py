@@ -162,7 +162,7 @@ def put_off_template_folder() -> None:
         return
     names = ("_do_instantiate_remote_module_template", "INSTANTIATED_TEMPLATE_DIR_PATH")
     require(module, *names, feature="preloading it")
-    module._TEMP_DIR = None
+    module._TEMP_DIR, module.INSTANTIATED_TEMPLATE_DIR_PATH = None, ""
     shared.cleanup()
     with log.suppress(ValueError):
         sys.path.remove(shared.name)
@@ -170,7 +170,7 @@ def put_off_template_folder() -> None:
 
     @functools.wraps(instantiate)
     def in_own_folder(*arguments: Any, **keywords: Any) -> Any:
-        if shared.name == module.INSTANTIATED_TEMPLATE_DIR_PATH:
+        if not module.INSTANTIATED_TEMPLATE_DIR_PATH:
             own = tempfile.TemporaryDirectory()
             atexit.register(own.cleanup)
             module.INSTANTIATED_TEMPLATE_DIR_PATH = own.name
