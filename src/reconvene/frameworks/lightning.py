@@ -1,17 +1,15 @@
-"""Lets Lightning's `Trainer` send heartbeats, save before a stop, and resume from a whole checkpoint."""
+"""Has Lightning's `Trainer` commit each step, save before a stop, and resume from a whole checkpoint."""
 
 import fnmatch
 import os
 import re
-import signal
-import threading
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from reconvene import log
 from reconvene.frameworks import files
-from reconvene.frameworks.callback_client import callback_client
+from reconvene.frameworks.lightning_loop import FitLoop
 from reconvene.recovery.checkpoint.storage import DirectoryListing, Storage
 from reconvene.worker.client import has_agent
 from reconvene.worker.heartbeat import heartbeat
@@ -22,9 +20,9 @@ _WRITTEN_LAST = ("meta.pt", "latest")
 
 
 class ReconveneCallback(Callback):
-    """Sends a heartbeat at every batch, and saves before the job stops or its workers change.
+    """Commits each step to memory, from where a restart goes on, and saves before the job stops.
 
-    Without a launcher it does nothing. Training raises RuntimeError if the script has called `rc.init`.
+    Without a launcher it does nothing. Training raises RuntimeError if the script has called `rc.init` first.
 
     Args:
         folder: The path or fsspec URL, shared by all nodes, where it keeps its latest `stopped-step=N.ckpt`.
@@ -32,35 +30,55 @@ class ReconveneCallback(Callback):
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = files.open_folder(folder)
-        self._step = 0
+        self._loop: FitLoop | None = None
 
-    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Looks for a commit to go on from, before Lightning loads its checkpoint."""
+        if stage == "fit" and has_agent():
+            self._loop = FitLoop(trainer, self, lambda: self._save(trainer))
+
+    def on_train_start(self, *_: Any, **__: Any) -> None:
         """Tells the agent from which step the training starts."""
-        self._step, client = trainer.global_step, callback_client()
-        # Lightning's handler starts a collective, which waits out the grace if a peer has gone silent.
-        if has_agent() and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        client.begin(trainer.global_step)
+        if self._loop:
+            self._loop.on_train_start()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Counts an optimizer step. At the step where all ranks are to stop, it saves and exits."""
-        has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
-        if not has_stepped:
-            heartbeat()
-        elif callback_client().step():
-            self._save(trainer)
-            callback_client().exit_saved()
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Tells the agent that the training is over, whether it has finished or failed."""
-        callback_client().end()
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        """Sends a heartbeat, and counts an optimizer step."""
+        if self._loop:
+            self._loop.on_train_batch_end()
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         """Sends a heartbeat for a batch that is not trained on."""
         heartbeat()
 
-    on_exception = on_train_end
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Adds the place in the data, which Lightning does not save."""
+        if self._loop:
+            self._loop.add_to(checkpoint)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Has the data go on where it was at the checkpoint."""
+        if self._loop:
+            self._loop.take_from(checkpoint)
+
+    def on_fit_end(self, *_: Any, **__: Any) -> None:
+        """Leaves the trainer as it was given."""
+        self._close(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Tells the agent that the training has failed."""
+        self._close(exception)
+
+    def _close(self, error: BaseException | None) -> None:
+        loop, self._loop = self._loop, None
+        if loop:
+            loop.close(error)
 
     def _save(self, trainer: Trainer) -> None:
         name = _STOPPED.format(trainer.global_step)

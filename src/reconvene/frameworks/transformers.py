@@ -1,55 +1,74 @@
-"""Lets Hugging Face's `Trainer` send heartbeats, save before a stop, and resume from a whole checkpoint."""
+"""Has Hugging Face's `Trainer` commit each step, save before a stop, and resume from a whole checkpoint."""
 
+import functools
 import os
 import re
-from typing import Any
+from typing import Any, Self
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback
 
 from reconvene.frameworks import files
-from reconvene.frameworks.callback_client import callback_client
+from reconvene.frameworks.trainer_loop import TrainerLoop
 from reconvene.recovery.checkpoint import location
+from reconvene.worker.client import has_agent
 from reconvene.worker.heartbeat import heartbeat
 
 # Trainer writes this last.
 _STATE = "trainer_state.json"
 
+_loops: list[TrainerLoop] = []  # That of the training that runs.
+
 
 class ReconveneCallback(TrainerCallback):
-    """Sends a heartbeat at every step, and has Trainer save before the job stops or its workers change.
+    """Commits each step to memory, from where a restart goes on, and has Trainer save before the job stops.
 
-    Without a launcher it does nothing. Training raises RuntimeError if the script has called `rc.init`.
+    Without a launcher it does nothing. Training raises RuntimeError if the script has called `rc.init` first.
     """
 
-    _is_stopping = False
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        """Makes the callback. It has no `__init__` that a subclass would have to call."""
+        if has_agent():
+            _follow_trainings()
+        return super().__new__(cls)
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
         """Tells the agent from which step the training starts."""
-        callback_client().begin(state.global_step)
+        for loop in _loops:
+            loop.on_train_begin()
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        """Counts an optimizer step, and asks for a save at the one where all ranks are to stop."""
-        if callback_client().step():
-            self._is_stopping = control.should_save = True
-            control.should_evaluate = False  # There may be no time for it.
-
-    def on_save(self, *_: Any, **__: Any) -> None:
-        """Sends a heartbeat, and exits if this was the save before a stop."""
-        heartbeat()
-        if self._is_stopping:
-            callback_client().exit_saved()
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Tells the agent that the training is over."""
-        callback_client().end()
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        """Counts an optimizer step."""
+        for loop in _loops:
+            loop.on_step_end()
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        """Sends a heartbeat for a batch that ends in no optimizer step."""
+        """Sends a heartbeat for work that ends in no optimizer step."""
         heartbeat()
 
-    on_prediction_step = on_substep_end
+    on_prediction_step = on_save = on_substep_end
+
+
+@functools.cache
+def _follow_trainings() -> None:
+    """Wraps `Trainer.train`, as a callback is neither given its trainer, nor called before that is set up."""
+    real: Any = Trainer.train
+
+    @functools.wraps(real)
+    def train(
+        trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **named: Any
+    ) -> Any:
+        if _loops or not any(
+            isinstance(each, ReconveneCallback) for each in trainer.callback_handler.callbacks
+        ):
+            return real(trainer, resume_from_checkpoint, trial, *rest, **named)
+        _loops.append(loop := TrainerLoop(trainer, resume_from_checkpoint, trial))
+        try:
+            with loop.following():
+                return real(trainer, loop.checkpoint, trial, *rest, **named)
+        finally:
+            _loops.clear()
+
+    Trainer.train = train  # type: ignore[method-assign]
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:

@@ -151,7 +151,7 @@ def _form_group(options: RankOptions, secret: str) -> None:
     """Calls `rc.init`, so that the function may do so too. That ends with an exchange among all ranks."""
     import torch
 
-    from reconvene.recovery import runtime
+    from reconvene.recovery import runtime, startup
     from reconvene.recovery.pickles import signing
 
     if not options.may_restart:
@@ -160,7 +160,7 @@ def _form_group(options: RankOptions, secret: str) -> None:
     uses_gpus = options.backend is None or "nccl" in options.backend
     if uses_gpus and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    runtime.init(options.backend)
+    startup.init(options.backend)
     if not runtime.current().has_placeholder_group:
         _ask_for_plain_restarts()
 

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from reconvene.console import say
 from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES
 from reconvene.recovery import replication
+from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.healing import Healed
 from reconvene.recovery.memory import limits, record_layout
@@ -78,7 +79,7 @@ class Committer:
         if state.keeps_commits and (trouble := self._write()):
             self._give_up(f"rank {dist.get_rank()} no longer keeps its commits in memory: {trouble}")
             # Its old commits must not outrank a save that the agent has yet to hear of.
-            if state.checkpoints:
+            if state.has_checkpoints:
                 self._commits.end_training()
             self.close()
         heartbeat.note_commit(self._runtime.generation, state.number, state.commits)
@@ -142,15 +143,21 @@ class Committer:
                 self._commits.write()
         except OSError as error:
             return str(error.strerror)
+        except RecoveryError as error:
+            if not self._state.is_frameworks:  # Its script has not asked for commits, and can do without.
+                raise
+            return str(error)
         return ""
 
     def _give_up(self, news: str) -> None:
         state = self._state
         state.keeps_commits, state.memory = False, None
-        self._runtime.update_status(can_heal=False, saves_at_stop=bool(state.checkpoints))
+        self._runtime.update_status(can_heal=False, saves_at_stop=state.has_checkpoints)
         if news:
             start = (
-                "the last checkpoint" if state.checkpoints else "the start, as checkpoint_to is not called"
+                "the last checkpoint"
+                if state.has_checkpoints
+                else "the start, as checkpoint_to is not called"
             )
             say(f"{news}. After a failure all workers go back to {start}")
 

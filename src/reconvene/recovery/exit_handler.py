@@ -22,6 +22,7 @@ class _GroupOwner(Protocol):
 
     agent: AgentClient | None
     transports: Transports
+    owns_groups: bool
 
     @property
     def has_ended(self) -> bool: ...
@@ -62,6 +63,8 @@ class ExitHandler:
         if error and not agent:
             return  # Nothing has cut Gloo's sockets, so ending its groups would wait for peers.
         runtime.release_groups()
+        if not runtime.owns_groups:
+            return
         if uses_nccl:
             threads.start_thread("reconvene-shutdown", transports.destroy_groups).join(SHUTDOWN_DEADLINE)
         else:

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from reconvene import log
 from reconvene.console import say
-from reconvene.recovery import healing_report, transfer
+from reconvene.recovery import flat_values, healing_report, stateful, transfer
+from reconvene.recovery.data.position import LoaderPosition
 from reconvene.recovery.errors import CheckpointError, Interrupted
 from reconvene.recovery.healing_report import Origin
 from reconvene.recovery.members import Member
@@ -88,6 +89,8 @@ def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
         origin = healing.load()
     except WrongSize as wrong:
         _wait_for_size(runtime, state, wrong)
+    if origin is not Origin.SCRIPT:
+        _share_with_new_slots(runtime, state)
     logger.info("generation %d goes on from commit %d: %s", runtime.generation, state.commits, origin.name)
     if state.generation != runtime.generation:
         reached = max(summary.reached for summary in summaries)
@@ -115,13 +118,38 @@ def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
     )
 
 
+def holdings_of(runtime: Runtime, node: NodeFiles) -> list[Holding]:
+    """Returns this run's records on a node, if this is the one rank that lists them."""
+    if runtime.orders and node.is_shared and dist.get_rank() != min(runtime.orders.assignment.neighbours):
+        return []
+    ours = (each for each in node.records() if each.header.run == run_number(runtime.id))
+    return [choice.holding(node.id, record) for record in ours]
+
+
+def resumable_commits(holdings: Sequence[Holding], after: Sequence[Version] = ()) -> list[HeldCommit]:
+    """Returns the commits that are later than these versions, and than the end of any training."""
+    ended = [each.header.version for each in holdings if not each.header.is_resumable]
+    last = max([Version(0, 0, 0), *ended, *after])
+    return choice.by_version(each for each in holdings if each.header.version > last)
+
+
+def _share_with_new_slots(runtime: Runtime, state: StateStore) -> None:
+    """Gives a peer's place in a loader to the ranks that have found none of their own."""
+    for name, value in state.main.values.items():
+        for position in stateful.objects(value, LoaderPosition) if stateful.is_stateful(value) else ():
+            has_place = runtime.gather(bool(position.saved))
+            donors = [rank for rank, found in enumerate(has_place) if found]
+            if donors and (needy := [rank for rank, found in enumerate(has_place) if not found]):
+                place = {name: flat_values.flatten(position.saved)}
+                flat = transfer.broadcast(place, donors, needy, runtime.control)[name]
+                if not position.saved:
+                    position.load_state_dict(flat_values.unflatten(flat.treespec, flat.tensors.__getitem__))
+
+
 def _summarize(runtime: Runtime, state: StateStore, node: NodeFiles) -> StateSummary:
     held_before = dict(state.parts)
     state.find_parts()
-    orders, holdings, live = runtime.orders, [], None
-    if not (orders and node.is_shared) or dist.get_rank() == min(orders.assignment.neighbours):
-        ours = (each for each in node.records() if each.header.run == run_number(runtime.id))
-        holdings = [choice.holding(node.id, record) for record in ours]
+    orders, live = runtime.orders, None
     if state.is_current:
         parts = tuple(name for name, part in state.parts.items() if held_before.get(name) is part)
         after = Version(state.generation, state.memory.serial if state.memory else 0, state.commits)
@@ -137,7 +165,7 @@ def _summarize(runtime: Runtime, state: StateStore, node: NodeFiles) -> StateSum
         runtime.me,
         node.id,
         tuple(state.parts),
-        holdings,
+        holdings_of(runtime, node),
         live,
         state.is_fresh,
         state.structures,
@@ -191,11 +219,9 @@ class _Healing:
     def _resumable_commits(self) -> list[HeldCommit]:
         """Returns the commits in memory that belong to this training, and that nothing has superseded."""
         holdings = [each for summary in self._summaries for each in summary.holdings]
-        ended = [each.header.version for each in holdings if not each.header.is_resumable]
-        last = max([Version(0, 0, 0), *ended, *(live.after for live in self._lives.values())])
-        return choice.by_version(
-            each for each in holdings if self._state.is_resumable and each.header.version > last
-        )
+        if not self._state.is_resumable or self._state.passes_over_memory:
+            return []
+        return resumable_commits(holdings, [live.after for live in self._lives.values()])
 
     def _load_from_memory(self, *, is_per_rank: bool = False) -> set[str]:
         state, size = self._state, len(self._summaries)
@@ -271,13 +297,15 @@ class _Healing:
         ours = {name: part for name, part in state.parts.items() if name in lost}
         if SHARED in lost:
             state.record_sets()
+        if state.is_frameworks:  # It has made the ranks as equal as they are meant to be.
+            return False
         checkpoint, origins = (
             state.checkpoints.resume(runtime, state, ours) if state.checkpoints else (None, {})
         )
         if SHARED in lost and checkpoint:
             state.commits, state.is_fresh = checkpoint.commit, False
         elif SHARED in lost and not all(summary.is_fresh for summary in self._summaries):
-            _wait_for_restart(runtime)
+            wait_for_restart(runtime)
         for part in ours:
             first, origin = self.sharers[part][0], origins.get(part)
             is_behind = checkpoint is not None and (origin is None or origin.commit != checkpoint.commit)
@@ -321,8 +349,8 @@ def _wait_for_size(runtime: Runtime, state: StateStore, wrong: WrongSize) -> NoR
     raise Interrupted from None
 
 
-def _wait_for_restart(runtime: Runtime) -> NoReturn:
-    """Has all workers started again, since only the script can make trained values new."""
+def wait_for_restart(runtime: Runtime) -> NoReturn:
+    """Has all workers started again, which is no failure. Only the script can make trained values new."""
     assert runtime.agent
     runtime.update_status(needs_restart=True)
     runtime.agent.wait_for_end()

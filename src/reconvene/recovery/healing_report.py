@@ -87,8 +87,13 @@ def _say_origin(chosen: Mapping[str, HeldCommit], lost: int, has_survivor: bool)
 def _cause(state: StateStore, number: int, held: Sequence[HeldCommit]) -> str:
     if not state.keeps_commits:
         return "the commits do not fit in memory"
+    if state.is_frameworks and state.private_files:
+        return "this training makes no commits"
     if number:
-        return "all workers have started again, as the failure was not in the first elastic function"
+        first = "training" if state.is_frameworks else "elastic function"
+        return f"all workers have started again, as the failure was not in the first {first}"
+    if state.passes_over_memory:
+        return "the last whole commit in memory is older"
     if not held:
         return "no node's memory holds the state"
     if any(commit.is_whole and commit.has(SHARED) for commit in held):
@@ -103,8 +108,8 @@ def _why_not_memory(runtime: Runtime, state: StateStore, cause: str, origin: Ori
     job, checkpoints = runtime.orders and runtime.orders.assignment, state.checkpoints
     if job and job.folder_is_finished and checkpoints and job.folder != checkpoints.ownership.url:
         return "that training had finished and is saved, and the script now names another folder"
-    if origin is Origin.CHECKPOINT:
+    if origin is Origin.CHECKPOINT or (state.is_frameworks and state.commits):
         return f"{cause}, so the job resumes from its latest checkpoint"
-    if checkpoints:
+    if state.has_checkpoints:
         return f"{cause}, and there is no checkpoint yet"
     return f"{cause}, and the script does not call checkpoint_to"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from reconvene.diagnosis import classify
 from reconvene.ipc.worker_protocol import WorkerPhase
-from reconvene.recovery import healing, interruption, random_states
+from reconvene.recovery import healing, interruption, prepared, random_states
 from reconvene.recovery.committing import Committer
 from reconvene.recovery.data.loader import take_back_peeks
 from reconvene.recovery.departure import DepartureWatch
@@ -56,7 +56,7 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
             raise TypeError(f"the first argument of {function.__name__}() must be an rc.State")
         runtime, state_store = current(), state._state_store  # noqa: SLF001
         code = getattr(function, "__code__", function)
-        with _entered(runtime, state_store, code) as last_save:
+        with entered(runtime, state_store, code) as last_save:
             while True:
                 with runtime.surviving():
                     if runtime.agent and (runtime.orders is None or runtime.has_ended):
@@ -74,7 +74,7 @@ def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenat
 
 
 @contextlib.contextmanager
-def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterator["LastSave | None"]:
+def entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterator["LastSave | None"]:
     """Seals the state for the length of one call, and keeps the agent up to date."""
     if runtime.in_function:
         raise RecoveryError("an elastic function cannot call another")
@@ -94,7 +94,8 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
     # A new worker runs the script from the top, so the first elastic call is the only one that it can join.
     runtime.first_call = runtime.first_call or (code, state_store)
     state_store.is_resumable = runtime.first_call == (code, state_store)
-    can_heal = state_store.is_resumable and not any(partition.holds_groups() for partition in partitions)
+    holds_groups = prepared.is_in_use() or any(partition.holds_groups() for partition in partitions)
+    can_heal = state_store.is_resumable and not holds_groups
     runtime.in_function, runtime.exit_handler.is_failing = True, False
     phase = WorkerPhase.INSIDE if runtime.orders and not runtime.has_ended else WorkerPhase.OUTSIDE
     runtime.update_status(can_heal=can_heal, raised=False, has_returned=False, departure=None, phase=phase)
@@ -117,7 +118,7 @@ def _entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterato
                 raise
         state_store.require_size(0)
         runtime.update_status(
-            has_returned=not state_store.checkpoints,
+            has_returned=not state_store.has_checkpoints,
             folder_is_finished=True,
             holds_commits=False,
             departure=None,
@@ -179,7 +180,8 @@ class Attempt:
             can_heal=bool(runtime.agent and runtime.agent.status.can_heal and not healed.is_uneven),
             holds_commits=keeps_commits and node.is_shared and state_store.is_resumable,
             must_stay=False,
-            saves_at_stop=bool(self._last_save and not (keeps_commits and self._last_save.has_saver)),
+            saves_at_stop=state_store.is_frameworks
+            or bool(self._last_save and not (keeps_commits and self._last_save.has_saver)),
         )
         if self._checkpoints:
             self._checkpoints.on_diverged = self._agree_on_repeat

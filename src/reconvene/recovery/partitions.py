@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from reconvene._compat import torchdata
-from reconvene.recovery import flat_values, gpus, random_states, sharing, stateful
+from reconvene.recovery import flat_values, gpus, prepared, random_states, sharing, stateful
 from reconvene.recovery.data import seeds
 from reconvene.recovery.errors import FatalRecoveryError, RecoveryError
 from reconvene.recovery.flat_values import FlatValue
@@ -28,6 +28,7 @@ SETS = "_process_sets"  # The value in the shared part that lists the process se
 STATEFUL = "stateful"  # A value that is restored by loading state into it.
 ORIGINAL = "original"  # A plain value that is still the object that the script gave at first.
 ASSIGNED = "assigned"  # A plain value that the elastic function has assigned.
+SCALER = "_scaler"  # The value that is the GradScaler of accelerate's optimizers.
 
 
 class Partition:
@@ -35,6 +36,8 @@ class Partition:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
+        self.wrappers: dict[str, Any] = {}
+        """The script's own objects, for the values that are kept unwrapped."""
         self.sealed = False
         """Whether an elastic function is running, which a new worker enters with only the earlier values."""
         self.allowlist: Allowlist | None = None
@@ -46,8 +49,16 @@ class Partition:
 
     def put(self, name: str, value: object) -> None:
         """Sets a value. Raises RecoveryError if the part is sealed and a stateful object is involved."""
+        if value is self.wrappers.get(name, self):
+            return
+        given, value = value, prepared.unwrap(value)
         is_stateful = stateful.is_stateful(value)
         if not self.sealed:
+            self.wrappers.pop(name, None)
+            if value is not given:
+                self.wrappers[name] = given
+            if scaler := prepared.scaler_of(given):
+                self.put(SCALER, scaler)
             stateful.check(name, value)
             torchdata.patch_loaders(seeds.preserved)
             self._originals[name] = value
@@ -213,9 +224,10 @@ class Partition:
             )
         if not is_stateful:
             return stateful.restore_in_place(original, content) if kind == ORIGINAL else content
-        stateful.load(original, content, self.values)
+        target = stateful.wrapped_as(original, content)
+        stateful.load(target, content, self.values)
         if not from_disk:  # A checkpoint may be from a last evaluation, or for a script that has changed.
-            stateful.set_modes(original, modes)
+            stateful.set_modes(target, modes)
         return original
 
 

@@ -25,14 +25,23 @@ class GlobalGenerator:
         return object()
 
 
+class RankLocal:
+    """A stateful value that may differ by rank, as a generator may. A new slot takes a peer's."""
+
+    @property
+    def fits_any_size(self) -> bool:
+        """Whether another number of ranks can go on from it."""
+        return True
+
+
 class _TorchGenerator(GlobalGenerator):
     """torch's generator for the CPU."""
 
     def state_dict(self) -> bytes:
-        return _as_bytes(torch.default_generator.get_state())
+        return as_bytes(torch.default_generator.get_state())
 
     def load_state_dict(self, state: bytes) -> None:
-        torch.default_generator.set_state(_as_tensor(state))
+        torch.default_generator.set_state(as_tensor(state))
 
 
 class _CudaGenerators(GlobalGenerator):
@@ -44,12 +53,12 @@ class _CudaGenerators(GlobalGenerator):
     def state_dict(self) -> list[bytes]:
         if not torch.cuda.is_initialized():
             return []
-        return [_as_bytes(torch.cuda.get_rng_state(device)) for device in self._devices()]
+        return [as_bytes(torch.cuda.get_rng_state(device)) for device in self._devices()]
 
     def load_state_dict(self, states: list[bytes]) -> None:
         if states and torch.cuda.is_available():
             for device, state in zip(self._devices(), states, strict=False):
-                torch.cuda.set_rng_state(_as_tensor(state), device)
+                torch.cuda.set_rng_state(as_tensor(state), device)
 
     def _devices(self) -> list[torch.device]:
         used = gpus.in_use()
@@ -103,6 +112,11 @@ def values() -> dict[str, object]:
     }
 
 
+def on_cpu() -> dict[str, Any]:
+    """Returns the global generators that a dataset's code draws from, by name."""
+    return {"torch": _TorchGenerator(), "python": _PythonGenerator(), "numpy": _NumpyGenerator()}
+
+
 def is_generator(value: object) -> bool:
     """Tells whether a value is a random generator, or a list or a dict of nothing else."""
     if isinstance(value, dict | list | tuple):
@@ -138,9 +152,11 @@ def _spawned(bit_generator: object) -> int:
     return getattr(getattr(bit_generator, "seed_seq", None), "n_children_spawned", 0)
 
 
-def _as_bytes(state: Tensor) -> bytes:
+def as_bytes(state: Tensor) -> bytes:
+    """Returns the state of one of torch's generators as bytes."""
     return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
-def _as_tensor(state: bytes) -> Tensor:
+def as_tensor(state: bytes) -> Tensor:
+    """Undoes `as_bytes`."""
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)

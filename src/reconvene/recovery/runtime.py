@@ -1,4 +1,4 @@
-"""`rc.init`, and forming torch's default group again in each generation."""
+"""This process's place in the job, and forming torch's default group again in each generation."""
 
 import atexit
 import contextlib
@@ -37,6 +37,9 @@ logger = log.get_logger(__name__)
 
 class Runtime:
     """This process's rank in the job, and its groups through the generations."""
+
+    owns_groups = True
+    """Whether it has made the default group, and so may abort and destroy all groups."""
 
     def __init__(self, backend: str | None, options: dict[str, Any]) -> None:
         self.changed = threading.Condition()
@@ -110,8 +113,7 @@ class Runtime:
             return
         self._launchers_store = (dist.HashStore(), 0, 1)
         if "RANK" in os.environ:
-            self.generation += int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-            self.slot = int(os.environ["RANK"])
+            self._note_launchers_place()
             self._launchers_store = c10d.rendezvous(self._timeout)
         self._connect_without_agent()
         self.members = self.gather(self.me)
@@ -163,7 +165,7 @@ class Runtime:
     def gather(self, value: Any) -> list[Any]:
         """Returns a small value of each rank's. It falls back to restarts if Gloo cannot be aborted."""
         values = exchange.gather(value, self.control)
-        if self.transports.sockets and not self.transports.sockets.can_abort():
+        if self.owns_groups and self.transports.sockets and not self.transports.sockets.can_abort():
             self.update_status(can_abort=False)
         return values
 
@@ -291,13 +293,21 @@ class Runtime:
         """Takes over an assignment and its environment, except network interfaces that the script set."""
         assert self.agent and self.agent.first
         assignment = orders.assignment
-        signing.use_secret(assignment.secret)
+        self._note_place(orders)
         given = self._given_environment or self.agent.first.assignment.variables
         for name, value in assignment.variables.items():
             is_the_scripts = name.endswith("_SOCKET_IFNAME") and os.environ.get(name) != given.get(name)
             if not is_the_scripts:
                 os.environ[name] = value
         self._given_environment = {**given, **assignment.variables}
+
+    def _note_launchers_place(self) -> None:
+        self.generation += int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        self.slot = int(os.environ.get("RANK", 0))
+
+    def _note_place(self, orders: Orders) -> None:
+        assignment = orders.assignment
+        signing.use_secret(assignment.secret)
         self.generation, self.slot, self.id = assignment.generation, assignment.slot, assignment.run
         self.has_trained_before = orders.mode is not JoinMode.FORM_GROUP or bool(assignment.folder)
 
@@ -396,36 +406,9 @@ def current() -> Runtime:
     return _runtime
 
 
-def init(backend: str | None = None, **options: Any) -> None:
-    """Makes torch's default group, in place of `init_process_group`.
-
-    Without a launcher the world is this process alone. A second call does nothing, unless the script has
-    destroyed the group since. Then all ranks call it, and get a new one.
-
-    Args:
-        backend: By default Gloo, plus NCCL if every rank can have a GPU of its own.
-        **options: Other keywords of `init_process_group`, such as `timeout`.
-
-    Raises:
-        TypeError: An option is one that the launcher decides, such as `rank`.
-        RecoveryError: The default group exists already, this worker's agent cannot be reached, or a new group
-            is asked for inside an elastic function.
-        RuntimeError: The installed torch lacks something that recovery needs.
-    """
+def set_current(runtime: Runtime) -> None:
+    """Makes this the process's one Runtime."""
     global _runtime
-    if _runtime and dist.is_initialized():
-        return
-    if ours := options.keys() & {"init_method", "store", "rank", "world_size"}:
-        raise TypeError(f"rc.init() takes no {min(ours)}: that comes from the launcher")
-    if dist.is_initialized():
-        raise RecoveryError(
-            "the default group exists already; call rc.init() in place of init_process_group()"
-        )
-    if _runtime:
-        _runtime.start_again(backend, options)
-        return
-    runtime = Runtime(backend, options)
-    runtime.start()
     _runtime = runtime
 
 

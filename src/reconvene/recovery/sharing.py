@@ -24,7 +24,7 @@ Key = tuple[str, str]  # A value's part, and its name.
 _COMMON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, ElasticLoader)
 _PER_RANK = (data.DataLoader, data.Sampler, data.IterableDataset)
 _PER_RANK_PACKAGES = ("torchdata.", "datasets.")
-_WITHOUT_DTENSORS = (int, float, str, bytes, type(None), *_COMMON, *_PER_RANK)
+_WITHOUT_DTENSORS = (int, float, str, bytes, type(None), random_states.RankLocal, *_COMMON, *_PER_RANK)
 
 
 class Sharing(enum.StrEnum):
@@ -37,7 +37,7 @@ class Sharing(enum.StrEnum):
     OWN = enum.auto()
     """Any other object with a `state_dict`. It starts as each rank has made it."""
     RANDOM = enum.auto()
-    """Random generators. They start as each rank has made them, and may differ at any world size."""
+    """Random generators and `RankLocal` values. They start as each rank's own, and may differ at any size."""
     PER_RANK = enum.auto()
     """torch's loaders, samplers and streams. Even if equal, their state fits only one world size."""
     SHARDED = enum.auto()
@@ -56,6 +56,8 @@ def of_type(value: object, is_stateful: bool) -> Sharing:
     if not is_stateful:
         return Sharing.PER_RANK if isinstance(value, _PER_RANK) else Sharing.COMMON
     kinds = set(map(_of_object, stateful.objects(value)))
+    if kinds == {Sharing.RANDOM}:
+        return Sharing.RANDOM
     if Sharing.RANDOM in kinds:  # What is listed with a generator may not differ as freely.
         kinds.add(Sharing.OWN)
     order = (Sharing.SHARDED, Sharing.PER_RANK, Sharing.OWN, Sharing.REPLICATED)
@@ -71,6 +73,8 @@ def _of_object(value: object) -> Sharing:
         return Sharing.SHARDED if has_shards or zero.is_zero(value) else Sharing.REPLICATED
     if isinstance(value, Tensor):
         return Sharing.REPLICATED
+    if isinstance(value, random_states.RankLocal):
+        return Sharing.RANDOM if value.fits_any_size else Sharing.PER_RANK
     if isinstance(value, _COMMON):
         return Sharing.COMMON
     if isinstance(value, _PER_RANK) or type(value).__module__.startswith(_PER_RANK_PACKAGES):

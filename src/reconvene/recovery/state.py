@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from reconvene.recovery import runtime
+from reconvene.recovery import prepared, runtime
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.partitions import SETS, Partition
 from reconvene.recovery.process_sets import ProcessSet
@@ -27,7 +27,7 @@ class Values:
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._part.values:
-            return self._part.values[name]
+            return self._part.wrappers.get(name, self._part.values[name])
         raise AttributeError(f"the state has no {name!r}")
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -74,12 +74,12 @@ class State(Values):
         """Makes the present values the ones to come back to.
 
         Every rank commits equally often, but none waits for another. Outside the elastic function it does
-        nothing, as entering that commits.
+        nothing, as entering that commits. Nor does it while accelerate is accumulating gradients.
 
         Raises:
             RecoveryError: A value cannot be pickled, or a resume from the State's folder would refuse it.
         """
-        if self._state_store.commit:
+        if self._state_store.commit and not prepared.is_accumulating():
             self._state_store.commit()
 
     def rollback(self) -> None:

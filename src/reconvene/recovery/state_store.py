@@ -24,6 +24,10 @@ class StateStore(PartitionedState):
         self.memory: Commits | None = None
         self.private_files: NodeFiles | None = None
         """If set, the State only counts commits, and keeps that count here and not with the agent."""
+        self.is_frameworks = False
+        """Whether a framework's callback has made it. The framework saves and loads the checkpoints."""
+        self.passes_over_memory = False
+        """Whether the framework has loaded a checkpoint that is later than what memory holds."""
         self.is_current = False
         """Whether the values are later than the last commit, as the elastic function has been left."""
         self.is_resumable = False
@@ -36,6 +40,11 @@ class StateStore(PartitionedState):
         self.reset_callbacks: list[Callable[[], object]] = []
         self.stop_callbacks: list[Callable[[], object]] = []
         self.commit: Callable[[], None] | None = None  # It is set while an elastic function runs.
+
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether a new worker would find checkpoints, ours or a framework's."""
+        return bool(self.checkpoints) or self.is_frameworks
 
     def find_parts(self) -> None:
         """Sets `parts` for a new generation."""

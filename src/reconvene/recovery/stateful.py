@@ -126,6 +126,18 @@ def copies_on_load(value: object) -> bool:
     return isinstance(value, nn.Module) and all(map(torch_state.loads_by_copying, value.modules()))
 
 
+def wrapped_as(value: Any, saved: Any) -> Any:
+    """Returns a module in or out of DistributedDataParallel, as it was saved. A lone rank may have none."""
+    if type(value) in (list, tuple) and len(value) == len(saved):
+        return list(map(wrapped_as, value, saved))
+    if not (isinstance(value, nn.Module) and isinstance(saved, dict) and saved):
+        return value
+    was_wrapped = all(str(key).startswith("module.") for key in saved)
+    if isinstance(value, nn.parallel.DistributedDataParallel):
+        return value if was_wrapped else value.module
+    return nn.ModuleDict({"module": value}) if was_wrapped and not hasattr(value, "module") else value
+
+
 @torch.no_grad()
 def load(value: Any, saved: Any, part: Mapping[str, object]) -> None:
     """Loads a result of `read` into a value, and drops what an interrupted step has left half done."""

@@ -128,3 +128,11 @@ def reset_scaler(scaler: torch.amp.GradScaler) -> None:
 
 def _overrides(kind: type, methods: tuple[str, ...]) -> bool:
     return any(getattr(kind, name) is not getattr(nn.Module, name) for name in methods)
+
+
+def give_sampler_to_workers(loader: Any, sampler: object) -> None:
+    """Has a DataLoader's persistent workers, if it has started any, take their indices from this sampler."""
+    require(loader, "_iterator", feature="resuming a DataLoader")
+    if loader._iterator is not None:
+        require(loader._iterator, "_index_sampler", feature="resuming a DataLoader")
+        loader._iterator._index_sampler = sampler

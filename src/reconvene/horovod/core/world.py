@@ -16,7 +16,7 @@ from reconvene.horovod.core import collectives, stall_check, timeline
 from reconvene.horovod.core.engine import Engine, Operation
 from reconvene.horovod.core.groups import GROUP_TIMEOUT, PrivateGroups
 from reconvene.horovod.core.negotiation import Kind, RankRequest
-from reconvene.recovery import backends, placeholder_group, runtime
+from reconvene.recovery import backends, placeholder_group, runtime, startup
 from reconvene.recovery.members import Member
 
 logger = log.get_logger(__name__)
@@ -174,7 +174,7 @@ def start_world(subset: Slots, *, is_dynamic: bool) -> None:
     """Joins the job, and connects the global process set."""
     global _world
     has_own_timeout = runtime.is_started()
-    runtime.init(backends.GLOO)  # NCCL would start CUDA before the script has chosen its visible devices.
+    startup.init(backends.GLOO)  # NCCL would start CUDA before the script has chosen its visible devices.
     runtime.current().update_status(may_become_rank_0=True)
     if not has_own_timeout:
         runtime.current().update_status(timeout=GROUP_TIMEOUT.total_seconds())

@@ -143,7 +143,7 @@ class Commits:
         """Marks the last commit as the end of a training, so that a new worker does not go on from it."""
         self.flush()
         if self.latest and (record := self.record(self.latest.serial)):
-            record.file.write_header(record.header._replace(is_resumable=False))
+            record.end_training()
 
     def load_latest(self, restore: Callable[[dict[Key, FlatValue]], None], check: Callable[[], None]) -> None:
         """Gives the last commit to `restore`. Raises RecoveryError if the node does not have all of it.

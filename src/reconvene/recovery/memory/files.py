@@ -194,6 +194,10 @@ class Record:
         now = self.file.header(self._offset)
         return now is not None and now.version == self.header.version
 
+    def end_training(self) -> None:
+        """Marks the record so that no new worker goes on from its commit, or from an earlier one."""
+        self.file.write_header(self.header._replace(is_resumable=False), self._offset)
+
     @functools.cached_property
     def index(self) -> Index:
         """Reads the end of the record, which says how its values are rebuilt."""

@@ -1,0 +1,163 @@
+"""Keeps the place of Lightning's training loaders and their global batch, and goes on from there."""
+
+from typing import Any
+
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from reconvene._compat import lightning_fit as private
+from reconvene.recovery.data import global_batch
+from reconvene.recovery.data.loader import ElasticLoader
+from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
+
+# The trainer's settings that count one rank's batches if they are whole numbers.
+_IN_BATCHES = ("accumulate_grad_batches", "val_check_interval", "limit_train_batches")
+
+
+class TrainingData:
+    """The training loaders of one `fit`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._given = {name: getattr(trainer, name) for name in _IN_BATCHES}
+        self._positions: list[LoaderPosition] = []
+        self._batch: dict[str, Any] | None = None
+        self._whole_epoch: tuple[Any, Any] | None = None
+        self._is_held_back = False
+        self._ended: list[LoaderPosition] = []
+        self.earlier: dict[str, Any] | None = None
+        """What `describe` has returned in the training that goes on."""
+
+    def values(self) -> dict[str, Any]:
+        """Returns the values for the State. An ElasticLoader keeps its own place."""
+        kept = [each.loader if _is_elastic(each) else each for each in self._positions]
+        return {"loader" if len(kept) == 1 else f"loader_{number}": each for number, each in enumerate(kept)}
+
+    def hold_back(self) -> None:
+        """Has the pass that Lightning begins as it sets up read nothing, as `resume` begins another."""
+        self._is_held_back = True
+
+    def follow(self) -> None:
+        """Follows the loaders that Lightning has just made, and fits the accumulation to them."""
+        combined = private.loaders(self._trainer)
+        missing = len(combined.flattened) - len(self._positions)
+        self._positions += [LoaderPosition() for _ in range(missing)]
+        for position, loader in zip(self._positions, combined.flattened, strict=False):
+            position.follow(loader)
+        private.read_through(combined, self._stand_ins)
+        self._plan()
+
+    def prepare(self) -> None:
+        """Settles the global batch, and loads a checkpoint's places. A commit's take their place later."""
+        self._plan()
+        if self.earlier and self._batch:
+            global_batch.announce(self.earlier["batch"], self._batch)
+        for position, saved in zip(
+            self._positions, self.earlier["places"] if self.earlier else (), strict=False
+        ):
+            if saved:
+                position.load_state_dict(saved)
+        accumulation = self._trainer.accumulate_grad_batches
+        engine = getattr(self._trainer.strategy, "deepspeed_engine", None)
+        if engine and accumulation != engine.gradient_accumulation_steps():
+            engine.set_train_batch_size(
+                engine.train_batch_size() // engine.gradient_accumulation_steps() * accumulation
+            )
+
+    def describe(self, *, ends_pass: bool = False) -> dict[str, Any]:
+        """Returns the global batch and each loader's place, as plain values."""
+        for position in self._positions:
+            position.unused = private.batches_read_ahead(self._trainer)
+        places = [
+            None if _is_elastic(each) else each.state_dict(ends_pass=ends_pass) for each in self._positions
+        ]
+        return {"batch": self._batch, "places": places}
+
+    def resume(self) -> None:
+        """Begins the first pass after a resume, and has Lightning count the batches as that does."""
+        trainer, self._is_held_back = self._trainer, False
+        fit, progress = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress
+        followed = [each for each in self._positions if not _is_elastic(each)]
+        was_mid_epoch = 0 < progress.current.ready < fit.max_batches and not progress.is_last_batch
+        if was_mid_epoch and not self.earlier:
+            for position in followed:
+                self._assume(position, progress.current.ready)
+        is_mid_epoch = any(each.is_mid_pass for each in followed)
+        done = max((each.done()[0] for each in followed), default=0)
+        private.loaders(trainer).reset()
+        # One that had run out before the others stays so.
+        self._ended = [each for each in followed if is_mid_epoch and each.saved and not each.is_mid_pass]
+        length = private.begin_pass(trainer)
+        if not is_mid_epoch:
+            return
+        if length is not None and length != fit.max_batches:
+            self._whole_epoch = fit.max_batches, trainer.val_check_batch
+            fit.max_batches = length
+            if isinstance(trainer.val_check_interval, float):
+                trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
+        progress.current.reset()
+        progress.current.increment_by(min(done, fit.max_batches))
+        if done >= fit.max_batches:  # What was left is too little for so many ranks.
+            fit.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+    def end_epoch(self) -> None:
+        """Ends the epoch's passes, which Lightning does not read to their ends."""
+        for position in self._positions:
+            position.end_passes()
+        if self._whole_epoch:
+            self._trainer.fit_loop.max_batches, self._trainer.val_check_batch = self._whole_epoch
+            self._whole_epoch = None
+
+    def close(self) -> None:
+        """Leaves the trainer and its loaders as they were given."""
+        self.end_epoch()
+        if (combined := private.loaders(self._trainer)) is not None:
+            private.read_directly(combined)
+        if self._batch and self._batch["accumulation"] != self._given["accumulate_grad_batches"]:
+            vars(self._trainer).update(self._given)
+
+    def _assume(self, position: LoaderPosition, batches: int) -> None:
+        """Finds a loader's place from Lightning's count, for a checkpoint that has no more than that."""
+        if hasattr(position.loader, "load_state_dict"):
+            return  # Lightning has loaded its state.
+        position.assume(batches % len(position.loader) if position.division.has_indices else batches)
+
+    def _stand_ins(self) -> list[Any]:
+        return [
+            self._stand_in(each) for each in self._positions[: len(private.loaders(self._trainer).flattened)]
+        ]
+
+    def _stand_in(self, position: LoaderPosition) -> Any:
+        if _is_elastic(position) and not self._is_held_back:
+            return position.loader
+
+        def begin() -> Any:
+            has_ended = position in self._ended
+            self._ended = [each for each in self._ended if each is not position]
+            return (
+                iter(()) if self._is_held_back or has_ended else position.begin(lambda: iter(position.loader))
+            )
+
+        return FollowedLoader(position.loader, begin)
+
+    def _plan(self) -> None:
+        trainer, given = self._trainer, self._given["accumulate_grad_batches"]
+        if any(map(_is_elastic, self._positions)):  # Its global batch does not depend on the size.
+            return
+        is_scheduled = any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks)
+        can_change = trainer.lightning_module.automatic_optimization and not is_scheduled
+        earlier = self.earlier and self.earlier["batch"]
+        self._batch = global_batch.plan(earlier, self._positions[0].division, given, can_change=can_change)
+        accumulation = self._batch["accumulation"]
+        for position in self._positions:
+            position.accumulation = accumulation
+        if accumulation == given:
+            return
+        for name, batches in self._given.items():
+            if isinstance(batches, int):
+                setattr(trainer, name, max(1, batches * accumulation // given))
+        if isinstance(trainer.limit_train_batches, int):
+            private.loaders(trainer).limits = trainer.limit_train_batches
+
+
+def _is_elastic(position: LoaderPosition) -> bool:
+    return isinstance(position.loader, ElasticLoader)

@@ -1,0 +1,239 @@
+"""Follows one call of Lightning's `Trainer.fit`, to commit its steps and to resume it."""
+
+import contextlib
+import copy
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch.strategies import FSDPStrategy
+
+from reconvene._compat import lightning_fit as private
+from reconvene.frameworks.lightning_data import TrainingData
+from reconvene.frameworks.lightning_hooks import CheckpointHooks
+from reconvene.frameworks.training import PROGRESS, Progress, Training
+from reconvene.recovery.data import seeds
+from reconvene.worker.heartbeat import heartbeat
+
+Method = Callable[..., Any]
+# Where the loops are at a commit. Lightning's own checkpoints are made inside a batch or a validation.
+MID_EPOCH, EPOCH_END = "mid-epoch", "epoch end"
+_KEY = "reconvene"  # Checkpoints have this entry.
+
+
+class FitLoop:
+    """Wraps the steps of one training. Each wrapper gets Lightning's own method first."""
+
+    def __init__(self, trainer: Any, callback: Callback, save: Callable[[], None]) -> None:
+        """Looks for a commit to go on from. `save` makes a checkpoint when all ranks have stopped."""
+        self._trainer = trainer
+        self._callbacks = [each for each in trainer.callbacks if each is not callback]
+        self._save = save
+        self._training = Training()
+        self._data = TrainingData(trainer)
+        self._cleanup = contextlib.ExitStack()
+        self._stage: str | None = None  # It is None wherever no commit is made.
+        self._is_resuming = False
+        self._committed_steps = 0
+        self._is_followed = private.has_known_loop(trainer)
+        if self._training.recalled and not self._training.recalled["stage"]:
+            self._training.pass_over_memory()  # It was made before the first step.
+        if not self._is_followed:
+            return
+        self._cleanup.callback(self._data.close)
+        self._cleanup.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
+        wrappers = private.wrapped(
+            trainer,
+            load_checkpoint=self._load_checkpoint,
+            loaders_are_made=self._follow_loaders,
+            run=self._run,
+            reset_epochs=self._reset,
+            start_training=self._start_training,
+            reset_batches=self._reset_batches,
+            start_epoch=self._start_epoch,
+            train_batch=self._train_batch,
+            end_epoch=self._end_epoch,
+            end_training=self._end_training,
+        )
+        self._cleanup.enter_context(wrappers)
+        if self._training.recalled:  # The loaders may be made before any checkpoint is loaded.
+            self._expect(self._training.recalled)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Ends the training, whether it has finished or has raised this error."""
+        self._cleanup.close()
+        self._training.close(error)
+
+    def on_train_start(self) -> None:
+        """Begins to count the steps of a loop that has not come through our wrappers."""
+        if not self._training.has_begun:
+            self._is_followed, self._committed_steps = False, self._steps
+            self._begin({}, self._trainer.global_step)
+
+    def on_train_batch_end(self) -> None:
+        """Sends a heartbeat for a batch that ends in no step, and counts a step of such a loop."""
+        if self._steps == self._committed_steps:
+            heartbeat()
+        elif not self._is_followed:
+            self._commit(None)
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
+        """Adds the place in the data to one of Lightning's checkpoints."""
+        if self._is_followed and self._training.has_begun:
+            progress = self._trainer.fit_loop.epoch_loop.batch_progress
+            is_over = progress.is_last_batch or progress.current.ready >= self._trainer.num_training_batches
+            checkpoint[_KEY] = {"stage": self._stage, "data": self._data.describe(ends_pass=is_over)}
+
+    def take_from(self, checkpoint: dict[str, Any]) -> None:
+        """Notes what `add_to` has added to the checkpoint that Lightning loads."""
+        recalled = self._training.recalled
+        if recalled and checkpoint.get("global_step", 0) > recalled["step"]:
+            self._training.pass_over_memory()
+        if self._is_followed and not self._training.recalled:
+            self._expect(checkpoint.get(_KEY, {"stage": None, "data": None}))
+
+    @property
+    def _engine(self) -> Any:
+        return getattr(self._trainer.strategy, "deepspeed_engine", None)
+
+    @property
+    def _steps(self) -> int:
+        """DeepSpeed's steps drift from Lightning's if an epoch ends in the middle of one."""
+        return int(engine.global_steps if (engine := self._engine) else self._trainer.global_step)
+
+    def _begin(self, values: dict[str, Any], step: int) -> None:
+        # Lightning's handler starts a collective, which waits out the grace if a peer has gone silent.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._training.begin(values, step, self._save)
+
+    def _expect(self, saved: dict[str, Any]) -> None:
+        self._is_resuming, self._stage, self._data.earlier = True, saved["stage"], saved["data"]
+        self._data.hold_back()
+
+    def _load_checkpoint(self, real: Method, path: Any = None, *arguments: Any, **keywords: Any) -> None:
+        """Restores the callbacks at their usual time, as some change the optimizers before their load."""
+        real(path if self._training.needs_checkpoint else None, *arguments, **keywords)
+        if recalled := self._training.recalled:
+            self._restore_callbacks(copy.deepcopy(recalled))
+            self._trainer.num_sanity_val_steps = 0
+
+    def _follow_loaders(self, real: Method) -> None:
+        real()
+        self._data.follow()
+
+    def _run(self, real: Method) -> None:
+        """Loads the commit, or else commits what Lightning has set up, and then trains."""
+        trainer, recalled = self._trainer, self._training.recalled
+        if recalled:  # The loaders may depend on the epoch.
+            private.restore_counters(trainer, copy.deepcopy(recalled["counters"]))
+        had_loaders = private.loaders(trainer) is not None
+        trainer.fit_loop.setup_data()
+        if private.loaders(trainer) is None or (trainer.fit_loop.skip and not recalled):
+            real()
+            return
+        if had_loaders:  # They may be those of an earlier `fit`.
+            self._data.follow()
+        self._data.prepare()
+        self._begin(self._values(), trainer.global_step)
+        self._committed_steps = self._steps
+        if self._stage:
+            private.go_on_between_batches(trainer, is_mid_epoch=self._stage == MID_EPOCH)
+        if trainer.fit_loop.skip and self._stage != MID_EPOCH:  # Only the end of the training is left.
+            trainer.fit_loop.on_run_start()
+            trainer.fit_loop.on_run_end()
+        else:
+            real()
+
+    def _values(self) -> dict[str, Any]:
+        trainer = self._trainer
+        module = (
+            trainer.strategy.model if isinstance(trainer.strategy, FSDPStrategy) else trainer.lightning_module
+        )
+        values = {
+            PROGRESS: Progress(self._read, self._restore),
+            "model": self._engine or module,
+            "optimizers": [] if self._engine else list(trainer.optimizers),
+            "schedulers": [each.scheduler for each in trainer.lr_scheduler_configs],
+            "checkpoint_hooks": CheckpointHooks(trainer, self._callbacks),
+        }
+        return {
+            name: value for name, value in values.items() if name == "model" or value
+        } | self._data.values()
+
+    def _reset(self, real: Method) -> None:
+        if not self._stage:
+            real()
+
+    def _reset_batches(self, real: Method) -> None:
+        if self._stage != MID_EPOCH:
+            real()
+
+    def _start_training(self, real: Method) -> None:
+        """Keeps the hooks from drawing again what they drew when the training first started."""
+        with seeds.preserved() if self._training.recalled else contextlib.nullcontext():
+            real()
+
+    def _start_epoch(self, real: Method, *arguments: Any) -> None:
+        trainer = self._trainer
+        if self._is_resuming:
+            self._is_resuming = False
+            self._data.resume()
+        if self._stage == MID_EPOCH:  # Lightning does not start an epoch twice, but these have no state.
+            for callback in self._callbacks:
+                if isinstance(callback, ProgressBar | GradientAccumulationScheduler):
+                    callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        self._stage = None
+        real(*arguments)
+
+    def _train_batch(self, real: Method, *arguments: Any) -> None:
+        """Commits the step before, which has been logged, validated and saved by now."""
+        self._commit(MID_EPOCH)
+        real(*arguments)
+
+    def _end_epoch(self, real: Method) -> None:
+        real()
+        self._data.end_epoch()
+        if not self._engine or self._engine.micro_steps % self._engine.gradient_accumulation_steps() == 0:
+            self._commit(EPOCH_END)
+
+    def _commit(self, stage: str | None) -> None:
+        if self._steps != self._committed_steps:
+            self._committed_steps, self._stage = self._steps, stage
+            self._training.commit()
+            self._stage = None
+
+    def _end_training(self, real: Method) -> None:
+        self._stage = EPOCH_END  # The ranks may yet stop here, and save.
+        self._training.finish()
+        self._stage = None
+        real()
+
+    def _read(self) -> dict[str, Any]:
+        trainer = self._trainer
+        states = {each.state_key: each.state_dict() for each in self._callbacks}
+        return {
+            "stage": self._stage,
+            "step": trainer.global_step,
+            "data": self._data.describe(),
+            "counters": private.read_counters(trainer),
+            "callbacks": {key: state for key, state in states.items() if state},
+            "datamodule": trainer.datamodule and trainer.datamodule.state_dict(),
+            "precision": trainer.precision_plugin.state_dict(),
+        }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        private.restore_counters(self._trainer, saved["counters"])
+        self._restore_callbacks(saved)
+        if saved["precision"]:
+            self._trainer.precision_plugin.load_state_dict(saved["precision"])
+
+    def _restore_callbacks(self, saved: dict[str, Any]) -> None:
+        for callback in self._callbacks:
+            if state := saved["callbacks"].get(callback.state_key):
+                callback.load_state_dict(state)
+        if saved["datamodule"]:
+            self._trainer.datamodule.load_state_dict(saved["datamodule"])

@@ -1,0 +1,179 @@
+"""Commits one training of a framework at each step, as an elastic function's State is committed.
+
+A framework's loop cannot be entered again, so all workers restart after a failure. They look at the commit in
+memory before the framework sets the training up, and load it just before the first step.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from reconvene import log
+from reconvene.console import say
+from reconvene.ipc.worker_protocol import ExitAction
+from reconvene.recovery import flat_values, healing, loop, startup, transfer
+from reconvene.recovery.errors import Interrupted, RecoveryError, is_lost_connection
+from reconvene.recovery.memory import choice, files, worker_memory
+from reconvene.recovery.memory.choice import HeldCommit
+from reconvene.recovery.memory.files import NodeFiles
+from reconvene.recovery.partitions import Partition
+from reconvene.recovery.random_states import RankLocal
+from reconvene.recovery.sharing import SHARED
+from reconvene.recovery.state_store import StateStore
+from reconvene.worker import signal_guard
+
+PROGRESS = "progress"  # The name of the value that holds all but the model and its optimizers.
+
+
+def say_without_commits(reason: str) -> None:
+    """Has rank 0 say that a training makes no commits, and why."""
+    if dist.get_rank() == 0:
+        say(f"a failure will cost the steps since the last checkpoint: {reason}")
+
+
+class Progress(RankLocal):
+    """The framework's own counters and small states, which these two functions read and restore."""
+
+    def __init__(self, read: Callable[[], dict[str, Any]], restore: Callable[[dict[str, Any]], None]) -> None:
+        self.state_dict, self.load_state_dict = read, restore
+
+
+class Training:
+    """One call of a framework's training. All ranks make it, and call its methods together."""
+
+    def __init__(self) -> None:
+        """Connects to the agent, and looks for a commit to go on from."""
+        self._runtime = startup.adopt("reconvene's callback")
+        self._state = StateStore()
+        self._state.is_frameworks = True
+        self._cleanup = contextlib.ExitStack()
+        self._attempt: loop.Attempt | None = None
+        self._held: HeldCommit | None = None
+        self._is_apart = dist.get_world_size() != int(os.environ["WORLD_SIZE"])
+        self.recalled: dict[str, Any] | None = None
+        """One rank's progress at the commit that the training is to go on from, if there is one."""
+        self.needs_checkpoint = True
+        """Whether the framework should load its checkpoint, as that may be later, or the commit may fail."""
+        if not (self._runtime.states or self._is_apart):
+            self._look()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the ranks are between `begin` and the training's end."""
+        return self._attempt is not None
+
+    def pass_over_memory(self) -> None:
+        """Has the training go on from the framework's checkpoint, and not from the commit."""
+        self._state.passes_over_memory, self.recalled, self.needs_checkpoint = True, None, True
+
+    def begin(self, values: dict[str, Any], step: int, save: Callable[[], None]) -> None:
+        """Loads the commit into these values, or else commits them as they are.
+
+        Args:
+            values: All that a step changes, by name. Without any, steps are only counted.
+            step: The step that the framework is at, from its checkpoint or the start.
+            save: Has the framework save a checkpoint, when all ranks have stopped at one commit.
+        """
+        runtime, state = self._runtime, self._state
+        values = {} if self._is_apart else self._if_all_can_commit(values)
+        for name, value in values.items():
+            state.main.put(name, value)
+        state.commits, state.private_files = step, None if values else NodeFiles((), None)
+        state.stop_callbacks.append(save)
+        self._cleanup.enter_context(signal_guard.guarded(self._on_signal))
+        self._cleanup.enter_context(loop.entered(runtime, state, Training))
+        self._attempt = loop.Attempt(runtime, state, None, Training)
+        self._cleanup.callback(self._attempt.close)
+        with self._until_the_generation_ends(), self._or_else_from_checkpoint():
+            self._attempt.begin()
+            if self.recalled and self._held and state.commits != self._held.version.commit:
+                healing.wait_for_restart(runtime)  # The framework was set up for another commit.
+
+    def commit(self) -> None:
+        """Commits a step. If all ranks are to stop there, it saves, and raises SystemExit."""
+        if self._state.commit:
+            with self._until_the_generation_ends():
+                self._state.commit()
+
+    def finish(self) -> None:
+        """Ends a training that has made its last step, once all ranks have."""
+        if self._attempt and not self._is_apart:
+            with self._until_the_generation_ends():
+                self._attempt.finish()
+        self.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Ends the training, whether it has finished or has raised this error."""
+        self._attempt = None
+        self._cleanup.__exit__(error and type(error), error, error and error.__traceback__)
+        self._runtime.leave()
+
+    def _look(self) -> None:
+        runtime = self._runtime
+        assert runtime.orders
+        node = worker_memory.of(runtime).files
+        answers = runtime.gather(
+            (node.id, healing.holdings_of(runtime, node), runtime.orders.assignment.reached)
+        )
+        nodes, holdings, reached = zip(*answers, strict=True)
+        commits = healing.resumable_commits([each for theirs in holdings for each in theirs])
+        if not (held := choice.choose(commits, [SHARED], len(nodes)).get(SHARED)):
+            return
+        holding = min(held.holdings, key=lambda each: each.header.rank)
+        reader, key, found = nodes.index(holding.node), (SHARED, PROGRESS), {}
+        if dist.get_rank() == reader:
+            record = next(each for each in node.records() if held.includes(each))
+            found = files.assemble(record, [key], [])
+        others = [rank for rank in range(len(nodes)) if rank != reader]
+        flat = transfer.broadcast(found, [reader], others, runtime.control)[key]
+        _, self.recalled, _ = flat_values.unflatten(
+            flat.treespec, lambda number: flat.tensors[number].clone()
+        )
+        # A node that has been a spare may hold a commit of long ago.
+        generation, _, commit = max(reached)
+        is_recent = held.version.generation >= generation or held.version.commit >= commit - 1
+        self._held, self.needs_checkpoint = held, not (held.is_whole and is_recent)
+
+    def _if_all_can_commit(self, values: dict[str, Any]) -> dict[str, Any]:
+        trouble, trial = "", Partition()
+        try:
+            for name, value in values.items():
+                trial.put(name, value)
+            trial.check()
+        except RecoveryError as error:
+            trouble = str(error).removeprefix("state.")
+        if not (trouble := next(filter(None, self._runtime.gather(trouble)), "")):
+            return values
+        say_without_commits(f"the {trouble}")
+        return {}
+
+    @contextlib.contextmanager
+    def _or_else_from_checkpoint(self) -> Iterator[None]:
+        """Starts all workers again without the commit, if the script's objects do not take it."""
+        try:
+            yield
+        except Exception as error:
+            records = worker_memory.of(self._runtime).files.records()
+            if is_lost_connection(error) or not (self.recalled and self._held and records):
+                raise
+            log.swallowed(error)
+            commit, why = self._held.version.commit, f"{type(error).__name__}: {error}".partition("\n")[0]
+            say(f"commit {commit} cannot be loaded, so the job goes back to its checkpoint: {why}")
+            for record in records:
+                record.end_training()
+            healing.wait_for_restart(self._runtime)
+
+    @contextlib.contextmanager
+    def _until_the_generation_ends(self) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted:
+            self._runtime.join_next()
+
+    def _on_signal(self, signum: int) -> None:
+        agent = self._runtime.agent
+        if not agent or agent.ask_to_exit() is not ExitAction.STAY:
+            signal_guard.die(signum)

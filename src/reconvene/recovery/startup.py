@@ -1,0 +1,59 @@
+"""`rc.init`, which makes this process's Runtime."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from reconvene.recovery import prepared, runtime
+from reconvene.recovery.adoption import AdoptedRuntime
+from reconvene.recovery.errors import RecoveryError
+from reconvene.recovery.runtime import Runtime
+
+
+def init(backend: str | None = None, **options: Any) -> None:
+    """Makes torch's default group, in place of `init_process_group`.
+
+    Without a launcher the world is this process alone. A second call does nothing, unless the script has
+    destroyed the group since. Then all ranks call it, and get a new one.
+
+    After `Accelerator()` or `deepspeed.initialize` it takes the group that those have made. A failure then
+    starts all workers again, and they go on from the last commit.
+
+    Args:
+        backend: By default Gloo, plus NCCL if every rank can have a GPU of its own.
+        **options: Other keywords of `init_process_group`, such as `timeout`.
+
+    Raises:
+        TypeError: An option is one that the launcher decides, such as `rank`.
+        RecoveryError: There are arguments although the default group exists, this worker's agent cannot be
+            reached, or a new group is asked for inside an elastic function.
+        RuntimeError: The installed torch lacks something that recovery needs.
+    """
+    started = runtime.current() if runtime.is_started() else None
+    if started and started.owns_groups and dist.is_initialized():
+        return
+    if ours := options.keys() & {"init_method", "store", "rank", "world_size"}:
+        raise TypeError(f"rc.init() takes no {min(ours)}: that comes from the launcher")
+    if started and started.owns_groups:
+        started.start_again(backend, options)
+    elif dist.is_initialized() and (backend or options) and not started:
+        raise RecoveryError(
+            "the default group exists already; call rc.init() in place of init_process_group(), or with no "
+            "arguments"
+        )
+    elif started or dist.is_initialized() or prepared.is_in_use():
+        adopt("rc.init()")
+    else:
+        new = Runtime(backend, options)
+        new.start()
+        runtime.set_current(new)
+
+
+def adopt(caller: str) -> AdoptedRuntime:
+    """Returns the Runtime on a framework's default group. Raises RecoveryError if `rc.init` has made that."""
+    if not runtime.is_started():
+        runtime.set_current(AdoptedRuntime(caller))
+    if not isinstance(adopted := runtime.current(), AdoptedRuntime):
+        raise RecoveryError(f"{caller} cannot go with rc.init(), as the framework makes the group")
+    adopted.adopt()
+    return adopted

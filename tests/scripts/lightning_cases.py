@@ -1,0 +1,117 @@
+"""Lightning, in the cases of tests/frameworks/test_lightning.py."""
+
+import os
+
+import lightning
+import torch
+import trainings
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import reconvene as rc
+from reconvene.frameworks.lightning import ReconveneCallback, last_checkpoint
+
+SIZE = int(os.environ["WORLD_SIZE"])
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, run, dropout):
+        super().__init__()
+        self.run, self.net = run, trainings.network(dropout)
+
+    def configure_model(self):
+        if self.run.case.startswith("fsdp2"):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_epoch_start(self):
+        self.run.strike(f"epoch {self.current_epoch}")
+
+    def on_train_end(self):
+        self.weights = trainings.weights_of(self)
+
+    def training_step(self, batch):
+        batches = batch if isinstance(batch, list) else [batch]
+        self.run.note(self.global_step, batches[0]["number"])
+        return sum(trainings.loss_of(self.net, each["inputs"]) for each in batches)
+
+    def validation_step(self, batch):
+        self.run.strike(f"validation after {self.global_step}")
+        self.log("loss", trainings.loss_of(self.net, batch["inputs"]), sync_dist=True, batch_size=2)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+        if self.run.case == "callbacks":
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+            return [optimizer], [{"scheduler": plateau, "monitor": "loss"}]
+        steps = 30 if "stream" in self.run.case else self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def train(run):
+    lightning.seed_everything(0, verbose=False)
+    # An epoch has 5 steps of 8 samples, of which the last is short.
+    data, dropout = DataLoader(trainings.Samples(36, noisy=True), 2, shuffle=True), 0.2
+    settings = {"max_epochs": 3, "accumulate_grad_batches": 2, "strategy": "ddp"}
+    callbacks = [ModelCheckpoint(run.folder, every_n_train_steps=7)]
+    run.kills = (0, 3, 4, "epoch 2", 12)
+    match run.case:
+        case "stream":
+            data, run.kills = DataLoader(trainings.Stream(36, (trainings.RANK, SIZE)), 2), (3, 4, 8)
+        case "elastic-stream":
+            shards = rc.Shards([0, 1, 2], lambda shard: trainings.Stream(36, (shard, 3)))
+            data, run.kills = rc.ElasticLoader(shards, 4), (3, 4, 8)
+        case "workers":
+            data, run.kills = (
+                DataLoader(trainings.Samples(36), 2, num_workers=1, persistent_workers=True),
+                (8,),
+            )
+        case "stateful":
+            data, run.kills = StatefulDataLoader(trainings.Samples(36), 2), (3, 5, 8)
+        case "two-loaders":
+            data, run.kills = [data, DataLoader(trainings.Samples(12, noisy=True), 2)], (2, 8)
+        case "callbacks":
+            callbacks += [
+                EarlyStopping("loss", min_delta=100, patience=5),
+                WeightAveraging(use_buffers=False),
+            ]
+            settings |= {"max_epochs": 9, "val_check_interval": 4}
+            run.kills = ("validation after 4", 8)
+        case "checkpoint":
+            data, run.kills = DataLoader(trainings.Samples(36), 2, shuffle=True), (8,)
+            dropout = 0  # Lightning's checkpoints have no random states.
+        case "fsdp2":
+            settings["strategy"], run.kills = ModelParallelStrategy(SIZE, 1), (3, 8)
+        case "shrink" | "fsdp2-shrink":
+            data, dropout, run.kills = DataLoader(trainings.Samples(96), 2, shuffle=True), 0, ()
+            settings |= {"max_epochs": 2, "accumulate_grad_batches": 2 if run.is_disturbed else 4}
+            if run.case == "fsdp2-shrink":
+                settings["strategy"] = ModelParallelStrategy(SIZE, 1)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
+        callbacks=callbacks + [ReconveneCallback(run.folder)] * run.is_disturbed,
+        logger=False,
+        enable_model_summary=False,
+        enable_progress_bar=run.case == "callbacks",
+        **settings,
+    )
+    model = Model(run, dropout)
+    if run.case == "checkpoint" and not os.path.exists(f"{run.folder}/killed at 8"):
+        model.register_buffer(
+            "stray", torch.ones(1)
+        )  # Later workers lack it, so they cannot load the commit.
+    model.strict_loading = False
+    trainer.fit(model, data, DataLoader(trainings.Samples(4), 2), ckpt_path=last_checkpoint(run.folder))
+    return {
+        "weights": model.weights,
+        "steps": trainer.global_step,
+        "loss": trainer.callback_metrics["loss"].item(),
+    }
+
+
+trainings.main(train)

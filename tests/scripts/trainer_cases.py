@@ -1,0 +1,86 @@
+"""Hugging Face's Trainer, in the cases of tests/frameworks/test_trainer.py."""
+
+import os
+
+import torch
+import trainings
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+
+from reconvene.frameworks.transformers import ReconveneCallback, last_checkpoint
+
+
+class Model(torch.nn.Module):
+    def __init__(self, note, dropout):
+        super().__init__()
+        self.net, self.note = trainings.network(dropout), note
+
+    def forward(self, inputs, number, return_loss=True):
+        self.note(self.training, number)
+        return {"loss": trainings.loss_of(self.net, inputs)}
+
+
+class StrikesBetweenEpochs(TrainerCallback):
+    def __init__(self, run):
+        self.run = run
+
+    def on_epoch_begin(self, args, state, control, **_):
+        self.run.strike(f"epoch {state.epoch:g}")
+
+
+def train(run):
+    set_seed(0)
+    # An epoch has 5 steps of 8 samples, of which the last is short.
+    data, callbacks, dropout = trainings.Samples(36, noisy=True), [StrikesBetweenEpochs(run)], 0.2
+    settings = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    run.kills = (0, 3, 4, "epoch 2", 12)
+    match run.case:
+        case "stream":
+            data, run.kills = trainings.Stream(36), (3, 5, 8)
+            settings["max_steps"] = 12
+        case "workers":
+            data, run.kills = trainings.Samples(36), (8,)
+            settings |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+        case "early-stopping":
+            run.kills = (5, "evaluation after 6")
+            callbacks.append(EarlyStoppingCallback(3, early_stopping_threshold=100))
+            settings |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+            settings |= {"eval_on_start": False, "save_steps": 4}
+        case "checkpoint":
+            run.kills = (8,)
+        case "shrink":
+            data, dropout, run.kills = trainings.Samples(96), 0, ()
+            settings |= {"num_train_epochs": 2}
+    arguments = TrainingArguments(
+        run.folder,
+        **{"save_steps": 7, "learning_rate": 0.01, "warmup_steps": 2, "logging_steps": 3} | settings,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to=[],
+        ddp_find_unused_parameters=False,
+        remove_unused_columns=False,
+    )
+
+    def note(is_training, numbers):
+        step = trainer.state.global_step
+        run.note(step, numbers) if is_training else run.strike(f"evaluation after {step}")
+
+    if run.is_disturbed:
+        callbacks.append(ReconveneCallback())
+    else:
+        arguments.gradient_accumulation_steps = 4 if run.case == "shrink" else 2
+    model = Model(note, dropout)
+    if run.case == "checkpoint" and not os.path.exists(f"{run.folder}/killed at 8"):
+        # Later workers lack it, so they cannot load the commit. Trainer's own load passes over it.
+        model.register_buffer("stray", torch.ones(1))
+    trainer = Trainer(
+        model, arguments, train_dataset=data, eval_dataset=trainings.Samples(4), callbacks=callbacks
+    )
+    trainer.train(resume_from_checkpoint=last_checkpoint(run.folder))
+    history = [
+        {name: entry[name] for name in entry.keys() & {"step", "epoch", "loss", "eval_loss", "train_loss"}}
+        for entry in trainer.state.log_history
+    ]
+    return {"weights": trainings.weights_of(model), "steps": trainer.state.global_step, "history": history}
+
+
+trainings.main(train)
