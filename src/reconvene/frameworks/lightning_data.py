@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from reconvene._compat import lightning_fit as private
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.loader import ElasticLoader
-from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
+from reconvene.recovery.data.position import FollowedLoader, LoaderPosition, Pass, Start
 
 # The trainer's settings that count one rank's batches if they are whole numbers.
 _IN_BATCHES = ("accumulate_grad_batches", "val_check_interval", "limit_train_batches")
@@ -28,9 +28,10 @@ class TrainingData:
         """What `describe` has returned in the training that goes on."""
 
     def values(self) -> dict[str, Any]:
-        """Returns the values for the State. An ElasticLoader keeps its own place."""
-        kept = [each.loader if _is_elastic(each) else each for each in self._positions]
-        return {"loader" if len(kept) == 1 else f"loader_{number}": each for number, each in enumerate(kept)}
+        """Returns the values for the State."""
+        if len(self._positions) == 1:
+            return {"loader": self._positions[0]}
+        return {f"loader_{number}": each for number, each in enumerate(self._positions)}
 
     def hold_back(self) -> None:
         """Has the pass that Lightning begins as it sets up read nothing, as `resume` begins another."""
@@ -39,10 +40,12 @@ class TrainingData:
     def follow(self) -> None:
         """Follows the loaders that Lightning has just made, and fits the accumulation to them."""
         combined = private.loaders(self._trainer)
-        missing = len(combined.flattened) - len(self._positions)
-        self._positions += [LoaderPosition() for _ in range(missing)]
-        for position, loader in zip(self._positions, combined.flattened, strict=False):
-            position.follow(loader)
+        for number, loader in enumerate(combined.flattened):
+            if number == len(self._positions):
+                self._positions.append(
+                    _ElasticPosition() if isinstance(loader, ElasticLoader) else LoaderPosition()
+                )
+            self._positions[number].follow(loader)
         private.read_through(combined, self._stand_ins)
         self._plan()
 
@@ -51,10 +54,7 @@ class TrainingData:
         self._plan()
         if self.earlier and self._batch:
             global_batch.announce(self.earlier["batch"], self._batch)
-        for position, saved in zip(
-            self._positions, self.earlier["places"] if self.earlier else (), strict=False
-        ):
-            if saved:
+            for position, saved in zip(self._positions, self.earlier["places"], strict=False):
                 position.load_state_dict(saved)
         accumulation = self._trainer.accumulate_grad_batches
         engine = getattr(self._trainer.strategy, "deepspeed_engine", None)
@@ -67,25 +67,24 @@ class TrainingData:
         """Returns the global batch and each loader's place, as plain values."""
         for position in self._positions:
             position.unused = private.batches_read_ahead(self._trainer)
-        places = [
-            None if _is_elastic(each) else each.state_dict(ends_pass=ends_pass) for each in self._positions
-        ]
+        places = [each.state_dict(ends_pass=ends_pass) for each in self._positions]
         return {"batch": self._batch, "places": places}
 
     def resume(self) -> None:
         """Begins the first pass after a resume, and has Lightning count the batches as that does."""
         trainer, self._is_held_back = self._trainer, False
         fit, progress = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress
-        followed = [each for each in self._positions if not _is_elastic(each)]
         was_mid_epoch = 0 < progress.current.ready < fit.max_batches and not progress.is_last_batch
         if was_mid_epoch and not self.earlier:
-            for position in followed:
+            for position in self._positions:
                 self._assume(position, progress.current.ready)
-        is_mid_epoch = any(each.is_mid_pass for each in followed)
-        done = max((each.done()[0] for each in followed), default=0)
+        is_mid_epoch = any(each.is_mid_pass for each in self._positions)
+        done = max((each.done()[0] for each in self._positions), default=0)
         private.loaders(trainer).reset()
         # One that had run out before the others stays so.
-        self._ended = [each for each in followed if is_mid_epoch and each.saved and not each.is_mid_pass]
+        self._ended = [
+            each for each in self._positions if is_mid_epoch and each.saved and not each.is_mid_pass
+        ]
         length = private.begin_pass(trainer)
         if not is_mid_epoch:
             return
@@ -127,9 +126,6 @@ class TrainingData:
         ]
 
     def _stand_in(self, position: LoaderPosition) -> Any:
-        if _is_elastic(position) and not self._is_held_back:
-            return position.loader
-
         def begin() -> Any:
             has_ended = position in self._ended
             self._ended = [each for each in self._ended if each is not position]
@@ -141,8 +137,6 @@ class TrainingData:
 
     def _plan(self) -> None:
         trainer, given = self._trainer, self._given["accumulate_grad_batches"]
-        if any(map(_is_elastic, self._positions)):  # Its global batch does not depend on the size.
-            return
         is_scheduled = any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks)
         can_change = trainer.lightning_module.automatic_optimization and not is_scheduled
         earlier = self.earlier and self.earlier["batch"]
@@ -159,5 +153,22 @@ class TrainingData:
             private.loaders(trainer).limits = trainer.limit_train_batches
 
 
-def _is_elastic(position: LoaderPosition) -> bool:
-    return isinstance(position.loader, ElasticLoader)
+class _ElasticPosition(LoaderPosition):
+    """The place of an ElasticLoader, which cannot see that Lightning reads a stream one batch ahead."""
+
+    fits_any_size = True
+
+    def follow(self, loader: Any) -> None:
+        super().follow(loader)
+        self.division.samples = self.division.batch_size = loader.global_batch_size
+
+    def state_dict(self, *, ends_pass: bool = False) -> dict[str, Any]:
+        place = super().state_dict(ends_pass=ends_pass)
+        return place if self.saved or self.unused else place | {"loader": self.own_state()}
+
+    def done(self) -> tuple[int, int]:
+        return self.saved.get("batches", 0) if self.saved else 0, 0
+
+    def repeat(self, new: Pass, start: Start, saved: dict[str, Any], batches: int) -> None:
+        self.loader.load_state_dict(saved["loader"])
+        new.open(start)

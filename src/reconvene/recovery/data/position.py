@@ -118,7 +118,7 @@ class LoaderPosition(RankLocal):
         self._has_begun = True
         if "batches" in saved and not has_skipped:
             with seeds.preserved():
-                self._repeat(new, start, saved, batches)
+                self.repeat(new, start, saved, batches)
         else:
             new.open(start)
         new.batches = batches
@@ -159,7 +159,7 @@ class LoaderPosition(RankLocal):
             if name in mark["own"]:
                 own.set_state(random_states.as_tensor(mark["own"][name]))
 
-    def _repeat(self, new: "Pass", start: Start, saved: dict[str, Any], batches: int) -> None:
+    def repeat(self, new: "Pass", start: Start, saved: dict[str, Any], batches: int) -> None:
         """Opens a pass, and brings it past these batches."""
         division, earlier, layout = self.division, saved["layout"], self._layout()
         is_same = (earlier["ranks"], earlier["samples"]) == (layout["ranks"], layout["samples"])
