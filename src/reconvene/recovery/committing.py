@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from reconvene._compat import deepspeed
 from reconvene.console import say
 from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES
 from reconvene.recovery import replication
@@ -17,6 +18,7 @@ from reconvene.recovery.memory.mirroring import Mirroring
 from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.memory.worker_memory import WorkerMemory
 from reconvene.recovery.runtime import Runtime
+from reconvene.recovery.sharding import zero
 from reconvene.recovery.sharing import Key, Sharing
 from reconvene.recovery.state_store import StateStore
 from reconvene.worker import heartbeat
@@ -72,6 +74,8 @@ class Committer:
         state = self._state
         if self._mirroring and self._mirroring.error:
             raise self._mirroring.error
+        for part in state.parts.values():
+            part.check_commit()
         state.record_sets()
         if state.checkpoints and not state.keeps_commits:
             state.flatten()  # It names a value that a resume would refuse.
@@ -160,11 +164,8 @@ class Committer:
         own, sliced, to_come = 0, 0, 0
         for (part, name), value in values.items():
             size = len(value.treespec) + sum(tensor.nbytes for tensor in value.tensors)
-            for optimizer in state.parts[part].optimizers():
-                holder = state.parts[part].values[name]
-                if optimizer is getattr(holder, "optim", holder) and not optimizer.state:
-                    grown, on_cpu = _first_step_adds(optimizer)
-                    size, to_come = size + grown, to_come + on_cpu
+            grown, on_cpu = _first_step_adds(state.parts[part].committed(name))
+            size, to_come = size + grown, to_come + on_cpu
             is_replica = sharings[part, name] is Sharing.REPLICATED and position.world_size > 1
             if is_replica and record_layout.is_worth_slicing((part, name), size):
                 sliced += size // position.workers
@@ -177,10 +178,20 @@ class Committer:
         return Demand(host, own, sliced, to_come + staged, taken, limits.free_memory())
 
 
-def _first_step_adds(optimizer: torch.optim.Optimizer) -> tuple[int, int]:
-    """Estimates the bytes of an optimizer's future state, and what that and gradients add on the CPU."""
+def _first_step_adds(value: object) -> tuple[int, int]:
+    """Estimates the bytes of an optimizer's or engine's future state, and with gradients those on the CPU."""
+    is_engine = deepspeed.is_engine(value)
+    optimizer = deepspeed.inner_optimizer(value) if is_engine else value
+    if (
+        not isinstance(optimizer, torch.optim.Optimizer)
+        or (optimizer := zero.local_optimizer(optimizer)).state
+    ):
+        return 0, 0
+    groups = optimizer.param_groups
+    if is_engine:
+        groups = [groups[each.group] | {"params": [each.tensor]} for each in deepspeed.masters(value)]
     state = on_cpu = 0
-    for group in optimizer.param_groups:
+    for group in groups:
         is_sgd = isinstance(optimizer, torch.optim.SGD)
         copies = int(bool(group.get("momentum"))) if is_sgd else 2
         for parameter in filter(lambda each: each.requires_grad, group["params"]):

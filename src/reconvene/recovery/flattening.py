@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from reconvene._compat import deepspeed
 from reconvene._compat.torch import dtensor, fsdp1
 from reconvene._compat.torch import state as torch_state
 from reconvene.recovery import flat_values, stateful
@@ -22,7 +23,8 @@ from reconvene.recovery.flat_values import FlatValue, Met
 from reconvene.recovery.pickles import verifier
 from reconvene.recovery.pickles.allowlist import Allowlist
 from reconvene.recovery.random_states import GlobalGenerator
-from reconvene.recovery.sharding import flat_parameters, zero
+from reconvene.recovery.sharding import engines, flat_parameters, zero
+from reconvene.recovery.sharding.layouts import Blocks
 
 # This protocol has no frames and numbers its memo itself, so one pickle can be set into another.
 _SPLICING_PROTOCOL = 3
@@ -44,7 +46,7 @@ class Flattener:
 
     def __init__(self) -> None:
         self._last = FlatValue(b"", [])
-        self._cache: _ModuleCache | _OptimizerCache | _GeneratorCache | None = None
+        self._cache: _ModuleCache | _OptimizerCache | _EngineCache | _GeneratorCache | None = None
         self._met: Met = set()  # It is that of the last result.
         self._verified: Met = set()
 
@@ -76,6 +78,11 @@ class Flattener:
                 (kind, {**state, "param_groups": _PLACEHOLDER}, []), _SPLICING_PROTOCOL, self._met
             )
             self._cache = _OptimizerCache(value, state, self._keep(flat, exactly=True), self._met)
+        elif deepspeed.is_engine(value) and _EngineCache.fits(state):
+            flat = flat_values.flatten(
+                (kind, {**state, engines.PROGRESS: _PLACEHOLDER}, []), _SPLICING_PROTOCOL, self._met
+            )
+            self._cache = _EngineCache(value, self._keep(flat, exactly=True), self._met)
         else:
             flat = flat_values.flatten((kind, state, stateful.modes(value)), met=self._met)
             flat = flat._replace(buffers=stateful.buffer_numbers(value, flat))
@@ -108,7 +115,7 @@ class _ModuleCache:
         return (
             torch_state.has_default_state_dict(root)
             and all(map(torch_state.has_plain_tables, root.modules()))
-            and all(map(flat_values.is_set_aside, state.values()))
+            and all(flat_values.is_set_aside(each) or type(each) is Blocks for each in state.values())
             and not flat_parameters.is_wrapped(root)
         )
 
@@ -119,6 +126,7 @@ class _ModuleCache:
         self._parameters = list(root.parameters())
         self._tensors = [*self._parameters, *root.buffers()]
         self._dtensors = list(filter(flat_values.is_sharded, self._tensors))
+        self._partitioned = list(filter(deepspeed.is_partitioned, self._parameters))
         equal, same = self._fingerprint()
         self._expected = [list(map(set, equal[0])), *equal[1:]], same
 
@@ -137,6 +145,7 @@ class _ModuleCache:
             list(map(type, chain(self._modules, self._tensors))),
             list(map(torch_state.saving_methods, self._classes)),
             any(map(operator.contains, attributes, repeat("state_dict"))),
+            list(map(Tensor.data_ptr, map(deepspeed.partition, self._partitioned))),
         ]
         return equal, [*tables, *_chained(map(dict.values, tables)), *_shards_and_specs(self._dtensors)]
 
@@ -193,6 +202,32 @@ class _OptimizerCache:
             *_chained(map(dict.values, entries)),
             *_shards_and_specs(self._dtensors),
         ]
+
+
+class _EngineCache:
+    """A flattened DeepSpeedEngine, for as long as that has the same tensors. The rest is pickled each time."""
+
+    @staticmethod
+    def fits(state: Any) -> bool:
+        """Tells whether the part of an engine's state that is pickled each time has no tensors."""
+        return flat_values.pickle_without_tensors(state[engines.PROGRESS], _SPLICING_PROTOCOL) is not None
+
+    def __init__(self, engine: Any, flat: FlatValue, met: Met) -> None:
+        self._met, self._met_in_state = met, frozenset(met)
+        self._engine = engine
+        self._flat = flat
+        self._before, self._after = flat.treespec.split(_body(pickle.dumps(_PLACEHOLDER, _SPLICING_PROTOCOL)))
+        self._expected = engines.fingerprint(engine)
+
+    def get(self) -> FlatValue | None:
+        """Returns the flattened engine with its present counters and settings, or None if more has changed."""
+        if not _matches(engines.fingerprint(self._engine), self._expected):
+            return None
+        self._met &= self._met_in_state
+        progress = engines.read_progress(self._engine)
+        if not (pickled := flat_values.pickle_without_tensors(progress, _SPLICING_PROTOCOL, self._met)):
+            return None
+        return FlatValue(self._before + _body(pickled) + self._after, *self._flat[1:])
 
 
 class _GeneratorCache:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from reconvene._compat import torchdata
-from reconvene.recovery import flat_values, gpus, random_states, sharing, stateful
+from reconvene._compat import deepspeed, torchdata
+from reconvene.recovery import engine_values, flat_values, gpus, random_states, sharing, stateful
 from reconvene.recovery.data import seeds
 from reconvene.recovery.errors import FatalRecoveryError, RecoveryError
 from reconvene.recovery.flat_values import FlatValue
@@ -43,9 +43,30 @@ class Partition:
         self._originals: dict[str, object] = {}
         self._generators: set[str] = set()  # They come last, as reading a new loader draws from them.
         self._flatteners: dict[str, Flattener] = collections.defaultdict(Flattener)
+        self._engine_modules: dict[str, object] = {}  # They are values too, which no script has named.
+        self._stand_ins: dict[str, object] = {}
 
     def put(self, name: str, value: object) -> None:
         """Sets a value. Raises RecoveryError if the part is sealed and a stateful object is involved."""
+        self._put(name, value)
+        if not self.sealed:
+            self._follow_engines()
+
+    def _follow_engines(self) -> None:
+        """Adds the module of each DeepSpeedEngine, and leaves out what is stored with an engine."""
+        for name in self._engine_modules:
+            self._stateful.discard(name)
+            del self.values[name], self._originals[name]
+        given = {name: value for name, value in self.values.items() if name in self._stateful}
+        self._engine_modules, stand_ins = engine_values.modules(given), engine_values.stand_ins(given)
+        for name in (*self._stand_ins, *stand_ins):
+            self._flatteners.pop(name, None)
+        self._stand_ins = stand_ins
+        for name, module in self._engine_modules.items():
+            self.values[name] = self._originals[name] = module
+            self._stateful.add(name)
+
+    def _put(self, name: str, value: object) -> None:
         is_stateful = stateful.is_stateful(value)
         if not self.sealed:
             stateful.check(name, value)
@@ -67,9 +88,13 @@ class Partition:
             )
         self.values[name] = value
 
+    def committed(self, name: str) -> Any:
+        """Returns a value, without what is stored with a DeepSpeedEngine. It is None if there is none."""
+        return self._stand_ins.get(name, self.values.get(name))
+
     def sharing(self, name: str) -> Sharing:
         """Returns how a value relates to those of the same name on the other ranks."""
-        value = self.values[name]
+        value = self.committed(name)
         found = sharing.of_type(value, name in self._stateful)
         if found is Sharing.OWN and torchdata.reads_a_loader(lambda: self._flatten(name, value)):
             return Sharing.PER_RANK
@@ -88,20 +113,29 @@ class Partition:
 
     def structure(self, name: str) -> object:
         """Returns what is equal on two ranks exactly if one may load the other's replicated value."""
-        return sharing.structure(self.values[name], self._objects())
+        return sharing.structure(self.committed(name), self._objects())
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        """Returns the optimizers that step the parameters: for a ZeroRedundancyOptimizer, its inner one."""
+        """Returns the optimizers that step the parameters: under any kind of ZeRO, the inner ones."""
         found = stateful.objects(self._objects(), torch.optim.Optimizer)
-        return list(dict.fromkeys(map(zero.local_optimizer, found)))
+        of_engines = filter(None, map(deepspeed.inner_optimizer, stateful.engines_in(self.values)))
+        return list(dict.fromkeys([*map(zero.local_optimizer, found), *of_engines]))
 
     def check(self) -> None:
         """Raises RecoveryError if the values cannot be committed, or would not train rightly together."""
+        self._follow_engines()  # The script may have changed an engine or a list since it gave them.
         self.flatten()  # It also makes FSDP2 show its shards.
         sharing.check_loaders(self._objects())
 
+    def check_commit(self) -> None:
+        """Raises RecoveryError if the script commits at a point that it could not go on from."""
+        if self._engine_modules:
+            engine_values.refuse_accumulation(self.values)
+
     def _objects(self) -> dict[str, Any]:
-        return {name: value for name, value in self.values.items() if name in self._stateful}
+        return {
+            name: value for name, value in self.values.items() if name in self._stateful
+        } | self._stand_ins
 
     def flatten(self) -> dict[str, FlatValue]:
         """Returns every value as it is now, flattened and not copied.
@@ -135,7 +169,7 @@ class Partition:
         flattener = self._flatteners[name]
         try:
             if name in self._stateful:
-                return flattener.stateful(STATEFUL, value, self.values)
+                return flattener.stateful(STATEFUL, self._stand_ins.get(name, value), self.values)
             return flattener.plain(ORIGINAL if value is self._originals.get(name) else ASSIGNED, value)
         except LayoutError as error:
             raise RecoveryError(f"state.{name} cannot be committed, as {error}") from None
@@ -150,7 +184,7 @@ class Partition:
         With them comes, for each, the number of the whole tensor that it is a part of, and its offsets there.
         """
         with _restoring(name):
-            return selection.select(self.values.get(name), self.values, whole)
+            return selection.select(self.committed(name), self.values, whole)
 
     def _own_devices(self, name: str, kinds: Sequence[str]) -> list[torch.device]:
         """Returns this rank's device for each of a value's tensors, which are on these kinds of device."""
@@ -193,12 +227,13 @@ class Partition:
         self, name: str, flat: FlatValue, from_disk: bool, guard: AbstractContextManager[object]
     ) -> object:
         original, is_stateful = self._originals.get(name), name in self._stateful
-        must_copy = not (is_stateful and stateful.copies_on_load(original))
+        target = self._stand_ins.get(name, original)
+        must_copy = not (is_stateful and stateful.copies_on_load(target))
         kinds = [torch.device(device).type for _, _, device in flat.specs]
         devices = self._own_devices(name, kinds) if must_copy and set(kinds) - {"cpu"} else []
         if must_copy:
             self._flatteners.pop(name, None)  # It would keep the tensors alive that are replaced now.
-        wrap = selection.shard_wrapper(self.values.get(name), self.values, flat)
+        wrap = selection.shard_wrapper(self.committed(name), self.values, flat)
 
         def tensor(number: int) -> object:
             found = flat.tensors[number]
@@ -213,9 +248,9 @@ class Partition:
             )
         if not is_stateful:
             return stateful.restore_in_place(original, content) if kind == ORIGINAL else content
-        stateful.load(original, content, self.values)
+        stateful.load(target, content, self.values)
         if not from_disk:  # A checkpoint may be from a last evaluation, or for a script that has changed.
-            stateful.set_modes(original, modes)
+            stateful.set_modes(target, modes)
         return original
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import data
 
+from reconvene._compat import deepspeed
 from reconvene._compat.torch import dtensor, fsdp1
 from reconvene._compat.torch import state as torch_state
 from reconvene.recovery import flat_values, random_states, stateful
@@ -63,8 +64,11 @@ def of_type(value: object, is_stateful: bool) -> Sharing:
 
 
 def _of_object(value: object) -> Sharing:
+    if deepspeed.is_engine(value):
+        return Sharing.SHARDED if deepspeed.is_zero(value) else Sharing.REPLICATED
     if isinstance(value, nn.Module):
-        return Sharing.SHARDED if flat_parameters.is_wrapped(value) else Sharing.REPLICATED
+        has_shards = flat_parameters.is_wrapped(value) or deepspeed.has_partitions(value)
+        return Sharing.SHARDED if has_shards else Sharing.REPLICATED
     if isinstance(value, Optimizer):
         parameters = zero.parameters(value)
         has_shards = any(flat_values.is_sharded(each) or fsdp1.is_flattened(each) for each in parameters)
@@ -91,6 +95,7 @@ def holds_groups(values: Mapping[str, object]) -> bool:
         (isinstance(each, ElasticLoader) and each.mesh is not None)
         or (isinstance(each, Optimizer) and zero.owner(each) is not None)
         or (isinstance(each, nn.Module) and any(map(_is_ddp, each.modules())))
+        or deepspeed.is_engine(each)
         for each in stateful.objects(values)
     )
 
@@ -106,16 +111,16 @@ def structure(value: object, values: Mapping[str, object]) -> str:
         for index, module in enumerate(stateful.objects(values[name], nn.Module)):
             for key, parameter in module.named_parameters():
                 places.setdefault(id(parameter), (name, index, key))
-    return hashlib.sha256(repr(_describe(value, places)).encode()).hexdigest()
+    return hashlib.sha256(repr(_describe(value, places, values)).encode()).hexdigest()
 
 
-def _describe(value: Any, places: Mapping[int, object]) -> object:
+def _describe(value: Any, places: Mapping[int, object], values: Mapping[str, object]) -> object:
     if isinstance(value, dict):
-        return sorted((repr(key), _describe(item, places)) for key, item in value.items())
+        return sorted((repr(key), _describe(item, places, values)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return [_describe(item, places) for item in value]
+        return [_describe(item, places, values) for item in value]
     if isinstance(value, nn.Module):
-        return sorted((key, _shape(item)) for key, item in stateful.read(value, {}).items())
+        return sorted((key, _shape(item)) for key, item in stateful.read(value, values).items())
     if isinstance(value, Optimizer):
         if owner := zero.owner(value):
             places = {id(each): index for index, each in enumerate(zero.parameters(owner))} | dict(places)

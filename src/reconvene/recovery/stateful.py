@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reconvene._compat import deepspeed
 from reconvene._compat.torch import fsdp1
 from reconvene._compat.torch import state as torch_state
 from reconvene.recovery import flat_values, random_states
 from reconvene.recovery.flat_values import FlatValue
-from reconvene.recovery.sharding import flat_parameters, zero
+from reconvene.recovery.sharding import engine_modules, engines, flat_parameters, zero
+from reconvene.recovery.sharding.layouts import LayoutError
 
 
 def is_stateful(value: object) -> bool:
@@ -61,6 +63,11 @@ def modules_in(part: Mapping[str, object]) -> Iterator[nn.Module]:
         yield from objects(value, nn.Module)
 
 
+def engines_in(part: Mapping[str, object]) -> Iterator[Any]:
+    """Yields the DeepSpeedEngines that are among a part's values."""
+    return filter(deepspeed.is_engine, modules_in(part) if deepspeed.engine_class() else ())
+
+
 def read(value: Any, part: Mapping[str, object]) -> Any:
     """Returns the state of one of a part's stateful values, with no collective and no copy of a tensor."""
     if isinstance(value, dict):
@@ -70,8 +77,13 @@ def read(value: Any, part: Mapping[str, object]) -> Any:
     if isinstance(value, Tensor):
         flat_parameters.refuse_shards([value])
         return value
+    if deepspeed.is_engine(value):
+        return engines.read(value)
+    if deepspeed.is_optimizer(value):
+        raise LayoutError("it is the optimizer of a DeepSpeedEngine; give that engine to the same State")
     if isinstance(value, nn.Module):
-        return _read_module(value)
+        engine = engine_modules.engine_of(value, engines_in(part))
+        return engine_modules.read(engine) if engine else _read_module(value)
     if isinstance(value, torch.optim.Optimizer):
         return flat_parameters.split_state(value, zero.read(value), modules_in(part))
     return value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
@@ -92,7 +104,7 @@ def buffer_numbers(value: object, flat: FlatValue) -> frozenset[int]:
     def address(tensor: Tensor) -> int:  # A state_dict may hold detached tensors.
         return tensor.data_ptr() or id(tensor)
 
-    buffers = (buffer for module in objects(value, nn.Module) for buffer in module.buffers())
+    buffers = (buffer for module in _modules(value) for buffer in module.buffers())
     plain = (each for each in buffers if flat_values.is_set_aside(each) and not flat_values.is_sharded(each))
     if not (addresses := set(map(address, plain))):
         return frozenset()
@@ -123,6 +135,8 @@ def set_modes(value: object, saved: list[Any]) -> None:
 
 def copies_on_load(value: object) -> bool:
     """Tells whether `load` surely copies all tensors. An optimizer keeps them, and a module's hook may."""
+    if deepspeed.is_engine(value):
+        return True
     return isinstance(value, nn.Module) and all(map(torch_state.loads_by_copying, value.modules()))
 
 
@@ -134,8 +148,12 @@ def load(value: Any, saved: Any, part: Mapping[str, object]) -> None:
             item.copy_(state).grad = None
         elif isinstance(item, torch.Generator):
             item.set_state(state)
+        elif deepspeed.is_engine(item):
+            engines.load(item, state)
         elif isinstance(item, nn.Module):
-            if flat_parameters.is_wrapped(item):
+            if engine := engine_modules.engine_of(item, engines_in(part)):
+                engine_modules.load(engine, state)
+            elif flat_parameters.is_wrapped(item):
                 flat_parameters.load(item, state)
             else:
                 item.load_state_dict(state)
@@ -203,15 +221,20 @@ def _items(value: object) -> Iterator[object]:
     return iter(value if isinstance(value, list | tuple) else ())
 
 
+def _modules(value: object) -> Iterator[nn.Module]:
+    """Yields a value's modules, less DeepSpeed's engines, whose modules are values of their own."""
+    return (each for each in objects(value, nn.Module) if not deepspeed.is_engine(each))
+
+
 def _mode_flags(value: object) -> Iterator[tuple[object, str]]:
-    for root in objects(value, nn.Module):
+    for root in _modules(value):
         yield from ((module, "training") for module in root.modules())
         yield from ((parameter, "requires_grad") for parameter in flat_parameters.parameters(root))
 
 
 def _non_persistent_buffers(value: object) -> Iterator[tuple[str, Tensor]]:
     """Yields those that can be written to, named without wrappers. Any other is a constant, or a cache."""
-    for index, root in enumerate(objects(value, nn.Module)):
+    for index, root in enumerate(_modules(value)):
         for name, buffer in torch_state.non_persistent_buffers(root):
             if (
                 flat_values.is_set_aside(buffer)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from reconvene._compat import deepspeed
 from reconvene._compat.torch import dtensor
 from reconvene._compat.torch.fsdp1 import FlatRange
 from reconvene.recovery import flat_values, stateful
 from reconvene.recovery.flat_values import FlatValue, Shard, TensorNumber, TensorSpec
-from reconvene.recovery.sharding import flat_parameters, layouts, zero
+from reconvene.recovery.sharding import engine_modules, engines, flat_parameters, layouts, zero
 from reconvene.recovery.sharding.layouts import Block, Blocks, LayoutError, MeshLayout, Sizes
 from reconvene.recovery.sharding.resharding import WholeValue
 
@@ -139,8 +140,12 @@ def _match_object(item: Any, saved: Any, part: Mapping[str, object]) -> Iterator
             for path, tensor in flat_values.leaves(saved["state"].get(index), TensorNumber | Blocks):
                 if path != ("step",):
                     yield tensor, layout, bool(layout)
+    elif deepspeed.is_engine(item):
+        yield from ((tensor, layout, False) for tensor, layout in engines.ranges(item, saved))
     elif isinstance(item, nn.Module) and isinstance(saved, dict):
         ranges_by_key = flat_parameters.ranges_by_key(item) if flat_parameters.is_wrapped(item) else {}
+        if engine := engine_modules.engine_of(item, stateful.engines_in(part)):
+            ranges_by_key = engine_modules.ranges_by_key(engine)
         yield from ((saved[key], layout, False) for key, layout in ranges_by_key.items() if key in saved)
         for key, live in stateful.read(item, part).items():
             if isinstance(live, Tensor) and isinstance(saved.get(key), TensorNumber):
