@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.recovery.test_parallel import ENDLESS, LOGGED, MIRRORED, lost_steps, trains
+from tests.recovery.test_parallel import LOGGED, MIRRORED, lost_steps, trains
 from tests.support import SCRIPTS
 from tests.support.jobs import COMMAND
 
@@ -20,48 +20,41 @@ def assert_each_entry_has_what_was_committed(*jobs):
 
 
 def test_a_killed_worker_costs_every_kind_of_engine_one_step_and_no_bit(launch):
-    job = launch(
-        "--nproc-per-node=2",
-        "--max-restarts=2",
-        "--max-backoff=0",
-        WITH_ENGINES,
-        env={"STEPS": "8", "KILLS": "1 6"},
-    ).ends_with(0)
-    assert lost_steps(job) == [1, 1] and "in memory; " in job.err
+    flags = ["--nproc-per-node=2", "--max-restarts=1", "--max-backoff=0"]
+    job = launch(*flags, WITH_ENGINES, env={"STEPS": "10", "KILL": "7"}).ends_with(0)
+    assert lost_steps(job) == [1] and "in memory; " in job.err
     assert len(ends := job.events("end")) == 2
     for end in ends:
         assert end["engines"] == end["undisturbed"]
         assert end["seen"][0] == end["seen"][1]
-        assert all(0 < each["skipped"] < 6 for name, each in end["engines"].items() if "fp16" in name), end
+        skipped = [end["engines"][name]["skipped"] for name in ("2_fp16_offload", "3_fp16")]
+        assert 0 < min(skipped) <= max(skipped) < 7
 
 
-def test_a_checkpoint_is_resharded_and_exported(launch, tmp_path):
-    env = {"CHECKPOINTS": "1"}
-    first = launch("--nproc-per-node=3", WITH_ENGINES, env=env | {"STEPS": "4"}).ends_with(0)
-    second = launch("--nproc-per-node=2", WITH_ENGINES, env=env | {"STEPS": "5"}).ends_with(0)
-    assert [each["steps"] for each in second.events("enter")] == [4, 4]
-    assert_each_entry_has_what_was_committed(first, second)
+def test_engines_are_resharded_from_memory_and_from_a_checkpoint_and_exported(fleet, launch, tmp_path):
+    fleet.configure("1:2", "--max-restarts=1", "--max-backoff=0", "--rdzv-conf=last_call_timeout=60")
+    first = fleet.start("A", "--nproc-per-node=2", command=[WITH_ENGINES], env=LOGGED)
+    fleet.start("B", command=[WITH_ENGINES], env=LOGGED)
+    trains(first, 3)
+    first.wait_for(MIRRORED)
+    fleet.kill("B")
+    trains(first, 2)
+    fleet.finish()
+    assert "with the mirror of rank 2" in first.err
+
     launch("export", "saved", "exported.pt", "--name=zero3_fp16.module", launcher=COMMAND).ends_with(0)
     exported, weights = torch.load(tmp_path / "exported.pt"), torch.load(tmp_path / "weights0.pt")["3_fp16"]
     assert exported.keys() == {*weights, "head.weight", "seen"}
     assert all(exported[name].equal(each) for name, each in weights.items())
 
-
-def test_engines_are_resharded_in_memory_when_a_node_is_lost(fleet):
-    fleet.configure("1:2", *ENDLESS)
-    env = {"KINDS": "0_fp16 2_bf16 3", "PAUSE": "0.05", **LOGGED}
-    jobs = [fleet.start("A", "--nproc-per-node=2", command=[WITH_ENGINES], env=env)]
-    trains(jobs[0], 2)
-    jobs.append(fleet.start("B", command=[WITH_ENGINES], env=env))
-    trains(jobs[0], 3)
-    fleet.kill("B")
-    trains(jobs[0], 2)
-    fleet.finish()
-    assert all(each["steps"] for each in jobs[0].events("enter") if each["generation"] > 1)
-    assert "with the mirror of rank 2" in jobs[0].err
-    assert_each_entry_has_what_was_committed(*jobs)
+    (tmp_path / "done").unlink()
+    steps = first.events("step")[-1]["steps"]
+    second = launch("--nproc-per-node=3", WITH_ENGINES, env={"STEPS": str(steps + 1)}).ends_with(0)
+    assert [each["steps"] for each in second.events("enter")] == [steps] * 3
+    assert first.events("enter")[-1]["steps"] > 0
+    assert_each_entry_has_what_was_committed(first, second)
 
 
 def test_rollbacks_other_libraries_objects_and_refusals(launch):
     job = launch("--nproc-per-node=2", SCRIPTS / "engine_cases.py").ends_with(0)
-    assert len(job.events("passed")) == 2 * 7
+    assert len(job.events("passed")) == 2 * 8

@@ -10,10 +10,11 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from engines import BF16, KINDS, WARM_UP, make, step, summary, zero
+from engines import BF16, WARM_UP, make, step, summary, zero
 from torch import nn
 
 import reconvene as rc
+from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.sharding import engines as reading
 
 
@@ -72,7 +73,7 @@ def reads_once(engine, state):
 
 
 def every_kind_rolls_back():
-    for engine in engines.make_all(KINDS, seed=0).values():
+    for engine in engines.make_all(seed=0).values():
         inside(functools.partial(rolls_back, engine), engine=engine)
         inside(functools.partial(reads_once, engine), engine=engine)
 
@@ -125,18 +126,39 @@ def a_checkpoint_fits_another_stage():
 def an_engine_without_an_optimizer_is_restored():
     def make_one():
         config = {"train_micro_batch_size_per_gpu": 2} | zero(3)
-        engine = deepspeed.initialize(model=engines.Model().eval(), config=config)[0]
+        engine = deepspeed.initialize(model=engines.Model(), config=config)[0]
         engine(torch.tensor([1, 2]))  # The persistent parameters are gathered now.
         return engine
 
+    def evaluate(state):
+        torch.manual_seed(0)
+        losses.append(state.engine(torch.tensor([1, 2])))
+        state.commit()
+
     losses = []
-    for _ in range(2):
-        inside(
-            lambda state: (losses.append(state.engine(torch.tensor([1, 2]))), state.commit()),
-            "frozen",
-            engine=make_one(),
-        )
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        inside(evaluate, "frozen", engine=make_one())
     assert losses[0] == losses[1]
+
+
+def a_state_that_describes_one_partition_keeps_the_size():
+    class Factored(torch.optim.AdamW):
+        def step(self):
+            super().step()
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter].setdefault("factors", torch.zeros(3)).add_(1)
+
+    def train(state):
+        step(state.engine)
+        state.commit()
+        assert undividable(state._state_store, None) == {("", "engine")}
+        factors.append([each["factors"][0].item() for each in state.engine.optimizer.state.values()])
+
+    factors = []
+    for _ in range(2):
+        inside(train, "factored", engine=make(zero(2), optimizer=Factored))
+    assert factors == [[1, 1], [2, 2]]
 
 
 def refusals_name_the_cause():
@@ -210,6 +232,7 @@ for case in (
     a_peft_models_base_is_left_out,
     a_checkpoint_fits_another_stage,
     an_engine_without_an_optimizer_is_restored,
+    a_state_that_describes_one_partition_keeps_the_size,
     accelerates_objects_roll_back,
     refusals_name_the_cause,  # Last, as a pipeline changes DeepSpeed's groups for good.
 ):

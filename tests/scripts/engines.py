@@ -14,7 +14,8 @@ bf16_optimizer.see_memory_usage = lambda *_, **__: None  # Each call collects al
 
 BF16 = {"bf16": {"enabled": True}}
 # The scale overflows at first, and then grows until it does so again.
-FP16 = {"fp16": {"enabled": True, "initial_scale_power": 15, "loss_scale_window": 2, "hysteresis": 1}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 17, "loss_scale_window": 1, "hysteresis": 1}}
+UNCLIPPED = {"gradient_clipping": 0.0}  # In float32, stage 0 cannot clip the gradient of a scalar.
 CPU = {"device": "cpu", "pin_memory": False}
 WARM_UP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 20}}}
 
@@ -25,8 +26,10 @@ def zero(stage, **settings):
 
 
 KINDS = {
-    "0": zero(0) | WARM_UP | {"gradient_clipping": 0.0},  # It cannot clip a scalar.
+    "0": zero(0) | WARM_UP | UNCLIPPED,
     "0_fp16": zero(0) | FP16,
+    "0_fp16_fused": zero(0) | FP16,
+    "0_autocast": zero(0) | UNCLIPPED | {"torch_autocast": {"enabled": True, "dtype": "float16"}},
     "1": zero(1, round_robin_gradients=True),
     "1_bf16": zero(1) | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}},
     "2_bf16": zero(2, parameter_alignment=True) | BF16 | WARM_UP,
@@ -65,6 +68,9 @@ class CountingAdam(torch.optim.Adam):
             parameter.data.mul_(1 - 0.01 / count)
 
 
+deepspeed.runtime.engine.FusedAdam = CountingAdam  # Stage 0 then flattens its masters.
+
+
 def make(settings, model=None, optimizer=None, parameters=None, **options):
     """Returns an engine whose batch is 12 samples at any world size."""
     model = model or Model()
@@ -80,13 +86,15 @@ def make(settings, model=None, optimizer=None, parameters=None, **options):
     return deepspeed.initialize(model=model, model_parameters=groups, config=config, **options)[0]
 
 
-def make_all(names, seed):
+def make_all(seed):
     def scheduler(optimizer):
         return torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
 
     torch.manual_seed(seed)
     own = {"optimizer": CountingAdam, "lr_scheduler": scheduler}
-    engines = {name: make(KINDS[name], **(own if name.endswith("offload") else {})) for name in names}
+    engines = {
+        name: make(KINDS[name], **(own if name.endswith(("offload", "fused")) else {})) for name in KINDS
+    }
     torch.manual_seed(100 + dist.get_rank())
     return engines
 
@@ -129,5 +137,6 @@ def summary(engine):
         "skipped": engine.skipped_steps,
         "samples": engine.global_samples,
         "lr": [group["lr"] for group in engine.basic_optimizer.param_groups],
-        "scale": engine.optimizer.cur_scale if engine.fp16_enabled() and engine.zero_optimization() else None,
+        "scale": engine._get_optimizer_loss_scale(),
+        "grad_scaler": (scaler := engine.torch_autocast_z0_gradscaler) and scaler.state_dict(),
     }

@@ -1,11 +1,11 @@
-"""Trains the DeepSpeed engines that KINDS names side by side, for STEPS steps or until `done` exists.
+"""Trains DeepSpeed engines of every kind side by side, up to step STEPS or until the file `done` exists.
 
-Rank 1 kills itself once in each of the steps in KILLS. The engines are then compared with undisturbed ones.
+With KILL, rank 1 kills itself once in that step, and the engines are compared with undisturbed ones.
+Without, there are checkpoints.
 """
 
 import os
 import signal
-import time
 
 import engines
 import kit
@@ -14,8 +14,7 @@ import torch.distributed as dist
 
 import reconvene as rc
 
-KINDS = os.environ.get("KINDS", "").split() or list(engines.KINDS)
-KILLS = list(map(int, os.environ.get("KILLS", "").split()))
+KILL = int(os.environ.get("KILL", 0))
 
 
 def summaries(trained):
@@ -30,9 +29,10 @@ def all_are_done():
 
 rc.init()
 # Only the first workers make the right weights, so that none can be missing from a commit.
-trained = engines.make_all(KINDS, seed=int(os.path.exists("begun")))
-state = rc.State(steps=0, **{f"zero{name}": engine for name, engine in trained.items()})
-if "CHECKPOINTS" in os.environ:
+trained = engines.make_all(seed=int(os.path.exists("begun")))
+values = {f"zero{name}": engine for name, engine in trained.items()}
+state = rc.State(steps=0, listed=[values.pop("zero1"), values.pop("zero3")], **values)
+if not KILL:
     state.checkpoint_to("saved")
 
 
@@ -45,17 +45,15 @@ def train(state):
         for engine in trained.values():
             engines.step(engine)
         state.steps += 1
-        kit.record(event="step", **place, steps=state.steps, engines=not KILLS and summaries(trained))
-        if state.steps in KILLS and kit.rank() == 1 and not os.path.exists(f"killed{state.steps}"):
-            kit.touch(f"killed{state.steps}")
+        kit.record(event="step", **place, steps=state.steps, engines=not KILL and summaries(trained))
+        if state.steps == KILL and kit.rank() == 1 and not kit.restarts():
             os.kill(os.getpid(), signal.SIGKILL)
         state.commit()
-        time.sleep(float(os.environ.get("PAUSE", 0)))
 
 
 train(state)
-if KILLS:
-    undisturbed = engines.make_all(KINDS, seed=0)
+if KILL:
+    undisturbed = engines.make_all(seed=0)
     for _ in range(state.steps):
         for engine in undisturbed.values():
             engines.step(engine)

@@ -54,14 +54,15 @@ class Partition:
 
     def _follow_engines(self) -> None:
         """Adds the module of each DeepSpeedEngine, and leaves out what is stored with an engine."""
+        for name in (*self._engine_modules, *self._stand_ins):
+            self._flatteners.pop(name, None)
         for name in self._engine_modules:
             self._stateful.discard(name)
             del self.values[name], self._originals[name]
         given = {name: value for name, value in self.values.items() if name in self._stateful}
-        self._engine_modules, stand_ins = engine_values.modules(given), engine_values.stand_ins(given)
-        for name in (*self._stand_ins, *stand_ins):
+        self._engine_modules, self._stand_ins = engine_values.modules(given), engine_values.stand_ins(given)
+        for name in self._stand_ins:
             self._flatteners.pop(name, None)
-        self._stand_ins = stand_ins
         for name, module in self._engine_modules.items():
             self.values[name] = self._originals[name] = module
             self._stateful.add(name)
