@@ -5,11 +5,12 @@ import _thread
 import atexit
 import ctypes
 import gc
+import os
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from reconvene._compat import require
@@ -22,6 +23,8 @@ require(_signal, "pthread_sigmask", feature="reconvene")
 
 # The name of the copy of `os.urandom` from which `random.SystemRandom` and `secrets` draw.
 URANDOM_IN_RANDOM = "_urandom"
+# What `python -v` would print of each module, with its name, as soon as its code has run.
+HAS_LOADED = "import {!r} # {!r}"
 
 _register_early_handler = threading._register_atexit  # type: ignore[attr-defined]
 _early_handlers: list[object] = threading._threading_atexits  # type: ignore[attr-defined]
@@ -31,8 +34,34 @@ _our_early_handlers: list[object] = []
 def probe_for_warm_start() -> None:
     """Raises UnsupportedRelease if Python lacks a name that only the fork server needs."""
     require(sys, "_clear_type_cache", feature="warm start")
+    require(os.environ, "_data", feature="warm start")
     require(random, URANDOM_IN_RANDOM, feature="warm start")
     require(threading.main_thread(), "_native_id", feature="warm start")
+    require(*import_reporter(), feature="warm start")
+
+
+def import_reporter() -> tuple[object, str]:
+    """Returns the owner and name of the function that gets `HAS_LOADED`.
+
+    A loader around each module would tell the same, but add frames that warnings and tracebacks would show.
+    """
+    return sys.modules["_frozen_importlib"], "_verbose_message"
+
+
+def modules_under_way() -> set[str]:
+    """Returns the modules whose import has begun and not ended, without waking any lazy one."""
+    found = set()
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
+            spec = object.__getattribute__(module, "__dict__").get("__spec__")
+            if getattr(spec, "_initializing", False):
+                found.add(name)
+    return found - {"sitecustomize"}
+
+
+def raw_variables() -> dict[bytes, bytes]:
+    """Returns a copy of the environment that no watcher of `os.environ` sees being made."""
+    return dict(os.environ._data)  # type: ignore[attr-defined]
 
 
 def refresh_main_thread_id() -> None:

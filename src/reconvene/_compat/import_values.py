@@ -3,9 +3,11 @@
 Importing this imports none of those libraries.
 """
 
+import functools
 import os
 import random
 import sys
+import tempfile
 from collections.abc import Callable, Set
 from typing import Any
 
@@ -40,6 +42,13 @@ WITH_ENTROPY: dict[str, Callable[[Any], None]] = {
     "sympy.core.symbol": _dummy_indices,
 }
 WITH_VARIABLES: dict[str, Callable[[Any], None]] = {"wsgiref.handlers": _copy_of_variables}
+# The `tempfile.TemporaryDirectory` that each of these modules keeps, and the suffix of its name.
+WITH_FOLDERS = {
+    "wandb.sdk.data_types._private": ("MEDIA_TMP", "wandb-media"),
+    "wandb.sdk.artifacts.artifact": ("Artifact._TMP_DIR", "wandb-artifacts"),
+}
+REPAIRED = frozenset({*WITH_ENTROPY, *WITH_VARIABLES, *WITH_FOLDERS})
+_removed: list[tuple[Any, str]] = []
 _NAMES = {
     "transformers.utils.hub": "SESSION_ID",
     "distributed.client": "Future._uid",
@@ -51,6 +60,21 @@ def probe(names: Set[str]) -> None:
     """Raises UnsupportedRelease if one of these modules, which have taken entropy, keeps it elsewhere."""
     for name in names & _NAMES.keys() & sys.modules.keys():
         require(sys.modules[name], _NAMES[name], feature="preloading it")
+
+
+def remove_folder(module: Any) -> None:
+    """Removes the folder of one of `WITH_FOLDERS`. If a release keeps it elsewhere, the watcher sees it."""
+    path, suffix = WITH_FOLDERS[module.__name__]
+    folder = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
+    if isinstance(folder, tempfile.TemporaryDirectory):
+        folder.cleanup()
+        _removed.append((folder, suffix))
+
+
+def make_folders() -> None:
+    """Gives this worker its own of each removed folder, in the same object, of which modules hold copies."""
+    for folder, suffix in _removed:
+        folder.__init__(suffix)
 
 
 def refresh(repairs: dict[str, Callable[[Any], None]]) -> None:

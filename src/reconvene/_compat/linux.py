@@ -49,6 +49,33 @@ def threads() -> Iterator[NativeThread]:
                 yield NativeThread(thread, name, fields[0] in "RD", bool(int(fields[6]) & _PF_EXITING))
 
 
+def has_children() -> bool:
+    """Tells whether this process has a child, also one that has ended, whose status it leaves to be read."""
+    siginfo = ctypes.create_string_buffer(128)
+    return not libc.waitid(os.P_ALL, 0, siginfo, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+
+
+def reap_children() -> None:
+    """Reaps the children that have ended."""
+    while libc.waitpid(-1, None, os.WNOHANG) > 0:
+        pass
+
+
+def is_loaded(library: str) -> bool:
+    """Tells whether this process has loaded a shared library."""
+    find = libc["dlopen"]
+    find.restype = ctypes.c_void_p
+    return bool(find(library.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY))
+
+
+def children_of(parent: int) -> Iterator[int]:
+    """Yields the pids of a process's children."""
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with log.suppress(OSError):
+            if int(_stat(name)[1][1]) == parent:
+                yield int(name)
+
+
 def open_files(pid: int) -> Iterator[str]:
     """Yields what each of a process's descriptors links to in /proc, as far as that can be read."""
     with log.suppress(OSError):

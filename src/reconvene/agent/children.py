@@ -184,6 +184,10 @@ class Reaper(ParentConnection):
         assert isinstance(reply, protocol.Swept)
         return reply.survivors
 
+    def adopt(self, pid: int) -> Child:
+        """Returns a living process that is the reaper's child, perhaps as an orphan."""
+        return self._children.setdefault(pid, Child(pid, self._loop.create_future()))
+
     def process_groups(self) -> dict[int, list[psutil.Process]]:
         """Returns all descendants, by their process group."""
         groups: dict[int, list[psutil.Process]] = {}

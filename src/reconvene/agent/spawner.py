@@ -85,7 +85,6 @@ class Spawner:
         self._output = output
         self._say_once = functools.cache(output.say)
         self._warm = config.warm
-        self._max_imports: int | None = None
         self._server: ParentConnection | None = None
         self._server_process: Child | None = None
         self._server_variables: dict[str, str] = {}
@@ -126,14 +125,14 @@ class Spawner:
                     raise
                 reply = protocol.PreloadFailed("warm start stops before an import that ended the process")
             match reply:
-                case protocol.Preloaded(warning=warning):
+                case protocol.Preloaded(pid, warnings=warnings):
                     logger.info("the fork server is ready")
-                    self._preloaded = reply
-                    if warning:
+                    self._preloaded, self._server_process = reply, self._reaper.adopt(pid)
+                    for warning in warnings:
                         self._output.say(warning)
-                case protocol.PreloadFailed(warning, safe_imports):
+                case protocol.PreloadFailed(warning):
                     self._output.say(warning)
-                    self._warm, self._max_imports = safe_imports > 0, safe_imports
+                    self._warm = False
                     await self._discard_server()
 
     async def start_worker(
@@ -164,7 +163,8 @@ class Spawner:
         """Starts a saver that takes its order from this socket."""
         descriptors = {HANDED_OVER: connection.fileno(), STDERR: self._output.pipe_to(self.quiet_stream())}
         try:
-            child = await self._fork(protocol.ForkSaver(targets=tuple(descriptors)), descriptors)
+            request = protocol.ForkSaver(targets=tuple(descriptors))
+            child = None if self._preloaded.is_inside_import else await self._fork(request, descriptors)
             return child or await self._execute(python_command(saver.main), {}, descriptors)
         finally:
             os.close(descriptors[STDERR])
@@ -189,7 +189,7 @@ class Spawner:
     def _start_over(self) -> None:
         logger.info("the next workers need a new fork server")
         self.close()
-        self._warm, self._max_imports = self._config.warm, None
+        self._warm = self._config.warm
 
     def _is_outdated(self) -> bool:
         """Tells whether a preloaded library has since been upgraded or removed."""
@@ -277,7 +277,6 @@ class Spawner:
             through_runpy=command.kind is CommandKind.RUN_PATH,
             import_path=command.import_path,
             extra_modules=config.spec.preload,
-            max_imports=self._max_imports,
             per_worker_variables=self._environment.per_worker,
             processes_per_restart=config.workers + int(config.spec.needs_store) if may_restart else 0,
         )

@@ -11,18 +11,26 @@ import sys
 import tempfile
 import threading
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from typing import NoReturn
 
 from reconvene import log
-from reconvene._compat import linux
+from reconvene._compat import UnsupportedRelease, import_values, lightning, linux, numpy
+from reconvene._compat.torch import releases
 from reconvene.forkserver import modules, store
+from reconvene.forkserver.after_import import after_import
 from reconvene.forkserver.patches import Patches
 from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.sources import SourceWatcher
 
 HARMLESS_THREADS = frozenset({"jemalloc_bg_thd", store.LOOKUP_THREAD})
+CUDA_DRIVER = "libcuda.so.1"
 CUDA_ERROR_NOT_INITIALIZED = 3
+# A fork puts right what these have taken, which it cannot do to half a module.
+_REPAIRED_WHEN_WHOLE = frozenset(
+    {"torch", "numpy.random", numpy.SEEDING_MODULE, *lightning.MODULES_WITH_RANK, *import_values.REPAIRED}
+)
+_own_pid = os.getpid  # Before it is watched.
 
 
 class UnsafeImport(BaseException):
@@ -41,7 +49,13 @@ class ImportWatcher:
         self._exclusive_files: list[str] = []
         self._first_on_path = sys.path[0]
         self._descriptors = _open_files()
-        self._pid = os.getpid()
+        self._signs: object = None
+        self._leftover = ""
+
+    @property
+    def problem(self) -> str:
+        """The first unsafe thing that an import was seen to do, if any."""
+        return self._problems[0] if self._problems else ""
 
     def watch(self, patches: Patches) -> None:
         """Watches files, the search for modules and what differs between workers, while the patches last."""
@@ -59,15 +73,39 @@ class ImportWatcher:
         for module in (builtins, io):
             patches.observe(module, "open", before=self._on_open)
         patches.observe(os, "open", before=self._on_os_open)
+        for name in import_values.WITH_FOLDERS:
+            patches.callback(after_import(name, import_values.remove_folder))
+        patches.callback(after_import(releases.REMOTE_MODULE, lambda _: releases.put_off_template_folder()))
         sys.meta_path.insert(0, self)
         patches.callback(sys.meta_path.remove, self)
 
     def check(self) -> None:
         """Raises UnsafeImport for the first problem so far, or UnsupportedRelease."""
+        linux.reap_children()  # No import is waiting for one that has ended.
         if not self._problems:
             self.sources.check()
-        if problems := [*self._problems, *self._leftovers()]:
-            raise UnsafeImport(problems[0])
+        if problem := self.problem or next(self._leftovers(), "") or next(self._kept_names(), ""):
+            raise UnsafeImport(problem)
+        self._temporary_names.clear()
+
+    def leftover(self) -> str:
+        """Returns what an import that is under way holds just now, of the kinds that are quick to notice."""
+        folders = sum(map(os.path.exists, self._temporary_folders))
+        signs = linux.thread_ids(), os.listdir("/proc/self/fd"), linux.has_children(), folders, _has_cuda()
+        if signs != self._signs:
+            self._signs, self._leftover = signs, next(self._leftovers(), "")
+        return self._leftover
+
+    def is_safe_midway(self, under_way: Set[str]) -> bool:
+        """Tells whether to fork while these modules are being imported."""
+        if not _REPAIRED_WHEN_WHOLE.isdisjoint(under_way):
+            return False
+        try:
+            self.sources.check(under_way)
+        except UnsupportedRelease as error:
+            log.swallowed(error)  # The check at the statement's end finds it again.
+            return False
+        return not (self.problem or any(self._leftovers()) or any(self._kept_names()))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """Stops a library before it runs one of the user's modules. Python calls this import hook."""
@@ -102,11 +140,11 @@ class ImportWatcher:
             self._refuse(f"appends to {name}")
 
     def _leftovers(self) -> Iterator[str]:
-        if _cuda_is_initialised():
+        if _has_cuda():
             yield "initialises CUDA"
-        for name in _threads_that_outlast_a_fork(self._pid):
+        for name in _threads_that_outlast_a_fork():
             yield f"starts a thread ({name})"
-        if _has_children():
+        if linux.has_children():
             yield "starts a process"
         if _open_files().keys() - self._descriptors.keys():
             gc.unfreeze()
@@ -125,9 +163,10 @@ class ImportWatcher:
             yield f"makes the temporary folder {folder}"
         for file in filter(os.path.isfile, self._exclusive_files):
             yield f"makes {file} for itself alone"
-        while self._temporary_names:
-            if _is_in_a_module(name := self._temporary_names.pop()):
-                yield f"chooses the temporary name {name}"
+
+    def _kept_names(self) -> Iterator[str]:
+        for name in filter(_is_in_a_module, self._temporary_names):
+            yield f"chooses the temporary name {name}"
 
 
 def _is_in_a_module(text: str) -> bool:
@@ -136,41 +175,29 @@ def _is_in_a_module(text: str) -> bool:
     return any(value is text for namespace in namespaces for value in namespace.values())
 
 
-def _cuda_is_initialised() -> bool:
-    if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
+def _has_cuda() -> bool:
+    if getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():
         return True
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
-    except OSError as error:
-        log.swallowed(error)
+    if not linux.is_loaded(CUDA_DRIVER):
         return False
+    driver = ctypes.CDLL(CUDA_DRIVER, os.RTLD_NOLOAD | os.RTLD_LAZY)
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED)
 
 
-def _other_threads(pid: int) -> Iterator[str]:
+def _other_threads() -> Iterator[str]:
     python_names = {thread.native_id: thread.name for thread in threading.enumerate()}
     for thread in linux.threads():
-        if thread.id != pid and thread.name not in HARMLESS_THREADS and not thread.is_exiting:
+        if thread.id != _own_pid() and thread.name not in HARMLESS_THREADS and not thread.is_exiting:
             yield python_names.get(thread.id, "a native one, such as OpenMP's")
 
 
-def _threads_that_outlast_a_fork(pid: int) -> list[str]:
+def _threads_that_outlast_a_fork() -> list[str]:
     """Names the threads that are left after a trial fork. OpenBLAS ends its own before any fork."""
-    if threading.active_count() == 1 and any(_other_threads(pid)):
+    if threading.active_count() == 1 and any(_other_threads()):
         if (probe := os.fork()) == 0:
             os._exit(0)
         os.waitpid(probe, 0)
-    return list(_other_threads(pid))
-
-
-def _has_children() -> bool:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError as error:
-        log.swallowed(error)
-        return False
-    return True
+    return list(_other_threads())
 
 
 def _module_names(folder: str) -> set[str]:

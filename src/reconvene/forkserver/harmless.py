@@ -41,6 +41,8 @@ HARMLESS: dict[Varying, dict[str, str]] = {
         "logging": "it only goes into a line of the log",
         "threading": "each thread notes its own id, and a fork corrects the main one's",
         "dask.system": _PROBE,
+        "wandb.sdk.wandb_settings": "wandb replaces that default with the pid of whoever starts a run",
+        "deepspeed.accelerator.cpu_accelerator": "it only notes how much memory the process has",
         "psutil._pslinux": _PROBE,
         "joblib._multiprocessing_helpers": _PROBE,
     },
@@ -48,11 +50,13 @@ HARMLESS: dict[Varying, dict[str, str]] = {
         "dask.config": "it keeps only those that start with DASK_",
         "fsspec.config": "it keeps only those that start with FSSPEC_",
         "networkx.utils.backends": "it keeps only those that start with NETWORKX_",
+        "platform": "it only passes them on to the program `file`",
         "tqdm.utils": "it keeps only those that start with TQDM_",
         "urllib.request": "it keeps only those that end in _proxy",
     },
     Varying.CLOCK: {
         "logging": "it is only for the times in the log",
+        "wandb.sdk.lib.retry": "it only spaces out the messages about retries",
         "numpy.f2py.rules": "it only dates the code that f2py generates",
     },
 }

@@ -42,7 +42,13 @@ class ScriptAnalysis:
     @property
     def trains(self) -> bool:
         """Whether the script seems to make an optimizer."""
-        return not self._names.isdisjoint(TRAINING_NAMES)
+        return not self._names.isdisjoint(TRAINING_NAMES) or any(n.endswith("Trainer") for n in self._names)
+
+    @property
+    def reports_to_wandb(self) -> bool:
+        """Whether the script or its arguments seem to have a framework import wandb."""
+        is_asked_for = any(each.rpartition("=")[2] == "wandb" for each in sys.argv[1:])
+        return is_asked_for or not self._names.isdisjoint(("'wandb'", "WandbLogger"))
 
     @property
     def checkpoints(self) -> bool:
@@ -73,6 +79,8 @@ class ScriptAnalysis:
                     self._read_call(node)
                 case ast.Attribute(attr=name) | ast.Name(id=name):
                     self._names.add(name)
+                case ast.Constant("wandb"):
+                    self._names.add("'wandb'")
         self._names.update(part for name in imported for part in name.split("."))
         return imported
 

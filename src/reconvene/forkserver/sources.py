@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from typing import Any
 
 from reconvene import log
@@ -60,6 +60,8 @@ class SourceWatcher:
         """The variables that were asked for by name, and not in a scan of all."""
         self.modules_with_rank: set[str] = set()
         """The modules that have read a per-worker variable, and that a fork can put right."""
+        self.modules_with_time: dict[str, bool] = {}
+        """The modules during whose import the clock was read, each with whether it is still under way."""
         self._per_worker = per_worker
         self._generators = generators
         self._report = report
@@ -105,18 +107,18 @@ class SourceWatcher:
         for name in self._getenv.take():
             self._report(f"reads {name} (in compiled code)")
 
-    def check(self) -> None:
+    def check(self, under_way: Set[str] = frozenset()) -> None:
         """Reports what shows only afterwards. Raises UnsupportedRelease if a repair would not work."""
         self.check_compiled_code()
         self._generators.check()
         self._check_kept_seeds()
+        self._clock_readers &= under_way
         lightning.probe(self.modules_with_rank)
         import_values.probe(self._excused)
 
     def _check_kept_seeds(self) -> None:
         """Reports a module that has read the clock and holds a seed, which it may use after its import."""
-        while self._clock_readers:
-            module = self._clock_readers.pop()
+        for module in list(self._clock_readers):
             for name, value in _named_values(module):
                 if "seed" in name.lower() and type(value) in (int, float):
                     self._report(f"keeps {name} after reading the clock (in {module})")
@@ -131,6 +133,7 @@ class SourceWatcher:
         elif source is Varying.CLOCK:
             self._generators.clock_reader = harmless.culprit(callers)
             self._clock_readers.update(callers)
+            self.modules_with_time |= dict.fromkeys(callers[-1:], True)
         else:
             self._blame(source.value)
 

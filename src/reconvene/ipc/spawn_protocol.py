@@ -64,7 +64,6 @@ class Preload:
     through_runpy: bool
     import_path: tuple[str, ...]
     extra_modules: tuple[str, ...]
-    max_imports: int | None
     per_worker_variables: list[str]
     processes_per_restart: int
 
@@ -102,20 +101,23 @@ class Swept:
 class Preloaded:
     """Says that the fork server is ready, and what it has learned of the script."""
 
+    pid: int = 0
+    """It is not that of the process which was started, but of the copy that has finished the imports."""
     has_torch: bool = False
     may_use_torch: bool = True
+    is_inside_import: bool = False
+    """It has paused an import, so that some modules are only complete in workers."""
     variables_read: frozenset[str] = frozenset()
-    warning: str = ""
+    warnings: tuple[str, ...] = ()
     files: dict[str, int] = field(default_factory=dict)
     """When the first file of each preloaded package was written, in nanoseconds."""
 
 
 @dataclass(frozen=True)
 class PreloadFailed:
-    """Says why this fork server must not fork. A new one can run the first `safe_imports` imports."""
+    """Says why this fork server must not fork, so that workers start cold."""
 
     warning: str
-    safe_imports: int = 0
 
 
 ReaperRequest = Execute | Sweep

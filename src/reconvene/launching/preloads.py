@@ -43,7 +43,7 @@ def choose(contents: Contents, *, forms_group: bool) -> list[str]:
         _scan(modules, trains=bool(_TRAINS.search(" ".join(names))))
         if set(map(_package_of, _wanted)) - set(map(_package_of, _chosen)) - sys.stdlib_module_names:
             _chosen.update(_wanted)
-        # Ours and torch come first, since an import that cannot be forked keeps out all that follow it.
+        # Ours and torch come first, since an import that cannot be forked may keep out those that follow it.
         return sorted(_chosen, key=lambda name: not name.startswith(("torch", "reconvene")))
 
 

@@ -151,6 +151,10 @@ def _name_threads(backend_class: Any) -> None:
     backend_class.__init__ = naming
 
 
+# Its import is the only use of that folder in a script without RemoteModule.
+REMOTE_MODULE = "torch.distributed.nn.api.remote_module"
+
+
 def put_off_template_folder() -> None:
     """Removes the temporary folder that importing torch._dynamo makes in old releases.
 

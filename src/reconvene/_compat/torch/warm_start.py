@@ -1,7 +1,6 @@
 """The private parts of torch that the fork server preloads or patches. Importing this imports no torch."""
 
 import functools
-import importlib.util
 import sys
 import time
 import weakref
@@ -11,19 +10,16 @@ from typing import Any
 from reconvene._compat import _say_once, available, linux
 from reconvene._compat.torch.releases import GLOO_THREAD
 
-# Every optimizer imports it. If it is gone, the fork server says that it cannot be preloaded.
+# Every optimizer imports it.
 COMPILER = "torch._dynamo"
+# What an optimizer's first step and a first `torch.load` import, in the releases that have them.
+MODULES_OF_FIRST_STEP = ("torch.profiler._cupti_monitor", "torch.utils.serialization")
 # A new thread names itself once it first runs.
 NAMING_DEADLINE = 2.0
 
 _Hook = Callable[[], None]
 # pybind11 clears an object's weak references after its C++ destructor has run.
 _kept: weakref.WeakKeyDictionary[object, list[object]] = weakref.WeakKeyDictionary()
-
-
-def modules_of_first_step() -> list[str]:
-    """Returns the modules that an optimizer's first step imports in this release."""
-    return [name for name in ["torch.profiler._cupti_monitor"] if importlib.util.find_spec(name)]
 
 
 def operator_finalizers() -> list[Any]:

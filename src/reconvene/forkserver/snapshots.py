@@ -1,0 +1,109 @@
+"""Lets the fork server go back to an earlier moment of its imports, without running them again.
+
+A snapshot is a process that has forked and waits, while its child goes on. To go back, the child exits.
+"""
+
+import ctypes
+import math
+import os
+import signal
+import time
+from typing import NamedTuple, NoReturn
+
+from reconvene import log
+from reconvene._compat import cpython, linux
+from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
+from reconvene.forkserver.parent import BLOCKED_SIGNALS
+
+EXIT_HANDLERS_DEADLINE = 10.0
+# For processes that have been killed to be gone.
+KILL_DEADLINE = 10.0
+POLL = 0.001
+MAX_NOTE = 16 * 1024 * 1024
+
+# Unlike `os.fork`, this runs no handlers of Python's, so the copy is exact. It keeps the GIL meanwhile.
+_fork = ctypes.PyDLL(None, use_errno=True).fork
+# The imports are watched for their use of these.
+_own_pid, _parents_pid, now = os.getpid, os.getppid, time.monotonic
+
+
+class Position(NamedTuple):
+    """A moment of the preloading: a statement's index, and how many modules it has finished loading."""
+
+    statement: int
+    modules: int
+
+
+class Snapshots:
+    """The ancestors of this process that wait for it to go back. It must have one thread and no children."""
+
+    def __init__(self, outputs: list[int]) -> None:
+        self._outputs = outputs  # The files that hold what imports print. Going back takes that back.
+        self.latest = Position(0, 0)
+        self.taken_at = -math.inf
+        self._first_pid, self._reaper = _own_pid(), _parents_pid()
+        self._mailbox = linux.memory_file("snapshots")
+
+    def take(self, position: Position) -> str | None:
+        """Returns None, and again whenever a copy has gone back to here: its note, or "" if it has died."""
+        note, sizes = None, {file: os.fstat(file).st_size for file in self._outputs}
+        while True:
+            self.latest, self.taken_at = position, now()
+            if (child := _fork()) < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            if not child:
+                prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+                prctl(PR_SET_CHILD_SUBREAPER, 1)
+                return note
+            note = self._wait_for(child, position)
+            for file, size in sizes.items():
+                os.ftruncate(file, os.lseek(file, size, os.SEEK_SET))
+
+    def go_back(self, target: Position, note: str) -> NoReturn:
+        """Undoes what it can of the imports, and hands over to the last snapshot that is not past this."""
+        os.pwrite(self._mailbox, f"{target.statement} {target.modules} {note}".encode(), 0)
+        die_in(EXIT_HANDLERS_DEADLINE)
+        cpython.run_exit_handlers()
+        os._exit(0)
+
+    def discard(self) -> None:
+        """Ends the snapshots, and leaves this process in the first one's place as the reaper's child."""
+        os.close(self._mailbox)
+        if _own_pid() == self._first_pid:
+            return
+        prctl(PR_SET_PDEATHSIG, 0)
+        os.kill(self._first_pid, signal.SIGKILL)  # Each of the others dies with its parent.
+        give_up = now() + KILL_DEADLINE
+        while _parents_pid() != self._reaper and now() < give_up:
+            time.sleep(POLL)
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def _wait_for(self, child: int, position: Position) -> str:
+        """Returns the child's note once it has ended, unless that is for an earlier snapshot."""
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)
+        with log.suppress(ChildProcessError):  # An import may have had SIGCHLD ignored.
+            os.waitpid(child, 0)  # No deadline, as imports have none.
+        _kill_children()
+        statement, modules, note = (os.pread(self._mailbox, MAX_NOTE, 0).decode() or "  ").split(" ", 2)
+        if note and Position(int(statement), int(modules)) < position:
+            os._exit(0)
+        os.ftruncate(self._mailbox, 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return note
+
+
+def die_in(seconds: float) -> None:
+    """Has the kernel end this process then, whatever it is doing. Zero calls that off."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
+def _kill_children() -> None:
+    """Ends what the imports have started. All of it has fallen to this process, or will."""
+    give_up = now() + KILL_DEADLINE
+    while linux.has_children() and now() < give_up:
+        for pid in linux.children_of(_own_pid()):
+            with log.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(POLL)
+        linux.reap_children()
