@@ -13,6 +13,7 @@ NAMES = (
     "scale",
     "recovery",
     "goodput",
+    "frameworks",
     "healing",
     "sharded",
     "checkpoints",

@@ -40,7 +40,9 @@ if arguments.process_index == 0:
 vocabulary = models.WordLevel({str(word): word for word in range(WORDS)}, unk_token="0")
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary), eos_token="0", pad_token="0")
 sizes = {"vocab_size": WORDS, "n_positions": CONTEXT, "n_embd": 128, "n_layer": 2, "n_head": 4}
-model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", bos_token_id=0, eos_token_id=0, **sizes))
+model = AutoModelForCausalLM.from_config(
+    AutoConfig.for_model("gpt2", bos_token_id=0, eos_token_id=0, **sizes)
+)
 texts = Dataset.from_dict({"input_ids": torch.randint(1, WORDS, (1024, CONTEXT)).numpy()})
 callbacks = [PrintSteps(), ReconveneCallback()]
 trainer = SFTTrainer(model, arguments, train_dataset=texts, processing_class=tokenizer, callbacks=callbacks)

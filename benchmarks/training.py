@@ -32,7 +32,8 @@ class Training(contextlib.ExitStack):
         for host in self.hosts.values():
             for other in self.hosts.values():
                 host.learn(other.name, other.address)
-        self._command = command
+        # By the host's own mounts, or a rename between a relative and an absolute path fails.
+        self._command = ["env", "-C", str(folder), *command]
         self._environment = environment
         self.jobs: dict[str, Job] = {}
 

@@ -71,7 +71,7 @@ def test_a_lightning_whose_rank_cannot_be_set_again_is_left_to_the_workers(run):
     statement = "import lightning_fabric.utilities.rank_zero"
     libraries = {"lightning_fabric/__init__.py": "", "lightning_fabric/utilities/rank_zero.py": module}
     (line,), is_warm = run(statement, libraries)
-    assert is_warm and f"warm start stops before `{statement}`" in line and "has no _get_rank" in line
+    assert is_warm and f"`{statement}`" in line and "has no _get_rank" in line
 
 
 def test_a_system_other_than_linux_is_said_once_to_have_no_warm_start(run):

@@ -13,13 +13,15 @@ OURS_ALONE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "TP_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "=lo",
+    "RECONVENE_JOB_ID": "*",
     "RECONVENE_LINK": "*",
     "RECONVENE_SLATE": "*",
 }
 
 
 def variables(job, differing=()):
-    ignored = {"pid", MARK, "TORCHELASTIC_ERROR_FILE", "RECONVENE_LINK", "RECONVENE_SLATE", *differing}
+    ignored = {"pid", MARK, "TORCHELASTIC_ERROR_FILE", *differing}
+    ignored |= {name for name, value in OURS_ALONE.items() if value == "*"}
     return [
         {name: "*" if name in ignored else value for name, value in r.items()}
         for r in job.ends_with(0).by_rank()

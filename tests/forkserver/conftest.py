@@ -17,9 +17,13 @@ class Runs:
 
     @property
     def stopped(self):
-        """The one line that says why less was preloaded."""
-        (line,) = re.findall(r"reconvene: warm start stops before (.*)", self.warm.err) or [""]
-        return line
+        """The one line that says why less was preloaded, from the statement on."""
+        (line,) = self.lines or ["`"]
+        return line[line.index("`") :].removesuffix("`")
+
+    @property
+    def lines(self):
+        return re.findall(r"reconvene: warm start (.*)", self.warm.err)
 
     def agree(self):
         """The records, which must be the same both ways."""
@@ -34,12 +38,15 @@ class Runs:
 
 @pytest.fixture
 def library(write):
-    """Installs a module. Each run of its code leaves a dot in `NAME.runs`."""
+    """Installs a module. Each run of its code leaves a dot in `NAME.runs`. It knows if it is `forked`."""
 
     def install(name, text=""):
+        module = name.removesuffix("/__init__").replace("/", ".")
         # Not by `open`, as an import that is seen to append is not preloaded.
-        count = f"with __import__('io').FileIO('{name}.runs', 'a') as _runs: _runs.write(b'.')\n"
-        write(f"site-packages/{name}.py", count + textwrap.dedent(text))
+        count = f"with __import__('io').FileIO('{module}.runs', 'a') as _runs: _runs.write(b'.')\n"
+        pid = "__import__('ctypes').CDLL(None).getpid()"
+        forked = f"forked = lambda imported_by={pid}: imported_by != {pid}\n"
+        write(f"site-packages/{name}.py", count + forked + textwrap.dedent(text))
 
     return install
 

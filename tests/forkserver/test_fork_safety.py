@@ -79,7 +79,7 @@ def test_generators_differ_unless_they_were_seeded_on_purpose(both_ways, write, 
         ("assert b'RANK' in os.environ._data, 'no rank'", "raises AssertionError: no rank"),
     ],
 )
-def test_preloading_stops_just_before_an_unsafe_import(both_ways, write, library, code, why):
+def test_an_unsafe_import_is_left_to_the_workers(both_ways, write, library, code, why):
     library("safe")
     library("risky", f"import os, socket, subprocess, tempfile, threading\nvalue = None\n{code}")
     write("vendored/settings.py", "")
@@ -91,12 +91,13 @@ def test_preloading_stops_just_before_an_unsafe_import(both_ways, write, library
         import risky
         import os, threading, kit
         kit.record(value=risky.value, size=os.environ["WORLD_SIZE"], threads=threading.active_count())
+        print("forked", safe.forked())
         """,
     )
     runs = both_ways(script)
     runs.agree()
     assert runs.stopped.startswith("`import risky`: it ") and why in runs.stopped
-    assert (both_ways.runs("safe"), both_ways.runs("risky")) == (2, 3)
+    assert runs.warm.out.count("True") == 2
 
 
 def test_job_wide_variables_are_safe(both_ways, write, library):
@@ -115,7 +116,7 @@ def test_job_wide_variables_are_safe(both_ways, write, library):
     assert both_ways.runs("lib") == 1
 
 
-def test_an_import_that_kills_the_fork_server_means_a_plain_start(both_ways, write, library):
+def test_an_import_that_kills_the_fork_server_is_left_to_the_workers(both_ways, write, library):
     library("lib", "import os\nif 'RANK' not in list(os.environ): os.abort()")
     runs = both_ways(write("w.py", "import lib, kit\nkit.record()"))
     assert runs.agree() and "ended the process" in runs.stopped

@@ -31,7 +31,8 @@ SCRIPT = """
     import hydra, omegaconf
     # The rest of those that are listed as harmless, or are repaired.
     import dask.system, distributed, networkx, opentelemetry.context, wsgiref.handlers
-    import wandb
+    import wandb, deepspeed
+    from trl import SFTTrainer
     import os, sys, kit, module_state
     # It replaces its own module as it loads, and a worker that repeats our statement fills the new one.
     from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
@@ -49,6 +50,9 @@ DIFFERENCES = {
     r"rich\.style:_id_generator": "rich.style",
     r"tempfile:_name_sequence": "tempfile",
     r"torch\.distributed\._composable\.contract:\w+_KEY": "torch.distributed._composable.contract",
+    r"wandb\..*x_stats_pid": "wandb.sdk.wandb_settings",
+    r"wandb\..*_last_print": "wandb.sdk.lib.retry",
+    r"deepspeed\..*\.max_mem": "deepspeed.accelerator.cpu_accelerator",
     r"sympy\b.*\.slots\[0\]$": "a Dummy's index only keeps it apart from others in the process",
     r"psutil:_last_(per_)?cpu_times": "the first `cpu_percent` counts from the import",
     r"torch\.cuda:_queued_calls|linecache:cache": "tracebacks of the import, with the fork server's frames",
@@ -91,8 +95,7 @@ def test_warm_and_cold_workers_have_the_same_state(launch, write, tmp_path):
         return job, [json.loads((tmp_path / f"states/{rank}.json").read_text()) for rank in (0, 1)]
 
     (job, warm), (_, cold) = run(), run("--no-warm")
-    (stop,) = re.findall("warm start stops before (.*)", job.err)
-    assert stop.startswith("`import wandb`: it asks for a process id (in wandb.")
+    assert "warm start" not in job.err
     assert len(warm[0]) > 300_000
     found = differences(warm, cold)
     unlisted = {

@@ -1,6 +1,7 @@
 """An import that takes what differs between cold workers is not shared by forks."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,6 @@ from tests.support import SCRIPTS, need
 # Each case is imported in a fork of one process, under the fork server's own watcher.
 WATCH = """
     import json, os, random, sys
-    from os import getpid  # This one is not watched.
     from reconvene.forkserver.fork_safety import ImportWatcher, UnsafeImport
     from reconvene.forkserver.patches import Patches
     from reconvene.forkserver.randomness import RandomGenerators
@@ -26,7 +26,6 @@ WATCH = """
         for number in range(int(os.environ["CASES"])):
             if not os.fork():
                 random.setstate(state)  # The fork has reseeded it.
-                watcher._pid = getpid()
                 try:
                     __import__(f"case{number}")
                     watcher.check()
@@ -171,7 +170,7 @@ def test_each_worker_gets_its_own(launch, write, library, tmp_path, code, expect
     script = write("w.py", "import lib, kit\nkit.record(value=lib.value())")
     job = launch("--nproc-per-node=2", script, "${local_rank}", env=env).ends_with(0)
     assert expected(*([record[name] for record in job.by_rank()] for name in ("value", "pid")))
-    assert "warm start stops before `import lib`" in job.err
+    assert re.search("warm start stops (before|in) `import lib`", job.err)
 
 
 def test_an_import_that_appends_does_so_once_for_each_worker(launch, write, library, tmp_path):

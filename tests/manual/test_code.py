@@ -27,6 +27,7 @@ def test_no_block_is_left_out():
         "launch.md": 2,
         "recovery.md": 2,
         "testing.md": 3,
+        "trackers.md": 2,  # In test_trackers.py.
         "warm-start.md": 1,
     }
 

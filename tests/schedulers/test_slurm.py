@@ -185,7 +185,8 @@ def test_a_job_does_not_shrink_or_wait_for_long_when_only_an_agent_is_killed(sub
 def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm, submit, write, tmp_path):
     (text,) = blocks("docs/slurm.md", "sh")
     write("job.sh", re.sub(r"#SBATCH --gpus.*\n", "", text))
-    write("train.py", (SCRIPTS / "regression.py").read_text())
+    with_id = 'event="start", id=os.environ["RECONVENE_JOB_ID"]'
+    write("train.py", (SCRIPTS / "regression.py").read_text().replace('event="start"', with_id))
     log = tmp_path / "slurm-1.out"
 
     def events(name):
@@ -206,6 +207,7 @@ def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm,
     before_the_signal = log.read_text().partition("requeued job 1")[0]
     assert last == max(map(int, re.findall(r'"step": (\d+)', before_the_signal)))
     assert [record["steps"] for record in events("enter")] == [0, 0, last, last]
+    assert len({record["id"] for record in events("start")}) == 1
     write("done", "")
     until(lambda: "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", "1"), "the job's end")
 

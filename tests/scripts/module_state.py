@@ -17,7 +17,8 @@ PLAIN = {str, bytes, int, float, bool, type(None)}
 def plain(value):
     if type(value) is int and value.bit_length() > 1000:
         value = hex(value)
-    return ADDRESS.sub("address", repr(value))[:300]
+    text = repr(value)
+    return text if len(text) < 10 else ADDRESS.sub("address", text[:320])[:300]
 
 
 def parts(value):

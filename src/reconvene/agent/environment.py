@@ -1,5 +1,6 @@
 """The environment variables that workers get."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from reconvene.membership.state import JobState
 from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
 
 NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
+JOB_ID = "RECONVENE_JOB_ID"
 
 _PER_WORKER = (
     "RANK",
@@ -32,6 +34,7 @@ _PER_WORKER = (
     "TORCHELASTIC_MAX_RESTARTS",
     "TORCHELASTIC_USE_AGENT_STORE",
     "TORCHELASTIC_ERROR_FILE",
+    JOB_ID,
     LINK_VARIABLE,
     STATUS_FILE_VARIABLE,
 )
@@ -68,6 +71,8 @@ class Environment:
         on_host = spec.workers_on_host or spec.first_local_rank + config.workers
         self._devices = _one_device_each(inherited, on_host) if spec.virtual_local_rank else {}
         self._interfaces = _interface_formats(config, inherited)
+        # A job that another job's worker starts inherits that one's id, and is not that job.
+        self._given_id = "" if STATUS_FILE_VARIABLE in inherited else inherited.get(JOB_ID, "").strip()
         self.per_worker = [*_PER_WORKER, *self._interfaces, *self._devices]
         """The names whose values depend on the worker or the generation."""
         if spec.horovod_host is not None:
@@ -105,6 +110,7 @@ class Environment:
             "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
             "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": assignment.store.served,
+            JOB_ID: self._given_id or _job_id(placement.job_state),
         }
         if placement.interface:
             values |= {name: form.format(placement.interface) for name, form in self._interfaces.items()}
@@ -116,6 +122,11 @@ class Environment:
             numbers = (rank, assignment.world_size, *local, *cross, *store)
             values |= zip(_HOROVOD_PER_WORKER, numbers, strict=True)
         return {name: str(value) for name, value in values.items()}
+
+
+def _job_id(job_state: JobState) -> str:
+    """Returns an id that all nodes agree on, and that fits in a path, a URL and any tracker's run id."""
+    return hashlib.sha256((job_state.policy.lasting_name or job_state.run).encode()).hexdigest()[:16]
 
 
 def names_nccl_interface(variables: Mapping[str, str]) -> bool:

@@ -186,7 +186,7 @@ class Importer:
             running.clean_at = now()
         elif now() > running.clean_at + BETWEEN_SNAPSHOTS:
             self._go_back(running, leftover, Next.TRY)
-        # A module that has read the clock may yet make a seed of it, so all workers must not go on from there.
+        # A module that has read the clock may yet make a seed of it, which the workers would share.
         clock = self._watcher.sources.modules_with_time
         if name in clock:
             clock[name] = False
@@ -285,7 +285,8 @@ class Importer:
 
     def _finish_in_worker(self, running: _Running, error: BaseException | None) -> None:
         # With a real rank it may do what it did not in the trial.
-        if running.before_rest and (change := running.before_rest.first_change()):
+        before = running.before_rest
+        if before and (change := _in_words(error) if error else before.first_change()):
             self._start_cold(f"`{running.statement.text}` {change}")
         if error:
             running.statement.raise_in_script(error)

@@ -41,11 +41,13 @@ class Snapshots:
         self._outputs = outputs  # The files that hold what imports print. Going back takes that back.
         self.latest = Position(0, 0)
         self.taken_at = -math.inf
-        self._first_pid, self._reaper = _own_pid(), _parents_pid()
+        self._reaper = _parents_pid()
+        self._pids: list[int] = []
         self._mailbox = linux.memory_file("snapshots")
 
     def take(self, position: Position) -> str | None:
         """Returns None, and again whenever a copy has gone back to here: its note, or "" if it has died."""
+        self._pids.append(_own_pid())
         note, sizes = None, {file: os.fstat(file).st_size for file in self._outputs}
         while True:
             self.latest, self.taken_at = position, now()
@@ -69,10 +71,9 @@ class Snapshots:
     def discard(self) -> None:
         """Ends the snapshots, and leaves this process in the first one's place as the reaper's child."""
         os.close(self._mailbox)
-        if _own_pid() == self._first_pid:
-            return
         prctl(PR_SET_PDEATHSIG, 0)
-        os.kill(self._first_pid, signal.SIGKILL)  # Each of the others dies with its parent.
+        for pid in reversed(self._pids):
+            os.kill(pid, signal.SIGKILL)
         give_up = now() + KILL_DEADLINE
         while _parents_pid() != self._reaper and now() < give_up:
             time.sleep(POLL)

@@ -39,6 +39,7 @@ class JobPolicy(Struct, frozen=True):
     uses_etcd: bool = False  # Job states are recorded in etcd, which takes the place of a majority.
     has_fixed_nodes: bool = False  # No node will come in the place of one that has ended.
     node_counts: frozenset[int] = frozenset()  # The only ones that the job may have, under --world-sizes.
+    lasting_name: str = ""  # It is the same when a scheduler starts the job again, and no other job's.
 
     @property
     def nnodes(self) -> str:

@@ -1,6 +1,7 @@
 """Finds out whether srun, mpirun or Kubernetes has started this agent, and which defaults follow."""
 
 import dataclasses
+import hashlib
 import signal
 import socket
 import zlib
@@ -60,6 +61,20 @@ class SchedulerEnv:
         if self.pod and rendezvous.endpoint and rendezvous.hosts_endpoint is None:
             is_host = self.pod.is_named(rendezvous.endpoint.host) or None
             rendezvous = dataclasses.replace(rendezvous, hosts_endpoint=is_host)
+        if self.step:
+            # A requeued job counts its steps from 0 again. One step may run several jobs.
+            own, command = self.step.task, config.command
+            name = (
+                self.step.cluster,
+                own.job_id,
+                0 if task else own.number,
+                command.target,
+                command.arguments,
+            )
+            digest = hashlib.sha256(ascii(name).encode()).hexdigest()
+            rendezvous = dataclasses.replace(
+                rendezvous, policy=replace(rendezvous.policy, lasting_name=digest)
+            )
         if task is None:
             return dataclasses.replace(config, rendezvous=rendezvous)
         spec = dataclasses.replace(config.spec, host_order=task.number)

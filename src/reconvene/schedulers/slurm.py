@@ -34,6 +34,7 @@ class SlurmStep:
     job: str
     tasks_by_node: Mapping[str, int]
     task: Task
+    cluster: str = ""
 
 
 def step(variables: Mapping[str, str]) -> SlurmStep | None:
@@ -66,7 +67,9 @@ def step(variables: Mapping[str, str]) -> SlurmStep | None:
         has_own_devices=is_bound,
         is_gpu_unknown=is_bound and shares,
     )
-    return SlurmStep(job, dict(zip(nodes, counts, strict=True)), task)
+    return SlurmStep(
+        job, dict(zip(nodes, counts, strict=True)), task, variables.get("SLURM_CLUSTER_NAME", "")
+    )
 
 
 def first_node(variables: Mapping[str, str]) -> str | None:
