@@ -46,18 +46,6 @@ def killed_once(launch, write):
     return run
 
 
-@pytest.fixture(scope="module")
-def distilgpt2():
-    fetch = (
-        "import huggingface_hub as h; print(h.snapshot_download('distilbert/distilgpt2', allow_patterns=%r))"
-    )
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
-    done = subprocess.run([sys.executable, "-c", fetch % files], capture_output=True, text=True, timeout=300)
-    if done.returncode:
-        unavailable(f"distilgpt2 cannot be downloaded: {done.stderr[-300:]}")
-    return done.stdout.strip()
-
-
 @pytest.mark.parametrize("example", ["accelerate_loop.py", "fsdp2.py"])
 @pytest.mark.plain_python
 def test_an_unmodified_loop_ends_with_the_weights_of_an_undisturbed_run(killed_once, tmp_path, example):

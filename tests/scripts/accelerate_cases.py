@@ -1,8 +1,9 @@
 """An accelerate loop with a State, in the cases of tests/frameworks/test_accelerate.py."""
 
+import deepspeed  # noqa: F401  accelerate would import it in each worker.
 import torch
 import trainings
-from accelerate import Accelerator
+from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
@@ -11,8 +12,15 @@ import reconvene as rc
 
 def train(run):
     is_shrinking = run.case == "shrink"
+    plugin = None
+    if run.case.startswith("zero"):
+        trainings.pass_cpus_off_as_gpus()
+        plugin = DeepSpeedPlugin(
+            hf_ds_config=trainings.deepspeed_settings(int(run.case[5])), zero3_init_flag=False
+        )
     accelerator = Accelerator(
-        cpu=True,
+        cpu=not plugin,
+        deepspeed_plugin=plugin if run.is_disturbed else None,  # A second one takes the first one's.
         gradient_accumulation_steps=4 if is_shrinking and not run.is_disturbed else 2,
         step_scheduler_with_optimizer=not is_shrinking,
     )
@@ -21,6 +29,8 @@ def train(run):
     loader, run.kills = DataLoader(trainings.Samples(36, noisy=True), 2, shuffle=True), (0, 3, 4, 5, 12)
     if run.case == "stream":
         loader, run.kills = DataLoader(trainings.Stream(36), 2), (3, 5, 8)
+    elif plugin:
+        run.kills = (3, 8)
     elif is_shrinking:
         loader, run.kills = DataLoader(trainings.Samples(96), 2, shuffle=True), ()
     model = trainings.network(0 if is_shrinking else 0.2)

@@ -6,7 +6,7 @@ import lightning
 import torch
 import trainings
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -51,6 +51,21 @@ class Model(lightning.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+def deepspeed_on_cpus(stage):
+    """Lightning's strategy insists on GPUs."""
+
+    class OnCpus(DeepSpeedStrategy):
+        setup_environment = DDPStrategy.setup_environment
+        root_device = torch.device("cpu", 0)
+
+        def setup_distributed(self):
+            self.set_world_ranks()
+            self._init_deepspeed_distributed()
+
+    settings = {"zero_optimization": trainings.deepspeed_settings(stage)["zero_optimization"]}
+    return OnCpus(config=settings | {"train_micro_batch_size_per_gpu": 2}, process_group_backend="gloo")
+
+
 def train(run):
     lightning.seed_everything(0, verbose=False)
     # An epoch has 5 steps of 8 samples, of which the last is short.
@@ -85,6 +100,8 @@ def train(run):
             dropout = 0  # Lightning's checkpoints have no random states.
         case "fsdp2":
             settings["strategy"], run.kills = ModelParallelStrategy(SIZE, 1), (3, 8)
+        case "zero-2" | "zero-3":
+            settings["strategy"], run.kills = deepspeed_on_cpus(int(run.case[5])), (3, 8)
         case "shrink" | "fsdp2-shrink":
             data, dropout, run.kills = DataLoader(trainings.Samples(96), 2, shuffle=True), 0, ()
             settings |= {"max_epochs": 2, "accumulate_grad_batches": 2 if run.is_disturbed else 4}

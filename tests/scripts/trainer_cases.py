@@ -2,6 +2,7 @@
 
 import os
 
+import deepspeed  # noqa: F401  accelerate would import it in each worker.
 import torch
 import trainings
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
@@ -42,18 +43,26 @@ def train(run):
             settings |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
         case "early-stopping":
             run.kills = (5, "evaluation after 6")
-            callbacks.append(EarlyStoppingCallback(3, early_stopping_threshold=100))
+            callbacks.append(EarlyStoppingCallback(4, early_stopping_threshold=100))
             settings |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
-            settings |= {"eval_on_start": False, "save_steps": 4}
+            settings |= {"eval_on_start": True, "save_steps": 4}
         case "checkpoint":
             run.kills = (8,)
-        case "shrink":
+        case "zero-2" | "zero-3" | "fsdp2":
+            run.kills = (3, 8)
+        case "shrink" | "zero-3-shrink":
             data, dropout, run.kills = trainings.Samples(96), 0, ()
-            settings |= {"num_train_epochs": 2}
+            settings |= {"num_train_epochs": 2, "gradient_accumulation_steps": 2 if run.is_disturbed else 4}
+    if run.case.startswith("zero"):
+        settings |= {"deepspeed": trainings.deepspeed_settings(int(run.case[5])), "use_cpu": False}
+    elif run.case == "fsdp2":
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2}, "use_cpu": False}
+    if "use_cpu" in settings:
+        trainings.pass_cpus_off_as_gpus()
     arguments = TrainingArguments(
         run.folder,
-        **{"save_steps": 7, "learning_rate": 0.01, "warmup_steps": 2, "logging_steps": 3} | settings,
-        use_cpu=True,
+        **{"save_steps": 7, "learning_rate": 0.01, "warmup_steps": 2, "logging_steps": 3, "use_cpu": True}
+        | settings,
         disable_tqdm=True,
         report_to=[],
         ddp_find_unused_parameters=False,
@@ -66,8 +75,6 @@ def train(run):
 
     if run.is_disturbed:
         callbacks.append(ReconveneCallback())
-    else:
-        arguments.gradient_accumulation_steps = 4 if run.case == "shrink" else 2
     model = Model(note, dropout)
     if run.case == "checkpoint" and not os.path.exists(f"{run.folder}/killed at 8"):
         # Later workers lack it, so they cannot load the commit. Trainer's own load passes over it.

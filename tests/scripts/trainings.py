@@ -52,8 +52,30 @@ def loss_of(net, inputs):
 
 
 def weights_of(module):
-    tensors = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in module.parameters())
-    return torch.cat([each.detach().flatten().float() for each in tensors]).tolist()
+    def whole(parameter):
+        if hasattr(parameter, "ds_id"):
+            with sys.modules["deepspeed"].zero.GatheredParameters(parameter):
+                return parameter.clone()
+        return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+
+    return torch.cat([whole(each).detach().flatten().float() for each in module.parameters()]).tolist()
+
+
+def deepspeed_settings(stage):
+    import deepspeed_on_cpu  # noqa: F401
+
+    batches = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 20, "reduce_bucket_size": 1000}
+    zero |= {"allgather_bucket_size": 1000, "stage3_prefetch_bucket_size": 100}
+    return dict.fromkeys(batches, "auto") | {"zero_optimization": zero}
+
+
+def pass_cpus_off_as_gpus():
+    """accelerate uses FSDP and DeepSpeed only where it believes that there are GPUs."""
+    from accelerate import DistributedType, PartialState
+
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
+    PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
 
 
 class Run:
@@ -69,7 +91,7 @@ class Run:
     def note(self, step, numbers=()):
         """Call it in each forward pass of the training, with the number of steps that are done."""
         record = {"step": step, "began": self._tries.setdefault(step, time.time()), "rank": RANK}
-        record |= {"life": life(), "size": int(os.environ["WORLD_SIZE"]), "numbers": [*map(int, numbers)]}
+        record |= {"size": int(os.environ["WORLD_SIZE"]), "numbers": [*map(int, numbers)]}
         with open(f"{self.folder}/batches", "a") as file:
             file.write(json.dumps(record) + "\n")
         self.strike(step)
@@ -82,12 +104,6 @@ class Run:
         if self.is_disturbed and RANK == 1 and moment in self.kills and not marker.exists():
             marker.touch()
             os.kill(os.getpid(), 9)
-
-
-def life():
-    return os.environ.setdefault(
-        "LIFE", f"{os.environ['MASTER_PORT']} {os.environ['TORCHELASTIC_RESTART_COUNT']}"
-    )
 
 
 def main(train):

@@ -30,7 +30,7 @@ PROGRESS = "progress"  # The name of the value that holds all but the model and 
 
 def say_without_commits(reason: str) -> None:
     """Has rank 0 say that a training makes no commits, and why."""
-    if dist.get_rank() == 0:
+    if os.environ["RANK"] == "0":
         say(f"a failure will cost the steps since the last checkpoint: {reason}")
 
 
@@ -78,6 +78,8 @@ class Training:
             save: Has the framework save a checkpoint, when all ranks have stopped at one commit.
         """
         runtime, state = self._runtime, self._state
+        if self._is_apart and values:
+            say_without_commits("the workers train apart, as the framework has made no group of them all")
         values = {} if self._is_apart else self._if_all_can_commit(values)
         for name, value in values.items():
             state.main.put(name, value)
