@@ -1,10 +1,9 @@
-"""Fine-tune distilgpt2 with Hugging Face's Trainer, and resume after any failure or change of size.
+"""Fine-tune distilgpt2 with Hugging Face's Trainer, and go on after any failure or change of size.
 
 reconvene run --nproc-per-node=2 --max-restarts=3 examples/hf_trainer.py
 """
 
 import argparse
-import os
 from pydoc_data.topics import topics
 
 import torch
@@ -12,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from reconvene.frameworks.transformers import ReconveneCallback, last_checkpoint
 
-GLOBAL_BATCH, CONTEXT = 4, 32
+CONTEXT = 32
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="distilbert/distilgpt2")
@@ -26,7 +25,7 @@ arguments = TrainingArguments(
     save_steps=options.save_steps,
     save_total_limit=2,
     per_device_train_batch_size=1,
-    gradient_accumulation_steps=GLOBAL_BATCH // int(os.environ.get("WORLD_SIZE", 1)),
+    gradient_accumulation_steps=2,
     use_cpu=not torch.cuda.is_available(),
     ddp_find_unused_parameters=False,
     logging_steps=1,
@@ -37,7 +36,6 @@ windows = [{"input_ids": each, "labels": each} for each in torch.tensor(tokens).
 model = AutoModelForCausalLM.from_pretrained(options.model)
 trainer = Trainer(model, arguments, train_dataset=windows, callbacks=[ReconveneCallback()])
 
-trainer.accelerator.print(f"starting from {last_checkpoint(arguments.output_dir)}")
 trainer.train(resume_from_checkpoint=last_checkpoint(arguments.output_dir))
 trainer.accelerator.print(f"ended at step {trainer.state.global_step}")
 trainer.accelerator.end_training()

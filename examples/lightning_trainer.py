@@ -1,4 +1,4 @@
-"""Train with Lightning, and resume after any failure or change of size.
+"""Train with Lightning, and go on after any failure or change of size.
 
 reconvene run --nproc-per-node=2 --max-restarts=3 examples/lightning_trainer.py
 """

@@ -1,44 +1,36 @@
-"""Each framework's example resumes from its own checkpoint."""
+"""Each framework's example goes on after a kill, and saves before it is stopped."""
 
 import json
 import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 
 from tests.scripts import living
-from tests.support import ROOT, unavailable, until
+from tests.support import ROOT, until
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
 FOREVER = "--steps=100000000"
-# Has rank 1 kill itself in its first life, just before this optimizer step. Workers run it unawares.
+# Has rank 1 kill itself in its first life, just before this optimizer step. It goes below the imports.
 SABOTEUR = """
-    import os, runpy, sys
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-    steps = iter(range(1, 10**9))
-    def strike(*_):
-        is_doomed = os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-        if next(steps) == int(os.environ["KILL_AT"]) and is_doomed:
-            os.kill(os.getpid(), 9)
-    register_optimizer_step_pre_hook(strike)
-    del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
-"""
+def strike(*_, steps=iter(range(1, 10**9)), os=__import__("os")):
+    is_doomed = os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    if next(steps) == int(os.environ["KILL_AT"]) and is_doomed:
+        os.kill(os.getpid(), 9)
+__import__("torch.optim.optimizer", fromlist=["_"]).register_optimizer_step_pre_hook(strike)
+parser = """
 
 
 @pytest.fixture
 def killed_once(launch, write):
     def run(example, at, *arguments):
-        flags = ("--nproc-per-node=2", "--max-restarts=1", "--preload=torch._dynamo")
-        job = launch(
-            *flags, write("saboteur.py", SABOTEUR), EXAMPLES / example, *arguments, env={"KILL_AT": str(at)}
-        )
+        script = write(example, (EXAMPLES / example).read_text().replace("\nparser = ", SABOTEUR))
+        job = launch("--nproc-per-node=2", "--max-restarts=1", script, *arguments, env={"KILL_AT": str(at)})
         job.ends_with(0)
         assert ("was killed by SIGKILL; restart 1 of 1" in job.err) == bool(at), str(job)
         return re.findall(r"^(?:starting|ended) .*", job.out, re.MULTILINE)
@@ -46,21 +38,23 @@ def killed_once(launch, write):
     return run
 
 
-@pytest.mark.parametrize("example", ["accelerate_loop.py", "fsdp2.py"])
 @pytest.mark.plain_python
-def test_an_unmodified_loop_ends_with_the_weights_of_an_undisturbed_run(killed_once, tmp_path, example):
-    _, undisturbed = killed_once(example, 0, "--steps=200")
+def test_an_unmodified_loop_ends_with_the_weights_of_an_undisturbed_run(killed_once, tmp_path):
+    _, undisturbed = killed_once("fsdp2.py", 0, "--steps=200")
     shutil.rmtree(tmp_path / "checkpoints")
-    assert killed_once(example, 150, "--steps=200") == [
-        "starting at step 0",
-        "starting at step 100",
-        undisturbed,
-    ]
+    said = killed_once("fsdp2.py", 150, "--steps=200")
+    assert said == ["starting at step 0", "starting at step 100", undisturbed]
 
 
 @pytest.mark.plain_python
-def test_lightning_resumes(killed_once):
-    starts = [f"starting at step {step} with 2 workers" for step in (0, 100)]
+def test_the_accelerate_loop_goes_on_from_its_last_step(killed_once):
+    *starts, end = killed_once("accelerate_loop.py", 150, "--epochs=2")
+    assert starts == ["starting at step 0", "starting at step 149"] and end.startswith("ended with")
+
+
+@pytest.mark.plain_python
+def test_lightning_goes_on_from_its_last_step(killed_once):
+    starts = [f"starting at step {step} with 2 workers" for step in (0, 149)]
     assert killed_once("lightning_trainer.py", 150, "--steps=200") == [*starts, "ended at step 200"]
 
 
@@ -84,23 +78,31 @@ def test_lightning_saves_before_a_node_joins_and_before_it_is_preempted(fleet, t
     assert "killing" not in fleet.agents["B"].ends_with(143).err
 
 
-def test_trainer_fine_tunes_distilgpt2_through_a_kill_a_torn_save_and_preemption(
-    killed_once, launch, tmp_path, distilgpt2
-):
-    said = killed_once("hf_trainer.py", 3, f"--model={distilgpt2}", "--steps=4", "--save-steps=2")
-    assert said == ["starting from None", "starting from checkpoints/checkpoint-2", "ended at step 4"]
+@pytest.fixture
+def tiny_gpt2(tmp_path, distilgpt2):
+    """It has no weights, so that transformers draws them."""
+    folder = shutil.copytree(distilgpt2, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads(Path(distilgpt2, "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"n_embd": 12, "n_layer": 1}))
+    header = json.dumps({"__metadata__": {"format": "pt"}}).encode()
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    return folder
 
-    os.truncate(tmp_path / "checkpoints/checkpoint-4/optimizer.pt", 1_000_000)
+
+def test_trainer_goes_on_through_a_kill_a_torn_save_and_preemption(killed_once, launch, tmp_path, tiny_gpt2):
+    said = killed_once("hf_trainer.py", 4, f"--model={tiny_gpt2}", "--steps=4", "--save-steps=2")
+    assert said == ["ended at step 4"]
+
+    os.truncate(tmp_path / "checkpoints/checkpoint-4/optimizer.pt", 100_000)
     (tmp_path / "checkpoints/checkpoint-6").mkdir()
-    words = (EXAMPLES / "hf_trainer.py", f"--model={distilgpt2}", FOREVER, "--save-steps=1000")
+    words = (EXAMPLES / "hf_trainer.py", f"--model={tiny_gpt2}", FOREVER, "--save-steps=1000")
     job = launch("--nproc-per-node=2", "--checkpoint-signal=USR1", "--shutdown-timeout=150", *words)
-    job.wait_for("starting from checkpoints/checkpoint-2")
     job.wait_for("'loss'")
     job.signal(signal.SIGUSR1)
     steps = 2 + job.ends_with(138).out.count("'loss'")
+    assert "checkpoint-4, as optimizer.pt is not whole" in job.err
     state = json.loads((tmp_path / f"checkpoints/checkpoint-{steps}/trainer_state.json").read_text())
     assert state["global_step"] == steps
-    shutil.rmtree(tmp_path / "checkpoints")  # Two gigabytes.
 
 
 @pytest.mark.parametrize(

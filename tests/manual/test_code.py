@@ -22,7 +22,7 @@ def test_no_block_is_left_out():
         "checkpoints.md": 2,
         "dask.md": 4,
         "data.md": 1,
-        "frameworks.md": 2,
+        "frameworks.md": 3,
         "from-horovod.md": 1,  # In horovod/test_horovodrun.py.
         "launch.md": 2,
         "recovery.md": 2,
@@ -84,7 +84,9 @@ def test_the_script_that_ends_preloading_does(launch, write):
     assert "warm start stops before `import torch`: the leading imports end at s.py line 3" in job.err
 
 
-@pytest.mark.parametrize(("number", "example"), [(0, "hf_trainer.py"), (1, "lightning_trainer.py")])
-def test_the_callbacks_lines_are_those_of_the_examples_that_are_run(number, example):
+@pytest.mark.parametrize(
+    ("number", "example"), list(enumerate(["hf_trainer.py", "lightning_trainer.py", "accelerate_loop.py"]))
+)
+def test_the_frameworks_lines_are_those_of_the_examples_that_are_run(number, example):
     lines = iter((ROOT / "examples" / example).read_text().splitlines())
     assert [line for line in code("frameworks")[number].splitlines() if line and line not in lines] == []

@@ -58,7 +58,7 @@ class TrainerLoop:
         """What Trainer is to resume from."""
         self._folder: Any = self.checkpoint
         if self.checkpoint is True:
-            self._folder = get_last_checkpoint(trainer.args.output_dir)
+            self._folder = get_last_checkpoint(trainer.args.output_dir)  # type: ignore[no-untyped-call]
         if training.recalled and _step_of(self._folder) > training.recalled["step"]:
             training.pass_over_memory()
         self._earlier = training.recalled or self._read_place()

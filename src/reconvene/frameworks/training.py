@@ -80,7 +80,8 @@ class Training:
         runtime, state = self._runtime, self._state
         if self._is_apart and values:
             say_without_commits("the workers train apart, as the framework has made no group of them all")
-        values = {} if self._is_apart else self._if_all_can_commit(values)
+        is_first = not runtime.states  # No new worker could go on from a later training's commit.
+        values = {} if self._is_apart or not is_first else self._if_all_can_commit(values)
         for name, value in values.items():
             state.main.put(name, value)
         state.commits, state.private_files = step, None if values else NodeFiles((), None)
@@ -110,7 +111,7 @@ class Training:
     def close(self, error: BaseException | None = None) -> None:
         """Ends the training, whether it has finished or has raised this error."""
         self._attempt = None
-        self._cleanup.__exit__(error and type(error), error, error and error.__traceback__)
+        self._cleanup.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
         self._runtime.leave()
 
     def _look(self) -> None:

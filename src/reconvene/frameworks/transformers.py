@@ -68,7 +68,7 @@ def _follow_trainings() -> None:
         finally:
             _loops.clear()
 
-    Trainer.train = train  # type: ignore[method-assign]
+    Trainer.train = train  # type: ignore[assignment]
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:

@@ -87,11 +87,11 @@ def _say_origin(chosen: Mapping[str, HeldCommit], lost: int, has_survivor: bool)
 def _cause(state: StateStore, number: int, held: Sequence[HeldCommit]) -> str:
     if not state.keeps_commits:
         return "the commits do not fit in memory"
-    if state.is_frameworks and state.private_files:
-        return "this training makes no commits"
     if number:
         first = "training" if state.is_frameworks else "elastic function"
         return f"all workers have started again, as the failure was not in the first {first}"
+    if state.is_frameworks and state.private_files:
+        return "this training makes no commits"
     if state.passes_over_memory:
         return "the last whole commit in memory is older"
     if not held:

@@ -74,7 +74,8 @@ class PreparedPosition(LoaderPosition):
         super().__init__()
         self.follow(loader)
         _positions[id(loader)] = self
-        _watch_passes(type(loader))
+        kind: Any = type(loader)  # Its `__class__` claims to be DataLoader.
+        _watch_passes(kind)
         self._given = self.accumulation = _gradient_state().num_steps
         self._batch = global_batch.plan(None, self.division, self._given)
         self._has_accumulated = False

@@ -45,7 +45,7 @@ class Division:
         shard = shard if _name(shard) == "BatchSamplerShard" else None
         batcher = (shard or base).batch_sampler if self.has_indices else None
         self._batcher: Any = batcher if type(batcher) is BatchSampler else None
-        self.sampler: Any = self._batcher and self._batcher.sampler
+        self.sampler: Any = getattr(self._batcher, "sampler", None)
         self.batch_size: int = getattr(batcher or base, "batch_size", None) or 1
         """The size that the script has given."""
         self.order = ""
@@ -86,8 +86,8 @@ class Division:
                 rest = (_RestOfShare if is_distributed else _Rest)(self.sampler, samples)
                 undo.enter_context(replaced(self._batcher, "sampler", rest))
             elif samples and self._is_dispatched:
-                rest = _SkipsOnce(self._loader.base_dataloader, samples // self.batch_size)
-                undo.enter_context(replaced(self._loader, "base_dataloader", rest))
+                stream = _SkipsOnce(self._loader.base_dataloader, samples // self.batch_size)
+                undo.enter_context(replaced(self._loader, "base_dataloader", stream))
             yield
 
     def skipping(self, batches: int) -> contextlib.AbstractContextManager[None]:
