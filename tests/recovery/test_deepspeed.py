@@ -23,8 +23,8 @@ def test_a_killed_worker_costs_every_kind_of_engine_one_step_and_no_bit(launch):
     flags = ["--nproc-per-node=2", "--max-restarts=1", "--max-backoff=0"]
     job = launch(*flags, WITH_ENGINES, env={"STEPS": "10", "KILL": "7"}).ends_with(0)
     assert lost_steps(job) == [1] and "in memory; " in job.err
-    assert len(ends := job.events("end")) == 2
-    for end in ends:
+    assert len(job.events("end")) == 2
+    for end in job.events("end"):
         assert end["engines"] == end["undisturbed"]
         assert end["seen"][0] == end["seen"][1]
         skipped = [end["engines"][name]["skipped"] for name in ("2_fp16_offload", "3_fp16")]

@@ -41,7 +41,7 @@ KINDS = {
 
 
 class Model(nn.Module):
-    """It has tied, frozen and scalar parameters, a buffer that differs by rank, and sizes that need padding."""
+    """It has tied, frozen and scalar parameters, a buffer that differs by rank, and odd sizes."""
 
     def __init__(self):
         super().__init__()
@@ -118,7 +118,7 @@ def weights(engine):
 
 
 def summary(engine):
-    """Returns all of an engine's training that is equal at any size, as DeepSpeed's own interface shows it."""
+    """Returns all of an engine's training that is equal at any size, as DeepSpeed itself shows it."""
     tensors = list(weights(engine).values())
     if not engine.zero_optimization():
         inner = engine.basic_optimizer

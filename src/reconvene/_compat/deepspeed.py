@@ -65,7 +65,7 @@ def is_engine(value: object) -> bool:
 def is_optimizer(value: object) -> bool:
     """Tells whether a value is one of DeepSpeed's wrappers of an optimizer, or accelerate's around that."""
     own = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "DeepSpeedOptimizer", ())
-    return isinstance(value, own) or isinstance(value, _of_accelerate("DeepSpeedOptimizerWrapper"))
+    return isinstance(value, (own, _of_accelerate("DeepSpeedOptimizerWrapper")))
 
 
 def unwrapped(value: Any) -> object:
@@ -267,7 +267,7 @@ def grad_scaler(engine: Any) -> Any:
 
 
 def accumulation_period(engine: Any) -> int:
-    """Returns after how many `micro_steps` an engine steps, or 0 if the script says when, as accelerate does."""
+    """Returns after how many `micro_steps` an engine steps, or 0 if it is told when, as by accelerate."""
     counts = engine.managed_gradient_accumulation() and engine._is_gradient_accumulation_boundary is None
     return int(engine.gradient_accumulation_steps()) if counts else 0
 

@@ -25,7 +25,7 @@ def modules(values: Mapping[str, object]) -> dict[str, Any]:
 
 
 def stand_ins(values: Mapping[str, object]) -> dict[str, object]:
-    """Returns what is committed in place of the values that are, or hold, a member of an engine among them."""
+    """Returns what is committed in place of the values that are or hold a member of one of their engines."""
     members = {id(each) for engine in stateful.engines_in(values) for each in deepspeed.members(engine)}
     return {
         name: _without(value, members)
@@ -46,6 +46,6 @@ def refuse_accumulation(values: Mapping[str, object]) -> None:
     """Raises RecoveryError if an engine has gradients that a commit would lose."""
     if any(map(deepspeed.is_accumulating, stateful.engines_in(values))):
         raise FatalRecoveryError(
-            "state.commit() was called while a DeepSpeedEngine accumulates gradients, which a commit does not "
-            "hold; commit only after an engine.step() that has changed engine.global_steps"
+            "state.commit() was called while a DeepSpeedEngine accumulates gradients, which a commit does "
+            "not hold; commit only after an engine.step() that has changed engine.global_steps"
         )

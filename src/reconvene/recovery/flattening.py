@@ -205,7 +205,7 @@ class _OptimizerCache:
 
 
 class _EngineCache:
-    """A flattened DeepSpeedEngine, for as long as that has the same tensors. The rest is pickled each time."""
+    """A flattened DeepSpeedEngine, for as long as it has the same tensors. The rest is pickled each time."""
 
     @staticmethod
     def fits(state: Any) -> bool:
@@ -220,7 +220,7 @@ class _EngineCache:
         self._expected = engines.fingerprint(engine)
 
     def get(self) -> FlatValue | None:
-        """Returns the flattened engine with its present counters and settings, or None if more has changed."""
+        """Returns the flattened engine with its present counters, or None if more has changed."""
         if not _matches(engines.fingerprint(self._engine), self._expected):
             return None
         self._met &= self._met_in_state
