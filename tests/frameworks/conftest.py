@@ -42,9 +42,10 @@ class Trainings:
         fleet.configure("1:2", "--max-restarts=1", "--rdzv-conf=last_call_timeout=600")
         for name in "AB":
             fleet.start(name, command=(SCRIPTS / script, case), env=ENVIRONMENT | {"PAUSE_AT": "7 of 2"})
-        until(lambda: fleet.has("paused-0") and fleet.has("paused-1"), fleet.__repr__)
+        job = fleet.agents["A"]
+        until(lambda: all(map(fleet.has, ("paused-0", "paused-1"))) or not job.running, fleet.__repr__)
         fleet.kill("B")
-        return fleet.agents["A"].ends_with(0)
+        return job.ends_with(0)
 
     def results(self, case):
         results = json.loads((self._folder / f"{case}.json").read_text())
@@ -53,10 +54,10 @@ class Trainings:
     def batches(self, case, run="disturbed"):
         return list(map(json.loads, (self._folder / f"{case}-{run}/batches").read_text().splitlines()))
 
-    def check_undisturbed(self, case, *, ignoring=()):
-        """The case has been killed, has done at most one step again for each kill, and has the same result."""
+    def check_undisturbed(self, case):
+        """The case has been killed, has redone at most one step for each kill, and has the same result."""
         disturbed, undisturbed = self.results(case)
-        assert disturbed | {name: undisturbed[name] for name in ignoring} == undisturbed, case
+        assert disturbed == undisturbed, case
         kills = len(list(self._folder.glob(f"{case}-disturbed/killed at *")))
         tries = dict.fromkeys(
             (each["step"], each["began"]) for each in self.batches(case) if each["rank"] == 1
@@ -65,7 +66,7 @@ class Trainings:
         assert kills > 0 and len(steps) - len(set(steps)) <= kills and steps == sorted(steps), (case, steps)
 
     def check_shrunk(self, case, job):
-        """Each of 96 samples is used once in both epochs, in the steps of a run that had one node all along."""
+        """Each of 96 samples is used once in both epochs, in the same steps as on one node all along."""
         disturbed, undisturbed = self.results(case)
         assert "with 1 worker the global batch stays 8 samples, by an accumulation of 4" in job.err, str(job)
         batches = self.batches(case)

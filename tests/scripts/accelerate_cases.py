@@ -38,7 +38,8 @@ def train(run):
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, 30)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     values = {"model": model, "optimizer": optimizer, "loader": loader, "scheduler": scheduler}
-    state = rc.State(**values if run.is_disturbed else {}, epoch=0, steps=0)
+    # A State gives a lone rank the order that accelerate gives several.
+    state = rc.State(**values if run.is_disturbed or is_shrinking else {}, epoch=0, steps=0)
 
     def fit(state):
         while state.epoch < (2 if is_shrinking else 3):

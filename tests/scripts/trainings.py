@@ -83,7 +83,7 @@ class Run:
 
     def __init__(self, case, is_disturbed):
         self.case, self.is_disturbed = case, is_disturbed
-        self.folder = f"{case}-{'disturbed' if is_disturbed else 'undisturbed'}"
+        self.folder = os.path.abspath(f"{case}-{'disturbed' if is_disturbed else 'undisturbed'}")
         self.kills = ()
         self._tries = {}
         Path(self.folder).mkdir(exist_ok=True)
