@@ -1,12 +1,16 @@
 import contextlib
 import gc
+import os
 import signal
 import socket
+import subprocess
+import sys
 import textwrap
 
 import pytest
 
-from tests.support import ROOT, SCRIPTS
+from tests.scripts import cheap_imports
+from tests.support import DEADLINE, ROOT, SCRIPTS
 from tests.support.cluster import Cluster
 from tests.support.fleet import Fleet
 from tests.support.jobs import Launcher
@@ -24,6 +28,10 @@ WITH_FROZEN_LIBRARIES = (
     "schedulers",
     "ssh",
 )
+# These get only the part of that which is in scripts/cheap_imports.py.
+WITH_CHEAP_IMPORTS = ("agent", "dask", "launching", "manual", "testing")
+# OpenBLAS's threads spin for a while after NumPy's import, and OpenMP's after each operation.
+WITHOUT_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "passive"}
 
 
 def pytest_addoption(parser):
@@ -57,6 +65,12 @@ def pytest_configure():
     ):
         if signal.getsignal(signum) is signal.SIG_IGN:
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else lambda *_: None)
+
+
+def pytest_sessionstart():
+    os.environ.update(WITHOUT_SPINNING)
+    if not os.path.exists(cheap_imports.STORED):
+        subprocess.run([sys.executable, cheap_imports.__file__], check=True, timeout=DEADLINE)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -93,8 +107,11 @@ def launch(request, tmp_path):
     """Starts launchers in tmp_path. The test fails if any process outlives its launcher."""
     launcher = Launcher(tmp_path)
     is_marked = any(map(request.node.get_closest_marker, ("plain_python", "releases", "gpu")))
-    if not is_marked and request.path.relative_to(ROOT / "tests").parts[0] in WITH_FROZEN_LIBRARIES:
+    folder = request.path.relative_to(ROOT / "tests").parts[0]
+    if not is_marked and folder in WITH_FROZEN_LIBRARIES:
         launcher.env["PYTHONPATH"] += f":{SCRIPTS}/frozen_libraries"
+    elif not is_marked and folder in WITH_CHEAP_IMPORTS:
+        launcher.env["PYTHONPATH"] += f":{SCRIPTS}/with_cheap_imports"
     yield launcher
     launcher.close()
 

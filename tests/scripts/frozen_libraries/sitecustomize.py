@@ -9,6 +9,8 @@ import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
+import cheap_imports  # noqa: F401
+
 TAKEN_APART = ("__main__", "reconvene", "torch.distributed.distributed_c10d")
 
 

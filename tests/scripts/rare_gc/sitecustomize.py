@@ -6,5 +6,7 @@ It is for runs that a test only compares with or prepares by. How Python ends is
 import atexit
 import gc
 
+import cheap_imports  # noqa: F401
+
 gc.set_threshold(1_000_000)
 atexit.register(gc.freeze)  # First, so that it runs last.

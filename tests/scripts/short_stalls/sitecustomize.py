@@ -4,6 +4,8 @@ import os
 import re
 import sys
 
+import cheap_imports  # noqa: F401
+
 if any(re.search(r"^reconvene$|reconvene\.(agent\.daemon|ssh\.remote_main)", word) for word in sys.orig_argv):
     from reconvene.membership import stalls
 
