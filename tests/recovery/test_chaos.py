@@ -98,7 +98,8 @@ def test_nodes_are_cut_off_at_random_moments(fleet, request, tmp_path, assert_un
 
 def test_200_recoveries_leak_nothing(launch, tmp_path):
     limited = ("sh", "-c", 'ulimit -n 256; exec "$@"', "-")
-    env = {"PAUSE": "0.01", "BALLAST": str(200 * 10**6)}
+    # In huge pages, as the faults of small ones would take most of this test's time.
+    env = {"PAUSE": "0.01", "BALLAST": str(200 * 10**6), "THP_MEM_ALLOC_ENABLE": "1"}
     job = launch("--nproc-per-node=2", "--tee=2", *ENDLESS, REGRESSION, env=env, prefix=limited)
     log, agent, held = Log(job), psutil.Process(job.pid), []
     for recoveries in range(201):
