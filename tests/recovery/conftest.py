@@ -1,11 +1,12 @@
+import itertools
 import json
 import sys
 import textwrap
 
 import pytest
+import torch
 
-from tests.support import DEADLINE, SCRIPTS, until
-from tests.support.jobs import RARE_GC
+import reconvene as rc
 
 PREAMBLE = """\
 import errno, glob, os, signal, sys, time
@@ -133,19 +134,32 @@ def events(tmp_path):
     return read
 
 
+def undisturbed_weights(steps):
+    """What regression.py must end with, by a plain loop in this process."""
+    data = torch.randn(1001, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    loader = rc.ElasticLoader(data, 50, seed=3)
+    torch.manual_seed(0)
+    model, trace = torch.nn.Linear(8, 1, dtype=torch.float64), torch.zeros(8, dtype=torch.float64)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step % 7))
+    for batch in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
+        optimizer.zero_grad()
+        (model(batch[:, :8]) - batch[:, 8:]).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+        trace += model.weight.detach()[0]
+    return [*model.weight[0].tolist(), *trace.tolist()]
+
+
 @pytest.fixture
-def assert_undisturbed(launch):
-    """That regression.py ended on every rank as it does in a single process."""
+def assert_undisturbed():
+    """That regression.py ended on every rank as a single process does."""
 
     def check(*jobs):
         ends = [record for job in jobs for record in job.events("end")]
         (steps,) = {record["steps"] for record in ends}
-        env = {"STEPS": str(steps), "OMP_NUM_THREADS": "1"}
-        alone = launch(SCRIPTS / "regression.py", launcher=[sys.executable], env=env, prefix=RARE_GC)
-        until(lambda: not alone.running, alone.__str__, DEADLINE + steps / 10)  # A soak makes thousands.
-        (expected,) = alone.ends_with(0).events("end")
-        assert expected["steps"] == steps
+        expected = undisturbed_weights(steps)
         for record in ends:
-            assert record["weights"] == pytest.approx(expected["weights"], rel=1e-9, abs=1e-9)
+            assert record["weights"] == pytest.approx(expected, rel=1e-9, abs=1e-9)
 
     return check

@@ -288,10 +288,12 @@ def test_a_death_during_the_last_save_does_not_lose_it(run, saved):
 
 
 @pytest.mark.slow
-def test_a_kill_between_the_renames_that_replace_one_loses_nothing(train, saved):
+def test_a_kill_between_the_renames_that_replace_one_loses_nothing(train, saved, assert_undisturbed):
     shutil.copytree(FORMAT_1, saved)
     (saved / "commit-000000040").rename(saved / "commit-000000040.replaced")
-    assert train(0, 41, prefix=RARE_GC).ends_with(0).events("enter")[0]["steps"] == 40
+    job = train(0, 41, prefix=RARE_GC).ends_with(0)
+    assert job.events("enter")[0]["steps"] == 40
+    assert_undisturbed(job)
 
 
 @pytest.mark.slow
