@@ -10,7 +10,7 @@ RELEASES := $(OLDEST) 2.7.1-3.12 2.8.0-3.12 2.9.1-3.13 2.10.0-3.14 2.11.0-pypi 2
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu test-kubernetes test-releases test-oldest oldest-environment soak lint bench
+.PHONY: demo test test-slow test-all test-gpu test-kubernetes test-releases test-oldest oldest-environment soak lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
@@ -18,8 +18,9 @@ demo: $(VENV)/.run
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/seaweedfs
-	PATH="$(abspath $(VENV)/seaweedfs/bin):$$PATH" $(PYTEST) -m slow $(ARGS)
+test-slow: ONLY := -m slow
+test-slow test-all: $(VENV)/.dev $(VENV)/ucx/.ready $(VENV)/seaweedfs
+	PATH="$(abspath $(VENV)/seaweedfs/bin):$$PATH" $(PYTEST) $(ONLY) $(ARGS)
 
 # In the environment that has your CUDA build of torch, with reconvene and pytest's plugins. It installs nothing.
 test-gpu:
@@ -40,7 +41,7 @@ test-releases:
 
 # Only the files with marked tests, as the others need packages that these environments lack.
 test-release-%: $(VENV)/releases/%/.ready
-	$(<D)/bin/python -m pytest --numprocesses=2 --dist=worksteal -m releases \
+	$(<D)/bin/python -m pytest --numprocesses=4 --dist=worksteal -m releases \
 		$$(grep -rl --include='test_*.py' mark.releases tests | sort) $(ARGS)
 
 soak: $(VENV)/.dev
