@@ -9,7 +9,7 @@ SCRIPT = "lightning_cases.py"
 
 def test_kills_cost_at_most_one_step_with_any_loader_and_under_ddp_fsdp2_and_zero(trainings):
     loaders = ("ddp", "stream", "elastic-stream", "workers", "stateful", "two-loaders")
-    cases = (*loaders, "callbacks", "fsdp2", "zero-2")
+    cases = (*loaders, "callbacks", "tuned", "fsdp2", "zero-2")
     job = trainings.run(SCRIPT, "checkpoint", *cases)
     for case in cases:
         trainings.check_undisturbed(case)

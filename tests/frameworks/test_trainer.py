@@ -1,5 +1,7 @@
 """With the callback, Hugging Face's Trainer ends as it does undisturbed and without the callback."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -9,22 +11,25 @@ SCRIPT = "trainer_cases.py"
 
 def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
     cases = ("ddp", "stream", "workers", "early-stopping", "fsdp2", "zero-2", "zero-3")
-    job = trainings.run(SCRIPT, "checkpoint", *cases)
+    job = trainings.run(SCRIPT, "checkpoint", "searching", *cases)
     for case in cases:
         trainings.check_undisturbed(case)
     assert trainings.results("early-stopping")[0]["steps"] < 15
-    assert "will cost the steps" not in job.err
+    assert set(re.findall(r"since the last checkpoint: (\S+)", job.err)) == {"auto_find_batch_size"}
+    assert "going back from commit 8 to commit 7: this training makes no commits" in job.err
 
     # Its commit does not fit the later workers. Its checkpoint is from the middle of the second epoch.
     assert "commit 8 cannot be loaded, so the job goes back to its checkpoint" in job.err
-    assert "going back from commit 8 to commit 7" in job.err
+    assert "going back from commit 8 to commit 7: no node's memory" in job.err
     disturbed, undisturbed = trainings.results("checkpoint")
     assert disturbed["weights"] == undisturbed["weights"]
 
 
 def test_trl_with_lora_on_distilgpt2_redoes_at_most_one_step(trainings, distilgpt2):
-    trainings.run("trl_cases.py", "lora", env={"MODEL": distilgpt2})
+    job = trainings.run("trl_cases.py", "lora", "other-base", env={"MODEL": distilgpt2})
     trainings.check_undisturbed("lora")
+    assert job.err.count("going back from commit 4 to commit 3") == 1
+    assert "the script has made the frozen weights differently" in job.err
 
 
 @pytest.mark.parametrize("case", ["shrink", "zero-3-shrink"])

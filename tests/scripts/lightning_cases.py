@@ -7,6 +7,7 @@ import torch
 import trainings
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
+from lightning.pytorch.tuner import Tuner
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -34,7 +35,8 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         batches = batch if isinstance(batch, list) else [batch]
-        self.run.note(self.global_step, batches[0]["number"])
+        if self.run.case != "tuned" or hasattr(self, "is_tuned"):
+            self.run.note(self.global_step, batches[0]["number"])
         return sum(trainings.loss_of(self.net, each["inputs"]) for each in batches)
 
     def validation_step(self, batch):
@@ -98,6 +100,8 @@ def train(run):
         case "checkpoint":
             data, run.kills = DataLoader(trainings.Samples(36), 2, shuffle=True), (8,)
             dropout = 0  # Lightning's checkpoints have no random states.
+        case "tuned":
+            run.kills = (3,)
         case "fsdp2":
             settings["strategy"], run.kills = ModelParallelStrategy(SIZE, 1), (3, 8)
         case "zero-2" | "zero-3":
@@ -123,6 +127,10 @@ def train(run):
             "stray", torch.ones(1)
         )  # Later workers lack it, so they cannot load the commit.
     model.strict_loading = False
+    if run.case == "tuned":
+        model.lr = 0.01
+        Tuner(trainer).lr_find(model, data, num_training=3, update_attr=False)
+        model.is_tuned = True
     trainer.fit(model, data, DataLoader(trainings.Samples(4), 2), ckpt_path=last_checkpoint(run.folder))
     return {
         "weights": model.weights,

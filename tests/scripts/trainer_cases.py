@@ -46,6 +46,8 @@ def train(run):
             callbacks.append(EarlyStoppingCallback(4, early_stopping_threshold=100))
             settings |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
             settings |= {"eval_on_start": True, "save_steps": 4}
+        case "searching":
+            run.kills, settings["auto_find_batch_size"] = (8,), True
         case "checkpoint":
             run.kills = (8,)
         case "zero-2" | "zero-3" | "fsdp2":

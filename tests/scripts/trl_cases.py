@@ -40,6 +40,10 @@ def train(run):
         peft_config=LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True),
         callbacks=[Notes()] + [ReconveneCallback()] * run.is_disturbed,
     )
+    if run.case == "other-base":
+        if not run.is_disturbed:
+            return {}
+        trainer.model.get_input_embeddings().weight.data[-1] = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     trainer.train(resume_from_checkpoint=last_checkpoint(run.folder))
     adapters = torch.nn.ParameterList(each for each in trainer.model.parameters() if each.requires_grad)
     return {"weights": trainings.weights_of(adapters), "steps": trainer.state.global_step}

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from reconvene.recovery import replication
 from reconvene.recovery.sharding import flat_parameters
 
 
@@ -16,12 +17,9 @@ def trained_part(model: nn.Module) -> nn.Module:
     if not adapters or flat_parameters.is_wrapped(model):
         return model
 
-    def is_adapters(name: str) -> bool:
-        return not adapters.keys().isdisjoint(name.split("."))
-
     part = nn.Module()
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad or is_adapters(name):
+        if parameter.requires_grad or _is_adapters(adapters, name):
             part.register_parameter(name.replace(".", "/"), parameter)
     for name, module in model.named_modules():
         # The module itself is kept, as it may put another tensor in a buffer's place.
@@ -30,7 +28,23 @@ def trained_part(model: nn.Module) -> nn.Module:
         if (
             has_own_buffers
             and is_leaf
-            and (is_adapters(name) or getattr(module, "track_running_stats", False))
+            and (_is_adapters(adapters, name) or getattr(module, "track_running_stats", False))
         ):
             part.add_module(name.replace(".", "/"), module)
     return part
+
+
+def base_checksum(model: nn.Module) -> int:
+    """Returns a checksum of a PEFT model's frozen base, as far as each rank holds that whole, or else 0."""
+    if not (adapters := getattr(model, "peft_config", None)) or flat_parameters.is_wrapped(model):
+        return 0
+    frozen = (
+        parameter
+        for name, parameter in model.named_parameters()
+        if not (parameter.requires_grad or _is_adapters(adapters, name))
+    )
+    return replication.checksum(each for each in frozen if type(each) is nn.Parameter and not each.is_meta)
+
+
+def _is_adapters(adapters: Any, name: str) -> bool:
+    return not adapters.keys().isdisjoint(name.split("."))

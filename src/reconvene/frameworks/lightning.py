@@ -67,7 +67,7 @@ class ReconveneCallback(Callback):
         if self._loop:
             self._loop.take_from(checkpoint)
 
-    def on_fit_end(self, *_: Any, **__: Any) -> None:
+    def teardown(self, *_: Any, **__: Any) -> None:
         """Leaves the trainer as it was given."""
         self._close(None)
 

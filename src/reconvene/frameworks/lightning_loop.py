@@ -8,13 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    ProgressBar,
+)
 from lightning.pytorch.strategies import FSDPStrategy
 
 from reconvene._compat import lightning_fit as private
 from reconvene.frameworks.lightning_data import TrainingData
 from reconvene.frameworks.lightning_hooks import CheckpointHooks
-from reconvene.frameworks.training import PROGRESS, Progress, Training
+from reconvene.frameworks.training import PROGRESS, Progress, Training, say_without_commits
 from reconvene.recovery.data import seeds
 from reconvene.worker.heartbeat import heartbeat
 
@@ -38,7 +43,11 @@ class FitLoop:
         self._stage: str | None = None  # It is None wherever no commit is made.
         self._is_resuming = False
         self._committed_steps = 0
-        self._is_followed = private.has_known_loop(trainer)
+        # They run the loop themselves before the training. So does Tuner, with no training after it.
+        self._finders = [
+            each for each in self._callbacks if isinstance(each, BatchSizeFinder | LearningRateFinder)
+        ]
+        self._is_followed = not self._finders and private.has_known_loop(trainer)
         if self._training.recalled and not self._training.recalled["stage"]:
             self._training.pass_over_memory()  # It was made before the first step.
         if not self._is_followed:
@@ -70,6 +79,10 @@ class FitLoop:
     def on_train_start(self) -> None:
         """Begins to count the steps of a loop that has not come through our wrappers."""
         if not self._training.has_begun:
+            if self._finders:
+                say_without_commits(
+                    f"{type(self._finders[0]).__name__} may set a new worker's training up differently"
+                )
             self._is_followed, self._committed_steps = False, self._steps
             self._begin({}, self._trainer.global_step)
 

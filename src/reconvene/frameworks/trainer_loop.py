@@ -15,11 +15,12 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from reconvene._compat import transformers as private
-from reconvene.frameworks.adapters import trained_part
+from reconvene.frameworks.adapters import base_checksum, trained_part
 from reconvene.frameworks.training import PROGRESS, Progress, Training, say_without_commits
 from reconvene.recovery import prepared
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
+from reconvene.recovery.errors import RecoveryError
 
 Method = Callable[..., Any]
 # The file in a checkpoint with one rank's epoch, place in the data and global batch.
@@ -49,7 +50,7 @@ class TrainerLoop:
         self._training = training = Training()
         self._position, self._history = LoaderPosition(), _History()
         self._saved_step = self._committed_step = -1
-        self._epoch = self._batches_in_epoch = 0
+        self._epoch = self._batches_in_epoch = self._base = 0
         self._seconds, self._began = 0.0, time.monotonic()
         self._batch: dict[str, Any] = {}
         self._loss_sums: dict[str, float] | None = None
@@ -143,7 +144,7 @@ class TrainerLoop:
         if earlier:
             self._epoch = earlier["epoch"]
             position.load_state_dict(earlier["position"])
-        if earlier and has_length(loader):
+        if self._batch["has_changed"] and earlier and has_length(loader):
             done, batches_now = self._resumed_epoch()
             left = max(0, math.ceil((batches_now - done) / position.accumulation))
             # The step at which this epoch would have begun, had all of it the present global batch.
@@ -195,7 +196,8 @@ class TrainerLoop:
         trainer = self._trainer
         if self._folder:
             private.load_random_states(trainer, os.fspath(self._folder))
-        values = {PROGRESS: Progress(self._read, self._restore), "loader": self._position}
+        self._base = base_checksum(trainer.model)
+        values = {PROGRESS: Progress(self._read, self._load), "loader": self._position}
         self._training.begin(values | self._trained(model), trainer.state.global_step, self._save)
         self._committed_step = trainer.state.global_step
         if self._training.recalled and trainer.state.global_step:
@@ -290,7 +292,13 @@ class TrainerLoop:
             "loss_sums": private.read_loss_sums(trainer) if self._is_running else self._loss_sums,
             "seconds": self._seconds + time.monotonic() - self._began,
             "must_stop": self._must_stop,
+            "base": self._base,
         }
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        if saved["base"] != self._base:
+            raise RecoveryError("the script has made the frozen weights differently; seed it before it does")
+        self._restore(saved)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         state = self._trainer.state

@@ -91,6 +91,8 @@ class Training:
         self._attempt = loop.Attempt(runtime, state, None, Training)
         self._cleanup.callback(self._attempt.close)
         with self._until_the_generation_ends(), self._or_else_from_checkpoint():
+            if self.recalled and not values:
+                raise RecoveryError("this training makes no commits")
             self._attempt.begin()
             if self.recalled and self._held and state.commits != self._held.version.commit:
                 healing.wait_for_restart(runtime)  # The framework was set up for another commit.

@@ -31,6 +31,10 @@ def plan(
         "accumulation": accumulation,
         "samples": samples,
         "ranks": ranks,
+        # It stays true once the training has had another size or another global batch.
+        "has_changed": bool(
+            earlier and (earlier["has_changed"] or (earlier["ranks"], earlier["samples"]) != (ranks, samples))
+        ),
     }
 
 
