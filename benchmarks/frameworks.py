@@ -32,13 +32,13 @@ def time_to_new_step(launcher: str, victim: int) -> float:
     """From the kill until every rank has made a step that the job had not made before."""
     with Training([*LAUNCHERS[launcher], *FLAGS, str(HERE / "trainer_worker.py")], ENVIRONMENT) as job:
         job.start("A")
-        if not job.all_stepped(WORKERS, lambda step: step.generation >= KILLED_AT_STEP, within=PATIENCE):
+        if not job.all_stepped(WORKERS, lambda step: step.number >= KILLED_AT_STEP, within=PATIENCE):
             sys.exit(f"{launcher} did not start:\n{job.jobs['A']}")
         pids = {step.rank: step.pid for step in job.steps()}
         struck = kill(lambda: [psutil.Process(pids[victim])])
         time.sleep(0.25)  # For a step that was all but done.
-        reached = max(step.generation for step in job.steps() if step.time < struck + 0.05)
-        if not (resumed := job.all_stepped(WORKERS, lambda step: step.generation > reached, within=PATIENCE)):
+        reached = max(step.number for step in job.steps() if step.time < struck + 0.05)
+        if not (resumed := job.all_stepped(WORKERS, lambda step: step.number > reached, within=PATIENCE)):
             sys.exit(f"{launcher} did not go on:\n{job.jobs['A']}")
         return resumed - struck
 

@@ -34,7 +34,7 @@ def time_kills(command: list[str], kills: int, size_after: int, environment: dic
             struck = kill(lambda pid=last.pid: [psutil.Process(pid)])
 
             def is_new(step: Step, last: Step = last, struck: float = struck) -> bool:
-                return step.generation > last.generation if size_after == 4 else step.time > struck
+                return step.number > last.number if size_after == 4 else step.time > struck
 
             resumed = job.all_stepped(size_after, is_new, within=PATIENCE)
             if resumed is None:

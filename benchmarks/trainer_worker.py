@@ -32,6 +32,7 @@ arguments = SFTConfig(
     bf16=False,
     gradient_checkpointing=False,
     ddp_find_unused_parameters=False,
+    dataset_kwargs={"skip_prepare_dataset": True},  # As when it is in the cache from the first start.
     report_to="wandb",
     disable_tqdm=True,
 )
@@ -43,7 +44,8 @@ sizes = {"vocab_size": WORDS, "n_positions": CONTEXT, "n_embd": 128, "n_layer": 
 model = AutoModelForCausalLM.from_config(
     AutoConfig.for_model("gpt2", bos_token_id=0, eos_token_id=0, **sizes)
 )
-texts = Dataset.from_dict({"input_ids": torch.randint(1, WORDS, (1024, CONTEXT)).numpy()})
+tokens = torch.randint(1, WORDS, (1024, CONTEXT)).numpy()
+texts = Dataset.from_dict({"input_ids": tokens, "labels": tokens})
 callbacks = [PrintSteps(), ReconveneCallback()]
 trainer = SFTTrainer(model, arguments, train_dataset=texts, processing_class=tokenizer, callbacks=callbacks)
 trainer.train(resume_from_checkpoint=last_checkpoint(arguments.output_dir))

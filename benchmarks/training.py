@@ -19,7 +19,8 @@ class Step(NamedTuple):
     pid: int
     size: int
     time: float
-    generation: int
+    number: int
+    """Whatever the worker prints last: its generation, or its step."""
 
 
 class Training(contextlib.ExitStack):

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from tests.support import need, without_waits
+from tests._compat.test_warm_start import BARE_TORCH
+from tests.support import SCRIPTS, need, without_waits
 
 # For a case that varies another.
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -248,21 +249,25 @@ def test_an_initialised_cuda_driver_stops_preloading(both_ways, write, library, 
     ],
     ids=["unrelated", "named", "computed", "aliased"],
 )
-@pytest.mark.slow
 def test_the_compiler_is_preloaded_unless_the_script_configures_it(
-    launch, write, setting, preloaded, verbose
+    launch, write, tmp_path, setting, preloaded, verbose
 ):
+    for name, text in BARE_TORCH.items():
+        write(f"site-packages/{name}", text)
+    write("site-packages/torch/_dynamo.py", "import os\nverbose = 'TORCHDYNAMO_VERBOSE' in os.environ")
+    write("site-packages/torch/optim.py", "import torch._dynamo")
     script = write(
         "w.py",
         f"""
         import os, sys, torch, kit
         preloaded = "torch._dynamo" in sys.modules
         {setting}
-        torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
-        kit.record(preloaded=preloaded, verbose=torch._dynamo.config.verbose)
+        import torch.optim
+        kit.record(preloaded=preloaded, verbose=torch._dynamo.verbose)
         """,
     )
-    (record,) = launch(script).ends_with(0).records()
+    env = {"PYTHONPATH": f"{tmp_path}/site-packages:{SCRIPTS}"}
+    (record,) = launch(script, env=env).ends_with(0).records()
     assert (record["preloaded"], record["verbose"]) == (preloaded, verbose)
 
 

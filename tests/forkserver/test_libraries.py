@@ -33,10 +33,12 @@ SCRIPT = """
     import dask.system, distributed, networkx, opentelemetry.context, wsgiref.handlers
     import wandb, deepspeed
     from trl import SFTTrainer
+    # A script that trains gets these preloaded, wherever it would come to them.
+    import torch.profiler._cupti_monitor, torch.utils.serialization, gcsfs, s3fs
     import os, sys, kit, module_state
     # It replaces its own module as it loads, and a worker that repeats our statement fills the new one.
     from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
-    module_state.write(f"states/{kit.rank()}.json")
+    module_state.write(f"{os.environ['TEST_STATES']}/{kit.rank()}.json")
     os._exit(0)
 """
 # Where a warm worker may differ, with the listed module whose reason holds for it, or else a reason.
@@ -59,7 +61,7 @@ DIFFERENCES = {
     r"(sys|inspect):\S+reconvene|.*loggerDict\['reconvene": "the fork server's own modules stay loaded",
     r"sys:path_importer_cache|.*\._abc_impl": "these are caches of Python's",
     r"scipy\.sparse\._data:(name|npfunc)": "it is the last of a set of objects, whose order is by address",
-    r"(posix:environ|wsgiref\.handlers:BaseHandler\.os_environ)\[b?'(MASTER_|TEST_|TORCHELASTIC_)": (
+    r"(posix:environ|wsgiref\.handlers:BaseHandler\.os_environ)\[b?'(MASTER_|RECONVENE_JOB|TEST_|TORCHELASTIC_)": (
         "these variables belong to the job"
     ),
 }
@@ -88,13 +90,13 @@ def test_warm_and_cold_workers_have_the_same_state(launch, write, tmp_path):
     # The first import of all lists the fonts, and later ones read that list.
     launch("-c", "import matplotlib.font_manager", launcher=[sys.executable], env=env).ends_with(0)
     script = write("w.py", SCRIPT)
-    (tmp_path / "states").mkdir()
 
-    def run(*flags):
-        job = launch("--nproc-per-node=2", *flags, script, env=env).ends_with(0)
-        return job, [json.loads((tmp_path / f"states/{rank}.json").read_text()) for rank in (0, 1)]
+    def run(name, *flags):
+        (folder := tmp_path / name).mkdir()
+        job = launch("--nproc-per-node=2", *flags, script, env=env | {"TEST_STATES": name}).ends_with(0)
+        return job, [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
-    (job, warm), (_, cold) = run(), run("--no-warm")
+    (job, warm), (_, cold) = run("warm"), run("cold", "--no-warm")
     assert "warm start" not in job.err
     assert len(warm[0]) > 300_000
     found = differences(warm, cold)

@@ -122,4 +122,4 @@ def test_trainer_is_one_run_through_a_restart_and_imports_little_late(track, boa
     assert record["id"] == name
     assert [row["train/global_step"] for row in history if "train/loss" in row] == [1, 2, 3, 3, 4, 5]
     assert set(board(name, "train/loss")) == {1, 2, 3, 4, 5}
-    assert len(record["late"]) < 40, record["late"]
+    assert len(record["late"]) < 40, " ".join(record["late"])

@@ -11,6 +11,7 @@ import types
 
 DEPTH = 5
 ADDRESS = re.compile(r"0x[0-9a-f]{8,}|\b(?:9[34]|1[34]\d)\d{12}\b")
+MODULE = types.ModuleType
 PLAIN = {str, bytes, int, float, bool, type(None)}
 
 
@@ -48,7 +49,7 @@ def parts(value):
         yield ".state", hex(hash(bytes(value.get_state().tolist())))[-8:]
     elif kind.__name__ in ("count", "datetime", "AuthenticationString"):
         yield ".value", repr(value)
-    elif not issubclass(kind, types.ModuleType):
+    elif not issubclass(kind, MODULE):
         try:
             names = (type if issubclass(kind, type) else object).__getattribute__(value, "__dict__")
         except (AttributeError, TypeError):
@@ -61,7 +62,9 @@ def parts(value):
 
 def write(path):
     gc.disable()
-    modules = {name: module for name, module in sorted(sys.modules.items()) if type(module) is not type(None)}
+    modules = {
+        name: module for name, module in sorted(sys.modules.items()) if issubclass(type(module), MODULE)
+    }
     found, seen = {}, {}
     queue = collections.deque()
     for name, module in modules.items():
@@ -80,4 +83,4 @@ def write(path):
             seen[id(value)] = value
             queue += ((where + step, each, depth + 1) for step, each in parts(value) if each is not None)
     with open(path, "w") as file:
-        json.dump(found, file)
+        file.write(json.dumps(found))  # Only this form uses the encoder in C.

@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import enum
 import json
+import math
 import os
 import sys
 import threading
@@ -67,7 +68,8 @@ class _Running:
     modules: int = 0
     last_safe: int = 0
     before_clock: int = 0
-    clean_at: float = field(default_factory=now)
+    held_since: float = math.inf
+    """Since when it has had something that forks must not share, which it may yet let go of."""
     variables: dict[bytes, bytes] = field(default_factory=dict)
     """The environment as it was paused."""
     before_rest: SharedState | None = None
@@ -183,9 +185,11 @@ class Importer:
         if problem := self._watcher.problem:
             self._go_back(running, problem, Next.TRY)
         if not (leftover := self._watcher.leftover()):
-            running.clean_at = now()
-        elif now() > running.clean_at + BETWEEN_SNAPSHOTS:
+            running.held_since = math.inf
+        elif now() > running.held_since + BETWEEN_SNAPSHOTS:
             self._go_back(running, leftover, Next.TRY)
+        else:
+            running.held_since = min(running.held_since, now())
         # A module that has read the clock may yet make a seed of it, which the workers would share.
         clock = self._watcher.sources.modules_with_time
         if name in clock:
@@ -197,7 +201,6 @@ class Importer:
 
     def _take_snapshot(self, running: _Running) -> None:
         note = self._snapshots.take(Position(running.index, running.modules))
-        running.clean_at = now()
         if note:
             self._pauses = {int(index): Pause(**fields) for index, fields in json.loads(note).items()}
         elif note is not None:

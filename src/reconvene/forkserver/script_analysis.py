@@ -21,6 +21,7 @@ class ScriptAnalysis:
 
     def __init__(self, plan: ImportPlan) -> None:
         self._names: set[str] = set()
+        self._texts: set[str] = set()
         self.variables_set: set[str] = set()
         self.sets_unknown_variables = False
         self.libraries: list[str] = []
@@ -44,11 +45,10 @@ class ScriptAnalysis:
         """Whether the script seems to make an optimizer."""
         return not self._names.isdisjoint(TRAINING_NAMES) or any(n.endswith("Trainer") for n in self._names)
 
-    @property
-    def reports_to_wandb(self) -> bool:
-        """Whether the script or its arguments seem to have a framework import wandb."""
-        is_asked_for = any(each.rpartition("=")[2] == "wandb" for each in sys.argv[1:])
-        return is_asked_for or not self._names.isdisjoint(("'wandb'", "WandbLogger"))
+    def mentions(self, library: str) -> bool:
+        """Tells whether the script or its arguments name a library, as `WandbLogger` does."""
+        words = (*self._names, *self._texts, *(each.rpartition("=")[2] for each in sys.argv[1:]))
+        return any(word.lstrip("-").lower().startswith(library) for word in (*words, *sys.argv[1:]))
 
     @property
     def checkpoints(self) -> bool:
@@ -79,8 +79,8 @@ class ScriptAnalysis:
                     self._read_call(node)
                 case ast.Attribute(attr=name) | ast.Name(id=name):
                     self._names.add(name)
-                case ast.Constant("wandb"):
-                    self._names.add("'wandb'")
+                case ast.Constant(str(text)) | ast.keyword(str(text)):
+                    self._texts.add(text)
         self._names.update(part for name in imported for part in name.split("."))
         return imported
 

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -110,5 +111,15 @@ def _late_imports(analysis: ScriptAnalysis) -> Iterator[tuple[str, str]]:
         yield name, warm_start.COMPILER
     # accelerate imports it to unwrap a model, which Trainer always does.
     yield "deepspeed", "transformers.trainer"
-    if analysis.reports_to_wandb:
-        yield "wandb", "torch"
+    if analysis.mentions("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        # Its engine imports these, and the second imports torch's inductor.
+        for name in ("module_inject.auto_ep_layer", "runtime.zero.muon.muon_optimizer"):
+            yield f"deepspeed.{name}", "deepspeed"
+    # Lightning imports each that is installed, to ask whether a folder is in it.
+    for package, name in itertools.product(
+        ("lightning.fabric", "lightning_fabric"), ("adlfs", "gcsfs", "s3fs")
+    ):
+        yield name, f"{package}.utilities.cloud_io"
+    for tracker, name in (("wandb", "wandb"), ("tensorboard", "torch.utils.tensorboard")):
+        if analysis.mentions(tracker):
+            yield name, "torch"
