@@ -33,11 +33,10 @@ SCRIPT = """
     import dask.system, distributed, networkx, opentelemetry.context, wsgiref.handlers
     import wandb, deepspeed
     from trl import SFTTrainer
-    # A script that trains gets these preloaded, wherever it would come to them.
-    import torch.profiler._cupti_monitor, torch.utils.serialization, gcsfs, s3fs
     import os, sys, kit, module_state
     # It replaces its own module as it loads, and a worker that repeats our statement fills the new one.
     from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+    variables = os.environ  # So nothing is preloaded that a cold worker would import only later.
     module_state.write(f"{os.environ['TEST_STATES']}/{kit.rank()}.json")
     os._exit(0)
 """
@@ -52,8 +51,9 @@ DIFFERENCES = {
     r"rich\.style:_id_generator": "rich.style",
     r"tempfile:_name_sequence": "tempfile",
     r"torch\.distributed\._composable\.contract:\w+_KEY": "torch.distributed._composable.contract",
-    r"wandb\..*x_stats_pid": "wandb.sdk.wandb_settings",
-    r"wandb\..*_last_print": "wandb.sdk.lib.retry",
+    r"wandb:Settings\.__pydantic_\S+\.slots\[\d+\]$": "wandb.sdk.wandb_settings",
+    r"wandb\b.*_last_print": "wandb.sdk.lib.retry",
+    r"weakref:finalize\._index_iter": "wandb's two folders have been made twice",
     r"deepspeed\..*\.max_mem": "deepspeed.accelerator.cpu_accelerator",
     r"sympy\b.*\.slots\[0\]$": "a Dummy's index only keeps it apart from others in the process",
     r"psutil:_last_(per_)?cpu_times": "the first `cpu_percent` counts from the import",
@@ -61,7 +61,7 @@ DIFFERENCES = {
     r"(sys|inspect):\S+reconvene|.*loggerDict\['reconvene": "the fork server's own modules stay loaded",
     r"sys:path_importer_cache|.*\._abc_impl": "these are caches of Python's",
     r"scipy\.sparse\._data:(name|npfunc)": "it is the last of a set of objects, whose order is by address",
-    r"(posix:environ|wsgiref\.handlers:BaseHandler\.os_environ)\[b?'(MASTER_|RECONVENE_JOB|TEST_|TORCHELASTIC_)": (
+    r"(posix:environ|wsgiref\.handlers:BaseHandler\.os_environ)\[b?'(MASTER_|RECONVENE_J|TEST_|TORCHEL)": (
         "these variables belong to the job"
     ),
 }
@@ -70,7 +70,7 @@ DIFFERENCES = {
 def differences(warm, cold):
     """The places where cold workers agree and a warm one does not, or where only the cold ones differ."""
     found = {}
-    for where in set().union(*warm, *cold):
+    for where in {where for other in (warm[1], *cold) for where, _ in warm[0].items() ^ other.items()}:
         values = w0, w1, c0, c1 = [each.get(where) for each in (*warm, *cold)]
         if (w0 != c0 or w1 != c1) if c0 == c1 else w0 == w1:
             found[where] = values

@@ -60,7 +60,7 @@ def test_unsafe_imports_cost_only_themselves(run, library):
         ("shared.mode = 'fast'", "changes shared.mode"),
         ("shared.Model.mode = 'fast'", "changes shared.Model.mode"),
         ("shared.MODES.append('fast')", "changes shared.MODES"),
-        (f"time.sleep({TRIAL_DEADLINE}); shared.mode = 'fast'", "takes too long to try out"),
+        (f"time.sleep({TRIAL_DEADLINE}); shared.mode = 'fast'", "does not finish a short trial"),
     ],
     ids=["variable", "attribute", "class", "list", "too late"],
 )

@@ -36,7 +36,7 @@ def parts(value):
     elif kind is types.FunctionType:
         yield ".__defaults__", value.__defaults__
         yield ".__kwdefaults__", value.__kwdefaults__
-        yield ".__closure__", gc.get_referents(*value.__closure__ or ())
+        yield ".__closure__", value.__closure__ and gc.get_referents(*value.__closure__)
     elif kind is functools.partial:
         yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
     elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
@@ -78,7 +78,8 @@ def write(path):
             if value is not None:
                 found[where] = plain(value)
             continue
-        found[where] = type(value).__name__
+        if depth < DEPTH:  # At the last step, only plain values are worth their entries.
+            found[where] = type(value).__name__
         if depth < DEPTH and id(value) not in seen:
             seen[id(value)] = value
             queue += ((where + step, each, depth + 1) for step, each in parts(value) if each is not None)

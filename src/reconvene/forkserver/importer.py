@@ -206,7 +206,7 @@ class Importer:
         elif note is not None:
             pause = self._pauses.get(running.index)
             if pause and pause.next == Next.TRY and pause.modules == running.modules:
-                self._go_back(running, f"{pause.reason}, and takes too long to try out", Next.STOP)
+                self._go_back(running, f"{pause.reason}, and does not finish a short trial", Next.STOP)
             if pause and pause.reason == _ENDED:
                 os._exit(1)  # So an earlier snapshot takes over.
             self._go_back(running, _ENDED, Next.STOP)

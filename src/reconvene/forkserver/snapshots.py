@@ -72,8 +72,9 @@ class Snapshots:
         """Ends the snapshots, and leaves this process in the first one's place as the reaper's child."""
         os.close(self._mailbox)
         prctl(PR_SET_PDEATHSIG, 0)
-        for pid in reversed(self._pids):
-            os.kill(pid, signal.SIGKILL)
+        for pid in self._pids:  # The oldest first, as one that saw its child end would take over.
+            with log.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         give_up = now() + KILL_DEADLINE
         while _parents_pid() != self._reaper and now() < give_up:
             time.sleep(POLL)
