@@ -24,7 +24,7 @@ from reconvene.forkserver import shared_state
 from reconvene.forkserver.fork_safety import ImportWatcher, UnsafeImport
 from reconvene.forkserver.patches import Patches
 from reconvene.forkserver.shared_state import SharedState, namespace_of
-from reconvene.forkserver.snapshots import Position, Snapshots, die_in, now
+from reconvene.forkserver.snapshots import ImportPosition, Snapshots, die_in, now
 from reconvene.forkserver.statements import Statement
 
 logger = log.get_logger(__name__)
@@ -47,7 +47,7 @@ class Next(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Pause:
+class ImportPause:
     """Where an unsafe statement is paused and why, with what a trial of its rest has shown."""
 
     modules: int
@@ -96,7 +96,7 @@ class Importer:
         self._snapshots = snapshots
         self._serve = serve
         self._start_cold = start_cold
-        self._pauses: dict[int, Pause] = {}  # By the statement's index. Going back keeps nothing else.
+        self._pauses: dict[int, ImportPause] = {}  # By the statement's index. Going back keeps nothing else.
         self._running: list[_Running] = []  # All but the last are paused.
         self._just_loaded: set[str] = set()
         self._is_importing = False
@@ -159,8 +159,8 @@ class Importer:
         if is_news and threading.current_thread() is threading.main_thread():
             try:
                 self._on_loaded(self._running[-1], str(name))
-            except Exception:  # It is ours, and the library that is being imported may swallow it.
-                sys.excepthook(*sys.exc_info())
+            except Exception as error:  # It is ours, and the library that is being imported may swallow it.
+                sys.excepthook(type(error), error, error.__traceback__)
                 os._exit(1)
 
     def _on_loaded(self, running: _Running, name: str) -> None:
@@ -200,9 +200,9 @@ class Importer:
                 running.before_clock = running.modules
 
     def _take_snapshot(self, running: _Running) -> None:
-        note = self._snapshots.take(Position(running.index, running.modules))
+        note = self._snapshots.take(ImportPosition(running.index, running.modules))
         if note:
-            self._pauses = {int(index): Pause(**fields) for index, fields in json.loads(note).items()}
+            self._pauses = {int(index): ImportPause(**fields) for index, fields in json.loads(note).items()}
         elif note is not None:
             pause = self._pauses.get(running.index)
             if pause and pause.next == Next.TRY and pause.modules == running.modules:
@@ -220,14 +220,14 @@ class Importer:
         elif earlier and next_step is Next.TRY:
             latest = self._snapshots.latest
             modules = min(modules, latest.modules) if latest.statement == running.index else 0
-        self._go_back_to(running, Pause(modules, reason, next_step))
+        self._go_back_to(running, ImportPause(modules, reason, next_step))
 
-    def _go_back_to(self, running: _Running, pause: Pause) -> NoReturn:
+    def _go_back_to(self, running: _Running, pause: ImportPause) -> NoReturn:
         self._is_importing, running.before_rest = False, None  # Exit handlers are about to run.
         logger.debug("`%s` %s: %s", running.statement.text, pause.reason, pause.next)
         pauses = {index: each for index, each in self._pauses.items() if index < running.index}
         note = {index: dataclasses.asdict(each) for index, each in {**pauses, running.index: pause}.items()}
-        self._snapshots.go_back(Position(running.index, pause.modules), json.dumps(note))
+        self._snapshots.go_back(ImportPosition(running.index, pause.modules), json.dumps(note))
 
     def _pause_if_due(self, running: _Running, just_loaded: str = "") -> bool:
         """Pauses the statement if this is its place. Tells whether to go on, in a trial or a worker."""
@@ -284,7 +284,7 @@ class Importer:
             self._go_back(running, f"{pause.reason}, and {change}" if is_news else pause.reason, Next.STOP)
         covers = [index for index, each in self._queue if each.is_loaded()]
         read, seen = list(self._watcher.sources.variables_read), list(sys.modules)
-        self._go_back_to(running, Pause(pause.modules, pause.reason, Next.GO_ON, read, seen, covers))
+        self._go_back_to(running, ImportPause(pause.modules, pause.reason, Next.GO_ON, read, seen, covers))
 
     def _finish_in_worker(self, running: _Running, error: BaseException | None) -> None:
         # With a real rank it may do what it did not in the trial.
@@ -301,7 +301,7 @@ def _in_words(error: BaseException) -> str:
     return f"raises {type(error).__name__}: {error}".splitlines()[0]
 
 
-def _warning(running: _Running, pause: Pause) -> str:
+def _warning(running: _Running, pause: ImportPause) -> str:
     if pause.next == Next.GO_ON:
         does = "skips the rest of" if running.modules else "skips"
     else:

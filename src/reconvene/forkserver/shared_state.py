@@ -109,7 +109,7 @@ def watched_for_use(names: Collection[str], on_use: Callable[[str], object]) -> 
 
 
 def _set_class(module: object, kind: type) -> None:
-    types.ModuleType.__setattr__(module, "__class__", kind)  # type: ignore[arg-type]
+    types.ModuleType.__setattr__(module, "__class__", kind)
 
 
 def _reporting(kind: Any, name: str, on_use: Callable[[str], object]) -> type:

@@ -27,7 +27,7 @@ _fork = ctypes.PyDLL(None, use_errno=True).fork
 _own_pid, _parents_pid, now = os.getpid, os.getppid, time.monotonic
 
 
-class Position(NamedTuple):
+class ImportPosition(NamedTuple):
     """A moment of the preloading: a statement's index, and how many modules it has finished loading."""
 
     statement: int
@@ -39,13 +39,13 @@ class Snapshots:
 
     def __init__(self, outputs: list[int]) -> None:
         self._outputs = outputs  # The files that hold what imports print. Going back takes that back.
-        self.latest = Position(0, 0)
+        self.latest = ImportPosition(0, 0)
         self.taken_at = -math.inf
         self._reaper = _parents_pid()
         self._pids: list[int] = []
         self._mailbox = linux.memory_file("snapshots")
 
-    def take(self, position: Position) -> str | None:
+    def take(self, position: ImportPosition) -> str | None:
         """Returns None, and again whenever a copy has gone back to here: its note, or "" if it has died."""
         self._pids.append(_own_pid())
         note, sizes = None, {file: os.fstat(file).st_size for file in self._outputs}
@@ -61,7 +61,7 @@ class Snapshots:
             for file, size in sizes.items():
                 os.ftruncate(file, os.lseek(file, size, os.SEEK_SET))
 
-    def go_back(self, target: Position, note: str) -> NoReturn:
+    def go_back(self, target: ImportPosition, note: str) -> NoReturn:
         """Undoes what it can of the imports, and hands over to the last snapshot that is not past this."""
         os.pwrite(self._mailbox, f"{target.statement} {target.modules} {note}".encode(), 0)
         die_in(EXIT_HANDLERS_DEADLINE)
@@ -80,14 +80,14 @@ class Snapshots:
             time.sleep(POLL)
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def _wait_for(self, child: int, position: Position) -> str:
+    def _wait_for(self, child: int, position: ImportPosition) -> str:
         """Returns the child's note once it has ended, unless that is for an earlier snapshot."""
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)
         with log.suppress(ChildProcessError):  # An import may have had SIGCHLD ignored.
             os.waitpid(child, 0)  # No deadline, as imports have none.
         _kill_children()
         statement, modules, note = (os.pread(self._mailbox, MAX_NOTE, 0).decode() or "  ").split(" ", 2)
-        if note and Position(int(statement), int(modules)) < position:
+        if note and ImportPosition(int(statement), int(modules)) < position:
             os._exit(0)
         os.ftruncate(self._mailbox, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
