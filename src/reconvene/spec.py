@@ -37,6 +37,16 @@ class NumaMode(enum.StrEnum):
     CORE_COMPLEX = "core-complex"
 
 
+class RankVariables(enum.Enum):
+    """Which variables tell a worker its place as it starts."""
+
+    TORCHRUN = enum.auto()
+    DEEPSPEED = enum.auto()
+    """torchrun's, and those of DeepSpeed's launcher."""
+    NONE = enum.auto()
+    """For a single process that is not to take itself for a distributed job. `rc.init` still sets them."""
+
+
 @dataclass(frozen=True)
 class Command:
     """What each worker runs."""
@@ -139,6 +149,7 @@ class JobSpec:
     """Whether the workers form a torch group."""
     limits_threads: bool = True
     """Whether several workers on a host get OMP_NUM_THREADS=1 if that is not set, as under torchrun."""
+    rank_variables: RankVariables = RankVariables.TORCHRUN
 
     host_order: int = 0
     """This node's place among agents that were started together, which decides its first ranks."""

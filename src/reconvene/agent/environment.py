@@ -14,7 +14,7 @@ from reconvene.ipc.status_file import STATUS_FILE_VARIABLE
 from reconvene.ipc.worker_protocol import LINK_VARIABLE
 from reconvene.membership.model import Assignment
 from reconvene.membership.state import JobState
-from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE
+from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, RankVariables
 
 NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
 
@@ -35,6 +35,14 @@ _PER_WORKER = (
     LINK_VARIABLE,
     STATUS_FILE_VARIABLE,
 )
+# Libraries take any of these as the sign of a distributed job.
+_OF_A_GROUP = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+)
+# DeepSpeed's names for torchrun's variables.
+_DEEPSPEED_PER_WORKER = {"CROSS_RANK": "GROUP_RANK", "CROSS_SIZE": "GROUP_WORLD_SIZE"}
 _HOROVOD_PER_WORKER = (
     *("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     *("HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE"),
@@ -72,6 +80,12 @@ class Environment:
         """The names whose values depend on the worker or the generation."""
         if spec.horovod_host is not None:
             self.per_worker += _HOROVOD_PER_WORKER
+        if spec.rank_variables is RankVariables.DEEPSPEED:
+            self.per_worker += _DEEPSPEED_PER_WORKER
+        self._withheld = (
+            {*_OF_A_GROUP, *self._interfaces} if spec.rank_variables is RankVariables.NONE else set()
+        )
+        self.per_worker = [name for name in self.per_worker if name not in self._withheld]
         secrets = (TOKEN_VARIABLE, ETCD_PASSWORD_VARIABLE)
         self.own = {name: value for name, value in inherited.items() if name not in secrets}
         """The agent's variables without its secrets."""
@@ -86,6 +100,16 @@ class Environment:
             "TORCHELASTIC_RUN_ID": config.rendezvous.policy.job_id,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in config.signals),
         }
+        if spec.rank_variables is RankVariables.DEEPSPEED:
+            self.job_wide["LOCAL_SIZE"] = str(on_host)
+        for name in self._withheld & self.job_wide.keys():
+            del self.job_wide[name]
+        self.job_wide |= {name: self.own[name] for name in self._withheld & self.own.keys()}
+
+    def at_start(self, placement: NodePlacement, local_rank: int) -> dict[str, str]:
+        """Returns those of a worker's own variables that it is started with."""
+        own = self.of_worker(placement, local_rank)
+        return {name: value for name, value in own.items() if name not in self._withheld}
 
     def of_worker(self, placement: NodePlacement, local_rank: int) -> dict[str, str]:
         """Returns the variables that give one worker its place in a generation."""
@@ -109,6 +133,8 @@ class Environment:
         if placement.interface:
             values |= {name: form.format(placement.interface) for name, form in self._interfaces.items()}
         values |= {name: entries[on_host] for name, entries in self._devices.items()}
+        if spec.rank_variables is RankVariables.DEEPSPEED:
+            values |= {name: values[torchruns] for name, torchruns in _DEEPSPEED_PER_WORKER.items()}
         if spec.horovod_host is not None:
             local = (on_host, spec.first_local_rank + len(assignment.local_ranks))
             store = (assignment.store_address, assignment.store.port)

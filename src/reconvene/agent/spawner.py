@@ -141,11 +141,12 @@ class Spawner:
     ) -> Child:
         """Starts a worker with these variables of its own. `streams` maps its descriptors to ours."""
         command, cpus = self._config.command, tuple(self._cpus.get(local_rank, ()))
-        changes, filled_in = {**self._changes(), **variables}, None if command.is_literal else local_rank
+        on_host = self._config.spec.first_local_rank + local_rank
+        changes, filled_in = {**self._changes(), **variables}, None if command.is_literal else on_host
         request = protocol.ForkWorker(changes, filled_in, targets=tuple(streams), cpus=cpus, is_worker=True)
         if child := await self._fork(request, streams):
             return child
-        argv = command.argv_prefix() + command.arguments_of(local_rank)
+        argv = command.argv_prefix() + command.arguments_of(on_host)
         users_path = self._environment.job_wide.get("PYTHONPATH")
         if users_path or not _asks_if_path_is_set(argv):
             variables = {**variables, "PYTHONPATH": boot_path(users_path)}

@@ -244,7 +244,7 @@ class WorkerGroup:
         own = logs.of_worker(local_rank)
         connection, status_file = self.server.add(), StatusReader()
         connection.send(to_worker.Welcome(self._config.spec.checkpoint_signal or 0))
-        variables = self._environment.of_worker(placement, local_rank) | {
+        variables = self._environment.at_start(placement, local_rank) | {
             "TORCHELASTIC_ERROR_FILE": own.error_file,
             LINK_VARIABLE: connection.variable,
             STATUS_FILE_VARIABLE: status_file.variable,

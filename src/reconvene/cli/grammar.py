@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 from reconvene.errors import UsageError, checked
+from reconvene.translation import settings
 
 T = TypeVar("T")
 
@@ -137,6 +138,9 @@ class FlagParser(Parser):
             return f"--{matches[0].name}{equals}{value}"
         if matches:
             raise UsageError(f"{typed} could be {' or '.join(f'--{flag.name}' for flag in matches)}")
+        if owners := ["launch"] if name == "use-env" else settings.commands_with(name.replace("-", "_")):
+            commands = " or ".join(f"`reconvene {owner}`" for owner in owners)
+            raise UsageError(f"{typed} is a flag of {commands}; the script's own flags go after its name")
         close = difflib.get_close_matches(name, [flag.name for flag in flags], n=1)
         hint = f"did you mean --{close[0]}?" if close else "the script's own flags go after its name"
         raise UsageError(f"unknown flag {typed}; {hint}")

@@ -10,6 +10,9 @@ from reconvene.schedulers.process import run_command
 
 USAGE = """\
 reconvene run [flags] SCRIPT [arguments]
+       reconvene accelerate launch [flags] SCRIPT [arguments]
+       reconvene deepspeed [flags] SCRIPT [arguments]
+       reconvene launch [flags] SCRIPT [arguments]
        reconvene horovodrun [flags] COMMAND
        reconvene status [--watch] [--json] [--stacks] [JOB]
        reconvene doctor [the flags of run] [SCRIPT]
@@ -20,6 +23,9 @@ reconvene run [flags] SCRIPT [arguments]
 # Each is a module of this package with a `main(argv)`. Only the chosen one is imported, to start quickly.
 COMMANDS = {
     "run": "start a training job; takes torchrun's flags (see reconvene run --help)",
+    "accelerate": "start a job as `accelerate launch` does; takes its flags and files",
+    "deepspeed": "start a job as `deepspeed` does; takes its flags and files",
+    "launch": "start a job as torch.distributed.launch does, with --local-rank",
     "horovodrun": "start a Horovod job; takes horovodrun's flags",
     "status": "show this user's jobs on this machine, or any job by its endpoint",
     "doctor": "check that a job with these flags could run, on every node and link",

@@ -36,11 +36,20 @@ def main(argv: Sequence[str]) -> int:
     options, words = parser().parse(argv, os.environ)
     if options.print_completion:
         return completion.main([])
-    command = worker_command(options, words)
+    return start(options, worker_command(options, words))
+
+
+def start(options: argparse.Namespace, command: Command) -> int:
+    """Runs the job that parsed flags describe, and returns its exit status."""
     if lists_hosts(options):
         from reconvene.ssh.driver import drive  # Most jobs start without it, and so sooner.
 
         return drive(driver_plan(options, command))
+    return on_this_node(options, command)
+
+
+def on_this_node(options: argparse.Namespace, command: Command) -> int:
+    """Runs this node's agent, and returns its exit status."""
     scheduler, config = node_config(options, command, os.environ)
     with contextlib.ExitStack() as cleanup:
         hooks = scheduler_hooks(scheduler, config, cleanup, options.health_port, requeue=options.requeue)

@@ -181,7 +181,10 @@ class Driver:
         for where in placement.to_start(listed, self._agents, plan.limits, cooling_down):
             logger.info("starting an agent for %s", where)
             spec = self._spec.with_job(host_order=next(self._order))
-            agent = RemoteAgent(spec, where, self._console, plan.transfer_folder, self._changed.set)
+            variables = plan.variables | plan.host_variables.get(where.host, {})
+            agent = RemoteAgent(
+                spec, where, variables, self._console, plan.transfer_folder, self._changed.set
+            )
             self._agents.append(agent)
             self._tasks.create_task(agent.run(self._ssh, plan.ssh.start_timeout))
         for agent, can_go in placement.to_retire(listed, self._agents, plan.limits):

@@ -6,7 +6,7 @@ import os
 import secrets
 import uuid
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -92,6 +92,10 @@ class DriverPlan:
     """The exit status of any job that fails, if not the job's own."""
     transfer_folder: str | None = None
     """A folder whose files go to every host, and that gets the files which workers add there."""
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+    """The job's own, which reach every host even if this machine's of the same name would not."""
+    host_variables: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
+    """Further ones for each host."""
 
 
 def plan_job(job: JobSpec, ssh: SshOptions, nnodes: tuple[int, int] | None) -> DriverPlan:

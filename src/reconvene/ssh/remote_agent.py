@@ -52,6 +52,7 @@ class RemoteAgent:
         self,
         common: p.RemoteSpec,
         placement: Placement,
+        variables: dict[str, str],
         console: MergedOutput,
         transfer_folder: str | None,
         on_change: Callable[[], None],
@@ -69,7 +70,7 @@ class RemoteAgent:
         self.withheld: p.RemoteLine | None = None
         """The last that it said while leaving, which matters only if the job ends with it."""
         self._is_local = hosts.is_this_machine(self.host)
-        self._spec = self._own_spec(common)
+        self._spec = self._own_spec(common, variables)
         self._console = console
         self._transfer_folder = transfer_folder
         self._on_change = on_change
@@ -140,7 +141,7 @@ class RemoteAgent:
         give_up.cancel()
         return exited.result()
 
-    def _own_spec(self, common: p.RemoteSpec) -> p.RemoteSpec:
+    def _own_spec(self, common: p.RemoteSpec, own_variables: dict[str, str]) -> p.RemoteSpec:
         spec = common.with_job(
             nproc_per_node=str(self.slots or common.job.nproc_per_node),
             first_local_rank=self.first_local_rank,
@@ -153,7 +154,7 @@ class RemoteAgent:
         }
         return dataclasses.replace(
             spec,
-            variables=variables,
+            variables=variables | own_variables,
             # Its own name means this machine, without confining the job to loopback.
             driver_address=spec.driver_address or (socket.gethostname() if self._is_local else ""),
             driver_name=socket.gethostname(),
