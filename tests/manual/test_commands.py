@@ -26,8 +26,8 @@ KINDS = {
     "serve": r"reconvene serve",
     "mpirun": r"mpirun ",
     "ssh": r"reconvene .* (-H|--host)",
-    "nodes": r"reconvene run .*--nnodes",
-    "one node": r"reconvene (run|horovodrun)",
+    "nodes": r"reconvene (run|deepspeed) .*--nnodes",
+    "one node": r"reconvene (run|horovodrun|accelerate|deepspeed|launch)",
 }
 
 
@@ -86,7 +86,9 @@ def test_export(shell, set_up, line, tmp_path):
 @pytest.mark.slow
 @each("one node")
 def test_on_one_node(shell, set_up, line):
-    assert ranks(shell(line, set_up)) == list(range(number_after("(?:per-node|-np)", line, 1)))
+    assert ranks(shell(line, set_up)) == list(
+        range(number_after("(?:per-node|-np|num_processes|num_gpus)", line, 1))
+    )
 
 
 @each("nodes")
@@ -107,7 +109,7 @@ def test_on_every_node(shell, network, tmp_path, set_up, line):
             jobs.append(
                 shell(line.replace("--node-rank=1", f"--node-rank={rank}"), on=host, env={"HOLD": "done"})
             )
-        size = len(hosts) * number_after("per-node", line, 1)
+        size = len(hosts) * number_after("(?:per-node|num_gpus)", line, 1)
         for job in jobs:
             job.wait_for(f'"WORLD_SIZE": "{size}"', size // len(hosts))
         (tmp_path / "done").touch()

@@ -38,7 +38,8 @@ def test_accelerate_trains_on_several_cpus_and_restarts_warm(launch, write, port
 
 @pytest.mark.slow
 def test_deepspeed_restarts_warm_with_its_variables_and_arguments(launch, write, port):
-    start = "deepspeed.comm.torch.build_shm_op = lambda: None; deepspeed.init_distributed()"
+    # Otherwise it compiles C++ for minutes.
+    start = "sys.modules['deepspeed.comm.torch'].build_shm_op = lambda: None; deepspeed.init_distributed()"
     more = "place=[os.environ[name] for name in ('LOCAL_SIZE', 'CROSS_RANK', 'CROSS_SIZE')]"
     write("s.py", DIES_ONCE.format(library="deepspeed", start=start, more=more))
     flags = ["--num_gpus=2", f"--master_port={port}", "--max-restarts=1"]

@@ -48,7 +48,7 @@ UNDER_DEEPSPEED = {
 OVER_SSH = dict.fromkeys(
     ["SSH_CLIENT", "SSH_CONNECTION", "_", "SHLVL", "PWD", "OLDPWD", "PATH", "SHELL"],
     "the login's: DeepSpeed passes on few of the user's variables, and we nearly all",
-)
+) | {"LC_CTYPE": "Python sets it in an agent that starts without a locale"}
 
 
 @pytest.fixture

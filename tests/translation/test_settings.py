@@ -9,7 +9,8 @@ from reconvene.errors import UsageError
 pytestmark = pytest.mark.slow
 
 A, D = "accelerate launch", "deepspeed"
-TWO = f"{A} --multi_gpu --num_processes 8 --num_machines 2 --main_process_ip head"
+MACHINES = "--num_machines 2 --main_process_ip head --main_process_port 29500"
+TWO = f"{A} --multi_gpu --num_processes 8 {MACHINES}"
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ TWO = f"{A} --multi_gpu --num_processes 8 --num_machines 2 --main_process_ip hea
         (f"{A} --config_file two_machines.yaml", {"nnodes": (2, 2), "node_rank": None}),  # For srun to fill.
         (f"{A} --config_file two_machines.yaml -H a,b", {"hosts": "a,b", "rdzv_endpoint": None}),
         (f"{A} --config_file cpus.yaml", {"nproc_per_node": "2"}),
-        (f"{A} --cpu --num_processes 6 --num_machines 2", {"nproc_per_node": "3", "nnodes": (2, 2)}),
+        (f"{A} --cpu --num_processes 6 {MACHINES}", {"nproc_per_node": "3", "nnodes": (2, 2)}),
         (f"{A} --config_file pdsh.yaml", {"hosts": "a slots=2,b slots=2", "rdzv_endpoint": None}),
         (
             f"{A} --config_file pdsh.yaml --deepspeed_multinode_launcher nossh --machine_rank 1",
@@ -99,7 +100,7 @@ def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
         (f"{A} --num_processes two", "", "invalid int value: 'two'"),
         (f"{A} --cpu --multi_gpu", "", "You can only use one of"),
         (
-            f"{TWO} --machine_rank 0 --num_processes 1 --cpu".replace("--multi_gpu", ""),
+            f"{A} --config_file two_machines.yaml --num_processes 1",
             "",
             "at least num_machines=2",
         ),
@@ -108,8 +109,8 @@ def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
         (A, "distributed_type: XLA\nnum_processes: 8", "cannot honour `distributed_type: XLA` in c.yaml"),
         (
             A,
-            "compute_environment: AMAZON_SAGEMAKER\ndistributed_type: 'NO'\nec2_instance_type: x\n"
-            "iam_role_name: x".replace("'NO'", "DATA_PARALLEL"),
+            "compute_environment: AMAZON_SAGEMAKER\ndistributed_type: DATA_PARALLEL\nec2_instance_type: x\n"
+            "iam_role_name: x",
             "cannot honour `compute_environment: AMAZON_SAGEMAKER` in c.yaml",
         ),
         (A, "distributed_type: MULTI_CPU\nmpirun_config: {mpirun_hostfile: h}", "mpirun_hostfile in c.yaml"),
@@ -131,6 +132,7 @@ def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
         (f"{D} -H hostfile --hosts a", "", "--hosts cannot go with DeepSpeed's hostfile"),
         (f"{D} -H hostfile -i c", "", "Hostname 'c' not found in hostfile"),
         (f"{D} -H hostfile -e a@b", "", "leaves no device"),
+        (f"{D} -H none", "", "there is no hostfile none"),
         (f"{D} -H ddp.yaml", "", "Hostfile contains a bad entry"),
     ],
 )

@@ -44,6 +44,8 @@ def translate(request: Translate, inherited: Mapping[str, str]) -> Translation:
         raise UsageError(
             f"cannot honour --launcher={line.options.launcher}: {settings.INSTEAD_OF_A_LAUNCHER}"
         )
+    if "hostfile" in line.typed and (path := line.options.hostfile) and not os.path.exists(path):
+        raise UsageError(f"there is no hostfile {path}; to train on this machine alone, leave the flag out")
     result = follow(line.options, line.our_names, inherited)
     result.our_words = line.our_words
     return result
@@ -58,7 +60,7 @@ def follow(
     options: argparse.Namespace,
     our_names: Collection[str],
     inherited: Mapping[str, str],
-    overriding: Collection[str] = (),
+    overriding: Mapping[str, str] | None = None,
 ) -> Translation:
     """Returns what DeepSpeed would start. The variables in `overriding` win over `.deepspeed_env`."""
     require(
@@ -76,8 +78,8 @@ def follow(
     if is_over_ssh:
         folders, name = runner.DEEPSPEED_ENVIRONMENT_PATHS, runner.DEEPSPEED_ENVIRONMENT_NAME
         from_files = deepspeed_env.read([os.path.join(folder, name) for folder in folders], common)
-        from_files = {name: value for name, value in from_files.items() if name not in overriding}
-        common |= from_files
+        from_files = {name: value for name, value in from_files.items() if name not in (overriding or {})}
+        common |= {**from_files, **(overriding or {})}
     node_rank = options.node_rank if options.no_ssh else 0
     here = _run_launcher(words, world, node_rank, common, options.user_script)
     # Whatever changes with the job's size would be stale after a resize.

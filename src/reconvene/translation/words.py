@@ -55,7 +55,9 @@ class CommandLine:
     def _owner(self, typed: str) -> tuple[str, bool]:
         """Returns the flag that was meant, and whether it is ours."""
         ours, dashed = self._request.our_flags, typed.replace("_", "-")
-        theirs = {flag.replace("_", "-"): flag for flag in self._actions}
+        theirs: dict[str, str] = {}
+        for flag in self._actions:  # Messages use the first of a flag's spellings.
+            theirs.setdefault(flag.replace("_", "-"), flag)
         if dashed in theirs and ours.get(dashed) not in self._ours_first:
             return theirs[dashed], False
         matches = [ours[dashed]] if dashed in ours else []
