@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--idle", type=float, default=0)
+parser.add_argument("--local_rank", help="deepspeed passes it")
 arguments = parser.parse_args()
 
 dist.init_process_group("gloo")

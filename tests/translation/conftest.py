@@ -11,7 +11,7 @@ import pytest
 from reconvene.cli import translated
 from reconvene.errors import UsageError
 from reconvene.ipc import framing
-from reconvene.translation.protocol import Refusal, TranslationReply
+from reconvene.translation.protocol import NotTranslated, TranslationReply
 from tests.support import SCRIPTS
 
 
@@ -44,7 +44,7 @@ def translate(translator, tmp_path):
         while (text := translator.stdout.readline()) not in ("done\n", ""):
             lines.append(text)
         reply = framing.decode(lines[-1].removeprefix("reply ").encode(), TranslationReply)
-        if isinstance(reply, Refusal):
+        if isinstance(reply, NotTranslated):
             raise UsageError(reply.text)
         reply.options = translated.options_of(command, reply, env or {})
         return reply

@@ -20,7 +20,7 @@ from reconvene import log
 from reconvene._compat import require
 from reconvene.errors import UsageError
 from reconvene.translation import settings
-from reconvene.translation.interception import Start, changes, intercepted, reading_as_saved, refusing
+from reconvene.translation.interception import Intercepted, changes, intercepted, reading_as_saved, refusing
 from reconvene.translation.protocol import Translate, Translation
 from reconvene.translation.words import CommandLine
 
@@ -79,13 +79,13 @@ class _Launcher:
             if getattr(line.options, name) != self._defaults.get(name)
         }
 
-    def run(self) -> tuple[Start, argparse.Namespace]:
+    def run(self) -> tuple[Intercepted, argparse.Namespace]:
         """Returns what it would start, and the options that it has come to."""
         self._refuse_settings()
         self.options = copy.deepcopy(self.line.options)
         return self._start(self.options), self.options
 
-    def check_unknown_settings(self, start: Start) -> list[str]:
+    def check_unknown_settings(self, start: Intercepted) -> list[str]:
         """Refuses settings that we do not know and that change nothing for workers. Returns warnings."""
         warnings = []
         for name, setting in list(self._settings.items()):
@@ -100,7 +100,7 @@ class _Launcher:
             warnings.append(f"{setting.source} has no effect, as under accelerate's own launcher")
         return warnings
 
-    def _has_effect(self, name: str, default: object, start: Start) -> bool:
+    def _has_effect(self, name: str, default: object, start: Intercepted) -> bool:
         class Pinned(argparse.Namespace):
             """Options among which one keeps its default."""
 
@@ -114,8 +114,8 @@ class _Launcher:
             return vars(other) != vars(start)
         return False
 
-    def _start(self, options: argparse.Namespace) -> Start:
-        replacements = {
+    def _start(self, options: argparse.Namespace) -> Intercepted:
+        replacements: dict[str, Any] = {
             name: refusing(f"cannot honour these settings: accelerate starts the job with its {name}")
             for name in dir(launch)
             if name.endswith("_launcher") and name not in _FOLLOWED
@@ -196,7 +196,7 @@ def _up_to_torchrun() -> Iterator[None]:
             for name, value in vars(options).items()
             if value not in (None, defaults[name]) and not name.startswith("training_script")
         }
-        raise Start([], os.environ, flags)
+        raise Intercepted([], os.environ, flags)
 
     with mock.patch.object(torchrun, "run", stop):
         yield
@@ -234,7 +234,7 @@ def _placed(flags: dict[str, str], options: argparse.Namespace, line: CommandLin
 
 
 def _through_deepspeed(
-    start: Start, options: argparse.Namespace, line: CommandLine, inherited: Mapping[str, str]
+    start: Intercepted, options: argparse.Namespace, line: CommandLine, inherited: Mapping[str, str]
 ) -> Translation:
     """Follows the `deepspeed` command that accelerate runs for several machines."""
     from reconvene.translation import deepspeed  # Only these jobs have that library.

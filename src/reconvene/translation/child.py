@@ -10,7 +10,7 @@ from reconvene import log
 from reconvene._compat import UnsupportedRelease
 from reconvene.errors import UsageError
 from reconvene.ipc import framing
-from reconvene.translation.protocol import HelpShown, Refusal, Translate, TranslationReply
+from reconvene.translation.protocol import HelpShown, NotTranslated, Translate, TranslationReply
 
 
 def main(descriptor: int) -> None:
@@ -36,12 +36,12 @@ def answer(request: Translate) -> TranslationReply:
             request, inherited
         )
     except (UsageError, UnsupportedRelease) as error:
-        return Refusal(str(error))
+        return NotTranslated(str(error))
     except SystemExit as error:
         if error.code:
             raise
         return HelpShown()
     except Exception as error:  # The launchers refuse settings with errors of any class.
         log.swallowed(error)
-        return Refusal(f"{request.launcher} stops with {type(error).__name__}: {error}")
+        return NotTranslated(f"{request.launcher} stops with {type(error).__name__}: {error}")
     return reply

@@ -9,7 +9,7 @@ from reconvene.errors import LauncherError, UsageError
 from reconvene.ipc import framing
 from reconvene.ipc.commands import python_command
 from reconvene.translation import child
-from reconvene.translation.protocol import HelpShown, Refusal, Translate, Translation, TranslationReply
+from reconvene.translation.protocol import HelpShown, NotTranslated, Translate, Translation, TranslationReply
 
 DEADLINE = 600.0
 
@@ -31,6 +31,6 @@ def translate(request: Translate) -> Translation | None:
             raise LauncherError(f"{name} ended with code {ended.returncode} as it read its settings")
         file.seek(0)
         reply: TranslationReply = framing.decode(file.read(), TranslationReply)
-    if isinstance(reply, Refusal):
+    if isinstance(reply, NotTranslated):
         raise UsageError(reply.text)
     return None if isinstance(reply, HelpShown) else reply

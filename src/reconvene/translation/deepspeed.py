@@ -16,7 +16,7 @@ from reconvene._compat import require
 from reconvene.errors import UsageError
 from reconvene.ipc.commands import LOCAL_RANK_MACRO
 from reconvene.translation import deepspeed_env, settings
-from reconvene.translation.interception import Start, changes, intercepted, reading_as_saved
+from reconvene.translation.interception import Intercepted, changes, intercepted, reading_as_saved
 from reconvene.translation.protocol import Translate, Translation
 from reconvene.translation.words import CommandLine
 
@@ -121,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run_runner(options: argparse.Namespace) -> Start:
+def _run_runner(options: argparse.Namespace) -> Intercepted:
     """Returns the command that starts DeepSpeed's launcher, here or through pdsh."""
     # The runner would call the first host, to try it and for its address, and then make the log folder.
     quiet = {"no_ssh_check": True, "master_addr": "unknown", "enable_each_rank_log": "None"}
@@ -140,7 +140,7 @@ def _run_runner(options: argparse.Namespace) -> Start:
 
 def _run_launcher(
     words: Sequence[str], world: _World, node_rank: int, variables: Mapping[str, str], script: str
-) -> Start:
+) -> Intercepted:
     """Returns the first worker that DeepSpeed's launcher would start on a node, without its place."""
     place = [f"--world_info={runner.encode_world_info(world)}", f"--node_rank={node_rank}"]
     end = words.index(script)
@@ -154,7 +154,7 @@ def _run_launcher(
     return start
 
 
-def _with_macro(first_worker: Start, options: argparse.Namespace) -> list[str]:
+def _with_macro(first_worker: Intercepted, options: argparse.Namespace) -> list[str]:
     """Returns the script and the arguments of any worker."""
     words = first_worker.words_from(options.user_script)
     if not options.no_local_rank:

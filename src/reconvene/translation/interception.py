@@ -14,7 +14,7 @@ from reconvene.errors import UsageError
 MAX_FILE = 16 * 1024 * 1024
 
 
-class Start(BaseException):
+class Intercepted(BaseException):
     """What a launcher was about to start. It is no Exception, so that the launcher does not catch it."""
 
     def __init__(
@@ -30,19 +30,19 @@ class Start(BaseException):
         return self.argv[self.argv.index(script) :]
 
 
-def intercepted(launcher: Callable[[], object], script: str) -> Start:
+def intercepted(launcher: Callable[[], object], script: str) -> Intercepted:
     """Calls a launcher, and returns the first process that it would start with this script."""
     start_process = subprocess.Popen.__init__
 
     def stop_at_script(process: Any, args: Any, *more: Any, **keywords: Any) -> None:
         if keywords.get("env") and script in args:
-            raise Start(args, keywords["env"])
+            raise Intercepted(args, keywords["env"])
         start_process(process, args, *more, **keywords)  # It asks programs such as nvidia-smi about the host.
 
     try:
         with mock.patch.object(subprocess.Popen, "__init__", stop_at_script):
             launcher()
-    except Start as start:
+    except Intercepted as start:
         return start
     raise UsageError(f"with these settings the launcher does not start {script} in a way that we know")
 

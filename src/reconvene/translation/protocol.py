@@ -39,7 +39,7 @@ class Translation:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class NotTranslated:
     """Says why there is no translation."""
 
     text: str
@@ -50,4 +50,4 @@ class HelpShown:
     """Says that the launcher has printed its help."""
 
 
-TranslationReply = Translation | Refusal | HelpShown
+TranslationReply = Translation | NotTranslated | HelpShown
