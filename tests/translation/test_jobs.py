@@ -81,6 +81,16 @@ def test_one_process_is_not_distributed_until_it_calls_init(launch, write):
 
 
 @pytest.mark.slow
+def test_a_scheduler_gives_the_machines_ranks_and_the_address(launch, port):
+    task = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
+    task["MASTER_ADDR"] = "127.0.0.1"
+    flags = ["--multi_gpu", "--num_machines=2", "--num_processes=4", f"--main_process_port={port}"]
+    words = ["accelerate", "launch", *flags, SCRIPTS / "show.py"]
+    jobs = [launch(*words, launcher=COMMAND, env=task | {"OMPI_COMM_WORLD_RANK": n}) for n in "01"]
+    assert [[each["RANK"] for each in job.ends_with(0).by_rank()] for job in jobs] == [["0", "1"], ["2", "3"]]
+
+
+@pytest.mark.slow
 def test_a_refusal_is_one_line(launch):
     job = launch("accelerate", "launch", "--tpu", "s.py", launcher=COMMAND).ends_with(2)
     assert job.err == "reconvene: cannot honour --tpu: reconvene does not start jobs on TPUs\n"

@@ -118,6 +118,8 @@ def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
         (A, "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: {stage: 1}", "stage in c.yaml"),
         (A, "distributed_type: 'NO'\nnew: 1", "unknown keys (['new'])"),
         (A, "distributed_type: FSDP\nfsdp_config:\n\tfsdp_version: 2", "line 3"),
+        (A, "distributed_type:\nnum_processes: 2", "distributed_type in c.yaml has no value"),
+        (A, "distributed_type: FSDP\nnum_processes: 2.5", "num_processes in c.yaml must be a whole number"),
         (A, "# Nothing.", "cannot read c.yaml: expected lines of `key: value`"),
         (f"{A} --config_file pdsh.yaml --deepspeed_multinode_launcher slurm", "", "launcher=slurm"),
         (f"{A} --config_file pdsh.yaml --deepspeed_hostfile none", "", "none is no file"),
@@ -225,7 +227,7 @@ def test_yaml_without_quotes_means_the_same(translate, write):
         "distributed_type: 'NO'\nmixed_precision: 'no'\ngpu_ids: '0'\ndynamo_config: {dynamo_backend: 'NO'}"
     )
     quoted = translate(f"{A} --config_file {write('c.yaml', text)} s.py")
-    write("c.yaml", text.replace("'", ""))
+    write("c.yaml", text.replace("'", "") + "\nnum_machines: '1'")
     assert translate(f"{A} --config_file c.yaml s.py") == quoted
 
 

@@ -19,8 +19,8 @@ from accelerate.commands.config import config_args
 from reconvene import log
 from reconvene._compat import require
 from reconvene.errors import UsageError
-from reconvene.translation import settings
-from reconvene.translation.interception import Intercepted, changes, intercepted, reading_as_saved, refusing
+from reconvene.translation import accelerate_file, settings
+from reconvene.translation.interception import Intercepted, changes, intercepted, refusing
 from reconvene.translation.protocol import Translate, Translation
 from reconvene.translation.words import CommandLine
 
@@ -120,10 +120,10 @@ class _Launcher:
             for name in dir(launch)
             if name.endswith("_launcher") and name not in _FOLLOWED
         }
+        replacements["multi_gpu_launcher"] = _up_to_torchrun(options)(launch.multi_gpu_launcher)
+        replacements["deepspeed_launcher"] = _up_to_deepspeed(options)(launch.deepspeed_launcher)
         with (
             mock.patch.multiple(launch, load_config_from_file=self._load, **replacements),
-            mock.patch.object(launch, "multi_gpu_launcher", _up_to_torchrun()(launch.multi_gpu_launcher)),
-            mock.patch.object(launch, "deepspeed_launcher", _up_to_deepspeed()(launch.deepspeed_launcher)),
             # The agent sees to ports, and in an elastic job another agent may rightly hold this one.
             mock.patch.object(preparation, "is_port_in_use", lambda _: False, create=True),
         ):
@@ -132,20 +132,7 @@ class _Launcher:
     def _load(self, given: str | None) -> Any:
         """Reads the configuration file with accelerate's code, and notes the settings in it."""
         path = given or config_args.default_config_file
-        try:
-            with reading_as_saved(config_args):
-                self.config = config = config_args.load_config_from_file(given)
-        except UsageError:
-            raise
-        except AttributeError:
-            raise UsageError(f"cannot read {path}: expected lines of `key: value`") from None
-        except Exception as error:
-            raise UsageError(f"cannot read {path}: {' '.join(str(error).split())}") from None
-        for key in ("compute_environment", "distributed_type"):
-            value = getattr(getattr(config, key), "value", "")
-            if why := settings.PLATFORMS_REFUSED.get(value):
-                raise UsageError(f"cannot honour `{key}: {value}` in {path}: {why}")
-        _undo_yaml_types(config)
+        self.config = config = accelerate_file.load(given, path)
         for name, key, value, default in self._entries(config):
             if value not in (default, None, []):
                 self._settings.setdefault(name, _Setting(f"{key} in {path}", default))
@@ -172,42 +159,31 @@ class _Launcher:
                 raise UsageError(f"cannot honour {setting.source}: {why}")
 
 
-def _undo_yaml_types(config: Any) -> None:
-    """Gives back the texts that YAML takes for other types without quotes, and that accelerate trips over."""
-    if config.mixed_precision is False:
-        config.mixed_precision = "no"
-    if isinstance(config.gpu_ids, int):
-        config.gpu_ids = str(config.gpu_ids)
-    if config.dynamo_config.get("dynamo_backend") is False:
-        config.dynamo_config["dynamo_backend"] = "no"
-    if config.distributed_type is False and config.num_processes == -1:
-        config.num_processes = 1
-
-
 @contextlib.contextmanager
-def _up_to_torchrun() -> Iterator[None]:
+def _up_to_torchrun(options: argparse.Namespace) -> Iterator[None]:
     """Stops accelerate where it calls torchrun, with the options that are not at their defaults."""
     torchrun = importlib.import_module("torch.distributed.run")  # A job of one process does without.
     defaults = vars(torchrun.get_args_parser().parse_args(["script"]))
 
-    def stop(options: argparse.Namespace) -> NoReturn:
+    def stop(for_torchrun: argparse.Namespace) -> NoReturn:
         flags = {
             name: str(value)
-            for name, value in vars(options).items()
+            for name, value in vars(for_torchrun).items()
             if value not in (None, defaults[name]) and not name.startswith("training_script")
         }
         raise Intercepted([], os.environ, flags)
 
+    options.machine_rank = options.machine_rank or 0  # A scheduler or an elastic job needs none.
     with mock.patch.object(torchrun, "run", stop):
         yield
 
 
 @contextlib.contextmanager
-def _up_to_deepspeed() -> Iterator[None]:
+def _up_to_deepspeed(options: argparse.Namespace) -> Iterator[None]:
     """Also keeps accelerate from appending all of the user's variables to `.deepspeed_env`."""
     runner = importlib.import_module("deepspeed.launcher.runner")
     with (
-        _up_to_torchrun(),
+        _up_to_torchrun(options),
         mock.patch.object(runner, "DEEPSPEED_ENVIRONMENT_NAME", os.devnull),
         mock.patch.object(launch, "convert_dict_to_env_variables", lambda _: [], create=True),
     ):
