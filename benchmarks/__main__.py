@@ -8,6 +8,7 @@ from benchmarks import table
 
 NAMES = (
     "launch",
+    "commands",
     "footprint",
     "restart",
     "scale",

@@ -1,6 +1,5 @@
 """From starting the launcher until every rank has finished its first DDP step."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -13,16 +12,14 @@ from benchmarks.rows import Row
 
 WORKERS = 8
 ROUNDS = 5
-# Other launchers' commands, each with its flag for the number of workers. Few workers favour them most.
-COMMANDS = (("accelerate launch --multi_gpu", "--num_processes", 2), ("deepspeed", "--num_gpus", 1))
 
 
-def time_to_first_step(launcher: list[str], workers: int, flag: str = "--nproc-per-node") -> float:
+def time_to_first_step(launcher: list[str], workers: int) -> float:
     # An empty home and temporary folder, so that no run can profit from an earlier one.
     with tempfile.TemporaryDirectory() as home:
         environment = {**ENVIRONMENT, "HOME": home, "TMPDIR": home, "XDG_CACHE_HOME": home}
         began = time.monotonic()
-        command = [*launcher, f"{flag}={workers}", WORKER]
+        command = [*launcher, f"--nproc-per-node={workers}", WORKER]
         job = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     steps = [float(line.split()[-1]) for line in job.stdout.splitlines() if line.startswith("step ")]
     if len(steps) != workers:
@@ -40,16 +37,3 @@ def rows() -> Iterator[Row]:
     yield Row(
         f"To the first DDP step of {WORKERS} workers", ours, " s", "torchrun", theirs, ratio_at_most=0.18
     )
-    for command, flag, workers in COMMANDS:
-        program, *words = command.split()
-        launchers = (
-            [os.path.join(os.path.dirname(sys.executable), program)],
-            [sys.executable, "-m", "reconvene", program],
-        )
-        turns = [
-            [time_to_first_step([*each, *words], workers, flag) for each in launchers] for _ in range(ROUNDS)
-        ]
-        theirs, ours = map(statistics.median, zip(*turns, strict=True))
-        yield Row(
-            f"The same under `{command} {flag}={workers}`", ours, " s", program, theirs, ratio_at_most=1
-        )

@@ -22,6 +22,7 @@ ALWAYS = {
     MARK: "the tests' own",
     **dict.fromkeys(["RECONVENE_LINK", "RECONVENE_SLATE"], "how a worker reaches its agent"),
     "TORCHELASTIC_ERROR_FILE": "each job has its own folder",
+    "RECONVENE_JOB_ID": "ours, for trackers",
 }
 IN_A_GROUP = ALWAYS | dict.fromkeys(
     ["GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "we name the interface that has worked"
