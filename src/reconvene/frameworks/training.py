@@ -5,7 +5,6 @@ memory before the framework sets the training up, and load it just before the fi
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ from reconvene.recovery.memory.choice import HeldCommit
 from reconvene.recovery.memory.files import NodeFiles
 from reconvene.recovery.partitions import Partition
 from reconvene.recovery.random_states import RankLocal
+from reconvene.recovery.runtime import current
 from reconvene.recovery.sharing import SHARED
 from reconvene.recovery.state_store import StateStore
 from reconvene.worker import signal_guard
@@ -30,8 +30,15 @@ PROGRESS = "progress"  # The name of the value that holds all but the model and 
 
 def say_without_commits(reason: str) -> None:
     """Has rank 0 say that a training makes no commits, and why."""
-    if os.environ["RANK"] == "0":
+    if _from_agent("RANK") == 0:
         say(f"a failure will cost the steps since the last checkpoint: {reason}")
+
+
+def _from_agent(name: str) -> int:
+    """Returns one of this worker's variables, which accelerate's one process is started without."""
+    orders = current().orders
+    assert orders
+    return int(orders.assignment.variables[name])
 
 
 class Progress(RankLocal):
@@ -52,7 +59,7 @@ class Training:
         self._cleanup = contextlib.ExitStack()
         self._attempt: loop.Attempt | None = None
         self._held: HeldCommit | None = None
-        self._is_apart = dist.get_world_size() != int(os.environ["WORLD_SIZE"])
+        self._is_apart = dist.get_world_size() != _from_agent("WORLD_SIZE")
         self.recalled: dict[str, Any] | None = None
         """One rank's progress at the commit that the training is to go on from, if there is one."""
         self.needs_checkpoint = True
