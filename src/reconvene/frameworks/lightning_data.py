@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from reconvene._compat import lightning_fit as private
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.loader import ElasticLoader
-from reconvene.recovery.data.position import FollowedLoader, LoaderPosition, Pass, Start
+from reconvene.recovery.data.position import FollowedLoader, LoaderPass, LoaderPosition, Start
 
 # The trainer's settings that count one rank's batches if they are whole numbers.
 _IN_BATCHES = ("accumulate_grad_batches", "val_check_interval", "limit_train_batches")
@@ -169,6 +169,6 @@ class _ElasticPosition(LoaderPosition):
     def done(self) -> tuple[int, int]:
         return self.saved.get("batches", 0) if self.saved else 0, 0
 
-    def repeat(self, new: Pass, start: Start, saved: dict[str, Any], batches: int) -> None:
+    def repeat(self, new: LoaderPass, start: Start, saved: dict[str, Any], batches: int) -> None:
         self.loader.load_state_dict(saved["loader"])
         new.open(start)

@@ -19,7 +19,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from reconvene._compat import lightning_fit as private
 from reconvene.frameworks.lightning_data import TrainingData
 from reconvene.frameworks.lightning_hooks import CheckpointHooks
-from reconvene.frameworks.training import PROGRESS, Progress, Training, say_without_commits
+from reconvene.frameworks.training import PROGRESS, LoopProgress, Training, say_without_commits
 from reconvene.recovery.data import seeds
 from reconvene.worker.heartbeat import heartbeat
 
@@ -167,7 +167,7 @@ class FitLoop:
             trainer.strategy.model if isinstance(trainer.strategy, FSDPStrategy) else trainer.lightning_module
         )
         values = {
-            PROGRESS: Progress(self._read, self._restore),
+            PROGRESS: LoopProgress(self._read, self._restore),
             "model": self._engine or module,
             "optimizers": [] if self._engine else list(trainer.optimizers),
             "schedulers": [each.scheduler for each in trainer.lr_scheduler_configs],

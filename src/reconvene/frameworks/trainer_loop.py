@@ -16,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from reconvene._compat import transformers as private
 from reconvene.frameworks.adapters import base_checksum, trained_part
-from reconvene.frameworks.training import PROGRESS, Progress, Training, say_without_commits
+from reconvene.frameworks.training import PROGRESS, LoopProgress, Training, say_without_commits
 from reconvene.recovery import prepared
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
@@ -197,7 +197,7 @@ class TrainerLoop:
         if self._folder:
             private.load_random_states(trainer, os.fspath(self._folder))
         self._base = base_checksum(trainer.model)
-        values = {PROGRESS: Progress(self._read, self._load), "loader": self._position}
+        values = {PROGRESS: LoopProgress(self._read, self._load), "loader": self._position}
         self._training.begin(values | self._trained(model), trainer.state.global_step, self._save)
         self._committed_step = trainer.state.global_step
         if self._training.recalled and trainer.state.global_step:

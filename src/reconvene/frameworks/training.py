@@ -41,7 +41,7 @@ def _from_agent(name: str) -> int:
     return int(orders.assignment.variables[name])
 
 
-class Progress(RankLocal):
+class LoopProgress(RankLocal):
     """The framework's own counters and small states, which these two functions read and restore."""
 
     def __init__(self, read: Callable[[], dict[str, Any]], restore: Callable[[dict[str, Any]], None]) -> None:
@@ -182,7 +182,8 @@ class Training:
     def _until_the_generation_ends(self) -> Iterator[None]:
         try:
             yield
-        except Interrupted:
+        except Interrupted as error:
+            log.swallowed(error)
             self._runtime.join_next()
 
     def _on_signal(self, signum: int) -> None:

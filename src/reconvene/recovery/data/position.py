@@ -36,7 +36,7 @@ class LoaderPosition(RankLocal):
         """It is 1 if the caller has read its last batch ahead, and has not trained on that yet."""
         self.saved: dict[str, Any] | None = None
         """A place that has been loaded, until a pass goes on from it."""
-        self._passes: list[weakref.ref[Pass]] = []  # The last one was advanced last.
+        self._passes: list[weakref.ref[LoaderPass]] = []  # The last one was advanced last.
         self._has_begun = False
 
     def follow(self, loader: object) -> None:
@@ -50,7 +50,7 @@ class LoaderPosition(RankLocal):
         return bool(self.division.order)
 
     @property
-    def current(self) -> "Pass | None":
+    def current(self) -> "LoaderPass | None":
         """The pass that is under way: the latest that has been neither finished nor dropped."""
         passes = (reference() for reference in reversed(self._passes))
         return next((each for each in passes if each and not each.is_over), None)
@@ -84,7 +84,7 @@ class LoaderPosition(RankLocal):
         """Has the next pass skip so many batches, for a checkpoint that says no more than that."""
         self.saved = None
         if batches:
-            place = Pass(self, 0).describe() | {"batches": batches, "at_start": self.mark()}
+            place = LoaderPass(self, 0).describe() | {"batches": batches, "at_start": self.mark()}
             self.load_state_dict({"layout": self._layout(), "has_begun": False} | place)
 
     def end_passes(self) -> None:
@@ -104,11 +104,11 @@ class LoaderPosition(RankLocal):
         steps, offset = divmod(samples, self.accumulation * self.division.samples)
         return steps * self.accumulation, offset if self.fits_any_size else 0
 
-    def begin(self, start: Start, *, has_skipped: bool = False) -> "Pass":
+    def begin(self, start: Start, *, has_skipped: bool = False) -> "LoaderPass":
         """Returns the next pass, whose batches come from `start()`. That may have skipped what is done."""
         batches, offset = self.done()
         saved, self.saved = self.saved or {}, None
-        new = Pass(self, offset)
+        new = LoaderPass(self, offset)
         self._passes = [*(each for each in self._passes if each()), weakref.ref(new)]
         if saved.get("has_begun") and getattr(self.division.base, "persistent_workers", False):
             mark = self.mark()  # Only the pass that starts them draws their seed.
@@ -124,7 +124,7 @@ class LoaderPosition(RankLocal):
         new.batches = batches
         return new
 
-    def note_advanced(self, advanced: "Pass") -> None:
+    def note_advanced(self, advanced: "LoaderPass") -> None:
         """Makes this pass the current one."""
         self._passes.sort(key=lambda reference: reference() is advanced)
 
@@ -159,7 +159,7 @@ class LoaderPosition(RankLocal):
             if name in mark["own"]:
                 own.set_state(random_states.as_tensor(mark["own"][name]))
 
-    def repeat(self, new: "Pass", start: Start, saved: dict[str, Any], batches: int) -> None:
+    def repeat(self, new: "LoaderPass", start: Start, saved: dict[str, Any], batches: int) -> None:
         """Opens a pass, and brings it past these batches."""
         division, earlier, layout = self.division, saved["layout"], self._layout()
         is_same = (earlier["ranks"], earlier["samples"]) == (layout["ranks"], layout["samples"])
@@ -187,7 +187,7 @@ class LoaderPosition(RankLocal):
         new.held = last if ahead else []
 
 
-class Pass:
+class LoaderPass:
     """One pass over a loader, which counts its batches and notes the random states that they start from."""
 
     def __init__(self, position: LoaderPosition, offset: int) -> None:
