@@ -88,6 +88,7 @@ UNPICKLING = {
     "_compat/torch/checkpoint.py": "its unpickler has only inert classes",
     "_compat/torch/releases.py": "metadata that this process has just pickled",
     "horovod/torch/elastic/state.py": "the bytes came signed, or it loads only weights",
+    "frameworks/trainer_loop.py": "it loads only weights",
     "horovod/call.py": "the caller's own files, which come over ssh",
     "launching/serialization.py": "a caller and its ranks, over their own sockets",
     "testing/rank_hooks.py": "code that this process has just compiled",

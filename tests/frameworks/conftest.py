@@ -47,6 +47,12 @@ class Trainings:
         fleet.kill("B")
         return job.ends_with(0)
 
+    def resume_alone(self, script, case, **options):
+        """Ends a job of two workers just after step 8, and returns a new job of one."""
+        killed = ENVIRONMENT | {"KILL_AT": "8"}
+        self._launch("--nproc-per-node=2", SCRIPTS / script, case, env=killed).ends_with(1)
+        return self._launch(SCRIPTS / script, case, env=ENVIRONMENT, **options).ends_with(0)
+
     def results(self, case):
         results = json.loads((self._folder / f"{case}.json").read_text())
         return results["disturbed"], results["undisturbed"]
@@ -71,7 +77,7 @@ class Trainings:
         assert "with 1 worker the global batch stays 8 samples, by an accumulation of 4" in job.err, str(job)
         batches = self.batches(case)
         resumed_at = min(each["step"] for each in batches if each["size"] == 1)
-        assert 0 < resumed_at <= 7, str(job)
+        assert 0 < resumed_at <= 8, str(job)
         kept = [each for each in batches if each["size"] == 1 or each["step"] < resumed_at]
         steps = _samples_by_step(kept)
         for epoch in (range(12), range(12, 24)):

@@ -4,19 +4,22 @@ import re
 
 import pytest
 
+from tests.support.jobs import COMMAND
+
 pytestmark = pytest.mark.slow
 
 SCRIPT = "trainer_cases.py"
 
 
 def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
-    cases = ("ddp", "stream", "workers", "early-stopping", "fsdp2", "zero-2", "zero-3")
-    job = trainings.run(SCRIPT, "checkpoint", "searching", *cases)
+    cases = ("ddp", "stream", "workers", "stateful", "early-stopping", "fsdp2", "zero-2", "zero-3")
+    job = trainings.run(SCRIPT, "checkpoint", "searching", "other-folder", *cases)
     for case in cases:
         trainings.check_undisturbed(case)
     assert trainings.results("early-stopping")[0]["steps"] < 15
     assert set(re.findall(r"since the last checkpoint: (\S+)", job.err)) == {"auto_find_batch_size"}
     assert "going back from commit 8 to commit 7: this training makes no commits" in job.err
+    assert job.err.count("passing over the commits in memory, as their training saved to") == 1
 
     # Its commit does not fit the later workers. Its checkpoint is from the middle of the second epoch.
     assert "commit 8 cannot be loaded, so the job goes back to its checkpoint" in job.err
@@ -35,3 +38,9 @@ def test_trl_with_lora_on_distilgpt2_redoes_at_most_one_step(trainings, distilgp
 @pytest.mark.parametrize("case", ["shrink", "zero-3-shrink"])
 def test_a_job_that_loses_a_node_uses_each_sample_once(trainings, fleet, case):
     trainings.check_shrunk(case, trainings.shrink(fleet, SCRIPT, case))
+
+
+def test_a_new_job_of_another_size_goes_on_from_the_checkpoints_place(trainings):
+    # accelerate's one process has no group, and none of torchrun's variables.
+    job = trainings.resume_alone(SCRIPT, "shrink", launcher=(*COMMAND, "accelerate", "launch"))
+    trainings.check_shrunk("shrink", job)

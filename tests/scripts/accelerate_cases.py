@@ -58,6 +58,8 @@ def train(run):
     if run.is_disturbed:
         assert state.loader is loader and state.optimizer is optimizer
         rc.init()
+        if is_shrinking:
+            state.checkpoint_to(f"{run.folder}/checkpoints", every_commits=5)
         fit = rc.elastic(fit)
     fit(state)
     return {"weights": trainings.weights_of(model), "steps": state.steps}

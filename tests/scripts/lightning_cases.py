@@ -1,6 +1,7 @@
 """Lightning, in the cases of tests/frameworks/test_lightning.py."""
 
 import os
+import random
 
 import lightning
 import torch
@@ -15,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import reconvene as rc
 from reconvene.frameworks.lightning import ReconveneCallback, last_checkpoint
 
-SIZE = int(os.environ["WORLD_SIZE"])
+SIZE = trainings.SIZE
 
 
 class Model(lightning.LightningModule):
@@ -33,6 +34,10 @@ class Model(lightning.LightningModule):
     def on_train_end(self):
         self.weights = trainings.weights_of(self)
 
+    def train_dataloader(self):
+        numbers = random.sample(range(100 * self.current_epoch + 100), 36)
+        return DataLoader(torch.utils.data.Subset(trainings.Samples(1000), numbers), 2)
+
     def training_step(self, batch):
         batches = batch if isinstance(batch, list) else [batch]
         if self.run.case != "tuned" or hasattr(self, "is_tuned"):
@@ -48,7 +53,11 @@ class Model(lightning.LightningModule):
         if self.run.case == "callbacks":
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
             return [optimizer], [{"scheduler": plateau, "monitor": "loss"}]
-        steps = 30 if "stream" in self.run.case else self.trainer.estimated_stepping_batches
+        steps = (
+            30
+            if self.run.case.endswith(("stream", "checkpoint"))
+            else self.trainer.estimated_stepping_batches
+        )
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
@@ -69,6 +78,13 @@ def deepspeed_on_cpus(stage):
 
 
 def train(run):
+    if run.case == "second":  # After a kill the first is complete, and must not take the second's commit.
+        first = trainings.Run("first", run.is_disturbed)
+        return fit(first) | {"later": fit(run)}
+    return fit(run)
+
+
+def fit(run):
     lightning.seed_everything(0, verbose=False)
     # An epoch has 5 steps of 8 samples, of which the last is short.
     data, dropout = DataLoader(trainings.Samples(36, noisy=True), 2, shuffle=True), 0.2
@@ -98,8 +114,15 @@ def train(run):
             settings |= {"max_epochs": 9, "val_check_interval": 4}
             run.kills = ("validation after 4", 8)
         case "checkpoint":
-            data, run.kills = DataLoader(trainings.Samples(36), 2, shuffle=True), (8,)
-            dropout = 0  # Lightning's checkpoints have no random states.
+            # Each rank has an order and a dropout of its own.
+            lightning.seed_everything(trainings.RANK, verbose=False)
+            data, run.kills = DataLoader(trainings.Stream(36, (trainings.RANK, SIZE), shuffles=True), 2), (8,)
+        case "reloading":
+            data, settings["reload_dataloaders_every_n_epochs"], run.kills = None, 2, (7, "epoch 2", 12)
+            callbacks += [ReconveneCallback(run.folder)] * run.is_disturbed  # It is given twice.
+        case "first" | "second":
+            lightning.seed_everything(len(run.case), verbose=False)
+            callbacks, run.kills = [ModelCheckpoint(run.folder)], (7, 12) if run.case == "second" else ()
         case "tuned":
             run.kills = (3,)
         case "fsdp2":
@@ -132,11 +155,9 @@ def train(run):
         Tuner(trainer).lr_find(model, data, num_training=3, update_attr=False)
         model.is_tuned = True
     trainer.fit(model, data, DataLoader(trainings.Samples(4), 2), ckpt_path=last_checkpoint(run.folder))
-    return {
-        "weights": model.weights,
-        "steps": trainer.global_step,
-        "loss": trainer.callback_metrics["loss"].item(),
-    }
+    weights = getattr(model, "weights", None) or trainings.weights_of(model)
+    loss = None if run.case == "first" else trainer.callback_metrics["loss"].item()
+    return {"weights": weights, "steps": trainer.global_step, "loss": loss}
 
 
 trainings.main(train)

@@ -5,6 +5,7 @@ import os
 import deepspeed  # noqa: F401  accelerate would import it in each worker.
 import torch
 import trainings
+from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from reconvene.frameworks.transformers import ReconveneCallback, last_checkpoint
@@ -33,7 +34,7 @@ def train(run):
     # An epoch has 5 steps of 8 samples, of which the last is short.
     data, callbacks, dropout = trainings.Samples(36, noisy=True), [StrikesBetweenEpochs(run)], 0.2
     settings = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    run.kills = (0, 3, 4, "epoch 2", 12)
+    run.kills, folder = (0, 3, 4, "epoch 2", 12), run.folder
     match run.case:
         case "stream":
             data, run.kills = trainings.Stream(36), (3, 5, 8)
@@ -46,6 +47,10 @@ def train(run):
             callbacks.append(EarlyStoppingCallback(4, early_stopping_threshold=100))
             settings |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
             settings |= {"eval_on_start": True, "save_steps": 4}
+        case "stateful":
+            run.kills, settings["num_train_epochs"] = (8,), 2.2
+        case "other-folder":
+            run.kills, folder = (3,), f"{run.folder}/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
         case "searching":
             run.kills, settings["auto_find_batch_size"] = (8,), True
         case "checkpoint":
@@ -62,7 +67,7 @@ def train(run):
     if "use_cpu" in settings:
         trainings.pass_cpus_off_as_gpus()
     arguments = TrainingArguments(
-        run.folder,
+        folder,
         **{"save_steps": 7, "learning_rate": 0.01, "warmup_steps": 2, "logging_steps": 3, "use_cpu": True}
         | settings,
         disable_tqdm=True,
@@ -84,7 +89,9 @@ def train(run):
     trainer = Trainer(
         model, arguments, train_dataset=data, eval_dataset=trainings.Samples(4), callbacks=callbacks
     )
-    trainer.train(resume_from_checkpoint=last_checkpoint(run.folder))
+    if run.case == "stateful":
+        trainer.get_train_dataloader = lambda: StatefulDataLoader(trainings.Samples(18), 2, shuffle=True)
+    trainer.train(resume_from_checkpoint=last_checkpoint(folder))
     history = [
         {name: entry[name] for name in entry.keys() & {"step", "epoch", "loss", "eval_loss", "train_loss"}}
         for entry in trainer.state.log_history

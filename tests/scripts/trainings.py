@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-RANK = int(os.environ["RANK"])
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 NEXT_CASE = 3
 
 
@@ -34,11 +34,12 @@ class Samples(torch.utils.data.Dataset):
 
 
 class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, count, share=(0, 1)):
-        self.samples, self.numbers = Samples(count), range(share[0], count, share[1])
+    def __init__(self, count, share=(0, 1), shuffles=False):
+        self.samples, self.numbers, self.shuffles = Samples(count), range(share[0], count, share[1]), shuffles
 
     def __iter__(self):
-        return map(self.samples.__getitem__, self.numbers)
+        numbers = random.sample(self.numbers, len(self.numbers)) if self.shuffles else self.numbers
+        return map(self.samples.__getitem__, numbers)
 
 
 def network(dropout=0.2):
@@ -91,17 +92,18 @@ class Run:
     def note(self, step, numbers=()):
         """Call it in each forward pass of the training, with the number of steps that are done."""
         record = {"step": step, "began": self._tries.setdefault(step, time.time()), "rank": RANK}
-        record |= {"size": int(os.environ["WORLD_SIZE"]), "numbers": [*map(int, numbers)]}
+        record |= {"size": SIZE, "numbers": [*map(int, numbers)]}
         with open(f"{self.folder}/batches", "a") as file:
             file.write(json.dumps(record) + "\n")
         self.strike(step)
-        if self.is_disturbed and os.environ.get("PAUSE_AT") == f"{step} of {os.environ['WORLD_SIZE']}":
+        if self.is_disturbed and os.environ.get("PAUSE_AT") == f"{step} of {SIZE}":
             Path(f"paused-{RANK}").touch()
             time.sleep(600)
 
     def strike(self, moment):
         marker = Path(self.folder, f"killed at {moment}")
-        if self.is_disturbed and RANK == 1 and moment in self.kills and not marker.exists():
+        is_due = moment in self.kills or os.environ.get("KILL_AT") == str(moment)
+        if self.is_disturbed and RANK == 1 and is_due and not marker.exists():
             marker.touch()
             os.kill(os.getpid(), 9)
 

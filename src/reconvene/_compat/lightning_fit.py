@@ -13,6 +13,7 @@ from reconvene._compat import available
 # Our name for each method that the callback wraps, and the path to it from the trainer.
 _METHODS = {
     "load_checkpoint": "_checkpoint_connector._restore_modules_and_callbacks",
+    "make_loaders": "fit_loop.setup_data",
     "loaders_are_made": "fit_loop._load_combined_loader_states",
     "run": "fit_loop.run",
     "reset_epochs": "fit_loop.reset",
@@ -37,6 +38,7 @@ _COUNTERS = (
 _OTHERS = (
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
+    "fit_loop._last_train_dl_reload_epoch",
     "fit_loop._restart_stage",
     "fit_loop._resuming_from_checkpoint",
     "fit_loop.on_iteration_done",
@@ -90,6 +92,17 @@ def go_on_between_batches(trainer: Any, *, is_mid_epoch: bool) -> None:
 def loaders(trainer: Any) -> Any:
     """Returns the CombinedLoader of the training, or None before it is made."""
     return trainer.fit_loop._combined_loader
+
+
+def reload_as_in(trainer: Any, epoch: int) -> None:
+    """Has Lightning make its loaders anew, as if it were in this epoch."""
+    fit, progress = trainer.fit_loop, trainer.fit_loop.epoch_progress
+    present, progress.current = progress.current, type(progress.current)(epoch, epoch, epoch, epoch)
+    fit._last_train_dl_reload_epoch = float("-inf")
+    try:
+        fit.setup_data()
+    finally:
+        progress.current = present
 
 
 def read_through(combined: Any, stand_ins: Callable[[], list[Any]]) -> None:

@@ -34,8 +34,9 @@ class ReconveneCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Looks for a commit to go on from, before Lightning loads its checkpoint."""
-        if stage == "fit" and has_agent():
-            self._loop = FitLoop(trainer, self, lambda: self._save(trainer))
+        ours = [each for each in vars(trainer)["callbacks"] if isinstance(each, ReconveneCallback)]
+        if stage == "fit" and has_agent() and ours[0] is self and not self._loop:
+            self._loop = FitLoop(trainer, ours, str(self._folder), lambda: self._save(trainer))
 
     def on_train_start(self, *_: Any, **__: Any) -> None:
         """Tells the agent from which step the training starts."""

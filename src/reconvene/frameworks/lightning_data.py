@@ -1,11 +1,13 @@
 """Keeps the place of Lightning's training loaders and their global batch, and goes on from there."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from reconvene._compat import lightning_fit as private
-from reconvene.recovery.data import global_batch
+from reconvene.recovery import random_states
+from reconvene.recovery.data import global_batch, seeds
 from reconvene.recovery.data.loader import ElasticLoader
 from reconvene.recovery.data.position import FollowedLoader, LoaderPass, LoaderPosition, Start
 
@@ -22,7 +24,9 @@ class TrainingData:
         self._positions: list[LoaderPosition] = []
         self._batch: dict[str, Any] | None = None
         self._whole_epoch: tuple[Any, Any] | None = None
-        self._is_held_back = False
+        self._made: dict[str, Any] | None = None
+        self.is_held_back = False
+        """Whether a pass reads nothing, as that which Lightning begins while it sets a resumed training up."""
         self._ended: list[LoaderPosition] = []
         self.earlier: dict[str, Any] | None = None
         """What `describe` has returned in the training that goes on."""
@@ -33,9 +37,22 @@ class TrainingData:
             return {"loader": self._positions[0]}
         return {f"loader_{number}": each for number, each in enumerate(self._positions)}
 
-    def hold_back(self) -> None:
-        """Has the pass that Lightning begins as it sets up read nothing, as `resume` begins another."""
-        self._is_held_back = True
+    def make(self, real: Callable[[], None]) -> None:
+        """Has Lightning make the loaders if they are due. If it reloads them, it notes what they come from."""
+        trainer, earlier = self._trainer, private.loaders(self._trainer)
+        states = random_states.read_globals() if trainer.reload_dataloaders_every_n_epochs else None
+        real()
+        if states and private.loaders(trainer) is not earlier:
+            self._made = {"epoch": trainer.current_epoch, "random": states}
+
+    def set_up(self) -> None:
+        """Makes the loaders, and reloaded ones as they were made, which may have been epochs ago."""
+        if not (self.earlier and (made := self.earlier["made"])):
+            self._trainer.fit_loop.setup_data()
+            return
+        with seeds.preserved():
+            random_states.restore_globals(made["random"])
+            private.reload_as_in(self._trainer, made["epoch"])
 
     def follow(self) -> None:
         """Follows the loaders that Lightning has just made, and fits the accumulation to them."""
@@ -68,11 +85,11 @@ class TrainingData:
         for position in self._positions:
             position.unused = private.batches_read_ahead(self._trainer)
         places = [each.state_dict(ends_pass=ends_pass) for each in self._positions]
-        return {"batch": self._batch, "places": places}
+        return {"batch": self._batch, "places": places, "made": self._made}
 
     def resume(self) -> None:
         """Begins the first pass after a resume, and has Lightning count the batches as that does."""
-        trainer, self._is_held_back = self._trainer, False
+        trainer, self.is_held_back = self._trainer, False
         fit, progress = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress
         was_mid_epoch = 0 < progress.current.ready < fit.max_batches and not progress.is_last_batch
         if was_mid_epoch and not self.earlier:
@@ -130,7 +147,7 @@ class TrainingData:
             has_ended = position in self._ended
             self._ended = [each for each in self._ended if each is not position]
             return (
-                iter(()) if self._is_held_back or has_ended else position.begin(lambda: iter(position.loader))
+                iter(()) if self.is_held_back or has_ended else position.begin(lambda: iter(position.loader))
             )
 
         return FollowedLoader(position.loader, begin)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -19,7 +19,8 @@ from lightning.pytorch.strategies import FSDPStrategy
 from reconvene._compat import lightning_fit as private
 from reconvene.frameworks.lightning_data import TrainingData
 from reconvene.frameworks.lightning_hooks import CheckpointHooks
-from reconvene.frameworks.training import PROGRESS, LoopProgress, Training, say_without_commits
+from reconvene.frameworks.training import PROGRESS, Training, own_entry, say_without_commits
+from reconvene.recovery import random_states
 from reconvene.recovery.data import seeds
 from reconvene.worker.heartbeat import heartbeat
 
@@ -32,17 +33,18 @@ _KEY = "reconvene"  # Checkpoints have this entry.
 class FitLoop:
     """Wraps the steps of one training. Each wrapper gets Lightning's own method first."""
 
-    def __init__(self, trainer: Any, callback: Callback, save: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, ours: Sequence[Callback], folder: str, save: Callable[[], None]) -> None:
         """Looks for a commit to go on from. `save` makes a checkpoint when all ranks have stopped."""
         self._trainer = trainer
-        self._callbacks = [each for each in trainer.callbacks if each is not callback]
+        self._callbacks = [each for each in trainer.callbacks if each not in ours]
         self._save = save
-        self._training = Training()
+        self._training = Training(folder)
         self._data = TrainingData(trainer)
         self._cleanup = contextlib.ExitStack()
         self._stage: str | None = None  # It is None wherever no commit is made.
         self._is_resuming = False
         self._committed_steps = 0
+        self._random: dict[str, Any] = {}  # The checkpoint's random states.
         # They run the loop themselves before the training. So does Tuner, with no training after it.
         self._finders = [
             each for each in self._callbacks if isinstance(each, BatchSizeFinder | LearningRateFinder)
@@ -57,6 +59,7 @@ class FitLoop:
         wrappers = private.wrapped(
             trainer,
             load_checkpoint=self._load_checkpoint,
+            make_loaders=self._data.make,
             loaders_are_made=self._follow_loaders,
             run=self._run,
             reset_epochs=self._reset,
@@ -94,11 +97,14 @@ class FitLoop:
             self._commit(None)
 
     def add_to(self, checkpoint: dict[str, Any]) -> None:
-        """Adds the place in the data to one of Lightning's checkpoints."""
+        """Adds each rank's place in the data and random states to one of Lightning's checkpoints."""
         if self._is_followed and self._training.has_begun:
             progress = self._trainer.fit_loop.epoch_loop.batch_progress
             is_over = progress.is_last_batch or progress.current.ready >= self._trainer.num_training_batches
-            checkpoint[_KEY] = {"stage": self._stage, "data": self._data.describe(ends_pass=is_over)}
+            own = {"stage": self._stage, "data": self._data.describe(ends_pass=is_over)}
+            own["random"] = random_states.read_globals(with_cuda=True)
+            # After an exception the other ranks may not come.
+            checkpoint[_KEY] = [own] if self._trainer.interrupted else self._training.gather(own)
 
     def take_from(self, checkpoint: dict[str, Any]) -> None:
         """Notes what `add_to` has added to the checkpoint that Lightning loads."""
@@ -106,7 +112,10 @@ class FitLoop:
         if recalled and checkpoint.get("global_step", 0) > recalled["step"]:
             self._training.pass_over_memory()
         if self._is_followed and not self._training.recalled:
-            self._expect(checkpoint.get(_KEY, {"stage": None, "data": None}))
+            entries = checkpoint.get(_KEY, [{"stage": None, "data": None, "random": {}}])
+            self._expect(own_entry(entries))
+            if len(entries) == self._trainer.world_size:  # Else all would draw what rank 0 does.
+                self._random = own_entry(entries)["random"]
 
     @property
     def _engine(self) -> Any:
@@ -125,7 +134,7 @@ class FitLoop:
 
     def _expect(self, saved: dict[str, Any]) -> None:
         self._is_resuming, self._stage, self._data.earlier = True, saved["stage"], saved["data"]
-        self._data.hold_back()
+        self._data.is_held_back = True
 
     def _load_checkpoint(self, real: Method, path: Any = None, *arguments: Any, **keywords: Any) -> None:
         """Restores the callbacks at their usual time, as some change the optimizers before their load."""
@@ -144,17 +153,21 @@ class FitLoop:
         if recalled:  # The loaders may depend on the epoch.
             private.restore_counters(trainer, copy.deepcopy(recalled["counters"]))
         had_loaders = private.loaders(trainer) is not None
-        trainer.fit_loop.setup_data()
+        self._data.set_up()
         if private.loaders(trainer) is None or (trainer.fit_loop.skip and not recalled):
+            self._begin({}, trainer.global_step)  # So that the next training does not pass for the first.
             real()
             return
         if had_loaders:  # They may be those of an earlier `fit`.
             self._data.follow()
         self._data.prepare()
+        random_states.restore_globals(self._random)
         self._begin(self._values(), trainer.global_step)
         self._committed_steps = self._steps
         if self._stage:
             private.go_on_between_batches(trainer, is_mid_epoch=self._stage == MID_EPOCH)
+        if self._stage == EPOCH_END:  # Lightning begins the next pass as it would have.
+            self._is_resuming = self._data.is_held_back = False
         if trainer.fit_loop.skip and self._stage != MID_EPOCH:  # Only the end of the training is left.
             trainer.fit_loop.on_run_start()
             trainer.fit_loop.on_run_end()
@@ -167,7 +180,7 @@ class FitLoop:
             trainer.strategy.model if isinstance(trainer.strategy, FSDPStrategy) else trainer.lightning_module
         )
         values = {
-            PROGRESS: LoopProgress(self._read, self._restore),
+            PROGRESS: self._training.progress(self._read, self._restore),
             "model": self._engine or module,
             "optimizers": [] if self._engine else list(trainer.optimizers),
             "schedulers": [each.scheduler for each in trainer.lr_scheduler_configs],
@@ -187,7 +200,7 @@ class FitLoop:
 
     def _start_training(self, real: Method) -> None:
         """Keeps the hooks from drawing again what they drew when the training first started."""
-        with seeds.preserved() if self._training.recalled else contextlib.nullcontext():
+        with seeds.preserved() if self._training.recalled or self._random else contextlib.nullcontext():
             real()
 
     def _start_epoch(self, real: Method, *arguments: Any) -> None:

@@ -4,27 +4,30 @@ import contextlib
 import json
 import math
 import os
+import pickle
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
+import torch
 from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
+from reconvene import log
 from reconvene._compat import transformers as private
+from reconvene.console import say
 from reconvene.frameworks.adapters import base_checksum, trained_part
-from reconvene.frameworks.training import PROGRESS, LoopProgress, Training, say_without_commits
+from reconvene.frameworks.training import PROGRESS, Training, own_entry, say_without_commits
 from reconvene.recovery import prepared
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
 from reconvene.recovery.errors import RecoveryError
 
 Method = Callable[..., Any]
-# The file in a checkpoint with one rank's epoch, place in the data and global batch.
-_PLACE = "reconvene_{}.msgpack"
+# The file in a checkpoint with each rank's epoch, place in the data and global batch.
+_PLACES = "reconvene.pth"
 # The fields of a TrainerState that training changes, apart from its log. The others follow the arguments.
 _COUNTERS = (
     "epoch",
@@ -47,7 +50,7 @@ class TrainerLoop:
         self._trainer: Any = trainer
         self._trial = trial
         self._given_accumulation = trainer.args.gradient_accumulation_steps
-        self._training = training = Training()
+        self._training = training = Training(os.path.abspath(trainer.args.output_dir))
         self._position, self._history = LoaderPosition(), _History()
         self._saved_step = self._committed_step = -1
         self._epoch = self._batches_in_epoch = self._base = 0
@@ -93,10 +96,8 @@ class TrainerLoop:
             self._training.close()
         finally:
             self._position.end_passes()
-            args.gradient_accumulation_steps, args.eval_on_start = (
-                self._given_accumulation,
-                evaluates_on_start,
-            )
+            args.gradient_accumulation_steps = self._given_accumulation
+            args.eval_on_start = evaluates_on_start
 
     def on_train_begin(self) -> None:
         """Begins to count the steps of a loop that has not come through our wrappers."""
@@ -110,11 +111,15 @@ class TrainerLoop:
             self._training.commit()
 
     def _read_place(self) -> dict[str, Any] | None:
-        for rank in (self._trainer.args.process_index, 0) if self._folder else ():
-            if (path := Path(self._folder, _PLACE.format(rank))).is_file():
-                place: dict[str, Any] = msgspec.msgpack.decode(path.read_bytes())
-                return place
-        return None
+        if not (self._folder and (path := Path(self._folder, _PLACES)).is_file()):
+            return None
+        try:
+            place: dict[str, Any] = own_entry(torch.load(path, "cpu", weights_only=True))
+        except pickle.UnpicklingError as error:
+            log.swallowed(error)
+            say(f"the loader's state in {path} is not safe to load, so the data goes by Trainer's count")
+            return None
+        return place
 
     def _save_place(self, real: Method, folder: str) -> None:
         real(folder)
@@ -124,7 +129,9 @@ class TrainerLoop:
             "epoch": self._epoch + int(is_over and self._is_in_epoch),
             "position": self._position.state_dict(ends_pass=is_over),
         }
-        Path(folder, _PLACE.format(trainer.args.process_index)).write_bytes(msgspec.msgpack.encode(place))
+        places = self._training.gather(place)
+        if trainer.args.should_save:  # It writes trainer_state.json after this.
+            torch.save(places, Path(folder, _PLACES))
         self._saved_step = trainer.state.global_step
 
     def _place(self) -> dict[str, Any]:
@@ -157,11 +164,8 @@ class TrainerLoop:
 
     def _set_accumulation(self, accumulation: int) -> None:
         trainer = self._trainer
-        earlier, trainer.args.gradient_accumulation_steps = (
-            trainer.args.gradient_accumulation_steps,
-            accumulation,
-        )
-        self._position.accumulation = accumulation
+        earlier = trainer.args.gradient_accumulation_steps
+        trainer.args.gradient_accumulation_steps = self._position.accumulation = accumulation
         if trainer.is_deepspeed_enabled and accumulation != earlier:
             settings = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
             settings["gradient_accumulation_steps"] = accumulation
@@ -197,7 +201,7 @@ class TrainerLoop:
         if self._folder:
             private.load_random_states(trainer, os.fspath(self._folder))
         self._base = base_checksum(trainer.model)
-        values = {PROGRESS: LoopProgress(self._read, self._load), "loader": self._position}
+        values = {PROGRESS: self._training.progress(self._read, self._load), "loader": self._position}
         self._training.begin(values | self._trained(model), trainer.state.global_step, self._save)
         self._committed_step = trainer.state.global_step
         if self._training.recalled and trainer.state.global_step:
@@ -238,11 +242,8 @@ class TrainerLoop:
         self._epoch, self._is_in_epoch = epoch, True
         real(epoch=epoch, train_dataloader=self._followed(train_dataloader), **others)
         self._position.end_passes()
-        self._epoch, self._is_in_epoch, self._must_stop = (
-            epoch + 1,
-            False,
-            trainer.control.should_training_stop,
-        )
+        self._epoch, self._is_in_epoch = epoch + 1, False
+        self._must_stop = trainer.control.should_training_stop
         self._commit()
 
     def _skip_batches(self, real: Method, loader: FollowedLoader, batches: int) -> FollowedLoader:

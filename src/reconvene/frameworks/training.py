@@ -5,7 +5,7 @@ memory before the framework sets the training up, and load it just before the fi
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -41,8 +41,13 @@ def _from_agent(name: str) -> int:
     return int(orders.assignment.variables[name])
 
 
-class LoopProgress(RankLocal):
-    """The framework's own counters and small states, which these two functions read and restore."""
+def own_entry(entries: list[Any]) -> Any:
+    """Returns this rank's entry in a checkpoint, or at another size rank 0's."""
+    return entries[dist.get_rank() if len(entries) == dist.get_world_size() else 0]
+
+
+class _LoopProgress(RankLocal):
+    """The framework's own counters and small states."""
 
     def __init__(self, read: Callable[[], dict[str, Any]], restore: Callable[[dict[str, Any]], None]) -> None:
         self.state_dict, self.load_state_dict = read, restore
@@ -51,8 +56,9 @@ class LoopProgress(RankLocal):
 class Training:
     """One call of a framework's training. All ranks make it, and call its methods together."""
 
-    def __init__(self) -> None:
-        """Connects to the agent, and looks for a commit to go on from."""
+    def __init__(self, folder: str) -> None:
+        """Connects to the agent, and looks for a commit of the training that saves to this folder."""
+        self._folder = folder
         self._runtime = startup.adopt("reconvene's callback")
         self._state = StateStore()
         self._state.is_frameworks = True
@@ -61,7 +67,7 @@ class Training:
         self._held: HeldCommit | None = None
         self._is_apart = dist.get_world_size() != _from_agent("WORLD_SIZE")
         self.recalled: dict[str, Any] | None = None
-        """One rank's progress at the commit that the training is to go on from, if there is one."""
+        """This rank's progress, or else a peer's, at the commit that the training is to go on from."""
         self.needs_checkpoint = True
         """Whether the framework should load its checkpoint, as that may be later, or the commit may fail."""
         if not (self._runtime.states or self._is_apart):
@@ -71,6 +77,16 @@ class Training:
     def has_begun(self) -> bool:
         """Whether the ranks are between `begin` and the training's end."""
         return self._attempt is not None
+
+    def progress(
+        self, read: Callable[[], dict[str, Any]], restore: Callable[[dict[str, Any]], None]
+    ) -> object:
+        """Returns the value for PROGRESS, which holds what these two functions read and restore."""
+        return _LoopProgress(lambda: read() | {"folder": self._folder}, restore)
+
+    def gather(self, value: object) -> list[Any]:
+        """Returns each rank's value, for a checkpoint. `own_entry` takes one of them."""
+        return self._runtime.gather(value)
 
     def pass_over_memory(self) -> None:
         """Has the training go on from the framework's checkpoint, and not from the commit."""
@@ -134,20 +150,33 @@ class Training:
         commits = healing.resumable_commits([each for theirs in holdings for each in theirs])
         if not (held := choice.choose(commits, [SHARED], len(nodes)).get(SHARED)):
             return
-        holding = min(held.holdings, key=lambda each: each.header.rank)
-        reader, key, found = nodes.index(holding.node), (SHARED, PROGRESS), {}
-        if dist.get_rank() == reader:
-            record = next(each for each in node.records() if held.includes(each))
-            found = files.assemble(record, [key], [])
-        others = [rank for rank in range(len(nodes)) if rank != reader]
-        flat = transfer.broadcast(found, [reader], others, runtime.control)[key]
-        _, self.recalled, _ = flat_values.unflatten(
-            flat.treespec, lambda number: flat.tensors[number].clone()
-        )
+        self.recalled = self._read_progress(held, node, nodes)
+        # A script may take its next training from a queue, or pass over those that are done.
+        if not any(runtime.gather(self.recalled["folder"] == self._folder)):
+            if dist.get_rank() == 0:
+                say(
+                    f"passing over the commits in memory, as their training saved to {self.recalled['folder']}"
+                )
+            self.pass_over_memory()
+            return
         # A node that has been a spare may hold a commit of long ago.
         generation, _, commit = max(reached)
         is_recent = held.version.generation >= generation or held.version.commit >= commit - 1
         self._held, self.needs_checkpoint = held, not (held.is_whole and is_recent)
+
+    def _read_progress(self, held: HeldCommit, node: NodeFiles, nodes: Sequence[str]) -> dict[str, Any]:
+        """Returns the progress in this rank's record, or in another on its node, or in another node's."""
+        rank, key, found = dist.get_rank(), (SHARED, PROGRESS), {}
+        holders = {each.node for each in held.holdings}
+        donors = [each for each, its_node in enumerate(nodes) if its_node in holders]
+        if rank in donors:
+            record = min(filter(held.includes, node.records()), key=lambda each: each.header.rank != rank)
+            found = files.assemble(record, [key], [])
+        needy = sorted(set(range(len(nodes))).difference(donors))
+        flat = transfer.broadcast(found, donors, needy, self._runtime.control)[key]
+        progress: dict[str, Any]
+        _, progress, _ = flat_values.unflatten(flat.treespec, lambda number: flat.tensors[number].clone())
+        return progress
 
     def _if_all_can_commit(self, values: dict[str, Any]) -> dict[str, Any]:
         trouble, trial = "", Partition()

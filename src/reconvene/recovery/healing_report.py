@@ -48,7 +48,7 @@ def report(
             reason = "that is the latest that memory holds of every rank"
     else:
         # The job was in a later elastic function, and now trains the first one again from nothing.
-        is_done_again = number > state.number == 0 and origin is Origin.SCRIPT
+        is_done_again = number > state.number == 0 and origin is Origin.SCRIPT and not state.commits
         has_lost_work = is_done_again or (is_same_state and commit > state.commits)
         reason = _why_not_memory(runtime, state, _cause(state, number, held), origin)
     if has_lost_work:

@@ -3,6 +3,7 @@
 Their states are bytes and not tensors, as a new tensor at each commit would cost more than it saves.
 """
 
+import copy
 import ctypes
 import importlib
 import random
@@ -112,9 +113,17 @@ def values() -> dict[str, object]:
     }
 
 
-def on_cpu() -> dict[str, Any]:
-    """Returns the global generators that a dataset's code draws from, by name."""
-    return {"torch": _TorchGenerator(), "python": _PythonGenerator(), "numpy": _NumpyGenerator()}
+def read_globals(*, with_cuda: bool = False) -> dict[str, Any]:
+    """Returns the states of the global generators as plain values, by default of those on the CPU."""
+    generators: dict[str, Any] = values()
+    return {name: each.state_dict() for name, each in generators.items() if with_cuda or "cuda" not in name}
+
+
+def restore_globals(states: dict[str, Any]) -> None:
+    """Undoes `read_globals`."""
+    generators: dict[str, Any] = values()
+    for name, state in states.items():
+        generators[name].load_state_dict(copy.deepcopy(state))
 
 
 def is_generator(value: object) -> bool:

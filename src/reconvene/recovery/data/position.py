@@ -42,6 +42,7 @@ class LoaderPosition(RankLocal):
     def follow(self, loader: object) -> None:
         """Names the loader of the next passes."""
         if loader is not self.loader:
+            self.saved = self.saved if self.is_mid_pass else None  # It was about the earlier one.
             self.loader, self.division, self._has_begun = loader, Division(loader), False
 
     @property
@@ -132,7 +133,7 @@ class LoaderPosition(RankLocal):
         """Returns the states of the global generators and of the loader's own."""
         own = self.division.generators()
         return {
-            "globals": {name: each.state_dict() for name, each in random_states.on_cpu().items()},
+            "globals": random_states.read_globals(),
             "own": {name: random_states.as_bytes(each.get_state()) for name, each in own.items()},
         }
 
@@ -153,8 +154,7 @@ class LoaderPosition(RankLocal):
     def _restore(self, mark: Mark | None) -> None:
         if not mark:
             return
-        for name, state in mark["globals"].items():
-            random_states.on_cpu()[name].load_state_dict(copy.deepcopy(state))
+        random_states.restore_globals(mark["globals"])
         for name, own in self.division.generators().items():
             if name in mark["own"]:
                 own.set_state(random_states.as_tensor(mark["own"][name]))
