@@ -79,7 +79,7 @@ def track(launch, write, network, tmp_path):
         "WANDB_ERROR_REPORTING": "false",
         "WANDB__DISABLE_STATS": "true",
         "WANDB__DISABLE_MACHINE_INFO": "true",
-        "WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "0.05",
+        "WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "1",
     }
 
     def run(text, *flags):

@@ -123,3 +123,4 @@ def _late_imports(analysis: ScriptAnalysis) -> Iterator[tuple[str, str]]:
     for tracker, name in (("wandb", "wandb"), ("tensorboard", "torch.utils.tensorboard")):
         if analysis.mentions(tracker):
             yield name, "torch"
+    yield "wandb.apis.public", "wandb"  # For `wandb.init`, unless it is offline.
