@@ -142,3 +142,10 @@ def test_restarts_go_on_from_the_pause_and_no_snapshot_is_left(launch, write, li
     assert [(each["count"], each["above"]) for each in job.records()] == [(n, "reconvene-reap") for n in "01"]
     assert (tmp_path / "needed.runs").read_text() == "."
     assert re.findall("loaded|trying", job.out) == ["loaded", "trying"] * 2
+
+
+def test_a_crash_after_a_pause_is_not_blamed_on_the_paused_import(run, library):
+    library("risky", READS_RANK)
+    library("crashes", "import os\nif b'MASTER_PORT' not in os.environ._data: os._exit(1)")
+    runs, forked = run("import risky, crashes", "rank=risky.rank", names="crashes")
+    assert not forked and runs.lines[-1].endswith("or a later one has ended the process")

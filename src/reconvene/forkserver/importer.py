@@ -200,10 +200,10 @@ class Importer:
                 running.before_clock = running.modules
 
     def _take_snapshot(self, running: _Running) -> None:
-        note = self._snapshots.take(ImportPosition(running.index, running.modules))
+        note, has_died = self._snapshots.take(ImportPosition(running.index, running.modules))
         if note:
             self._pauses = {int(index): ImportPause(**fields) for index, fields in json.loads(note).items()}
-        elif note is not None:
+        if has_died:
             pause = self._pauses.get(running.index)
             if pause and pause.next == Next.TRY and pause.modules == running.modules:
                 self._go_back(running, f"{pause.reason}, and does not finish a short trial", Next.STOP)

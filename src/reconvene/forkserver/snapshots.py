@@ -45,10 +45,11 @@ class Snapshots:
         self._pids: list[int] = []
         self._mailbox = linux.memory_file("snapshots")
 
-    def take(self, position: ImportPosition) -> str | None:
-        """Returns None, and again whenever a copy has gone back to here: its note, or "" if it has died."""
+    def take(self, position: ImportPosition) -> tuple[str, bool]:
+        """Returns now, and again whenever a copy ends: the last note for here, and whether that copy died."""
         self._pids.append(_own_pid())
-        note, sizes = None, {file: os.fstat(file).st_size for file in self._outputs}
+        note, has_died = "", False
+        sizes = {file: os.fstat(file).st_size for file in self._outputs}
         while True:
             self.latest, self.taken_at = position, now()
             if (child := _fork()) < 0:
@@ -56,8 +57,9 @@ class Snapshots:
             if not child:
                 prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
                 prctl(PR_SET_CHILD_SUBREAPER, 1)
-                return note
-            note = self._wait_for(child, position)
+                return note, has_died
+            news = self._wait_for(child, position)
+            note, has_died = news or note, not news
             for file, size in sizes.items():
                 os.ftruncate(file, os.lseek(file, size, os.SEEK_SET))
 

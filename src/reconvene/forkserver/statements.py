@@ -45,8 +45,10 @@ class Statement:
         """Tells whether to run it now. An optional one must be installed, and what it follows loaded."""
         if not self.is_optional:
             return True
-        is_due = self.follows in sys.modules and self.module not in sys.modules
-        return is_due and modules.locate(self.module) is not None
+        if self.follows not in sys.modules or self.module in sys.modules:
+            return False
+        spec = None if modules.beside_script(self.module.partition(".")[0]) else modules.locate(self.module)
+        return spec is not None and modules.is_library(spec)
 
     def is_worth_it(self) -> bool:
         """Tells whether it has a library to load."""
