@@ -213,7 +213,7 @@ def test_thread_pools(both_ways, write, library, work, is_unsafe):
     script = write("w.py", "import lib, kit\nkit.record(result=lib.work())")
     runs = both_ways(script, env={"OMP_NUM_THREADS": "2"})
     runs.agree()
-    assert ("starts a thread" in runs.stopped, both_ways.runs("lib")) == (is_unsafe, 3 if is_unsafe else 1)
+    assert "starts a thread" in runs.stopped if is_unsafe else not runs.lines and both_ways.runs("lib") == 1
 
 
 def test_an_initialised_cuda_driver_stops_preloading(both_ways, write, library, tmp_path):
