@@ -61,13 +61,6 @@ def reap_children() -> None:
         pass
 
 
-def is_loaded(library: str) -> bool:
-    """Tells whether this process has loaded a shared library."""
-    find = libc["dlopen"]
-    find.restype = ctypes.c_void_p
-    return bool(find(library.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY))
-
-
 def children_of(parent: int) -> Iterator[int]:
     """Yields the pids of a process's children."""
     for name in filter(str.isdigit, os.listdir("/proc")):

@@ -24,7 +24,6 @@ from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.sources import SourceWatcher
 
 HARMLESS_THREADS = frozenset({"jemalloc_bg_thd", store.LOOKUP_THREAD})
-CUDA_DRIVER = "libcuda.so.1"
 CUDA_ERROR_NOT_INITIALIZED = 3
 # A fork puts right what these have taken, which it cannot do to half a module.
 _REPAIRED_WHEN_WHOLE = frozenset(
@@ -91,7 +90,8 @@ class ImportWatcher:
     def leftover(self) -> str:
         """Returns what an import that is under way holds just now, of the kinds that are quick to notice."""
         folders = sum(map(os.path.exists, self._temporary_folders))
-        signs = linux.thread_ids(), os.listdir("/proc/self/fd"), linux.has_children(), folders, _has_cuda()
+        # CUDA shows too, as it opens its devices.
+        signs = linux.thread_ids(), os.listdir("/proc/self/fd"), linux.has_children(), folders
         if signs != self._signs:
             self._signs, self._leftover = signs, next(self._leftovers(), "")
         return self._leftover
@@ -178,9 +178,11 @@ def _is_in_a_module(text: str) -> bool:
 def _has_cuda() -> bool:
     if getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():
         return True
-    if not linux.is_loaded(CUDA_DRIVER):
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except OSError as error:
+        log.swallowed(error)
         return False
-    driver = ctypes.CDLL(CUDA_DRIVER, os.RTLD_NOLOAD | os.RTLD_LAZY)
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED)
 
 

@@ -29,9 +29,8 @@ from reconvene.forkserver.statements import Statement
 
 logger = log.get_logger(__name__)
 
-# A snapshot costs some 30 ms, and going back to one costs the time since it was taken.
+# A snapshot costs some 50 ms, and going back to one costs the time since it was taken.
 BETWEEN_SNAPSHOTS = 1.0
-BETWEEN_SNAPSHOTS_AT_STATEMENTS = 0.25
 # A longer trial would cost the launch more than torchrun's own import of torch does.
 TRIAL_DEADLINE = 1.5
 _IN_A_TRIAL = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
@@ -118,7 +117,7 @@ class Importer:
 
     def _begin(self, running: _Running) -> bool:
         """Tells whether the statement is to be run, here or in a worker."""
-        if now() > self._snapshots.taken_at + BETWEEN_SNAPSHOTS_AT_STATEMENTS:
+        if now() > self._snapshots.taken_at + BETWEEN_SNAPSHOTS:
             self._take_snapshot(running)
         self._is_importing = True
         return self._pause_if_due(running)
