@@ -50,7 +50,7 @@ class Trainings:
     def resume_alone(self, script, case, **options):
         """Ends a job of two workers just after step 8, and returns a new job of one."""
         killed = ENVIRONMENT | {"KILL_AT": "8"}
-        self._launch("--nproc-per-node=2", SCRIPTS / script, case, env=killed).ends_with(1)
+        self._launch("--nproc-per-node=2", SCRIPTS / script, case, env=killed).ends_with(137)
         return self._launch(SCRIPTS / script, case, env=ENVIRONMENT, **options).ends_with(0)
 
     def results(self, case):

@@ -26,7 +26,7 @@ class TrainingData:
         self._whole_epoch: tuple[Any, Any] | None = None
         self._made: dict[str, Any] | None = None
         self.is_held_back = False
-        """Whether a pass reads nothing, as that which Lightning begins while it sets a resumed training up."""
+        """Whether a pass reads nothing, as that which Lightning begins while it sets up for a resume."""
         self._ended: list[LoaderPosition] = []
         self.earlier: dict[str, Any] | None = None
         """What `describe` has returned in the training that goes on."""
@@ -38,7 +38,7 @@ class TrainingData:
         return {f"loader_{number}": each for number, each in enumerate(self._positions)}
 
     def make(self, real: Callable[[], None]) -> None:
-        """Has Lightning make the loaders if they are due. If it reloads them, it notes what they come from."""
+        """Has Lightning make the loaders if they are due. It notes what reloaded ones come from."""
         trainer, earlier = self._trainer, private.loaders(self._trainer)
         states = random_states.read_globals() if trainer.reload_dataloaders_every_n_epochs else None
         real()
