@@ -2,6 +2,7 @@ import json
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,18 +15,41 @@ from reconvene.ipc import framing
 from reconvene.translation.protocol import NotTranslated, TranslationReply
 from tests.support import SCRIPTS
 
+PRELOADED = Path(__file__).with_name("preloaded")
+
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, launch):
     """Puts the configuration files into the working folder, and the user's own out of reach."""
     shutil.copytree(Path(__file__).with_name("files"), tmp_path, dirs_exist_ok=True)
     launch.env |= {"HF_HOME": str(tmp_path / "hf"), "HOME": str(tmp_path / "home")}
+    launch.env["PYTHONPATH"] += f":{PRELOADED}"
 
 
 @pytest.fixture(scope="session")
-def translator(tmp_path_factory):
-    home = str(tmp_path_factory.mktemp("home"))
-    env = {"PATH": os.environ["PATH"], "HOME": home}
+def server(tmp_path_factory):
+    """Returns the variables with which a launcher's process is a fork of one that has imported them all."""
+    home = tmp_path_factory.mktemp("home")
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "PYTHONPATH": str(PRELOADED)}
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address := str(home / "socket"))
+        listener.listen()
+        command = [sys.executable, PRELOADED / "server.py", str(listener.fileno())]
+        process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, pass_fds=[listener.fileno()])
+    with process:
+        yield {"PYTHON_PRELOADED_AT": address}
+        process.kill()
+
+
+@pytest.fixture
+def preloaded(server, launch):
+    """Spares the launchers their imports. They then miss what those would read from or put in variables."""
+    launch.env |= server
+
+
+@pytest.fixture(scope="session")
+def translator(server):
+    env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(PRELOADED), **server}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, SCRIPTS / "translator.py"], env=env, **pipes) as process:
         yield process

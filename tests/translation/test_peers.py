@@ -1,6 +1,7 @@
 """Workers see what they see under accelerate's, DeepSpeed's and torch's own launchers.
 
 Those launchers start workers for GPUs on a machine without any, as long as the script asks for none.
+The tests without `preloaded` also compare what importing each launcher does to the variables.
 """
 
 import json
@@ -91,7 +92,9 @@ def compare(launch, tmp_path):
         ("zero3.yaml", {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3", "ACCELERATE_GRADIENT_CLIPPING": "0.5"}),
     ],
 )
-def test_accelerate_on_one_machine(compare, port, file, expected):
+def test_accelerate_on_one_machine(compare, request, port, file, expected):
+    if file != "zero3.yaml":
+        request.getfixturevalue("preloaded")
     flags = ["--config_file", file, "--main_process_port", port]
     workers = compare("accelerate launch", flags, may_differ=IN_A_GROUP)
     assert len(workers) == 2 and all(expected.items() <= worker.items() for worker in workers)
@@ -103,7 +106,7 @@ def test_accelerate_with_one_process_and_its_default_file(compare, write, tmp_pa
     assert "LOCAL_RANK" not in worker and worker["ACCELERATE_DEBUG_MODE"] == "true"
 
 
-def test_accelerate_on_two_machines_with_deepspeeds_own_file(compare, port):
+def test_accelerate_on_two_machines_with_deepspeeds_own_file(compare, preloaded, port):
     flags = ["--config_file=two_machines.yaml", f"--main_process_port={port}", "--machine_rank"]
     workers = compare("accelerate launch", [*flags, 0], [*flags, 1], may_differ=IN_A_GROUP | SEVERAL_NODES)
     assert [worker["GROUP_RANK"] for worker in workers] == ["0", "0", "1", "1"]
@@ -115,7 +118,7 @@ def test_deepspeed_on_one_machine(compare, port):
     assert [worker["argv"][1:] for worker in workers] == [[f"--local_rank={n}", *ARGUMENTS] for n in (0, 1)]
 
 
-def test_deepspeed_on_two_machines_without_ssh(compare, port):
+def test_deepspeed_on_two_machines_without_ssh(compare, preloaded, port):
     flags = ["-H", "hostfile", "-i", "a@b:1", "--no_ssh", "--master_addr=127.0.0.1", f"--master_port={port}"]
     nodes = [[*flags, f"--node_rank={rank}"] for rank in (0, 1)]
     workers = compare("deepspeed", *nodes, may_differ=UNDER_DEEPSPEED | SEVERAL_NODES)
@@ -123,7 +126,7 @@ def test_deepspeed_on_two_machines_without_ssh(compare, port):
     assert places == [("0", "2", "0,1"), ("0", "2", "0,1"), ("1", "1", "1")]
 
 
-def test_deepspeed_over_ssh(compare, cluster, write):
+def test_deepspeed_over_ssh(compare, preloaded, cluster, write):
     need("pdsh")
     cluster.add("ab")
     write(".deepspeed_env", "NCCL_DEBUG=WARN\nNOTE=two words\n")
@@ -135,7 +138,7 @@ def test_deepspeed_over_ssh(compare, cluster, write):
     ]
 
 
-def test_accelerate_over_ssh(compare, cluster, launch):
+def test_accelerate_over_ssh(compare, preloaded, cluster, launch):
     need("pdsh")
     cluster.add("ab")
     launch.env["PATH"] = f"{BIN}:{launch.env['PATH']}"  # accelerate runs `deepspeed`.
@@ -149,7 +152,7 @@ def test_accelerate_over_ssh(compare, cluster, launch):
     assert [(each["CROSS_RANK"], each["argv"][1:]) for each in workers] == [(n, ARGUMENTS) for n in "0011"]
 
 
-def test_torch_distributed_launch(compare, port):
+def test_torch_distributed_launch(compare, preloaded, port):
     theirs = [sys.executable, "-m", "torch.distributed.launch"]
     flags = ["--nproc_per_node=2", f"--master_port={port}"]
     workers = compare("launch", flags, may_differ=IN_A_GROUP, theirs=theirs)
