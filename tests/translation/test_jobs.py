@@ -26,7 +26,7 @@ DIES_ONCE = """
 
 
 @pytest.mark.slow
-def test_accelerate_trains_on_several_cpus_and_restarts_warm(launch, write, port):
+def test_accelerate_trains_on_several_cpus_and_restarts_warm(preloaded, launch, write, port):
     start = "accelerator = accelerate.Accelerator()"
     more = "kind=accelerator.distributed_type"
     write("s.py", DIES_ONCE.format(library="accelerate", start=start, more=more))
@@ -37,7 +37,7 @@ def test_accelerate_trains_on_several_cpus_and_restarts_warm(launch, write, port
 
 
 @pytest.mark.slow
-def test_deepspeed_restarts_warm_with_its_variables_and_arguments(launch, write, port):
+def test_deepspeed_restarts_warm_with_its_variables_and_arguments(preloaded, launch, write, port):
     # Otherwise it compiles C++ for minutes.
     start = "sys.modules['deepspeed.comm.torch'].build_shm_op = lambda: None; deepspeed.init_distributed()"
     more = "place=[os.environ[name] for name in ('LOCAL_SIZE', 'CROSS_RANK', 'CROSS_SIZE')]"
@@ -50,7 +50,7 @@ def test_deepspeed_restarts_warm_with_its_variables_and_arguments(launch, write,
 
 
 @pytest.mark.slow
-def test_deepspeeds_variables_follow_a_resize(launch, write, port):
+def test_deepspeeds_variables_follow_a_resize(preloaded, launch, write, port):
     flags = ["--num_gpus=2", "--nnodes=1:2", "--master_addr=127.0.0.1", f"--master_port={port}"]
     words = ["deepspeed", *flags, "--rdzv-conf=last_call_timeout=0", SCRIPTS / "show.py"]
     first = launch(*words, launcher=COMMAND, env={"HOLD": "done"})
@@ -67,7 +67,7 @@ def test_deepspeeds_variables_follow_a_resize(launch, write, port):
 
 
 @pytest.mark.slow
-def test_one_process_is_not_distributed_until_it_calls_init(launch, write):
+def test_one_process_is_not_distributed_until_it_calls_init(preloaded, launch, write):
     write("s.py", """
         import os, accelerate, reconvene as rc, kit
         kind = accelerate.PartialState(cpu=True).distributed_type
@@ -81,7 +81,7 @@ def test_one_process_is_not_distributed_until_it_calls_init(launch, write):
 
 
 @pytest.mark.slow
-def test_a_scheduler_gives_the_machines_ranks_and_the_address(launch, port):
+def test_a_scheduler_gives_the_machines_ranks_and_the_address(preloaded, launch, port):
     task = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
     task["MASTER_ADDR"] = "127.0.0.1"
     flags = ["--multi_gpu", "--num_machines=2", "--num_processes=4", f"--main_process_port={port}"]
@@ -91,7 +91,7 @@ def test_a_scheduler_gives_the_machines_ranks_and_the_address(launch, port):
 
 
 @pytest.mark.slow
-def test_a_refusal_is_one_line(launch):
+def test_a_refusal_is_one_line(preloaded, launch):
     job = launch("accelerate", "launch", "--tpu", "s.py", launcher=COMMAND).ends_with(2)
     assert job.err == "reconvene: cannot honour --tpu: reconvene does not start jobs on TPUs\n"
 
@@ -130,6 +130,7 @@ def test_the_argument_is_local_rank_where_agents_share_a_host(launch, port):
         ("run --num_gpus 2 s.py", "--num_gpus is a flag of `reconvene deepspeed`"),
         ("run --use_env s.py", "--use_env is a flag of `reconvene launch`"),
         ("accelerate config", "expected `reconvene accelerate launch`"),
+        ("launch --use-env", "no script given; see `reconvene launch --help`"),
         ("launch --no-python true", "--no-python needs --use-env"),
     ],
 )

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 A, D = "accelerate launch", "deepspeed"
 MACHINES = "--num_machines 2 --main_process_ip head --main_process_port 29500"
 TWO = f"{A} --multi_gpu --num_processes 8 {MACHINES}"
+NO_GPU = "import torch; torch.accelerator.is_available = bool"
 
 
 @pytest.mark.parametrize(
@@ -77,10 +78,13 @@ def test_a_file_for_one_gpu_means_one_process_whatever_number_it_holds(translate
 
 
 def test_several_processes_without_a_gpu_form_a_group_on_the_cpus(translate):
-    result = translate(
-        f"{A} --num_processes 3 s.py", change="import torch; torch.accelerator.is_available = bool"
-    )
+    result = translate(f"{A} --num_processes 3 s.py", change=NO_GPU)
     assert (result.options.nproc_per_node, result.variables["ACCELERATE_USE_CPU"]) == ("3", "True")
+
+
+def test_a_launching_machine_without_a_gpu_does_not_put_the_hosts_on_their_cpus(translate):
+    with pytest.raises(UsageError, match="pass --multi_gpu or --cpu"):
+        translate(f"{A} --num_processes 8 -H a,b s.py", change=NO_GPU)
 
 
 def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
@@ -114,8 +118,10 @@ def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
             "cannot honour `compute_environment: AMAZON_SAGEMAKER` in c.yaml",
         ),
         (A, "distributed_type: MULTI_CPU\nmpirun_config: {mpirun_hostfile: h}", "mpirun_hostfile in c.yaml"),
-        (A, "distributed_type: FSDP\nnum_processes: 2\nfsdp_config: {fsdp_new: 1}", "fsdp_new in c.yaml"),
-        (A, "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: {stage: 1}", "stage in c.yaml"),
+        (A, "distributed_type: 'NO'\nmegatron_lm_config: {megatron_lm_tp_degree: 2}", "tp_degree in c.yaml"),
+        (A, "distributed_type: 'NO'\ncommands: [ls]", "cannot honour commands in c.yaml"),
+        (f"{A} --num_processes 0", "", "--num_processes must be at least 1"),
+        (f"{A} --multi_gpu --num_machines 0", "", "--num_machines must be at least 1"),
         (A, "distributed_type: 'NO'\nnew: 1", "unknown keys (['new'])"),
         (A, "distributed_type: FSDP\nfsdp_config:\n\tfsdp_version: 2", "line 3"),
         (A, "distributed_type:\nnum_processes: 2", "distributed_type in c.yaml has no value"),
@@ -135,6 +141,7 @@ def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
         (f"{D} -H hostfile -i c", "", "Hostname 'c' not found in hostfile"),
         (f"{D} -H hostfile -e a@b", "", "leaves no device"),
         (f"{D} -H none", "", "there is no hostfile none"),
+        (f"{D} -H .", "", "the hostfile . is no regular file"),
         (f"{D} -H ddp.yaml", "", "Hostfile contains a bad entry"),
     ],
 )
@@ -143,12 +150,47 @@ def test_what_cannot_be_honoured_is_refused_by_name(translate, write, line, text
         translate(f"{line} --config_file {write('c.yaml', text)} s.py" if text else f"{line} s.py")
 
 
-def test_a_key_that_accelerate_writes_and_never_reads_is_named(translate, write):
-    text = (
-        "distributed_type: FSDP\nnum_processes: 2\nfsdp_config: {fsdp_backward_prefetch_policy: BACKWARD_PRE}"
-    )
-    (warning,) = translate(f"{A} --config_file {write('c.yaml', text)} s.py").warnings
-    assert warning.startswith("fsdp_backward_prefetch_policy in c.yaml has no effect")
+@pytest.mark.parametrize(
+    ("kind", "section", "key"),
+    [
+        ("FSDP", "fsdp_config", "fsdp_backward_prefetch_policy"),
+        ("DEEPSPEED", "deepspeed_config", "offload_param_nvme_path"),
+        ("DEEPSPEED", "deepspeed_config", "seq_parallel_communication_data_type"),  # In TRL's examples.
+        ("MULTI_CPU", "mpirun_config", "mpirun_ccl"),
+    ],
+)
+def test_a_key_that_accelerate_never_reads_is_named(translate, write, kind, section, key):
+    write("c.yaml", f"distributed_type: {kind}\nnum_processes: 2\n{section}: {{{key}: x}}")
+    (warning,) = translate(f"{A} --config_file c.yaml s.py").warnings
+    assert warning.startswith(f"{key} in c.yaml has no effect")
+
+
+def test_keys_that_accelerate_takes_only_from_flags_are_named(translate, write):
+    write("c.yaml", "distributed_type: FSDP\nnum_processes: 2\nrdzv_backend: c10d\nenable_cpu_affinity: true")
+    result = translate(f"{A} --config_file c.yaml s.py")
+    assert [line.split()[-1] for line in result.warnings] == ["--rdzv_backend", "--enable_cpu_affinity"]
+    assert result.options.rdzv_backend == "static" and "ACCELERATE_CPU_AFFINITY" not in result.variables
+    assert not translate(f"{A} --config_file c.yaml --rdzv_backend c10d --enable_cpu_affinity s.py").warnings
+
+
+def test_a_file_may_hold_placeholders_for_what_flags_give(translate, write):
+    write("c.yaml", "distributed_type: MULTI_GPU\nnum_processes: $GPUS\nnum_machines: $NODES\nmachine_rank:")
+    options = translate(f"{A} --config_file c.yaml --num_processes 8 {MACHINES} s.py").options
+    assert (options.nproc_per_node, options.nnodes, options.node_rank) == ("4", (2, 2), None)
+
+
+@pytest.mark.parametrize("ids", ["2,3", "[2, 3]"])
+def test_gpu_ids_choose_the_devices(translate, write, ids):
+    write("c.yaml", f"distributed_type: MULTI_GPU\nnum_processes: 2\ngpu_ids: {ids}")
+    cuda = "import accelerate.utils.launch as m; m.get_torch_accelerator_backend = lambda **_: ('cuda', None)"
+    assert translate(f"{A} --config_file c.yaml s.py", change=cuda).variables["CUDA_VISIBLE_DEVICES"] == "2,3"
+
+
+def test_a_host_without_slots_is_named(translate, write):
+    write("hostfile", "a slots=0\nb slots=2\n")
+    with pytest.raises(UsageError, match="a has slots=0 in hostfile"):
+        translate(f"{D} -H hostfile s.py")
+    assert translate(f"{D} -H hostfile -e a s.py").options.nproc_per_node == "2"
 
 
 LATER_ACCELERATE = """

@@ -22,8 +22,10 @@ def main(argv: Sequence[str]) -> int:
         "Start a training job, as torch.distributed.launch does: with --local-rank=N as the first argument.",
         "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
     ).parse(argv, os.environ)
+    if not words:
+        raise UsageError("no script given; see `reconvene launch --help`")
     if options.no_python and not options.use_env:
         raise UsageError("--no-python needs --use-env, as under torch.distributed.launch")
-    if words and not options.use_env:
+    if not options.use_env:
         words.insert(1, f"--local-rank={LOCAL_RANK_MACRO}")
     return run.start(options, worker_command(options, words))

@@ -43,6 +43,9 @@ def translate(request: Translate, inherited: Mapping[str, str]) -> Translation:
     line = CommandLine(request, launch.launch_command_parser(), ours_first=settings.TORCHRUNS)
     if "--nproc-per-node" in line.our_names:
         raise UsageError("--nproc-per-node follows from accelerate's --num_processes and --num_machines")
+    for name in ("num_processes", "num_machines"):
+        if name in line.typed and getattr(line.options, name) < 1:
+            raise UsageError(f"{line.typed[name]} must be at least 1")
     launcher = _Launcher(line)
     start, options = launcher.run()
     words = [options.training_script, *options.training_script_args]
@@ -53,7 +56,7 @@ def translate(request: Translate, inherited: Mapping[str, str]) -> Translation:
         result = _through_deepspeed(start, options, line, inherited)
     else:
         result = _without_torchrun(Translation(words, {}, changes(inherited, start.variables)), launcher)
-    result.warnings += launcher.check_unknown_settings(start)
+    result.warnings += [*launcher.check_unknown_settings(start), *launcher.keys_passed_over()]
     if result.is_distributed and options.num_processes % options.num_machines:
         result.warnings.append(
             f"num_processes={options.num_processes} is no multiple of num_machines={options.num_machines}, "
@@ -92,13 +95,22 @@ class _Launcher:
             is_known = name in settings.ACCELERATE or name.startswith(settings.FP8)
             if is_known or self._has_effect(name, setting.default, start):
                 continue
-            if name not in settings.ACCELERATE_IGNORES:
+            # A section of the file takes any key, and well-known files have some that accelerate never had.
+            is_an_option = name in self._defaults or hasattr(self.config, name)
+            if is_an_option and name not in settings.ACCELERATE_IGNORES:
                 raise UsageError(
                     f"cannot honour {setting.source}: accelerate passes nothing of it on to the workers; "
                     "leave it out, or upgrade reconvene"
                 )
             warnings.append(f"{setting.source} has no effect, as under accelerate's own launcher")
         return warnings
+
+    def keys_passed_over(self) -> Iterator[str]:
+        """Yields a warning for each key of the file over which accelerate has taken its flag's default."""
+        for name in settings.ACCELERATE_FLAGS_ONLY:
+            setting, is_ours = self._settings.get(name), f"--{name.replace('_', '-')}" in self.line.our_names
+            if setting and not is_ours and getattr(self.options, name) == setting.default:
+                yield f"{setting.source} has no effect, as under accelerate's own launcher; pass --{name}"
 
     def _has_effect(self, name: str, default: object, start: Intercepted) -> bool:
         class Pinned(argparse.Namespace):
@@ -132,7 +144,7 @@ class _Launcher:
     def _load(self, given: str | None) -> Any:
         """Reads the configuration file with accelerate's code, and notes the settings in it."""
         path = given or config_args.default_config_file
-        self.config = config = accelerate_file.load(given, path)
+        self.config = config = accelerate_file.load(given, path, self.line.typed)
         for name, key, value, default in self._entries(config):
             if value not in (default, None, []):
                 self._settings.setdefault(name, _Setting(f"{key} in {path}", default))
@@ -239,6 +251,8 @@ def _without_torchrun(result: Translation, launcher: _Launcher) -> Translation:
     is_several = is_several and max(options.num_processes, options.num_machines) > 1
     is_on_cpus = is_multi_cpu or options.cpu or options.use_cpu
     if is_several and (is_on_cpus or not torch.accelerator.is_available()):
+        if not is_on_cpus and settings.OUR_LISTS & line.our_names:
+            raise UsageError("this machine has no GPU, but the hosts may; pass --multi_gpu or --cpu")
         if options.num_machines > 1:
             result.flags["nnodes"] = str(options.num_machines)
             if options.machine_rank:

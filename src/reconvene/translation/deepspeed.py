@@ -25,7 +25,6 @@ _BY_AGENT = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"),
 )
-_OUR_LISTS = {"--hosts", "--hostfile", "--host-discovery-script"}
 # Each host's device numbers, by its name.
 _World = dict[str, list[int]]
 
@@ -44,7 +43,11 @@ def translate(request: Translate, inherited: Mapping[str, str]) -> Translation:
         raise UsageError(
             f"cannot honour --launcher={line.options.launcher}: {settings.INSTEAD_OF_A_LAUNCHER}"
         )
-    if "hostfile" in line.typed and (path := line.options.hostfile) and not os.path.exists(path):
+    path = line.options.hostfile
+    # DeepSpeed also passes over a folder and a pipe, such as that of `-H <(command)`.
+    if "hostfile" in line.typed and path not in ("", os.devnull) and not os.path.isfile(path):
+        if os.path.exists(path):
+            raise UsageError(f"the hostfile {path} is no regular file, and DeepSpeed reads no other")
         raise UsageError(f"there is no hostfile {path}; to train on this machine alone, leave the flag out")
     result = follow(line.options, line.our_names, inherited)
     result.our_words = line.our_words
@@ -74,6 +77,8 @@ def follow(
     world: _World = json.loads(base64.urlsafe_b64decode(encoded.partition("=")[2]))
     if not world:
         raise UsageError("--include or --exclude leaves no device")
+    if empty := [host for host, devices in world.items() if not devices]:
+        raise UsageError(f"{empty[0]} has slots=0 in {options.hostfile}; comment it out, or --exclude it")
     common = {name: value for name, value in first.variables.items() if not name.startswith("PDSH_")}
     if is_over_ssh:
         folders, name = runner.DEEPSPEED_ENVIRONMENT_PATHS, runner.DEEPSPEED_ENVIRONMENT_NAME
@@ -90,10 +95,9 @@ def follow(
     result = Translation(
         _with_macro(here, options), _flags(options), changes(inherited, common), by_deepspeed=True
     )
-    if _OUR_LISTS & set(our_names):
+    if our_lists := settings.OUR_LISTS.intersection(our_names):
         if is_over_ssh or options.no_ssh or options.include or options.exclude:
-            flag = min(_OUR_LISTS & set(our_names))
-            raise UsageError(f"{flag} cannot go with DeepSpeed's hostfile, --include or --exclude")
+            raise UsageError(f"{min(our_lists)} cannot go with DeepSpeed's hostfile, --include or --exclude")
         # The list gives each host its slots, which this machine's devices say nothing about.
         for name in get_accelerator().visible_devices_envs():
             here.variables.pop(name, None)

@@ -13,6 +13,8 @@ def _names(text: str, prefix: str = "") -> frozenset[str]:
 
 # accelerate only hands these to torchrun, and so drops them for one process and under DeepSpeed's launcher.
 TORCHRUNS = _names("max-restarts rdzv-backend rdzv-conf tee role log-dir monitor-interval", "--")
+# Our flags that list hosts.
+OUR_LISTS = _names("hosts hostfile host-discovery-script", "--")
 
 ACCELERATE = frozenset().union(
     _names("""
@@ -47,10 +49,10 @@ ACCELERATE = frozenset().union(
 )
 # With FP8, accelerate makes a variable of every option that starts so.
 FP8 = "fp8_"
-# `accelerate config` writes these or once did, but its launcher does nothing with them.
-ACCELERATE_IGNORES = _names(
-    "offload_optimizer_nvme_path offload_param_nvme_path fsdp_backward_prefetch_policy"
-)
+# `accelerate config` writes these, and its launcher has flags for them, but does nothing with them.
+ACCELERATE_IGNORES = _names("offload_optimizer_nvme_path offload_param_nvme_path")
+# It writes these too, but its launcher takes them only from flags.
+ACCELERATE_FLAGS_ONLY = ("rdzv_backend", "enable_cpu_affinity")
 ACCELERATE_REFUSED = {
     **dict.fromkeys(
         _names("tpu tpu_use_cluster tpu_use_sudo tpu_name tpu_zone tpu_vm tpu_env vm env"), _NO_TPU
