@@ -9,6 +9,7 @@ statements are preloaded first.
 import collections
 import dataclasses
 import enum
+import inspect
 import json
 import math
 import os
@@ -31,6 +32,8 @@ logger = log.get_logger(__name__)
 
 # A snapshot costs some 50 ms, and going back to one costs the time since it was taken.
 BETWEEN_SNAPSHOTS = 1.0
+# Once a library's own module has loaded another library, it is likely to set that one up.
+BETWEEN_SNAPSHOTS_AFTER_LIBRARY = 0.2
 # A longer trial would cost the launch more than torchrun's own import of torch does.
 TRIAL_DEADLINE = 1.5
 _IN_A_TRIAL = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
@@ -169,7 +172,7 @@ class Importer:
         pause = self._pauses.get(running.index)
         is_due = bool(pause and pause.modules == running.modules)
         is_safe = running.last_safe == running.modules
-        if is_due or (is_safe and now() > self._snapshots.taken_at + BETWEEN_SNAPSHOTS):
+        if is_due or (is_safe and self._is_time_for_snapshot(running, name)):
             self._just_loaded.add(name)
             if is_safe and self._watcher.is_safe_midway(cpython.modules_under_way() - self._just_loaded):
                 if not is_due:
@@ -178,6 +181,13 @@ class Importer:
             elif pause and is_due:
                 self._go_back(running, pause.reason, Next.TRY)
             self._just_loaded.discard(name)
+
+    def _is_time_for_snapshot(self, running: _Running, loaded: str) -> bool:
+        age = now() - self._snapshots.taken_at
+        if not BETWEEN_SNAPSHOTS_AFTER_LIBRARY < age < BETWEEN_SNAPSHOTS:
+            return age >= BETWEEN_SNAPSHOTS
+        own = running.statement.module
+        return loaded.partition(".")[0] != own.partition(".")[0] and _importing_module() == own
 
     def _note_safety(self, running: _Running, name: str) -> None:
         """Notes whether this point looks safe, and goes back as soon as the statement cannot be."""
@@ -292,6 +302,14 @@ class Importer:
             self._start_cold(f"`{running.statement.text}` {change}")
         if error:
             running.statement.raise_in_script(error)
+
+
+def _importing_module() -> str:
+    """Returns the name of the innermost module whose own code is running."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else ""
 
 
 def _in_words(error: BaseException) -> str:

@@ -51,9 +51,10 @@ class Statement:
         return spec is not None and modules.is_library(spec)
 
     def is_worth_it(self) -> bool:
-        """Tells whether it has a library to load."""
+        """Tells whether it has enough to load to pay for a trial of an unsafe one before it."""
         is_pythons = self.module.partition(".")[0] in sys.stdlib_module_names
-        return not is_pythons and not self.is_loaded() and self.is_wanted()
+        is_small = is_pythons or self.module in warm_start.MODULES_OF_FIRST_STEP
+        return not is_small and not self.is_loaded() and self.is_wanted()
 
     def is_loaded(self) -> bool:
         """Tells whether running it would do no more than bind names."""
