@@ -1,6 +1,7 @@
 """Trains a small GPT-2 in Trainer or Lightning, in turns without and with the callback.
 
-Prints `loop HAS_CALLBACK SECONDS` with each loop's mean time for a step.
+Prints `loop HAS_CALLBACK SECONDS` with each loop's mean time for a step. Only a worker's first training is
+committed, so the workers are started again for each turn.
 """
 
 import os
@@ -14,7 +15,7 @@ import transformers
 from reconvene.frameworks import lightning as for_lightning
 from reconvene.frameworks import transformers as for_transformers
 
-LOOPS, STEPS, WARM_UP = 12, 24, 4
+TURNS, STEPS, WARM_UP = 8, 24, 4
 WORDS, CONTEXT, BATCH = 2048, 128, 8
 
 torch.manual_seed(0)
@@ -73,11 +74,11 @@ def with_lightning(folder, has_callback):
 
 
 train = {"Trainer": with_trainer, "Lightning": with_lightning}[sys.argv[1]]
-for loop in range(LOOPS):
-    times.clear()
-    train(f"checkpoints-{loop}", loop % 2)
-    if os.environ["RANK"] == "0":
-        step = (times[-1] - times[WARM_UP]) / (len(times) - 1 - WARM_UP)
-        os.write(1, f"loop {loop % 2} {step}\n".encode())
+turn = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+has_callback = turn % 4 in (1, 2)
+train(f"checkpoints-{turn}", has_callback)
 torch.distributed.barrier()
-torch.distributed.destroy_process_group()
+if os.environ["RANK"] == "0":
+    step = (times[-1] - times[WARM_UP]) / (len(times) - 1 - WARM_UP)
+    os.write(1, f"loop {int(has_callback)} {step}\n".encode())
+    sys.exit(turn + 1 < 2 * TURNS)

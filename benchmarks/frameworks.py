@@ -25,7 +25,7 @@ ENVIRONMENT = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }
-FLAGS = ["--standalone", f"--nproc-per-node={WORKERS}", "--max-restarts=3"]
+FLAGS = ["--standalone", f"--nproc-per-node={WORKERS}", "--max-restarts=99"]
 
 
 def time_to_new_step(launcher: str, victim: int) -> float:

@@ -41,7 +41,9 @@ class Model(lightning.LightningModule):
     def training_step(self, batch):
         batches = batch if isinstance(batch, list) else [batch]
         if self.run.case != "tuned" or hasattr(self, "is_tuned"):
-            self.run.note(self.global_step, batches[0]["number"])
+            # An engine's steps run across the ends of epochs, and Lightning's do not.
+            engine = getattr(self.trainer.strategy, "deepspeed_engine", None)
+            self.run.note(engine.global_steps if engine else self.global_step, batches[0]["number"])
         return sum(trainings.loss_of(self.net, each["inputs"]) for each in batches)
 
     def validation_step(self, batch):
