@@ -16,8 +16,8 @@ from tests.support import until
 
 HERE = Path(__file__).parent
 WORKERS, ROUNDS, PATIENCE = 2, 3, 300.0
-# Half-way between two checkpoints.
-KILLED_AT_STEP = 30
+# Three quarters of the way from one checkpoint to the next.
+KILLED_AT_STEP = 35
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
@@ -28,9 +28,10 @@ ENVIRONMENT = {
 FLAGS = ["--standalone", f"--nproc-per-node={WORKERS}", "--max-restarts=99"]
 
 
-def time_to_new_step(launcher: str, victim: int) -> float:
+def time_to_new_step(launcher: str, victim: int, tracker: str) -> float:
     """From the kill until every rank has made a step that the job had not made before."""
-    with Training([*LAUNCHERS[launcher], *FLAGS, str(HERE / "trainer_worker.py")], ENVIRONMENT) as job:
+    command = [*LAUNCHERS[launcher], *FLAGS, str(HERE / "trainer_worker.py"), tracker]
+    with Training(command, ENVIRONMENT) as job:
         job.start("A")
         if not job.all_stepped(WORKERS, lambda step: step.number >= KILLED_AT_STEP, within=PATIENCE):
             sys.exit(f"{launcher} did not start:\n{job.jobs['A']}")
@@ -56,10 +57,13 @@ def step_times(framework: str) -> tuple[float, float]:
 
 
 def rows() -> Iterator[Row]:
-    turns = [[time_to_new_step(name, number % WORKERS) for name in LAUNCHERS] for number in range(ROUNDS)]
-    theirs, ours = map(statistics.median, zip(*turns, strict=True))
-    measure = "TRL with wandb: a kill to the first new step"
-    yield Row(measure, ours, " s", "torchrun", theirs, ratio_at_most=0.05)
+    for tracker, script in (("none", "imports TRL and wandb"), ("wandb", "also reports to wandb")):
+        turns = [
+            [time_to_new_step(name, turn % WORKERS, tracker) for name in LAUNCHERS] for turn in range(ROUNDS)
+        ]
+        theirs, ours = map(statistics.median, zip(*turns, strict=True))
+        measure = f"A kill to the first new step, in a script that {script}"
+        yield Row(measure, ours, " s", "torchrun", theirs, ratio_at_most=0.05)
     for framework in ("Trainer", "Lightning"):
         plain, ours = step_times(framework)
         yield Row(

@@ -1,6 +1,10 @@
-"""Fine-tunes a small GPT-2 with TRL, reporting to wandb. Prints `step RANK PID WORLD_SIZE TIME STEP`."""
+"""Fine-tunes a small GPT-2 with TRL, and reports to the tracker in its argument.
+
+Prints `step RANK PID WORLD_SIZE TIME STEP`.
+"""
 
 import os
+import sys
 import time
 
 import torch
@@ -33,10 +37,10 @@ arguments = SFTConfig(
     gradient_checkpointing=False,
     ddp_find_unused_parameters=False,
     dataset_kwargs={"skip_prepare_dataset": True},  # As when it is in the cache from the first start.
-    report_to="wandb",
+    report_to=sys.argv[1],
     disable_tqdm=True,
 )
-if arguments.process_index == 0:
+if arguments.process_index == 0 and sys.argv[1] == "wandb":
     wandb.init(id=os.environ.get("RECONVENE_JOB_ID"), resume="allow")
 vocabulary = models.WordLevel({str(word): word for word in range(WORDS)}, unk_token="0")
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary), eos_token="0", pad_token="0")

@@ -47,6 +47,7 @@ def test_deepspeed_restarts_warm_with_its_variables_and_arguments(preloaded, lau
     assert [(r["total"], r["argv"], r["place"], r["is_warm"]) for r in job.by_rank()] == [
         (2, [f"--local_rank={rank}", "x"], ["2", "0", "1"], True) for rank in (0, 1)
     ]
+    assert "warm start" not in job.err
 
 
 @pytest.mark.slow

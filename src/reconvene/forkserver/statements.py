@@ -112,6 +112,9 @@ def _late_imports(analysis: ScriptAnalysis) -> Iterator[tuple[str, str]]:
     yield warm_start.COMPILER, "torch"
     for name in warm_start.MODULES_OF_FIRST_STEP:
         yield name, warm_start.COMPILER
+    # accelerate imports these to prepare a model and a loader.
+    for name in ("torch.distributed.algorithms.ddp_comm_hooks", "torchdata.stateful_dataloader"):
+        yield name, "accelerate.accelerator"
     # accelerate imports it to unwrap a model, which Trainer always does.
     yield "deepspeed", "transformers.trainer"
     if analysis.mentions("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
