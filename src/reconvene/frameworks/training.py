@@ -172,9 +172,8 @@ class Training:
             found = files.assemble(record, [key], [])
         needy = sorted(set(range(len(nodes))).difference(donors))
         flat = transfer.broadcast(found, donors, needy, self._runtime.control)[key]
-        progress: dict[str, Any]
         _, progress, _ = flat_values.unflatten(flat.treespec, lambda number: flat.tensors[number].clone())
-        return progress
+        return dict(progress)
 
     def _if_all_can_commit(self, values: dict[str, Any]) -> dict[str, Any]:
         trouble, trial = "", Partition()

@@ -58,7 +58,7 @@ class Division:
             ranks = shard.num_processes if shard and not shard.split_batches else 1
             self.order = sampler if sampler in _WHOLE_SAMPLERS else ""
         elif sampler in _DISTRIBUTED_SAMPLERS:
-            ranks, self.order = self.sampler.num_replicas, sampler
+            ranks, self.order = self._batcher.sampler.num_replicas, sampler
         self.samples = ranks * self.batch_size
         """How many samples all ranks together take for one batch each."""
 
