@@ -50,7 +50,7 @@ class TrainerLoop:
         self._trainer: Any = trainer
         self._trial = trial
         self._given_accumulation = trainer.args.gradient_accumulation_steps
-        self._training = training = Training(os.path.abspath(self._trainer.args.output_dir))
+        self._training = training = Training(os.path.abspath(str(trainer.args.output_dir)))
         self._position, self._history = LoaderPosition(), _History()
         self._saved_step = self._committed_step = -1
         self._epoch = self._batches_in_epoch = self._base = 0

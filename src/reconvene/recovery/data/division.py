@@ -8,7 +8,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
@@ -45,7 +45,7 @@ class Division:
         shard = shard if _name(shard) == "BatchSamplerShard" else None
         batcher = (shard or base).batch_sampler if self.has_indices else None
         self._batcher: Any = batcher if type(batcher) is BatchSampler else None
-        self.sampler: Any = getattr(self._batcher, "sampler", None)
+        self.sampler = cast(Any, getattr(self._batcher, "sampler", None))
         self.batch_size: int = getattr(batcher or base, "batch_size", None) or 1
         """The size that the script has given."""
         self.order = ""
@@ -58,7 +58,7 @@ class Division:
             ranks = shard.num_processes if shard and not shard.split_batches else 1
             self.order = sampler if sampler in _WHOLE_SAMPLERS else ""
         elif sampler in _DISTRIBUTED_SAMPLERS:
-            ranks, self.order = self._batcher.sampler.num_replicas, sampler
+            ranks, self.order = self.sampler.num_replicas, sampler
         self.samples = ranks * self.batch_size
         """How many samples all ranks together take for one batch each."""
 
