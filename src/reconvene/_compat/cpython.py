@@ -1,5 +1,6 @@
 """The private names of CPython that workers, ranks and the fork server rely on."""
 
+import _imp
 import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
@@ -57,6 +58,11 @@ def modules_under_way() -> set[str]:
             if getattr(spec, "_initializing", False):
                 found.add(name)
     return found - {"sitecustomize"}
+
+
+def is_finding_module() -> bool:
+    """Tells whether an import hook is running, and so Python is part of the way through `sys.meta_path`."""
+    return _imp.lock_held()
 
 
 def raw_variables() -> dict[bytes, bytes]:

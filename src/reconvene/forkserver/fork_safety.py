@@ -96,6 +96,14 @@ class ImportWatcher:
             self._signs, self._leftover = signs, next(self._leftovers(), "")
         return self._leftover
 
+    def hiding(self) -> str:
+        """Returns how an import has hidden a module beside the script, which Python will put first again."""
+        if self._first_on_path in sys.path:
+            for folder in sys.path[: sys.path.index(self._first_on_path)]:
+                if both := _module_names(folder) & _module_names(self._first_on_path):
+                    return f"puts {folder} first on sys.path, to hide the script's {min(both)}"
+        return ""
+
     def is_safe_midway(self, under_way: Set[str]) -> bool:
         """Tells whether to fork while these modules are being imported."""
         if not _REPAIRED_WHEN_WHOLE.isdisjoint(under_way):
@@ -152,11 +160,8 @@ class ImportWatcher:
             for descriptor, file in _open_files().items():
                 if descriptor not in self._descriptors:
                     yield f"keeps {file} open"
-        if self._first_on_path in sys.path:
-            for folder in sys.path[: sys.path.index(self._first_on_path)]:
-                # Python will put the script's folder before it again.
-                if both := _module_names(folder) & _module_names(self._first_on_path):
-                    yield f"puts {folder} first on sys.path, to hide the script's {min(both)}"
+        if hiding := self.hiding():
+            yield hiding
         if _shares_memory():
             yield "makes a lock or memory that processes share"
         for folder in filter(os.path.exists, self._temporary_folders):

@@ -38,6 +38,7 @@ BETWEEN_SNAPSHOTS_AFTER_LIBRARY = 0.2
 TRIAL_DEADLINE = 1.5
 _IN_A_TRIAL = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 _ENDED = "or a later one has ended the process"
+_ADVICE = "move it below the other imports"
 
 
 class Next(enum.StrEnum):
@@ -106,6 +107,8 @@ class Importer:
     def watch(self, patches: Patches) -> None:
         """Follows the loading of modules while the patches last."""
         patches.observe(*cpython.import_reporter(), before=self._on_report)
+        # A process that an import forks is no copy of the fork server, and must neither go back nor pause.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_importing", False))
 
     def import_rest(self) -> None:
         """Runs the statements that are left. If one is paused, this returns only in a worker."""
@@ -203,7 +206,7 @@ class Importer:
         clock = self._watcher.sources.modules_with_time
         if name in clock:
             clock[name] = False
-        if not leftover and not any(clock.values()):
+        if not leftover and not any(clock.values()) and not cpython.is_finding_module():
             running.last_safe = running.modules
             if not clock:
                 running.before_clock = running.modules
@@ -226,6 +229,8 @@ class Importer:
         earlier = self._pauses.get(running.index)
         if running.statement.is_optional or (next_step is Next.STOP and len(self._running) > 1):
             modules, next_step = 0, Next.STOP  # Else its rest would come before that of an earlier one.
+        elif self._watcher.hiding():
+            modules, next_step = 0, Next.STOP  # That lasts only if the script itself runs the import.
         elif earlier and next_step is Next.TRY:
             latest = self._snapshots.latest
             modules = min(modules, latest.modules) if latest.statement == running.index else 0
@@ -275,7 +280,7 @@ class Importer:
         """Deals with a later statement's use of a module that a paused one has yet to finish."""
         running, reason = self._running[-1], f"needs {name}"
         if self.is_worker:
-            self._start_cold(f"`{running.statement.text}` {reason}")
+            self._start_cold(f"`{running.statement.text}` {reason}; {_ADVICE}")
         if self._is_importing or running.before_rest:
             self._go_back(running, reason, Next.STOP)
 
@@ -297,10 +302,13 @@ class Importer:
 
     def _finish_in_worker(self, running: _Running, error: BaseException | None) -> None:
         # With a real rank it may do what it did not in the trial.
-        before = running.before_rest
-        if before and (change := _in_words(error) if error else before.first_change()):
-            self._start_cold(f"`{running.statement.text}` {change}")
-        if error:
+        before, text = running.before_rest, running.statement.text
+        if not isinstance(error, KeyboardInterrupt):  # A new start would not know that it was to stop.
+            if before and (change := _in_words(error) if error else before.first_change()):
+                self._start_cold(f"`{text}` {change}; {_ADVICE}")
+            if hiding := self._watcher.hiding():
+                self._start_cold(f"`{text}` {hiding}")
+        if error and not running.statement.is_asked_for:  # --preload has no line in the script.
             running.statement.raise_in_script(error)
 
 

@@ -69,6 +69,7 @@ class Preloader:
                 _keep_torch_from_cuda(patches)
                 watcher.watch(patches)
                 importer.watch(patches)
+                self._snapshots.watch(patches)
                 importer.import_rest()
         if not importer.is_worker:
             stop_and_serve()

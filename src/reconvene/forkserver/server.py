@@ -91,7 +91,7 @@ class _ForkServer:
 
     def _start_cold(self, reason: str) -> NoReturn:
         """Starts this worker over without anything preloaded. None of the user's code has run yet."""
-        say(f"rank {self._variables.get('RANK')} starts cold: {reason}; move it below the other imports")
+        say(f"rank {self._variables.get('RANK')} starts cold: {reason}")
         cpython.run_exit_handlers()
         os.chdir(self._folder)
         path = boot_path(self._variables.get("PYTHONPATH"))

@@ -1,14 +1,19 @@
 """Tells whether an import has changed what other imports see, and so cannot change places with them."""
 
 import contextlib
+import logging
 import os
+import random
+import signal
 import sys
+import threading
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from reconvene import log
 from reconvene._compat import cpython
+from reconvene.forkserver.parent import BLOCKED_SIGNALS
 
 # torch sets it as it starts CUDA, and only the driver reads it.
 _IGNORED_VARIABLES = {"CUDA_MODULE_LOADING"}
@@ -37,10 +42,11 @@ def changed_variables(before: dict[bytes, bytes]) -> set[str]:
 
 
 class SharedState:
-    """The variables, and the attributes of these modules and their classes, as they are now."""
+    """The variables, the process's settings and the attributes of these modules and their classes, now."""
 
     def __init__(self, names: Collection[str], unfinished: Collection[str]) -> None:
         self._variables = cpython.raw_variables()
+        self._settings = _settings()
         self._modules = {name: sys.modules[name] for name in names if name in sys.modules}
         self._namespaces: list[tuple[str, Any, dict[str, Any]]] = []
         self._containers: list[tuple[str, Any, list[object]]] = []
@@ -67,6 +73,9 @@ class SharedState:
     def _changes(self) -> Iterator[str]:
         for name in sorted(changed_variables(self._variables)):
             yield f"sets {name}"
+        for name, value in _settings().items():
+            if value != self._settings[name]:
+                yield f"changes {name}"
         for name, module in self._modules.items():
             if sys.modules.get(name) is not module:
                 yield f"replaces the module {name}"
@@ -77,6 +86,16 @@ class SharedState:
         for name, container, items in self._containers:
             if list(map(id, items)) != list(map(id, _items_of(container))):
                 yield f"changes {name}"
+
+
+def _settings() -> dict[str, object]:
+    """Returns what imports commonly set by a call, and of which a process has only one."""
+    return {
+        "the working folder": os.getcwd(),
+        "the root logger": (logging.root.level, list(logging.root.handlers)),
+        "the state of `random`": random.getstate(),
+        **{f"the handler of {each.name}": signal.getsignal(each) for each in sorted(BLOCKED_SIGNALS)},
+    }
 
 
 def _is_public(key: object) -> bool:
@@ -114,7 +133,9 @@ def _set_class(module: object, kind: type) -> None:
 
 def _reporting(kind: Any, name: str, on_use: Callable[[str], object]) -> type:
     def look_up(module: object, attribute: str) -> object:
-        if attribute not in _LABELS:
+        # Another thread's `import` would go on to wait for the paused one, and so for good.
+        would_wait = attribute == "__spec__" and threading.get_ident() != threading.main_thread().ident
+        if would_wait or attribute not in _LABELS:
             on_use(name)
         return kind.__getattribute__(module, attribute)
 
