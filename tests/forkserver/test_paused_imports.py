@@ -152,14 +152,13 @@ def test_a_crash_after_a_pause_is_not_blamed_on_the_paused_import(run, library):
     assert not forked and runs.lines[-1].endswith("or a later one has ended the process")
 
 
-def test_going_back_runs_only_the_exit_handlers_of_what_is_undone(both_ways, write, library, tmp_path):
+def test_going_back_runs_only_the_exit_handlers_of_what_is_undone(both_ways, write, library):
     keeps = "import atexit, os\nopen('{0}', 'w').close()\natexit.register(os.remove, '{0}')\n"
     library("early", keeps.format("early.kept") + TAKES_LONG)
     library("risky", f"{READS_RANK}if 'RANK' not in os.environ: exec({keeps.format('risky.kept')!r})")
     script = "import early, risky, glob, os, kit\nkit.record(kept=glob.glob('*.kept'))\nos._exit(0)"
-    write("w.py", script)
-    cold_and_warm = both_ways("w.py")
-    assert cold_and_warm.agree()[0]["kept"] == ["early.kept"] and both_ways.runs("early") == 1
+    assert both_ways(write("w.py", script)).agree()[0]["kept"] == ["early.kept"]
+    assert both_ways.runs("early") == 1
 
 
 @pytest.mark.parametrize("first", ["", READS_RANK], ids=["seen", "after the pause"])
@@ -237,6 +236,21 @@ def test_no_import_is_paused_inside_an_import_hook(run, library):
         """,
     )
     run("import risky", "rank=risky.part.rank", names="")
+
+
+def test_no_import_is_paused_while_it_configures_logging(run, library):
+    library("sinks", "from logging import NullHandler")
+    config = {"version": 1, "handlers": {"only": {"class": "sinks.NullHandler"}}}
+    library("risky", f"import logging.config\nlogging.config.dictConfig({config})\n{READS_RANK}")
+    run("import risky", "rank=risky.rank", names="")
+
+
+def test_nothing_overtakes_an_import_that_removes_a_name(run, library):
+    library("shared", "def old(): pass")
+    library("risky", f"import shared\n{READS_RANK}del shared.old")
+    library("later", "import shared\nhas_old = hasattr(shared, 'old')")
+    runs, _ = run("import risky, later", "has_old=later.has_old", names="")
+    assert runs.stopped.endswith("removes shared.old")
 
 
 def test_ctrl_c_ends_a_worker_that_is_finishing_an_import(launch, write, library, tmp_path):

@@ -6,6 +6,7 @@ import _thread
 import atexit
 import ctypes
 import gc
+import logging
 import os
 import random
 import sys
@@ -35,6 +36,7 @@ _our_early_handlers: list[object] = []
 def probe_for_warm_start() -> None:
     """Raises UnsupportedRelease if Python lacks a name that only the fork server needs."""
     require(sys, "_clear_type_cache", feature="warm start")
+    require(logging, "_lock._is_owned", feature="warm start")
     require(os.environ, "_data", feature="warm start")
     require(random, URANDOM_IN_RANDOM, feature="warm start")
     require(threading.main_thread(), "_native_id", feature="warm start")
@@ -60,9 +62,12 @@ def modules_under_way() -> set[str]:
     return found - {"sitecustomize"}
 
 
-def is_finding_module() -> bool:
-    """Tells whether an import hook is running, and so Python is part of the way through `sys.meta_path`."""
-    return _imp.lock_held()
+def holds_global_lock() -> bool:
+    """Tells whether an import hook is running or `logging` is being configured, which no fork can go on with.
+
+    The one is part of the way through `sys.meta_path`, and the other's lock is made anew in a fork.
+    """
+    return _imp.lock_held() or logging._lock._is_owned()  # type: ignore[attr-defined]
 
 
 def raw_variables() -> dict[bytes, bytes]:

@@ -206,7 +206,7 @@ class Importer:
         clock = self._watcher.sources.modules_with_time
         if name in clock:
             clock[name] = False
-        if not leftover and not any(clock.values()) and not cpython.is_finding_module():
+        if not leftover and not any(clock.values()) and not cpython.holds_global_lock():
             running.last_safe = running.modules
             if not clock:
                 running.before_clock = running.modules

@@ -83,6 +83,8 @@ class SharedState:
             for key, value in list(now.items()):
                 if then.get(key, _MISSING) is not value and _is_patch(f"{owner}.{key}", key, value, then):
                     yield f"changes {owner}.{key}"
+            for key in filter(_is_public, then.keys() - now.keys()):
+                yield f"removes {owner}.{key}"
         for name, container, items in self._containers:
             if list(map(id, items)) != list(map(id, _items_of(container))):
                 yield f"changes {name}"
