@@ -1,10 +1,12 @@
 """The private names of CPython that workers, ranks and the fork server rely on."""
 
+import _imp
 import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import ctypes
 import gc
+import logging
 import os
 import random
 import sys
@@ -34,6 +36,7 @@ _our_early_handlers: list[object] = []
 def probe_for_warm_start() -> None:
     """Raises UnsupportedRelease if Python lacks a name that only the fork server needs."""
     require(sys, "_clear_type_cache", feature="warm start")
+    require(logging, "_lock._is_owned", feature="warm start")
     require(os.environ, "_data", feature="warm start")
     require(random, URANDOM_IN_RANDOM, feature="warm start")
     require(threading.main_thread(), "_native_id", feature="warm start")
@@ -57,6 +60,14 @@ def modules_under_way() -> set[str]:
             if getattr(spec, "_initializing", False):
                 found.add(name)
     return found - {"sitecustomize"}
+
+
+def holds_global_lock() -> bool:
+    """Tells whether an import hook is running or `logging` is being configured, which no fork can go on with.
+
+    The one is part of the way through `sys.meta_path`, and the other's lock is made anew in a fork.
+    """
+    return _imp.lock_held() or logging._lock._is_owned()  # type: ignore[attr-defined]
 
 
 def raw_variables() -> dict[bytes, bytes]:
