@@ -149,7 +149,7 @@ def test_a_crash_after_a_pause_is_not_blamed_on_the_paused_import(run, library):
     library("risky", READS_RANK)
     library("crashes", "import os\nif b'MASTER_PORT' not in os.environ._data: os._exit(1)")
     runs, forked = run("import risky, crashes", "rank=risky.rank", names="crashes")
-    assert not forked and runs.lines[-1].endswith("or a later one has ended the process")
+    assert not forked and runs.lines[-1].endswith("has ended the process, or stood still")
 
 
 def test_going_back_runs_only_the_exit_handlers_of_what_is_undone(both_ways, write, library):
@@ -259,3 +259,13 @@ def test_ctrl_c_ends_a_worker_that_is_finishing_an_import(launch, write, library
     script = write("w.py", "import risky, later")
     job = launch(script, env={"PYTHONPATH": f"{tmp_path}/site-packages"}).ends_with(130)
     assert "KeyboardInterrupt" in job.err and "starts cold" not in job.err
+
+
+@pytest.mark.slow
+def test_a_later_import_that_needs_the_paused_ones_lock_is_left_to_the_workers(run, library):
+    library("guard", "import threading\nlock = threading.Lock()")
+    library("needed")
+    library("holder", f"import guard\nwith guard.lock:\n    import needed\n{READS_RANK}")
+    library("later", "import guard\nwith guard.lock:\n    complete = True")
+    runs, forked = run("import guard\nimport holder\nimport later", "done=later.complete", names="later")
+    assert forked == "" and "stood still" in runs.lines[-1]

@@ -13,6 +13,7 @@ import inspect
 import json
 import math
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -36,8 +37,10 @@ BETWEEN_SNAPSHOTS = 1.0
 BETWEEN_SNAPSHOTS_AFTER_LIBRARY = 0.2
 # A longer trial would cost the launch more than torchrun's own import of torch does.
 TRIAL_DEADLINE = 1.5
+# For one module of a statement that has overtaken a paused one, which may hold a lock that it needs.
+OVERTAKING_DEADLINE = 10.0
 _IN_A_TRIAL = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-_ENDED = "or a later one has ended the process"
+_ENDED = "or a later one has ended the process, or stood still"
 _ADVICE = "move it below the other imports"
 
 
@@ -134,7 +137,9 @@ class Importer:
             logger.debug("preloading `%s`", statement.text)
         self._watcher.allows_users_modules = statement.is_asked_for
         sources.variables_read, sources.modules_with_time = set(), {}
+        self._limit_overtaking(OVERTAKING_DEADLINE)
         error = statement.run()
+        self._limit_overtaking(0)
         self._is_importing = False
         if self.is_worker:
             self._finish_in_worker(running, error)
@@ -143,6 +148,13 @@ class Importer:
         else:
             self._check(running, error)
             self.variables_read |= sources.variables_read
+
+    def _limit_overtaking(self, seconds: float) -> None:
+        """Has this process end after so long, so that a snapshot takes over. Zero calls that off."""
+        *paused, running = self._running
+        if any(each.modules for each in paused) and not (self.is_worker or running.before_rest):
+            is_ours = signal.getsignal(signal.SIGALRM) is signal.SIG_DFL
+            signal.setitimer(signal.ITIMER_REAL, seconds if is_ours else 0)
 
     def _check(self, running: _Running, error: BaseException | None) -> None:
         """Goes back unless the statement, which has just ended, was safe."""
@@ -163,7 +175,9 @@ class Importer:
         is_news = message == cpython.HAS_LOADED and self._is_importing
         if is_news and threading.current_thread() is threading.main_thread():
             try:
+                self._limit_overtaking(0)
                 self._on_loaded(self._running[-1], str(name))
+                self._limit_overtaking(OVERTAKING_DEADLINE)
             except Exception as error:  # It is ours, and the library that is being imported may swallow it.
                 sys.excepthook(type(error), error, error.__traceback__)
                 os._exit(1)
