@@ -217,8 +217,8 @@ def accelerates_objects_roll_back():
         assert engine.global_steps == 1 and after_a_step() == expected
         assert stored(state).keys() == {"model", "model.module"}
         micro_step()
-        with pytest.raises(rc.RecoveryError, match="accumulates gradients"):
-            state.commit()
+        state.commit()  # accelerate is holding the step back.
+        assert state.commits == 1
 
     inside(train, optimizer=optimizer, scheduler=scheduler, model=engine)
     with pytest.raises(rc.RecoveryError, match="give that engine"):

@@ -84,6 +84,7 @@ def entered(runtime: Runtime, state_store: StateStore, code: object) -> Iterator
         abandoned.make_way()
     state_store.is_current = bool(state_store.generation)
     take_back_peeks()
+    prepared.forget_accumulation()
     if not state_store.parts:
         state_store.number, runtime.states = runtime.states, runtime.states + 1
         if not state_store.private_files:

@@ -29,6 +29,12 @@ def is_accumulating() -> bool:
     return _has_accumulated and not _gradient_state().sync_gradients
 
 
+def forget_accumulation() -> None:
+    """Keeps a loop that was left in the middle of a step from holding the next training's commits back."""
+    global _has_accumulated
+    _has_accumulated = False
+
+
 def unwrap(value: Any) -> Any:
     """Returns the object that holds a prepared value's state, and any other value as it is."""
     if not is_in_use():
@@ -97,8 +103,8 @@ class PreparedPosition(LoaderPosition):
 
     def state_dict(self, *, ends_pass: bool = False) -> dict[str, Any]:
         """Returns the place and the global batch."""
-        accumulates = self._has_accumulated or _has_accumulated
-        own = {"batch": self._batch, "accumulates": accumulates, "epoch": self.loader.iteration}
+        self._has_accumulated |= _has_accumulated
+        own = {"batch": self._batch, "accumulates": self._has_accumulated, "epoch": self.loader.iteration}
         return super().state_dict(ends_pass=ends_pass) | own
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ def spare_the_libraries():
         name for name in files if "-packages/" in str(files[name]) and not name.startswith(TAKEN_APART)
     ]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name) for name in installed]))
+    sys.modules["deepspeed"] = None  # An engine's finalizer imports from it, which would load torch again.
 
     # C calls this with the exit status, before torch's destructors take its operators out of their tables.
     libc = ctypes.CDLL(None)
