@@ -1,14 +1,13 @@
 """The private steps and counters of Lightning's `fit`, between which a training is committed and resumed."""
 
 import contextlib
-import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.loops import fit_loop
 
-from reconvene._compat import available
+from reconvene._compat import attributes, available
 
 # Our name for each method that the callback wraps, and the path to it from the trainer.
 _METHODS = {
@@ -52,20 +51,9 @@ def has_known_loop(trainer: Any) -> bool:
     return available(trainer, *names, otherwise="a failure costs the steps since the last checkpoint")
 
 
-def _owner(trainer: Any, path: str) -> tuple[Any, str]:
-    *steps, name = path.split(".")
-    return functools.reduce(getattr, steps, trainer), name
-
-
-@contextlib.contextmanager
-def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> Iterator[None]:
+def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Has a trainer call these functions in place of its methods, each with the real method first."""
-    with contextlib.ExitStack() as undo:
-        for step, wrapper in wrappers.items():
-            owner, name = _owner(trainer, _METHODS[step])
-            setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
-            undo.callback(delattr, owner, name)
-        yield
+    return attributes.wrapped(trainer, _METHODS, wrappers)
 
 
 def read_counters(trainer: Any) -> tuple[Any, ...]:
@@ -75,9 +63,9 @@ def read_counters(trainer: Any) -> tuple[Any, ...]:
 
 
 def restore_counters(trainer: Any, saved: tuple[Any, ...]) -> None:
-    """Undoes `read_counters`."""
+    """Sets the loops' counters and the metrics to what `read_counters` has returned."""
     for path, value in zip(_COUNTERS, saved, strict=True):
-        setattr(*_owner(trainer, path), value)
+        setattr(*attributes.owner_of(trainer, path), value)
 
 
 def go_on_between_batches(trainer: Any, *, is_mid_epoch: bool) -> None:
@@ -120,7 +108,7 @@ def read_through(combined: Any, stand_ins: Callable[[], list[Any]]) -> None:
 
 
 def read_directly(combined: Any) -> None:
-    """Undoes `read_through`."""
+    """Has a CombinedLoader iterate over its own loaders again, after `read_through`."""
     combined.__class__ = getattr(type(combined), "lightnings_own", type(combined))
 
 

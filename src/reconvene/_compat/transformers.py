@@ -1,12 +1,11 @@
 """The private steps of Hugging Face's Trainer, between which a training is committed and resumed."""
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from reconvene._compat import available
+from reconvene._compat import attributes, available
 
 # Our name for each method that the callback wraps, and Trainer's.
 _METHODS = {
@@ -43,18 +42,9 @@ def has_known_loop(trainer_class: Any) -> bool:
     )
 
 
-@contextlib.contextmanager
-def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> Iterator[None]:
+def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Has a trainer call these functions in place of its methods, each with the real method first."""
-    own = {name: vars(trainer)[name] for name in _METHODS.values() if name in vars(trainer)}
-    for step, wrapper in wrappers.items():
-        setattr(trainer, _METHODS[step], functools.partial(wrapper, getattr(trainer, _METHODS[step])))
-    try:
-        yield
-    finally:
-        for step in wrappers:
-            delattr(trainer, _METHODS[step])
-        vars(trainer).update(own)
+    return attributes.wrapped(trainer, _METHODS, wrappers)
 
 
 def load_random_states(trainer: Any, checkpoint: str) -> None:
@@ -74,6 +64,6 @@ def read_loss_sums(trainer: Any) -> dict[str, float]:
 
 
 def restore_loss_sums(trainer: Any, saved: dict[str, float]) -> None:
-    """Undoes `read_loss_sums`."""
+    """Sets Trainer's sums of losses to what `read_loss_sums` has returned, so that its log goes on."""
     vars(trainer).update({name: saved[name] for name in _FOR_THE_LOG})
     trainer._tr_loss.fill_(saved["_tr_loss"])

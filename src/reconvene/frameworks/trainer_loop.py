@@ -106,7 +106,7 @@ class TrainerLoop:
             self._training.begin({}, self._trainer.state.global_step, self._save)
 
     def on_step_end(self) -> None:
-        """Counts a step of such a loop."""
+        """Counts a step, if the loop has not come through our wrappers and so makes no commits."""
         if self._only_counts:
             self._training.commit()
 

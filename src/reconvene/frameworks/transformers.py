@@ -37,7 +37,7 @@ class ReconveneCallback(TrainerCallback):
             loop.on_train_begin()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        """Counts an optimizer step."""
+        """Counts an optimizer step of a training that makes no commits, and stops there if asked to."""
         for loop in _loops:
             loop.on_step_end()
 

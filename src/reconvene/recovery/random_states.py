@@ -120,7 +120,7 @@ def read_globals(*, with_cuda: bool = False) -> dict[str, Any]:
 
 
 def restore_globals(states: dict[str, Any]) -> None:
-    """Undoes `read_globals`."""
+    """Sets the global generators to the states that `read_globals` has returned."""
     generators: dict[str, Any] = values()
     for name, state in states.items():
         generators[name].load_state_dict(copy.deepcopy(state))
@@ -167,5 +167,5 @@ def as_bytes(state: Tensor) -> bytes:
 
 
 def as_tensor(state: bytes) -> Tensor:
-    """Undoes `as_bytes`."""
+    """Returns a generator's state in the form that torch takes, from its bytes."""
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from reconvene._compat.attributes import replaced
 from reconvene._compat.torch import state
 from reconvene.recovery.data.steps import current_split
 from reconvene.worker import heartbeat
@@ -100,19 +101,6 @@ class Division:
         if self.has_indices:
             state.give_sampler_to_workers(self.base, skipper)
         return replaced(owner, name, skipper)
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an object's own attribute for the length of the block, even one that a DataLoader guards."""
-    attributes = vars(owner)
-    earlier = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(earlier)
 
 
 def skip(items: Iterator[Any], count: int) -> None:

@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from reconvene._compat.attributes import replaced
 from reconvene.console import say
 from reconvene.recovery import random_states
 from reconvene.recovery.data import seeds
-from reconvene.recovery.data.division import Division, replaced, skip
+from reconvene.recovery.data.division import Division, skip
 from reconvene.recovery.data.steps import current_split
 from reconvene.recovery.random_states import RankLocal
 from reconvene.text import count
@@ -126,7 +127,7 @@ class LoaderPosition(RankLocal):
         return new
 
     def note_advanced(self, advanced: "LoaderPass") -> None:
-        """Makes this pass the current one."""
+        """Makes this pass the one whose place is committed, if the script holds several."""
         self._passes.sort(key=lambda reference: reference() is advanced)
 
     def mark(self) -> Mark:
@@ -209,7 +210,7 @@ class LoaderPass:
         self._own_state = None
 
     def open(self, start: Start) -> None:
-        """Makes the loader's own iterator."""
+        """Notes the random states that decide the order, and then makes the loader's iterator."""
         self._at_start = self._position.mark()
         self._batches = start()
 
