@@ -41,7 +41,8 @@ ON_THREE_HOSTS = """
                 torch.distributed.all_reduce(done := torch.tensor(int(os.path.exists("done"))))
                 state.steps += 1
                 state.commit()
-                kit.touch(f"stepped.{socket.gethostname()}")
+                if state.steps > 1:  # A recovery may go back one commit, to the last that all ranks hold.
+                    kit.touch(f"stepped.{socket.gethostname()}")
                 if done:
                     return socket.gethostname()
                 time.sleep(0.02)

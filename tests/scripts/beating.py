@@ -32,7 +32,8 @@ def train(state):
         dist.all_reduce(done := torch.tensor(int(os.path.exists("done"))))
         state.steps += 1
         state.commit()
-        kit.touch("stepped")
+        if state.steps > 1:  # A recovery may go back one commit, to the last that all ranks hold.
+            kit.touch("stepped")
         if done:
             return
 
