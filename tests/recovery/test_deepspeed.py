@@ -57,4 +57,4 @@ def test_engines_are_resharded_from_memory_and_from_a_checkpoint_and_exported(fl
 
 def test_rollbacks_other_libraries_objects_and_refusals(launch):
     job = launch("--nproc-per-node=2", SCRIPTS / "engine_cases.py").ends_with(0)
-    assert len(job.events("passed")) == 2 * 8
+    assert len(job.events("passed")) == 2 * 9

@@ -18,6 +18,7 @@ import reconvene as rc
 from reconvene._compat.torch.fsdp1 import FlatRange
 from reconvene.recovery import flat_values
 from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.frozen_base import FrozenBase
 from reconvene.recovery.partitions import Partition
 from reconvene.recovery.sharding import layouts, resharding
 from reconvene.recovery.sharing import Sharing
@@ -172,6 +173,20 @@ def test_training_goes_on_unchanged_through_each_way_of_sharding(modes):
     state = flat_values.unflatten(whole.treespec, lambda number: whole.tensors[number].shape)[1]
     assert state == {key: value.shape for key, value in Net().state_dict().items()}
     assert len(whole.tensors) == 11
+
+
+@pytest.mark.distributed(world_size=4)
+def test_a_frozen_base_has_one_checksum_however_it_is_sharded():
+    def base_of(mode, seed=0):
+        base = FrozenBase(dict(build(mode, seed).values["model"].named_parameters()))
+        base.add_up(gather(base.shard_sums()))
+        return base
+
+    saved = base_of("plain").state_dict()
+    for mode in ("fsdp2", "hsdp", "tp", "fsdp2+tp"):
+        assert base_of(mode).state_dict() == saved, mode
+    with pytest.raises(layouts.LayoutError, match="the frozen weights differently"):
+        base_of("fsdp2", seed=1).load_state_dict(saved)
 
 
 @pytest.mark.distributed(world_size=2)

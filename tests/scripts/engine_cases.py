@@ -106,6 +106,25 @@ def a_peft_models_base_is_left_out():
         inside(train, engine=engine)
 
 
+def another_frozen_base_is_refused_under_any_stage():
+    def resume(stage, change=0.0):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(engines.Model(), peft.LoraConfig(r=2, target_modules=["hidden"]))
+        model.hidden.base_layer.weight.data[-1, -1] += change  # ZeRO-3 gives it to the last rank.
+        trained = [each for each in model.parameters() if each.requires_grad]
+        inside(train, "bases", engine=(engine := make(zero(stage) | BF16, model, parameters=trained)))
+        return engine.global_steps
+
+    def train(state):
+        step(state.engine)
+        state.commit()
+
+    assert [resume(stage) for stage in (2, 3, 2)] == [1, 2, 3]
+    for stage in (2, 3):
+        with pytest.raises(rc.RecoveryError, match=r"engine.base .* the frozen weights differently"):
+            resume(stage, change=0.5)
+
+
 def a_checkpoint_fits_another_stage():
     summaries = []
 
@@ -230,6 +249,7 @@ for case in (
     every_kind_rolls_back,
     an_engines_members_are_stored_once,
     a_peft_models_base_is_left_out,
+    another_frozen_base_is_refused_under_any_stage,
     a_checkpoint_fits_another_stage,
     an_engine_without_an_optimizer_is_restored,
     a_state_that_describes_one_partition_keeps_the_size,

@@ -4,47 +4,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from reconvene.recovery import replication
+from reconvene.recovery import frozen_base
 from reconvene.recovery.sharding import flat_parameters
 
 
-def trained_part(model: nn.Module) -> nn.Module:
-    """Returns a module with the tensors of a PEFT model that training changes, and any other model as it is.
-
-    The frozen base is most of such a model, and a new worker's script loads it again.
-    """
+def model_values(model: nn.Module) -> dict[str, object]:
+    """Returns a model as a value, or for PEFT what training changes of it, and its frozen base."""
     adapters: Any = getattr(model, "peft_config", None)
     if not adapters or flat_parameters.is_wrapped(model):
-        return model
+        return {"model": model}
 
-    part = nn.Module()
+    part, frozen = nn.Module(), frozen_base.parameters(model)
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad or _is_adapters(adapters, name):
+        if name not in frozen:
             part.register_parameter(name.replace(".", "/"), parameter)
     for name, module in model.named_modules():
         # The module itself is kept, as it may put another tensor in a buffer's place.
         has_own_buffers = any(isinstance(each, Tensor) for each in module.buffers(recurse=False))
         is_leaf = next(module.children(), None) is None
-        if (
-            has_own_buffers
-            and is_leaf
-            and (_is_adapters(adapters, name) or getattr(module, "track_running_stats", False))
-        ):
+        is_trained = frozen_base.is_adapters(adapters, name) or getattr(module, "track_running_stats", False)
+        if has_own_buffers and is_leaf and is_trained:
             part.add_module(name.replace(".", "/"), module)
-    return part
-
-
-def base_checksum(model: nn.Module) -> int:
-    """Returns a checksum of a PEFT model's frozen base, as far as each rank holds that whole, or else 0."""
-    if not (adapters := getattr(model, "peft_config", None)) or flat_parameters.is_wrapped(model):
-        return 0
-    frozen = (
-        parameter
-        for name, parameter in model.named_parameters()
-        if not (parameter.requires_grad or _is_adapters(adapters, name))
-    )
-    return replication.checksum(each for each in frozen if type(each) is nn.Parameter and not each.is_meta)
-
-
-def _is_adapters(adapters: Any, name: str) -> bool:
-    return not adapters.keys().isdisjoint(name.split("."))
+    return {"model": part, "base": frozen_base.FrozenBase(frozen)}

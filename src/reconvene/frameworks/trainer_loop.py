@@ -18,12 +18,11 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from reconvene import log
 from reconvene._compat import transformers as private
 from reconvene.console import say
-from reconvene.frameworks.adapters import base_checksum, trained_part
+from reconvene.frameworks.adapters import model_values
 from reconvene.frameworks.training import PROGRESS, Training, own_entry, say_without_commits
 from reconvene.recovery import prepared
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
-from reconvene.recovery.errors import RecoveryError
 
 Method = Callable[..., Any]
 # The file in a checkpoint with each rank's epoch, place in the data and global batch.
@@ -53,7 +52,7 @@ class TrainerLoop:
         self._training = training = Training(os.path.abspath(str(trainer.args.output_dir)))
         self._position, self._history = LoaderPosition(), _History()
         self._saved_step = self._committed_step = -1
-        self._epoch = self._batches_in_epoch = self._base = 0
+        self._epoch = self._batches_in_epoch = 0
         self._seconds, self._began = 0.0, time.monotonic()
         self._batch: dict[str, Any] = {}
         self._loss_sums: dict[str, float] | None = None
@@ -200,8 +199,7 @@ class TrainerLoop:
         trainer = self._trainer
         if self._folder:
             private.load_random_states(trainer, os.fspath(self._folder))
-        self._base = base_checksum(trainer.model)
-        values = {PROGRESS: self._training.progress(self._read, self._load), "loader": self._position}
+        values = {PROGRESS: self._training.progress(self._read, self._restore), "loader": self._position}
         self._training.begin(values | self._trained(model), trainer.state.global_step, self._save)
         self._committed_step = trainer.state.global_step
         if self._training.recalled and trainer.state.global_step:
@@ -214,7 +212,7 @@ class TrainerLoop:
         if trainer.is_deepspeed_enabled:
             values["model"] = wrapped_model
         else:
-            values["model"] = trained_part(trainer.model)
+            values |= model_values(trainer.model)
             values["optimizer"] = prepared.unwrap(trainer.optimizer)
             values["scaler"] = trainer.accelerator.scaler
         if getattr(trainer.args, "sync_ref_model", False):  # TRL then moves it toward the model.
@@ -293,13 +291,7 @@ class TrainerLoop:
             "loss_sums": private.read_loss_sums(trainer) if self._is_running else self._loss_sums,
             "seconds": self._seconds + time.monotonic() - self._began,
             "must_stop": self._must_stop,
-            "base": self._base,
         }
-
-    def _load(self, saved: dict[str, Any]) -> None:
-        if saved["base"] != self._base:
-            raise RecoveryError("the script has made the frozen weights differently; seed it before it does")
-        self._restore(saved)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         state = self._trainer.state

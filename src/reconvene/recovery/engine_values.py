@@ -6,6 +6,8 @@ from typing import Any
 from reconvene._compat import deepspeed
 from reconvene.recovery import flat_values, stateful
 from reconvene.recovery.errors import FatalRecoveryError
+from reconvene.recovery.frozen_base import FrozenBase
+from reconvene.recovery.sharding import engine_modules
 
 
 class StoredWithEngine:
@@ -18,10 +20,15 @@ class StoredWithEngine:
         """Loads nothing."""
 
 
-def modules(values: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the module of each engine among these values, under the name of the value that it becomes."""
-    found = flat_values.leaves(dict(values), deepspeed.engine_class())
-    return {".".join(map(str, (*path, "module"))): engine.module for path, engine in found}
+def added_values(values: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the module of each engine among these values, and any frozen base, by name."""
+    added: dict[str, object] = {}
+    for path, engine in flat_values.leaves(dict(values), deepspeed.engine_class()):
+        name = ".".join(map(str, path))
+        added[f"{name}.module"] = engine.module
+        if frozen := engine_modules.left_out(engine):
+            added[f"{name}.base"] = FrozenBase(frozen)
+    return added
 
 
 def stand_ins(values: Mapping[str, object]) -> dict[str, object]:

@@ -12,6 +12,7 @@ from reconvene.console import say
 from reconvene.recovery import flat_values, healing_report, stateful, transfer
 from reconvene.recovery.data.position import LoaderPosition
 from reconvene.recovery.errors import CheckpointError, Interrupted
+from reconvene.recovery.frozen_base import ShardSums
 from reconvene.recovery.healing_report import Origin
 from reconvene.recovery.members import Member
 from reconvene.recovery.memory import choice, loading
@@ -53,6 +54,7 @@ class StateSummary(NamedTuple):
     live: LiveState | None
     is_fresh: bool  # Whether its values are still as the script has made them.
     structures: dict[Key, int]
+    frozen_bases: dict[Key, ShardSums]
     checkpoints: "CheckpointSummary | None"
     reached: tuple[int, int, int]  # How far its node had come: a generation, a State's number and a commit.
     had_fixed_size: bool  # Whether its node remembers that the state fits only one size.
@@ -79,6 +81,8 @@ def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
     runtime.id = runtime.id or summaries[0].token
     declared = list(runtime.sets.definitions)
     state.world_size = len(summaries)
+    for key, base in state.frozen_bases().items():
+        base.add_up(summary.frozen_bases.get(key, {}) for summary in summaries)
     healing = _Healing(runtime, state, node, summaries)
     if checkpoints := state.checkpoints:
         writes = {part for part, ranks in healing.sharers.items() if ranks[0] == dist.get_rank()}
@@ -169,6 +173,7 @@ def _summarize(runtime: Runtime, state: StateStore, node: NodeFiles) -> StateSum
         live,
         state.is_fresh,
         state.structures,
+        {key: base.shard_sums() for key, base in state.frozen_bases().items()},
         state.checkpoints.summary(runtime, state) if state.checkpoints else None,
         orders.assignment.reached if orders else (0, 0, 0),
         bool(orders and orders.assignment.has_fixed_size),

@@ -7,6 +7,7 @@ import torch
 
 from reconvene.recovery import replication, runtime
 from reconvene.recovery.flat_values import FlatValue
+from reconvene.recovery.frozen_base import FrozenBase
 from reconvene.recovery.partitions import SETS, Partition
 from reconvene.recovery.sharing import Key, Sharing
 
@@ -49,6 +50,11 @@ class PartitionedState:
     def sharings(self) -> dict[Key, Sharing]:
         """Returns how each value relates to those of the other ranks."""
         return {(name, key): part.sharing(key) for name, part in self.parts.items() for key in part.values}
+
+    def frozen_bases(self) -> dict[Key, FrozenBase]:
+        """Returns the values that stand for the frozen bases of PEFT models."""
+        values = ((name, *each) for name, part in self.parts.items() for each in part.values.items())
+        return {(name, key): value for name, key, value in values if isinstance(value, FrozenBase)}
 
     def restore(
         self, saved: Mapping[Key, FlatValue], parts: Iterable[str] | None = None, keep: Collection[Key] = ()

@@ -46,7 +46,7 @@ class Partition:
         self._originals: dict[str, object] = {}
         self._generators: set[str] = set()  # They come last, as reading a new loader draws from them.
         self._flatteners: dict[str, Flattener] = collections.defaultdict(Flattener)
-        self._engine_modules: dict[str, object] = {}  # They are values too, which no script has named.
+        self._of_engines: dict[str, object] = {}  # They are values too, which no script has named.
         self._stand_ins: dict[str, object] = {}
 
     def put(self, name: str, value: object) -> None:
@@ -56,18 +56,18 @@ class Partition:
             self._follow_engines()
 
     def _follow_engines(self) -> None:
-        """Adds the module of each DeepSpeedEngine, and leaves out what is stored with an engine."""
-        for name in (*self._engine_modules, *self._stand_ins):
+        """Adds the values that each DeepSpeedEngine brings, and leaves out what is stored with an engine."""
+        for name in (*self._of_engines, *self._stand_ins):
             self._flatteners.pop(name, None)
-        for name in self._engine_modules:
+        for name in self._of_engines:
             self._stateful.discard(name)
             del self.values[name], self._originals[name]
         given = {name: value for name, value in self.values.items() if name in self._stateful}
-        self._engine_modules, self._stand_ins = engine_values.modules(given), engine_values.stand_ins(given)
+        self._of_engines, self._stand_ins = engine_values.added_values(given), engine_values.stand_ins(given)
         for name in self._stand_ins:
             self._flatteners.pop(name, None)
-        for name, module in self._engine_modules.items():
-            self.values[name] = self._originals[name] = module
+        for name, value in self._of_engines.items():
+            self.values[name] = self._originals[name] = value
             self._stateful.add(name)
 
     def _put(self, name: str, value: object) -> None:
@@ -141,7 +141,7 @@ class Partition:
 
     def check_commit(self) -> None:
         """Raises RecoveryError if the script commits at a point that it could not go on from."""
-        if self._engine_modules:
+        if self._of_engines:
             engine_values.refuse_accumulation(self.values)
 
     def _objects(self) -> dict[str, Any]:

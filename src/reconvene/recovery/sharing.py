@@ -17,12 +17,13 @@ from reconvene._compat.torch import state as torch_state
 from reconvene.recovery import flat_values, random_states, stateful
 from reconvene.recovery.data.loader import ElasticLoader
 from reconvene.recovery.errors import FatalRecoveryError
+from reconvene.recovery.frozen_base import FrozenBase
 from reconvene.recovery.sharding import flat_parameters, zero
 
 SHARED = ""  # The name of the part that every rank holds. Checkpoints have it.
 Key = tuple[str, str]  # A value's part, and its name.
 
-_COMMON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, ElasticLoader)
+_COMMON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, ElasticLoader, FrozenBase)
 _PER_RANK = (data.DataLoader, data.Sampler, data.IterableDataset)
 _PER_RANK_PACKAGES = ("torchdata.", "datasets.")
 _WITHOUT_DTENSORS = (int, float, str, bytes, type(None), random_states.RankLocal, *_COMMON, *_PER_RANK)

@@ -25,7 +25,10 @@ def seed_globals(*numbers: object) -> None:
 
 
 class GlobalStates(NamedTuple):
-    """The states of the global generators on the CPU."""
+    """The states of the global generators on the CPU, in the form that is fastest to switch between.
+
+    A commit has them as `random_states` gives them, in the form that is fastest to pickle.
+    """
 
     of_torch: torch.Tensor
     of_python: tuple[Any, ...]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from reconvene._compat import deepspeed
 from reconvene._compat.torch.fsdp1 import FlatRange
+from reconvene.recovery import frozen_base
 from reconvene.recovery.sharding import engines, layouts
 from reconvene.recovery.sharding.layouts import Blocks, LayoutError
 
@@ -24,7 +25,7 @@ def engine_of(module: nn.Module, known: Iterable[Any]) -> Any:
     """
     if engine := next((each for each in known if each.module is module), None):
         engines.check(engine)
-        return engine if deepspeed.has_partitions(module) or _frozen_base(engine) else None
+        return engine if deepspeed.has_partitions(module) or left_out(engine) else None
     if deepspeed.engine_class() and (
         any(map(deepspeed.is_engine, module.modules())) or any(map(deepspeed.is_managed, module.parameters()))
     ):
@@ -32,30 +33,28 @@ def engine_of(module: nn.Module, known: Iterable[Any]) -> Any:
     return None
 
 
-def _frozen_base(engine: Any) -> set[int]:
-    """Returns the ids of the parameters that a script with a PEFT model loads again."""
-    if "peft" not in sys.modules:
-        return set()
-    models = (each for each in engine.module.modules() if hasattr(each, "peft_config"))
-    frozen = {id(each) for model in models for each in model.parameters() if not each.requires_grad}
-    # An adapter that is switched off for now keeps its master. torch's own optimizers list frozen ones too.
+def left_out(engine: Any) -> dict[str, nn.Parameter]:
+    """Returns the parameters of a PEFT model's frozen base, which the script loads again."""
+    frozen = frozen_base.parameters(engine.module) if "peft" in sys.modules else {}
+    # One that was trained before it was frozen keeps its master. torch's own optimizers list frozen ones too.
     masters = deepspeed.masters(engine) if frozen and deepspeed.is_optimizer(engine.optimizer) else ()
-    return frozen - {id(each) for master in masters for each in master.parameters}
+    trained = {id(each) for master in masters for each in master.parameters}
+    return {name: each for name, each in frozen.items() if id(each) not in trained}
 
 
 def _entries(engine: Any) -> dict[str, Any]:
     """Returns the module's state_dict, with its partitioned parameters themselves."""
     state: dict[str, Any] = engine.module.state_dict(keep_vars=True)
-    frozen = _frozen_base(engine)
-    left_out = {key for key, each in state.items() if id(each) in frozen}
-    left_out |= {key for key, each in state.items() if _is_partitioned(each) and 0 in _range(each).shape}
-    for key in list(state) if left_out else ():
+    frozen = set(map(id, left_out(engine).values()))
+    omitted = {key for key, each in state.items() if id(each) in frozen}
+    omitted |= {key for key, each in state.items() if _is_partitioned(each) and 0 in _range(each).shape}
+    for key in list(state) if omitted else ():
         # A quantized weight has its scales under keys that begin with its own.
-        if any(key.rsplit(".", cuts)[0] in left_out for cuts in range(3)):
+        if any(key.rsplit(".", cuts)[0] in omitted for cuts in range(3)):
             del state[key]
     listed = set(map(id, state.values()))
     for name, each in engine.module.named_parameters():
-        if _is_partitioned(each) and each.requires_grad and id(each) not in listed and name not in left_out:
+        if _is_partitioned(each) and each.requires_grad and id(each) not in listed and name not in omitted:
             raise LayoutError(f"its state_dict changes or omits {name}, which ZeRO-3 has partitioned")
     return state
 
