@@ -51,11 +51,11 @@ def import_reporter() -> tuple[object, str]:
     return sys.modules["_frozen_importlib"], "_verbose_message"
 
 
-def modules_under_way() -> set[str]:
+def modules_under_way(among: Iterable[str] | None = None) -> set[str]:
     """Returns the modules whose import has begun and not ended, without waking any lazy one."""
     found = set()
-    for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType):
+    for name in list(sys.modules if among is None else among):
+        if issubclass(type(module := sys.modules.get(name)), ModuleType):
             spec = object.__getattribute__(module, "__dict__").get("__spec__")
             if getattr(spec, "_initializing", False):
                 found.add(name)

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Set
 from typing import NoReturn
 
 from reconvene import log
-from reconvene._compat import UnsupportedRelease, import_values, lightning, linux, numpy
+from reconvene._compat import UnsupportedRelease, cpython, import_values, lightning, linux, numpy
 from reconvene._compat.torch import releases
 from reconvene.forkserver import modules, store
 from reconvene.forkserver.after_import import after_import
@@ -104,12 +104,13 @@ class ImportWatcher:
                     return f"puts {folder} first on sys.path, to hide the script's {min(both)}"
         return ""
 
-    def is_safe_midway(self, under_way: Set[str]) -> bool:
-        """Tells whether to fork while these modules are being imported."""
-        if not _REPAIRED_WHEN_WHOLE.isdisjoint(under_way):
+    def is_safe_midway(self, just_loaded: Set[str]) -> bool:
+        """Tells whether to fork in the middle of an import, as these modules end."""
+        # This is asked after each of torch's own modules, so it must not go through all that are loaded.
+        if cpython.modules_under_way(among=_REPAIRED_WHEN_WHOLE) - just_loaded:
             return False
         try:
-            self.sources.check(under_way)
+            self.sources.check(cpython.modules_under_way() - just_loaded)
         except UnsupportedRelease as error:
             log.swallowed(error)  # The check at the statement's end finds it again.
             return False

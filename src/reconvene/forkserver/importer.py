@@ -191,7 +191,7 @@ class Importer:
         is_safe = running.last_safe == running.modules
         if is_due or (is_safe and self._is_time_for_snapshot(running, name)):
             self._just_loaded.add(name)
-            if is_safe and self._watcher.is_safe_midway(cpython.modules_under_way() - self._just_loaded):
+            if is_safe and self._watcher.is_safe_midway(self._just_loaded):
                 if not is_due:
                     self._take_snapshot(running)
                 self._pause_if_due(running, name)
