@@ -10,7 +10,7 @@ RELEASES := $(OLDEST) 2.7.1-3.12 2.8.0-3.12 2.9.1-3.13 2.10.0-3.14 2.11.0-pypi 2
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu test-kubernetes test-releases test-oldest oldest-environment soak lint bench
+.PHONY: demo test test-slow test-all test-gpu test-kubernetes test-releases test-oldest soak lint bench
 
 demo: $(VENV)/.run
 	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
@@ -33,8 +33,6 @@ test-kubernetes: $(VENV)/.dev $(VENV)/kubernetes
 	PATH="$(abspath $(VENV)/kubernetes/bin):$$PATH" $(BIN)/python -m pytest tests/kubernetes $(ARGS)
 
 test-oldest: test-release-$(OLDEST)
-
-oldest-environment: $(VENV)/releases/$(OLDEST)/.ready
 
 test-releases:
 	$(MAKE) --keep-going $(RELEASES:%=test-release-%)
