@@ -10,7 +10,9 @@ import marshal
 import os
 import sys
 
-STORED = os.path.join(os.path.dirname(__file__), "__pycache__", f"methods.{sys.implementation.cache_tag}")
+# Each environment has its own torch.
+ENVIRONMENT = f"{sys.implementation.cache_tag}.{os.path.basename(sys.prefix).lstrip('.')}"
+STORED = os.path.join(os.path.dirname(__file__), "__pycache__", f"methods.{ENVIRONMENT}")
 # They come early among the imports of torch and of our processes, which load `dataclasses` and `inspect` too.
 FIRST_MODULES = ("torch._utils_internal", "reconvene.log")
 LIBRARIES = (
