@@ -1,12 +1,25 @@
 """Hugging Face's Trainer, in the cases of tests/frameworks/test_trainer.py."""
 
+import collections
+import copy
 import os
+import random
 
 import deepspeed  # noqa: F401  accelerate would import it in each worker.
+import tokenizers
 import torch
 import trainings
 from torchdata.stateful_dataloader import StatefulDataLoader
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    DataCollatorForLanguageModeling,
+    EarlyStoppingCallback,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from reconvene.frameworks.transformers import ReconveneCallback, last_checkpoint
 
@@ -29,24 +42,82 @@ class StrikesBetweenEpochs(TrainerCallback):
         self.run.strike(f"epoch {state.epoch:g}")
 
 
+class Masks(DataCollatorForLanguageModeling):
+    """It has a generator of its own, from which evaluations draw too."""
+
+    def __init__(self):
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"mask": 0, "word": 1}, "word"))
+        super().__init__(PreTrainedTokenizerFast(tokenizer_object=words, mask_token="mask"), seed=1)
+
+    def torch_call(self, samples):
+        batch = torch.utils.data.default_collate(samples)
+        batch["inputs"] *= super().torch_call([[1] * 8] * len(samples))["labels"] < 0
+        return batch
+
+
+class Average:
+    value = 0.0
+
+
+class KeepsState(Trainer):
+    """Its loss depends on each kind of state that a subclass may keep beside the model."""
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.teacher = copy.deepcopy(self.model.net).eval().requires_grad_(False)
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.tuner = torch.optim.SGD([self.weight], 1e-3, momentum=0.9)
+        self.recent = collections.defaultdict(lambda: collections.deque(maxlen=3))
+        self.queue, self.average, self.coin, self.count = torch.zeros(100), Average(), random.Random(1), 0
+        self.started_as, self.is_hooked = os.getpid(), False
+
+    def _get_train_sampler(self, dataset):
+        return LengthGroupedSampler(4, lengths=range(len(dataset)))
+
+    def get_resumed_dataloader(self, *arguments):
+        return super().get_resumed_dataloader(*arguments)
+
+    def compute_loss(self, model, inputs, *_, **__):
+        assert self.started_as == os.getpid()
+        if not self.is_hooked:
+            self.is_hooked = bool(self.teacher.register_forward_hook(lambda *passed: passed[-1] / 2))
+        if self.count:
+            self.tuner.step()
+            self.tuner.zero_grad()
+        for slow, fast in zip(self.teacher.parameters(), self.model.net.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.1)
+        loss, self.count = model(**inputs)["loss"], self.count + 1
+        self.recent["losses"].append(loss.detach())
+        self.queue[self.count] = self.coin.random()
+        self.average.value += loss.item() / 100
+        others = sum(self.recent["losses"]) + self.teacher(inputs["inputs"]).mean() + self.average.value
+        return loss * (self.weight + self.queue.mean() + others / 100)
+
+
 def train(run):
     set_seed(0)
     # An epoch has 5 steps of 8 samples, of which the last is short.
     data, callbacks, dropout = trainings.Samples(36, noisy=True), [StrikesBetweenEpochs(run)], 0.2
     settings = {"num_train_epochs": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     run.kills, folder = (0, 3, 4, "epoch 2", 12), run.folder
+    kind, collator = Trainer, None
     match run.case:
+        case "ddp":
+            kind = KeepsState
         case "stream":
-            data, run.kills = trainings.Stream(36), (3, 5, 8)
+            data, run.kills = trainings.Stream(36, shuffles=True), (3, 5, 8)
             settings["max_steps"] = 12
         case "workers":
             data, run.kills = trainings.Samples(36), (8,)
             settings |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+            settings["ignore_data_skip"] = True
         case "early-stopping":
-            run.kills = (5, "evaluation after 6")
+            run.kills, collator = (5, "evaluation after 6"), Masks()
             callbacks.append(EarlyStoppingCallback(4, early_stopping_threshold=100))
             settings |= {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
             settings |= {"eval_on_start": True, "save_steps": 4}
+            settings["lr_scheduler_type"] = "reduce_lr_on_plateau"
+            settings["lr_scheduler_kwargs"] = {"patience": 1, "threshold": 0.9}
         case "stateful":
             run.kills, settings["num_train_epochs"] = (8,), 2.2
         case "other-folder":
@@ -86,11 +157,12 @@ def train(run):
     if run.case == "checkpoint" and not os.path.exists(f"{run.folder}/killed at 8"):
         # Later workers lack it, so they cannot load the commit. Trainer's own load passes over it.
         model.register_buffer("stray", torch.ones(1))
-    trainer = Trainer(
-        model, arguments, train_dataset=data, eval_dataset=trainings.Samples(4), callbacks=callbacks
-    )
+    trainer = kind(model, arguments, collator, data, trainings.Samples(4), callbacks=callbacks)
+    if run.case == "stream" and os.path.exists(f"{run.folder}/killed at 8"):
+        trainer.get_resumed_dataloader = lambda *given: Trainer.get_resumed_dataloader(trainer, *given)
     if run.case == "stateful":
         trainer.get_train_dataloader = lambda: StatefulDataLoader(trainings.Samples(18), 2, shuffle=True)
+        trainer.get_resumed_dataloader = lambda loader, _: loader
     trainer.train(resume_from_checkpoint=last_checkpoint(folder))
     history = [
         {name: entry[name] for name in entry.keys() & {"step", "epoch", "loss", "eval_loss", "train_loss"}}

@@ -1,7 +1,10 @@
 """The private steps of Hugging Face's Trainer, between which a training is committed and resumed."""
 
 import contextlib
+import functools
 import inspect
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +33,20 @@ _OF_AN_EPOCH = {
     "steps_trained_in_current_epoch",
 }
 _FOR_THE_LOG = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
+# TRL's attributes about this process: which weights its vLLM has, and the objects of the last generation.
+_OF_THE_PROCESS = {
+    "_last_loaded_step",
+    "_last_vllm_sync_step",
+    "_batch_environments",
+    "environments",
+    "_tool_dicts",
+    "_sync_tool_dicts",
+    "_async_tool_dicts",
+}
+# Their place in the data is in another process, and they read that only from a checkpoint.
+_ASYNCHRONOUS = {"AsyncGRPOTrainer", "AsyncDistillationTrainer"}
+# The methods in which a subclass can read its own state from a checkpoint.
+_LOADERS = {"_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state", "_load_scaler"}
 
 
 def has_known_loop(trainer_class: Any) -> bool:
@@ -44,7 +61,7 @@ def has_known_loop(trainer_class: Any) -> bool:
 
 def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Has a trainer call these functions in place of its methods, each with the real method first."""
-    return attributes.wrapped(trainer, _METHODS, wrappers)
+    return attributes.wrapped(trainer, _METHODS | {"begin": "callback_handler.on_train_begin"}, wrappers)
 
 
 def load_random_states(trainer: Any, checkpoint: str) -> None:
@@ -67,3 +84,29 @@ def restore_loss_sums(trainer: Any, saved: dict[str, float]) -> None:
     """Sets Trainer's sums of losses to what `read_loss_sums` has returned, so that its log goes on."""
     vars(trainer).update({name: saved[name] for name in _FOR_THE_LOG})
     trainer._tr_loss.fill_(saved["_tr_loss"])
+
+
+def added_attributes(trainer: Any) -> dict[str, Any]:
+    """Returns the attributes that are not Trainer's own, less those that only this process can use."""
+    own = _own_attributes()
+    return {name: value for name, value in vars(trainer).items() if name not in own}
+
+
+@functools.cache
+def _own_attributes() -> frozenset[str]:
+    """Returns every name that Trainer's code uses on itself, as each release has others."""
+    source = inspect.getsource(sys.modules["transformers.trainer"])
+    return frozenset(re.findall(r"\bself\.(\w+)", source)).union(_METHODS.values(), _OF_THE_PROCESS)
+
+
+def generates_asynchronously(trainer: Any) -> bool:
+    """Tells whether this is one of TRL's trainers whose samples come from a process that runs ahead."""
+    return any(kind.__name__ in _ASYNCHRONOUS for kind in type(trainer).__mro__)
+
+
+def loads_own_state(trainer: Any) -> bool:
+    """Tells whether a subclass reads more from a checkpoint. A commit holds what TRL's do."""
+    kinds = (
+        each for each in type(trainer).__mro__ if not each.__module__.startswith(("transformers.", "trl."))
+    )
+    return any(_LOADERS & vars(kind).keys() for kind in kinds)

@@ -19,10 +19,12 @@ from reconvene import log
 from reconvene._compat import transformers as private
 from reconvene.console import say
 from reconvene.frameworks.adapters import model_values
+from reconvene.frameworks.trainer_attributes import TrainerAttributes
 from reconvene.frameworks.training import PROGRESS, Training, own_entry, say_without_commits
 from reconvene.recovery import prepared
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
+from reconvene.recovery.errors import RecoveryError
 
 Method = Callable[..., Any]
 # The file in a checkpoint with each rank's epoch, place in the data and global batch.
@@ -49,8 +51,10 @@ class TrainerLoop:
         self._trainer: Any = trainer
         self._trial = trial
         self._given_accumulation = trainer.args.gradient_accumulation_steps
+        self._ignores_data_skip = trainer.args.ignore_data_skip
         self._training = training = Training(os.path.abspath(str(trainer.args.output_dir)))
         self._position, self._history = LoaderPosition(), _History()
+        self._attributes = TrainerAttributes(trainer)
         self._saved_step = self._committed_step = -1
         self._epoch = self._batches_in_epoch = 0
         self._seconds, self._began = 0.0, time.monotonic()
@@ -65,6 +69,8 @@ class TrainerLoop:
         if training.recalled and _step_of(self._folder) > training.recalled["step"]:
             training.pass_over_memory()
         self._earlier = training.recalled or self._read_place()
+        if self._folder:  # What a subclass loads from it must be committed, as a restart does not load that.
+            self._attributes.watch()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -74,6 +80,7 @@ class TrainerLoop:
             "count_steps": self._count_steps,
             "make_state": self._make_state,
             "prepare": self._prepare,
+            "begin": self._begin,
             "run_epoch": self._run_epoch,
             "get_batches": self._get_batches,
             "skip_batches": self._skip_batches,
@@ -84,6 +91,9 @@ class TrainerLoop:
         if args.auto_find_batch_size or self._trial is not None:
             searcher = "auto_find_batch_size" if args.auto_find_batch_size else "a hyperparameter search"
             say_without_commits(f"{searcher} may set a new worker's training up differently")
+            wrappers = {}
+        elif private.generates_asynchronously(self._trainer):
+            say_without_commits("another process has the trainer's place in the data")
             wrappers = {}
         try:
             with private.wrapped(self._trainer, **wrappers if private.has_known_loop(Trainer) else {}):
@@ -96,7 +106,7 @@ class TrainerLoop:
         finally:
             self._position.end_passes()
             args.gradient_accumulation_steps = self._given_accumulation
-            args.eval_on_start = evaluates_on_start
+            args.eval_on_start, args.ignore_data_skip = evaluates_on_start, self._ignores_data_skip
 
     def on_train_begin(self) -> None:
         """Begins to count the steps of a loop that has not come through our wrappers."""
@@ -199,12 +209,24 @@ class TrainerLoop:
         trainer = self._trainer
         if self._folder:
             private.load_random_states(trainer, os.fspath(self._folder))
-        values = {PROGRESS: self._training.progress(self._read, self._restore), "loader": self._position}
+            self._attributes.note_changes()
+        self._attributes.watch(self._trained(model).values())
+        values = {PROGRESS: self._training.progress(self._read, self._load), "loader": self._position}
         self._training.begin(values | self._trained(model), trainer.state.global_step, self._save)
         self._committed_step = trainer.state.global_step
         if self._training.recalled and trainer.state.global_step:
             trainer.args.eval_on_start = False
         return model, loader
+
+    def _begin(self, real: Method, *arguments: Any, **keywords: Any) -> Any:
+        """Restores the subclass's attributes, once the callbacks have set theirs up."""
+        control = real(*arguments, **keywords)
+        attributes = self._attributes
+        attributes.watch(self._trained(self._trainer.model_wrapped).values())
+        attributes.restore()
+        if attributes.saved and attributes.saved["lost"] and self._trainer.is_world_process_zero():
+            say(f"{_describe(attributes.saved['lost'])}, so that starts anew")
+        return control
 
     def _trained(self, wrapped_model: Any) -> dict[str, Any]:
         trainer = self._trainer
@@ -224,7 +246,9 @@ class TrainerLoop:
         trainer = self._trainer
         if not self._is_running and self._loss_sums:
             private.restore_loss_sums(trainer, self._loss_sums)
-        self._is_running = True
+        if self._position.is_mid_pass:  # Trainer has told the callbacks once more that the epoch begins.
+            self._attributes.restore()
+        self._is_running, self._attributes.saved = True, None
         if self._must_stop or trainer.state.global_step >= trainer.state.max_steps:
             trainer.control.should_training_stop = True
             return
@@ -237,6 +261,8 @@ class TrainerLoop:
             )
         others |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": done}
         others["resume_from_checkpoint"] = "resumed" if done else None
+        if done:  # Else Trainer would count the epoch's batches from 0, although the pass goes on.
+            trainer.args.ignore_data_skip = False
         self._epoch, self._is_in_epoch = epoch, True
         real(epoch=epoch, train_dataloader=self._followed(train_dataloader), **others)
         self._position.end_passes()
@@ -245,8 +271,9 @@ class TrainerLoop:
         self._commit()
 
     def _skip_batches(self, real: Method, loader: FollowedLoader, batches: int) -> FollowedLoader:
-        """Leaves the skipping to a subclass that has its own way."""
-        if getattr(real, "__func__", None) is Trainer.get_resumed_dataloader:
+        """Leaves the skipping to a subclass that has its own way, where that may be quicker or better."""
+        self._trainer.args.ignore_data_skip = self._ignores_data_skip
+        if self._position.skips_best or getattr(real, "__func__", None) is Trainer.get_resumed_dataloader:
             return loader
         return self._followed(real(loader.loader, batches), has_skipped=True)
 
@@ -288,10 +315,16 @@ class TrainerLoop:
             "counters": {name: getattr(trainer.state, name) for name in _COUNTERS},
             "history": self._history.encode(trainer.state),
             "callbacks": [(type(each).__name__, each.state()) for each in self._stateful_callbacks()],
+            "attributes": self._attributes.read(),
             "loss_sums": private.read_loss_sums(trainer) if self._is_running else self._loss_sums,
             "seconds": self._seconds + time.monotonic() - self._began,
             "must_stop": self._must_stop,
         }
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        if saved["attributes"]["lost"] and private.loads_own_state(self._trainer):
+            raise RecoveryError(_describe(saved["attributes"]["lost"]))
+        self._restore(saved)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         state = self._trainer.state
@@ -301,11 +334,16 @@ class TrainerLoop:
         state.log_history[:] = map(json.loads, saved["history"].splitlines())
         self._epoch, self._must_stop, self._loss_sums = saved["epoch"], saved["must_stop"], saved["loss_sums"]
         self._seconds, self._began, self._history = saved["seconds"], time.monotonic(), _History()
+        self._attributes.saved = saved["attributes"]
         waiting = list(saved["callbacks"])
         for callback in self._stateful_callbacks():
             if found := next((each for each in waiting if each[0] == type(callback).__name__), None):
                 waiting.remove(found)
                 _restore_callback(callback, found[1])
+
+
+def _describe(attributes: list[str]) -> str:
+    return f"a commit cannot hold the trainer's {', '.join(attributes)}, which training has changed"
 
 
 def _restore_callback(callback: object, state: dict[str, Any]) -> None:

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from reconvene._compat import available, require
 
 _HAS_FOREACH = available(torch, "_foreach_copy_", otherwise="commits are slower")
+_COUNTS_CHANGES = available(
+    Tensor, "_version", otherwise="a small change to a Trainer's tensor may be missed"
+)
 _SHOWS_HOOKS = available(
     nn.Module(),
     "_state_dict_hooks",
@@ -38,6 +41,11 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+
+def changes_of(tensor: Tensor) -> int:
+    """Returns how often a tensor has been written to, other than through its `data`."""
+    return 0 if tensor.is_inference() or not _COUNTS_CHANGES else tensor._version
 
 
 def has_default_state_dict(root: nn.Module) -> bool:

@@ -30,6 +30,7 @@ _WHOLE_SAMPLERS = {
 # Each rank takes every n-th sample of an order that does not depend on n.
 _DISTRIBUTED_SAMPLERS = {"DistributedSampler", "DistributedSamplerWrapper"}
 _LIBRARIES = ("torch.", "accelerate.", "transformers.", "lightning.")
+COLLATOR = "collator"
 
 
 class Division:
@@ -74,9 +75,20 @@ class Division:
             "loader": self.base,
             "sampler": self.sampler,
             "dataset": getattr(self.base, "dataset", None),
+            COLLATOR: self._collator(),
         }
         found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
         return {name: each for name, each in found.items() if isinstance(each, torch.Generator)}
+
+    def _collator(self) -> object:
+        """Returns the collator, unless only the loader's workers use it."""
+        if self.base is None or self.base.num_workers:
+            return None
+        collator = getattr(self.base.collate_fn, "data_collator", self.base.collate_fn)  # Trainer wraps it.
+        # transformers' collators for masking make theirs at the first batch, which is too late to restore it.
+        if hasattr(collator, "create_rng") and collator.seed is not None and collator.generator is None:
+            collator.create_rng()
+        return collator
 
     @contextlib.contextmanager
     def without_first(self, samples: int) -> Iterator[None]:

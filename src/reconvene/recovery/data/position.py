@@ -15,7 +15,7 @@ from reconvene._compat.attributes import replaced
 from reconvene.console import say
 from reconvene.recovery import random_states
 from reconvene.recovery.data import seeds
-from reconvene.recovery.data.division import Division, skip
+from reconvene.recovery.data.division import COLLATOR, Division, skip
 from reconvene.recovery.data.steps import current_split
 from reconvene.recovery.random_states import RankLocal
 from reconvene.text import count
@@ -61,6 +61,12 @@ class LoaderPosition(RankLocal):
     def is_mid_pass(self) -> bool:
         """Whether the next pass goes on with one that had begun."""
         return bool(self.saved and "batches" in self.saved)
+
+    @property
+    def skips_best(self) -> bool:
+        """Whether `begin` reaches the saved place at once, or no count of batches could name that."""
+        has_state = bool(self.saved and self.saved["loader"] and self.saved["layout"] == self._layout())
+        return has_state or (self.division.has_indices and self.fits_any_size) or self.done()[1] > 0
 
     def state_dict(self, *, ends_pass: bool = False) -> dict[str, Any]:
         """Returns the place as plain values, or with `ends_pass` the start of the next pass."""
@@ -118,9 +124,13 @@ class LoaderPosition(RankLocal):
             self._restore(mark)
         new.starts_workers = not saved.get("has_begun", self._has_begun)
         self._has_begun = True
-        if "batches" in saved and not has_skipped:
+        if "batches" in saved:
             with seeds.preserved():
-                self.repeat(new, start, saved, batches)
+                if has_skipped:  # Its first batch draws the order, and so is fetched now.
+                    self.repeat(new, start, saved | {"unused": 1}, 0)
+                else:
+                    self.repeat(new, start, saved, batches)
+            self._restore({"globals": {}, "own": saved["shared"]})
         else:
             new.open(start)
         new.batches = batches
@@ -132,11 +142,12 @@ class LoaderPosition(RankLocal):
 
     def mark(self) -> Mark:
         """Returns the states of the global generators and of the loader's own."""
+        return {"globals": random_states.read_globals(), "own": self.own_generators()}
+
+    def own_generators(self) -> dict[str, bytes]:
+        """Returns the states of the loader's own generators."""
         own = self.division.generators()
-        return {
-            "globals": random_states.read_globals(),
-            "own": {name: random_states.as_bytes(each.get_state()) for name, each in own.items()},
-        }
+        return {name: random_states.as_bytes(each.get_state()) for name, each in own.items()}
 
     def own_state(self) -> Any:
         """Returns the state of a loader that has one. accelerate's only pretends to."""
@@ -228,6 +239,8 @@ class LoaderPass:
             "offset": self._offset,
             "has_begun": not self.starts_workers,
             "group_size": getattr(position.division.sampler, "batch_size", None),
+            # An evaluation since the last batch has drawn from the same collator.
+            "shared": {name: state for name, state in position.own_generators().items() if name == COLLATOR},
             "at_start": self._at_start,
             "at_first": self._at_first,
             "at_last": self._at_last,
