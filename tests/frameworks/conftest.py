@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import SCRIPTS, unavailable, until
 
-ENVIRONMENT = {"DS_ACCELERATOR": "cpu"}
+ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}  # TRL would report its use.
 
 
 @pytest.fixture(scope="session")

@@ -20,17 +20,23 @@ def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
     assert set(re.findall(r"since the last checkpoint: (\S+)", job.err)) == {"auto_find_batch_size"}
     assert "going back from commit 8 to commit 7: this training makes no commits" in job.err
     assert job.err.count("passing over the commits in memory, as their training saved to") == 1
+    assert "cannot hold the trainer's is_hooked, which training has changed, so that starts anew" in job.err
 
     # Its commit does not fit the later workers. Its checkpoint is from the middle of the second epoch.
     assert "commit 8 cannot be loaded, so the job goes back to its checkpoint" in job.err
     assert "going back from commit 8 to commit 7: no node's memory" in job.err
+    # Later it goes on from memory, with what it has read there, and then it has what no commit can hold.
+    assert re.search(r"commit 13 cannot be loaded, .*cannot hold the trainer's is_late", job.err)
+    assert "commit 10 cannot be loaded" not in job.err
     disturbed, undisturbed = trainings.results("checkpoint")
     assert disturbed["weights"] == undisturbed["weights"]
 
 
-def test_trl_with_lora_on_distilgpt2_redoes_at_most_one_step(trainings, distilgpt2):
-    job = trainings.run("trl_cases.py", "lora", "other-base", env={"MODEL": distilgpt2})
+def test_trl_redoes_at_most_one_step_of_lora_on_distilgpt2_and_of_grpo(trainings, distilgpt2):
+    job = trainings.run("trl_cases.py", "lora", "grpo", "other-base", env={"MODEL": distilgpt2})
     trainings.check_undisturbed("lora")
+    trainings.check_undisturbed("grpo")
+    assert "cannot hold" not in job.err
     assert job.err.count("going back from commit 4 to commit 3") == 1
     assert "the script has made the frozen weights differently" in job.err
 

@@ -94,6 +94,23 @@ class KeepsState(Trainer):
         return loss * (self.weight + self.queue.mean() + others / 100)
 
 
+class LoadsState(Trainer):
+    """It gets back from a checkpoint what it has set early in the training."""
+
+    scale = 1.0
+
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self.scale = 0.5
+
+    def compute_loss(self, model, inputs, *_, **__):
+        if self.state.global_step == 2:
+            self.scale = 0.5
+        if self.state.global_step == 12:
+            self.is_late = True
+        return model(**inputs)["loss"] ** self.scale
+
+
 def train(run):
     set_seed(0)
     # An epoch has 5 steps of 8 samples, of which the last is short.
@@ -125,7 +142,7 @@ def train(run):
         case "searching":
             run.kills, settings["auto_find_batch_size"] = (8,), True
         case "checkpoint":
-            run.kills = (8,)
+            run.kills, kind = (8, 10, 13), LoadsState
         case "zero-2" | "zero-3" | "fsdp2":
             run.kills = (3, 8)
         case "shrink" | "zero-3-shrink":
