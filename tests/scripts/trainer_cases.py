@@ -8,7 +8,6 @@ import random
 import deepspeed  # noqa: F401  accelerate would import it in each worker.
 import tokenizers
 import torch
-import trainings
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import (
     DataCollatorForLanguageModeling,
@@ -22,6 +21,9 @@ from transformers import (
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from reconvene.frameworks.transformers import ReconveneCallback, last_checkpoint
+
+# isort: split
+import trainings  # Preloading ends in it, and each worker would import what follows.
 
 
 class Model(torch.nn.Module):

@@ -7,12 +7,14 @@ import datasets
 import deepspeed  # noqa: F401  accelerate would import it in each worker.
 import tokenizers
 import torch
-import trainings
 from peft import LoraConfig
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, TrainerCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from reconvene.frameworks.transformers import ReconveneCallback, last_checkpoint
+
+# isort: split
+import trainings  # Preloading ends in it, and each worker would import what follows.
 
 TEXTS = topics["types"].split("\n\n")[4:24]
 
