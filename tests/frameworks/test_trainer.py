@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from tests.support.jobs import COMMAND
 
@@ -20,7 +21,7 @@ def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
     assert set(re.findall(r"since the last checkpoint: (\S+)", job.err)) == {"auto_find_batch_size"}
     assert "going back from commit 8 to commit 7: this training makes no commits" in job.err
     assert job.err.count("passing over the commits in memory, as their training saved to") == 1
-    assert "cannot hold the trainer's is_hooked, which training has changed, so that starts anew" in job.err
+    assert "cannot hold the trainer's is_hooked, others, so that starts anew" in job.err
 
     # Its commit does not fit the later workers. Its checkpoint is from the middle of the second epoch.
     assert "commit 8 cannot be loaded, so the job goes back to its checkpoint" in job.err
@@ -32,11 +33,13 @@ def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
     assert disturbed["weights"] == undisturbed["weights"]
 
 
-def test_trl_redoes_at_most_one_step_of_lora_on_distilgpt2_and_of_grpo(trainings, distilgpt2):
+def test_trl_redoes_at_most_one_step_of_lora_on_distilgpt2_and_of_grpo(trainings, distilgpt2, tmp_path):
     job = trainings.run("trl_cases.py", "lora", "grpo", "other-base", env={"MODEL": distilgpt2})
     trainings.check_undisturbed("lora")
     trainings.check_undisturbed("grpo")
     assert "cannot hold" not in job.err
+    # A job of another size goes by this. GRPO's loader gives the samples of two steps at once.
+    assert torch.load(tmp_path / "grpo-disturbed/checkpoint-12/reconvene.pth")[0]["batch"]["samples"] == 2
     assert job.err.count("going back from commit 4 to commit 3") == 1
     assert "the script has made the frozen weights differently" in job.err
 

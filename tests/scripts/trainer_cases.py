@@ -71,7 +71,7 @@ class KeepsState(Trainer):
         self.tuner = torch.optim.SGD([self.weight], 1e-3, momentum=0.9)
         self.recent = collections.defaultdict(lambda: collections.deque(maxlen=3))
         self.queue, self.average, self.coin, self.count = torch.zeros(100), Average(), random.Random(1), 0
-        self.started_as, self.is_hooked = os.getpid(), False
+        self.started_as, self.is_hooked, self.others = os.getpid(), False, iter(range(9))
 
     def _get_train_sampler(self, dataset):
         return LengthGroupedSampler(4, lengths=range(len(dataset)))

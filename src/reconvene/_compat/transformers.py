@@ -104,6 +104,11 @@ def generates_asynchronously(trainer: Any) -> bool:
     return any(kind.__name__ in _ASYNCHRONOUS for kind in type(trainer).__mro__)
 
 
+def buffers_generations(trainer: Any) -> bool:
+    """Tells whether this is one of TRL's trainers that generate for several batches at once."""
+    return hasattr(trainer, "_buffered_inputs")
+
+
 def loads_own_state(trainer: Any) -> bool:
     """Tells whether a subclass reads more from a checkpoint. A commit holds what TRL's do."""
     kinds = (

@@ -7,16 +7,18 @@ the size, and a new worker's script makes them again.
 import collections
 import copy
 import enum
+import io
 import pickle
 import random
 import sys
-import sysconfig
+import types
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from reconvene import log
 from reconvene._compat import deepspeed
@@ -32,7 +34,16 @@ _SCALARS = (int, float, str, bytes, type(None), enum.Enum, numpy.generic, torch.
 _SEQUENCES = (list, tuple, set, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 _WITH_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+# They are libraries even in an editable install.
+_LIBRARIES = sys.stdlib_module_names | {
+    "accelerate",
+    "datasets",
+    "peft",
+    "torch",
+    "transformers",
+    "trl",
+    "vllm",
+}
 
 Place = tuple[str, int]
 """The attribute in which an object was before the first step, and its number there."""
@@ -84,6 +95,8 @@ class TrainerAttributes:
         """Adds those that differ from what `watch` has seen to the attributes that are committed."""
         for path, owner, name in self._attributes():
             value, earlier = vars(owner)[name], self._marks.get(path)
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                self._lost.add(path)  # Its place can be neither seen nor set.
             if path in self._changed or earlier == _identity(value):
                 continue
             if earlier != self._mark(value):
@@ -314,9 +327,11 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _is_scripts_own(value: object) -> bool:
-    """Tells whether a value is a small object of a class that no installed library has defined."""
-    file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    is_other_kind = isinstance(value, (nn.Module, torch.utils.data.Dataset, *_WITH_STATE, *_SCALARS))
-    return (
-        bool(file) and hasattr(value, "__dict__") and not (is_other_kind or str(file).startswith(_LIBRARIES))
-    )
+    """Tells whether a value is a plain object of a class that no library has defined."""
+    if type(value) is types.SimpleNamespace:
+        return True
+    module = type(value).__module__
+    if module.partition(".")[0] in _LIBRARIES or not hasattr(value, "__dict__"):
+        return False
+    is_installed = "-packages/" in str(getattr(sys.modules.get(module), "__file__", ""))
+    return not (is_installed or isinstance(value, (type, nn.Module, Dataset, *_WITH_STATE, *_SCALARS)))

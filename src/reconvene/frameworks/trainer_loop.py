@@ -23,6 +23,7 @@ from reconvene.frameworks.trainer_attributes import TrainerAttributes
 from reconvene.frameworks.training import PROGRESS, Training, own_entry, say_without_commits
 from reconvene.recovery import prepared
 from reconvene.recovery.data import global_batch
+from reconvene.recovery.data.division import Division
 from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
 from reconvene.recovery.errors import RecoveryError
 
@@ -150,9 +151,7 @@ class TrainerLoop:
         """Sets the accumulation, and makes the number of steps fit the epochs that are left."""
         position, earlier = self._position, self._earlier
         position.follow(loader)
-        self._batch = global_batch.plan(
-            earlier and earlier["batch"], position.division, self._given_accumulation
-        )
+        self._batch = self._plan(args, position.division)
         global_batch.announce(earlier and earlier["batch"], self._batch)
         self._set_accumulation(self._batch["accumulation"])
         epochs, steps_per_epoch, *others, batches, max_steps = real(args, loader)
@@ -170,6 +169,18 @@ class TrainerLoop:
             else:
                 epochs = self._epoch + max(1, math.ceil((max_steps - first) / steps_per_epoch))
         return epochs, steps_per_epoch, *others, batches, max_steps
+
+    def _plan(self, args: Any, division: Division) -> dict[str, Any]:
+        can_change, given = True, self._given_accumulation
+        rebalances = getattr(args, "train_sampling_strategy", None) == "batch_rebalance"
+        if not division.order and (rebalances or private.buffers_generations(self._trainer)):
+            # The loader's batches are not what is trained on, and most were made for this accumulation.
+            division.batch_size = args.train_batch_size
+            division.samples = self._trainer.get_total_train_batch_size(args) // given
+            can_change = hasattr(args, "steps_per_generation")
+        return global_batch.plan(
+            self._earlier and self._earlier["batch"], division, given, can_change=can_change
+        )
 
     def _set_accumulation(self, accumulation: int) -> None:
         trainer = self._trainer
@@ -343,7 +354,7 @@ class TrainerLoop:
 
 
 def _describe(attributes: list[str]) -> str:
-    return f"a commit cannot hold the trainer's {', '.join(attributes)}, which training has changed"
+    return f"a commit cannot hold the trainer's {', '.join(attributes)}"
 
 
 def _restore_callback(callback: object, state: dict[str, Any]) -> None:
