@@ -209,7 +209,7 @@ class _Reader:
         elif isinstance(value, torch.Generator):
             state = random_states.as_bytes(value.get_state())
         elif random_states.is_generator(value) and not isinstance(value, random.SystemRandom):
-            state = pickle.dumps(value)
+            state = pickle.dumps(value) if self._for_mark else value
         return _InPlace(place, state)
 
     def _read_module(self, module: nn.Module) -> Any:
@@ -289,7 +289,7 @@ def _load(target: Any, state: Any) -> Any:
     elif isinstance(target, torch.Generator):
         target.set_state(random_states.as_tensor(state))
     else:
-        random_states.copy_state(target, pickle.loads(state))
+        random_states.copy_state(target, state)
     return target
 
 
