@@ -5,13 +5,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch.loops import fit_loop
+from lightning.pytorch.trainer.connectors.logger_connector import result
 
-from reconvene._compat import attributes, available
+from reconvene._compat import attributes, available, lightning_results
 
 # Our name for each method that the callback wraps, and the path to it from the trainer.
 _METHODS = {
     "load_checkpoint": "_checkpoint_connector._restore_modules_and_callbacks",
+    "load_training_state": "_checkpoint_connector.restore_training_state",
     "make_loaders": "fit_loop.setup_data",
     "loaders_are_made": "fit_loop._load_combined_loader_states",
     "run": "fit_loop.run",
@@ -47,8 +50,16 @@ _read_counters = operator.attrgetter(*_COUNTERS)
 
 def has_known_loop(trainer: Any) -> bool:
     """Tells whether this release trains in the steps that this module knows. If not, it says so."""
-    names = (*_METHODS.values(), *_COUNTERS, *_OTHERS)
-    return available(trainer, *names, otherwise="a failure costs the steps since the last checkpoint")
+    needs = (
+        (trainer, (*_METHODS.values(), *_COUNTERS, *_OTHERS, *lightning_results.NAMES)),
+        (fit_loop, ("RestartStage.RESTARTED_MID_EPOCH",)),
+        (result, lightning_results.MODULE_NAMES),
+        (torch.Tensor, ("_version",)),
+    )
+    otherwise = (
+        "a failure costs the steps since the last checkpoint, and its epoch may repeat or omit samples"
+    )
+    return all(available(owner, *names, otherwise=otherwise) for owner, names in needs)
 
 
 def wrapped(trainer: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
@@ -75,6 +86,12 @@ def go_on_between_batches(trainer: Any, *, is_mid_epoch: bool) -> None:
         loop.on_iteration_done()
     if is_mid_epoch:
         fit._restart_stage = fit_loop.RestartStage.RESTARTED_MID_EPOCH
+
+
+def version_of(tensor: Any) -> int:
+    """Returns a number that grows with each change of a tensor, or of this rank's shard of it."""
+    with torch.no_grad():
+        return int((tensor.to_local() if hasattr(tensor, "to_local") else tensor)._version)
 
 
 def loaders(trainer: Any) -> Any:

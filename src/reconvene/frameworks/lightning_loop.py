@@ -4,21 +4,25 @@ import contextlib
 import copy
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
+    BaseFinetuning,
     BatchSizeFinder,
     GradientAccumulationScheduler,
     LearningRateFinder,
     ProgressBar,
 )
 from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.utilities import move_data_to_device
 
 from reconvene._compat import lightning_fit as private
 from reconvene.frameworks.lightning_data import TrainingData
 from reconvene.frameworks.lightning_hooks import CheckpointHooks
+from reconvene.frameworks.lightning_manual import ManualOptimizers
+from reconvene.frameworks.lightning_metrics import EpochMetrics
 from reconvene.frameworks.training import PROGRESS, Training, own_entry, say_without_commits
 from reconvene.recovery import random_states
 from reconvene.recovery.data import seeds
@@ -40,6 +44,10 @@ class FitLoop:
         self._save = save
         self._training = Training(folder)
         self._data = TrainingData(trainer)
+        self._metrics = EpochMetrics(trainer)
+        self._has_whole_metrics = False
+        self._manual: ManualOptimizers | None = None
+        self._late: dict[str, Any] = {}  # What has been loaded, and must outlast the hooks of the start.
         self._cleanup = contextlib.ExitStack()
         self._stage: str | None = None  # It is None wherever no commit is made.
         self._is_resuming = False
@@ -59,6 +67,7 @@ class FitLoop:
         wrappers = private.wrapped(
             trainer,
             load_checkpoint=self._load_checkpoint,
+            load_training_state=self._load_training_state,
             make_loaders=self._data.make,
             loaders_are_made=self._follow_loaders,
             run=self._run,
@@ -103,6 +112,9 @@ class FitLoop:
             is_over = progress.is_last_batch or progress.current.ready >= self._trainer.num_training_batches
             own = {"stage": self._stage, "data": self._data.describe(ends_pass=is_over)}
             own["random"] = random_states.read_globals(with_cuda=True)
+            own["frozen"] = self._frozen()
+            if self._stage or not is_over:  # Else Lightning may resume with the next epoch, and reset none.
+                own["metrics"] = move_data_to_device(self._metrics.read(), "cpu")
             # After an exception the other ranks may not come.
             checkpoint[_KEY] = [own] if self._trainer.interrupted else self._training.gather(own)
 
@@ -114,6 +126,7 @@ class FitLoop:
         if self._is_followed and not self._training.recalled:
             entries = checkpoint.get(_KEY, [{"stage": None, "data": None, "random": {}}])
             self._expect(own_entry(entries))
+            self._note_late(entries[self._trainer.global_rank % len(entries)])
             if len(entries) == self._trainer.world_size:  # Else all would draw what rank 0 does.
                 self._random = own_entry(entries)["random"]
 
@@ -124,7 +137,9 @@ class FitLoop:
     @property
     def _steps(self) -> int:
         """DeepSpeed's steps drift from Lightning's if an epoch ends in the middle of one."""
-        return int(engine.global_steps if (engine := self._engine) else self._trainer.global_step)
+        if engine := self._engine:
+            return int(engine.global_steps)
+        return int(self._trainer.global_step + (self._manual.steps if self._manual else 0))
 
     def _begin(self, values: dict[str, Any], step: int) -> None:
         # Lightning's handler starts a collective, which waits out the grace if a peer has gone silent.
@@ -135,6 +150,10 @@ class FitLoop:
     def _expect(self, saved: dict[str, Any]) -> None:
         self._is_resuming, self._stage, self._data.earlier = True, saved["stage"], saved["data"]
         self._data.is_held_back = True
+        self._note_late(saved)
+
+    def _note_late(self, saved: dict[str, Any]) -> None:
+        self._late = {key: saved[key] for key in ("metrics", "frozen") if key in saved}
 
     def _load_checkpoint(self, real: Method, path: Any = None, *arguments: Any, **keywords: Any) -> None:
         """Restores the callbacks at their usual time, as some change the optimizers before their load."""
@@ -143,6 +162,11 @@ class FitLoop:
             self._restore_callbacks(copy.deepcopy(recalled))
             self._trainer.num_sanity_val_steps = 0
 
+    def _load_training_state(self, real: Method) -> None:
+        """Passes over a checkpoint that is before the commit, as its optimizers may have fewer groups."""
+        if not self._training.recalled:
+            real()
+
     def _follow_loaders(self, real: Method) -> None:
         real()
         self._data.follow()
@@ -150,8 +174,8 @@ class FitLoop:
     def _run(self, real: Method) -> None:
         """Loads the commit, or else commits what Lightning has set up, and then trains."""
         trainer, recalled = self._trainer, self._training.recalled
-        if recalled:  # The loaders may depend on the epoch.
-            private.restore_counters(trainer, copy.deepcopy(recalled["counters"]))
+        if recalled:  # The loaders may depend on the epoch, and a new rank loads no progress of its own.
+            self._restore(copy.deepcopy(recalled))
         had_loaders = private.loaders(trainer) is not None
         self._data.set_up()
         if private.loaders(trainer) is None or (trainer.fit_loop.skip and not recalled):
@@ -162,6 +186,9 @@ class FitLoop:
             self._data.follow()
         self._data.prepare()
         random_states.restore_globals(self._random)
+        if not (trainer.lightning_module.automatic_optimization or self._engine):
+            self._manual = ManualOptimizers(list(trainer.optimizers))
+            self._cleanup.callback(self._manual.close)
         self._begin(self._values(), trainer.global_step)
         self._committed_steps = self._steps
         if self._stage:
@@ -184,6 +211,7 @@ class FitLoop:
             "model": self._engine or module,
             "optimizers": [] if self._engine else list(trainer.optimizers),
             "schedulers": [each.scheduler for each in trainer.lr_scheduler_configs],
+            "gradients": self._manual,
             "checkpoint_hooks": CheckpointHooks(trainer, self._callbacks),
         }
         return {
@@ -202,16 +230,25 @@ class FitLoop:
         """Keeps the hooks from drawing again what they drew when the training first started."""
         with seeds.preserved() if self._training.recalled or self._random else contextlib.nullcontext():
             real()
+        late, self._late = self._late, {}
+        self._set_frozen(late.get("frozen", {}))
+        if metrics := late.get("metrics"):
+            origins = self._training.gather(metrics["rank"])
+            self._metrics.restore(metrics, is_copy=metrics["rank"] in origins[: self._trainer.global_rank])
+            self._has_whole_metrics = True
+        if self._manual:
+            self._manual.put_back()
 
     def _start_epoch(self, real: Method, *arguments: Any) -> None:
-        trainer = self._trainer
-        if self._is_resuming:
-            self._is_resuming = False
+        trainer, was_resuming, self._is_resuming = self._trainer, self._is_resuming, False
+        if was_resuming:
             self._data.resume()
-        if self._stage == MID_EPOCH:  # Lightning does not start an epoch twice, but these have no state.
-            for callback in self._callbacks:
-                if isinstance(callback, ProgressBar | GradientAccumulationScheduler):
-                    callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        for callback in self._callbacks:  # Lightning does not start an epoch twice, but these have no state.
+            if isinstance(callback, GradientAccumulationScheduler) and was_resuming:
+                callback.on_train_epoch_start(trainer)
+            elif isinstance(callback, ProgressBar) and self._stage == MID_EPOCH:
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        self._metrics.find()
         self._stage = None
         real(*arguments)
 
@@ -221,6 +258,9 @@ class FitLoop:
         real(*arguments)
 
     def _end_epoch(self, real: Method) -> None:
+        if self._has_whole_metrics:  # After its own resume Lightning lacks them, and skips a plateau's step.
+            private.go_on_between_batches(self._trainer, is_mid_epoch=False)
+            self._has_whole_metrics = False
         real()
         self._data.end_epoch()
         if not self._engine or self._engine.micro_steps % self._engine.gradient_accumulation_steps() == 0:
@@ -249,13 +289,30 @@ class FitLoop:
             "callbacks": {key: state for key, state in states.items() if state},
             "datamodule": trainer.datamodule and trainer.datamodule.state_dict(),
             "precision": trainer.precision_plugin.state_dict(),
-        }
+            "metrics": self._metrics.read(),
+            "frozen": self._frozen(),
+        } | self._late
 
     def _restore(self, saved: dict[str, Any]) -> None:
+        self._note_late(saved)
         private.restore_counters(self._trainer, saved["counters"])
         self._restore_callbacks(saved)
         if saved["precision"]:
             self._trainer.precision_plugin.load_state_dict(saved["precision"])
+
+    def _frozen(self) -> dict[str, bool]:
+        return {name: getattr(owner, flag) for name, owner, flag in self._finetuned()}
+
+    def _set_frozen(self, saved: dict[str, bool]) -> None:
+        for name, owner, flag in self._finetuned():
+            setattr(owner, flag, saved.get(name, getattr(owner, flag)))
+
+    def _finetuned(self) -> Iterator[tuple[str, object, str]]:
+        """Yields the flags that BaseFinetuning sets. At a resume it freezes again what it had unfrozen."""
+        if any(isinstance(each, BaseFinetuning) for each in self._callbacks):
+            module, flag = self._trainer.lightning_module, "track_running_stats"
+            yield from ((name, each, "requires_grad") for name, each in module.named_parameters())
+            yield from ((name, each, flag) for name, each in module.named_modules() if hasattr(each, flag))
 
     def _restore_callbacks(self, saved: dict[str, Any]) -> None:
         for callback in self._callbacks:

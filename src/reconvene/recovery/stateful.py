@@ -16,6 +16,14 @@ from reconvene.recovery.sharding import engine_modules, engines, flat_parameters
 from reconvene.recovery.sharding.layouts import LayoutError
 
 
+class BufferHolder:
+    """A stateful value that is no module, and whose state has copies of a module's buffers."""
+
+    def buffers(self) -> Iterator[Tensor]:
+        """Yields those of the last `state_dict`. Like a module's own, they may differ by rank."""
+        raise NotImplementedError
+
+
 def is_stateful(value: object) -> bool:
     """Tells whether a value is restored by loading state into it. Any other is plain, and is replaced."""
     if isinstance(value, list | tuple | dict):
@@ -104,7 +112,9 @@ def buffer_numbers(value: object, flat: FlatValue) -> frozenset[int]:
     def address(tensor: Tensor) -> int:  # A state_dict may hold detached tensors.
         return tensor.data_ptr() or id(tensor)
 
-    buffers = (buffer for module in _modules(value) for buffer in module.buffers())
+    buffers = (
+        each for owner in (*_modules(value), *objects(value, BufferHolder)) for each in owner.buffers()
+    )
     plain = (each for each in buffers if flat_values.is_set_aside(each) and not flat_values.is_sharded(each))
     if not (addresses := set(map(address, plain))):
         return frozenset()
