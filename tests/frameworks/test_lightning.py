@@ -26,27 +26,32 @@ def test_kills_cost_at_most_one_step_with_any_loader_and_under_ddp_fsdp2_and_zer
         assert disturbed == undisturbed, case
 
 
-def test_a_job_that_loses_a_node_uses_each_sample_once(trainings, fleet):
-    trainings.check_shrunk("shrink", trainings.shrink(fleet, SCRIPT, "shrink"))
-
-
-def test_a_node_that_joins_takes_the_scaler_and_the_average_and_counts_no_sample_twice(trainings, fleet):
-    fleet.configure("1:2", "--rdzv-conf=last_call_timeout=0.1")
-    job = fleet.start("A", command=(SCRIPTS / SCRIPT, "grow"))
+def test_a_job_that_gains_a_node_and_loses_it_uses_each_sample_once(trainings, fleet):
+    """The new rank needs the scaler, and the averaged model's buffers must not fix the size."""
+    fleet.configure("1:2", "--max-restarts=1", "--rdzv-conf=last_call_timeout=0.1")
+    options = {"command": (SCRIPTS / SCRIPT, "grow"), "env": {"PAUSE_AT": "10 of 2"}}
+    job = fleet.start("A", **options)
     until(lambda: fleet.has("grow-disturbed/batches") or not job.running, fleet.__repr__)
-    fleet.start("B", command=(SCRIPTS / SCRIPT, "grow"))
-    job.wait_for("joined")
-    fleet.tell("joined")
-    fleet.ends_with(0)
-
+    fleet.start("B", **options)
+    until(lambda: all(map(fleet.has, ("paused-0", "paused-1"))) or not job.running, fleet.__repr__)
+    fleet.kill("B")
+    job.ends_with(0)
     assert "with 2 workers the global batch stays 8 samples, by an accumulation of 2" in job.err
-    numbers = [number for each in trainings.batches("grow") for number in each["numbers"]]
-    assert sorted(numbers[:96]) == sorted(numbers[96:]) == list(range(96))
+    assert "with 1 worker the global batch stays 8 samples, by an accumulation of 4" in job.err
+
+    batches = trainings.batches("grow")
+    alone = {each["step"] for each in batches if each["size"] == 1}
+    kept = [each for each in batches if each["size"] == 1 or each["step"] not in alone]
+    assert _uses(kept) == _uses(trainings.batches("grow", "undisturbed"))
     disturbed, undisturbed = trainings.results("grow")
     assert disturbed["weights"] == pytest.approx(undisturbed["weights"], abs=1e-4)
-    assert disturbed["buffers"]["totals"] == pytest.approx(undisturbed["buffers"]["totals"], abs=1e-4)
-    assert disturbed["buffers"]["totals"][0] == 2 * 96
+    # The averaged model has the first epoch's count of samples, which lacks only the lost rank's.
+    assert disturbed["buffers"]["totals"][0] == 96 - 2 * sum(each["rank"] for each in kept) < 96
 
 
 def test_a_new_job_of_another_size_goes_on_from_the_checkpoints_place(trainings):
     trainings.check_shrunk("shrink", trainings.resume_alone(SCRIPT, "shrink"))
+
+
+def _uses(batches):
+    return sorted((each["step"], number) for each in batches for number in each["numbers"])

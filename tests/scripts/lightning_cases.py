@@ -27,6 +27,7 @@ from torchmetrics.classification import BinaryAUROC, BinaryPrecision, BinaryReca
 import reconvene as rc
 from reconvene.frameworks.lightning import ReconveneCallback, last_checkpoint
 from reconvene.frameworks.training import Training
+from reconvene.recovery.runtime import current
 
 SIZE = trainings.SIZE
 
@@ -80,10 +81,10 @@ class Measured(Model):
         self.register_buffer("last", torch.zeros(2))
 
     def training_step(self, batch):
-        if self.run.case == "grow" and SIZE == 1 and self.global_step >= 4:
-            while not os.path.exists("joined"):
-                time.sleep(0.02)
-            time.sleep(0.2)  # It leaves the order to stop many seconds to arrive.
+        if self.run.case == "grow" and self.run.is_disturbed:
+            while self.global_step == 2 and not current().orders.stop:
+                time.sleep(0.02)  # The second node has yet to join.
+            time.sleep(0.1 * current().orders.stop)  # A thread chooses the step to stop at.
         loss, inputs = super().training_step(batch), batch["inputs"]
         self.last = batch["number"].float()
         self.mean(inputs)
@@ -229,12 +230,11 @@ def fit(run):
             settings |= {"max_epochs": 2, "accumulate_grad_batches": 2 if run.is_disturbed else 4}
             if run.case == "fsdp2-shrink":
                 settings["strategy"] = ModelParallelStrategy(SIZE, 1)
-            else:
-                kind, callbacks = Measured, [*callbacks, WeightAveraging(use_buffers=False)]
             if run.case == "grow":
+                kind, callbacks = Measured, [*callbacks, WeightAveraging(use_buffers=False)]
                 scaler = torch.amp.GradScaler("cpu", init_scale=1, growth_interval=1)
                 settings["plugins"] = ScaledOnly("16-mixed", "cpu", scaler)
-                settings["accumulate_grad_batches"] = 4 if run.is_disturbed else 2
+                settings["accumulate_grad_batches"] = 4
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
@@ -259,7 +259,7 @@ def fit(run):
     trainer.fit(model, data, DataLoader(trainings.Samples(4), 2), ckpt_path=last_checkpoint(run.folder))
     weights = getattr(model, "weights", None) or trainings.weights_of(model)
     loss = None if run.case == "first" else trainer.callback_metrics["loss"].item()
-    buffers = {name: each.tolist() for name, each in model.named_buffers()}
+    buffers = {name: each.tolist() for name, each in model.named_buffers() if name != "stray"}
     return {"weights": weights, "steps": trainer.global_step, "loss": loss, "buffers": buffers}
 
 
