@@ -21,13 +21,13 @@ class EpochMetrics:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._metrics: dict[str, Metric] = {}
-        self._packers: dict[tuple[str, str], _Packer] = collections.defaultdict(_Packer)
+        self._stackers: dict[tuple[str, str], _ListStacker] = collections.defaultdict(_ListStacker)
 
     def find(self) -> None:
         """Looks for the module's metrics, which would take too long at each step."""
         modules = self._trainer.lightning_module.named_modules()
         self._metrics = {name: each for name, each in modules if isinstance(each, Metric)}
-        self._packers.clear()
+        self._stackers.clear()
 
     def read(self) -> dict[str, Any]:
         """Returns them as plain values and tensors."""
@@ -52,10 +52,10 @@ class EpochMetrics:
                 _load(metric, count, states)
 
     def _pack(self, name: str, metric: Metric) -> dict[str, Any]:
-        return {key: self._packers[name, key].pack(state) for key, state in metric.metric_state.items()}
+        return {key: self._stackers[name, key].pack(state) for key, state in metric.metric_state.items()}
 
 
-class _Packer:
+class _ListStacker:
     """Stacks the tensors of a list state, which may have one for each batch, as a commit pays for each."""
 
     def __init__(self) -> None:
