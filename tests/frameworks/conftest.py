@@ -40,12 +40,15 @@ class Trainings:
     def shrink(self, fleet, script, case):
         """Loses one of two nodes in the middle of the first epoch, and returns the other's job."""
         fleet.configure("1:2", "--max-restarts=1", "--rdzv-conf=last_call_timeout=600")
+        env = ENVIRONMENT | {"PAUSE_AT": "7 of 2", "LOGLEVEL": "DEBUG"}
         for name in "AB":
-            fleet.start(name, command=(SCRIPTS / script, case), env=ENVIRONMENT | {"PAUSE_AT": "7 of 2"})
+            fleet.start(name, command=(SCRIPTS / script, case), env=env)
         job = fleet.agents["A"]
         until(lambda: all(map(fleet.has, ("paused-0", "paused-1"))) or not job.running, fleet.__repr__)
+        job.wait_for("commit 7 is stable")  # Until it is mirrored, the loss of shards would cost it.
         fleet.kill("B")
-        return job.ends_with(0)
+        assert "going on from commit 7 in memory" in job.ends_with(0).err, str(job)
+        return job
 
     def resume_alone(self, script, case, **options):
         """Ends a job of two workers just after step 8, and returns a new job of one."""

@@ -12,7 +12,7 @@ SCRIPT = "lightning_cases.py"
 def test_kills_cost_at_most_one_step_with_any_loader_and_under_ddp_fsdp2_and_zero(trainings):
     loaders = ("ddp", "stream", "elastic-stream", "workers", "stateful", "two-loaders", "reloading")
     cases = (*loaders, "callbacks", "manual", "tuned", "fsdp2", "zero-2")
-    job = trainings.run(SCRIPT, "checkpoint", "second", *cases)
+    job = trainings.run(SCRIPT, "checkpoint", "second", "commit-is-gone", *cases)
     for case in cases:
         trainings.check_undisturbed(case)
     assert trainings.results("callbacks")[0]["steps"] < 45  # It has stopped early.
@@ -21,7 +21,8 @@ def test_kills_cost_at_most_one_step_with_any_loader_and_under_ddp_fsdp2_and_zer
     # Its commit does not fit the later workers. Its checkpoint is from the middle of the second epoch.
     assert "going back from commit 8 to commit 7" in job.err
     assert "going back from commit 12 to commit 10: all workers have started again, as the failure" in job.err
-    for case in ("checkpoint", "second"):
+    assert "commit 9 cannot be loaded, so the job goes back to its checkpoint" in job.err
+    for case in ("checkpoint", "second", "commit-is-gone"):
         disturbed, undisturbed = trainings.results(case)
         assert disturbed == undisturbed, case
 
@@ -47,6 +48,10 @@ def test_a_job_that_gains_a_node_and_loses_it_uses_each_sample_once(trainings, f
     assert disturbed["weights"] == pytest.approx(undisturbed["weights"], abs=1e-4)
     # The averaged model has the first epoch's count of samples, which lacks only the lost rank's.
     assert disturbed["buffers"]["totals"][0] == 96 - 2 * sum(each["rank"] for each in kept) < 96
+
+
+def test_a_sharded_job_that_loses_a_node_uses_each_sample_once(trainings, fleet):
+    trainings.check_shrunk("fsdp2-shrink", trainings.shrink(fleet, SCRIPT, "fsdp2-shrink"))
 
 
 def test_a_new_job_of_another_size_goes_on_from_the_checkpoints_place(trainings):

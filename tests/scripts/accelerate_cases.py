@@ -2,12 +2,14 @@
 
 import deepspeed  # noqa: F401  accelerate would import it in each worker.
 import torch
-import trainings
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader
 
 import reconvene as rc
+
+# isort: split
+import trainings  # Preloading ends in it, and each worker would import what follows.
 
 
 def train(run):

@@ -7,7 +7,6 @@ import time
 
 import lightning
 import torch
-import trainings
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
     EarlyStopping,
@@ -27,7 +26,11 @@ from torchmetrics.classification import BinaryAUROC, BinaryPrecision, BinaryReca
 import reconvene as rc
 from reconvene.frameworks.lightning import ReconveneCallback, last_checkpoint
 from reconvene.frameworks.training import Training
+from reconvene.recovery.memory import worker_memory
 from reconvene.recovery.runtime import current
+
+# isort: split
+import trainings  # Preloading ends in it, and each worker would import what follows.
 
 SIZE = trainings.SIZE
 
@@ -70,6 +73,21 @@ class Model(lightning.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+def has_agreed_to_stop():
+    agreement = current()._on_stop.__self__._stop_agreement
+    return agreement and agreement._commit
+
+
+class LosesCommit(Model):
+    """Its commits are gone once the training has been set up for one, and before that is loaded."""
+
+    def configure_optimizers(self):
+        if self.run.is_disturbed:
+            for record in worker_memory.of(current()).files.records():
+                record.end_training()
+        return super().configure_optimizers()
+
+
 class Measured(Model):
     """Adds up its epochs' metrics in a buffer. Another buffer differs by rank."""
 
@@ -81,10 +99,9 @@ class Measured(Model):
         self.register_buffer("last", torch.zeros(2))
 
     def training_step(self, batch):
-        if self.run.case == "grow" and self.run.is_disturbed:
-            while self.global_step == 2 and not current().orders.stop:
-                time.sleep(0.02)  # The second node has yet to join.
-            time.sleep(0.1 * current().orders.stop)  # A thread chooses the step to stop at.
+        if self.run.case == "grow" and self.run.is_disturbed and (SIZE, self.global_step) == (1, 2):
+            while not has_agreed_to_stop():  # The second node has yet to join.
+                time.sleep(0.02)
         loss, inputs = super().training_step(batch), batch["inputs"]
         self.last = batch["number"].float()
         self.mean(inputs)
@@ -205,6 +222,8 @@ def fit(run):
             run.kills, kind = ("validation after 4", 12), Finetuned
             # As after a lost node, the checkpoint is read too. Its optimizer has a group fewer.
             Training.needs_checkpoint = property(lambda _: True, lambda *_: None)
+        case "commit-is-gone":
+            run.kills, kind = (9,), LosesCommit
         case "manual":
             run.kills, kind, settings["accumulate_grad_batches"] = (13,), Manual, 1
         case "checkpoint":

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from lightning.pytorch.loops import fit_loop
 from lightning.pytorch.trainer.connectors.logger_connector import result
 
@@ -54,7 +53,6 @@ def has_known_loop(trainer: Any) -> bool:
         (trainer, (*_METHODS.values(), *_COUNTERS, *_OTHERS, *lightning_results.NAMES)),
         (fit_loop, ("RestartStage.RESTARTED_MID_EPOCH",)),
         (result, lightning_results.MODULE_NAMES),
-        (torch.Tensor, ("_version",)),
     )
     otherwise = (
         "a failure costs the steps since the last checkpoint, and its epoch may repeat or omit samples"
@@ -86,12 +84,6 @@ def go_on_between_batches(trainer: Any, *, is_mid_epoch: bool) -> None:
         loop.on_iteration_done()
     if is_mid_epoch:
         fit._restart_stage = fit_loop.RestartStage.RESTARTED_MID_EPOCH
-
-
-def version_of(tensor: Any) -> int:
-    """Returns a number that grows with each change of a tensor, or of this rank's shard of it."""
-    with torch.no_grad():
-        return int((tensor.to_local() if hasattr(tensor, "to_local") else tensor)._version)
 
 
 def loaders(trainer: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from reconvene._compat import lightning_fit as private
+from reconvene._compat.torch.state import changes_of
 
 
 class ManualOptimizers:
@@ -31,7 +31,7 @@ class ManualOptimizers:
         return self._saved or {
             number: each.grad
             for number, each in enumerate(_parameters(*self._optimizers))
-            if each.grad is not None and self._used.get(each.grad) != private.version_of(each.grad)
+            if each.grad is not None and self._used.get(each.grad) != changes_of(each.grad)
         }
 
     def load_state_dict(self, saved: dict[int, Tensor]) -> None:
@@ -49,7 +49,7 @@ class ManualOptimizers:
         self.steps += 1
         for parameter in _parameters(optimizer):
             if parameter.grad is not None:
-                self._used[parameter.grad] = private.version_of(parameter.grad)
+                self._used[parameter.grad] = changes_of(parameter.grad)
 
 
 def _parameters(*optimizers: Optimizer) -> Iterator[Tensor]:

@@ -108,6 +108,7 @@ class Training:
         for name, value in values.items():
             state.main.put(name, value)
         state.commits, state.private_files = step, None if values else NodeFiles((), None)
+        state.needs_memory = bool(self.recalled)
         state.stop_callbacks.append(save)
         self._cleanup.enter_context(signal_guard.guarded(self._on_signal))
         self._cleanup.enter_context(loop.entered(runtime, state, Training))

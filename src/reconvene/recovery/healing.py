@@ -11,7 +11,7 @@ from reconvene import log
 from reconvene.console import say
 from reconvene.recovery import flat_values, healing_report, stateful, transfer
 from reconvene.recovery.data.position import LoaderPosition
-from reconvene.recovery.errors import CheckpointError, Interrupted
+from reconvene.recovery.errors import CheckpointError, Interrupted, RecoveryError
 from reconvene.recovery.frozen_base import ShardSums
 from reconvene.recovery.healing_report import Origin
 from reconvene.recovery.members import Member
@@ -302,6 +302,8 @@ class _Healing:
         ours = {name: part for name, part in state.parts.items() if name in lost}
         if SHARED in lost:
             state.record_sets()
+        if state.needs_memory:
+            raise RecoveryError("it is no longer whole in the nodes' memory")
         if state.is_frameworks:  # It has made the ranks as equal as they are meant to be.
             return False
         checkpoint, origins = (

@@ -28,6 +28,8 @@ class StateStore(PartitionedState):
         """Whether a framework's callback has made it. The framework saves and loads the checkpoints."""
         self.passes_over_memory = False
         """Whether the framework has loaded a checkpoint that is later than what memory holds."""
+        self.needs_memory = False
+        """Whether the framework has set its training up for a commit, and cannot go on without one."""
         self.is_current = False
         """Whether the values are later than the last commit, as the elastic function has been left."""
         self.is_resumable = False

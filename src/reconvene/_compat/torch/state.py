@@ -10,9 +10,6 @@ from torch import Tensor, nn
 from reconvene._compat import available, require
 
 _HAS_FOREACH = available(torch, "_foreach_copy_", otherwise="commits are slower")
-_COUNTS_CHANGES = available(
-    Tensor, "_version", otherwise="a small change to a Trainer's tensor may be missed"
-)
 _SHOWS_HOOKS = available(
     nn.Module(),
     "_state_dict_hooks",
@@ -43,9 +40,12 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
             target.copy_(source)
 
 
-def changes_of(tensor: Tensor) -> int:
-    """Returns how often a tensor has been written to, other than through its `data`."""
-    return 0 if tensor.is_inference() or not _COUNTS_CHANGES else tensor._version
+@torch.no_grad()
+def changes_of(tensor: Any) -> int:
+    """Returns how often a tensor or this rank's shard of it was written to, other than through its `data`."""
+    require(Tensor, "_version", feature="committing what a framework's training has changed")
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return 0 if local.is_inference() else int(local._version)
 
 
 def has_default_state_dict(root: nn.Module) -> bool:
