@@ -14,14 +14,17 @@ SCRIPT = "trainer_cases.py"
 
 def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
     cases = ("ddp", "stream", "workers", "stateful", "early-stopping", "fsdp2", "zero-2", "zero-3")
-    job = trainings.run(SCRIPT, "checkpoint", "searching", "other-folder", *cases)
+    job = trainings.run(SCRIPT, "checkpoint", "searching", "other-folder", "opens-late", *cases)
     for case in cases:
         trainings.check_undisturbed(case)
     assert trainings.results("early-stopping")[0]["steps"] < 15
     assert set(re.findall(r"since the last checkpoint: (\S+)", job.err)) == {"auto_find_batch_size"}
     assert "going back from commit 8 to commit 7: this training makes no commits" in job.err
     assert job.err.count("passing over the commits in memory, as their training saved to") == 1
-    assert "cannot hold the trainer's is_hooked, others, so that starts anew" in job.err
+    assert (
+        "cannot hold the trainer's is_hooked, logits, others, predictions, rows, so that starts anew"
+        in job.err
+    )
 
     # Its commit does not fit the later workers. Its checkpoint is from the middle of the second epoch.
     assert "commit 8 cannot be loaded, so the job goes back to its checkpoint" in job.err
@@ -29,8 +32,9 @@ def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
     # Later it goes on from memory, with what it has read there, and then it has what no commit can hold.
     assert re.search(r"commit 13 cannot be loaded, .*cannot hold the trainer's is_late", job.err)
     assert "commit 10 cannot be loaded" not in job.err
-    disturbed, undisturbed = trainings.results("checkpoint")
-    assert disturbed["weights"] == undisturbed["weights"]
+    assert job.err.count("its checkpoint: AttributeError: 'OpensLate' object has no attribute 'file'") == 1
+    for disturbed, undisturbed in map(trainings.results, ("checkpoint", "opens-late")):
+        assert disturbed["weights"] == undisturbed["weights"]
 
 
 def test_trl_redoes_at_most_one_step_of_lora_on_distilgpt2_and_of_grpo(trainings, distilgpt2, tmp_path):

@@ -109,7 +109,9 @@ def a_peft_models_base_is_left_out():
 def another_frozen_base_is_refused_under_any_stage():
     def resume(stage, change=0.0):
         torch.manual_seed(0)
-        model = peft.get_peft_model(engines.Model(), peft.LoraConfig(r=2, target_modules=["hidden"]))
+        settings = peft.LoraConfig(r=2, target_modules=["hidden"], modules_to_save=["frozen"])
+        model = peft.get_peft_model(engines.Model(), settings)
+        model.frozen.original_module.weight.data += stage  # As a new head differs in an unseeded script.
         model.hidden.base_layer.weight.data[-1, -1] += change  # ZeRO-3 gives it to the last rank.
         trained = [each for each in model.parameters() if each.requires_grad]
         inside(train, "bases", engine=(engine := make(zero(stage) | BF16, model, parameters=trained)))

@@ -6,6 +6,7 @@ import os
 import random
 
 import deepspeed  # noqa: F401  accelerate would import it in each worker.
+import numpy
 import tokenizers
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -72,6 +73,8 @@ class KeepsState(Trainer):
         self.recent = collections.defaultdict(lambda: collections.deque(maxlen=3))
         self.queue, self.average, self.coin, self.count = torch.zeros(100), Average(), random.Random(1), 0
         self.started_as, self.is_hooked, self.others = os.getpid(), False, iter(range(9))
+        self.scores, self.window = self.shared = numpy.zeros(2), collections.deque(maxlen=2)
+        self.rates = self.first_rates = [1.0]
 
     def _get_train_sampler(self, dataset):
         return LengthGroupedSampler(4, lengths=range(len(dataset)))
@@ -83,16 +86,23 @@ class KeepsState(Trainer):
         assert self.started_as == os.getpid()
         if not self.is_hooked:
             self.is_hooked = bool(self.teacher.register_forward_hook(lambda *passed: passed[-1] / 2))
+        self.teacher.double()
+        self.rates = [self.rates[0] * 0.9]
+        self.scores += self.first_rates[0]
+        self.window.append(self.rates[0])
+        # Each would slow down every later step.
+        self.predictions, self.logits, self.rows = numpy.empty(2**22), torch.empty(2**25), [{}] * 2000
         if self.count:
             self.tuner.step()
             self.tuner.zero_grad()
         for slow, fast in zip(self.teacher.parameters(), self.model.net.parameters(), strict=True):
-            slow.data.lerp_(fast.data, 0.1)
+            slow.data.lerp_(fast.data.double(), 0.1)
         loss, self.count = model(**inputs)["loss"], self.count + 1
         self.recent["losses"].append(loss.detach())
         self.queue[self.count] = self.coin.random()
         self.average.value += loss.item() / 100
-        others = sum(self.recent["losses"]) + self.teacher(inputs["inputs"]).mean() + self.average.value
+        others = sum(self.recent["losses"]) + self.teacher(inputs["inputs"].double()).mean().float()
+        others += self.average.value + sum(map(sum, self.shared))
         return loss * (self.weight + self.queue.mean() + others / 100)
 
 
@@ -111,6 +121,20 @@ class LoadsState(Trainer):
         if self.state.global_step == 12:
             self.is_late = True
         return model(**inputs)["loss"] ** self.scale
+
+
+class OpensLate(Trainer):
+    """With its counter from a commit, it would never open its file."""
+
+    count = 0
+
+    def compute_loss(self, model, inputs, *_, **__):
+        if not self.count and self.is_world_process_zero():
+            self.file = open(os.devnull, "w")  # noqa: SIM115
+        self.count += 1
+        if self.is_world_process_zero():
+            print(self.count, file=self.file)
+        return model(**inputs)["loss"]
 
 
 def train(run):
@@ -145,6 +169,8 @@ def train(run):
             run.kills, settings["auto_find_batch_size"] = (8,), True
         case "checkpoint":
             run.kills, kind = (8, 10, 13), LoadsState
+        case "opens-late":
+            run.kills, kind = (8,), OpensLate
         case "zero-2" | "zero-3" | "fsdp2":
             run.kills = (3, 8)
         case "shrink" | "zero-3-shrink":

@@ -109,6 +109,11 @@ def buffers_generations(trainer: Any) -> bool:
     return hasattr(trainer, "_buffered_inputs")
 
 
+def is_bounded(attribute: str) -> bool:
+    """Tells whether an attribute holds one generation of TRL's, which may be large but does not grow."""
+    return attribute in ("_buffered_inputs", "_logs")
+
+
 def loads_own_state(trainer: Any) -> bool:
     """Tells whether a subclass reads more from a checkpoint. A commit holds what TRL's do."""
     kinds = (

@@ -8,6 +8,7 @@ import collections
 import copy
 import enum
 import io
+import math
 import pickle
 import random
 import sys
@@ -28,11 +29,14 @@ from reconvene.recovery import flat_values, prepared, random_states
 from reconvene.recovery.sharding import flat_parameters
 
 # The most that a step spends on one attribute, in numbers and strings. A container or a tensor costs more.
-_TO_WATCH, _TO_COMMIT, _COST_OF_AN_OBJECT = 50_000, 500_000, 50
+_LIMIT, _COST_OF_AN_OBJECT = 50_000, 50
+_SPARE_ELEMENTS = 2**24  # An attribute's new tensors may have this many more than the trained parameters.
 _SAMPLED_TENSORS, _SAMPLED_ELEMENTS = 32, 8
 _SCALARS = (int, float, str, bytes, type(None), enum.Enum, numpy.generic, torch.dtype, torch.Size)
 _SEQUENCES = (list, tuple, set, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
+_CONTAINERS = (*_SEQUENCES, *_MAPPINGS)
+_FACTORIES = (None, list, dict, set, int, float)
 _WITH_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 # They are libraries even in an editable install.
 _LIBRARIES = sys.stdlib_module_names | {
@@ -78,6 +82,9 @@ class TrainerAttributes:
         self._changed: set[str] = set()
         self._lost: set[str] = set()
         self._start = _Start(set(), {}, {}, {})
+        self._containers: dict[str, object] = {}  # Each attribute's before the first step.
+        self._elements = 0
+        self._is_incomplete = False
         self.saved: dict[str, Any] | None = None
         """What `read` has returned in an earlier worker, until the training goes on."""
 
@@ -87,9 +94,13 @@ class TrainerAttributes:
         others = (trainer.model_wrapped, trainer.optimizer, prepared.unwrap(trainer.optimizer), *committed)
         parts = (*trainer.model.modules(), *trainer.model.parameters(), *trainer.model.buffers())
         self._start = _Start(set(map(id, (*others, trainer.lr_scheduler, *parts))), {}, {}, {})
-        self._marks = {}
+        trained = (each for each in trainer.model.parameters() if each.requires_grad)
+        self._elements = _SPARE_ELEMENTS + sum(each.numel() for each in trained)
+        self._marks, self._containers = {}, {}
         for path, owner, name in self._attributes():  # An object is known before its attributes are listed.
-            self._marks[path] = self._mark(vars(owner)[name], path)
+            self._marks[path] = self._mark(value := vars(owner)[name], path)
+            if type(value) in _CONTAINERS:
+                self._containers[path] = value
 
     def note_changes(self) -> None:
         """Adds those that differ from what `watch` has seen to the attributes that are committed."""
@@ -114,7 +125,9 @@ class TrainerAttributes:
                 try:
                     if isinstance(value, bool):  # It may say that this process has set something up.
                         raise _CannotHold
-                    values[path] = _Reader(self._start, _TO_COMMIT).read(value)
+                    limits = () if private.is_bounded(path) else (_LIMIT, self._elements)
+                    is_first = value is self._containers.get(path)
+                    values[path] = _Reader(self._start, *limits).read(value), is_first
                 except _CannotHold as error:
                     log.swallowed(error)
                     self._lost.add(path)
@@ -122,11 +135,26 @@ class TrainerAttributes:
 
     def restore(self) -> None:
         """Sets the attributes to the saved ones, if there are any."""
-        for path, value in self.saved["values"].items() if self.saved else ():
+        if not self.saved:
+            return
+        self._is_incomplete = True
+        for path, (value, is_first) in self.saved["values"].items():
             *helper, name = path.split(".")
             owner = vars(self._trainer)[helper[0]] if helper else self._trainer
-            vars(owner)[name] = _restored(vars(owner).get(name), value, self._start.objects)
+            original = vars(owner).get(name)
+            if type(original) in _CONTAINERS and not is_first:  # Others may still use the first one.
+                original = copy.copy(original)
+            vars(owner)[name] = _restored(original, value, self._start.objects)
             self._changed.add(path)
+        self._lost.update(self.saved["lost"])
+        self._is_incomplete = bool(self._lost)
+
+    def may_explain(self, error: Exception) -> bool:
+        """Tells whether an error may be that of a subclass with only a part of its attributes.
+
+        It may open a file when its counter is 0, say, and have got back the counter alone.
+        """
+        return self._is_incomplete and isinstance(error, AttributeError | LookupError | TypeError)
 
     def _attributes(self) -> Iterator[tuple[str, object, str]]:
         for name, value in private.added_attributes(self._trainer).items():
@@ -136,7 +164,7 @@ class TrainerAttributes:
 
     def _mark(self, value: object, first_at: str = "") -> object:
         """Returns something that is equal to its earlier self while the value is, as far as that is cheap."""
-        reader = _Reader(self._start, _TO_WATCH, for_mark=True, first_at=first_at)
+        reader = _Reader(self._start, _LIMIT, for_mark=True, first_at=first_at)
         try:
             return reader.read(value), _sample(reader.tensors)
         except _CannotHold as error:
@@ -147,10 +175,18 @@ class TrainerAttributes:
 class _Reader:
     """Turns one value into plain containers. For a mark, it sets the tensors aside."""
 
-    def __init__(self, start: _Start, limit: int, *, for_mark: bool = False, first_at: str = "") -> None:
+    def __init__(
+        self,
+        start: _Start,
+        limit: float = math.inf,
+        elements: float = math.inf,
+        *,
+        for_mark: bool = False,
+        first_at: str = "",
+    ) -> None:
         """With an attribute's name as `first_at`, the reader adds the objects that it meets to `start`."""
         self._start, self._left, self._for_mark, self._first_at = start, limit, for_mark, first_at
-        self._depth = self._objects = 0
+        self._elements_left, self._depth, self._objects = elements, 0, 0
         self.tensors: list[Tensor] = []
 
     def read(self, value: Any) -> Any:
@@ -160,23 +196,26 @@ class _Reader:
             items = self._read_items(value)
             return collections.deque(items, value.maxlen) if hasattr(value, "maxlen") else type(value)(items)
         if type(value) in _MAPPINGS:
-            # A factory such as a lambda cannot be pickled. The new worker's own dict has it.
-            has_own_factory = getattr(value, "default_factory", None) not in (None, list, dict, int, float)
-            result = {} if has_own_factory else copy.copy(value)
-            if not all(isinstance(key, (*_SCALARS, tuple)) for key in value):
-                raise _CannotHold
-            for key, item in zip(value, self._read_items(value.values()), strict=True):
-                result[key] = item
-            return result
-        if type(value) is numpy.ndarray and not value.dtype.hasobject:
-            self._spend(value.size // _COST_OF_AN_OBJECT if self._for_mark else 0)
-            return (value.shape, value.tobytes()) if self._for_mark else value
+            return self._read_mapping(value)
         return self._read_object(value)
+
+    def _read_mapping(self, mapping: Any) -> Any:
+        if len(mapping) > self._left:
+            raise _CannotHold
+        result = mapping.copy()  # Another thread may add to it.
+        if getattr(result, "default_factory", None) not in _FACTORIES:
+            result.default_factory = None  # A lambda cannot be pickled. The new worker's own dict has it.
+        if not all(isinstance(key, (*_SCALARS, tuple)) for key in result):
+            raise _CannotHold
+        for key, item in zip(list(result), self._read_items(result.values()), strict=True):
+            result[key] = item
+        return result
 
     def _read_items(self, items: Collection[Any]) -> list[Any]:
         self._spend(len(items))
+        items = list(items)  # Another thread may add to them.
         if all(issubclass(kind, _SCALARS) for kind in set(map(type, items))):
-            return list(items)
+            return items
         self._depth += 1
         if self._depth > flat_values.MAX_DEPTH:
             raise _CannotHold
@@ -191,8 +230,15 @@ class _Reader:
             self._start.objects[self._first_at, self._objects] = value
             self._start.places.setdefault(id(value), (self._first_at, self._objects))
         place = self._start.places.get(id(value))
+        if type(value) is numpy.ndarray and not value.dtype.hasobject:
+            self._spend(value.size // _COST_OF_AN_OBJECT)
+            array = (value.shape, value.tobytes()) if self._for_mark else value
+            return _InPlace(place, array) if place else array
         if isinstance(value, Tensor) and id(value) not in self._start.committed:
             if not place:
+                self._elements_left -= value.numel()
+                if self._elements_left < 0:
+                    raise _CannotHold
                 return self._read_tensor(value)
             has_gradient = self._for_mark and value.is_leaf and value.grad is not None
             return _InPlace(place, has_gradient or self._read_with_gradient(value))
@@ -204,7 +250,7 @@ class _Reader:
         elif isinstance(value, nn.Module):
             state = self._read_module(value)
         elif isinstance(value, _WITH_STATE) and type(value).__name__ != "ZeroRedundancyOptimizer":
-            reader = _Reader(self._start._replace(places={}), _TO_COMMIT, for_mark=self._for_mark)
+            reader = _Reader(self._start._replace(places={}), for_mark=self._for_mark)
             state = reader.read(value.state_dict())
         elif isinstance(value, torch.Generator):
             state = random_states.as_bytes(value.get_state())
@@ -256,6 +302,8 @@ def _restored(original: Any, saved: Any, objects: dict[Place, Any]) -> Any:
     if type(saved) in _MAPPINGS:
         result = original if type(original) in _MAPPINGS else copy.copy(saved)
         earlier = dict(original) if result is original else {}
+        if type(saved) is collections.defaultdict and not getattr(result, "default_factory", None):
+            raise TypeError("training has made a defaultdict whose factory a new worker lacks")
         if factory := getattr(result, "default_factory", None):
             earlier |= {key: factory() for key in saved.keys() - earlier.keys()}
         items = {key: _restored(earlier.get(key), item, objects) for key, item in saved.items()}
@@ -266,8 +314,10 @@ def _restored(original: Any, saved: Any, objects: dict[Place, Any]) -> Any:
     if type(saved) in _SEQUENCES:
         olds = dict(enumerate(original)) if type(original) is type(saved) else {}
         news = [_restored(olds.get(index), item, objects) for index, item in enumerate(saved)]
-        if type(original) is type(saved) is list:
-            original[:] = news
+        is_alike = getattr(original, "maxlen", None) == getattr(saved, "maxlen", None)
+        if type(original) is type(saved) is not tuple and is_alike:
+            original.clear()
+            (original.update if type(original) is set else original.extend)(news)
             return original
         return collections.deque(news, saved.maxlen) if hasattr(saved, "maxlen") else type(saved)(news)
     return saved.clone() if isinstance(saved, Tensor) else copy.copy(saved)
@@ -276,9 +326,16 @@ def _restored(original: Any, saved: Any, objects: dict[Place, Any]) -> Any:
 def _load(target: Any, state: Any) -> Any:
     if isinstance(state, tuple):
         tensor, gradient = state
-        if not isinstance(target, Tensor) or (target.shape, target.dtype) != (tensor.shape, tensor.dtype):
+        if not isinstance(target, Tensor):
             return tensor.clone()
+        if _kind(target) != _kind(tensor):  # Training has converted it, as a module's `to` does.
+            target.data = torch.empty_like(tensor)
         target.copy_(tensor).grad = None if gradient is None else gradient.to(target.device, copy=True)
+    elif isinstance(state, numpy.ndarray):
+        if numpy.shape(target) != state.shape:
+            return state.copy()
+        if target.flags.writeable:
+            target[...] = state  # A sampler, say, may hold it too.
     elif isinstance(target, nn.Module):
         for name, tensor in state.items():
             path, _, leaf = name.rpartition(".")
@@ -291,6 +348,10 @@ def _load(target: Any, state: Any) -> Any:
     else:
         random_states.copy_state(target, state)
     return target
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device.type
 
 
 def _tensors_of(root: nn.Module, committed: set[int]) -> dict[str, Tensor]:
@@ -313,7 +374,7 @@ def _sample(tensors: list[Tensor]) -> list[object]:
 
 
 def _identity(value: Any) -> tuple[str, int, int]:
-    return "identity", id(value), len(value) if type(value) in (*_SEQUENCES, *_MAPPINGS) else 0
+    return "identity", id(value), len(value) if type(value) in _CONTAINERS else 0
 
 
 def _is_shard(tensor: Tensor) -> bool:

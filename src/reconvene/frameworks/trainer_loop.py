@@ -97,7 +97,10 @@ class TrainerLoop:
             say_without_commits("another process has the trainer's place in the data")
             wrappers = {}
         try:
-            with private.wrapped(self._trainer, **wrappers if private.has_known_loop(Trainer) else {}):
+            with (
+                private.wrapped(self._trainer, **wrappers if private.has_known_loop(Trainer) else {}),
+                self._training.or_else_from_checkpoint(self._attributes.may_explain),
+            ):
                 yield
         except BaseException as error:
             self._training.close(error)

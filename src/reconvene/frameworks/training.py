@@ -113,12 +113,31 @@ class Training:
         self._cleanup.enter_context(loop.entered(runtime, state, Training))
         self._attempt = loop.Attempt(runtime, state, None, Training)
         self._cleanup.callback(self._attempt.close)
-        with self._until_the_generation_ends(), self._or_else_from_checkpoint():
+        with self.or_else_from_checkpoint(lambda error: not is_lost_connection(error)):
             if self.recalled and not values:
                 raise RecoveryError("this training makes no commits")
             self._attempt.begin()
             if self.recalled and self._held and state.commits != self._held.version.commit:
                 healing.wait_for_restart(runtime)  # The framework was set up for another commit.
+
+    @contextlib.contextmanager
+    def or_else_from_checkpoint(self, is_from_commit: Callable[[Exception], bool]) -> Iterator[None]:
+        """Starts all workers again without the commit, after an error that it may have caused."""
+        with self._until_the_generation_ends():
+            try:
+                yield
+            except Exception as error:
+                if not (self.has_begun and self.recalled and self._held and is_from_commit(error)):
+                    raise
+                if not (records := worker_memory.of(self._runtime).files.records()):
+                    raise
+                log.swallowed(error)
+                why = f"{type(error).__name__}: {error}".partition("\n")[0]
+                commit = self._held.version.commit
+                say(f"commit {commit} cannot be loaded, so the job goes back to its checkpoint: {why}")
+                for record in records:
+                    record.end_training()
+                healing.wait_for_restart(self._runtime)
 
     def commit(self) -> None:
         """Commits a step. If all ranks are to stop there, it saves, and raises SystemExit."""
@@ -187,22 +206,6 @@ class Training:
             return values
         say_without_commits(f"the {trouble}")
         return {}
-
-    @contextlib.contextmanager
-    def _or_else_from_checkpoint(self) -> Iterator[None]:
-        """Starts all workers again without the commit, if the script's objects do not take it."""
-        try:
-            yield
-        except Exception as error:
-            records = worker_memory.of(self._runtime).files.records()
-            if is_lost_connection(error) or not (self.recalled and self._held and records):
-                raise
-            log.swallowed(error)
-            commit, why = self._held.version.commit, f"{type(error).__name__}: {error}".partition("\n")[0]
-            say(f"commit {commit} cannot be loaded, so the job goes back to its checkpoint: {why}")
-            for record in records:
-                record.end_training()
-            healing.wait_for_restart(self._runtime)
 
     @contextlib.contextmanager
     def _until_the_generation_ends(self) -> Iterator[None]:

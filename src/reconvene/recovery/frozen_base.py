@@ -25,12 +25,16 @@ _CHUNK = 2**20  # The elements that are widened at a time.
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns the frozen parameters of the PEFT models in a module, less adapters that are switched off."""
+    """Returns the frozen parameters of the PEFT models in a module, less adapters that are switched off.
+
+    The originals of `modules_to_save` are not among them either, as a script often draws such a head anew.
+    """
     found: dict[str, nn.Parameter] = {}
     for prefix, module in model.named_modules():
         if adapters := getattr(module, "peft_config", None):
             for name, parameter in module.named_parameters(prefix):
-                if not (parameter.requires_grad or is_adapters(adapters, name)):
+                is_original = "original_module" in name.split(".")
+                if not (parameter.requires_grad or is_adapters(adapters, name) or is_original):
                     found[name] = parameter
     return found
 
