@@ -28,7 +28,9 @@ POOL_SIZE = """
 
 def assert_nothing_is_left(job, host):
     assert not job.processes()
-    assert host.run("ss -Htan exclude time-wait") == ""
+    # The kernel keeps a socket that has been closed for up to a minute, in one of these states.
+    closed = ("fin-wait-1", "fin-wait-2", "closing", "last-ack", "time-wait")
+    assert host.run("ss -Htan" + "".join(f" exclude {state}" for state in closed)) == ""
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "ucx"])
