@@ -12,7 +12,7 @@ NAMES = (
 )
 """The paths from the trainer that this module needs."""
 MODULE_NAMES = ("_Metadata.sync", "_Sync.should", "_ResultMetric")
-"""What it needs of `result`."""
+"""The private names that this module needs from Lightning's module `result`."""
 _ARGUMENTS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
 
 
