@@ -124,13 +124,11 @@ def test_a_link_that_loses_large_packets_is_told_from_a_closed_one(fleet):
 @pytest.mark.slow
 def test_a_slow_link_is_a_warning(fleet):
     need("tc")
-    fleet.hosts["B"].run("tc qdisc add dev eth0 root tbf rate 8mbit burst 64kb latency 1s")
+    fleet.hosts["B"].run("tc qdisc add dev eth0 root tbf rate 2mbit burst 64kb latency 500ms")
     fleet.hosts["C"].run("ip link set eth0 mtu 1400")
     (shown, *_) = examine(fleet, status=1, script=["absent.py"])
-    assert (
-        re.search(r"warning +links +slow: .*B to C", shown)
-        and "the MTU is 1400 on C, but 1500 on A, B" in shown
-    )
+    assert re.search(r"warning +links +slow: .*B to C at 0\.[0-3] MB/s", shown), shown
+    assert "the MTU is 1400 on C, but 1500 on A, B" in shown
     assert "A cannot read absent.py" in shown
 
 

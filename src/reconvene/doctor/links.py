@@ -20,6 +20,8 @@ MAX_CONCURRENT = 64
 MAX_LISTED = 8
 # In bytes. The first is more than any packet. The second goes only to the next node, and is timed.
 SMALL_PAYLOAD, LARGE_PAYLOAD = 128 * 1024, 16 * 1024 * 1024
+# Each piece of so many bytes is acknowledged, so a link that does not carry all in time has a speed too.
+PIECE = 32 * 1024
 # A link is slow if a usual one is this many times as fast, and it is below what any gigabit link carries.
 SLOW_FACTOR, SLOW_SPEED = 10, 50e6
 _SIZE = struct.Struct("!I")
@@ -40,10 +42,11 @@ async def serve(listener: socket.socket, index: int) -> asyncio.Server:
         with contextlib.closing(writer), log.suppress(OSError, EOFError, asyncio.CancelledError):
             async with asyncio.timeout(3 * DEADLINE):
                 writer.write(_greeting(index))
-                left = min(_SIZE.unpack(await reader.readexactly(_SIZE.size))[0], LARGE_PAYLOAD)
-                while left > 0 and (data := await reader.read(left)):
-                    left -= len(data)
-                writer.write(b"!")
+                size = min(_SIZE.unpack(await reader.readexactly(_SIZE.size))[0], LARGE_PAYLOAD)
+                received = 0
+                while received < size and (data := await reader.read(size - received)):
+                    earlier, received = received, received + len(data)
+                    writer.write(bytes(received // PIECE - earlier // PIECE))
 
     return await asyncio.start_server(handle, sock=listener, limit=SMALL_PAYLOAD, backlog=socket.SOMAXCONN)
 
@@ -59,7 +62,7 @@ async def probe_all(nodes: Sequence[NodeReport], own: int) -> LinkReport:
 
     async def probe(index: int) -> str:
         async with slots:
-            return await _probe(nodes[index], index, SMALL_PAYLOAD)
+            return (await _probe(nodes[index], index, SMALL_PAYLOAD))[0]
 
     others = [index % len(nodes) for index in range(own + 1, own + len(nodes))]
     others = [index for index in others if nodes[index].port]
@@ -68,31 +71,33 @@ async def probe_all(nodes: Sequence[NodeReport], own: int) -> LinkReport:
     following, began = (own + 1) % len(nodes), time.monotonic()
     if following not in others or following in failed:
         return LinkReport(failed, None)
-    await _probe(nodes[following], following, LARGE_PAYLOAD)
-    return LinkReport(failed, LARGE_PAYLOAD / (time.monotonic() - began))
+    _, arrived = await _probe(nodes[following], following, LARGE_PAYLOAD)
+    return LinkReport(failed, max(arrived, PIECE) / (time.monotonic() - began))
 
 
-async def _probe(node: NodeReport, index: int, size: int) -> str:
-    """Sends a node this many bytes, and returns what went wrong, if anything did."""
-    greeting, timeout_means = _greeting(index), "no answer"
+async def _probe(node: NodeReport, index: int, size: int) -> tuple[str, int]:
+    """Sends a node this many bytes. Returns what went wrong, if anything did, and how many have arrived."""
+    greeting, timeout_means, arrived = _greeting(index), "no answer", 0
     try:
         async with asyncio.timeout(DEADLINE):
             reader, writer = await asyncio.open_connection(node.address, node.port)
             try:
                 if await reader.readexactly(len(greeting)) != greeting:
-                    return "another program answers at that address"
+                    return "another program answers at that address", 0
                 timeout_means = _STALLED
                 writer.write(_SIZE.pack(size) + bytes(size))
-                await reader.readexactly(1)
+                while arrived < size:
+                    await reader.readexactly(1)
+                    arrived += PIECE
             finally:
                 writer.transport.abort()
     except TimeoutError as error:
         log.swallowed(error)
-        return timeout_means
+        return timeout_means, arrived
     except (OSError, EOFError) as error:
         number = getattr(error, "errno", None)
-        return os.strerror(number).lower() if number else "it hung up"
-    return ""
+        return os.strerror(number).lower() if number else "it hung up", arrived
+    return "", arrived
 
 
 def diagnose(nodes: Sequence[NodeReport], reports: Sequence[LinkReport]) -> Iterator[Finding]:
@@ -117,7 +122,7 @@ def diagnose(nodes: Sequence[NodeReport], reports: Sequence[LinkReport]) -> Iter
 def _compare_speeds(nodes: Sequence[NodeReport], speeds: dict[int, float]) -> Iterator[Finding]:
     usual = sorted(speeds.values())[3 * len(speeds) // 4]  # Not the median: one slow node slows two links.
     slow = [
-        f"{nodes[index].host} to {nodes[(index + 1) % len(nodes)].host} at most {format_speed(speed)}"
+        f"{nodes[index].host} to {nodes[(index + 1) % len(nodes)].host} at {format_speed(speed)}"
         for index, speed in speeds.items()
         if speed < min(usual / SLOW_FACTOR, SLOW_SPEED)
     ]
