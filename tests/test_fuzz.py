@@ -57,7 +57,7 @@ JOB_STATE = JobState(
 MESSAGES = [
     m.Hello("id", LogPosition("run", 1), job_state=JOB_STATE),
     m.Join(NODE, POLICY, Route("a", "b"), m.NodeState(failure=FAILURE), "run", 1, False, 0.0, False, (), 0.0),
-    m.Heartbeat(1.0, 2.0, Code.NO_QUORUM(Code.SILENT_NODES(nodes="a")), True, 0),
+    m.Heartbeat(1.0, 2.0, Code.NO_QUORUM(Code.SILENT_NODES(Code.NODE(host="a", pid=1))), True, 0),
 ]
 
 

@@ -143,7 +143,8 @@ class Code(enum.Enum):
     MORE_WORKERS = "more nodes: {here} of {needed} workers here ({hosts}); {parts}"
     MISSING_NODE_RANKS = "{parts}, missing --node-rank {ranks}"
     OTHER_NODES = "the job's other nodes"
-    SILENT_NODES = "word from {nodes}, gone silent"
+    SILENT_NODES = "word from {parts}, gone silent"
+    NODE = "{host} (pid {pid})"
     NO_QUORUM = "{parts}: too few are here to go on safely"
     SCHEDULER_TO_SHRINK = "the scheduler to let the job shrink: {parts}"
     OWN_PREPARATION = "libraries to load, or old workers to stop"
@@ -247,7 +248,12 @@ class Reason(Struct, frozen=True):
 
     def has(self, *codes: Code) -> bool:
         """Tells whether this reason, or any part of it, has one of the codes."""
-        return self.code in codes or any(part.has(*codes) for part in self.parts)
+        return self.find(*codes) is not None
+
+    def find(self, *codes: Code) -> "Reason | None":
+        """Returns this reason if it has one of the codes, or else the first part of it that has."""
+        found = (part.find(*codes) for part in self.parts)
+        return self if self.code in codes else next(filter(None, found), None)
 
     def without(self, code: Code) -> "Reason":
         """Returns this reason without its parts of that code."""

@@ -13,6 +13,9 @@ MAX_LINE = 1000
 MESSAGE_LINES, MAX_MESSAGE_LINE = 8, 500
 TRACEBACK = "Traceback (most recent call last):"
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# The codes that colour text, erase a line or move up to a progress bar.
+_STYLE_CODES = re.compile(r"\x1b\[[0-9;:]*[mKA]|\x1b\[\?25[hl]")
+_OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])|\r+$", re.MULTILINE)
 # Python draws this before each line of an ExceptionGroup.
 _GROUP_MARGIN = re.compile(r"^ +\| ", re.MULTILINE)
 
@@ -88,6 +91,19 @@ def encodable(text: str) -> str:
 def printable(text: str) -> str:
     """Escapes control characters, as text from workers and other hosts must not steer the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1].replace("\\r", "\\x0d"), text)
+
+
+def as_shown(text: str) -> str:
+    """Returns what a terminal would have shown of a worker's output, without its colours."""
+    return printable(_OVERWRITTEN.sub("", _STYLE_CODES.sub("", text)))
+
+
+def duration(seconds: float) -> str:
+    """Returns a time as people say it, as in `3 min 20 s`."""
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    if seconds < 60:
+        return f"{seconds:.2f} s" if 0 < seconds < 0.995 else f"{seconds:.1f} s"
+    return f"{minutes} min {int(seconds % 60)} s" if not hours else f"{hours} h {minutes % 60} min"
 
 
 def signal_name(signum: int) -> str:

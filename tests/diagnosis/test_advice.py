@@ -11,7 +11,7 @@ from reconvene.membership.policy.view import listed
 from reconvene.membership.stack_groups import RankActivity, StackGroup
 from reconvene.reasons import Code
 
-SILENT = Code.SILENT_NODES(nodes="b")
+SILENT = Code.SILENT_NODES(Code.NODE(host="b", pid=1))
 LOST = listed([Code.NODE_ENDED(node="b")])
 MORE = Code.MORE_NODES(here=1, needed=2, hosts="a")
 

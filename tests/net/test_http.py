@@ -8,7 +8,7 @@ import pytest
 from reconvene.net import http
 
 
-def echo(request):
+async def echo(request):
     return http.Response(f"{request.host} {request.path}".encode(), "text/plain")
 
 

@@ -19,6 +19,7 @@ _METHODS = {
     "get_batches": "get_batch_samples",
     "skip_batches": "get_resumed_dataloader",
     "finalize": "_finalize_training",
+    "save": "_save_checkpoint",
     "save_random_states": "_save_rng_state",
     "load_random_states": "_load_rng_state",
 }

@@ -60,6 +60,9 @@ class AgentListener:
     def on_failure(self, failure: Failure) -> None:
         """Takes each failure of one of this node's processes."""
 
+    def on_finish(self) -> None:
+        """Hears that this node has its outcome, before its workers are ended."""
+
     def on_checkpoint_news(self, news: SaveStatus | Rollback) -> None:
         """Takes each save, each error in saving, and each step back to an earlier commit."""
 
@@ -249,6 +252,8 @@ class Agent:
     async def _finish(self, outcome: Outcome) -> None:
         self._wanted, self.outcome = None, outcome
         self.shutdown.job_has_ended()
+        for listener in self.listeners:
+            listener.on_finish()
         if self._loading:
             self._loading.cancel()
         await self.shutdown.let_workers_end()

@@ -13,7 +13,7 @@ from reconvene.config.node import NodeConfig
 from reconvene.errors import UsageError
 from reconvene.ipc.status_file import STATUS_FILE_VARIABLE
 from reconvene.ipc.worker_protocol import LINK_VARIABLE
-from reconvene.membership.model import Assignment
+from reconvene.membership.model import Assignment, JobPolicy
 from reconvene.membership.state import JobState
 from reconvene.spec import ETCD_PASSWORD_VARIABLE, TOKEN_VARIABLE, RankVariables
 
@@ -134,7 +134,7 @@ class Environment:
             "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
             "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": assignment.store.served,
-            JOB_ID: self._given_id or _job_id(placement.job_state),
+            JOB_ID: self._given_id or job_id(placement.job_state.policy, placement.job_state.run),
         }
         if placement.interface:
             values |= {name: form.format(placement.interface) for name, form in self._interfaces.items()}
@@ -150,9 +150,9 @@ class Environment:
         return {name: str(value) for name, value in values.items()}
 
 
-def _job_id(job_state: JobState) -> str:
+def job_id(policy: JobPolicy, run: str) -> str:
     """Returns an id that all nodes agree on, and that fits in a path, a URL and any tracker's run id."""
-    return hashlib.sha256((job_state.policy.lasting_name or job_state.run).encode()).hexdigest()[:16]
+    return hashlib.sha256((policy.lasting_name or run).encode()).hexdigest()[:16]
 
 
 def names_nccl_interface(variables: Mapping[str, str]) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from reconvene import log
 from reconvene.agent import failures
 from reconvene.agent.agent import Agent, AgentTask
+from reconvene.agent.dashboard import Dashboard
 from reconvene.agent.environment import Environment
 from reconvene.agent.event_recorder import EventRecorder
 from reconvene.agent.host import AgentHost
@@ -42,16 +43,16 @@ class Hooks:
 def run(config: NodeConfig, hooks: Hooks, output: Output | None = None) -> int:
     """Runs this node's part of a job, and returns its exit status. Raises UsageError if it cannot start."""
     with contextlib.ExitStack() as cleanup:
-        dashboard = None
+        listener = None
         # Of agents that were started together, only the first serves it.
         if (address := config.spec.dashboard_address) and not config.spec.host_order:
-            dashboard = cleanup.enter_context(http.listen(address.host, address.port, "serve the dashboard"))
+            listener = cleanup.enter_context(http.listen(address.host, address.port, "serve the dashboard"))
         cleanup.enter_context(_terminal_restored())
-        job = _run(config, hooks, output or Output(), dashboard)
+        job = _run(config, hooks, output or Output(), listener)
         return asyncio.run(job, debug=False)  # PYTHONDEVMODE is meant for the script.
 
 
-async def _run(config: NodeConfig, hooks: Hooks, output: Output, dashboard: socket.socket | None) -> int:
+async def _run(config: NodeConfig, hooks: Hooks, output: Output, listener: socket.socket | None) -> int:
     environment = Environment(config, os.environ)
     host = AgentHost(output, environment.job_wide)
     with contextlib.closing(host), host.agent(config, environment) as agent:
@@ -67,10 +68,13 @@ async def _run(config: NodeConfig, hooks: Hooks, output: Output, dashboard: sock
             hooks.on_start(agent)
         recorder = EventRecorder(config, agent, output.say)
         agent.listeners.append(recorder)
-        server = StatusServer(config, agent, recorder, dashboard, output.say)
+        server = StatusServer(config, agent, recorder)
+        dashboard = listener and Dashboard(listener, server, recorder, output.say)
         outcome = await agent.run([*hooks.tasks, recorder.run, server.serve])
     summary = _explain(config.command.target, outcome, agent.log_folder, output) if outcome.status else ""
     await recorder.close(outcome)
+    if dashboard:
+        await dashboard.close()
     await _flush(output, agent.shutdown.told_to_stop)
     if outcome.status and hooks.on_failure:
         hooks.on_failure(agent, summary)

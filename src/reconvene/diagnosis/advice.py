@@ -7,6 +7,7 @@ from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership.model import NO_RANK, STORE_RANK, Failure, FailureKind, Outcome
 from reconvene.reasons import Code, Reason
 
+FOR_LOST_NODE = "the scheduler's log, or `dmesg` on {host}, may say what has ended it or cut it off"
 _SAME_ORDER = "every rank must make the same collectives in the same order"
 _BY_KIND = {
     FailureKind.OUT_OF_MEMORY: "give the job more memory, or use fewer DataLoader workers or a smaller batch",
@@ -20,6 +21,7 @@ _BY_KIND = {
     FailureKind.ABSENT: f"{_SAME_ORDER}; if this one is only slow, raise init_process_group's timeout",
     FailureKind.MISMATCH: f"{_SAME_ORDER}; look for a branch, a `continue` or a loop that differs by rank",
     FailureKind.HANG: "if that is honest work, raise --hang-timeout or call rc.heartbeat() in it",
+    FailureKind.NODE_LOST: FOR_LOST_NODE,
 }
 _SAME_SIZE = "give that tensor the same size on every rank; pad uneven ones, or use all_gather_object"
 _UNUSED_PARAMETERS = (

@@ -1,34 +1,22 @@
-"""Writes event logs within a size limit, finds them, and reads one that a crash has cut."""
+"""Writes event logs within a size limit, and finds them."""
 
-import codecs
-import itertools
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from reconvene import log
-from reconvene.diagnosis.events import VERSION, Alive, AnyEvent, Log, Saved
-from reconvene.errors import UsageError
+from reconvene.diagnosis import member_changes
+from reconvene.diagnosis.account import Account
+from reconvene.diagnosis.events import AnyEvent, Log
 
 MAX_SIZE = 8 * 1024 * 1024
-MAX_READ = 8 * MAX_SIZE
-PIECE = 1024 * 1024
 MAX_KEPT = 100
 NAME = "events.jsonl"
-
-_decode = msgspec.json.Decoder(AnyEvent).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-
-class _Versioned(msgspec.Struct):
-    """The one field that the header of every format has."""
-
-    version: int
 
 
 def state_directory() -> Path:
@@ -51,13 +39,23 @@ class EventLog:
 
     def __init__(self, header: Log, on_error: Callable[[str], None]) -> None:
         self.header = header
-        self.events: list[AnyEvent] = []
+        self.account = Account()
+        self.size = 0
+        """The bytes that the events take in the file."""
+        self.rewrites = 0
+        """How often earlier events have changed."""
         self.path: Path | None = None
+        self._events: list[AnyEvent] = []
+        self._shortener = member_changes.Shortener()
         self._on_error = on_error
-        self._size = 0
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="reconvene-events", daemon=True)
         self._reports_error = False
+
+    @property
+    def events(self) -> list[AnyEvent]:
+        """Returns the events as they are written, in which a generation may list only its new nodes."""
+        return self._events.copy()
 
     def write_to(self, folder: str | None, name: str) -> None:
         """Begins to write in the user's folder, or without one under this name in the state directory."""
@@ -71,12 +69,19 @@ class EventLog:
 
     def add(self, event: AnyEvent) -> None:
         """Appends an event."""
-        self.events.append(event)
-        self._size += len(line := _lines([event]))
-        if self._size > MAX_SIZE:
+        line = self._take(event)
+        if self.size > MAX_SIZE:
             self._make_room()
         elif path := self.path:
             self._jobs.put(lambda: _put(path, line, os.O_APPEND))
+
+    def replace(self, header: Log, events: Iterable[AnyEvent]) -> None:
+        """Puts another header and other events in the place of all that the log holds."""
+        self.header, self.account, self._shortener = header, Account(), member_changes.Shortener()
+        self._events, self.size, self.rewrites = [], 0, self.rewrites + 1
+        for event in events:
+            self._take(event)
+        self._rewrite()
 
     def close(self, deadline: float) -> None:
         """Waits up to so many seconds for the writing to end."""
@@ -84,27 +89,26 @@ class EventLog:
             self._jobs.put(None)
             self._writer.join(deadline)
 
+    def _take(self, event: AnyEvent) -> bytes:
+        self.account.add(event)
+        self._events.append(short := self._shortener.shorten(event))
+        self.size += len(line := _lines([short]))
+        return line
+
     def _make_room(self) -> None:
-        """Halves the log. It drops `Alive` events and all but the last save first, and then the oldest."""
-        kept: list[AnyEvent] = []
-        last_save = next((event for event in reversed(self.events) if isinstance(event, Saved)), None)
-        older = (
-            each for each in self.events[:-1] if each is last_save or not isinstance(each, Alive | Saved)
-        )
-        worth_keeping = [*older, self.events[-1]]
-        self._size = 0
-        for event in reversed(worth_keeping):
-            if self._size > MAX_SIZE // 2:
+        """Replaces the older half of the log by its sums."""
+        older, size, dropped = Account(), 0, 0
+        events = member_changes.in_full(self._events)
+        for short, event in zip(self._events, events, strict=False):
+            older.add(event)
+            size, dropped = size + len(_lines([short])), dropped + 1
+            if size > self.size - MAX_SIZE // 2:
                 break
-            self._size += len(_lines([event]))
-            kept.append(event)
-        self.header = replace(self.header, dropped=self.header.dropped + len(worth_keeping) - len(kept))
-        self.events = kept[::-1]
-        self._rewrite()
+        self.replace(replace(self.header, dropped=self.header.dropped + dropped), [*older.digest(), *events])
 
     def _rewrite(self) -> None:
         if path := self.path:
-            data, draft = _lines([self.header, *self.events]), path.with_suffix(".draft")
+            data, draft = _lines([self.header, *self._events]), path.with_suffix(".draft")
             self._jobs.put(lambda: _put(draft, data, os.O_CREAT | os.O_TRUNC).replace(path))
 
     def _link_and_prune(self, place: Path) -> None:
@@ -125,38 +129,6 @@ class EventLog:
                     text = f"cannot write to {self.path}: {error.strerror}; the job goes on without it"
                     self._on_error(text)
                 self._reports_error = False
-
-
-def read(path: Path) -> tuple[Log, list[AnyEvent], int]:
-    """Returns a log's header, its events, and the number of unreadable lines. Raises UsageError."""
-    try:
-        with path.open("rb") as file:
-            data = b"".join(itertools.islice(iter(lambda: file.read(PIECE), b""), MAX_READ // PIECE + 1))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_READ:
-        raise UsageError(f"{path} is over {MAX_READ // 2**20} MiB, which no event log is")
-    lines = [line for line in data.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
-    header, *events = [_event(line) for line in lines] or [None]
-    if lines and (version := _version(lines[0])) > VERSION:
-        raise UsageError(f"{path} has format {version}, and this reconvene reads up to {VERSION}")
-    if not isinstance(header, Log):
-        raise UsageError(f"{path} is not an event log: its first line is no header in UTF-8")
-    return header, [event for event in events if event], events.count(None)
-
-
-def _version(line: bytes) -> int:
-    """Returns a header's version, or 0. That of a later format may have no other field that we know."""
-    with log.suppress(*_UNREADABLE):
-        return msgspec.json.decode(line, type=_Versioned).version
-    return 0
-
-
-def _event(line: bytes) -> AnyEvent | None:
-    with log.suppress(*_UNREADABLE):
-        event: AnyEvent = _decode(line)
-        return event
-    return None
 
 
 def _lines(events: Sequence[AnyEvent]) -> bytes:

@@ -8,15 +8,19 @@ import msgspec
 
 from reconvene.diagnosis.timeline import Timeline
 
+# They become one script, in this order.
+SCRIPTS = ("common.js", "summary.js", "hosts.js", "chart.js", "incidents.js", "main.js")
+
 
 def page(timeline: Timeline) -> bytes:
     """Returns the page for a timeline."""
-    html, style, script = (
-        (importlib.resources.files(__package__) / f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
+    folder = importlib.resources.files(__package__) / "page_files"
+    html, style, *scripts = (
+        (folder / name).read_text("utf-8") for name in ("page.html", "page.css", *SCRIPTS)
     )
+    script = "\n".join(scripts)
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
-    if timeline.is_live:
+    if timeline.viewer:
         policy += "; connect-src 'self'"
     data = msgspec.json.encode(timeline).decode().replace("<", "\\u003c")
     return html.format(policy=policy, style=style, script=script, timeline=data).encode()

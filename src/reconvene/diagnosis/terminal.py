@@ -7,13 +7,14 @@ from rich.table import Table
 from rich.text import Text
 
 from reconvene.constants import UNLIMITED_RESTARTS
+from reconvene.diagnosis.overview import figures, tone
 from reconvene.diagnosis.snapshot import JobStatus
 from reconvene.membership import stack_groups
-from reconvene.text import count, printable, rank_list, short_list
+from reconvene.text import count, duration, printable, rank_list, short_list
 
 MAX_MEMBERS = 16
 UNLIMITED_WIDTH = 10_000
-_STYLES = {"running": "bold green", "forming": "bold cyan", "stalled": "bold red"}
+_STYLES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red"}
 
 
 def text(words: str, style: str = "") -> Text:
@@ -29,20 +30,12 @@ def show(drawn: RenderableType) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
-def duration(seconds: float) -> str:
-    """Returns a time as people say it, as in `3 min 20 s`."""
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
-    if seconds < 60:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{int(seconds)} s"
-    return f"{minutes} min {int(seconds % 60)} s" if not hours else f"{hours} h {minutes % 60} min"
-
-
 def draw(job: JobStatus) -> RenderableType:
     """Returns a job's status as `reconvene status` shows it."""
     title = Text.assemble(
         text(job.script, "bold"),
         "  ",
-        text(job.state, _STYLES.get(job.state, "bold yellow")),
+        text(job.state, _STYLES[tone(job)]),
         text(f"  up {duration(job.seconds)}  job {job.job}", "dim"),
     )
     table = Table.grid(padding=(0, 2))
@@ -54,7 +47,9 @@ def draw(job: JobStatus) -> RenderableType:
 
 
 def _rows(job: JobStatus) -> list[tuple[str, Text]]:
-    rows = [("dashboard", text(job.dashboard))] if job.dashboard else []
+    rows = [("why", text(job.reason, _STYLES[tone(job)]))] if job.reason else []
+    if job.dashboard:
+        rows.append(("dashboard", text(job.dashboard)))
     if job.generation:
         limit = f" of {job.max_restarts}" if job.max_restarts < UNLIMITED_RESTARTS else ""
         rows.append(("generation", text(f"{job.generation}, after {job.restarts}{limit} restarts")))
@@ -73,25 +68,17 @@ def _rows(job: JobStatus) -> list[tuple[str, Text]]:
     if job.spares:
         names = short_list(job.spares, lambda each: f"{each.host} (pid {each.pid})")
         rows.append(("spares" if job.members else "here", text(names)))
-    if job.waiting_for:
+    if job.waiting_for not in job.reason:
         rows.append(("waiting for", text(job.waiting_for, "yellow")))
-    if job.stall:
-        rows.append(("stall", text(job.stall, "red")))
     if job.straggler:
         rows.append(("straggler", text(job.straggler, "yellow")))
     if failure := job.last_failure:
         rows.append(("last failure", text(f"{duration(failure.seconds_ago)} ago: {failure.reason}", "red")))
-    if saves := job.checkpoints:
-        last = (
-            "none yet"
-            if saves.seconds_ago is None
-            else f"commit {saves.commit}, {duration(saves.seconds_ago)} ago"
-        )
-        rows.append(("last save", text(f"{last}, in {saves.folder}")))
-        if saves.error:
-            rows.append(("storage", text(saves.error, "red")))
-    if job.goodput is not None:
-        rows.append(("goodput", text(f"{job.goodput:.1%}, with {duration(job.seconds_lost)} lost")))
+    if job.checkpoints and job.checkpoints.error:
+        rows.append(("storage", text(job.checkpoints.error, "red")))
+    rows += [(name, text(", ".join(filter(None, words)))) for name, *words in figures(job)]
+    spent = (f"{duration(each)} {kind.replace('_', ' ')}" for kind, each in job.time.items() if each >= 0.005)
+    rows.append(("time", text(", ".join(spent))))
     return rows
 
 

@@ -1,120 +1,90 @@
-"""Folds events into spans of time, and works out what was lost between them."""
+"""All that the page shows of a job, or what has changed since it last asked."""
 
-from collections.abc import Iterable
+import bisect
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reconvene.diagnosis import events
-from reconvene.diagnosis.events import AnyEvent, Cause, End, Log, NodeRanks
+from reconvene.diagnosis.account import Account
+from reconvene.diagnosis.events import End, Log, TimeKind
+from reconvene.diagnosis.incidents import GenerationSpan, Incident, Stay, readable
+from reconvene.diagnosis.ledger import Span
+from reconvene.diagnosis.overview import Figure, LiveFacts, Overview, figures, overview, tone
+from reconvene.text import as_shown
+
+_INCIDENT_KINDS = (TimeKind.DONE_AGAIN, TimeKind.STALLED, TimeKind.PAUSED, TimeKind.RECOVERING)
 
 
-class Span(Struct):
-    """The time of one generation. It made progress from `working` to `idle`."""
+class HostHistory(Struct, frozen=True):
+    """When a host was in the job, and for how many incidents it is to blame."""
 
-    number: int
-    is_recovery: bool
-    nodes: tuple[NodeRanks, ...]
-    start: float
-    working: float
-    idle: float
-    end: float
-
-
-class Incident(Struct):
-    """The time from the job's last progress to its next, in the next generation or after a stall."""
-
-    at: float
-    since: float
-    until: float
-    reasons: list[str]
-    cause: Cause | None
-    generation: int
+    name: str
+    failures: int
+    stays: tuple[Stay, ...]
 
 
 class Timeline(Struct):
-    """A job's generations and incidents, as the page shows them."""
+    """A job as the page shows it. Its spans, incidents and generations are those from `since` on."""
 
     header: Log
-    now: float
+    overview: Overview
+    tone: str
+    figures: list[Figure]
+    hosts: list[HostHistory]
     spans: list[Span]
     incidents: list[Incident]
-    notes: list[events.Note | events.Straggler]
-    end: End | None = None
-    is_live: bool = False
-    restarts: int = 0
-    lost: float = 0.0
-    goodput: float | None = None
-    """The share of the time since the first progress that was not lost."""
+    generations: list[GenerationSpan]
+    notes: list[tuple[float, str]]
+    incident_count: int
+    """It includes those that were dropped from the log."""
+    generation_count: int
+    restarts: int
+    end: End | None
+    since: float
+    settled: float
+    """Nothing that begins before this is going to change, unless `revision` does."""
+    revision: str = ""
+    viewer: str = ""
+    """The name by which a live page asks for updates. It is empty once there will be no more."""
+    logs: int = 1
+    """Of how many event logs it is made."""
     unreadable: int = 0
-    stall: str = ""
-    """Why the job stands still at the end of the log, if it does."""
 
 
-def build_timeline(header: Log, logged: Iterable[AnyEvent], now: float | None = None) -> Timeline:
-    """Returns the timeline of these events. `now` is for a job that still runs."""
-    timeline = Timeline(header, 0.0, [], [], [], is_live=now is not None)
-    running: Span | None = None
-    open_incident: Incident | None = None
-    stall: Incident | None = None
-    for event in logged:
-        timeline.now = max(timeline.now, event.at)
-        if not isinstance(event, events.Working):  # Only that one may be older than the event before it.
-            event = replace(event, at=timeline.now)
-        if stall and (isinstance(event, events.StallEnded) or (isinstance(event, End) and not event.cause)):
-            stall.until, stall = event.at, None
-        elif stall and isinstance(event, events.Pause | End):
-            timeline.incidents.remove(stall)  # It goes on as the incident that ends the generation.
-            event, stall = replace(event, idle=event.at - stall.since), None
-        match event:
-            case events.Stall(at, text, idle, stacks) if running and not stall:
-                since = max(at - idle, running.working, *(each.until for each in timeline.incidents[-1:]))
-                stall = Incident(at, min(since, at), at, [text], None, running.number)
-                timeline.incidents.append(stall)
-                timeline.notes.append(events.Note(at, f"{text}\n{stacks}".rstrip()))
-            case events.Generation(at, number, restarts, is_recovery, nodes):
-                _stop(running, at, 0.0)
-                timeline.spans.append(running := Span(number, is_recovery, nodes, at, at, at, at))
-                timeline.restarts = restarts
-                if open_incident:
-                    open_incident.until, open_incident = at, None
-            case events.Working(at) if running:
-                running.working = max(at, running.start)
-                if timeline.incidents and timeline.incidents[-1].until == running.start:
-                    timeline.incidents[-1].until = running.working
-            case events.Pause(at, reason, cause, idle) if running:
-                _stop(running, at, idle)
-                open_incident = Incident(at, running.idle, at, [reason], cause, running.number)
-                timeline.incidents.append(open_incident)
-                running = None
-            case events.Pause(_, reason, cause) if open_incident:
-                open_incident.reasons.append(reason)
-                open_incident.cause = open_incident.cause or cause
-            case End(at, _, reason, cause, idle) as end:
-                _stop(running, at, idle)
-                if running and cause:
-                    timeline.incidents.append(Incident(at, running.idle, at, [reason], cause, running.number))
-                timeline.end, running = end, None
-            case events.Note() | events.Straggler():
-                timeline.notes.append(event)
-            case events.SaveFailed(at, text):
-                timeline.notes.append(events.Note(at, text))
-            case events.RolledBack(at, reached, commit, reason):
-                timeline.notes.append(
-                    events.Note(at, f"went back from commit {reached} to commit {commit}: {reason}")
-                )
-    timeline.now = max(timeline.now, now or 0.0)
-    _stop(running, timeline.now, 0.0)
-    if open_incident:
-        open_incident.until = timeline.now
-    if stall:
-        stall.until, timeline.stall = timeline.now, stall.reasons[0]
-    timeline.lost = sum(each.until - each.since for each in timeline.incidents)
-    if timeline.spans and (elapsed := timeline.now - timeline.spans[0].working) > 0:
-        timeline.goodput = max(0.0, 1 - timeline.lost / elapsed)
-    return timeline
+def build_timeline(
+    header: Log, account: Account, live: LiveFacts | None = None, since: float = 0.0
+) -> Timeline:
+    """Returns the timeline of an account whose time is all booked."""
+    history, spans, end = account.incidents, account.ledger.spans, account.end
+    spans = spans[bisect.bisect_left(spans, since, key=lambda span: span.start) :]
+    failures, generations, summary = history.failures, history.generations, overview(account, live)
+    restart = (each.since for each in reversed(history.listed) if each.number == account.restarted_by)
+    return Timeline(
+        header=header,
+        overview=summary,
+        tone=tone(summary),
+        figures=figures(summary),
+        hosts=[
+            HostHistory(name, failures[name], history.stays.get(name, ()))
+            for name in history.stays | failures
+        ],
+        spans=spans,
+        incidents=_with_costs([each for each in history.listed if each.since >= since], spans),
+        generations=[each for each in generations if each.start >= since],
+        notes=[(at, text) for at, text in account.notes if at >= since],
+        incident_count=history.count,
+        generation_count=history.dropped_generations + len(generations),
+        restarts=history.earlier_restarts + (history.generation.restarts if history.generation else 0),
+        end=end and replace(end, reason=as_shown(end.reason), cause=end.cause and readable(end.cause)),
+        since=since,
+        settled=min(next(restart, 0.0), generations[-1].start if generations else 0.0),
+    )
 
 
-def _stop(span: Span | None, at: float, idle: float) -> None:
-    if span:
-        span.end, span.idle = at, max(at - idle, span.working)
+def _with_costs(incidents: list[Incident], spans: list[Span]) -> list[Incident]:
+    costs: dict[int | None, tuple[float, float]] = {}
+    for span in spans:
+        if lost := sum(span.seconds.get(kind, 0.0) for kind in _INCIDENT_KINDS):
+            costs[span.incident] = (span.end, costs.get(span.incident, (0.0, 0.0))[1] + lost)
+    found = ((each, *costs.get(each.number, (each.at, 0.0))) for each in incidents)
+    return [replace(each, until=max(until, each.at), lost=round(lost, 3)) for each, until, lost in found]

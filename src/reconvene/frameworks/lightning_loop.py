@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 
+from reconvene._compat import attributes
 from reconvene._compat import lightning_fit as private
 from reconvene.frameworks.lightning_data import TrainingData
 from reconvene.frameworks.lightning_hooks import CheckpointHooks
@@ -26,6 +28,7 @@ from reconvene.frameworks.lightning_metrics import EpochMetrics
 from reconvene.frameworks.training import PROGRESS, Training, own_entry, say_without_commits
 from reconvene.recovery import random_states
 from reconvene.recovery.data import seeds
+from reconvene.worker import work
 from reconvene.worker.heartbeat import heartbeat
 
 Method = Callable[..., Any]
@@ -60,6 +63,8 @@ class FitLoop:
         self._is_followed = not self._finders and private.has_known_loop(trainer)
         if self._training.recalled and not self._training.recalled["stage"]:
             self._training.pass_over_memory()  # It was made before the first step.
+        saving = attributes.wrapped(trainer, {"save": "save_checkpoint"}, {"save": self._time_save})
+        self._cleanup.enter_context(saving)
         if not self._is_followed:
             return
         self._cleanup.callback(self._data.close)
@@ -166,6 +171,14 @@ class FitLoop:
         """Passes over a checkpoint that is before the commit, as its optimizers may have fewer groups."""
         if not self._training.recalled:
             real()
+
+    def _time_save(
+        self, real: Method, filepath: Any, weights_only: Any = None, *rest: Any, **named: Any
+    ) -> None:
+        with work.saving():
+            real(filepath, weights_only, *rest, **named)
+        if self._training.has_begun and not weights_only:
+            self._training.note_save(self._trainer.global_step, os.path.dirname(filepath) or os.curdir)
 
     def _follow_loaders(self, real: Method) -> None:
         real()

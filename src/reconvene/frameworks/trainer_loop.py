@@ -26,6 +26,7 @@ from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.division import Division
 from reconvene.recovery.data.position import FollowedLoader, LoaderPosition
 from reconvene.recovery.errors import RecoveryError
+from reconvene.worker import work
 
 Method = Callable[..., Any]
 # The file in a checkpoint with each rank's epoch, place in the data and global batch.
@@ -53,7 +54,8 @@ class TrainerLoop:
         self._trial = trial
         self._given_accumulation = trainer.args.gradient_accumulation_steps
         self._ignores_data_skip = trainer.args.ignore_data_skip
-        self._training = training = Training(os.path.abspath(str(trainer.args.output_dir)))
+        self._output_folder = os.path.abspath(str(trainer.args.output_dir))
+        self._training = training = Training(self._output_folder)
         self._position, self._history = LoaderPosition(), _History()
         self._attributes = TrainerAttributes(trainer)
         self._saved_step = self._committed_step = -1
@@ -86,6 +88,7 @@ class TrainerLoop:
             "get_batches": self._get_batches,
             "skip_batches": self._skip_batches,
             "finalize": self._finalize,
+            "save": self._time_save,
             "save_random_states": self._save_place,
             "load_random_states": lambda *_: None,  # They are loaded before the first commit.
         }
@@ -122,6 +125,14 @@ class TrainerLoop:
         """Counts a step, if the loop has not come through our wrappers and so makes no commits."""
         if self._only_counts:
             self._training.commit()
+
+    def on_save(self) -> None:
+        """Tells the agent of a checkpoint."""
+        self._training.note_save(self._trainer.state.global_step, self._output_folder)
+
+    def _time_save(self, real: Method, *arguments: Any, **keywords: Any) -> Any:
+        with work.saving():
+            return real(*arguments, **keywords)
 
     def _read_place(self) -> dict[str, Any] | None:
         if not (self._folder and (path := Path(self._folder, _PLACES)).is_file()):

@@ -5,6 +5,7 @@ memory before the framework sets the training up, and load it just before the fi
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ import torch.distributed as dist
 
 from reconvene import log
 from reconvene.console import say
-from reconvene.ipc.worker_protocol import ExitAction
+from reconvene.ipc.worker_protocol import ExitAction, SaveStatus
 from reconvene.recovery import flat_values, healing, loop, startup, transfer
+from reconvene.recovery.checkpoint import location
 from reconvene.recovery.errors import Interrupted, RecoveryError, is_lost_connection
 from reconvene.recovery.memory import choice, files, worker_memory
 from reconvene.recovery.memory.choice import HeldCommit
@@ -61,7 +63,7 @@ class Training:
         self._folder = folder
         self._runtime = startup.adopt("reconvene's callback")
         self._state = StateStore()
-        self._state.is_frameworks = True
+        self._state.frameworks_folder = folder
         self._cleanup = contextlib.ExitStack()
         self._attempt: loop.Attempt | None = None
         self._held: HeldCommit | None = None
@@ -145,6 +147,10 @@ class Training:
         if self._state.commit:
             with self._until_the_generation_ends():
                 self._state.commit()
+
+    def note_save(self, step: int, folder: str) -> None:
+        """Tells the agent that the framework has saved this step."""
+        self._runtime.update_status(saves=SaveStatus(location.without_password(folder), step, time.time()))
 
     def finish(self) -> None:
         """Ends a training that has made its last step, once all ranks have."""

@@ -11,7 +11,7 @@ from reconvene.frameworks import files
 from reconvene.frameworks.trainer_loop import TrainerLoop
 from reconvene.recovery.checkpoint import location
 from reconvene.worker.client import has_agent
-from reconvene.worker.heartbeat import heartbeat
+from reconvene.worker.heartbeat import beat, heartbeat
 
 # Trainer writes this last.
 _STATE = "trainer_state.json"
@@ -45,7 +45,13 @@ class ReconveneCallback(TrainerCallback):
         """Sends a heartbeat for work that ends in no optimizer step."""
         heartbeat()
 
-    on_prediction_step = on_save = on_substep_end
+    on_prediction_step = on_substep_end
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        """Tells the agent of a checkpoint."""
+        beat()
+        for loop in _loops:
+            loop.on_save()
 
 
 @functools.cache

@@ -28,7 +28,9 @@ STATUS_FILE_VARIABLE = "RECONVENE_SLATE"
 HEARTBEATS, HEARTBEATS_AT = struct.Struct("Qdd"), 0
 # The generation, the number of the script's State, and that State's last commit.
 COMMIT, COMMIT_AT = struct.Struct("QQQ"), 40
-ENDED_AT, PROFILE_AT = 32, 64
+WORK, WORK_AT = struct.Struct("QddqqQddd"), 64
+ENDED_AT, PROFILE_AT = 32, 192
+NO_STEP = -1
 TRACE_AT, HANDLED_AT, CAUGHT_AT = 4 * 1024, 20 * 1024, 36 * 1024
 # Before each of those three tracebacks: the worker's progress then, the time, and whether an exit followed.
 OCCASION = struct.Struct("Qd?")
@@ -51,6 +53,20 @@ class Heartbeats(NamedTuple):
     beats: int
     first: float
     last: float
+
+
+class Work(NamedTuple):
+    """A worker's progress in one generation. `membership.progress.Progress` explains the fields."""
+
+    beats: int = 0
+    first: float = 0.0
+    last: float = 0.0
+    first_step: int = NO_STEP
+    step: int = NO_STEP
+    training: int = 0
+    saving: float = 0.0
+    saving_after: float = 0.0
+    save_began: float = 0.0
 
 
 class Caught(NamedTuple):
@@ -81,6 +97,11 @@ class StatusFile:
         if is_first or not self._first:
             self._first = now
         self.write(HEARTBEATS_AT, HEARTBEATS.pack(self._beats, self._first, now))
+
+    def note_work(self, work: Work) -> None:
+        """Writes the progress, unless this is a fork, whose count of it has stood still."""
+        if os.getpid() == self._pid:
+            self.write(WORK_AT, WORK.pack(*work))
 
     def record_failures(self) -> None:
         """Has what ends the script written here: an exception, even a caught one, a crash, its last lines."""
@@ -206,6 +227,11 @@ class StatusReader:
     def heartbeats(self) -> Heartbeats:
         """The worker's heartbeats so far."""
         return Heartbeats(*self._unpack(HEARTBEATS, HEARTBEATS_AT))
+
+    @property
+    def work(self) -> Work:
+        """The worker's progress in the last generation that it has trained in."""
+        return Work(*self._unpack(WORK, WORK_AT))
 
     @property
     def commit(self) -> tuple[int, int, int]:

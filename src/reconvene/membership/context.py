@@ -12,6 +12,7 @@ from reconvene.membership.clock import Clock
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.messages import AnyMessage
 from reconvene.membership.model import JobPolicy, Node, Timeouts
+from reconvene.membership.progress import Progress
 from reconvene.reasons import Code, Reason
 
 OWN_LINK = 0  # A node that coordinates follows itself over this link.
@@ -42,6 +43,7 @@ class Context:
         self.coordinator_address: str | None = None  # Where the last coordinator that this node followed was.
         self.spares = 0  # How many spares that coordinator had.
         self.announcement = ""  # The last that this node's workers were given.
+        self.progress: Progress | None = None  # That of this node's workers.
         self.former_run = ""  # The last run that this node has given up.
         self.former_commands: tuple[str, ...] = ()
         self.effects: list[e.Effect] = []
@@ -88,6 +90,6 @@ class Context:
     def forget_run(self) -> None:
         """Drops the run and the id. A node that forgets its votes must never vote under its old id again."""
         self.node = replace(self.node, id=next(self._later_ids))
-        self.former_run = self.acceptor.run
+        self.former_run, self.progress = self.acceptor.run, None
         self.former_commands = (self.node.command, *self.acceptor.membership.commands)
         self.acceptor = Acceptor(self.clock, self.own_policy)

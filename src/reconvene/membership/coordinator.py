@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from reconvene.constants import HEARTBEAT
 from reconvene.membership import messages as m
+from reconvene.membership import progress
 from reconvene.membership.clock import NEVER
 from reconvene.membership.consensus import PaxosRound
 from reconvene.membership.context import OWN_LINK, BackendStatus, Context
@@ -47,6 +48,7 @@ class Coordinator:
         self._learned_at = self._clock.awake
         self._had_outage = False  # A member has had to connect anew since the last job state.
         self._announcement: str | None = None  # What the heartbeats pass on from node 0.
+        self._progress: progress.Progress | None = None
         self._next_heartbeat = NEVER
         self._clock.wake_in(0)
 
@@ -144,6 +146,9 @@ class Coordinator:
         self._next_heartbeat = self._clock.awake + HEARTBEAT
         self._clock.wake_in(HEARTBEAT)
         self._stragglers.tick()
+        if job_state := self._acceptor.job_state:
+            heard = (follower.heard.progress for follower in self.followers.present.values())
+            self._progress = progress.of_job((self._context.progress, *heard), job_state.generation)
         if self.has_quorum:
             self._stalls.tick()
         self._send_heartbeats(list(self.followers.present.values()))
@@ -251,7 +256,7 @@ class Coordinator:
         spares, straggler = len(self.followers.spares()), self._stragglers.finding
         size = fixed_size.required(self.followers.known.values() if spares else ())
         has_progress, leaver = self.has_quorum and self._stalls.has_progress, self._leaver()
-        news = (spares, straggler, self._announcement, has_progress, leaver)
+        news = (spares, straggler, self._announcement, has_progress, leaver, self._progress)
         for follower in followers:
             lease = (now if follower.link == OWN_LINK else follower.stamp) + remaining
             is_spare = self.has_quorum and follower.node.id not in acceptor.voters

@@ -34,6 +34,7 @@ from reconvene.constants import Profile
 from reconvene.membership import directory, model
 from reconvene.membership.collectives import RankLog
 from reconvene.membership.messages import AnyMessage, EtcdResult, EtcdTxn
+from reconvene.membership.progress import Progress
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import JobState
 from reconvene.reasons import Reason
@@ -139,6 +140,12 @@ class Profiled(Struct, frozen=True):
     profiles: dict[int, Profile]
 
 
+class Progressed(Struct, frozen=True):
+    """This node's workers have come so far."""
+
+    progress: Progress
+
+
 class NodesWithdrawn(Struct, frozen=True):
     """The cluster's scheduler has taken so many nodes in all from the job."""
 
@@ -161,7 +168,7 @@ class Stopped(Struct, frozen=True):
     """No worker is left after `Finish`."""
 
 
-Observation = Stalled | Inspected | Profiled
+Observation = Stalled | Inspected | Profiled | Progressed
 WorkerReport = Prepared | WorkerFailed | WorkersExited | SummaryChanged | Stopped | Observation
 Report = Loaded | NodesWithdrawn | Drain | Leave | WorkerReport
 Event = Tick | Connected | Received | Closed | Answered | CollectStacks | Report

@@ -1,7 +1,7 @@
 """A coordinator's record of the nodes that follow it, and its requests for their stacks."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership import messages as m
@@ -11,6 +11,7 @@ from reconvene.membership.collectives import RankLog
 from reconvene.membership.context import OWN_LINK, Context
 from reconvene.membership.model import Node, Outcome
 from reconvene.membership.policy import admission
+from reconvene.membership.progress import HeardProgress
 from reconvene.reasons import Code, Reason
 
 SPARES_PATIENCE = 0.25  # How long a new coordinator waits for its predecessor's spares to join it.
@@ -33,6 +34,8 @@ class Follower:
     failure_seen_at: float = NEVER
     stall_seen_at: float = NEVER
     greeted: bool = False  # It has been told the job state and its part in it.
+    began_at: float = 0.0  # When it started, which may be before this node did.
+    heard: HeardProgress = field(default_factory=HeardProgress)
 
 
 class FollowerTable:
@@ -110,6 +113,7 @@ class FollowerTable:
         else:
             follower = Follower(link, join, node, join.state, now, join.stamp, join.undecided, join.number)
             follower.failure_seen_at = follower.stall_seen_at = self.last_arrival = now
+            follower.began_at = now - join.awake
             self.by_link[link] = self.present[node.id] = self.known[node.id] = follower
             self.acked_elsewhere = max(self.acked_elsewhere, now - join.acked_ago)
             if node.rank is not None:
@@ -118,6 +122,7 @@ class FollowerTable:
     def note_ack(self, follower: Follower, ack: m.HeartbeatAck) -> None:
         """Records the answer to a heartbeat."""
         follower.echoed, follower.stamp = ack.echo, ack.stamp
+        follower.heard.hear(ack.progress, ack.stamp, self._context.clock.now)
         if follower.link in self._contenders:
             self._turn_contenders_away(follower, ack.echo)
 

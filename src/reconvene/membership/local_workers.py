@@ -65,6 +65,8 @@ class LocalWorkers:
                 self.state = replace(state, collectives=collectives)
             case e.Profiled(state.generation, profiles) if profiles != state.profiles:
                 self.state = replace(state, profiles=profiles)
+            case e.Progressed(progress):
+                self._context.progress = progress
             case e.WorkersExited(state.generation) if self._running:
                 self.state = replace(state, exited=True)
                 self._exited_at = self._context.clock.awake

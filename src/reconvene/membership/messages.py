@@ -30,6 +30,7 @@ from msgspec import Struct
 from reconvene.constants import Profile
 from reconvene.membership import model
 from reconvene.membership.collectives import RankLog
+from reconvene.membership.progress import Progress
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import Ballot, JobState, LogPosition, Proposal
 from reconvene.reasons import Reason
@@ -105,6 +106,7 @@ class Join(PeerMessage, frozen=True):
     was_member: bool  # It has been part of a working run.
     former_commands: tuple[str, ...]  # The commands of the run that it has lost, if it has no other.
     stamp: float  # The time on the sender's clock.
+    awake: float = 0.0  # For how long the sender has run.
 
 
 class HeartbeatAck(PeerMessage, frozen=True):
@@ -112,6 +114,7 @@ class HeartbeatAck(PeerMessage, frozen=True):
 
     echo: float
     stamp: float
+    progress: Progress | None = None  # That of the follower's own workers.
 
 
 class Promise(PeerMessage, frozen=True):
@@ -141,6 +144,7 @@ class Heartbeat(PeerMessage, frozen=True):
     announcement: str | None = None  # Node 0's announcement, or None if the coordinator cannot know it.
     has_progress: bool = False  # The workers of some member are known to make progress.
     leaver: model.Leaver | None = None  # A rank that has left the elastic function before others.
+    progress: Progress | None = None
 
 
 class Prepare(PeerMessage, frozen=True):

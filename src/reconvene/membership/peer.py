@@ -7,6 +7,7 @@ follows as soon as it meets a better one, which `discovery` judges.
 from dataclasses import dataclass
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reconvene.constants import HEARTBEAT
 from reconvene.errors import NEVER_FORMED, NODE_LOST, USAGE
@@ -21,6 +22,7 @@ from reconvene.membership.local_workers import LocalWorkers
 from reconvene.membership.model import JobPolicy, Node, Outcome, Route, Timeouts
 from reconvene.membership.policy import admission, fixed_size
 from reconvene.membership.policy.waiting import WaitTimer
+from reconvene.membership.progress import HeardProgress, Progress
 from reconvene.membership.state import JobState
 from reconvene.membership.watches import Watches
 from reconvene.reasons import Code, Reason
@@ -48,6 +50,7 @@ class PeerView(Struct, frozen=True):
     is_member: bool
     waiting_for: Reason | None
     straggler: Reason | None
+    progress: Progress | None  # The job's, as the coordinator has last told it.
     coordinator: tuple[str, int] | None = None  # The address and port of the node that it follows.
     has_quorum: bool = False  # This and the rest are known only to a node that coordinates.
     lacks_nodes: bool = False
@@ -77,6 +80,7 @@ class Peer:
             self._backend = backend(context, registration)
         self._wait = WaitTimer(context)
         self._watches = Watches(context)
+        self._heard = HeardProgress()
         self._stack_requests: dict[int, float] = {}  # When each open one was made.
         self._leave_by: float | None = None  # When a node that leaves stops waiting to be voted out.
         self._lead()
@@ -94,7 +98,8 @@ class Peer:
     def view(self) -> PeerView:
         """Returns a snapshot of this node's part in the job."""
         context, role = self._context, self._role
-        common = (context.acceptor.age, context.is_voter, self._wait.reason, self._workers.straggler)
+        news = (self._wait.reason, self._workers.straggler, self._heard.progress)
+        common = (context.acceptor.age, context.is_voter, *news)
         if isinstance(role, Following):
             return PeerView(*common, (role.call.address, role.call.port))
         followers, has_quorum = role.coordinator.followers, role.coordinator.has_quorum
@@ -217,6 +222,7 @@ class Peer:
             was_member=self._was_member,
             former_commands=context.former_commands if self._was_member and not acceptor.run else (),
             stamp=context.clock.now,
+            awake=context.clock.awake,
         )
 
     # Time.
@@ -285,9 +291,10 @@ class Peer:
                 is_finished = self._workers.finished
                 self._wait.update(None if is_finished else waiting_for, viable=viable or is_finished)
                 self._workers.hear(message)
+                self._heard.hear(message.progress, message.stamp, context.clock.now)
                 if link != OWN_LINK:
                     context.spares = message.spares
-                    context.send(link, acceptor.acknowledge(message))
+                    context.send(link, replace(acceptor.acknowledge(message), progress=context.progress))
             case m.RequestStacks(name):
                 context.effects.append(e.Inspect(name))
             case m.StallNews(reason):

@@ -66,6 +66,7 @@ class HostFailures(Struct, frozen=True):
 class Bookkeeping(Struct, frozen=True):
     """What `policy` carries from one decision to the next. Times are the run's age, not a wall clock's."""
 
+    formed_in: float | None = None  # How long the first node waited for the run, unless that follows another.
     started_at: float = 0.0  # When the generation began.
     resume_at: float = 0.0  # When the back-off ends.
     quick_failures: int = 0  # How many generations in a row have failed before they made progress.

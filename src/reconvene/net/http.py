@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from reconvene.net import addresses
 MAX_REQUEST = 8192
 MAX_CALLERS = 64
 DEADLINE = 5.0
+REPLY_DEADLINE = 60.0  # A large job's page may go through a slow tunnel.
 
 
 class Request(NamedTuple):
@@ -41,7 +42,7 @@ def listen(host: str | None, port: int, purpose: str) -> socket.socket:
         raise UsageError(f"cannot {purpose} on {where}: {error.strerror}") from None
 
 
-async def serve(listener: socket.socket, respond: Callable[[Request], Response]) -> None:
+async def serve(listener: socket.socket, respond: Callable[[Request], Awaitable[Response]]) -> None:
     """Answers one request on each connection, whatever its method, until cancelled."""
     callers: dict[asyncio.StreamWriter, None] = {}
 
@@ -54,7 +55,9 @@ async def serve(listener: socket.socket, respond: Callable[[Request], Response])
         try:
             with log.suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
                 async with asyncio.timeout(DEADLINE):
-                    writer.write(_reply_to(await reader.readuntil(b"\r\n\r\n"), respond))
+                    head = await reader.readuntil(b"\r\n\r\n")
+                async with asyncio.timeout(REPLY_DEADLINE):
+                    writer.write(await _reply_to(head, respond))
                     writer.close()
                     await writer.wait_closed()
         finally:
@@ -67,7 +70,7 @@ async def serve(listener: socket.socket, respond: Callable[[Request], Response])
         await asyncio.Event().wait()
 
 
-def _reply_to(head: bytes, respond: Callable[[Request], Response]) -> bytes:
+async def _reply_to(head: bytes, respond: Callable[[Request], Awaitable[Response]]) -> bytes:
     import h11  # Most agents serve no HTTP, and should not wait for this.
 
     connection, request, wants_body = h11.Connection(h11.SERVER), Request(), True
@@ -77,7 +80,7 @@ def _reply_to(head: bytes, respond: Callable[[Request], Response]) -> bytes:
             path, _, query = event.target.decode("latin-1").partition("?")
             request = Request(path, dict(event.headers).get(b"host", b"").decode("latin-1"), query)
             wants_body = event.method != b"HEAD"
-    body, content_type, status = respond(request)
+    body, content_type, status = await respond(request)
     headers = [
         ("Content-Type", content_type),
         ("Content-Length", str(len(body))),

@@ -20,7 +20,7 @@ from reconvene.recovery.runtime import Runtime, current
 from reconvene.recovery.state import State
 from reconvene.recovery.state_store import StateStore
 from reconvene.recovery.step_agreement import StepAgreement
-from reconvene.worker import heartbeat
+from reconvene.worker import heartbeat, work
 
 if TYPE_CHECKING:  # It is slow to load.
     from reconvene.recovery.checkpoint.last_save import LastSave
@@ -173,6 +173,8 @@ class Attempt:
             self._last_save.prepare(node, healed.stable or Version(runtime.generation, healed.serial + 1, 0))
         self._committer = Committer(runtime, state_store, node, healed)
         self._committer.begin(memory)
+        folder = self._checkpoints.ownership.url if self._checkpoints else state_store.frameworks_folder
+        work.enter(runtime.generation, folder or str(state_store.number), state_store.commits)
         state_store.generation, state_store.commit = runtime.generation, self._commit
         state_store.size_at_entry = state_store.world_size
         state_store.is_current = state_store.is_fresh = False
@@ -199,7 +201,8 @@ class Attempt:
         if self._checkpoints:
             runtime.check()
             if self._progressed or self._checkpoints.lacks(self._state_store.commits):
-                self._checkpoints.save_now(runtime, self._state_store, has_begun=False)
+                with work.saving():
+                    self._checkpoints.save_now(runtime, self._state_store, has_begun=False)
         if runtime.agent and runtime.orders and not runtime.agent.finish():
             runtime.check()
             self._stop(is_saved=True, has_begun=False)
@@ -227,6 +230,7 @@ class Attempt:
         self._committer.commit()
         self.departure.note_frame()
         heartbeat.beat(is_first=not self._progressed)
+        work.note_commit(state_store.commits)
         if not self._progressed:
             self._progressed = True
             runtime.update_status(progressed=True)
@@ -237,7 +241,8 @@ class Attempt:
             is_repeat = any(map(self._is_at, self._repeat_agreements))
             has_begun = on_time or is_repeat or checkpoints.is_due(state_store.commits)
             if has_begun:
-                checkpoints.save(runtime, state_store)
+                with work.saving():
+                    checkpoints.save(runtime, state_store)
             if on_time:
                 checkpoints.restart_clock()
                 self._set_timer()
@@ -276,10 +281,11 @@ class Attempt:
         )
         agent.stop_at_commit()
         self._runtime.check()
-        if self._checkpoints and not is_saved:
-            self._checkpoints.save_now(self._runtime, state_store, has_begun=has_begun)
-        for callback in state_store.stop_callbacks:
-            callback()
+        with work.saving():
+            if self._checkpoints and not is_saved:
+                self._checkpoints.save_now(self._runtime, state_store, has_begun=has_begun)
+            for callback in state_store.stop_callbacks:
+                callback()
         agent.report_saved(has_checkpoint=bool(self._checkpoints or state_store.stop_callbacks))
         agent.wait_for_end()
         raise Interrupted

@@ -24,8 +24,8 @@ class StateStore(PartitionedState):
         self.memory: Commits | None = None
         self.private_files: NodeFiles | None = None
         """If set, the State only counts commits, and keeps that count here and not with the agent."""
-        self.is_frameworks = False
-        """Whether a framework's callback has made it. The framework saves and loads the checkpoints."""
+        self.frameworks_folder = ""
+        """Where the framework saves and loads the checkpoints, if its callback has made this State."""
         self.passes_over_memory = False
         """Whether the framework has loaded a checkpoint that is later than what memory holds."""
         self.needs_memory = False
@@ -42,6 +42,11 @@ class StateStore(PartitionedState):
         self.reset_callbacks: list[Callable[[], object]] = []
         self.stop_callbacks: list[Callable[[], object]] = []
         self.commit: Callable[[], None] | None = None  # It is set while an elastic function runs.
+
+    @property
+    def is_frameworks(self) -> bool:
+        """Whether a framework's callback has made it."""
+        return bool(self.frameworks_folder)
 
     @property
     def has_checkpoints(self) -> bool:

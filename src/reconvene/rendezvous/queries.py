@@ -22,9 +22,10 @@ ANSWER_DEADLINE = 3.0
 
 
 class Query(PeerMessage, frozen=True):
-    """A request for the job's status, and maybe for its workers' stacks."""
+    """A request for the job's status, and maybe for its workers' stacks, or else for its events."""
 
     stacks: bool = False
+    events: bool = False
 
     @property
     def deadline(self) -> float:

@@ -8,7 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -19,22 +19,26 @@ from reconvene.membership import messages as m
 from reconvene.membership.discovery import Registration
 from reconvene.membership.model import Node
 from reconvene.membership.peer import Peer
+from reconvene.membership.progress import Progress
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import JobState
 from reconvene.net import addresses
 from reconvene.net.addresses import Endpoint
 from reconvene.net.channel import Channel
-from reconvene.net.connections import serve
+from reconvene.net.connections import dial, serve
+from reconvene.net.errors import NetworkError
 from reconvene.reasons import Code, Reason
 from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.endpoint import EndpointClient
 from reconvene.rendezvous.links import Links
-from reconvene.rendezvous.queries import Answerer, Query
+from reconvene.rendezvous.queries import Answerer, Query, ask
 
 if TYPE_CHECKING:
     from reconvene.rendezvous.etcd import EtcdClient
 
 logger = log.get_logger(__name__)
+
+T = TypeVar("T")
 
 MAX_WARNINGS = 20
 
@@ -114,9 +118,20 @@ class Session:
         return self._peer.view().spares
 
     @property
-    def waiting_for(self) -> str:
-        """Returns in words what this node waits for, if anything."""
-        return str(self._peer.view().waiting_for or "")
+    def run_age(self) -> float:
+        """Returns the seconds since the run's first job state."""
+        return self._peer.view().run_age
+
+    @property
+    def waiting_for(self) -> Reason | None:
+        """Returns what this node waits for, if anything."""
+        return self._peer.view().waiting_for
+
+    @property
+    def progress(self) -> Progress | None:
+        """Returns the job's progress as the coordinator has last told it, on the monotonic clock."""
+        progress = self._peer.view().progress
+        return progress and progress.shifted(time.monotonic() - _now())
 
     @property
     def straggler(self) -> str:
@@ -126,6 +141,16 @@ class Session:
     def answer_with(self, answer: Answerer) -> None:
         """Has this function answer the status queries that arrive at this node's port."""
         self._answer = answer
+
+    async def ask_coordinator(self, query: Query, expected: type[T]) -> T | None:
+        """Returns the coordinator's answer, or None if this node follows none, or it does not answer."""
+        with log.suppress(NetworkError):
+            if place := self.coordinator:
+                channel = await dial(
+                    [place.host], place.port, self._config.job_name, self._config.credentials
+                )
+                return await ask(channel, query, expected, query.deadline)
+        return None
 
     async def stack_groups(self) -> list[StackGroup] | None:
         """Returns all nodes' stacks within a bounded time, or None if this node does not coordinate."""
@@ -137,6 +162,10 @@ class Session:
     def report(self, report: e.Report) -> None:
         """Takes news of this node's workers."""
         self._step(report)
+
+    def report_progress(self, progress: Progress) -> None:
+        """Takes the progress of this node's workers, on the monotonic clock."""
+        self._step(e.Progressed(progress.shifted(_now() - time.monotonic())))
 
     async def run(self) -> None:
         """Takes part in the job until this node has its outcome, and the others no longer need it."""

@@ -54,7 +54,7 @@ async def _answer_probes(listener: socket.socket, agent: Agent) -> None:
     A Service may publish only ready pods, so a probe that waited for peers would keep them from finding us.
     """
 
-    def respond(_: object) -> http.Response:
+    async def respond(_: object) -> http.Response:
         job_state = agent.session.job_state
         counts = {
             "generation": job_state.generation if job_state else 0,

@@ -1,6 +1,7 @@
 """`rc.heartbeat`, and the thread that notes where a worker that beats spends its time."""
 
 import json
+import operator
 import os
 import random
 import threading
@@ -12,24 +13,35 @@ from reconvene._compat import cpython
 from reconvene.constants import IN_A_COLLECTIVE, PROFILE_WINDOW
 from reconvene.diagnosis import frames
 from reconvene.ipc import status_file
-from reconvene.worker import threads
+from reconvene.worker import threads, work
 
 MEAN_PAUSE = 0.05
 MAX_PLACES = 8
+MAX_STEP = 2**53  # JSON's readers count exactly up to here.
 
 _script_thread = 0
 
 
-def heartbeat() -> None:
-    """Tells the launcher that this worker has made progress, so that it finds stalls, hangs and stragglers.
+def heartbeat(step: int | None = None) -> None:
+    """Tells the launcher that this worker has made progress, for goodput, stalls, hangs and stragglers.
 
     It needs no `rc.init`, and without a launcher it does nothing.
+
+    Args:
+        step: How many steps the training has made, also before the checkpoint that it has resumed from. With
+            it, steps that are done again count as lost. Once a script commits, its commits are the steps.
+
+    Raises:
+        ValueError: The step is negative or over 2**53.
     """
+    if step is not None and not 0 <= (step := operator.index(step)) <= MAX_STEP:
+        raise ValueError(f"step must be from 0 to 2**53, not {step}")
     beat()
+    work.note_heartbeat(step)
 
 
 def beat(*, is_first: bool = False) -> None:
-    """Counts a heartbeat, which may be a generation's first, and has the calling thread sampled."""
+    """Shows that the worker is not stuck, perhaps first in a generation, and has its thread sampled."""
     global _script_thread
     if own := status_file.own():
         own.beat(is_first=is_first)

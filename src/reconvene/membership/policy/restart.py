@@ -36,7 +36,10 @@ def first_job_state(context: Context, followers: FollowerTable, status: BackendS
     members = sorted(present[: policy.max_nodes], key=lambda member: placement.initial_order(member.node))
     membership = placement.new_membership(members, context.node.id, context.acceptor.membership)
     run = context.new_run_name()
-    return JobState(run, 1, policy, membership.pack(), pause=1, secret=context.secret_of(run))
+    job_state = JobState(run, 1, policy, membership.pack(), pause=1, secret=context.secret_of(run))
+    if any(follower.join.was_member for follower in present):
+        return job_state
+    return job_state.with_bookkeeping(formed_in=context.clock.awake - min(each.began_at for each in present))
 
 
 def next_job_state(view: ClusterView) -> JobState | None:

@@ -9,6 +9,7 @@ from reconvene.membership.context import BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable
 from reconvene.membership.model import RequiredSize
 from reconvene.membership.policy import admission, backoff, fixed_size
+from reconvene.membership.policy.view import listed
 from reconvene.membership.state import JobMember, JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import short_list
@@ -96,7 +97,8 @@ def unprepared(job_state: JobState, followers: FollowerTable) -> Reason | None:
 
 def silence_of(members: Sequence[JobMember]) -> Reason | None:
     """Returns the wait for these silent members, if there are any."""
-    return Code.SILENT_NODES(nodes=short_list(members, lambda member: member.node.name)) if members else None
+    nodes = listed([Code.NODE(host=member.node.host, pid=member.node.pid) for member in members])
+    return nodes and Code.SILENT_NODES(nodes)
 
 
 class WaitTimer:

@@ -1,0 +1,86 @@
+"""A job's time as spans without gaps, so that what is drawn and what is summed cannot differ."""
+
+import copy
+
+from msgspec import Struct
+
+from reconvene.diagnosis.events import TimeKind
+
+# A save that holds the training up for so long has a span of its own.
+LONG_SAVE = 0.5
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A period, and the seconds in it by kind. They are mixed where their order is not known."""
+
+    start: float
+    end: float
+    seconds: dict[TimeKind, float]
+    incident: int | None = None
+    """The number of the incident that has cost it."""
+
+
+class Ledger:
+    """The spans from a job's start up to `until`, and their sums."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.seconds = dict.fromkeys(TimeKind, 0.0)
+        self.until = 0.0
+        self._open: tuple[TimeKind, int | None] | None = None  # What the last span can be lengthened by.
+
+    def copy(self) -> "Ledger":
+        """Returns a ledger that can go on without changing this one."""
+        other = copy.copy(self)
+        other.spans, other.seconds = self.spans.copy(), self.seconds.copy()
+        return other
+
+    def book(self, until: float, kind: TimeKind, incident: int | None = None, saving: float = 0.0) -> None:
+        """Gives the time up to this moment to one kind, apart from so many seconds of saving in it."""
+        if (length := until - self.until) <= 0:
+            return
+        saving = min(saving, length)
+        parts = {kind: length - saving}
+        if saving:
+            parts[TimeKind.SAVING] = saving
+        start = self.until
+        self._count(until, parts)
+        if self._open == (kind, incident):
+            last = self.spans.pop()
+            start = last.start
+            parts = {
+                each: last.seconds.get(each, 0.0) + parts.get(each, 0.0) for each in last.seconds | parts
+            }
+        self.spans.append(Span(start, until, parts, incident))
+        self._open = (kind, incident)
+
+    def book_save(self, until: float, seconds: float) -> float:
+        """Books a long save as the next thing, to end by this moment. Returns what is left of a short one."""
+        if seconds < LONG_SAVE:
+            return seconds
+        self.book(min(until, self.until + seconds), TimeKind.SAVING)
+        return 0.0
+
+    def book_mixed(self, until: float, seconds: dict[TimeKind, float]) -> None:
+        """Divides the time up to this moment in the proportions of these seconds."""
+        if (length := until - self.until) > 0 and (total := sum(seconds.values())):
+            parts = {kind: each / total * length for kind, each in seconds.items() if each}
+            self.spans.append(Span(self.until, until, parts))
+            self._count(until, parts)
+            self._open = None
+
+    def explain_unknown(self) -> None:
+        """Takes all unknown time for starting or recovering, as the script turns out to show its progress."""
+        for index, span in enumerate(self.spans):
+            if unknown := span.seconds.get(TimeKind.UNKNOWN):
+                kind = TimeKind.STARTING if span.incident is None else TimeKind.RECOVERING
+                parts = span.seconds | {kind: span.seconds.get(kind, 0.0) + unknown}
+                del parts[TimeKind.UNKNOWN]
+                self.spans[index] = Span(span.start, span.end, parts, span.incident)
+                self.seconds[kind] += unknown
+        self.seconds[TimeKind.UNKNOWN], self._open = 0.0, None
+
+    def _count(self, until: float, parts: dict[TimeKind, float]) -> None:
+        self.until = until
+        for kind, seconds in parts.items():
+            self.seconds[kind] += seconds
