@@ -21,6 +21,7 @@ NAMES = (
     "plugin",
     "horovod",
     "dask_close",
+    "page",
 )
 
 

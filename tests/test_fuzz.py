@@ -13,8 +13,10 @@ import msgspec
 import pytest
 
 from reconvene.constants import MAX_WORKERS
-from reconvene.diagnosis import event_log, timeline
+from reconvene.diagnosis import log_reader, merging
+from reconvene.diagnosis.account import Account
 from reconvene.diagnosis.page import page
+from reconvene.diagnosis.timeline import build_timeline
 from reconvene.errors import UsageError
 from reconvene.membership import messages as m
 from reconvene.membership.model import Failure, JobPolicy, Node, Outcome, Route
@@ -175,12 +177,16 @@ def test_node_lists(mutants, expand, sample):
     survive(mutants(sample), as_text(expand), ValueError)
 
 
-def test_event_logs(mutants, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_event_logs(mutants, tmp_path, version):
     def read(data):
         path.write_bytes(data)
-        told = timeline.build_timeline(*event_log.read(path)[:2])
-        assert told.goodput is None or 0 <= told.goodput <= 1
-        assert page(told).count(b"</script>") == 2
+        for logs in ([log_reader.read(path)], [log_reader.read(path), log_reader.read(whole)]):
+            header, logged, _ = merging.merged(logs)
+            told = build_timeline(header, Account(logged).until(0.0))
+            assert told.overview.goodput is None or 0 <= told.overview.goodput <= 1
+            assert sum(told.overview.time.values()) == pytest.approx(told.overview.seconds, abs=0.01)
+            assert page(told).count(b"</script>") == 2
 
-    path = tmp_path / "events.jsonl"
-    survive(mutants((ROOT / "tests/diagnosis/events-1.jsonl").read_bytes(), share=0.5), read, UsageError)
+    path, whole = tmp_path / "events.jsonl", ROOT / f"tests/diagnosis/events-{version}.jsonl"
+    survive(mutants(whole.read_bytes(), share=0.5), read, UsageError)

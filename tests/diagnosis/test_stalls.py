@@ -8,19 +8,14 @@ import urllib.request
 
 import pytest
 
-from reconvene.diagnosis import events
-from reconvene.diagnosis.timeline import build_timeline
 from tests.support import SCRIPTS, need, until
+from tests.support.goodput import status
 from tests.support.jobs import COMMAND
 
 MISTAKEN = SCRIPTS / "mistaken.py"
 SHORT = {"PYTHONPATH": f"{SCRIPTS}/short_stalls:{SCRIPTS}", "STALL_AFTER": "3"}
 STALLED = r"the job has stalled, with no progress for \d+ s: "
 GOES_ON = "the job makes progress again"
-
-
-def status(launch, **options):
-    return json.loads(launch("status", "--json", launcher=COMMAND, **options).ends_with(0).out)[0]
 
 
 def last_stall(job):
@@ -37,10 +32,10 @@ def test_a_rank_that_loops_is_named_on_every_node_until_the_job_goes_on(fleet, l
         job.wait_for(STALLED + r"rank 1 \(local rank 0 on B.*\n.*odd one out.*\n(    .*\n)*    mistaken.py:3")
         assert re.search(r"rank 0 on A: waiting in a collective\n(.*\n)*.*backward", last_stall(job))
     seen = status(launch, on=fleet.hosts["B"])
-    assert seen["state"] == "stalled" and re.match(STALLED + "rank 1 ", seen["stall"])
+    assert seen["state"] == "stalled" and re.match(STALLED + "rank 1 ", seen["reason"])
     assert seen["seconds_lost"] >= 3
     shown = launch("status", launcher=COMMAND, on=fleet.hosts["A"]).ends_with(0).out
-    assert "mistaken.py  stalled" in shown and re.search(f"stall +{STALLED}rank 1 ", shown)
+    assert "mistaken.py  stalled" in shown and re.search(f"why +{STALLED}rank 1 ", shown)
     fleet.tell("go on")
     for job in fleet.agents.values():
         until(lambda job=job: GOES_ON in last_stall(job), job.__str__)
@@ -212,19 +207,3 @@ def test_a_launched_function_stalls_but_an_idle_dask_cluster_does_not(launch, wr
     job.wait_for(STALLED + r"rank 1 .*\n.*\n(.*\n)*.*kit.wait_for")
     write("go on", "")
     assert "distributed" not in job.ends_with(0).err
-
-
-@pytest.mark.parametrize(
-    ("ending", "lost", "incidents"),
-    [
-        ([], 70, 1),
-        ([events.StallEnded(90)], 60, 1),
-        ([events.Pause(90, "a hang", idle=5)], 70, 1),
-        ([events.StallEnded(85), events.Stall(95, "stalled", 60)], 70, 2),
-    ],
-)
-def test_a_stall_counts_as_lost_time_once(ending, lost, incidents):
-    logged = [events.Generation(0, 1, 0, False, ()), events.Stall(90 - 10, "stalled", 50), *ending]
-    timeline = build_timeline(events.Log(0, 1, "job", "w.py", "h", 1, 0), logged, 100)
-    assert (timeline.lost, len(timeline.incidents)) == (lost, incidents)
-    assert bool(timeline.stall) == isinstance(logged[-1], events.Stall)

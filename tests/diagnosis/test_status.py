@@ -60,7 +60,7 @@ def test_any_node_and_the_endpoint_tell_members_spares_the_last_failure_and_good
         assert (job["generation"], job["restarts"]) == (2, 1)
         assert [[each["host"] for each in job[kind]] for kind in ("members", "spares")] == [["A", "B"], ["C"]]
         assert re.match("rank 1 .* exited with code 7", job["last_failure"]["reason"])
-        assert 0 < job["goodput"] < 1 and job["seconds_lost"] > 0
+        assert job["goodput"] is None and job["seconds_lost"] > job["time"]["recovering"] > 0
     stranger = status(*remotely, on=fleet.hosts["D"], env={"RECONVENE_TOKEN": "guess"})
     assert "knows no job with this --rdzv-id and key" in stranger.ends_with(1).err
     fleet.finish()
@@ -71,7 +71,7 @@ def test_it_says_who_is_awaited(fleet, status):
     fleet.configure("2")
     fleet.start("A").wait_for("1 of 2 nodes here")
     shown = status(on=fleet.hosts["A"]).ends_with(0).out
-    assert "forming" in shown and re.search(r"waiting for +more nodes: 1 of 2 nodes here \(A\)", shown)
+    assert "forming" in shown and re.search(r"why +waiting for more nodes: 1 of 2 nodes here \(A\)", shown)
 
 
 @pytest.mark.slow

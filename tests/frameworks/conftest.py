@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import SCRIPTS, unavailable, until
+from tests.support.goodput import report
 
 ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}  # TRL would report its use.
 
@@ -55,6 +56,12 @@ class Trainings:
         killed = ENVIRONMENT | {"KILL_AT": "8"}
         self._launch("--nproc-per-node=2", SCRIPTS / script, case, env=killed).ends_with(137)
         return self._launch(SCRIPTS / script, case, env=ENVIRONMENT, **options).ends_with(0)
+
+    def check_account(self):
+        """Over both jobs of `resume_alone`, the framework's saves show, and the steps since one are lost."""
+        overview = report(self._launch, *self._folder.glob(".state/reconvene/*.jsonl"))["overview"]
+        assert overview["checkpoints"]["commit"] > 0 and overview["step"] == 24, overview
+        assert all(overview["time"][kind] > 0 for kind in ("useful", "saving", "done_again")), overview
 
     def results(self, case):
         results = json.loads((self._folder / f"{case}.json").read_text())

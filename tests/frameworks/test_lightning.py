@@ -56,6 +56,7 @@ def test_a_sharded_job_that_loses_a_node_uses_each_sample_once(trainings, fleet)
 
 def test_a_new_job_of_another_size_goes_on_from_the_checkpoints_place(trainings):
     trainings.check_shrunk("shrink", trainings.resume_alone(SCRIPT, "shrink"))
+    trainings.check_account()
 
 
 def _uses(batches):

@@ -57,3 +57,4 @@ def test_a_new_job_of_another_size_goes_on_from_the_checkpoints_place(trainings)
     # accelerate's one process has no group, and none of torchrun's variables.
     job = trainings.resume_alone(SCRIPT, "shrink", launcher=(*COMMAND, "accelerate", "launch"))
     trainings.check_shrunk("shrink", job)
+    trainings.check_account()

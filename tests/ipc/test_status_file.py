@@ -6,6 +6,8 @@ import os
 import pytest
 
 from reconvene.ipc import status_file
+from reconvene.worker import work
+from reconvene.worker.heartbeat import heartbeat
 
 
 @pytest.fixture
@@ -66,3 +68,36 @@ def test_the_latest_whole_collectives_are_kept_until_a_new_group_is_made(ends):
     writer.write(status_file.COLLECTIVES_AT, b"\xff")  # As if the worker had died while writing.
     assert len(reader.collectives) == 127
     assert writer.forget_collectives() and reader.collectives == []
+
+
+def test_steps_and_saves_are_counted_by_generation_and_commits_outrank_a_heartbeats_step(ends, monkeypatch):
+    _, reader = ends
+    monkeypatch.setattr(work, "_work", status_file.Work())
+    monkeypatch.setattr(work, "_generation", 0)
+    work.note_heartbeat(8)
+    work.note_heartbeat(None)
+    assert (reader.work.beats, reader.work.first_step, reader.work.step) == (2, 7, 8)
+    work.enter(1, "folder", 100)
+    work.note_commit(101)
+    with work.saving(), work.saving():
+        assert reader.work.save_began >= reader.work.last
+    saved_for = reader.work.saving_after
+    work.note_heartbeat(9)
+    seen = reader.work
+    assert (seen.beats, seen.first_step, seen.step, seen.saving, seen.saving_after) == (
+        2,
+        100,
+        101,
+        saved_for,
+        0,
+    )
+    work.enter(2, "folder", 90)
+    assert reader.work == status_file.Work(first_step=90, step=90, training=seen.training) and saved_for > 0
+
+
+@pytest.mark.parametrize(
+    ("step", "error"), [(-1, ValueError), (2**63, ValueError), (1.5, TypeError), ("3", TypeError)]
+)
+def test_a_heartbeats_step_is_a_whole_number(step, error):
+    with pytest.raises(error):
+        heartbeat(step)

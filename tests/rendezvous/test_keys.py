@@ -160,7 +160,9 @@ def test_the_dashboard_is_its_owners_and_metrics_are_numbers_for_everyone(site, 
     metrics = fetch(stranger, "/metrics")
     samples = [line for line in metrics.split("\\n")[1:-1] if not line.startswith("#")]
     assert "reconvene_workers 1.0" in samples
-    assert all(re.fullmatch(r"reconvene_\w+ [-+.e\d]+", line) for line in samples)
+    assert all(
+        re.fullmatch(r'reconvene_\w+(\{(state|kind)="[a-z_]+"\})? [-+.e\d]+', line) for line in samples
+    )
 
     seen = living.each_of(job.processes(), lambda each: (each.cmdline(), each.environ()))
     files = [path for path in owner.home.rglob("*") if path.is_file()]

@@ -11,6 +11,7 @@ import pytest
 
 from tests.scripts import living
 from tests.support import SCRIPTS, until
+from tests.support.goodput import report
 from tests.support.jobs import RECONVENE
 from tests.support.manual import blocks
 from tests.support.slurm import NODES, Slurm
@@ -182,7 +183,9 @@ def test_a_job_does_not_shrink_or_wait_for_long_when_only_an_agent_is_killed(sub
     assert sizes(job) == [2, 2]
 
 
-def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm, submit, write, tmp_path):
+def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(
+    slurm, submit, launch, write, tmp_path
+):
     (text,) = blocks("docs/slurm.md", "sh")
     write("job.sh", re.sub(r"#SBATCH --gpus.*\n", "", text))
     with_id = 'event="start", id=os.environ["RECONVENE_JOB_ID"]'
@@ -210,6 +213,12 @@ def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(slurm,
     assert len({record["id"] for record in events("start")}) == 1
     write("done", "")
     until(lambda: "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", "1"), "the job's end")
+
+    whole = report(launch)
+    assert (whole["logs"], whole["overview"]["state"], whole["generation_count"]) == (4, "succeeded", 2)
+    (requeue,) = whole["incidents"]
+    assert "SIGUSR1" in requeue["reasons"][0] and "to be started again" in requeue["reasons"][1]
+    assert whole["overview"]["time"]["paused"] > 0 and whole["overview"]["time"]["done_again"] == 0
 
 
 def test_a_dask_cluster_of_the_steps_tasks(submit, write):

@@ -1,16 +1,15 @@
 """Turns what an agent learns into its job's event log."""
 
 import asyncio
-import heapq
 import os
 import re
 import socket
 import time
 from collections.abc import Callable
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from reconvene.agent import missed_events
 from reconvene.agent.agent import Agent, AgentListener
 from reconvene.agent.environment import job_id
 from reconvene.agent.progress_sampler import ProgressSampler
@@ -19,14 +18,13 @@ from reconvene.constants import HEARTBEAT
 from reconvene.diagnosis import advice, events, member_changes
 from reconvene.diagnosis.account import Account
 from reconvene.diagnosis.event_log import EventLog
-from reconvene.diagnosis.events import AnyEvent, shifted
+from reconvene.diagnosis.events import shifted
 from reconvene.diagnosis.overview import CheckpointStatus, LiveFacts
 from reconvene.ipc.worker_protocol import Rollback, SaveStatus
 from reconvene.membership.model import Failure, FailureKind, Outcome
 from reconvene.membership.policy.waiting import QUIET
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
-from reconvene.rendezvous.queries import Query
 from reconvene.text import encodable
 
 # Progress is logged after this share of the run time, so a log that breaks off lacks no more than that.
@@ -37,9 +35,6 @@ STEPS_WITHOUT_NODE = 3
 CLOSE_DEADLINE = 2.0
 # In a larger job, only a coordinator writes to the user's home, which all nodes may share.
 MAX_NODES_THAT_ALL_WRITE = 16
-# A node that comes late gets a log of up to so many bytes whole, and of a longer one the sums.
-MAX_PAST = 256 * 1024
-ASK_AGAIN = 5.0
 
 _OWN_WAITS = (Code.SPARE, Code.COOL_DOWN)
 _WAITS_AT_WORK = (
@@ -52,21 +47,12 @@ _WAITS_AT_WORK = (
 _RUN_GIVEN_UP = (Code.OTHER_NODES_ENDED, Code.OTHER_RUN, Code.OTHER_RUN_IN_ETCD, Code.TOO_FEW_MEMBERS)
 
 
-class Past(Struct, frozen=True):
-    """The job's events so far, for a node that has missed some."""
-
-    now: float
-    dropped: int
-    events: list[AnyEvent]
-
-
 class EventRecorder(AgentListener):
     """Keeps the event log of one agent's job."""
 
     def __init__(self, config: NodeConfig, agent: Agent, say: Callable[[str], None]) -> None:
         self._config = config
         self._agent = agent
-        self._began = time.monotonic()
         policy, script = config.rendezvous.policy, encodable(config.command.target)
         job, host = encodable(policy.job_id), socket.gethostname()
         header = events.Log(0.0, events.VERSION, job, script, host, os.getpid(), time.time())
@@ -87,15 +73,8 @@ class EventRecorder(AgentListener):
             checkpoints = CheckpointStatus(encodable(saves.folder), saves.commit, age, encodable(saves.error))
         has_restart_left = not job_state or job_state.restarts < job_state.policy.max_restarts
         is_in_memory = history.holds_commits or bool(progress and progress.is_in_memory)
-        account = self.log.account.until(self._at(), sampler.alive() if sampler else None)
+        account = self.log.account.until(self.log.at(), sampler.alive() if sampler else None)
         return account, LiveFacts(has_restart_left, is_in_memory, session.straggler, checkpoints)
-
-    def past(self) -> Past:
-        """Returns the job's events so far, or their sums if they are many."""
-        log = self.log
-        if log.size <= MAX_PAST:
-            return Past(self._at(), log.header.dropped, log.events)
-        return Past(self._at(), log.header.dropped + len(log.events), log.account.digest())
 
     async def run(self, _: Agent) -> None:
         """Records the job's progress and its waits, for as long as the agent runs."""
@@ -135,21 +114,21 @@ class EventRecorder(AgentListener):
         """Records a line from the console."""
         text = encodable(str(reason))
         if reason.code is Code.STRAGGLER:
-            self.log.add(events.Straggler(self._at(), text))
+            self.log.add(events.Straggler(self.log.at(), text))
         elif stall := reason.find(Code.STALLED):
             stacks = encodable(reason.facts["stacks"]).lstrip("\n")
             self._stall(stall, float(stall.facts["seconds"]), stacks)
         elif reason.code is Code.GOES_ON:
             self._add_progress()
-            self.log.add(events.StallEnded(self._at()))
+            self.log.add(events.StallEnded(self.log.at()))
         else:
-            self.log.add(events.Note(self._at(), text))
+            self.log.add(events.Note(self.log.at(), text))
         if reason.code in _RUN_GIVEN_UP and self._job_state and self._job_state.generation:
             self._pause(reason, None)
         elif reason.code is Code.WAITING and not reason.has(*_OWN_WAITS):
             self._silence = reason if self._sampler and reason.has(Code.SILENT_NODES) else None
             if text != self.log.account.wait.text:
-                self.log.add(events.Wait(self._at(), text, not reason.has(*_WAITS_AT_WORK)))
+                self.log.add(events.Wait(self.log.at(), text, not reason.has(*_WAITS_AT_WORK)))
             self._look()
 
     def on_finish(self) -> None:
@@ -160,16 +139,14 @@ class EventRecorder(AgentListener):
         """Records a save, a failed one, or a step back."""
         account = self.log.account
         if isinstance(news, Rollback):
-            self.log.add(events.RolledBack(self._at(), news.reached, news.commit, news.reason))
+            self.log.add(events.RolledBack(self.log.at(), news.reached, news.commit, news.reason))
         elif news.error:
-            self.log.add(events.SaveFailed(self._at(), encodable(news.error)))
+            self.log.add(events.SaveFailed(self.log.at(), encodable(news.error)))
         elif news.commit is not None:
             age = round(max(0.0, time.time() - news.at), 1)
-            saved = events.Saved(self._at(), news.commit, encodable(news.folder), age)
-            if not account.saved or (account.saved.folder, account.saved.commit) != (
-                saved.folder,
-                saved.commit,
-            ):
+            saved = events.Saved(self.log.at(), news.commit, encodable(news.folder), age)
+            known = (account.saved.folder, account.saved.commit) if account.saved else None
+            if known != (saved.folder, saved.commit) or account.save_error:
                 self.log.add(saved)
 
     # Job states.
@@ -180,33 +157,29 @@ class EventRecorder(AgentListener):
         if is_first and formed_in is None:
             self._has_missed.set()
         elif is_first and formed_in is not None and not job_state.generation:
-            earlier = max(0.0, formed_in + self._agent.session.run_age - self._at())
+            earlier = max(0.0, formed_in + self._agent.session.run_age - self.log.at())
         header = replace(self.log.header, id=job_id(job_state.policy, job_state.run))
-        self._begin_earlier(earlier, header, shifted(member_changes.in_full(self.log.events), earlier))
-
-    def _begin_earlier(self, seconds: float, header: events.Log, logged: list[AnyEvent]) -> None:
-        self._began -= seconds
-        self.log.replace(replace(header, began=header.began - seconds), logged)
+        self.log.replace(header, shifted(member_changes.in_full(self.log.events), earlier), earlier=earlier)
 
     def _begin_generation(self, job_state: JobState, *, is_late: bool) -> None:
         self._add_progress()
-        self._sampler, self._silence = ProgressSampler(self._agent, job_state.generation, self._at), None
+        self._sampler, self._silence = ProgressSampler(self._agent, job_state.generation, self.log.at), None
         facts = (job_state.generation, job_state.restarts, job_state.recovering, node_ranks(job_state))
-        self.log.add(events.Generation(self._at(), *facts, job_state.run, is_late))
+        self.log.add(events.Generation(self.log.at(), *facts, job_state.run, is_late))
         if is_late:
             self._has_missed.set()
 
     def _pause(self, reason: Reason | None, cause: Failure | None) -> None:
         idle = self._end_generation(reason, cause)
         text = encodable(str(reason or "the members have changed"))
-        self.log.add(events.Pause(self._at(), text, _cause(cause), idle))
+        self.log.add(events.Pause(self.log.at(), text, _cause(cause), idle))
 
     def _end(self, outcome: Outcome) -> None:
         self._open_if_ours()
         if self.log.account.end:
             return
         session, idle = self._agent.session, self._end_generation(outcome.reason, outcome.cause)
-        end = events.End(self._at(), outcome.status, encodable(str(outcome.reason)), _cause(outcome.cause))
+        end = events.End(self.log.at(), outcome.status, encodable(str(outcome.reason)), _cause(outcome.cause))
         end = replace(end, idle=idle if outcome.cause else 0.0, advice=advice.for_outcome(outcome))
         if session.job_state and session.job_state.outcome:
             end = replace(end, job="ended")
@@ -225,32 +198,12 @@ class EventRecorder(AgentListener):
         return (self._config.spec.hang_timeout or 0.0) if cause and cause.kind is FailureKind.HANG else 0.0
 
     async def _catch_up(self) -> None:
-        """Takes the coordinator's events in the place of these, whenever this node has missed some."""
-        session = self._agent.session
         while await self._has_missed.wait():
-            await asyncio.sleep(HEARTBEAT)  # The workers' start goes first.
-            job_state, past = session.job_state, await session.ask_coordinator(Query(events=True), Past)
-            if past is None:
-                await asyncio.sleep(ASK_AGAIN)
-            elif session.job_state is job_state:
-                self._has_missed.clear()
-                self._adopt(past)
-
-    def _adopt(self, past: Past) -> None:
-        earlier = past.now - self._at()
-        if earlier < -HEARTBEAT or self.log.account.end:  # This node has been in the job for longer.
-            return
-        theirs = list(member_changes.in_full(past.events))
-        said = {event.text for event in theirs if isinstance(event, events.Note)}
-        ours = [each for each in self.log.events if isinstance(each, events.Note) and each.text not in said]
-        if theirs and isinstance(theirs[0], events.Summary):
-            logged = [*theirs, *shifted(ours, earlier)]
-        else:
-            logged = list(heapq.merge(theirs, shifted(ours, earlier), key=lambda event: event.at))
-        self._begin_earlier(earlier, replace(self.log.header, dropped=past.dropped), logged)
-        if self._sampler and self.log.account.last_progress is not None:
-            self._sampler.look()
-            self._sampler.logged = self._sampler.logged or self._sampler.latest
+            await missed_events.catch_up(self._agent.session, self.log)
+            self._has_missed.clear()
+            if self._sampler and self.log.account.last_progress is not None:  # That log has counted the rest.
+                self._sampler.look()
+                self._sampler.logged = self._sampler.logged or self._sampler.latest
 
     # Progress and waits.
 
@@ -266,14 +219,17 @@ class EventRecorder(AgentListener):
             is_news = latest and latest.saved not in (None, account.saved and account.saved.commit)
             if is_news and latest and latest.saved and not self._agent.history.saves:
                 self.log.add(
-                    events.Saved(self._at(), latest.saved, account.saved.folder if account.saved else "")
+                    events.Saved(self.log.at(), latest.saved, account.saved.folder if account.saved else "")
                 )
         waiting_for = self._agent.session.waiting_for
         if account.wait.text and not (waiting_for and not waiting_for.has(*_OWN_WAITS)):
-            self.log.add(events.Wait(self._at()))
-            if self._silence and account.stall:
-                self._add_alive()
-                self.log.add(events.StallEnded(self._at()))
+            self.log.add(events.Wait(self.log.at()))
+            if self._silence and account.stall and sampler and sampler.latest:  # Only progress ends it.
+                self.log.add(
+                    events.Stall(self.log.at(), "all nodes answer again; waiting for the next step", 0.0)
+                )
+            elif self._silence and account.stall:
+                self.log.add(events.StallEnded(self.log.at()))
             self._silence = None
         if self._silence and sampler and not account.stall:
             idle = self._config.rendezvous.policy.heartbeat_timeout + QUIET
@@ -284,7 +240,7 @@ class EventRecorder(AgentListener):
                 self._add_stall(self._silence, idle, "")
 
     def _is_alive_due(self) -> bool:
-        account, now, sampler = self.log.account, self._at(), self._sampler
+        account, now, sampler = self.log.account, self.log.at(), self._sampler
         if account.end:
             return False
         if now - self._alive_at >= min(max(ALIVE_SHARE * now, ALIVE_SOONEST), ALIVE_LATEST):
@@ -299,9 +255,9 @@ class EventRecorder(AgentListener):
 
     def _add_alive(self, *, awaits_second_sign: bool = False) -> None:
         """Records the progress. Only a generation's second sign tells when its first step began."""
-        self._alive_at, sampler = self._at(), self._sampler
+        self._alive_at, sampler = self.log.at(), self._sampler
         if not (sampler and sampler.latest) or (awaits_second_sign and sampler.latest.beats == 1):
-            self.log.add(events.Alive(self._at()))
+            self.log.add(events.Alive(self.log.at()))
         else:
             self.log.add(sampler.alive())
             sampler.logged = sampler.latest
@@ -319,7 +275,7 @@ class EventRecorder(AgentListener):
     def _add_stall(self, reason: Reason, idle: float, stacks: str) -> None:
         culprit = reason.find(Code.RANK_FAILED, Code.NODE)
         host, rank = (culprit.facts["host"], culprit.facts.get("rank")) if culprit else ("", None)
-        stall = events.Stall(self._at(), encodable(str(reason)), round(idle, 3), stacks, host)
+        stall = events.Stall(self.log.at(), encodable(str(reason)), round(idle, 3), stacks, host)
         self.log.add(replace(stall, rank=None if rank is None else int(rank)))
 
     def _open_if_ours(self) -> None:
@@ -333,9 +289,6 @@ class EventRecorder(AgentListener):
             name = f"{when}-{header.job[:64]}-{header.host}-{header.pid}"
             name = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
             self.log.write_to(config.spec.log_dir and folder, f"{name}.jsonl")
-
-    def _at(self, moment: float | None = None) -> float:
-        return round(max(0.0, (moment or time.monotonic()) - self._began), 3)
 
 
 def node_ranks(job_state: JobState) -> tuple[events.NodeRanks, ...]:

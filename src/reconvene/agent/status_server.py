@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from reconvene import log
 from reconvene._compat.linux import IS_LINUX
-from reconvene.agent import event_recorder, stacks
+from reconvene.agent import event_recorder, missed_events, stacks
 from reconvene.agent.agent import Agent
 from reconvene.config.node import NodeConfig
 from reconvene.diagnosis.events import NodeRanks
@@ -73,7 +73,9 @@ class StatusServer:
 
     async def _serve_agent(self, channel: Channel, query: Query) -> None:
         with log.suppress(NetworkError):
-            channel.send(self._recorder.past() if query.events else await self._answer_to(query))
+            channel.send(
+                missed_events.past_of(self._recorder.log) if query.events else await self._answer_to(query)
+            )
 
     async def _answer_to(self, query: Query) -> JobStatus:
         if not query.stacks:

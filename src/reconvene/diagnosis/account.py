@@ -82,6 +82,7 @@ class Account:
             case events.Stall() if self.is_running and not self.stall:
                 self._begin_stall(replace(event, at=self.now))
             case events.Stall(_, text) if self.stall:
+                self.stall = replace(self.stall, text=text)
                 self.incidents.add_reason(text)
             case events.StallEnded() if self.stall:
                 self._end_stall(self.now)
@@ -140,6 +141,10 @@ class Account:
             generations=incidents.dropped_generations + max(0, len(incidents.generations) - 1),
             restarts=incidents.earlier_restarts,
             reached=self.steps.reached.copy(),
+            step=self.steps.step,
+            training=self.steps.training,
+            first_step=self.steps.first,
+            pace=self.pace,
             has_progress=self.has_progress,
             has_paused=self.has_paused,
             unchecked=self.unchecked,
@@ -168,6 +173,10 @@ class Account:
         self.incidents.add_summary(summary)
         for training, step in summary.reached.items():
             self.steps.reached[training] = max(step, self.steps.reached.get(training, 0))
+        if summary.step is not None:
+            self.steps.begin(self.now, summary.step, summary.training)
+            self.steps.first = summary.first_step
+        self.pace = summary.pace
         self.has_progress |= summary.has_progress
         self.has_paused |= summary.has_paused
         self.unchecked += summary.unchecked

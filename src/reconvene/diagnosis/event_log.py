@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -45,6 +46,7 @@ class EventLog:
         self.rewrites = 0
         """How often earlier events have changed."""
         self.path: Path | None = None
+        self._began = time.monotonic()
         self._events: list[AnyEvent] = []
         self._shortener = member_changes.Shortener()
         self._on_error = on_error
@@ -56,6 +58,10 @@ class EventLog:
     def events(self) -> list[AnyEvent]:
         """Returns the events as they are written, in which a generation may list only its new nodes."""
         return self._events.copy()
+
+    def at(self, moment: float | None = None) -> float:
+        """Returns the log's time for a moment on the monotonic clock, by default for now."""
+        return round(max(0.0, (moment or time.monotonic()) - self._began), 3)
 
     def write_to(self, folder: str | None, name: str) -> None:
         """Begins to write in the user's folder, or without one under this name in the state directory."""
@@ -75,9 +81,10 @@ class EventLog:
         elif path := self.path:
             self._jobs.put(lambda: _put(path, line, os.O_APPEND))
 
-    def replace(self, header: Log, events: Iterable[AnyEvent]) -> None:
-        """Puts another header and other events in the place of all that the log holds."""
-        self.header, self.account, self._shortener = header, Account(), member_changes.Shortener()
+    def replace(self, header: Log, events: Iterable[AnyEvent], *, earlier: float = 0.0) -> None:
+        """Replaces all that the log holds, with events that count from so many seconds before its start."""
+        self.header, self._began = replace(header, began=header.began - earlier), self._began - earlier
+        self.account, self._shortener = Account(), member_changes.Shortener()
         self._events, self.size, self.rewrites = [], 0, self.rewrites + 1
         for event in events:
             self._take(event)

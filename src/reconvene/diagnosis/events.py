@@ -194,6 +194,12 @@ class Summary(Event, frozen=True):
     """Those of earlier runs, which the next generation does not count."""
     reached: dict[int, Count] = {}
     """The furthest step of each training."""
+    step: Count | None = None
+    training: int = 0
+    first_step: Count | None = None
+    """The step from which that training has begun."""
+    pace: Seconds = 0.0
+    """The usual time from one commit or heartbeat to the next."""
     has_progress: bool = False
     has_paused: bool = False
     unchecked: Seconds = 0.0

@@ -73,8 +73,7 @@ def _offsets(logs: Sequence[StoredLog]) -> list[float]:
     known: dict[object, float] = {}
     offsets = []
     for each in logs:
-        generations = (event for event in each.events if isinstance(event, Generation))
-        seen = {_identity(event): event.at for event in generations if not event.is_late}
+        seen = {identity: each.events[index].at for identity, index in _starts(each.events).items()}
         common = [known[identity] - at for identity, at in seen.items() if identity in known]
         offsets.append(statistics.median(common or [each.header.began - logs[0].header.began]))
         known = {identity: at + offsets[-1] for identity, at in seen.items()} | known
@@ -83,6 +82,12 @@ def _offsets(logs: Sequence[StoredLog]) -> list[float]:
 
 def _identity(generation: Generation) -> object:
     return generation.number, generation.run or tuple((each.host, each.pid) for each in generation.nodes[:1])
+
+
+def _starts(logged: list[AnyEvent]) -> dict[object, int]:
+    """Returns the generations that a node has seen start, each with its event's index."""
+    found = ((index, event) for index, event in enumerate(logged) if isinstance(event, Generation))
+    return {_identity(event): index for index, event in found if not event.is_late}
 
 
 def _pieces(logged: list[AnyEvent], began: float) -> Iterator[_Piece]:
@@ -116,8 +121,7 @@ def _joined(pieces: list[_Piece]) -> list[AnyEvent]:
     while candidates := [piece for piece in pieces if piece.start < start - SAME_TIME]:
         earlier = _best(candidates, began, start)
         if earlier.end >= start - SAME_TIME:
-            kept = [event for event in earlier.events if event.at <= start + SAME_TIME * _is_shared(event)]
-            joined = [*_going_on(kept), *(event for event in joined if not _is_replaced(event, start))]
+            joined = _overlapping(earlier.events, joined, start)
         elif joined and isinstance(summary := joined[0], Summary) and summary.since < earlier.end:
             start = summary.since  # Its sums cover the gap, and that piece too.
             continue
@@ -128,12 +132,16 @@ def _joined(pieces: list[_Piece]) -> list[AnyEvent]:
     return joined
 
 
-def _is_shared(event: AnyEvent) -> bool:
-    return isinstance(event, Generation | Pause)
-
-
-def _is_replaced(event: AnyEvent, start: float) -> bool:
-    return isinstance(event, Summary) and event.at <= start
+def _overlapping(earlier: list[AnyEvent], later: list[AnyEvent], start: float) -> list[AnyEvent]:
+    """Joins two pieces at the first generation that both have seen start, or else where the later begins."""
+    ours, theirs = _starts(earlier), _starts(later)
+    if (first := next(iter(theirs), None)) in ours:
+        return [*_going_on(earlier[: ours[first]]), *later[theirs[first] :]]
+    kept = [each for each in earlier if each.at <= start + SAME_TIME * isinstance(each, Generation | Pause)]
+    return [
+        *_going_on(kept),
+        *(each for each in later if not (isinstance(each, Summary) and each.at <= start)),
+    ]
 
 
 def _going_on(logged: list[AnyEvent]) -> list[AnyEvent]:

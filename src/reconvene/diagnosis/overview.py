@@ -212,7 +212,8 @@ def _speed(rate: float | None) -> str:
         return "" if rate is None else "0 steps a second"
     if rate < 0.1:
         return f"one every {duration(1 / rate)}"
-    return f"{rate:,.0f} steps a second" if rate >= 100 else f"{rate:.3g} steps a second"
+    number = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+    return f"{number} {'step' if number == '1' else 'steps'} a second"
 
 
 def _cost(cost: FailureCost) -> Figure:

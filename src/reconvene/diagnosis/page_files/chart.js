@@ -112,13 +112,15 @@ function drawDots(canvas, pen, found, time) {
   const shown = found.filter(({ x }) => x >= 0 && x <= time.width + 0.5), radius = shown.length > 60 ? 3.5 : 5;
   const [bad, faint, paper, ink] = ["bad", "faint", "paper", "ink"].map(colour);
   dots.set(canvas, shown);
-  for (const { incident, x, y } of [...shown, ...shown.filter((dot) => dot.incident.number === chosen)]) {
-    const isChosen = incident.number === chosen;
-    Object.assign(pen, { fillStyle: incident.host || incident.cause ? bad : faint, strokeStyle: isChosen ? ink : paper, lineWidth: isChosen ? 2.5 : 1.5 });
-    pen.beginPath();
-    pen.arc(x, y, radius + isChosen, 0, 2 * Math.PI);
+  const disc = ({ x, y }, size, fillStyle) => {
+    Object.assign(pen, { fillStyle }).beginPath();
+    pen.arc(x, y, size, 0, 2 * Math.PI);
     pen.fill();
-    pen.stroke();
+  };
+  // All rims come first, or a row of many dots would be mostly rim.
+  for (const [group, rim, more] of [[shown, paper, 0], [shown.filter((dot) => dot.incident.number === chosen), ink, 1]]) {
+    for (const dot of group) disc(dot, radius + 1 + 2 * more, rim);
+    for (const dot of group) disc(dot, radius + more - 0.5, dot.incident.host || dot.incident.cause ? bad : faint);
   }
   if (drag) {
     pen.fillStyle = "#8884";

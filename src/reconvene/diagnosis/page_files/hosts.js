@@ -1,6 +1,6 @@
 // Which hosts and incidents the filter lets through, and the hosts' order and labels.
 
-const MAX_LABEL = 28, LANE = 20, WORKER_LANE = 12, MAX_WORKER_LANES = 32;
+const MAX_LABEL = 28, MAX_CUTS = 30, LANE = 20, WORKER_LANE = 12, MAX_WORKER_LANES = 32;
 let labels = new Map(), order = new Map();
 let view = { lanes: [], byHost: new Map(), incidents: [], height: 0 };
 
@@ -17,21 +17,18 @@ const buttonFor = keyed((host) => {
   return button;
 });
 
-// Drops the domain that all hosts share, and from a name that is still long the parts that most have.
+// Drops a domain that all hosts share. From long names it takes the commonest words, while they stay distinct.
 function shortLabels(names) {
-  const split = names.map((name) => name.match(/[._-]*(\d+|[^\d._-]+)|[._-]+/g) ?? [name]);
-  const uses = new Map();
-  for (const parts of split) for (const part of new Set(parts)) uses.set(part, (uses.get(part) ?? 0) + 1);
-  const domains = names.map((name) => name.replace(/^[^.]*/, ""));
-  const sharesDomain = new Set(domains).size === 1 && !/^[\d.]*$/.test(names[0]);
-  return new Map(names.map((name, index) => {
-    const parts = split[index], dot = parts.findIndex((part) => part.startsWith("."));
-    if (sharesDomain && dot > 0) parts.length = dot;
-    const text = () => parts.join("").replace(/…+[._-]?/g, "…");
-    const commonFirst = [...parts.keys()].sort((a, b) => uses.get(parts[b]) - uses.get(parts[a]) || b - a);
-    for (const at of commonFirst.slice(0, -1)) if (text().length > MAX_LABEL && uses.get(parts[at]) > names.length / 20) parts[at] = "…";
-    return [name, text()];
-  }));
+  const sharesDomain = new Set(names.map((name) => name.replace(/^[^.]*/, ""))).size === 1 && !/^[\d.]*$/.test(names[0]);
+  let split = names.map((name) => (sharesDomain ? name.split(".")[0] : name).split(/(?=[._-])/));
+  const text = (words) => words.join("").replace(/…+[._-]?/g, "…"), uses = new Map();
+  for (const words of split) for (const word of new Set(words)) uses.set(word, (uses.get(word) ?? 0) + 1);
+  const commonest = [...uses.keys()].reverse().sort((a, b) => uses.get(b) - uses.get(a)).slice(0, MAX_CUTS);
+  for (const cut of commonest.filter((word) => uses.get(word) > 1 || names.length === 1)) {
+    const shorter = split.map((words) => (text(words).length > MAX_LABEL ? words.map((word) => (word === cut ? "…" : word)) : words));
+    if (new Set(shorter.map(text)).size === names.length && !shorter.some((words) => text(words) === "…")) split = shorter;
+  }
+  return new Map(names.map((name, index) => [name, text(split[index])]));
 }
 
 // Text in quotes is one host. Other text is part of hosts' names or, if it is in none, of a cause.

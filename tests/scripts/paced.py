@@ -1,0 +1,93 @@
+"""Makes steps of a known length, and rank 0 writes when each ran to the file `steps`, for the true goodput.
+
+The argument is a JSON list with a plan for each start. The last one repeats.
+    load      the seconds before the first step
+    first     the step that it resumes from
+    pace      the seconds of a step
+    until     the step at which the last rank does `then`: crash, hang or kill. The file `done` ends it
+    sign      heartbeat (with its step), bare (without), none, or commit
+    save      with commits, a checkpoint every so many, each of which holds the training up for 0.6 s
+    only      the one rank that gives signs
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import kit
+
+import reconvene as rc
+
+plans = json.loads(sys.argv[1])
+plan = plans[min(kit.restarts(), len(plans) - 1)]
+sign = plan.get("sign", "heartbeat")
+PACE, SAVE = plan.get("pace", 0.1), 0.6
+
+
+def note(step, began):
+    if kit.rank() == 0:
+        with open("steps", "a") as file:
+            print(step, began, time.time(), file=file)
+
+
+def fail_at(step):
+    if step != plan.get("until") or kit.rank() != int(os.environ["WORLD_SIZE"]) - 1:
+        return
+    if plan["then"] == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if plan["then"] == "hang":
+        kit.wait_for("go on")
+    else:
+        raise ValueError(f"\x1b[31mbad batch\x1b[0m at step {step}")
+
+
+def with_heartbeats():
+    step = plan.get("first", 0)
+    while not os.path.exists("done"):
+        began = time.time()
+        fail_at(step)
+        time.sleep(PACE)
+        step += 1
+        if sign != "none" and plan.get("only", kit.rank()) == kit.rank():
+            rc.heartbeat(step if sign == "heartbeat" else None)
+        note(step, began)
+
+
+def with_commits():
+    import torch
+    import torch.distributed as dist
+
+    from reconvene.recovery.checkpoint.checkpoints import Checkpoints
+
+    saved_for, save = [], Checkpoints.save
+
+    def save_slowly(*arguments):
+        began = time.time()
+        time.sleep(SAVE)
+        save(*arguments)
+        saved_for.append(time.time() - began)
+
+    @rc.elastic
+    def train(state):
+        while True:
+            began = time.time()
+            fail_at(state.commits)
+            time.sleep(PACE)
+            dist.all_reduce(done := torch.tensor(int(os.path.exists("done"))))
+            state.commit()
+            note(state.commits, began + (saved_for.pop() if saved_for else 0))
+            if done:
+                return
+
+    Checkpoints.save = save_slowly
+    rc.init()
+    state = rc.State(weight=torch.zeros(1))
+    if plan.get("save"):
+        state.checkpoint_to("saved", every_commits=plan["save"])
+    train(state)
+
+
+time.sleep(plan.get("load", 0))
+with_commits() if sign == "commit" else with_heartbeats()
