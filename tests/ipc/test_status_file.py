@@ -72,7 +72,7 @@ def test_the_latest_whole_collectives_are_kept_until_a_new_group_is_made(ends):
 
 def test_steps_and_saves_are_counted_by_generation_and_commits_outrank_a_heartbeats_step(ends, monkeypatch):
     _, reader = ends
-    monkeypatch.setattr(work, "_work", status_file.Work())
+    monkeypatch.setattr(work, "_work", status_file.WorkDone())
     monkeypatch.setattr(work, "_generation", 0)
     work.note_heartbeat(8)
     work.note_heartbeat(None)
@@ -92,7 +92,9 @@ def test_steps_and_saves_are_counted_by_generation_and_commits_outrank_a_heartbe
         0,
     )
     work.enter(2, "folder", 90)
-    assert reader.work == status_file.Work(first_step=90, step=90, training=seen.training) and saved_for > 0
+    assert (
+        reader.work == status_file.WorkDone(first_step=90, step=90, training=seen.training) and saved_for > 0
+    )
 
 
 @pytest.mark.parametrize(

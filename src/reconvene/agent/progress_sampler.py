@@ -9,7 +9,7 @@ from reconvene.agent.agent import Agent
 from reconvene.agent.worker import Worker
 from reconvene.diagnosis import events
 from reconvene.ipc.status_file import NO_STEP
-from reconvene.membership.progress import Progress, of_job
+from reconvene.membership.progress import RankProgress, of_job
 
 # What other nodes tell is up to two heartbeats old, so it counts beside this node's own only if much later.
 RELAY_LEAD = 2.0
@@ -23,10 +23,10 @@ class ProgressSampler:
         self._generation = generation
         self._log_time = log_time
         self._started = time.monotonic()
-        self._own: Progress | None = None
+        self._own: RankProgress | None = None
         self._least_step = 0  # The next rank that is followed may be behind the last one.
-        self.latest: Progress | None = None
-        self.logged: Progress | None = None
+        self.latest: RankProgress | None = None
+        self.logged: RankProgress | None = None
         """That of the last `Alive` event, from which the next one counts."""
 
     def look(self) -> None:
@@ -69,11 +69,11 @@ class ProgressSampler:
             saving_after=round(latest.saving_after + is_saving_for, 4),
         )
 
-    def _of_worker(self, worker: Worker) -> Progress | None:
+    def _of_worker(self, worker: Worker) -> RankProgress | None:
         work, history = worker.status_file.work, self._agent.history
         if worker.generation != self._generation or not work.beats or work.last <= self._started:
             return None
-        return Progress(
+        return RankProgress(
             generation=self._generation,
             rank=worker.rank,
             beats=work.beats,

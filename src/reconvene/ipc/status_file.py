@@ -55,8 +55,8 @@ class Heartbeats(NamedTuple):
     last: float
 
 
-class Work(NamedTuple):
-    """A worker's progress in one generation. `membership.progress.Progress` explains the fields."""
+class WorkDone(NamedTuple):
+    """A worker's progress in one generation. `membership.progress.RankProgress` explains the fields."""
 
     beats: int = 0
     first: float = 0.0
@@ -98,7 +98,7 @@ class StatusFile:
             self._first = now
         self.write(HEARTBEATS_AT, HEARTBEATS.pack(self._beats, self._first, now))
 
-    def note_work(self, work: Work) -> None:
+    def note_work(self, work: WorkDone) -> None:
         """Writes the progress, unless this is a fork, whose count of it has stood still."""
         if os.getpid() == self._pid:
             self.write(WORK_AT, WORK.pack(*work))
@@ -229,9 +229,9 @@ class StatusReader:
         return Heartbeats(*self._unpack(HEARTBEATS, HEARTBEATS_AT))
 
     @property
-    def work(self) -> Work:
+    def work(self) -> WorkDone:
         """The worker's progress in the last generation that it has trained in."""
-        return Work(*self._unpack(WORK, WORK_AT))
+        return WorkDone(*self._unpack(WORK, WORK_AT))
 
     @property
     def commit(self) -> tuple[int, int, int]:

@@ -12,7 +12,7 @@ from reconvene.membership.clock import Clock
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.messages import AnyMessage
 from reconvene.membership.model import JobPolicy, Node, Timeouts
-from reconvene.membership.progress import Progress
+from reconvene.membership.progress import RankProgress
 from reconvene.reasons import Code, Reason
 
 OWN_LINK = 0  # A node that coordinates follows itself over this link.
@@ -43,7 +43,7 @@ class Context:
         self.coordinator_address: str | None = None  # Where the last coordinator that this node followed was.
         self.spares = 0  # How many spares that coordinator had.
         self.announcement = ""  # The last that this node's workers were given.
-        self.progress: Progress | None = None  # That of this node's workers.
+        self.progress: RankProgress | None = None  # That of this node's workers.
         self.former_run = ""  # The last run that this node has given up.
         self.former_commands: tuple[str, ...] = ()
         self.effects: list[e.Effect] = []

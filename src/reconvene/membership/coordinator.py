@@ -48,7 +48,7 @@ class Coordinator:
         self._learned_at = self._clock.awake
         self._had_outage = False  # A member has had to connect anew since the last job state.
         self._announcement: str | None = None  # What the heartbeats pass on from node 0.
-        self._progress: progress.Progress | None = None
+        self._progress: progress.RankProgress | None = None
         self._next_heartbeat = NEVER
         self._clock.wake_in(0)
 

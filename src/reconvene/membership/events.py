@@ -34,7 +34,7 @@ from reconvene.constants import Profile
 from reconvene.membership import directory, model
 from reconvene.membership.collectives import RankLog
 from reconvene.membership.messages import AnyMessage, EtcdResult, EtcdTxn
-from reconvene.membership.progress import Progress
+from reconvene.membership.progress import RankProgress
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import JobState
 from reconvene.reasons import Reason
@@ -143,7 +143,7 @@ class Profiled(Struct, frozen=True):
 class Progressed(Struct, frozen=True):
     """This node's workers have come so far."""
 
-    progress: Progress
+    progress: RankProgress
 
 
 class NodesWithdrawn(Struct, frozen=True):

@@ -30,7 +30,7 @@ from msgspec import Struct
 from reconvene.constants import Profile
 from reconvene.membership import model
 from reconvene.membership.collectives import RankLog
-from reconvene.membership.progress import Progress
+from reconvene.membership.progress import RankProgress
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import Ballot, JobState, LogPosition, Proposal
 from reconvene.reasons import Reason
@@ -114,7 +114,7 @@ class HeartbeatAck(PeerMessage, frozen=True):
 
     echo: float
     stamp: float
-    progress: Progress | None = None  # That of the follower's own workers.
+    progress: RankProgress | None = None  # That of the follower's own workers.
 
 
 class Promise(PeerMessage, frozen=True):
@@ -144,7 +144,7 @@ class Heartbeat(PeerMessage, frozen=True):
     announcement: str | None = None  # Node 0's announcement, or None if the coordinator cannot know it.
     has_progress: bool = False  # The workers of some member are known to make progress.
     leaver: model.Leaver | None = None  # A rank that has left the elastic function before others.
-    progress: Progress | None = None
+    progress: RankProgress | None = None
 
 
 class Prepare(PeerMessage, frozen=True):

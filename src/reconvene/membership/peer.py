@@ -22,7 +22,7 @@ from reconvene.membership.local_workers import LocalWorkers
 from reconvene.membership.model import JobPolicy, Node, Outcome, Route, Timeouts
 from reconvene.membership.policy import admission, fixed_size
 from reconvene.membership.policy.waiting import WaitTimer
-from reconvene.membership.progress import HeardProgress, Progress
+from reconvene.membership.progress import HeardProgress, RankProgress
 from reconvene.membership.state import JobState
 from reconvene.membership.watches import Watches
 from reconvene.reasons import Code, Reason
@@ -50,7 +50,7 @@ class PeerView(Struct, frozen=True):
     is_member: bool
     waiting_for: Reason | None
     straggler: Reason | None
-    progress: Progress | None  # The job's, as the coordinator has last told it.
+    progress: RankProgress | None  # The job's, as the coordinator has last told it.
     coordinator: tuple[str, int] | None = None  # The address and port of the node that it follows.
     has_quorum: bool = False  # This and the rest are known only to a node that coordinates.
     lacks_nodes: bool = False

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 
-class Progress(Struct, frozen=True, array_like=True, gc=False):
+class RankProgress(Struct, frozen=True, array_like=True, gc=False):
     """One rank's commits and heartbeats in one generation. Its moments are on the holder's clock."""
 
     generation: int
@@ -23,13 +23,13 @@ class Progress(Struct, frozen=True, array_like=True, gc=False):
     is_in_memory: bool = False  # New workers could go on from the last commit.
     saved: int | None = None  # The commit of the last good save.
 
-    def shifted(self, seconds: float) -> "Progress":
+    def shifted(self, seconds: float) -> "RankProgress":
         """Returns the same on a clock that is so far ahead."""
         began = None if self.save_began is None else self.save_began + seconds
         return replace(self, first=self.first + seconds, last=self.last + seconds, save_began=began)
 
 
-def of_job(ranks: Iterable[Progress | None], generation: int) -> Progress | None:
+def of_job(ranks: Iterable[RankProgress | None], generation: int) -> RankProgress | None:
     """Returns the lowest rank's that counts steps, with the time of the latest progress of any."""
     current = [each for each in ranks if each and each.generation == generation]
     if not current:
@@ -42,10 +42,10 @@ class HeardProgress:
     """What another node has last said of the progress, on this node's clock."""
 
     def __init__(self) -> None:
-        self.progress: Progress | None = None
-        self._as_sent: Progress | None = None
+        self.progress: RankProgress | None = None
+        self._as_sent: RankProgress | None = None
 
-    def hear(self, sent: Progress | None, stamp: float, now: float) -> None:
+    def hear(self, sent: RankProgress | None, stamp: float, now: float) -> None:
         """Takes it from a message with this stamp. A repeat that is delayed must not pass for progress."""
         if sent != self._as_sent:
             self._as_sent, self.progress = sent, sent and sent.shifted(now - stamp)

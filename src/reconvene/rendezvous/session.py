@@ -19,7 +19,7 @@ from reconvene.membership import messages as m
 from reconvene.membership.discovery import Registration
 from reconvene.membership.model import Node
 from reconvene.membership.peer import Peer
-from reconvene.membership.progress import Progress
+from reconvene.membership.progress import RankProgress
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import JobState
 from reconvene.net import addresses
@@ -128,7 +128,7 @@ class Session:
         return self._peer.view().waiting_for
 
     @property
-    def progress(self) -> Progress | None:
+    def progress(self) -> RankProgress | None:
         """Returns the job's progress as the coordinator has last told it, on the monotonic clock."""
         progress = self._peer.view().progress
         return progress and progress.shifted(time.monotonic() - _now())
@@ -163,7 +163,7 @@ class Session:
         """Takes news of this node's workers."""
         self._step(report)
 
-    def report_progress(self, progress: Progress) -> None:
+    def report_progress(self, progress: RankProgress) -> None:
         """Takes the progress of this node's workers, on the monotonic clock."""
         self._step(e.Progressed(progress.shifted(_now() - time.monotonic())))
 

@@ -6,16 +6,16 @@ import zlib
 from collections.abc import Iterator
 
 from reconvene.ipc import status_file
-from reconvene.ipc.status_file import NO_STEP, Work
+from reconvene.ipc.status_file import NO_STEP, WorkDone
 
-_work = Work()
+_work = WorkDone()
 _generation = 0  # It is 0 until the script enters an elastic function.
 
 
 def enter(generation: int, training: str, step: int) -> None:
     """Notes from which step a training goes on. Its name must be the same after a restart."""
     global _generation
-    work, _generation = _work if generation == _generation else Work(), generation
+    work, _generation = _work if generation == _generation else WorkDone(), generation
     number = zlib.crc32(training.encode(errors="backslashreplace"))
     _write(work._replace(training=number, step=step, first_step=work.first_step if work.beats else step))
 
@@ -52,10 +52,10 @@ def _count(step: int) -> None:
         first, first_step, saved_for = work.first, work.first_step, work.saving + work.saving_after
     else:
         first, first_step, saved_for = now, work.step if _generation else max(step - 1, NO_STEP), 0.0
-    _write(Work(work.beats + 1, first, now, first_step, step, work.training, saved_for))
+    _write(WorkDone(work.beats + 1, first, now, first_step, step, work.training, saved_for))
 
 
-def _write(work: Work) -> None:
+def _write(work: WorkDone) -> None:
     global _work
     _work = work
     if own := status_file.own():
