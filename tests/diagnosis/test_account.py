@@ -71,7 +71,7 @@ def test_a_crash_loop_is_useful_for_its_three_seconds():
         (
             [e.Pause(13, "c joined"), generation(15, 2)],
             18,
-            {"paused": 3, "recovering": 3},
+            {"paused": 3, "recovering": 2, "unknown": 1},
             "paused",
             "c joined; waiting for the first step since then",
         ),
@@ -128,6 +128,22 @@ def test_steps_are_done_again_up_to_the_furthest_that_the_job_has_ever_reached()
     logged += [e.Pause(17, "two", CRASH), generation(17, 3), *steps(19, 4, 14)]
     assert spent(logged) == {"starting": 2, "useful": 14, "done_again": 9, "recovering": 4}
     assert [each.lost for each in build_timeline(HEADER, Account(logged)).incidents] == [5, 8]
+
+
+def test_heartbeats_before_the_first_step_are_of_loading_in_a_script_that_counts_steps():
+    def loads(began):
+        return [e.Working(began + 1), e.Alive(began + 6, 0.0, beats=6)]
+
+    logged = [generation(0), *loads(0), *steps(7, 0, 3), e.Pause(10, "crash 1", CRASH)]
+    logged += [generation(10, 2), *loads(10), e.Pause(16, "crash 2", CRASH)]
+    assert spent(logged) == {"starting": 7, "useful": 3, "recovering": 6} and view(logged).step == 3
+
+
+def test_nothing_is_lost_or_overdue_while_a_second_long_step_has_yet_to_show_their_length():
+    logged = [generation(1), e.Working(611, 0, 1)]
+    seen = overview(Account(logged).until(1100, e.Alive(1100, 489.0, 1, 1, 1)))
+    assert (seen.goodput, seen.seconds_lost, seen.reason, seen.step) == (None, 1, "", 1)
+    assert spent([*logged, e.Alive(1211, 0.0, 2, 1, 2)]) == {"starting": 11, "useful": 1200}
 
 
 def test_a_scripts_next_training_is_not_done_again():

@@ -166,9 +166,12 @@ def test_a_crash_loop_has_the_goodput_of_its_three_seconds_of_work(views):
 
 
 def test_a_hang_is_a_stall_and_the_steps_after_a_restart_from_a_checkpoint_are_lost(views, write, tmp_path):
-    plans = paced({"until": 50, "then": "hang"}, {"load": 1, "first": 20})
+    plans = paced(
+        {"load": 3, "beats_in_load": True, "until": 50, "then": "hang"},
+        {"load": 3, "beats_in_load": True, "first": 20},
+    )
     job, page = views.start("--max-restarts=1", "--hang-timeout=20", *plans, env=SHORT_STALLS), views.page
-    assert wait_for_state(page, "stalled", r"no progress for 3 s: rank 0 \(local rank 0 on A") == "bad"
+    assert wait_for_state(page, "stalled", r"no progress for \d+ s: rank 0 \(local rank 0 on A") == "bad"
     seen, metrics = views.check_live("stalled")
     assert seen["reason"] == page.inner_text("#reason") and metrics["stalled"] == metrics["running"] == 1
     assert seen["time"]["stalled"] >= 3 and seen["step"] == 50

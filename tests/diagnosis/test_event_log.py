@@ -150,10 +150,23 @@ def test_figures_stay_right_after_old_events_are_dropped(tmp_path, monkeypatch):
     assert kept.header.dropped > len(logged) / 2 and len(kept.incidents) < 50
     for told in (kept, build_timeline(log.header, log.account)):
         assert told.overview.time == pytest.approx(whole.overview.time, abs=1)
+        assert sum(sum(span.seconds.values()) for span in told.spans) == pytest.approx(whole.overview.seconds)
+        assert told.overview.last_failure == whole.overview.last_failure and len(told.incidents) < 50
         assert (told.incident_count, told.generation_count, told.restarts) == (300, 301, 300)
         assert {each.name: each.failures for each in told.hosts if each.failures} == {
             each.name: each.failures for each in whole.hosts if each.failures
         }
+
+
+def test_the_latest_events_of_a_long_log_give_a_late_node_the_whole_jobs_figures():
+    log = event_log.EventLog(HEADER, pytest.fail)
+    log.replace(HEADER, large_job(hosts=40, failures=1000))
+    dropped, latest = log.latest(200_000)
+    whole, told = (
+        build_timeline(HEADER, each) for each in (log.account, Account(member_changes.in_full(latest)))
+    )
+    assert dropped > 2000 and 100 < len(told.incidents) < 300 and told.incidents[-1] == whole.incidents[-1]
+    assert told.overview.time == pytest.approx(whole.overview.time, abs=0.01)
 
 
 def test_a_large_jobs_generations_are_logged_as_changes_and_read_back_whole():

@@ -1,14 +1,17 @@
 """Every node tells of the whole job, and so does a report over several nodes' or several launches' logs."""
 
+import itertools
 import json
 import os
 import signal
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from reconvene.diagnosis import events as e
-from reconvene.diagnosis import log_search
+from reconvene.diagnosis import log_search, merging
+from reconvene.diagnosis.account import Account
 from tests.support import DEADLINE, until
 from tests.support.goodput import check_report, paced, report, status, steps_in, true_goodput, wait_for_step
 
@@ -183,19 +186,25 @@ def test_a_requeued_jobs_logs_of_format_1_make_one_job(launch, tmp_path):
     )
 
 
-def test_of_very_many_logs_a_few_are_read_for_each_moment(tmp_path, monkeypatch):
+def test_of_very_many_logs_a_few_are_read_and_those_of_nodes_that_were_cut_off_do_not_decide(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(log_search, "MAX_READ", 1000)
-    for began in (0, 1000):
-        for number in range(100):
-            store(
-                tmp_path,
-                f"n{number}",
-                began,
-                [generation(1, 1, "a"), e.Alive(100 + number)],
-                version=2,
-                id="job",
-            )
+    for began, number in itertools.product((0, 1000), range(100)):
+        end = e.End(700, 201, "gave up") if number < 9 else e.End(300, 0 if began else 138, "", job="ended")
+        started = replace(generation(1, 1, "a"), run=f"run {began}")
+        store(tmp_path, f"n{number}", began, [started, end], version=2, id="job")
     read = log_search.read_job([str(tmp_path / "logs")])
-    assert sorted(path.parent.name for path in read) == [
-        f"n{number}-{began}" for number in (97, 98, 99) for began in (0, 1000)
-    ]
+    account = Account(merging.merged(list(read.values())).events)
+    assert len(read) <= 8 and (account.end.status, account.now, len(account.incidents.generations)) == (
+        0,
+        1300,
+        2,
+    )
+
+
+def test_a_storage_error_that_comes_back_on_one_node_is_in_the_report(launch, tmp_path):
+    full, saved = e.SaveFailed(10, "disk full"), e.Saved(100, 7, "folder")
+    store(tmp_path, "a", 0, [generation(1, 1, "ab"), full, saved, replace(full, at=200), e.Alive(210)])
+    store(tmp_path, "b", 0, [generation(1, 1, "ab"), e.Working(2), saved, e.Alive(300)])
+    assert report(launch, "logs")["overview"]["checkpoints"]["error"] == "disk full"

@@ -74,6 +74,7 @@ def test_steps_and_saves_are_counted_by_generation_and_commits_outrank_a_heartbe
     _, reader = ends
     monkeypatch.setattr(work, "_work", status_file.WorkDone())
     monkeypatch.setattr(work, "_generation", 0)
+    work.note_heartbeat(None)
     work.note_heartbeat(8)
     work.note_heartbeat(None)
     assert (reader.work.beats, reader.work.first_step, reader.work.step) == (2, 7, 8)

@@ -1,7 +1,7 @@
 """Makes steps of a known length, and rank 0 writes when each ran to the file `steps`, for the true goodput.
 
 The argument is a JSON list with a plan for each start. The last one repeats.
-    load      the seconds before the first step
+    load      the seconds before the first step, with a heartbeat in each if `beats_in_load` is set
     first     the step that it resumes from
     pace      the seconds of a step
     until     the step at which the last rank does `then`: crash, hang or kill. The file `done` ends it
@@ -89,5 +89,8 @@ def with_commits():
     train(state)
 
 
-time.sleep(plan.get("load", 0))
+for _ in range(plan.get("load", 0)):
+    time.sleep(1)
+    if plan.get("beats_in_load"):
+        rc.heartbeat()
 with_commits() if sign == "commit" else with_heartbeats()

@@ -214,8 +214,9 @@ class EventRecorder(AgentListener):
             return
         if sampler:
             sampler.look()
-            if (latest := sampler.latest) and account.last_progress is None and account.is_running:
+            if (latest := sampler.latest) and account.is_start_of_work(latest.first_step):
                 self.log.add(sampler.working())
+                sampler.logged = None
             is_news = latest and latest.saved not in (None, account.saved and account.saved.commit)
             if is_news and latest and latest.saved and not self._agent.history.saves:
                 self.log.add(
@@ -249,7 +250,8 @@ class EventRecorder(AgentListener):
             return False
         alive, steps = sampler.alive(), account.steps
         has_caught_up = steps.behind and (alive.step or 0) >= (steps.step or 0) + steps.behind
-        is_turn = not sampler.logged or account.stall or has_caught_up or alive.training != steps.training
+        is_other_training = alive.step is not None and alive.training != steps.training
+        is_turn = not sampler.logged or account.stall or has_caught_up or is_other_training
         is_saving = alive.saving_after >= NOTABLE_SAVE > account.saving_after
         return bool(is_saving or (alive.beats and (is_turn or account.saving_after >= NOTABLE_SAVE)))
 

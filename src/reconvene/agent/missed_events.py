@@ -13,7 +13,7 @@ from reconvene.diagnosis.events import AnyEvent, Note, Summary, shifted
 from reconvene.rendezvous.queries import Query
 from reconvene.rendezvous.session import Session
 
-# A log of up to so many bytes is sent whole, and of a longer one the sums.
+# So many bytes of the latest events are sent whole, and of earlier ones the sums.
 MAX_WHOLE = 256 * 1024
 ASK_AGAIN = 5.0
 
@@ -28,9 +28,7 @@ class Past(Struct, frozen=True):
 
 def past_of(log: EventLog) -> Past:
     """Returns the answer to a node that has missed events."""
-    if log.size <= MAX_WHOLE:
-        return Past(log.at(), log.header.dropped, log.events)
-    return Past(log.at(), log.header.dropped + len(log.events), log.account.digest())
+    return Past(log.at(), *log.latest(MAX_WHOLE))
 
 
 async def catch_up(session: Session, log: EventLog) -> None:

@@ -39,6 +39,8 @@ class ProgressSampler:
         relayed = of_job([session.progress], self._generation)
         if own and relayed and relayed.last > own.last + RELAY_LEAD:
             own = replace(own, last=relayed.last)
+        if own and relayed and own.step is None and relayed.step is not None:
+            own = replace(relayed, last=max(own.last, relayed.last))
         if not (found := own or relayed):
             return
         if (earlier := self.latest) and earlier.rank != found.rank:

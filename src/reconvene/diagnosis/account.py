@@ -51,6 +51,7 @@ class Account:
         self.save_error = ""
         self.end: End | None = None
         self._first: events.Working | None = None  # It is open until the length of a step is known.
+        self._has_step = False
         self._recovered_before = 0.0
         for event in logged:
             self.add(event)
@@ -75,7 +76,7 @@ class Account:
                 self._add_summary(event)
             case Generation():
                 self._begin_generation(replace(event, at=self.now))
-            case events.Working() if self.is_running and self.last_progress is None:
+            case events.Working() if self.is_start_of_work(event.step):
                 self._begin_work(replace(event, at=max(event.at, self.ledger.until)))
             case events.Alive(at, idle) if self.last_progress is not None and idle is not None:
                 self._add_progress(at - idle, event)
@@ -98,6 +99,8 @@ class Account:
         other = copy.copy(self)
         other.ledger, other.steps = self.ledger.copy(), self.steps.copy()
         other.incidents = self.incidents.copy()
+        if self._first and not (self.pace or self.end or (latest and latest.beats > 1)):
+            other.ledger.book(self._first.at, TimeKind.UNKNOWN)  # Any part of it may be the first step.
         if latest:
             other.add(latest)
         other.book_rest(now)
@@ -113,13 +116,13 @@ class Account:
         elif self.stall:
             self._book_idle(TimeKind.STALLED, self._incident)
         else:
-            self._book_before_idle(0.0)
+            self._book_before_idle(self.pace)  # The first step may have begun.
             self._book_idle(TimeKind.UNKNOWN, None)
 
     def digest(self) -> list[AnyEvent]:
         """Returns a few events that can stand for all so far: the sums, and what is still open."""
         at, incidents, generation = self.ledger.until, self.incidents, self.incidents.generation
-        failures, count = incidents.failures, incidents.count
+        failures, count, failure = incidents.failures, incidents.count, incidents.last_failure
         rest: list[AnyEvent] = [replace(generation, at=at, is_late=True)] if generation else []
         if self.last_progress is not None:
             rest.append(self._first or events.Working(at, self.steps.step, self.steps.training))
@@ -145,6 +148,8 @@ class Account:
             training=self.steps.training,
             first_step=self.steps.first,
             pace=self.pace,
+            recoveries=self.recoveries,
+            last_failure=failure and (failure[0], max(0.0, at - failure[1])),
             has_progress=self.has_progress,
             has_paused=self.has_paused,
             unchecked=self.unchecked,
@@ -156,6 +161,17 @@ class Account:
         if self.save_error:
             rest.append(events.SaveFailed(at, self.save_error))
         return [summary, *rest, self.end] if self.end else [summary, *rest]
+
+    def forget(self, summary: events.Summary) -> None:
+        """Drops the details that the summary in an earlier digest stands for. The sums stay."""
+        self.incidents.forget(summary)
+        self.ledger.forget(min([summary.at, *(each.since for each in self.incidents.listed[:1])]))
+
+    def is_start_of_work(self, step: int | None) -> bool:
+        """Tells whether progress with this step is a generation's first. Before its steps, a script loads."""
+        if step is None:
+            return self.is_running and self.last_progress is None and self.steps.step is None
+        return self.is_running and not self._has_step
 
     @property
     def _incident(self) -> int | None:
@@ -176,7 +192,7 @@ class Account:
         if summary.step is not None:
             self.steps.begin(self.now, summary.step, summary.training)
             self.steps.first = summary.first_step
-        self.pace = summary.pace
+        self.pace, self.recoveries = summary.pace, summary.recoveries
         self.has_progress |= summary.has_progress
         self.has_paused |= summary.has_paused
         self.unchecked += summary.unchecked
@@ -193,13 +209,19 @@ class Account:
             self._pause(Pause(self.now, "the job went on without this node"))
         self._book_pause()
         self.incidents.begin_generation(generation)
-        self.is_running, self.wait = True, events.Wait(self.now)
+        self.is_running, self._has_step, self.wait = True, False, events.Wait(self.now)
 
     def _begin_work(self, first: events.Working) -> None:
         if self.stall:
             self._end_stall(first.at)
         if not self.has_progress:
-            self.ledger.explain_unknown()
+            self.ledger.take_for_loading(TimeKind.UNKNOWN, 0.0)
+        elif self.last_progress is not None:  # Its heartbeats so far have come before its first step.
+            self.ledger.take_for_loading(
+                TimeKind.USEFUL, self.incidents.generations[-1].start, self.restarted_by
+            )
+            self.pace = 0.0
+        self._has_step = first.step is not None
         self.has_progress, self._first, self.last_progress = True, first, first.at
 
     def _book_start(self) -> None:

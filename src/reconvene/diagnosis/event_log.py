@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -13,10 +14,11 @@ from msgspec.structs import replace
 from reconvene import log
 from reconvene.diagnosis import member_changes
 from reconvene.diagnosis.account import Account
-from reconvene.diagnosis.events import AnyEvent, Log
+from reconvene.diagnosis.events import AnyEvent, Log, Summary
 
 MAX_SIZE = 8 * 1024 * 1024
 MAX_KEPT = 100
+MARKS = 128  # A full log can be cut at so many places.
 NAME = "events.jsonl"
 
 
@@ -35,19 +37,27 @@ def recent_logs() -> list[Path]:
     return sorted(times, key=times.__getitem__)
 
 
+class _Mark(NamedTuple):
+    """A place to cut a log at. To sum the events only then would take seconds in a large job."""
+
+    events: int
+    size: int
+    digest: list[AnyEvent]
+
+
 class EventLog:
     """A job's events, in memory and after `write_to` on disk. A thread writes, as a file system may hang."""
 
     def __init__(self, header: Log, on_error: Callable[[str], None]) -> None:
         self.header = header
         self.account = Account()
-        self.size = 0
-        """The bytes that the events take in the file."""
         self.rewrites = 0
         """How often earlier events have changed."""
         self.path: Path | None = None
         self._began = time.monotonic()
         self._events: list[AnyEvent] = []
+        self._size = 0
+        self._marks = [_Mark(0, 0, [])]
         self._shortener = member_changes.Shortener()
         self._on_error = on_error
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -58,6 +68,11 @@ class EventLog:
     def events(self) -> list[AnyEvent]:
         """Returns the events as they are written, in which a generation may list only its new nodes."""
         return self._events.copy()
+
+    def latest(self, size: int) -> tuple[int, list[AnyEvent]]:
+        """Returns how many events are left out, and their digest with up to so many bytes of the rest."""
+        mark = self._mark_before(size)
+        return self.header.dropped + mark.events, [*mark.digest, *self._events[mark.events :]]
 
     def at(self, moment: float | None = None) -> float:
         """Returns the log's time for a moment on the monotonic clock, by default for now."""
@@ -76,7 +91,7 @@ class EventLog:
     def add(self, event: AnyEvent) -> None:
         """Appends an event."""
         line = self._take(event)
-        if self.size > MAX_SIZE:
+        if self._size > MAX_SIZE:
             self._make_room()
         elif path := self.path:
             self._jobs.put(lambda: _put(path, line, os.O_APPEND))
@@ -85,7 +100,8 @@ class EventLog:
         """Replaces all that the log holds, with events that count from so many seconds before its start."""
         self.header, self._began = replace(header, began=header.began - earlier), self._began - earlier
         self.account, self._shortener = Account(), member_changes.Shortener()
-        self._events, self.size, self.rewrites = [], 0, self.rewrites + 1
+        self._events, self._size, self._marks = [], 0, [_Mark(0, 0, [])]
+        self.rewrites += 1
         for event in events:
             self._take(event)
         self._rewrite()
@@ -99,19 +115,29 @@ class EventLog:
     def _take(self, event: AnyEvent) -> bytes:
         self.account.add(event)
         self._events.append(short := self._shortener.shorten(event))
-        self.size += len(line := _lines([short]))
+        self._size += len(line := _lines([short]))
+        if self._size >= self._marks[-1].size + MAX_SIZE // MARKS:
+            self._marks.append(_Mark(len(self._events), self._size, self.account.digest()))
         return line
 
+    def _mark_before(self, size: int) -> _Mark:
+        return next((each for each in self._marks if each.size >= self._size - size), self._marks[-1])
+
     def _make_room(self) -> None:
-        """Replaces the older half of the log by its sums."""
-        older, size, dropped = Account(), 0, 0
-        events = member_changes.in_full(self._events)
-        for short, event in zip(self._events, events, strict=False):
-            older.add(event)
-            size, dropped = size + len(_lines([short])), dropped + 1
-            if size > self.size - MAX_SIZE // 2:
-                break
-        self.replace(replace(self.header, dropped=self.header.dropped + dropped), [*older.digest(), *events])
+        """Replaces the older half of the log by its digest."""
+        cut = self._mark_before(MAX_SIZE // 2)
+        dropped, self._events = self.latest(MAX_SIZE // 2)
+        fewer, smaller = cut.events - len(cut.digest), cut.size - len(_lines(cut.digest))
+        later = (each for each in self._marks if each.events > cut.events)
+        self._marks = [
+            _Mark(0, 0, []),
+            *(_Mark(events - fewer, size - smaller, rest) for events, size, rest in later),
+        ]
+        self.header, self._size = replace(self.header, dropped=dropped), self._size - smaller
+        self.rewrites += 1
+        if isinstance(summary := cut.digest[0], Summary):
+            self.account.forget(summary)
+        self._rewrite()
 
     def _rewrite(self) -> None:
         if path := self.path:

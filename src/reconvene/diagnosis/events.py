@@ -200,6 +200,10 @@ class Summary(Event, frozen=True):
     """The step from which that training has begun."""
     pace: Seconds = 0.0
     """The usual time from one commit or heartbeat to the next."""
+    recoveries: tuple[Seconds, ...] = ()
+    """How long the latest have taken."""
+    last_failure: tuple[str, Seconds] | None = None
+    """Its reason, and how long ago it was."""
     has_progress: bool = False
     has_paused: bool = False
     unchecked: Seconds = 0.0

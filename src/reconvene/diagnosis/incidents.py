@@ -70,6 +70,8 @@ class IncidentList:
         self.generations: list[GenerationSpan] = []
         self.dropped_generations = 0
         self.earlier_restarts = 0
+        self.last_failure: tuple[str, float] | None = None
+        """Its reason and its time."""
         self.stays: dict[str, tuple[Stay, ...]] = {}
         self._dropped_failures = Counter[str]()
         self._workers: dict[str, int] = {}
@@ -91,6 +93,20 @@ class IncidentList:
         self.dropped_generations += summary.generations
         self.earlier_restarts += summary.restarts
         self._dropped_failures += summary.failures
+        if failure := summary.last_failure:
+            self.last_failure = (failure[0], summary.at - failure[1])
+
+    def forget(self, summary: Summary) -> None:
+        """Keeps only the counts of what this summary stands for, but always the last incident."""
+        dropped = [each for each in self.listed[:-1] if each.number < summary.incidents]
+        self._dropped_failures += Counter(each.host for each in dropped if each.host)
+        del self.listed[: len(dropped)]
+        del self.generations[: summary.generations - self.dropped_generations]
+        self.dropped_generations = summary.generations
+        for host, stays in list(self.stays.items()):
+            self.stays[host] = tuple(each for each in stays if each.end is None or each.end > summary.at)
+            if not self.stays[host]:
+                del self.stays[host]
 
     def begin_generation(self, generation: Generation) -> None:
         """Notes a generation, and which hosts have come and gone for it."""
@@ -142,6 +158,7 @@ class IncidentList:
         """Gives the last incident the cause that its last reason tells of."""
         last = self.listed[-1]
         self.listed[-1] = replace(last, cause=readable(cause), cause_at=len(last.reasons) - 1)
+        self.last_failure = (last.reasons[-1], at)
         if is_blamed(cause):
             self.blame(cause.host, cause.rank)
         if cause.kind == FailureKind.NODE_LOST and self._workers.pop(cause.host, 0):

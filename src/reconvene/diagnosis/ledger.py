@@ -1,5 +1,6 @@
 """A job's time as spans without gaps, so that what is drawn and what is summed cannot differ."""
 
+import bisect
 import copy
 
 from msgspec import Struct
@@ -69,16 +70,30 @@ class Ledger:
             self._count(until, parts)
             self._open = None
 
-    def explain_unknown(self) -> None:
-        """Takes all unknown time for starting or recovering, as the script turns out to show its progress."""
-        for index, span in enumerate(self.spans):
-            if unknown := span.seconds.get(TimeKind.UNKNOWN):
-                kind = TimeKind.STARTING if span.incident is None else TimeKind.RECOVERING
-                parts = span.seconds | {kind: span.seconds.get(kind, 0.0) + unknown}
-                del parts[TimeKind.UNKNOWN]
-                self.spans[index] = Span(span.start, span.end, parts, span.incident)
-                self.seconds[kind] += unknown
-        self.seconds[TimeKind.UNKNOWN], self._open = 0.0, None
+    def take_for_loading(self, kind: TimeKind, since: float, incident: int | None = None) -> None:
+        """Takes the time of one kind since a moment for starting, or after an incident for recovering."""
+        for index in range(bisect.bisect(self.spans, since, key=lambda span: span.end), len(self.spans)):
+            span = self.spans[index]
+            if seconds := span.seconds.get(kind):
+                cause = incident if span.incident is None else span.incident
+                new = TimeKind.STARTING if cause is None else TimeKind.RECOVERING
+                parts = span.seconds | {new: span.seconds.get(new, 0.0) + seconds}
+                del parts[kind]
+                self.spans[index] = Span(span.start, span.end, parts, cause)
+                self.seconds[new] += seconds
+                self.seconds[kind] = max(0.0, round(self.seconds[kind] - seconds, 6))
+        self._open = None
+
+    def forget(self, until: float) -> None:
+        """Makes one span of those that have ended by this moment, but for the last."""
+        count = min(bisect.bisect(self.spans, until, key=lambda span: span.end), len(self.spans) - 1)
+        if count > 1:
+            parts = {
+                kind: sum(span.seconds.get(kind, 0.0) for span in self.spans[:count]) for kind in TimeKind
+            }
+            self.spans[:count] = [
+                Span(0.0, self.spans[count].start, {kind: each for kind, each in parts.items() if each})
+            ]
 
     def _count(self, until: float, parts: dict[TimeKind, float]) -> None:
         self.until = until

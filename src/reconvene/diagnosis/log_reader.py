@@ -19,6 +19,7 @@ from reconvene.errors import UsageError
 MAX_READ = 8 * MAX_SIZE
 PIECE = 1024 * 1024
 GLANCE = 128 * 1024  # So much of each end tells whose log it is, and when it ends.
+LAST_LINES = 20  # A few saves and notes may follow the end.
 
 _decode = msgspec.json.Decoder(AnyEvent).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -47,6 +48,7 @@ class LogFile(NamedTuple):
     ended: float
     """The time of its last event, in seconds since 1970."""
     size: int
+    end: events.End | None
 
 
 def read(path: Path) -> StoredLog:
@@ -75,10 +77,11 @@ def glance(path: Path) -> LogFile:
         with path.open("rb") as file:
             header = _header(path, _lines(file.read(GLANCE)))
             file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - GLANCE))
-            last = next(filter(None, map(_event, reversed(_lines(file.read(GLANCE))))), header)
+            last = [header, *filter(None, map(_event, _lines(file.read(GLANCE))[-LAST_LINES:]))]
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    return LogFile(path, header, header.began + last.at, size)
+    end = next((event for event in last if isinstance(event, events.End)), None)
+    return LogFile(path, header, header.began + max(event.at for event in last), size, end)
 
 
 def _lines(data: bytes) -> list[bytes]:

@@ -1,7 +1,9 @@
 """Finds all logs of the job that a user means, and reads those that a report needs."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from reconvene import log
 from reconvene.diagnosis import event_log
@@ -11,8 +13,8 @@ from reconvene.errors import UsageError
 
 # Where logs have no id, those of one job overlap in time, give or take so many seconds between their clocks.
 CLOCK_SKEW = 5.0
-# Of more logs than fit in MAX_READ, so many are read for each moment of the job.
-WITNESSES = 3
+
+T = TypeVar("T")
 
 
 def read_job(words: Sequence[str]) -> dict[Path, StoredLog]:
@@ -85,11 +87,23 @@ def _read_latest(named: Sequence[LogFile], among: Sequence[LogFile]) -> dict[Pat
         return {
             each.path: read(each.path) for each in _enough([each for each in rest if _has_id(each, latest)])
         }
-    rest, files = [each for each in rest if each != latest and not each.header.id], [latest]
-    for known in files:  # It grows meanwhile.
-        files += [each for each in rest if _overlap(each, known) or _is_requeue(each, known)]
-        rest = [each for each in rest if each not in files]
+    files = _connected(latest, [each for each in rest if not each.header.id], _may_be_one_job)
     return _with_common_nodes({each.path: read(each.path) for each in _enough(files)}, files)
+
+
+def _connected(first: T, among: Iterable[T], is_linked: Callable[[T, T], object]) -> list[T]:
+    """Returns the first, and all that a chain of links leads to from it."""
+    found, rest = [first], [each for each in among if each != first]
+    for known in found:  # It grows meanwhile.
+        unlinked: list[T] = []
+        for each in rest:
+            (found if is_linked(each, known) else unlinked).append(each)
+        rest = unlinked
+    return found
+
+
+def _may_be_one_job(one: LogFile, other: LogFile) -> bool:
+    return _overlap(one, other) or _is_requeue(one, other)
 
 
 def _has_id(one: LogFile, other: LogFile) -> bool:
@@ -97,19 +111,17 @@ def _has_id(one: LogFile, other: LogFile) -> bool:
 
 
 def _has_names(one: LogFile, other: LogFile) -> bool:
-    return (one.header.job, Path(one.header.script).name) == (
-        other.header.job,
-        Path(other.header.script).name,
-    )
+    scripts = (os.path.basename(each.header.script) for each in (one, other))
+    return one.header.job == other.header.job and next(scripts) == next(scripts)
 
 
 def _overlap(one: LogFile, other: LogFile) -> bool:
     began, ended = max(one.header.began, other.header.began), min(one.ended, other.ended)
-    return _has_names(one, other) and began < ended + CLOCK_SKEW
+    return began < ended + CLOCK_SKEW and _has_names(one, other)
 
 
 def _is_requeue(one: LogFile, other: LogFile) -> bool:
-    return _has_names(one, other) and one.header.job.startswith("slurm-")
+    return one.header.job.startswith("slurm-") and _has_names(one, other)
 
 
 def _with_common_nodes(logs: dict[Path, StoredLog], files: Sequence[LogFile]) -> dict[Path, StoredLog]:
@@ -118,9 +130,7 @@ def _with_common_nodes(logs: dict[Path, StoredLog], files: Sequence[LogFile]) ->
     latest = _latest([each for each in files if agents.get(each.path)] or [files[0]])
     if _is_requeue(latest, latest):
         return logs
-    kept = [latest.path]
-    for known in kept:  # It grows meanwhile.
-        kept += [path for path in logs if path not in kept and agents[path] & agents.get(known, set())]
+    kept = _connected(latest.path, logs, lambda one, other: agents[one] & agents.get(other, set()))
     return {path: logs.get(path) or read(path) for path in kept}
 
 
@@ -133,12 +143,12 @@ def _enough(files: list[LogFile]) -> list[LogFile]:
     """Returns all of a job's logs if they are small, or else a few for each moment."""
     if sum(each.size for each in files) <= MAX_READ // 4:
         return files
-    chosen: list[LogFile] = []
-    for _ in range(WITNESSES):
-        until = float("inf")
-        while earlier := [
-            each for each in files if each.header.began < until - CLOCK_SKEW and each not in chosen
-        ]:
-            chosen.append(max(earlier, key=lambda each: (min(each.ended, until), -each.header.began)))
-            until = chosen[-1].header.began
-    return chosen
+    # A node that was cut off may outlast the job, and must not be the only witness of its end.
+    saw_the_end = [each for each in files if each.end and (each.end.job == "ended" or not each.end.reason)]
+    chosen: dict[Path, LogFile] = {}
+    for witnesses in (saw_the_end, [each for each in files if not each.end], files, files):
+        until, unread = float("inf"), [each for each in witnesses if each.path not in chosen]
+        while earlier := [each for each in unread if each.header.began < until - CLOCK_SKEW]:
+            best = max(earlier, key=lambda each: (min(each.ended, until), -each.header.began))
+            chosen[best.path], until = best, best.header.began
+    return list(chosen.values())

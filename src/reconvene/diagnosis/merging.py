@@ -19,6 +19,7 @@ from reconvene.diagnosis.log_reader import StoredLog
 SAME_TIME = 0.25
 # A running job's logs end up to this share of its run time apart, or a second, as they log progress in turns.
 SAME_END = 0.01
+SAME_SAVE = 10.0  # Nodes that say the same of a save within so many seconds mean one event.
 REQUEUED = "waiting for the job to be started again"
 # Only the node whose workers save may know of these.
 _OF_SAVES = events.Saved | events.SaveFailed | events.RolledBack
@@ -188,12 +189,16 @@ def _merit(piece: _Piece) -> tuple[bool, int, float]:
 
 def _with_saves(joined: list[AnyEvent], logs: list[list[AnyEvent]]) -> list[AnyEvent]:
     """Adds what only other logs say of saves."""
-    said = {_saying(event) for event in joined if isinstance(event, _OF_SAVES)}
+    said: dict[AnyEvent, list[float]] = {}
+    for event in joined:
+        if isinstance(event, _OF_SAVES):
+            said.setdefault(_saying(event), []).append(event.at)
     times = list(itertools.accumulate((event.at for event in joined), max))
     added: dict[int, list[AnyEvent]] = {}
     for event in (event for logged in logs for event in logged if isinstance(event, _OF_SAVES)):
-        if _saying(event) not in said:
-            said.add(_saying(event))
+        known = said.setdefault(_saying(event), [])
+        if not any(abs(at - event.at) < SAME_SAVE for at in known):
+            known.append(event.at)
             added.setdefault(max(0, bisect.bisect(times, event.at) - 1), []).append(event)
     return [each for index, event in enumerate(joined) for each in (event, *added.get(index, ()))]
 

@@ -93,13 +93,15 @@ def overview(account: Account, live: LiveFacts | None = None) -> Overview:
     """Returns the overview of an account whose time is all booked."""
     now, time, steps = account.now, account.ledger.seconds, account.steps
     idle = None if account.last_progress is None else max(0.0, now - account.last_progress)
-    is_overdue = idle is not None and idle > max(OVERDUE_STEPS * account.pace, OVERDUE_AFTER)
+    # Until a second sign, the first step is only known to have been shorter than the time up to the first.
+    patience = OVERDUE_STEPS * account.pace or 2 * (account.last_progress or 0.0)
+    is_overdue = idle is not None and idle > max(patience, OVERDUE_AFTER)
     state, reason = _state(account, idle if is_overdue else None)
     rate = steps.rate(now if is_overdue else None)
     if state in (JobPhase.STALLED, JobPhase.PAUSED) and steps.step is not None:
         rate = 0.0
-    is_known = now and (account.has_progress or not time[TimeKind.UNKNOWN])
-    failure = next((each for each in reversed(account.incidents.listed) if each.cause), None)
+    is_known = now and (time[TimeKind.USEFUL] or not time[TimeKind.UNKNOWN])
+    failure = account.incidents.last_failure
     has_started = account.incidents.generation and not account.end
     return Overview(
         state=state,
@@ -113,7 +115,7 @@ def overview(account: Account, live: LiveFacts | None = None) -> Overview:
         steps_per_second=rate,
         seconds_since_progress=None if idle is None else round(idle, 3),
         straggler=live.straggler if live and state is JobPhase.RUNNING else "",
-        last_failure=LastFailure(failure.reason, round(now - failure.at, 3)) if failure else None,
+        last_failure=LastFailure(failure[0], round(now - failure[1], 3)) if failure else None,
         checkpoints=(live and live.checkpoints) or _checkpoints(account),
         failure_cost=_failure_cost(account, live) if live and has_started else None,
     )
@@ -200,7 +202,7 @@ def figures(job: Overview) -> list[Figure]:
 def _goodput(job: Overview) -> Figure:
     lost = f"with {duration(job.seconds_lost)} lost"
     if job.goodput is None:
-        return Figure("goodput", "unknown", "as the script has made no commit and no rc.heartbeat()")
+        return Figure("goodput", "unknown", "as no commits and no calls of rc.heartbeat() show progress")
     if job.goodput_is_upper_bound:
         why = "steps that are done again show only with commits or rc.heartbeat(step)"
         return Figure("goodput", f"at most {job.goodput:.1%}", f"{lost}; {why}")

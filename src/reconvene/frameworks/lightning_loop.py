@@ -45,7 +45,7 @@ class FitLoop:
         self._trainer = trainer
         self._callbacks = [each for each in trainer.callbacks if each not in ours]
         self._save = save
-        self._training = Training(folder)
+        self._training = Training(folder, lambda: int(trainer.global_step))
         self._data = TrainingData(trainer)
         self._metrics = EpochMetrics(trainer)
         self._has_whole_metrics = False
@@ -172,12 +172,10 @@ class FitLoop:
         if not self._training.recalled:
             real()
 
-    def _time_save(
-        self, real: Method, filepath: Any, weights_only: Any = None, *rest: Any, **named: Any
-    ) -> None:
+    def _time_save(self, real: Method, filepath: Any, *rest: Any, **named: Any) -> None:
         with work.saving():
-            real(filepath, weights_only, *rest, **named)
-        if self._training.has_begun and not weights_only:
+            real(filepath, *rest, **named)
+        if self._training.has_begun and not (rest[0] if rest else named.get("weights_only")):
             self._training.note_save(self._trainer.global_step, os.path.dirname(filepath) or os.curdir)
 
     def _follow_loaders(self, real: Method) -> None:

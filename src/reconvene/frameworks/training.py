@@ -58,12 +58,12 @@ class _LoopProgress(RankLocal):
 class Training:
     """One call of a framework's training. All ranks make it, and call its methods together."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, read_step: Callable[[], int] | None = None) -> None:
         """Connects to the agent, and looks for a commit of the training that saves to this folder."""
         self._folder = folder
         self._runtime = startup.adopt("reconvene's callback")
         self._state = StateStore()
-        self._state.frameworks_folder = folder
+        self._state.frameworks_folder, self._state.frameworks_step = folder, read_step
         self._cleanup = contextlib.ExitStack()
         self._attempt: loop.Attempt | None = None
         self._held: HeldCommit | None = None

@@ -174,7 +174,7 @@ class Attempt:
         self._committer = Committer(runtime, state_store, node, healed)
         self._committer.begin(memory)
         folder = self._checkpoints.ownership.url if self._checkpoints else state_store.frameworks_folder
-        work.enter(runtime.generation, folder or str(state_store.number), state_store.commits)
+        work.enter(runtime.generation, folder or str(state_store.number), state_store.step)
         state_store.generation, state_store.commit = runtime.generation, self._commit
         state_store.size_at_entry = state_store.world_size
         state_store.is_current = state_store.is_fresh = False
@@ -230,7 +230,7 @@ class Attempt:
         self._committer.commit()
         self.departure.note_frame()
         heartbeat.beat(is_first=not self._progressed)
-        work.note_commit(state_store.commits)
+        work.note_commit(state_store.step)
         if not self._progressed:
             self._progressed = True
             runtime.update_status(progressed=True)

@@ -26,6 +26,8 @@ class StateStore(PartitionedState):
         """If set, the State only counts commits, and keeps that count here and not with the agent."""
         self.frameworks_folder = ""
         """Where the framework saves and loads the checkpoints, if its callback has made this State."""
+        self.frameworks_step: Callable[[], int] | None = None
+        """It returns the framework's own count of steps, if that may differ from the commits."""
         self.passes_over_memory = False
         """Whether the framework has loaded a checkpoint that is later than what memory holds."""
         self.needs_memory = False
@@ -42,6 +44,11 @@ class StateStore(PartitionedState):
         self.reset_callbacks: list[Callable[[], object]] = []
         self.stop_callbacks: list[Callable[[], object]] = []
         self.commit: Callable[[], None] | None = None  # It is set while an elastic function runs.
+
+    @property
+    def step(self) -> int:
+        """The step that goodput goes by, and that checkpoints are named for."""
+        return self.frameworks_step() if self.frameworks_step else self.commits
 
     @property
     def is_frameworks(self) -> bool:

@@ -48,11 +48,17 @@ def _count(step: int) -> None:
     work, now = _work, time.monotonic()
     if work.save_began:
         return
-    if work.beats:
-        first, first_step, saved_for = work.first, work.first_step, work.saving + work.saving_after
+    if work.beats and not step > work.step == NO_STEP:  # Heartbeats before the first step were of loading.
+        beats, first, first_step, saved_for = (
+            work.beats,
+            work.first,
+            work.first_step,
+            work.saving + work.saving_after,
+        )
     else:
-        first, first_step, saved_for = now, work.step if _generation else max(step - 1, NO_STEP), 0.0
-    _write(WorkDone(work.beats + 1, first, now, first_step, step, work.training, saved_for))
+        beats, first, saved_for = 0, now, 0.0
+        first_step = work.step if _generation else step - (step > 0)
+    _write(WorkDone(beats + 1, first, now, first_step, step, work.training, saved_for))
 
 
 def _write(work: WorkDone) -> None:

@@ -15,10 +15,11 @@ const rowFor = keyed((number) => {
 // Adds what is new of an incident to its open row. What is there stays.
 function fillRow(row, incident) {
   if (!(row.open && incident)) return;
-  if (!row.parts) {
+  // An agent that catches up with the job may give this number to another incident.
+  if (row.parts?.first !== incident.reasons[0]) {
     const button = element("button", "Show in the timeline");
     button.onclick = () => showInTimeline(incident.number);
-    row.parts = { cause: element("div"), reasonFor: keyed((reason) => element("p", reason)), button: element("p", button) };
+    row.parts = { first: incident.reasons[0], cause: element("div"), reasonFor: keyed((reason) => element("p", reason)), button: element("p", button) };
   }
   const { cause, reasonFor, button } = row.parts, main = incident.cause_at ?? 0;
   if (!cause.children.length) cause.append(...causeParts(incident.cause));
