@@ -110,6 +110,7 @@ def test_what_follows_the_last_progress_decides_what_that_time_was(then, now, re
     seen = view([*WORKED, *then], now)
     assert (spent([*WORKED, *then], now), seen.state, seen.reason) == (BEFORE | rest, state, reason)
     assert (tone(seen) == "good") == (reason in ("", "saving"))
+    assert seen.steps_per_second == 0 or tone(seen) != "warning"
 
 
 def test_a_job_that_forms_has_lost_all_its_time():
@@ -144,6 +145,32 @@ def test_nothing_is_lost_or_overdue_while_a_second_long_step_has_yet_to_show_the
     seen = overview(Account(logged).until(1100, e.Alive(1100, 489.0, 1, 1, 1)))
     assert (seen.goodput, seen.seconds_lost, seen.reason, seen.step) == (None, 1, "", 1)
     assert spent([*logged, e.Alive(1211, 0.0, 2, 1, 2)]) == {"starting": 11, "useful": 1200}
+
+
+def test_a_generation_with_one_step_of_unknown_length_is_neither_lost_nor_fast():
+    one = [generation(1), e.Working(6, 0, 1), e.Alive(6.5, 0.498, 1, 1, 1)]
+    assert view(one).steps_per_second is None
+    logged = [*one, e.Pause(7, "crash", CRASH), generation(7, 2), *steps(9, 1, 9)]
+    assert spent(logged) == pytest.approx(
+        {"starting": 1, "unknown": 5, "recovering": 3, "useful": 8}, abs=0.01
+    )
+    assert figures(view(logged))[0][1:] == ("at least 47.1%", "with 4.0 s lost and 5.0 s unknown")
+
+
+@pytest.mark.parametrize("stall", [[], [e.Stall(90, "stuck", 70)]])
+def test_heartbeats_since_the_last_commit_are_lost_with_the_generation(stall):
+    def beats(at, step, count, into_step):
+        return e.Alive(at, 0.0, step, 1, count, into_step=into_step)
+
+    logged = [generation(0), e.Working(3, 0, 1), beats(15, 1, 13, 3.0), beats(20, 1, 5, 8.0)]
+    assert spent(logged) == {"starting": 2, "useful": 18} and view(logged).steps_per_second == 0.1
+    logged += [*stall, e.Pause(90, "hung", HANG, 70)]
+    assert spent(logged) == {"starting": 2, "useful": 10, "done_again": 8, "stalled": 70}
+    logged += [generation(90, 2), e.Working(93, 1, 1), beats(97, 1, 5, 4.0)]
+    assert view(logged).steps_per_second is None
+    logged += [e.Pause(97, "crash", CRASH)]
+    assert spent(logged) == {"starting": 2, "useful": 10, "done_again": 13, "stalled": 70, "recovering": 2}
+    assert [each.lost for each in build_timeline(HEADER, Account(logged)).incidents] == [80, 5]
 
 
 def test_a_scripts_next_training_is_not_done_again():
@@ -237,7 +264,7 @@ def random_job(dice):
             yield e.Working(at, step, 1)
         else:
             step += 100
-            yield e.Alive(at, 0.05, step, 1, 100, dice.choice([0.0, 0.02]))
+            yield e.Alive(at, 0.05, step, 1, 100, dice.choice([0.0, 0.02]), 0.0, dice.choice([0.0, 0.04]))
 
 
 @pytest.mark.parametrize("seed", range(40))

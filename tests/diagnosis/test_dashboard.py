@@ -64,7 +64,9 @@ class Views:
     def check_page(self):
         read = "[$('figures').querySelector('b').innerText, timeline.header.began, timeline.overview.seconds]"
         text, *period = self.page.evaluate(read)
-        assert float(text.removesuffix("%")) / 100 == true_goodput(self.folder, *period)
+        assert float(text.removeprefix("at least ").removesuffix("%")) / 100 == true_goodput(
+            self.folder, *period
+        )
         return shares(self.page)
 
     def check_end(self):
@@ -194,6 +196,7 @@ def test_forming_a_silent_node_and_too_few_nodes_are_never_green(fleet, views_on
     page = views.page
     assert wait_for_state(page, "forming", r"waiting for more nodes: 1 of 2 nodes here \(A\)") == "warning"
     assert figure(page, "goodput")[0] == "0.0%" and shares(page)["starting"] == 1
+    assert views.metrics()["spares"] == 0
     fleet.start("B", command=script)
     wait_for_step(tmp_path, 40, fleet)
 
@@ -258,6 +261,10 @@ def test_a_killed_agent_leaves_what_was_last_seen_and_the_next_job_does_not_repl
     wait_for_state(page, "running")
     assert figure(page, "goodput")[0] == "unknown" and views.status()["goodput"] is None
     assert "goodput_ratio" not in views.metrics() and shares(page)["useful"] == 0
+    job.signal(signal.SIGSTOP)
+    assert wait_for_state(page, "last seen running") == "none"
+    job.signal(signal.SIGCONT)
+    assert wait_for_state(page, "running") == "good"
     job.process.kill()
     assert wait_for_state(page, "last seen running") == "none"
     assert "The agent on A has not answered since" in page.inner_text("#notices")

@@ -124,6 +124,8 @@ def test_one_filter_serves_the_lanes_and_the_list(page, show, stored):
     assert all(WORST in each for each in listed(page)) and page.inner_text("#shown").startswith(
         "1 of 320 hosts"
     )
+    page.fill("#filter", '"ip-10-0-0-3"')
+    assert labels(page) == ["ip-10-0-0-3"]
     page.fill("#filter", "LOST")
     assert len(listed(page)) == 10 and {each.split()[-1].split(".")[0] for each in listed(page)} == set(
         labels(page)

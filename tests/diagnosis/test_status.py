@@ -46,6 +46,7 @@ def test_it_finds_this_machines_jobs_and_chooses_among_them(network, launch, sta
     running[0].signal(signal.SIGSTOP)
     mixed = status("--json", on=host)
     assert len(jobs(mixed)) == 1 and f"pid {running[0].pid} does not answer" in mixed.err
+    assert status(running[1].pid, on=host).ends_with(0).err == ""
 
 
 @pytest.mark.slow

@@ -118,6 +118,16 @@ def test_two_launches_make_one_job_whose_steps_since_the_checkpoint_are_lost(lau
 
 
 @pytest.mark.slow
+def test_the_steps_since_the_last_of_sparse_commits_are_lost(launch, write, tmp_path):
+    plans = ({"sign": "commit", "every": 40, "until": step, "then": "kill"} for step in (79, -1))
+    job = launch("--max-restarts=1", *paced(*plans))
+    wait_for_step(tmp_path, 130, job)
+    write("done", "")
+    job.ends_with(0)
+    assert check_report(tmp_path, report(launch))["time"]["done_again"] >= 3.8
+
+
+@pytest.mark.slow
 def test_ranks_stay_as_they_are_when_a_node_that_is_done_leaves(fleet, launch, write):
     fleet.configure("2", "--exit-barrier-timeout=1")
     script = write("w.py", "import kit\nkit.record()\nkit.rank() and kit.wait_for('done')")

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support import SCRIPTS, until
+from tests.support.goodput import check_report, report
 
 PYTHON = sys.executable
 EPOCH = (PYTHON, SCRIPTS / "hvd_epoch.py")
@@ -301,3 +302,31 @@ def test_a_job_that_loses_its_first_host_when_its_work_is_done_ends_once_with_0(
         job.wait_for("localhost is listed with fewer slots or none")
     (tmp_path / "go").touch()
     assert len(records(job.ends_with(0), "training")) == 2
+
+
+@pytest.mark.slow
+def test_the_report_has_the_batches_since_the_last_commit_as_lost(horovodrun, launch, write, tmp_path):
+    script = write("s.py", """
+        import os, time, torch, horovod.torch as hvd
+        hvd.init()
+
+        @hvd.elastic.run
+        def train(state):
+            while state.batch < 120:
+                began = time.time()
+                if state.batch == 79 and hvd.rank() == 1 and not os.path.exists("killed"):
+                    open("killed", "w")
+                    os.kill(os.getpid(), 9)
+                time.sleep(0.1)
+                hvd.allreduce(torch.ones(1))
+                state.batch += 1
+                state.check_host_updates() if state.batch % 40 else state.commit()
+                if hvd.rank() == 0:
+                    with open("steps", "a") as file:
+                        print(state.batch, began, time.time(), file=file)
+
+        train(hvd.elastic.TorchState(batch=0))
+        """)  # fmt: skip
+    horovodrun("-np", 2, "--min-np", 1, "-H", "localhost:1,127.0.0.1:1", PYTHON, script).ends_with(0)
+    overview = check_report(tmp_path, report(launch, "s.py"))
+    assert overview["state"] == "succeeded" and overview["time"]["done_again"] >= 3.8

@@ -7,6 +7,7 @@ The argument is a JSON list with a plan for each start. The last one repeats.
     until     the step at which the last rank does `then`: crash, hang or kill. The file `done` ends it
     sign      heartbeat (with its step), bare (without), none, or commit
     save      with commits, a checkpoint every so many, each of which holds the training up for 0.6 s
+    every     with commits, the steps from one to the next. Each has a heartbeat
     only      the one rank that gives signs
 """
 
@@ -73,17 +74,18 @@ def with_commits():
     def train(state):
         while True:
             began = time.time()
-            fail_at(state.commits)
+            fail_at(state.step)
             time.sleep(PACE)
             dist.all_reduce(done := torch.tensor(int(os.path.exists("done"))))
-            state.commit()
-            note(state.commits, began + (saved_for.pop() if saved_for else 0))
+            state.step += 1
+            rc.heartbeat() if state.step % plan.get("every", 1) else state.commit()
+            note(state.step, began + (saved_for.pop() if saved_for else 0))
             if done:
                 return
 
     Checkpoints.save = save_slowly
     rc.init()
-    state = rc.State(weight=torch.zeros(1))
+    state = rc.State(weight=torch.zeros(1), step=0)
     if plan.get("save"):
         state.checkpoint_to("saved", every_commits=plan["save"])
     train(state)

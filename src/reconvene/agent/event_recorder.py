@@ -283,14 +283,16 @@ class EventRecorder(AgentListener):
     def _open_if_ours(self) -> None:
         """Begins to write the log to a file, if this node is one of those that keep one."""
         config, header, folder = self._config, self.log.header, self._agent.log_folder.path
-        if self.log.path or not folder:
+        # Horovod's jobs have no folder only because horovodrun leaves no files of the workers' output.
+        if self.log.path or not (folder or config.spec.horovod_host is not None):
             return
+        given = config.spec.log_dir and folder
         is_small = config.rendezvous.policy.max_nodes <= MAX_NODES_THAT_ALL_WRITE
-        if config.spec.log_dir or is_small or self._agent.session.coordinates:
+        if given or is_small or self._agent.session.coordinates:
             when = time.strftime("%Y%m%d-%H%M%S", time.localtime(header.began))
             name = f"{when}-{header.job[:64]}-{header.host}-{header.pid}"
             name = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
-            self.log.write_to(config.spec.log_dir and folder, f"{name}.jsonl")
+            self.log.write_to(given, f"{name}.jsonl")
 
 
 def node_ranks(job_state: JobState) -> tuple[events.NodeRanks, ...]:

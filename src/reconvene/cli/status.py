@@ -25,7 +25,7 @@ from reconvene.diagnosis import terminal
 from reconvene.diagnosis.snapshot import JobStatus
 from reconvene.errors import UsageError
 from reconvene.net.connections import dial
-from reconvene.net.errors import NetworkError
+from reconvene.net.errors import Malformed, NetworkError
 from reconvene.net.handshake import DEADLINE
 from reconvene.rendezvous import queries
 from reconvene.rendezvous.config import Rendezvous
@@ -118,10 +118,12 @@ async def _ask_local_agents(wanted: str | None, query: Query) -> JobListing:
         try:
             return await queries.ask(await queries.dial_local(name), query, JobStatus, deadline)
         except NetworkError as error:
-            found.errors.append(f"the agent with pid {pid} does not answer: {error}")
+            hint = "; it may be of another release" if isinstance(error, Malformed) else ""
+            found.errors.append(f"the agent with pid {pid} does not answer: {error}{hint}")
             return None
 
     found, agents = JobListing(), sorted(queries.local_agents().items(), key=lambda each: each[1])
+    agents = [agent for agent in agents if str(agent[1]) == wanted] or agents
     answers = await asyncio.gather(*(ask(*agent, Query()) for agent in agents))
     chosen = {
         (job.host, job.pid): (agent, job)  # All agents of a job answer with their coordinator's host and pid.

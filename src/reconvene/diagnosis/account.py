@@ -52,6 +52,7 @@ class Account:
         self.end: End | None = None
         self._first: events.Working | None = None  # It is open until the length of a step is known.
         self._has_step = False
+        self._step_began: float | None = None  # It is set while heartbeats show a step that is not yet over.
         self._recovered_before = 0.0
         for event in logged:
             self.add(event)
@@ -99,8 +100,6 @@ class Account:
         other = copy.copy(self)
         other.ledger, other.steps = self.ledger.copy(), self.steps.copy()
         other.incidents = self.incidents.copy()
-        if self._first and not (self.pace or self.end or (latest and latest.beats > 1)):
-            other.ledger.book(self._first.at, TimeKind.UNKNOWN)  # Any part of it may be the first step.
         if latest:
             other.add(latest)
         other.book_rest(now)
@@ -177,6 +176,11 @@ class Account:
     def _incident(self) -> int | None:
         return self.incidents.listed[-1].number if self.incidents.listed else None
 
+    @property
+    def _lost_since(self) -> float:
+        """Returns from when on an incident that begins now can cost time."""
+        return self.ledger.until if self._step_began is None else min(self._step_began, self.ledger.until)
+
     def _note(self, at: float, text: str) -> None:
         self.notes.append((at, as_shown(text)))
         del self.notes[:-MAX_NOTES]
@@ -224,12 +228,15 @@ class Account:
         self._has_step = first.step is not None
         self.has_progress, self._first, self.last_progress = True, first, first.at
 
-    def _book_start(self) -> None:
+    def _book_start(self, *, has_one_sign: bool) -> None:
         """Books the time up to the generation's first step, which began a step before its first sign."""
         if first := self._first:
             self._first = None
-            self._book_loading(first.at - self.pace)
-            self.steps.begin(self.ledger.until, first.step, first.training)
+            began = max(self.ledger.until, first.at - self.pace)
+            self.steps.begin(began if self.pace else None, first.step, first.training)
+            if has_one_sign and not (self.pace or self.steps.behind):  # Any part may have been that step.
+                self.ledger.book(first.at, TimeKind.UNKNOWN)
+            self._book_loading(began)
             if self.restarted_by is not None:
                 took = self.ledger.seconds[TimeKind.RECOVERING] - self._recovered_before
                 self.recoveries = (*self.recoveries, took)[-RECENT_RECOVERIES:]
@@ -247,10 +254,14 @@ class Account:
             self._end_stall(max(self.stall.at, at - alive.beats * self.pace - alive.saving))
         elif (gaps := alive.beats - bool(self._first)) > 0:
             self.pace = max(0.0, at - self.last_progress - alive.saving) / gaps
-        self._book_start()
+        self._book_start(has_one_sign=alive.beats == 1)
+        if alive.step is None or (alive.step, alive.training) != (self.steps.step, self.steps.training):
+            self._step_began = at - alive.into_step if alive.into_step > ROUNDING else None
+        elif self._step_began is None:
+            self._step_began = self.ledger.until
         self.last_progress, ledger = max(at, self.last_progress), self.ledger
         saving = ledger.book_save(at, alive.saving) if began_with_save else alive.saving
-        share = self.steps.advance(at, alive.step, alive.training)
+        share = self.steps.advance(at - alive.into_step, alive.step, alive.training)
         length = max(0.0, at - ledger.until)
         ledger.book(ledger.until + share * length, TimeKind.DONE_AGAIN, self.restarted_by, share * saving)
         if share < 1:
@@ -261,7 +272,7 @@ class Account:
 
     def _book_before_idle(self, idle: float) -> None:
         """Books all but the time without progress. Where the script shows none, that is so many seconds."""
-        self._book_start()
+        self._book_start(has_one_sign=True)
         if self.last_progress is None and not self.stall:
             self._book_loading(self.now - idle)
 
@@ -273,7 +284,7 @@ class Account:
         self._book_before_idle(stall.idle)
         self.ledger.book_save(self.now, self.saving_after)
         self.stall = stall
-        self.incidents.open(self.now, self.ledger.until, stall.text)
+        self.incidents.open(self.now, self._lost_since, stall.text)
         self.incidents.blame(stall.host, stall.rank, stall.stacks)
 
     def _end_stall(self, at: float) -> None:
@@ -286,14 +297,17 @@ class Account:
         if self.stall and event.reason:
             self.incidents.add_reason(event.reason)
         elif isinstance(event, Pause) or event.cause:
-            self.incidents.open(self.now, self.ledger.until, event.reason)
+            self.incidents.open(self.now, self._lost_since, event.reason)
         if event.cause:
             self.incidents.add_cause(self.now, event.cause)
+        if self._step_began is not None and isinstance(event, Pause):
+            self.ledger.take_for_done_again(self._step_began, self._incident)
         if self.stall or (event.cause and event.cause.kind in _STANDSTILLS):
             kind = TimeKind.STALLED
         self._book_idle(kind, None if kind is TimeKind.UNKNOWN else self._incident)
         self.incidents.end_generation(self.now)
         self.is_running, self.stall, self.last_progress, self.saving_after = False, None, None, 0.0
+        self._step_began = None
 
     # Between generations.
 

@@ -101,6 +101,8 @@ class Alive(Event, frozen=True):
     """The time for which saves have held the training up, between that event's last progress and ours."""
     saving_after: Seconds = 0.0
     """The same since the last progress."""
+    into_step: Seconds = 0.0
+    """The time from the last step to the last progress, which heartbeats have shown."""
 
 
 class Cause(Struct, frozen=True, omit_defaults=True):

@@ -2,8 +2,10 @@
 
 import bisect
 import copy
+import math
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reconvene.diagnosis.events import TimeKind
 
@@ -84,6 +86,23 @@ class Ledger:
                 self.seconds[kind] = max(0.0, round(self.seconds[kind] - seconds, 6))
         self._open = None
 
+    def take_for_done_again(self, since: float, incident: int | None) -> None:
+        """Takes the useful time since a moment for work that an incident has undone."""
+        index = bisect.bisect(self.spans, since, key=lambda span: span.end)
+        later, self.spans[index:] = self.spans[index:], []
+        for span in later:
+            useful = span.seconds.get(TimeKind.USEFUL, 0.0)
+            undone = min(useful, span.end - since)
+            cut = span.start if math.isclose(undone, span.end - span.start) else span.end - undone
+            if cut > span.start:
+                rest = span.seconds | {TimeKind.USEFUL: useful - undone}
+                self.spans.append(replace(span, end=cut, seconds=_without_zeros(rest)))
+            if undone:
+                self.spans.append(Span(cut, span.end, {TimeKind.DONE_AGAIN: undone}, incident))
+                self.seconds[TimeKind.DONE_AGAIN] += undone
+                self.seconds[TimeKind.USEFUL] = max(0.0, round(self.seconds[TimeKind.USEFUL] - undone, 6))
+        self._open = None
+
     def forget(self, until: float) -> None:
         """Makes one span of those that have ended by this moment, but for the last."""
         count = min(bisect.bisect(self.spans, until, key=lambda span: span.end), len(self.spans) - 1)
@@ -91,11 +110,13 @@ class Ledger:
             parts = {
                 kind: sum(span.seconds.get(kind, 0.0) for span in self.spans[:count]) for kind in TimeKind
             }
-            self.spans[:count] = [
-                Span(0.0, self.spans[count].start, {kind: each for kind, each in parts.items() if each})
-            ]
+            self.spans[:count] = [Span(0.0, self.spans[count].start, _without_zeros(parts))]
 
     def _count(self, until: float, parts: dict[TimeKind, float]) -> None:
         self.until = until
         for kind, seconds in parts.items():
             self.seconds[kind] += seconds
+
+
+def _without_zeros(seconds: dict[TimeKind, float]) -> dict[TimeKind, float]:
+    return {kind: each for kind, each in seconds.items() if each}

@@ -15,6 +15,8 @@ from reconvene.text import as_shown, count, duration
 OVERDUE_STEPS, OVERDUE_AFTER = 10, 5.0
 # Goodput is only an upper bound if this share of the time may have been done again unseen.
 UNCHECKED_SHARE = 0.005
+# It is only a lower bound if this share of the time is unknown.
+UNKNOWN_SHARE = 0.02
 SAVING = "saving"
 
 
@@ -97,8 +99,8 @@ def overview(account: Account, live: LiveFacts | None = None) -> Overview:
     patience = OVERDUE_STEPS * account.pace or 2 * (account.last_progress or 0.0)
     is_overdue = idle is not None and idle > max(patience, OVERDUE_AFTER)
     state, reason = _state(account, idle if is_overdue else None)
-    rate = steps.rate(now if is_overdue else None)
-    if state in (JobPhase.STALLED, JobPhase.PAUSED) and steps.step is not None:
+    rate = steps.rate()
+    if (is_overdue or state in (JobPhase.STALLED, JobPhase.PAUSED)) and steps.step is not None:
         rate = 0.0
     is_known = now and (time[TimeKind.USEFUL] or not time[TimeKind.UNKNOWN])
     failure = account.incidents.last_failure
@@ -153,7 +155,7 @@ def _failure_cost(account: Account, live: LiveFacts) -> FailureCost:
     if steps.step is not None and (steps.training or account.saved):  # Else the script saves unseen.
         saved = account.saved.commit if account.saved and account.saved.commit <= steps.step else 0
         unsaved = max(0, steps.step - max(saved, steps.first or 0))
-    again = 1 if live.is_in_memory else unsaved
+    again = 1 if live.is_in_memory or unsaved == 0 else unsaved
     recovery = statistics.median(account.recoveries or (0.0,))
     return FailureCost(
         ends_job=not live.has_restart_left,
@@ -200,13 +202,17 @@ def figures(job: Overview) -> list[Figure]:
 
 
 def _goodput(job: Overview) -> Figure:
-    lost = f"with {duration(job.seconds_lost)} lost"
     if job.goodput is None:
-        return Figure("goodput", "unknown", "as no commits and no calls of rc.heartbeat() show progress")
+        if job.step is not None or job.seconds_since_progress is not None:
+            return Figure("goodput", "unknown", "until a second step shows how long one takes")
+        return Figure("goodput", "unknown", "as no commits and no calls of rc.heartbeat() have been seen")
+    bound, note, unknown = "", f"with {duration(job.seconds_lost)} lost", job.time[TimeKind.UNKNOWN]
+    if unknown > UNKNOWN_SHARE * job.seconds:
+        bound, note = "at least ", f"{note} and {duration(unknown)} unknown"
     if job.goodput_is_upper_bound:
-        why = "steps that are done again show only with commits or rc.heartbeat(step)"
-        return Figure("goodput", f"at most {job.goodput:.1%}", f"{lost}; {why}")
-    return Figure("goodput", f"{job.goodput:.1%}", lost)
+        bound = "about " if bound else "at most "
+        note += "; steps that are done again show only with commits or rc.heartbeat(step)"
+    return Figure("goodput", f"{bound}{job.goodput:.1%}", note)
 
 
 def _speed(rate: float | None) -> str:

@@ -54,7 +54,7 @@ def metrics(job: JobStatus, *, is_running: bool) -> bytes:
         (Gauge, "generation", "The latest generation's number.", job.generation),
         (Gauge, "nodes", "Nodes in the job.", len(job.members)),
         (Gauge, "workers", "Workers in the job.", sum(each.workers for each in job.members)),
-        (Gauge, "spares", "Nodes that wait for a place.", len(job.spares)),
+        (Gauge, "spares", "Nodes that wait for a place.", len(job.spares) if job.members else 0),
         (Gauge, "straggling", "1 while a rank is a straggler.", bool(job.straggler)),
         (Gauge, "goodput_ratio", "The useful share of the run time.", job.goodput),
         (Gauge, "step", "The present step.", job.step),

@@ -28,18 +28,19 @@ class Steps:
         other.reached = self.reached.copy()
         return other
 
-    def rate(self, until: float | None = None) -> float | None:
-        """Returns the recent steps a second, up to this moment or else to the last of them."""
+    def rate(self) -> float | None:
+        """Returns the recent steps a second, up to the last of them."""
         if len(self._recent) < 2:
             return None
         (began, first), (ended, last) = self._recent[0], self._recent[-1]
-        return (last - first) / seconds if (seconds := (until or ended) - began) > 0 else None
+        return (last - first) / (ended - began) if ended > began else None
 
-    def begin(self, at: float, step: int | None, training: int) -> None:
-        """Notes the step from which a generation goes on."""
+    def begin(self, at: float | None, step: int | None, training: int) -> None:
+        """Notes the step from which a generation goes on, and when it does if that is known."""
         if training != self.training or self.first is None:
             self.first = step
-        self.step, self.training, self._recent = step, training, () if step is None else ((at, step),)
+        self.step, self.training = step, training
+        self._recent = () if at is None or step is None else ((at, step),)
 
     def advance(self, at: float, step: int | None, training: int) -> float:
         """Notes progress, and returns the share of it that had been made before."""
@@ -55,8 +56,10 @@ class Steps:
         self.step, self.reached[training] = step, max(step, self.reached.pop(training, 0))
         if len(self.reached) > MAX_TRAININGS:
             del self.reached[next(iter(self.reached))]
+        if not made:
+            return float(behind > 0)
         recent = self._recent
         while len(recent) > 1 and recent[1][0] < at - RATE_WINDOW:
             recent = recent[1:]
         self._recent = (*recent[-MAX_RECENT:], (at, step))
-        return min(1.0, behind / made) if made else float(behind > 0)
+        return min(1.0, behind / made)

@@ -63,7 +63,7 @@ class Training:
         self._folder = folder
         self._runtime = startup.adopt("reconvene's callback")
         self._state = StateStore()
-        self._state.frameworks_folder, self._state.frameworks_step = folder, read_step
+        self._state.frameworks_folder, self._state.read_step = folder, read_step
         self._cleanup = contextlib.ExitStack()
         self._attempt: loop.Attempt | None = None
         self._held: HeldCommit | None = None

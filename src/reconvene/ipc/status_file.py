@@ -28,7 +28,7 @@ STATUS_FILE_VARIABLE = "RECONVENE_SLATE"
 HEARTBEATS, HEARTBEATS_AT = struct.Struct("Qdd"), 0
 # The generation, the number of the script's State, and that State's last commit.
 COMMIT, COMMIT_AT = struct.Struct("QQQ"), 40
-WORK, WORK_AT = struct.Struct("QddqqQddd"), 64
+WORK, WORK_AT = struct.Struct("QdddqqQddd"), 64
 ENDED_AT, PROFILE_AT = 32, 192
 NO_STEP = -1
 TRACE_AT, HANDLED_AT, CAUGHT_AT = 4 * 1024, 20 * 1024, 36 * 1024
@@ -61,6 +61,7 @@ class WorkDone(NamedTuple):
     beats: int = 0
     first: float = 0.0
     last: float = 0.0
+    stepped: float = 0.0
     first_step: int = NO_STEP
     step: int = NO_STEP
     training: int = 0

@@ -14,6 +14,7 @@ class RankProgress(Struct, frozen=True, array_like=True, gc=False):
     beats: int
     first: float
     last: float
+    stepped: float = 0.0  # When it came to its step. The heartbeats since then are of the next one.
     first_step: int | None = None  # The step that it was at before the first.
     step: int | None = None
     training: int = 0  # It tells the steps of one training from those of the script's next.
@@ -26,7 +27,8 @@ class RankProgress(Struct, frozen=True, array_like=True, gc=False):
     def shifted(self, seconds: float) -> "RankProgress":
         """Returns the same on a clock that is so far ahead."""
         began = None if self.save_began is None else self.save_began + seconds
-        return replace(self, first=self.first + seconds, last=self.last + seconds, save_began=began)
+        first, last, stepped = self.first + seconds, self.last + seconds, self.stepped + seconds
+        return replace(self, first=first, last=last, stepped=stepped, save_began=began)
 
 
 def of_job(ranks: Iterable[RankProgress | None], generation: int) -> RankProgress | None:

@@ -21,7 +21,15 @@ import msgspec
 from reconvene import log
 from reconvene._compat.linux import IS_LINUX
 from reconvene.net.addresses import plain
-from reconvene.net.errors import Broken, ChannelClosed, ClosedByPeer, ClosedHere, EndOfStream, FrameTooLarge
+from reconvene.net.errors import (
+    Broken,
+    ChannelClosed,
+    ClosedByPeer,
+    ClosedHere,
+    EndOfStream,
+    FrameTooLarge,
+    Malformed,
+)
 from reconvene.net.sealing import MAC_SIZE, Cipher
 
 MAX_FRAME = 1024 * 1024
@@ -93,7 +101,7 @@ class Channel(asyncio.Protocol):
         try:
             return _decoder(expected).decode(payload)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise self._abort_with(Broken(f"it sent a malformed message: {error}")) from None
+            raise self._abort_with(Malformed(f"it sent a malformed message: {error}")) from None
 
     def write(self, data: bytes) -> None:
         """Queues bytes outside any frame. A peer that leaves too many unread breaks the channel."""

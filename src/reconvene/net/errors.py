@@ -25,6 +25,10 @@ class EndOfStream(Broken):
     """The connection ended in order but with no goodbye, as it does when the other process dies."""
 
 
+class Malformed(Broken):
+    """The other end sent a message that this end cannot read."""
+
+
 class FrameTooLarge(NetworkError):
     """A message of ours was not sent. The channel is unharmed."""
 

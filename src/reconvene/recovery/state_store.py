@@ -26,7 +26,7 @@ class StateStore(PartitionedState):
         """If set, the State only counts commits, and keeps that count here and not with the agent."""
         self.frameworks_folder = ""
         """Where the framework saves and loads the checkpoints, if its callback has made this State."""
-        self.frameworks_step: Callable[[], int] | None = None
+        self.read_step: Callable[[], int] | None = None
         """It returns the framework's own count of steps, if that may differ from the commits."""
         self.passes_over_memory = False
         """Whether the framework has loaded a checkpoint that is later than what memory holds."""
@@ -48,7 +48,7 @@ class StateStore(PartitionedState):
     @property
     def step(self) -> int:
         """The step that goodput goes by, and that checkpoints are named for."""
-        return self.frameworks_step() if self.frameworks_step else self.commits
+        return self.read_step() if self.read_step else self.commits
 
     @property
     def is_frameworks(self) -> bool:

@@ -16,8 +16,12 @@ def enter(generation: int, training: str, step: int) -> None:
     """Notes from which step a training goes on. Its name must be the same after a restart."""
     global _generation
     work, _generation = _work if generation == _generation else WorkDone(), generation
-    number = zlib.crc32(training.encode(errors="backslashreplace"))
-    _write(work._replace(training=number, step=step, first_step=work.first_step if work.beats else step))
+    _write(_at(step, work._replace(training=zlib.crc32(training.encode(errors="backslashreplace")))))
+
+
+def go_on_from(step: int) -> None:
+    """Corrects the step of `enter`, for a training that learns it later."""
+    _write(_at(step, _work))
 
 
 def note_commit(step: int) -> None:
@@ -44,21 +48,20 @@ def saving() -> Iterator[None]:
         _write(_work._replace(saving_after=_work.saving_after + took, save_began=0.0))
 
 
+def _at(step: int, work: WorkDone) -> WorkDone:
+    return work._replace(step=step, first_step=work.first_step if work.beats else step)
+
+
 def _count(step: int) -> None:
     work, now = _work, time.monotonic()
     if work.save_began:
         return
-    if work.beats and not step > work.step == NO_STEP:  # Heartbeats before the first step were of loading.
-        beats, first, first_step, saved_for = (
-            work.beats,
-            work.first,
-            work.first_step,
-            work.saving + work.saving_after,
-        )
-    else:
-        beats, first, saved_for = 0, now, 0.0
+    if not work.beats or step > work.step == NO_STEP:  # Heartbeats before the first step were of loading.
         first_step = work.step if _generation else step - (step > 0)
-    _write(WorkDone(beats + 1, first, now, first_step, step, work.training, saved_for))
+        work = WorkDone(0, now, now, now, first_step, step, work.training)
+    stepped, saved_for = work.stepped if step == work.step else now, work.saving + work.saving_after
+    beats = work.beats + 1
+    _write(WorkDone(beats, work.first, now, stepped, work.first_step, step, work.training, saved_for))
 
 
 def _write(work: WorkDone) -> None:

@@ -34,7 +34,7 @@ function shortLabels(names) {
 // Text in quotes is one host. Other text is part of hosts' names or, if it is in none, of a cause.
 function filtered() {
   const typed = $("filter").value.trim(), exact = typed.match(/^"(.*)"$/)?.[1], wanted = typed.toLowerCase();
-  let hosts = timeline.hosts.filter(({ name }) => (exact === undefined ? name.toLowerCase().includes(wanted) : name === exact));
+  let hosts = timeline.hosts.filter(({ name }) => (exact === undefined ? name.toLowerCase().includes(wanted) : [name, labelOf(name)].includes(exact)));
   let incidents = timeline.incidents;
   if (typed && !hosts.length) {
     incidents = incidents.filter((each) => each.reasons.some((reason) => reason.toLowerCase().includes(exact ?? wanted)));

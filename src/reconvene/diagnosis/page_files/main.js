@@ -1,11 +1,12 @@
 // Shows the page, and keeps a live one up to date until it has the job's end.
 
-const MAX_NOTES = 500, ANSWER_MS = 15000, RETRY_MS = 2000;
+const MAX_NOTES = 500, SILENT_MS = 6000, ANSWER_MS = 30000, RETRY_MS = 2000;
 
 function show() {
   const lanes = $("lanes"), isRead = lanes.matches(":hover, :focus-within") || lanes.scrollTop > 0;
   // A line that comes or goes above must not move what the reader has scrolled to, or points at.
-  const anchor = scrollY > 0 && document.querySelector("#incidents :is([open]:hover, :focus), #lanes:hover");
+  const anchor = [...document.querySelectorAll("#incidents [open]")].find((row) => isSelected(row) || row.matches(":hover"))
+    ?? (scrollY > 0 && document.querySelector("#incidents :focus, #lanes:hover"));
   const before = anchor && anchor.getBoundingClientRect().top;
   arrange({ reorders: !isRead });
   showSummary();
@@ -42,7 +43,9 @@ function ask(path, fields) {
 async function follow() {
   const { viewer } = timeline;
   while (timeline.viewer) {
+    const overdue = setTimeout(() => ((isSilent = !timeline.end), show()), SILENT_MS);
     const answer = await ask("timeline.json", { viewer, since: timeline.settled, revision: timeline.revision }).catch(() => null);
+    clearTimeout(overdue);
     const news = answer?.ok && (await answer.json().catch(() => null));
     if (news) update(news);
     isSilent = !(news || timeline.end);

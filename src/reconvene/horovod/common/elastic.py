@@ -21,6 +21,7 @@ from reconvene.recovery import interruption, loop, runtime
 from reconvene.recovery.errors import Aborted, Interrupted
 from reconvene.recovery.memory.files import NodeFiles
 from reconvene.recovery.state import State as RecoveryState
+from reconvene.worker import work
 
 logger = log.get_logger(__name__)
 
@@ -156,11 +157,12 @@ class _ElasticLoop:
     """Takes one `State` from generation to generation, and knows how recent its saved values are."""
 
     def __init__(self) -> None:
-        self.recovery_state = RecoveryState()
-        """It holds no values. Its commits are where all ranks can stop together."""
-        self.recovery_state._state_store.private_files = NodeFiles((), None)  # noqa: SLF001
         self._version = -1
         """How many commits are in what this rank has saved. At -1 it has nothing to give its peers."""
+        self.recovery_state = RecoveryState()
+        """It holds no values. Its commits are where all ranks can stop together."""
+        state_store = self.recovery_state._state_store  # noqa: SLF001
+        state_store.private_files, state_store.read_step = NodeFiles((), None), lambda: max(self._version, 0)
         self._sets: dict[int, tuple[int, ...]] = {}
         self._generation = 0
 
@@ -217,6 +219,7 @@ class _ElasticLoop:
             world.donor = None
         self.save(state)
         self._version = max(version, 0)
+        work.go_on_from(self._version)
 
 
 def _has_too_many_workers() -> bool:
