@@ -138,6 +138,10 @@ def test_heartbeats_before_the_first_step_are_of_loading_in_a_script_that_counts
     logged = [generation(0), *loads(0), *steps(7, 0, 3), e.Pause(10, "crash 1", CRASH)]
     logged += [generation(10, 2), *loads(10), e.Pause(16, "crash 2", CRASH)]
     assert spent(logged) == {"starting": 7, "useful": 3, "recovering": 6} and view(logged).step == 3
+    logged = [generation(0), *loads(0), e.Pause(6, "crash 1", CRASH), generation(7, 2), *loads(7)]
+    logged += [e.Pause(13, "crash 2", CRASH), generation(14, 3), *steps(15, 0, 5)]
+    assert spent(logged) == {"starting": 6, "useful": 5, "recovering": 9}
+    assert figures(view(logged))[0].value == "25.0%"
 
 
 def test_nothing_is_lost_or_overdue_while_a_second_long_step_has_yet_to_show_their_length():
@@ -149,12 +153,24 @@ def test_nothing_is_lost_or_overdue_while_a_second_long_step_has_yet_to_show_the
 
 def test_a_generation_with_one_step_of_unknown_length_is_neither_lost_nor_fast():
     one = [generation(1), e.Working(6, 0, 1), e.Alive(6.5, 0.498, 1, 1, 1)]
-    assert view(one).steps_per_second is None
-    logged = [*one, e.Pause(7, "crash", CRASH), generation(7, 2), *steps(9, 1, 9)]
+    assert view(one).steps_per_second is view(one).goodput is None
+    logged = [
+        *one,
+        e.Pause(7, "crash", CRASH),
+        generation(7, 2),
+        e.Working(10, 1, 1),
+        e.Pause(10, "two", CRASH),
+    ]
     assert spent(logged) == pytest.approx(
-        {"starting": 1, "unknown": 5, "recovering": 3, "useful": 8}, abs=0.01
+        {"starting": 1, "unknown": 8, "recovering": 1, "useful": 0}, abs=0.01
     )
-    assert figures(view(logged))[0][1:] == ("at least 47.1%", "with 4.0 s lost and 5.0 s unknown")
+    logged += [generation(10, 3), *steps(12, 2, 10)]
+    assert spent(logged) == pytest.approx({"starting": 5, "recovering": 5, "useful": 10}, abs=0.01)
+
+
+def test_a_generation_that_succeeds_without_a_step_leaves_goodput_a_lower_bound():
+    logged = [*WORKED, e.Pause(12, "crash", CRASH), generation(13, 2), e.End(20, 0, "")]
+    assert figures(view(logged))[0][1:] == ("at least 50.0%", "with 3.0 s lost and 7.0 s unknown")
 
 
 @pytest.mark.parametrize("stall", [[], [e.Stall(90, "stuck", 70)]])
@@ -164,13 +180,22 @@ def test_heartbeats_since_the_last_commit_are_lost_with_the_generation(stall):
 
     logged = [generation(0), e.Working(3, 0, 1), beats(15, 1, 13, 3.0), beats(20, 1, 5, 8.0)]
     assert spent(logged) == {"starting": 2, "useful": 18} and view(logged).steps_per_second == 0.1
+    lost = {"starting": 2, "useful": 10, "done_again": 8, "stalled": 70}
+    assert spent([*logged, *stall, e.End(90, 1, "hung", HANG, 70)]) == lost
+    assert spent([*Account([*logged, *stall]).digest(), e.Pause(90, "hung", HANG, 70)]) == lost
     logged += [*stall, e.Pause(90, "hung", HANG, 70)]
-    assert spent(logged) == {"starting": 2, "useful": 10, "done_again": 8, "stalled": 70}
-    logged += [generation(90, 2), e.Working(93, 1, 1), beats(97, 1, 5, 4.0)]
+    assert spent(logged) == lost
+    logged += [generation(90, 2), e.Working(93, 1, 1), beats(97, 1, 5, 7.0)]
     assert view(logged).steps_per_second is None
     logged += [e.Pause(97, "crash", CRASH)]
     assert spent(logged) == {"starting": 2, "useful": 10, "done_again": 13, "stalled": 70, "recovering": 2}
     assert [each.lost for each in build_timeline(HEADER, Account(logged)).incidents] == [80, 5]
+
+
+def test_an_evaluation_before_a_failure_is_unknown_in_a_script_without_commits():
+    logged = [generation(0), *steps(0, 0, 10, training=0), e.Alive(15, 0.0, 10, 0, 5, into_step=5.0)]
+    assert spent(logged) == {"useful": 15}
+    assert spent([*logged, e.Pause(15, "crash", CRASH)]) == {"useful": 10, "unknown": 5}
 
 
 def test_a_scripts_next_training_is_not_done_again():
@@ -293,13 +318,11 @@ def test_the_sums_are_the_spans_and_the_run_time_and_a_digest_keeps_them(seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_updates_add_up_to_the_whole_timeline(seed):
-    account, shown, settled, had_progress = Account(), {}, 0.0, False
+    account, shown, settled, revision = Account(), {}, 0.0, 0
     for event in random_job(random.Random(seed)):
         account.add(event)
-        present, since = (
-            account.until(event.at + 0.05),
-            settled if had_progress == account.has_progress else 0.0,
-        )
+        present = account.until(event.at + 0.05)
+        since = settled if revision == present.revision else 0.0
         news, whole = build_timeline(HEADER, present, since=since), build_timeline(HEADER, present)
         for name, key in (("spans", "start"), ("generations", "start"), ("incidents", "since")):
             shown[name] = [each for each in shown.get(name, []) if getattr(each, key) < since] + getattr(
@@ -309,4 +332,4 @@ def test_updates_add_up_to_the_whole_timeline(seed):
                 name,
                 event,
             )
-        settled, had_progress = news.settled, account.has_progress
+        settled, revision = news.settled, present.revision

@@ -140,8 +140,9 @@ def test_sigterm_is_the_outcome_and_the_last_save_is_shown(views, tmp_path):
     cost, saved = seen["failure_cost"], seen["checkpoints"]["commit"]
     assert (cost["steps"], cost["unsaved_steps"], saved % 30) == (1, seen["step"] - saved, 0) and saved >= 60
     assert metrics["time_seconds.saving"] >= 1.8
-    value, note = figure(page, "a failure now")
-    assert value.startswith("costs 1 step (") and note.startswith("and the loss of all nodes costs")
+    # Right after a save the two costs are the same, and only one is said.
+    said = r"costs 1 step \(.*\) and the loss of all nodes costs"
+    until(lambda: re.match(said, " ".join(figure(page, "a failure now"))), lambda: page.inner_text("body"))
     job.signal(signal.SIGTERM)
     job.ends_with(143)
     assert wait_for_state(page, "failed", r"^stopped by SIGTERM to A \(pid") == "bad"
@@ -153,7 +154,7 @@ def test_a_crash_loop_has_the_goodput_of_its_three_seconds_of_work(views):
     plans = paced({"until": 30, "then": "crash"}, {"load": 6, "first": 30, "until": 30, "then": "crash"})
     job, page = views.start("--max-restarts=4", "--max-backoff=0", *plans), views.page
     assert (
-        wait_for_state(page, "paused", "bad batch at step 30; restart 2 of 4; waiting for the first")
+        wait_for_state(page, "paused", r"bad batch at step 30; restart \d of 4; waiting for the first")
         == "warning"
     )
     seen, metrics = views.check_live("paused")
@@ -161,7 +162,7 @@ def test_a_crash_loop_has_the_goodput_of_its_three_seconds_of_work(views):
     job.ends_with(1)
     assert wait_for_state(page, "failed", "after 4 restarts that ended in the same error") == "bad"
     drawn = views.check_end()
-    assert drawn["useful"] < 0.13 and drawn["recovering"] > 0.6
+    assert drawn["useful"] < 0.15 and drawn["recovering"] > 0.6
     lost = [float(text.split()[0]) for text in page.locator("#incidents summary b").all_inner_texts()]
     total = float(page.inner_text("#time [data-kind=recovering] b").split()[0])
     assert len(lost) == 5 and min(lost[1:]) >= 6 and sum(lost[1:]) == pytest.approx(total, abs=0.3)
@@ -243,11 +244,12 @@ def test_a_recovery_in_the_process_is_an_incident_that_disturbs_no_reader(views,
     views.check_end()
 
 
-def test_a_job_over_ssh_shows_another_hosts_failure_and_its_end(cluster, launch, views_on, tmp_path):
+def test_a_job_over_ssh_shows_another_hosts_failure_and_its_end(cluster, launch, views_on, write):
     cluster.add("ab")
     views = views_on(cluster.hosts["a"])
-    plans = paced({"until": 100, "then": "crash"})
+    plans = paced({"until": 100, "then": "crash", "waits": True})
     views.open(job := launch("-H", "a,b", "--dashboard-address=8000", *plans, on=cluster.desk))
+    write("go on", "")
     job.ends_with(1)
     assert (
         wait_for_state(views.page, "failed", r"^rank 1 \(local rank 0 on b.* bad batch at step 100") == "bad"

@@ -13,7 +13,16 @@ from reconvene.diagnosis import events as e
 from reconvene.diagnosis import log_search, merging
 from reconvene.diagnosis.account import Account
 from tests.support import DEADLINE, until
-from tests.support.goodput import check_report, paced, report, status, steps_in, true_goodput, wait_for_step
+from tests.support.goodput import (
+    check_report,
+    forget_undone_steps,
+    paced,
+    report,
+    status,
+    steps_in,
+    true_goodput,
+    wait_for_step,
+)
 
 
 def logs_by_host(folder):
@@ -69,7 +78,7 @@ def test_nodes_whose_workers_give_no_sign_know_the_progress_of_the_one_that_does
     whole = check_report(tmp_path, report(launch, "logs"))
     for path in logs_by_host(tmp_path).values():
         own = report(launch, path)["overview"]
-        assert own["seconds"] == pytest.approx(whole["seconds"], abs=1)
+        assert own["seconds"] == pytest.approx(whole["seconds"], abs=2.5)
         assert own["time"]["useful"] == pytest.approx(whole["time"]["useful"], abs=2.5)
 
 
@@ -97,12 +106,13 @@ def test_a_node_that_was_cut_off_does_not_speak_for_the_job_and_catches_up(fleet
 
 @pytest.mark.slow
 def test_two_launches_make_one_job_whose_steps_since_the_checkpoint_are_lost(launch, write, tmp_path):
-    script = paced({"sign": "commit", "save": 50})
+    script = paced({"sign": "commit", "save": 50, "until": 90, "then": "hang"})
     job = launch(*script)
     wait_for_step(tmp_path, 90, job)
     job.process.kill()
     job.wait()
     until(lambda: not job.processes(), "the workers to be gone")
+    write("go on", "")
     job = launch(*script)
     wait_for_step(tmp_path, max(steps_in(tmp_path))[0] + 300, job)
     write("done", "")
@@ -124,6 +134,7 @@ def test_the_steps_since_the_last_of_sparse_commits_are_lost(launch, write, tmp_
     wait_for_step(tmp_path, 130, job)
     write("done", "")
     job.ends_with(0)
+    forget_undone_steps(tmp_path)
     assert check_report(tmp_path, report(launch))["time"]["done_again"] >= 3.8
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support import SCRIPTS, until
-from tests.support.goodput import check_report, report
+from tests.support.goodput import check_report, forget_undone_steps, report, status, steps_in, wait_for_step
 
 PYTHON = sys.executable
 EPOCH = (PYTHON, SCRIPTS / "hvd_epoch.py")
@@ -305,28 +305,45 @@ def test_a_job_that_loses_its_first_host_when_its_work_is_done_ends_once_with_0(
 
 
 @pytest.mark.slow
-def test_the_report_has_the_batches_since_the_last_commit_as_lost(horovodrun, launch, write, tmp_path):
+def test_the_batches_since_the_last_commit_are_lost_at_a_failure_and_kept_when_the_job_grows(
+    horovodrun, launch, network, write, tmp_path
+):
     script = write("s.py", """
         import os, time, torch, horovod.torch as hvd
         hvd.init()
 
         @hvd.elastic.run
         def train(state):
-            while state.batch < 120:
+            while True:
                 began = time.time()
-                if state.batch == 79 and hvd.rank() == 1 and not os.path.exists("killed"):
-                    open("killed", "w")
-                    os.kill(os.getpid(), 9)
                 time.sleep(0.1)
-                hvd.allreduce(torch.ones(1))
+                if hvd.allreduce(torch.tensor(float(os.path.exists("done")))):
+                    return
                 state.batch += 1
-                state.check_host_updates() if state.batch % 40 else state.commit()
                 if hvd.rank() == 0:
                     with open("steps", "a") as file:
                         print(state.batch, began, time.time(), file=file)
+                state.commit() if state.batch == 1 else state.check_host_updates()
 
         train(hvd.elastic.TorchState(batch=0))
         """)  # fmt: skip
-    horovodrun("-np", 2, "--min-np", 1, "-H", "localhost:1,127.0.0.1:1", PYTHON, script).ends_with(0)
-    overview = check_report(tmp_path, report(launch, "s.py"))
-    assert overview["state"] == "succeeded" and overview["time"]["done_again"] >= 3.8
+    host = network.host("A")
+    list_hosts(tmp_path, "localhost:1")
+    job = horovodrun("-np", 1, "--max-np", 2, "--host-discovery-script", "cat hosts", PYTHON, script, on=host)
+    wait_for_step(tmp_path, 40, job)
+    assert status(launch, on=host)["failure_cost"]["ends_job"]
+    list_hosts(tmp_path, "localhost:1\n127.0.0.1:1")
+    until(lambda: sum(each["workers"] for each in status(launch, on=host)["members"]) == 2, job.__str__)
+    wait_for_step(tmp_path, max(steps_in(tmp_path))[0] + 40, job)
+    seen = status(launch, on=host)
+    assert seen["time"]["done_again"] < 0.5 and (
+        seen["failure_cost"]["ends_job"],
+        seen["failure_cost"]["steps"],
+    ) == (False, 1)
+    (victim,) = (each for each in job.processes() if each.environ().get("RANK") == "1")
+    victim.kill()
+    wait_for_step(tmp_path, max(steps_in(tmp_path))[0] + 10, job)
+    write("done", "")
+    job.ends_with(0)
+    forget_undone_steps(tmp_path)
+    assert check_report(tmp_path, report(launch, "s.py"))["time"]["done_again"] >= 3.5

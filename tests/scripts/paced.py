@@ -2,6 +2,7 @@
 
 The argument is a JSON list with a plan for each start. The last one repeats.
     load      the seconds before the first step, with a heartbeat in each if `beats_in_load` is set
+    waits     it begins only once the file `go on` is there
     first     the step that it resumes from
     pace      the seconds of a step
     until     the step at which the last rank does `then`: crash, hang or kill. The file `done` ends it
@@ -91,6 +92,8 @@ def with_commits():
     train(state)
 
 
+if plan.get("waits"):
+    kit.wait_for("go on")
 for _ in range(plan.get("load", 0)):
     time.sleep(1)
     if plan.get("beats_in_load"):

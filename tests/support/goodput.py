@@ -35,6 +35,14 @@ def true_goodput(folder, began, seconds):
     return pytest.approx(useful / seconds, abs=TWO_POINTS)
 
 
+def forget_undone_steps(folder):
+    """Keeps each step's last pass. The account goes by that where the first had no commit to show it."""
+    last = {each[0]: each for each in steps_in(folder)}
+    (folder / "steps").write_text(
+        "".join(f"{step} {began} {ended}\n" for step, began, ended in last.values())
+    )
+
+
 def status(launch, **options):
     (job,) = json.loads(launch("status", "--json", launcher=COMMAND, **options).ends_with(0).out)
     return job

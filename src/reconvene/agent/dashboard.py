@@ -101,7 +101,8 @@ class Dashboard:
         from reconvene.diagnosis.timeline import build_timeline
 
         account, live = self._recorder.at_present()
-        revision = f"{self._recorder.log.rewrites}-{account.has_progress:d}"
+        # What the present account has revised, the logged one revises again with later figures.
+        revision = f"{self._recorder.log.rewrites}-{self._recorder.log.account.revision}-{account.revision}"
         since = since if revision == known_revision else 0.0
         timeline = build_timeline(self._recorder.log.header, account, live, since)
         if viewer and not self._has_ended.is_set():

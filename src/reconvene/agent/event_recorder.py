@@ -73,6 +73,9 @@ class EventRecorder(AgentListener):
             checkpoints = CheckpointStatus(encodable(saves.folder), saves.commit, age, encodable(saves.error))
         has_restart_left = not job_state or job_state.restarts < job_state.policy.max_restarts
         is_in_memory = history.holds_commits or bool(progress and progress.is_in_memory)
+        if job_state and job_state.policy.fails_without_survivor:  # The survivors hold Horovod's state.
+            is_in_memory = True
+            has_restart_left &= sum(each.workers for each in node_ranks(job_state)) > 1
         account = self.log.account.until(self.log.at(), sampler.alive() if sampler else None)
         return account, LiveFacts(has_restart_left, is_in_memory, session.straggler, checkpoints)
 

@@ -82,7 +82,7 @@ class ProgressSampler:
             beats=work.beats,
             first=max(work.first, self._started),
             last=work.last,
-            stepped=work.stepped,
+            stepped=max(work.stepped, self._started),
             first_step=None if work.first_step == NO_STEP else work.first_step,
             step=None if work.step == NO_STEP else work.step,
             training=work.training,

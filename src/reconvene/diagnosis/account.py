@@ -18,6 +18,7 @@ from reconvene.membership.model import FailureKind
 from reconvene.text import as_shown
 
 MAX_NOTES = 500
+MAX_LONE_STEPS = 1000
 RECENT_RECOVERIES = 9
 ROUNDING = 0.01  # Two events' times for one moment may differ by so much.
 # Before a failure of these kinds is found, the job has stood still.
@@ -34,6 +35,8 @@ class Account:
         self.is_running = False
         self.has_progress = False
         """Whether the script has ever given a sign of progress."""
+        self.revision = 0
+        """How often time from before the present generation has changed its kind."""
         self.has_paused = False
         self.last_progress: float | None = None
         """When the generation that runs last made any."""
@@ -53,6 +56,8 @@ class Account:
         self._first: events.Working | None = None  # It is open until the length of a step is known.
         self._has_step = False
         self._step_began: float | None = None  # It is set while heartbeats show a step that is not yet over.
+        self._lone_steps: tuple[float, ...] = ()  # The ends of those whose length is not yet known.
+        self._run_began = 0.0
         self._recovered_before = 0.0
         for event in logged:
             self.add(event)
@@ -125,6 +130,9 @@ class Account:
         rest: list[AnyEvent] = [replace(generation, at=at, is_late=True)] if generation else []
         if self.last_progress is not None:
             rest.append(self._first or events.Working(at, self.steps.step, self.steps.training))
+        if self._step_began is not None:
+            into_step = max(0.0, at - self._step_began)
+            rest.append(events.Alive(at, 0.0, self.steps.step, self.steps.training, into_step=into_step))
         if self.stall:
             rest.append(replace(self.stall, idle=max(0.0, self.stall.at - at)))
             failures[self.stall.host] -= 1
@@ -179,7 +187,9 @@ class Account:
     @property
     def _lost_since(self) -> float:
         """Returns from when on an incident that begins now can cost time."""
-        return self.ledger.until if self._step_began is None else min(self._step_began, self.ledger.until)
+        if self._step_began is None:
+            return self.ledger.until
+        return min(max(self._step_began, self.incidents.generations[-1].start), self.ledger.until)
 
     def _note(self, at: float, text: str) -> None:
         self.notes.append((at, as_shown(text)))
@@ -212,6 +222,8 @@ class Account:
         if self.is_running:
             self._pause(Pause(self.now, "the job went on without this node"))
         self._book_pause()
+        if known and known.run != generation.run:
+            self._run_began = self.now
         self.incidents.begin_generation(generation)
         self.is_running, self._has_step, self.wait = True, False, events.Wait(self.now)
 
@@ -219,14 +231,24 @@ class Account:
         if self.stall:
             self._end_stall(first.at)
         if not self.has_progress:
-            self.ledger.take_for_loading(TimeKind.UNKNOWN, 0.0)
-        elif self.last_progress is not None:  # Its heartbeats so far have come before its first step.
-            self.ledger.take_for_loading(
-                TimeKind.USEFUL, self.incidents.generations[-1].start, self.restarted_by
-            )
-            self.pace = 0.0
+            self._take_for_loading(TimeKind.UNKNOWN, 0.0)
+        elif first.step is not None and self.steps.step is None and not self.steps.reached:
+            # Its heartbeats so far were of loading.
+            self._take_for_loading(TimeKind.USEFUL, self._run_began)
+            self.pace, self.unchecked = 0.0, self.unchecked if self._run_began else 0.0
         self._has_step = first.step is not None
         self.has_progress, self._first, self.last_progress = True, first, first.at
+
+    def _take_for_loading(self, kind: TimeKind, since: float) -> None:
+        self.ledger.take_for_loading(kind, since)
+        self.revision += 1
+
+    def _book_lone_steps(self) -> None:
+        """Books the generations that have made one step, now that a step's length is known."""
+        for ended in self._lone_steps:
+            self.ledger.rebook(TimeKind.UNKNOWN, TimeKind.USEFUL, ended - self.pace, ended, None)
+        self._lone_steps = ()
+        self._take_for_loading(TimeKind.UNKNOWN, self._run_began)
 
     def _book_start(self, *, has_one_sign: bool) -> None:
         """Books the time up to the generation's first step, which began a step before its first sign."""
@@ -235,7 +257,8 @@ class Account:
             began = max(self.ledger.until, first.at - self.pace)
             self.steps.begin(began if self.pace else None, first.step, first.training)
             if has_one_sign and not (self.pace or self.steps.behind):  # Any part may have been that step.
-                self.ledger.book(first.at, TimeKind.UNKNOWN)
+                self.ledger.book(first.at, TimeKind.UNKNOWN, self.restarted_by)
+                self._lone_steps = (*self._lone_steps, first.at)[-MAX_LONE_STEPS:]
             self._book_loading(began)
             if self.restarted_by is not None:
                 took = self.ledger.seconds[TimeKind.RECOVERING] - self._recovered_before
@@ -248,6 +271,7 @@ class Account:
     def _add_progress(self, at: float, alive: events.Alive) -> None:
         assert self.last_progress is not None
         began_with_save, self.saving_after = self.saving_after > 0, alive.saving_after
+        self._step_began = at - alive.into_step if alive.into_step > ROUNDING else None
         if not (self._first or alive.beats or at > self.last_progress + ROUNDING):
             return
         if self.stall:
@@ -255,10 +279,8 @@ class Account:
         elif (gaps := alive.beats - bool(self._first)) > 0:
             self.pace = max(0.0, at - self.last_progress - alive.saving) / gaps
         self._book_start(has_one_sign=alive.beats == 1)
-        if alive.step is None or (alive.step, alive.training) != (self.steps.step, self.steps.training):
-            self._step_began = at - alive.into_step if alive.into_step > ROUNDING else None
-        elif self._step_began is None:
-            self._step_began = self.ledger.until
+        if self._lone_steps and self.pace:
+            self._book_lone_steps()
         self.last_progress, ledger = max(at, self.last_progress), self.ledger
         saving = ledger.book_save(at, alive.saving) if began_with_save else alive.saving
         share = self.steps.advance(at - alive.into_step, alive.step, alive.training)
@@ -291,6 +313,12 @@ class Account:
         self.ledger.book(at, TimeKind.STALLED, self._incident)
         self.stall = None
 
+    def _take_back_unfinished_step(self) -> None:
+        """Takes back the useful time since the last step. Without commits, that work may have been kept."""
+        if (since := self._step_began) is not None:
+            kind = TimeKind.DONE_AGAIN if self.steps.training else TimeKind.UNKNOWN
+            self.ledger.rebook(TimeKind.USEFUL, kind, since, self.now, self._incident)
+
     def _end_generation(self, event: Pause | End, kind: TimeKind) -> None:
         """Books the rest of the generation to this kind, unless it has stalled."""
         self._book_before_idle(event.idle)
@@ -300,8 +328,8 @@ class Account:
             self.incidents.open(self.now, self._lost_since, event.reason)
         if event.cause:
             self.incidents.add_cause(self.now, event.cause)
-        if self._step_began is not None and isinstance(event, Pause):
-            self.ledger.take_for_done_again(self._step_began, self._incident)
+        if isinstance(event, Pause) or event.cause:
+            self._take_back_unfinished_step()
         if self.stall or (event.cause and event.cause.kind in _STANDSTILLS):
             kind = TimeKind.STALLED
         self._book_idle(kind, None if kind is TimeKind.UNKNOWN else self._incident)
@@ -349,6 +377,8 @@ class Account:
         if end.job == "goes_on":
             self.book_rest(self.now)
         elif self.is_running:
+            if not (end.status or self.stall) and self.last_progress is None:  # It has done more than load.
+                self.ledger.book(self.now, TimeKind.UNKNOWN)
             self._end_generation(end, TimeKind.STALLED if end.cause else TimeKind.UNKNOWN)
         else:
             self._book_pause()

@@ -72,36 +72,33 @@ class Ledger:
             self._count(until, parts)
             self._open = None
 
-    def take_for_loading(self, kind: TimeKind, since: float, incident: int | None = None) -> None:
-        """Takes the time of one kind since a moment for starting, or after an incident for recovering."""
-        for index in range(bisect.bisect(self.spans, since, key=lambda span: span.end), len(self.spans)):
-            span = self.spans[index]
-            if seconds := span.seconds.get(kind):
-                cause = incident if span.incident is None else span.incident
+    def take_for_loading(self, kind: TimeKind, since: float) -> None:
+        """Takes the time of one kind since a moment for starting, or after a pause for recovering."""
+        cause = None
+        for index, span in enumerate(self.spans):
+            if span.incident is not None and TimeKind.STALLED not in span.seconds:
+                cause = span.incident
+            if span.end > since and (seconds := span.seconds.get(kind)):
                 new = TimeKind.STARTING if cause is None else TimeKind.RECOVERING
-                parts = span.seconds | {new: span.seconds.get(new, 0.0) + seconds}
-                del parts[kind]
-                self.spans[index] = Span(span.start, span.end, parts, cause)
-                self.seconds[new] += seconds
-                self.seconds[kind] = max(0.0, round(self.seconds[kind] - seconds, 6))
-        self._open = None
+                parts = span.seconds | {kind: 0.0, new: span.seconds.get(new, 0.0) + seconds}
+                self.spans[index] = Span(span.start, span.end, _without_zeros(parts), cause)
+                self._move(seconds, kind, new)
 
-    def take_for_done_again(self, since: float, incident: int | None) -> None:
-        """Takes the useful time since a moment for work that an incident has undone."""
-        index = bisect.bisect(self.spans, since, key=lambda span: span.end)
-        later, self.spans[index:] = self.spans[index:], []
-        for span in later:
-            useful = span.seconds.get(TimeKind.USEFUL, 0.0)
-            undone = min(useful, span.end - since)
-            cut = span.start if math.isclose(undone, span.end - span.start) else span.end - undone
+    def rebook(self, old: TimeKind, new: TimeKind, since: float, until: float, incident: int | None) -> None:
+        """Changes the kind of the time since a moment, in the spans that begin before another."""
+        first = bisect.bisect(self.spans, since, key=lambda span: span.end)
+        last, changed = bisect.bisect_left(self.spans, until, key=lambda span: span.start), []
+        for span in self.spans[first:last]:
+            seconds = span.seconds.get(old, 0.0)
+            taken = min(seconds, span.end - since)
+            cut = span.start if math.isclose(taken, span.end - span.start) else span.end - taken
             if cut > span.start:
-                rest = span.seconds | {TimeKind.USEFUL: useful - undone}
-                self.spans.append(replace(span, end=cut, seconds=_without_zeros(rest)))
-            if undone:
-                self.spans.append(Span(cut, span.end, {TimeKind.DONE_AGAIN: undone}, incident))
-                self.seconds[TimeKind.DONE_AGAIN] += undone
-                self.seconds[TimeKind.USEFUL] = max(0.0, round(self.seconds[TimeKind.USEFUL] - undone, 6))
-        self._open = None
+                rest = _without_zeros(span.seconds | {old: seconds - taken})
+                changed.append(replace(span, end=cut, seconds=rest))
+            if taken:
+                changed.append(Span(cut, span.end, {new: taken}, incident))
+                self._move(taken, old, new)
+        self.spans[first:last] = changed
 
     def forget(self, until: float) -> None:
         """Makes one span of those that have ended by this moment, but for the last."""
@@ -111,6 +108,11 @@ class Ledger:
                 kind: sum(span.seconds.get(kind, 0.0) for span in self.spans[:count]) for kind in TimeKind
             }
             self.spans[:count] = [Span(0.0, self.spans[count].start, _without_zeros(parts))]
+
+    def _move(self, seconds: float, old: TimeKind, new: TimeKind) -> None:
+        self.seconds[old] = max(0.0, round(self.seconds[old] - seconds, 6))
+        self.seconds[new] += seconds
+        self._open = None
 
     def _count(self, until: float, parts: dict[TimeKind, float]) -> None:
         self.until = until

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from reconvene.diagnosis.account import Account
+from reconvene.diagnosis.account import ROUNDING, Account
 from reconvene.diagnosis.events import TimeKind
 from reconvene.diagnosis.ledger import LONG_SAVE
 from reconvene.text import as_shown, count, duration
@@ -102,7 +102,7 @@ def overview(account: Account, live: LiveFacts | None = None) -> Overview:
     rate = steps.rate()
     if (is_overdue or state in (JobPhase.STALLED, JobPhase.PAUSED)) and steps.step is not None:
         rate = 0.0
-    is_known = now and (time[TimeKind.USEFUL] or not time[TimeKind.UNKNOWN])
+    is_known = now and (time[TimeKind.USEFUL] > ROUNDING or not time[TimeKind.UNKNOWN])
     failure = account.incidents.last_failure
     has_started = account.incidents.generation and not account.end
     return Overview(

@@ -274,6 +274,7 @@ class Attempt:
         """Saves at the commit where every rank has stopped, and stays there until the generation ends."""
         agent, state_store = self._runtime.agent, self._state_store
         assert agent and self._committer
+        work.note_stop()
         is_leaving = agent.is_node_leaving
         self._committer.hand_over(is_leaving)
         agent.update_status(

@@ -34,6 +34,11 @@ def note_heartbeat(step: int | None) -> None:
     _count(_work.step if step is None or _generation else step)
 
 
+def note_stop() -> None:
+    """Notes that all the work so far is kept, as the ranks stop together."""
+    _write(_work._replace(stepped=_work.last))
+
+
 @contextlib.contextmanager
 def saving() -> Iterator[None]:
     """Counts the time of the block as saving. Such blocks may nest."""
@@ -58,7 +63,7 @@ def _count(step: int) -> None:
         return
     if not work.beats or step > work.step == NO_STEP:  # Heartbeats before the first step were of loading.
         first_step = work.step if _generation else step - (step > 0)
-        work = WorkDone(0, now, now, now, first_step, step, work.training)
+        work = WorkDone(0, now, now, now if step != first_step else 0.0, first_step, step, work.training)
     stepped, saved_for = work.stepped if step == work.step else now, work.saving + work.saving_after
     beats = work.beats + 1
     _write(WorkDone(beats, work.first, now, stepped, work.first_step, step, work.training, saved_for))
