@@ -126,6 +126,28 @@ def test_the_client_ends_with_its_scheduler_and_never_calls_again(monkeypatch):
     assert calls == []
 
 
+def test_the_loop_of_a_client_that_was_hung_up_on_ends_without_a_word(caplog):
+    def hang_up(name, dask_scheduler):
+        dask_scheduler.client_comms[name].comm.abort()
+
+    with cluster(1) as client:
+        client.run_on_scheduler(hang_up, client.id)
+        until(lambda: client.status == "closed", "the client to close")
+        loop = client.loop.asyncio_loop
+
+        def close_after_a_last_timeout(close=loop.close):
+            loop.create_future().set_exception(ValueError("this is still reported"))
+            late = loop.create_future()
+            late.set_exception(TimeoutError("of the stream's timer"))
+            close()
+
+        loop.close = close_after_a_last_timeout
+    assert loop.is_closed()
+    assert [str(each.exc_info[1]) for each in caplog.records if each.name == "asyncio"] == [
+        "this is still reported"
+    ]
+
+
 @pytest.mark.parametrize("ending", ["close", "shutdown"])
 def test_the_body_may_close_things_itself(capfd, ending):
     with cluster(2) as client:

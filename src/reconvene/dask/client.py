@@ -1,10 +1,9 @@
-"""The client of our clusters, and the event loop that it runs on."""
+"""The client of our clusters."""
 
 import contextlib
 from collections.abc import Iterator
 
 from distributed import Security
-from distributed.utils import LoopRunner
 from tornado.ioloop import IOLoop
 
 from reconvene import log
@@ -19,17 +18,6 @@ class Client(ClosingClient):
     def before_start(self, address: str) -> None:
         """Starts UCX if the scheduler uses it."""
         ucx.prepare_for(address)
-
-
-@contextlib.contextmanager
-def event_loop() -> Iterator[IOLoop]:
-    """Runs an event loop in a thread for as long as the block lasts."""
-    runner = LoopRunner()
-    runner.start()
-    try:
-        yield runner.loop
-    finally:
-        runner.stop(CLOSE_DEADLINE)
 
 
 @contextlib.contextmanager

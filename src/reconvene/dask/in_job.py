@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Client, Security
 
-from reconvene.dask import client, worker_rank
+from reconvene.dask import client, event_loops, worker_rank
 from reconvene.dask.interrupts import stop_signals_as_exceptions
 from reconvene.dask.membership import current_membership
 from reconvene.dask.scheduler_rank import scheduling
@@ -56,7 +56,7 @@ def connect(
         raise RuntimeError("rank 0 is the scheduler, so a job of one has no worker; raise --nproc-per-node")
     with (
         quietly(),
-        client.event_loop() as loop,
+        event_loops.in_background() as loop,
         stop_signals_as_exceptions(loop),
         scheduling(membership, settings, credentials, loop) as address,
         client.connected(address, credentials, loop) as connected,

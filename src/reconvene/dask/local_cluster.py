@@ -10,7 +10,7 @@ from typing import Any
 import dask
 from distributed import Client, Security
 
-from reconvene.dask import client, worker_rank
+from reconvene.dask import client, event_loops, worker_rank
 from reconvene.dask.membership import current_membership
 from reconvene.dask.scheduler_rank import scheduling
 from reconvene.dask.settings import CLOSE_DEADLINE, DEFAULT_TIMEOUT, ClusterSettings, quietly
@@ -60,7 +60,7 @@ def cluster(
     with (
         _running(work, options) as (address, credentials),
         quietly(),
-        client.event_loop() as loop,
+        event_loops.in_background() as loop,
         client.connected(address, credentials, loop) as connected,
     ):
         yield connected
@@ -86,7 +86,7 @@ def _run_rank(
     if not membership.leads:
         worker_rank.exit_now(worker_rank.serve(membership, settings, credentials))
     cleanup.enter_context(quietly())
-    loop = cleanup.enter_context(client.event_loop())
+    loop = cleanup.enter_context(event_loops.in_background())
     return cleanup.enter_context(scheduling(membership, settings, credentials, loop)), credentials
 
 

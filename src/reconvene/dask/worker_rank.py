@@ -11,13 +11,11 @@ from typing import Any, NoReturn
 import dask.system
 from distributed import Security
 from distributed.comm.addressing import get_address_host
-from distributed.compatibility import asyncio_run
-from distributed.config import get_loop_factory
 from distributed.system import MEMORY_LIMIT
 
 from reconvene import console, log
 from reconvene._compat.dask import RegisteringWorker
-from reconvene.dask import ucx
+from reconvene.dask import event_loops, ucx
 from reconvene.dask.membership import Membership
 from reconvene.dask.scheduler import DISMISS
 from reconvene.dask.settings import CLOSE_DEADLINE, ClusterSettings, quietly
@@ -61,7 +59,7 @@ def serve(membership: Membership, settings: ClusterSettings, security: Security)
     """Works until the job ends, and returns the exit status. With a task left running, it exits at once."""
     with quietly():
         rank = _WorkerRank(membership, settings, security)
-        status: int = asyncio_run(rank.run(), loop_factory=get_loop_factory())
+        status = event_loops.run(rank.run())
     if rank.has_left_tasks:
         exit_now(status)
     return status
