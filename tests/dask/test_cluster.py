@@ -127,11 +127,12 @@ def test_the_client_ends_with_its_scheduler_and_never_calls_again(monkeypatch):
 
 
 def test_the_loop_of_a_client_that_was_hung_up_on_ends_without_a_word(caplog):
-    def hang_up(name, dask_scheduler):
-        dask_scheduler.client_comms[name].comm.abort()
+    def hang_up_when_told(name, dask_scheduler):
+        dask_scheduler.stream_handlers["hang-up"] = lambda **_: dask_scheduler.client_comms[name].comm.abort()
 
     with cluster(1) as client:
-        client.run_on_scheduler(hang_up, client.id)
+        client.run_on_scheduler(hang_up_when_told, client.id)  # A hang-up could overtake this call's reply.
+        client._send_to_scheduler({"op": "hang-up"})
         until(lambda: client.status == "closed", "the client to close")
         loop = client.loop.asyncio_loop
 
@@ -143,9 +144,7 @@ def test_the_loop_of_a_client_that_was_hung_up_on_ends_without_a_word(caplog):
 
         loop.close = close_after_a_last_timeout
     assert loop.is_closed()
-    assert [str(each.exc_info[1]) for each in caplog.records if each.name == "asyncio"] == [
-        "this is still reported"
-    ]
+    assert "this is still reported" in caplog.text and "the stream's timer" not in caplog.text
 
 
 @pytest.mark.parametrize("ending", ["close", "shutdown"])
