@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from reconvene.agent.stall_watch import RECOVERY_GRACE
+from reconvene.membership.policy.failures import SETTLE
 from tests.support import SCRIPTS
 from tests.support.checkpoints import commits
 from tests.support.jobs import COMMAND
@@ -156,7 +158,32 @@ def test_the_wait_at_a_return_ends_at_the_groups_timeout_and_the_busy_rank_is_re
         r"rank 1 .* did not come, and rank 0 .* gave up waiting; recovery 1.*\n(.*\n)*.*999", job.err
     )
     assert "waited 6 s for all ranks to finish the elastic function" in job.err
-    assert "was killed for being busy for longer than the group's timeout of 6 s" in job.err
+    assert "was killed for being still busy after a peer had given up waiting" in job.err
+
+
+def test_a_rank_that_a_peer_has_missed_gets_its_whole_grace_before_it_is_killed(run):
+    job = run(2, "--max-restarts=2", text="""
+        import datetime
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            kit.record(event="enter", at=time.monotonic())
+            total(1), state.commit()
+            if rc.generation() <= 2 and dist.get_rank() == 1:
+                time.sleep(999)
+            elif rc.generation() <= 2:
+                options = dist.AllreduceOptions()
+                options.timeout = datetime.timedelta(seconds=1.5)  # The pause then begins between two looks.
+                kit.record(event="wait", at=time.monotonic())
+                dist.group.WORLD.allreduce([torch.zeros(1)], options).wait()
+
+        train(rc.State())
+        """).ends_with(0)  # fmt: skip
+    entries = sorted(each["at"] for each in job.events("enter"))[2::2]
+    pauses = [entry - wait["at"] for wait, entry in zip(job.events("wait"), entries, strict=True)]
+    assert len(pauses) == 2 and min(pauses) > 1.5 + SETTLE + RECOVERY_GRACE, job
+    assert job.err.count("was killed for being still busy after a peer had given up waiting") == 2, job
 
 
 DEADLOCKED = """

@@ -75,7 +75,8 @@ class StallWatch:
         generation, workers = self._group.generation, self._group.workers.values()
         living = [(worker, worker.generation) for worker in workers if worker.alive]
         self._known = {key: self._known.get(key) or WorkerProgress(key[0]) for key in living}
-        self._paused_for = 0.0 if generation else self._paused_for + elapsed
+        since_halt = time.monotonic() - self._group.paused_at  # A pause begins between two looks.
+        self._paused_for = 0.0 if generation else min(self._paused_for + elapsed, since_halt)
         if timeouts := [each.status.timeout for each in workers if each.status and each.status.timeout]:
             self._group_timeout = max(timeouts)
         for each in self._known.values():
@@ -133,8 +134,8 @@ class StallWatch:
         # A new worker has to load what the others have loaded side by side, which no timeout has covered.
         if not worker.has_rank and progress.idle < timeout:
             timeout = max(timeout, DEFAULT_GROUP_TIMEOUT)
-        if min(self._paused_for, progress.age) >= timeout or (
-            worker.has_rank and worker.child.pid == self.missed_pid
-        ):
+        if worker.has_rank and worker.child.pid == self.missed_pid:
+            return "still busy after a peer had given up waiting"
+        if min(self._paused_for, progress.age) >= timeout:
             return f"busy for longer than the group's timeout of {timeout:g} s"
         return ""

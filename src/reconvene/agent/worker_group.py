@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
@@ -72,6 +73,8 @@ class WorkerGroup:
         self.stop_signal: int = signal.SIGTERM
         self.generation: int | None = None
         """The number of the generation that runs, or None between two."""
+        self.paused_at = time.monotonic()
+        """When the last generation ended."""
         self.memory_kills = MemoryKills()
         self.last_saves = LastSaves(spawner, self.commit_files, history, output.say)
         self._announcement = ""
@@ -89,6 +92,8 @@ class WorkerGroup:
         worker that waits for orders gets no signal, but is told to exit with `exit_status`, so that its own
         clean-up runs.
         """
+        if self.generation:
+            self.paused_at = time.monotonic()
         self.generation = self._for_replacements = None
         self.is_saving = False
         self._note_successes()
