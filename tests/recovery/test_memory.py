@@ -31,6 +31,8 @@ def held(rank, *commits, generation=1, node="A", parts=("",), is_mirror=False, *
     ("holdings", "expected"),
     [
         (held(0, 4, 5) + held(1, 3, 4), {"": 4}),
+        (held(0, 4, 5) + held(1, 4, is_mirror=True), {"": 4}),
+        (held(0, 3, 4, 5) + held(1, 3, is_mirror=True), {"": 5}),
         (held(0, 1, 8, 9) + held(1, 1, is_mirror=True), {"": 9}),
         (held(0, 1, 8, 9, is_per_rank=True) + held(1, 1, is_mirror=True), {"": 1}),
         (held(0, 1, 8, 9, uses_randomness=True) + held(1, 1, is_mirror=True), {"": 1}),
@@ -50,6 +52,8 @@ def held(rank, *commits, generation=1, node="A", parts=("",), is_mirror=False, *
     ],
     ids=[
         "one back, for one that all have",
+        "one back, for one that is mirrored",
+        "but not two back",
         "the latest, if one rank's is as good as another's",
         "the mirrored one, for state that differs by rank",
         "the mirrored one, for dropout",

@@ -325,7 +325,9 @@ def test_a_node_that_gives_up_waiting_for_another_saves(fleet, counting, assert_
         agent.wait_for("held")
     fleet.kill("A")
     fleet.ends_with(201)
-    assert_saved(5)
+    # The commit before is preferred if only that has both ranks' records, so the mirror's pace decides.
+    (commit,) = re.findall(r"saving commit ([45]) in .*, from the node's memory", fleet.agents["B"].err)
+    assert_saved(int(commit))
 
 
 @pytest.mark.parametrize("behind", [0, 1])
