@@ -319,15 +319,15 @@ def test_nodes_that_are_all_interrupted_write_one_checkpoint_and_one_that_is_not
 
 @pytest.mark.slow
 def test_a_node_that_gives_up_waiting_for_another_saves(fleet, counting, assert_saved):
-    command = [counting(step=HOLD)]
+    # The mirror rests after commit 0. If it stood at commit 4, that would be saved, as the latest whole one.
+    resting = "from reconvene.recovery.memory import mirroring; mirroring.CPU_SHARE *= 1e-7"
+    command = [counting(setup=resting, step=HOLD)]
     fleet.configure(2, "--rdzv-conf=join_timeout=20")
     for agent in [fleet.start(name, command=command) for name in "AB"]:
         agent.wait_for("held")
     fleet.kill("A")
     fleet.ends_with(201)
-    # The commit before is preferred if only that has both ranks' records, so the mirror's pace decides.
-    (commit,) = re.findall(r"saving commit ([45]) in .*, from the node's memory", fleet.agents["B"].err)
-    assert_saved(int(commit))
+    assert_saved(5)
 
 
 @pytest.mark.parametrize("behind", [0, 1])
