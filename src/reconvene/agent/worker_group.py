@@ -74,7 +74,7 @@ class WorkerGroup:
         self.generation: int | None = None
         """The number of the generation that runs, or None between two."""
         self.paused_at = time.monotonic()
-        """When the last generation ended."""
+        """The monotonic time at which the last generation ended, or before the first, the agent started."""
         self.memory_kills = MemoryKills()
         self.last_saves = LastSaves(spawner, self.commit_files, history, output.say)
         self._announcement = ""

@@ -1,4 +1,4 @@
-"""The client of our clusters."""
+"""Connects a Dask client to one of our schedulers, and closes it afterwards."""
 
 import contextlib
 from collections.abc import Iterator
