@@ -245,13 +245,11 @@ def test_a_firewall_that_begins_to_reject_on_the_coordinators_host_makes_no_two_
 ):
     need("nft")
     fleet.form(names, f"1:{len(names)}")
-    rule = "iifname eth0 meta l4proto tcp reject with tcp reset"
-    wall = f"table inet wall {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"
-    fleet.hosts["A"].run(f"echo '{wall}' | nft -f -")
+    fleet.hosts["A"].reject()
     fleet.settles_as(going_on)
     (waiting,) = set(names) - set(going_on)
     fleet.agents[waiting].wait_for("too few are here to go on safely")
-    fleet.hosts["A"].run("nft delete table inet wall")
+    fleet.hosts["A"].admit()
     fleet.settles_as(going_on + waiting)
     fleet.finish()
     assert fleet.starts(waiting) == [len(names)] * 2

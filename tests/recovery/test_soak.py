@@ -1,132 +1,122 @@
-"""Training on four hosts under every kind of blow. `make soak` plays 30 minutes of it."""
+"""Training on many hosts under every kind of fault. `make soak` plays an hour of each test on 16 hosts."""
 
 import collections
-import contextlib
-import json
-import operator
-import random
-import signal
+import itertools
 import time
+from types import SimpleNamespace
 
-import psutil
 import pytest
+import torch
 
-from tests.scripts import living
-from tests.support import SCRIPTS, until
-from tests.support.jobs import COMMAND
+import reconvene as rc
+from reconvene.membership.policy.backoff import MAX_COOL_DOWN
+from tests.scripts import soak_model
+from tests.support import DEADLINE
+from tests.support.soak.faults import KINDS, Faults
+from tests.support.soak.job import SoakedJob
+from tests.support.soak.leaks import Leaks
 
-HOSTS = "ABCD"
-# Of descriptors, over the least that a process had.
-SLACK = 12
+# Each wait is bounded, and the length is the caller's choice.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]
 
-
-class Soak:
-    def __init__(self, fleet, launch, seed):
-        self.fleet, self._launch, self.dice = fleet, launch, random.Random(seed)
-        self._offsets = {}
-        self.entries = collections.defaultdict(list)
-        """By generation."""
-        self.step = 0
-        self.descriptors = collections.defaultdict(list)
-        fleet.configure("2:4", "--max-restarts=100000", "--max-backoff=0")
-        for name in HOSTS:
-            self.start(name)
-
-    def start(self, name):
-        env = {"PAUSE": "0.05", "VERBOSE": "1"}
-        self.fleet.start(name, command=[SCRIPTS / "regression.py"], env=env)
-
-    def read(self):
-        for name, job in self.fleet.agents.items():
-            assert job.running, self.fleet
-            records, self._offsets[job] = job.records_from(self._offsets.get(job, 0))
-            for record in records:
-                if record["event"] == "enter":
-                    self.entries[record["generation"]].append({**record, "host": name})
-                elif record["event"] == "step":
-                    self.step = max(self.step, record["step"])
-
-    def members(self):
-        """Once the latest generation has made steps, so that each of them holds the state."""
-        self.read()
-        latest = self.entries[max(self.entries)] if self.entries else []
-        is_whole = latest and len(latest) == latest[0]["size"]
-        return (
-            is_whole and self.step > latest[0]["steps"] + 1 and sorted(latest, key=lambda each: each["host"])
-        )
-
-    def settle(self):
-        self.read()
-        wanted = self.step + 10
-        members = until(
-            lambda: (found := self.members()) and self.step >= wanted and found, self._whereabouts
-        )
-        # Not of an agent that is still starting.
-        for job in (self.fleet.agents[member["host"]] for member in members):
-            self.descriptors[job.pid].append(psutil.Process(job.pid).num_fds())
-        return members
-
-    def _whereabouts(self):
-        asked = self._launch("status", "--stacks", launcher=COMMAND, on=self.fleet.hosts["A"])
-        asked.wait()
-        return f"{self.fleet!r}\n{asked.out}"
-
-    def kill_worker(self, member, signum=signal.SIGKILL):
-        with contextlib.suppress(psutil.NoSuchProcess):  # Its node has just been benched.
-            psutil.Process(member["pid"]).send_signal(signum)
-
-    def freeze_worker(self, member):
-        self.kill_worker(member, signal.SIGSTOP)
-
-    def kill_node(self, member):
-        self.fleet.kill(member["host"])
-        self._a_while()
-        self.start(member["host"])
-
-    def kill_coordinator(self, member):
-        asked = self._launch("status", "--json", launcher=COMMAND, on=self.fleet.hosts[member["host"]])
-        self.kill_node(json.loads(asked.ends_with(0).out)[0])
-
-    def freeze_node(self, member):
-        processes = self.fleet.agents[member["host"]].processes()
-        for signum in (signal.SIGSTOP, signal.SIGCONT):
-            living.each_of(processes, operator.methodcaller("send_signal", signum))
-            self._a_while()
-
-    def cut_node(self, member):
-        self.fleet.cut(member["host"])
-        self._a_while()
-        self.fleet.heal(member["host"])
-
-    def _a_while(self):
-        """As often shorter as longer than the silence that loses a node."""
-        time.sleep(self.dice.uniform(0, 6))
+OF_EACH_KIND_IN_AN_HOUR = 50
 
 
-BLOWS = ("kill_worker", "freeze_worker", "kill_node", "kill_coordinator", "freeze_node", "cut_node")
+@pytest.fixture
+def soak(network, launch, tmp_path, request):
+    """Plays these faults, and more for `--minutes`. Checks what holds for any model, and returns the job."""
+    hosts, minutes, seed = map(request.config.getoption, ("--hosts", "--minutes", "--soak-seed"))
+
+    def play(kind, first_faults):
+        job = SoakedJob(network, launch, tmp_path, hosts, kind)
+        faults, leaks = Faults(job, seed), Leaks(job)
+        print(f"\nthe journal and the agents' output are in {tmp_path / 'logs'}")
+        job.wait(lambda: list(tmp_path.glob("saved/commit-*")), "the first checkpoint")
+        members, first = job.settle_on_all_hosts(), job.history.generation
+        end, hand = time.monotonic() + 60 * minutes, first_faults
+        while hand:
+            for together in faults.in_rounds(hand):
+                faults.deal(together, members)
+                members = job.settle()
+                leaks.sample(members)
+            hand = time.monotonic() < end and faults.one_of_each_kind()
+        leaks.sample(job.settle_on_all_hosts(MAX_COOL_DOWN + DEADLINE))
+        job.finish()
+        report(job, faults, leaks)
+
+        assert min(faults.by_kind().values()) >= max(1, OF_EACH_KIND_IN_AN_HOUR * (minutes // 60))
+        assert len(job.history.ends) == hosts
+        assert_one_group_at_a_time(job.history)
+        later = [entries[0] for generation, entries in job.history.entries.items() if generation > first]
+        assert all(entry["steps"] for entry in later), "the job began again"
+        leaks.assert_nothing_is_left()
+        return job
+
+    return play
 
 
-@pytest.mark.timeout(0)  # Each wait is bounded, and the length is the caller's choice.
-@pytest.mark.slow
-def test_no_hang_no_second_group_no_leak_and_the_same_weights(fleet, launch, request, assert_undisturbed):
-    soak, dealt = Soak(fleet, launch, request.config.getoption("--soak-seed")), collections.Counter()
-    end = time.monotonic() + 60 * request.config.getoption("--minutes")
-    while not dealt or time.monotonic() < end:
-        for blow in soak.dice.sample(BLOWS, len(BLOWS)):
-            getattr(soak, blow)(soak.dice.choice(soak.settle()))
-            dealt[blow] += 1
-    last = soak.settle()
-    fleet.tell("done")
-    # An agent that has only just been started may be too late for the job.
-    for member in last:
-        fleet.agents[member["host"]].ends_with(0)
-    print(dict(dealt), f"{max(soak.entries)} generations, {soak.step} steps")
+def report(job, faults, leaks):
+    history = job.history
+    sizes = collections.Counter(entries[0]["size"] for entries in history.entries.values())
+    made, end = sum(map(len, history.steps.values())), history.ends[0]
+    print(f"faults: {faults.by_kind()}\n  {dict(faults.dealt)}\nrounds: {dict(faults.rounds)}")
+    print(f"{history.storage_faults.total()} calls met a storage error; {job.resumes()} resumes")
+    print(f"{len(history.entries)} generations trained, by size: {dict(sorted(sizes.items()))}")
+    print(f"{end['steps']} steps in {end['epochs']} epochs, and {made - end['steps']} that were lost")
+    print(f"the most that a process grew: {leaks.growth()}")
 
-    for generation, entries in soak.entries.items():
+
+def assert_one_group_at_a_time(history):
+    for generation, entries in history.entries.items():
         assert len({each["RANK"] for each in entries}) == len(entries), (generation, entries)
-        assert len({(each["size"], each["steps"]) for each in entries}) == 1, (generation, entries)
-    starts = [entries[0]["steps"] for _, entries in sorted(soak.entries.items())]
+        starts = {(each["size"], each["steps"], each["made_by"]) for each in entries}
+        assert len(starts) == 1, (generation, entries)
+    # A frozen rank may finish its step late, but no step is begun once a later generation has made one.
+    last_begun = 0
+    for generation, steps in sorted(history.steps.items()):
+        if steps:
+            first_made = min(each["ended"] for records in steps.values() for each in records)
+            assert last_begun < first_made, f"generation {generation} has trained beside an earlier one"
+            last_begun = max(min(each["began"] for each in records) for records in steps.values())
+
+
+def trained_alone(batches):
+    """What one process without faults makes of these batches."""
+    state = SimpleNamespace(**soak_model.training(soak_model.Model()))
+    for step, samples in enumerate(batches, 1):
+        soak_model.descend(state, state.model(torch.as_tensor(samples), step))
+    return soak_model.results(state)
+
+
+def test_fsdp2_on_a_stream_uses_every_sample_once(soak):
+    job = soak("fsdp2", ["kill_node_and_mirror", "freeze_node", "cut_node", "reject_node", "fail_storage"])
+    assert job.resumes(), "the checkpoint was never needed"
+
+    line, epochs = job.history.line(), job.history.ends[0]["epochs"]
+    batches = [[sample for each in records for sample in each["samples"]] for records in line]
+    used = collections.defaultdict(list)
+    for records, batch in zip(line, batches, strict=True):
+        used[records[0]["epoch"]] += batch
+    assert list(used) == list(range(epochs))
+    for epoch, samples in used.items():
+        assert sorted(samples) == list(range(soak_model.SAMPLES)), f"in epoch {epoch}"
+
+    # The ledger has been through every commit and checkpoint, so it shows that this line is the model's.
+    expected = trained_alone(batches)
+    for end in job.history.ends:
+        assert end["results"]["ledger.uses"][::2] == [epochs] * soak_model.SAMPLES
+        assert end["results"]["ledger.uses"] == expected["ledger.uses"]
+        for name, values in expected.items():
+            # A shard's last numbers may not be computed by the vector instructions that the whole's are.
+            assert end["results"][name] == pytest.approx(values, rel=1e-11, abs=1e-11), name
+
+
+def test_ddp_ends_with_the_very_weights_of_an_undisturbed_run(soak):
+    history = soak("ddp", sorted({*itertools.chain(*KINDS.values())})).history
+    starts = [entries[0]["steps"] for _, entries in sorted(history.entries.items())]
     assert starts == sorted(starts), "the job began again"
-    for counts in soak.descriptors.values():
-        assert min(counts[-3:]) <= min(counts[1:4] or counts) + SLACK, counts
-    assert_undisturbed(*(fleet.agents[member["host"]] for member in last))
+
+    loader = rc.ElasticLoader(range(soak_model.SAMPLES), soak_model.BATCH, seed=3)
+    expected = trained_alone(batch for _ in range(history.ends[0]["epochs"]) for batch in loader)
+    for end in history.ends:
+        assert end["results"] == expected

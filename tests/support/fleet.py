@@ -4,13 +4,13 @@ from tests.support import SCRIPTS, until
 
 
 class Fleet:
-    """The endpoint is A, whose first agent coordinates."""
+    """The endpoint is the first host, whose first agent coordinates."""
 
-    def __init__(self, network, launch, folder):
+    def __init__(self, network, launch, folder, names="ABCD"):
         self.network = network
-        self.hosts = {name: network.host(name) for name in "ABCD"}
+        self.hosts = {name: network.host(name) for name in names}
         self.agents = {}
-        self.endpoint = self.hosts["A"].address
+        self.endpoint = self.hosts[names[0]].address
         self._launch = launch
         self._folder = folder
 

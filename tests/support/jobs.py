@@ -23,15 +23,15 @@ MARK = "TEST_JOB_MARK"
 class Job:
     def __init__(self, argv, folder, env, **popen):
         self.mark = uuid.uuid4().hex
-        self._paths = [folder / f".{self.mark}.{name}" for name in ("out", "err")]
-        with open(self._paths[0], "wb") as stdout, open(self._paths[1], "wb") as stderr:
+        self.paths = [folder / f".{self.mark}.{name}" for name in ("out", "err")]
+        with open(self.paths[0], "wb") as stdout, open(self.paths[1], "wb") as stderr:
             streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr, **popen}
             self.process = subprocess.Popen(argv, cwd=folder, env={**env, MARK: self.mark}, **streams)
         self.pid = self.process.pid
 
     @property
     def raw_out(self):
-        return self._paths[0].read_bytes()
+        return self.paths[0].read_bytes()
 
     @property
     def out(self):
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def err(self):
-        return self._paths[1].read_text(errors="replace")
+        return self.paths[1].read_text(errors="replace")
 
     @property
     def running(self):
@@ -51,7 +51,7 @@ class Job:
 
     def records_from(self, offset):
         """And the offset to go on from."""
-        with open(self._paths[0], "rb") as file:
+        with open(self.paths[0], "rb") as file:
             file.seek(offset)
             whole, end, _ = file.read().rpartition(b"\n")
         lines = re.findall(rb'^\{"RANK".*\}$', whole, re.MULTILINE)

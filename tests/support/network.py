@@ -4,6 +4,7 @@ Each namespace is held by a process that ends with the test, so none can be left
 """
 
 import os
+import re
 import subprocess
 import sys
 
@@ -41,6 +42,10 @@ class Namespace:
             [*self.prefix, "sh", "-ec", script], check=True, stdout=subprocess.PIPE, text=True
         ).stdout
 
+    def packets_counted(self, table):
+        """How many packets have met the counting rules of an nftables table."""
+        return sum(map(int, re.findall(r"counter packets (\d+)", self.run(f"nft list table {table}"))))
+
     def close(self):
         while self._held:
             self._held.pop().communicate()
@@ -68,6 +73,20 @@ class Host(Namespace):
     def forget(self, name):
         lines = (self._folder / "hosts").read_text().splitlines(keepends=True)
         (self._folder / "hosts").write_text("".join(line for line in lines if name not in line.split()))
+
+    def reject(self, answer="tcp reset"):
+        """A firewall answers all TCP from other hosts in this way, until `admit()`."""
+        need("nft")
+        rule = (
+            f"type filter hook input priority 0; iifname eth0 meta l4proto tcp counter reject with {answer};"
+        )
+        self.run(f"echo 'table inet wall {{ chain in {{ {rule} }}; }}' | nft -f -")
+
+    def packets_rejected(self):
+        return self.packets_counted("inet wall")
+
+    def admit(self):
+        self.run("nft delete table inet wall")
 
     def drop_lookups(self):
         """Lookups outside the hosts file take 150 s, where otherwise they are refused at once."""
@@ -118,11 +137,15 @@ class Network:
         """Silently drop all packets between these hosts and the rest, until `heal(host)`."""
         need("nft")
         side = "{" + ", ".join(f'"main-{each.name}"' for each in (host, *tasks)) + "}"
-        rules = f"iifname {side} oifname != {side} drop; iifname != {side} oifname {side} drop;"
+        rules = f"iifname {side} oifname != {side} counter drop; "
+        rules += f"iifname != {side} oifname {side} counter drop;"
         table = (
             f"table bridge cut_{host.name} {{ chain f {{ type filter hook forward priority 0; {rules} }}; }}"
         )
         self._switch.run(f"echo '{table}' | nft -f -")
+
+    def packets_dropped(self, host):
+        return self._switch.packets_counted(f"bridge cut_{host.name}")
 
     def heal(self, host):
         self._switch.run(f"nft delete table bridge cut_{host.name}")
