@@ -1,1 +1,1 @@
-"""A long training on many hosts under faults: the job, what its workers record, the faults, and the checks."""
+"""A long training on many hosts under faults, and what watches it."""

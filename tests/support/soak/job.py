@@ -10,8 +10,8 @@ from tests.support.fleet import Fleet
 from tests.support.jobs import COMMAND
 from tests.support.soak.history import History
 
-# A generation has settled once it has made so many steps, by when its state is mirrored.
-SETTLING_STEPS = 5
+# A generation has settled once it has made so many steps.
+SETTLING_STEPS = 3
 
 
 class SoakedJob:
@@ -38,7 +38,8 @@ class SoakedJob:
         machine = f"{name}-{self._lives[name]}"
         self.fleet.hosts[name].run(f"hostname {machine}")
         command = [SCRIPTS / "soak_worker.py", self.kind]
-        agent = self.fleet.start(name, command=command, env={"LOGLEVEL": "INFO"})
+        # The kernel shares the cores out by session, and hosts' agents do not have to share one's part.
+        agent = self.fleet.start(name, command=command, env={"LOGLEVEL": "INFO"}, start_new_session=True)
         self.agents.append(agent)
         for path in agent.paths:
             (self._logs / f"{machine}{path.suffix}").symlink_to(path)
@@ -56,9 +57,9 @@ class SoakedJob:
 
     def note(self, text):
         """The load tells a starved job from a stuck one."""
-        line = f"{time.strftime('%T')} generation {self.history.generation}, load {os.getloadavg()[0]:.0f}: {text}"
+        when = f"{time.strftime('%T')} generation {self.history.generation}, load {os.getloadavg()[0]:.0f}"
         with open(self._logs / "journal", "a") as journal:
-            print(line, file=journal)
+            print(f"{when}: {text}", file=journal)
 
     def read(self):
         for name, agent in self.fleet.agents.items():

@@ -27,10 +27,20 @@ class Leaks:
 
     def sample(self, members):
         """Measures these hosts' agents and all their descendants, and fails if one has kept growing."""
+        children = collections.defaultdict(list)
+        for process, parent in living.each_of(psutil.process_iter(), lambda each: (each, each.ppid())):
+            children[parent].append(process)
+
+        def family(process):
+            return [process, *(each for child in children[process.pid] for each in family(child))]
+
+        def measure(process):
+            return process, usage_of(process) | {"descendants": len(family(process)) - 1}
+
         for name in members:
             agent = psutil.Process(self._job.fleet.agents[name].pid)
             assert len(commit_files(agent)) == OWN_FILES + MIRROR_FILES, f"{name} has {commit_files(agent)}"
-            for process, usage in living.each_of([agent, *agent.children(recursive=True)], usage_of):
+            for process, usage in living.each_of(family(agent), measure):
                 (samples := self._samples[name, process]).append(usage)
                 for what, slack in self._slack.items():
                     # The least of three passes over what is held only for a moment.
@@ -79,10 +89,9 @@ def usage_of(process):
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         raise psutil.NoSuchProcess(process.pid) from None
     memory = process.memory_info()
-    return process, {
+    return {
         "descriptors": process.num_fds(),
         "threads": process.num_threads(),
         "megabytes": (memory.rss - memory.shared) >> 20,
-        "descendants": len(process.children(recursive=True)),
         "megabytes of commits": commits >> 20,
     }
