@@ -20,6 +20,7 @@ class History:
         self.folder = ""
         """The checkpoint folder of the script's first State."""
         self.folder_is_finished = False
+        self.tenure = ""
         self.saves: SaveStatus | None = None
         self.holds_commits = False
         self.mirrored_nodes: tuple[int, ...] = ()
@@ -56,6 +57,8 @@ class History:
         """Takes the news from a worker's status. Several workers tell the same, and it is passed on once."""
         if (status.folder, status.folder_is_finished) != (earlier.folder, earlier.folder_is_finished):
             self.folder, self.folder_is_finished = status.folder, status.folder_is_finished
+        if status.tenure != earlier.tenure:
+            self.tenure = status.tenure
         if status.saves and status.saves != earlier.saves:
             self.note_saves(status.saves, earlier.saves)
         if status.rollback and status.rollback not in (earlier.rollback, self._rollback):

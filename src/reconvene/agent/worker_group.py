@@ -304,6 +304,7 @@ class WorkerGroup:
             folder_is_finished=history.folder_is_finished,
             saves=history.saves,
             has_fixed_size=bool(history.required_size.workers),
+            tenure=history.tenure,
         )
         worker.connection.send(to_worker.Assign(mode, rank_assignment))
 

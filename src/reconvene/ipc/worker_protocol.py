@@ -158,6 +158,8 @@ class WorkerStatus:
     """Where the script's first State is saved."""
     folder_is_finished: bool = False
     """That State's elastic function has returned."""
+    tenure: str = ""
+    """The run's hold on its folder's lease. Only workers read it."""
     waits_for_storage: bool = False
     saves_at_stop: bool = False
     """It can save only once all workers have stopped at one commit."""
@@ -198,6 +200,8 @@ class RankAssignment:
     """The last good save that this node has heard of."""
     has_fixed_size: bool = False
     """Whether the node's workers last said that the state fits only one size."""
+    tenure: str = ""
+    """It is what the node's workers last had in their status."""
 
 
 class JoinMode(enum.StrEnum):

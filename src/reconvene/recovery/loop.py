@@ -283,10 +283,19 @@ class Attempt:
         agent.stop_at_commit()
         self._runtime.check()
         with work.saving():
-            if self._checkpoints and not is_saved:
-                self._checkpoints.save_now(self._runtime, state_store, has_begun=has_begun)
+            is_saved = bool(self._checkpoints) and (is_saved or self._save_at_stop(has_begun=has_begun))
             for callback in state_store.stop_callbacks:
                 callback()
-        agent.report_saved(has_checkpoint=bool(self._checkpoints or state_store.stop_callbacks))
+        agent.report_saved(has_checkpoint=is_saved or bool(state_store.stop_callbacks))
         agent.wait_for_end()
         raise Interrupted
+
+    def _save_at_stop(self, *, has_begun: bool) -> bool:
+        """Saves the commit at which all ranks have stopped, and returns whether that has worked."""
+        runtime, agent, checkpoints = self._runtime, self._runtime.agent, self._checkpoints
+        assert agent and checkpoints
+        if any(runtime.gather(agent.is_node_leaving or not agent.status.holds_commits)):
+            checkpoints.save_now(runtime, self._state_store, has_begun=has_begun)
+            return True
+        # The job only grows, and its new workers go on from memory, so storage that fails must not stop it.
+        return checkpoints.try_to_save(runtime, self._state_store, has_begun=has_begun)

@@ -50,7 +50,7 @@ class Runtime:
         self.id = ""
         """It names this run of the job, and is the same on all ranks once they have been healed."""
         self.has_trained_before = False
-        """Whether this process has been started into a job that was training already."""
+        """Whether this process has been started into a job that was running already."""
         self.generation = 1
         self.slot = 0
         self.has_placeholder_group = False
@@ -309,7 +309,9 @@ class Runtime:
         assignment = orders.assignment
         signing.use_secret(assignment.secret)
         self.generation, self.slot, self.id = assignment.generation, assignment.slot, assignment.run
-        self.has_trained_before = orders.mode is not JoinMode.FORM_GROUP or bool(assignment.folder)
+        # A node that has only just joined knows nothing of the job's past but the generation.
+        is_first_start = orders.mode is JoinMode.FORM_GROUP and assignment.generation == 1
+        self.has_trained_before = not is_first_start or bool(assignment.folder)
 
     def _form_group(self, orders: Orders, phase: WorkerPhase) -> None:
         assert self.agent

@@ -36,6 +36,7 @@ logger = log.get_logger(__name__)
 # How long training waits for the save before, if saving works and if not. Then the new one is skipped.
 PATIENCE = 10.0
 PATIENCE_IN_TROUBLE = 0.1
+LOOK_EVERY = 0.25
 FIRST_CHECK_TIMEOUT = 15.0
 # Each call into the storage has its own deadline, so a rank that waits for another's needs none.
 GROUP_TIMEOUT = datetime.timedelta(days=7)
@@ -145,7 +146,9 @@ class Checkpoints:
             runtime.before_teardown(self._disconnect)
         if not self.ownership.is_held:
             with self._blocking(runtime, "open") as waiting:
-                self.ownership.take(self._writer.ranks, **waiting)
+                if not self.ownership.inherit(self._writer.ranks, waiting["is_cancelled"]):
+                    self.ownership.take(self._writer.ranks, **waiting)
+        runtime.update_status(tenure=self.ownership.bequest())
         self.ownership.keep_renewed(state)
 
     def _on_diverged(self, commit: int) -> None:
@@ -251,6 +254,21 @@ class Checkpoints:
             self._supersede()
             self._wait(runtime, lambda: not (self._staged and self._staged.is_in_use))
             save = self._add(runtime, state, is_staged=True, is_required=True)
+
+    def try_to_save(self, runtime: Runtime, state: PartitionedState, *, has_begun: bool) -> bool:
+        """Works as `save_now` does, but returns False on all ranks as soon as one knows of any trouble."""
+        if not has_begun:
+            self.save(runtime, state)
+        save = self._newest
+        assert save
+        while True:
+            self._wait(runtime, lambda: save.is_done, LOOK_EVERY)
+            is_hopeless = save.is_done or not save.contents or bool(self.reporter.saves.error)
+            news = runtime.gather((save.is_published, is_hopeless and not save.is_published))
+            if any(has_failed for _, has_failed in news):
+                return False
+            if all(is_published for is_published, _ in news):
+                return True
 
     def _wait_until_published(self, runtime: Runtime, save: Save) -> bool:
         """Waits for a save. Returns False if a rank has skipped or cancelled it."""

@@ -1,5 +1,6 @@
 """Finds the job's folder, takes its lease for the job's workers, and keeps that lease renewed."""
 
+import errno
 import functools
 import getpass
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import msgspec
 import torch.distributed as dist
 
 from reconvene import log
@@ -32,8 +34,17 @@ logger = log.get_logger(__name__)
 DIRECTORY = ".lease"
 LOOK_EVERY = 0.25
 RELEASE_TIMEOUT = 5.0
+INHERIT_TIMEOUT = 2.0  # A restart waits no longer than this for storage that does not answer.
 VISIBLE_WITHIN = 5.0  # A network file system may take this long to show one host what another has written.
 MAX_LISTED_PROCESSES = 64
+
+
+class Bequest(NamedTuple):
+    """A run's hold on a folder, which the agents keep for the workers that follow a restart."""
+
+    run: str
+    url: str
+    tenure: Tenure
 
 
 class FolderSummary(NamedTuple):
@@ -43,6 +54,7 @@ class FolderSummary(NamedTuple):
     tenure: Tenure | None
     process: str  # The identity of its agent's process, or without an agent of its own.
     earlier_url: str  # The job's folder from before all workers started again, if it is to go on there.
+    bequest: Bequest | None
 
 
 class Ownership:
@@ -53,6 +65,7 @@ class Ownership:
         self._options = options
         self.url = storage.url  # The job's folder, which the script may not name in this process.
         self.tenure: Tenure | None = None
+        self._earlier_tenure: Tenure | None = None  # That of this run's workers before a restart.
         self._state: weakref.ref[PartitionedState] | None = None
         self._is_renewer = False
         self._renewer: threading.Thread | None = None
@@ -75,7 +88,14 @@ class Ownership:
         if runtime.orders and is_first_state and not runtime.orders.assignment.folder_is_finished:
             earlier = runtime.orders.assignment.folder
         process = runtime.orders.assignment.agent if runtime.orders else linux.process_identity(os.getpid())
-        return FolderSummary(self.url, self.tenure, process, earlier)
+        kept = runtime.orders.assignment.tenure if runtime.orders else ""
+        bequest = msgspec.json.decode(kept, type=Bequest) if kept else None
+        return FolderSummary(self.url, self.tenure, process, earlier, bequest)
+
+    def bequest(self) -> str:
+        """Returns the run's hold on the folder, as the agent keeps it."""
+        assert self.tenure
+        return msgspec.json.encode(Bequest(self.owner.run, self.url, self.tenure)).decode()
 
     def join(self, runtime: Runtime, summaries: Sequence[FolderSummary]) -> None:
         """Agrees on the folder with the other ranks. It touches no storage, which may be away."""
@@ -89,6 +109,34 @@ class Ownership:
                 self.url, self.tenure = holders[0].url, holders[0].tenure
         else:
             self.url = next((each.earlier_url for each in summaries if each.earlier_url), summaries[0].url)
+            bequests = filter(None, (each.bequest for each in summaries))
+            ours = [each.tenure for each in bequests if (each.run, each.url) == (runtime.id, self.url)]
+            self._earlier_tenure = max(ours, key=lambda tenure: tenure.epoch, default=None)
+
+    def inherit(self, ranks: Ranks, is_cancelled: Callable[[], bool]) -> bool:
+        """Takes over the lease that the run had before a restart. Returns False if it has none, or lost it.
+
+        If the storage is away, the run goes on as it would without a restart. That is safe, as it looks at
+        the lease before it reads or changes a checkpoint.
+        """
+        if not (tenure := self._earlier_tenure):
+            return False
+        storage = functools.partial(self.storage, timeout=INHERIT_TIMEOUT, is_cancelled=is_cancelled)
+
+        def renew(earlier: Tenure) -> Tenure | None:
+            with log.suppress(LeaseLost):
+                return self._files(storage()).renew(earlier)
+            return None
+
+        try:
+            if tenure := ranks.first(functools.partial(renew, tenure)):
+                ranks.each(lambda: self._check_shared(storage()))
+        except OSError as error:
+            if error.errno == errno.ECANCELED:
+                raise
+            log.swallowed(error)
+        self.tenure = tenure
+        return self.is_held
 
     def take(self, ranks: Ranks, **waiting: Any) -> None:
         """Takes the lease, on all ranks together. Raises CheckpointError if the folder is another run's."""
