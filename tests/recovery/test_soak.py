@@ -20,6 +20,8 @@ from tests.support.soak.leaks import Leaks
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(0)]
 
 OF_EACH_KIND_IN_AN_HOUR = 50
+UNEXPLAINED = r"Traceback|^reconvene: .*(\) (raised|exited|was killed by SIG(?!KILL))|has stalled|is damaged)"
+RESUME = "^reconvene: resuming from "
 
 
 @pytest.fixture
@@ -46,6 +48,8 @@ def soak(network, launch, tmp_path, request):
 
         assert min(faults.by_kind().values()) >= max(1, OF_EACH_KIND_IN_AN_HOUR * (minutes // 60))
         assert len(job.history.ends) == hosts
+        # Unlimited restarts would hide a failure that no fault explains.
+        assert not job.lines(UNEXPLAINED)
         assert_one_group_at_a_time(job.history)
         later = [entries[0] for generation, entries in job.history.entries.items() if generation > first]
         assert all(entry["steps"] for entry in later), "the job began again"
@@ -60,7 +64,7 @@ def report(job, faults, leaks):
     sizes = collections.Counter(entries[0]["size"] for entries in history.entries.values())
     made, end = sum(map(len, history.steps.values())), history.ends[0]
     print(f"faults: {faults.by_kind()}\n  {dict(faults.dealt)}\nrounds: {dict(faults.rounds)}")
-    print(f"{history.storage_faults.total()} calls met a storage error; {job.resumes()} resumes")
+    print(f"{history.storage_faults.total()} calls met a storage error; {len(job.lines(RESUME))} resumes")
     print(f"{len(history.entries)} generations trained, by size: {dict(sorted(sizes.items()))}")
     print(f"{end['steps']} steps in {end['epochs']} epochs, and {made - end['steps']} that were lost")
     print(f"the most that a process grew: {leaks.growth()}")
@@ -90,7 +94,7 @@ def trained_alone(batches):
 
 def test_fsdp2_on_a_stream_uses_every_sample_once(soak):
     job = soak("fsdp2", ["kill_node_and_mirror", "freeze_node", "cut_node", "reject_node", "fail_storage"])
-    assert job.resumes(), "the checkpoint was never needed"
+    assert job.lines(RESUME), "the checkpoint was never needed"
 
     line, epochs = job.history.line(), job.history.ends[0]["epochs"]
     batches = [[sample for each in records for sample in each["samples"]] for records in line]

@@ -27,6 +27,7 @@ REJECTIONS = ("tcp reset", "icmpx type port-unreachable", "icmpx type admin-proh
 STORAGE_MANNERS = ("error", "error after the call has worked", "full", "stall")
 # The seconds for which faults last, on either side of the 3 s of silence that lose a node.
 SHORT, LONG = (0.3, 2.0), (3.5, 6.0)
+LONGEST_OUTAGE = 20.0
 
 
 class Faults:
@@ -202,6 +203,17 @@ class Faults:
         self._strike(f"fail_storage {orders}")
         self.job.fleet.tell("storage-fault", json.dumps(orders))
         yield
+        if self._struck and self.dice.random() < 0.5:
+            # Nodes come back into the outage. A job that needs its checkpoint rightly waits for the end.
+            latest, everyone = time.monotonic() + LONGEST_OUTAGE, len(self._members)
+            history, generation = self.job.history, self.job.history.generation
+            self.job.wait(
+                lambda: (
+                    time.monotonic() > latest
+                    or (history.generation > generation and len(history.members()) >= everyone)
+                ),
+                "the job to grow again",
+            )
         self.job.read()
         met = self.job.history.storage_faults
         # No call follows one that stalls.

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import re
 import time
 
 from tests.support import DEADLINE, SCRIPTS, until
@@ -20,8 +21,6 @@ class SoakedJob:
     def __init__(self, network, launch, folder, hosts, kind):
         self.fleet = Fleet(network, launch, folder, [f"n{number}" for number in range(1, hosts + 1)])
         self.folder, self.kind, self.history = folder, kind, History()
-        self.agents = []
-        """All that there have been."""
         self._launch, self._offsets, self._lives = launch, {}, collections.Counter()
         self._logs = folder / "logs"
         self._logs.mkdir()
@@ -40,7 +39,6 @@ class SoakedJob:
         command = [SCRIPTS / "soak_worker.py", self.kind]
         # The kernel shares the cores out by session, and hosts' agents do not have to share one's part.
         agent = self.fleet.start(name, command=command, env={"LOGLEVEL": "INFO"}, start_new_session=True)
-        self.agents.append(agent)
         for path in agent.paths:
             (self._logs / f"{machine}{path.suffix}").symlink_to(path)
 
@@ -102,9 +100,14 @@ class SoakedJob:
         pid = json.loads(answer.ends_with(0).out)[0]["pid"]
         return next(name for name, agent in self.fleet.agents.items() if agent.pid == pid)
 
-    def resumes(self):
-        """How often the job has needed its checkpoint."""
-        return sum(agent.err.count("reconvene: resuming from ") for agent in self.agents)
+    def lines(self, pattern):
+        """Those that match in the standard error of any agent that there has been, after the file's name."""
+        return [
+            f"{path.name}: {line}"
+            for path in sorted(self._logs.glob("*.err"))
+            for line in path.read_text(errors="replace").splitlines()
+            if re.search(pattern, line)
+        ]
 
     def finish(self):
         self.fleet.tell("done")

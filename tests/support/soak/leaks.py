@@ -15,7 +15,7 @@ class Leaks:
     def __init__(self, job):
         self._job = job
         self._samples = collections.defaultdict(list)
-        """By host and process."""
+        """By process. One that was forked ahead counts anew once it is the worker."""
         # A coordinator, a store and a worker's groups have connections to every host.
         self._slack = {
             "descriptors": 3 * len(job.fleet.hosts),
@@ -41,7 +41,8 @@ class Leaks:
             agent = psutil.Process(self._job.fleet.agents[name].pid)
             assert len(commit_files(agent)) == OWN_FILES + MIRROR_FILES, f"{name} has {commit_files(agent)}"
             for process, usage in living.each_of(family(agent), measure):
-                (samples := self._samples[name, process]).append(usage)
+                is_worker = process.pid == self._job.history.workers[name]
+                (samples := self._samples[process, is_worker]).append(usage)
                 for what, slack in self._slack.items():
                     # The least of three passes over what is held only for a moment.
                     counts = [each[what] for each in samples]
