@@ -23,6 +23,10 @@ EMPTY = "Before.\n<!-- make bench -->\n<!-- end -->\nAfter.\n"
             ["1 s", "p: did not finish", "", "ratio 1"],
         ),
         (Row("m", 2015.4, " MB"), ["2,015 MB", "", "", ""]),
+        (
+            Row("m", [9, 1, 2, 3, 2], " s", "p", range(1, 21), ratio_at_most=0.1),
+            ["2 s (1 to 9)", "p: 10.5 s (6 to 15)", "0.19", "ratio 0.1: **missed**"],
+        ),
     ],
 )
 def test_a_row_says_whether_its_target_was_missed(row, cells):
