@@ -19,8 +19,10 @@ from reconvene.diagnosis.page import page
 from reconvene.diagnosis.timeline import build_timeline
 from reconvene.errors import UsageError
 from reconvene.membership import messages as m
+from reconvene.membership.members import JobMember, MemberList
 from reconvene.membership.model import Failure, JobPolicy, Node, Outcome, Route
-from reconvene.membership.state import JobMember, JobState, LogPosition, MemberList
+from reconvene.membership.packing import PackedMembers
+from reconvene.membership.state import JobState, LogPosition
 from reconvene.net import addresses, handshake
 from reconvene.net.channel import Channel
 from reconvene.net.errors import NetworkError
@@ -52,7 +54,7 @@ JOB_STATE = JobState(
     "run",
     1,
     POLICY,
-    MemberList((JobMember(NODE, "::1", 0),)).pack(),
+    PackedMembers().changed_to(MemberList((JobMember(NODE, "::1", 0),))),
     1,
     outcome=Outcome(1, Code.WORKER_FAILED(Code.FATAL_EXIT_CODE(), failure=FAILURE.headline), FAILURE),
 )

@@ -4,9 +4,11 @@ from reconvene.membership import messages as m
 from reconvene.membership.clock import Clock
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.followers import Follower
+from reconvene.membership.members import JobMember, MemberList
 from reconvene.membership.model import JobPolicy, Node, WorkerSummary
+from reconvene.membership.packing import PackedMembers
 from reconvene.membership.policy import placement
-from reconvene.membership.state import HostFailures, JobMember, JobState, MemberList
+from reconvene.membership.state import HostFailures, JobState
 
 
 def test_the_only_node_with_the_latest_state_is_not_blacklisted_for_one_with_an_older():
@@ -21,10 +23,10 @@ def test_the_only_node_with_the_latest_state_is_not_blacklisted_for_one_with_an_
         tuple(JobMember(followers[host].node, host, rank) for rank, host in enumerate("AC"))
     )
     policy, failures = JobPolicy("job", 2, 3), (HostFailures("C", 2, 0, 100),)
-    acceptor = Acceptor(Clock(0), policy)
-    job_state = JobState("run", 1, policy, membership.pack(), 1, generation=9).with_bookkeeping(
-        host_failures=failures
-    )
+    acceptor = Acceptor(Clock(0), policy, "A")
+    job_state = JobState(
+        "run", 1, policy, PackedMembers().changed_to(membership), 1, generation=9
+    ).with_bookkeeping(host_failures=failures)
     acceptor.learn(job_state, 1)
     assert followers["C"] in placement.select(job_state, acceptor, followers)
 

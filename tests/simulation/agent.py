@@ -176,7 +176,7 @@ class Agent:
                 socket = self.sockets.get(getattr(item, "link", None))
                 other = f" [{socket.other.owner}]" if socket and socket.other else ""
                 text = re.sub(
-                    r"""policy=JobPolicy\(.*?node_counts=.*?\)\), |membership=b(['"]).*?\1, """,
+                    r"""policy=JobPolicy\(.*?node_counts=.*?\)\), |membership=Packed.*?shares_home=\w+\), """,
                     "",
                     repr(item),
                 )

@@ -54,7 +54,7 @@ class CommittingWorkers(RecoveringWorkers):
             assert self._began_as_rank_0 and assignment.local_ranks[0] == 0, "a worker was promoted to rank 0"
         if self._holds_commits and self.assignment.generation + 1 == assignment.generation:
             has_sat_out = any(
-                not job_state.unpack_membership().includes(self._agent.id)
+                not job_state.membership.unpack().includes(self._agent.id)
                 for (run, _), job_state in self._world.referee.job_states.items()
                 if run == assignment.run and job_state.generation == self.assignment.generation
             )
@@ -70,7 +70,7 @@ class CommittingWorkers(RecoveringWorkers):
 
     def _sites(self):
         job_state = self._agent.acceptor.job_state
-        nodes = (member.node for member in job_state.unpack_membership().by_rank())
+        nodes = (member.node for member in job_state.membership.unpack().by_rank())
         return [Site(node.id, node.host) for node in nodes for _ in range(job_state.workers_of(node))]
 
     def _reach(self, group, stage):

@@ -6,6 +6,7 @@ from reconvene.membership.model import JobPolicy, Timeouts
 from reconvene.membership.policy.backoff import FIRST_COOL_DOWN
 from tests.simulation.committing_workers import CommittingWorkers
 from tests.simulation.faults import FATAL, Faults
+from tests.simulation.limits import lowered_in_some_seeds
 from tests.simulation.recovering_workers import RecoveringWorkers
 from tests.simulation.world import World
 
@@ -14,6 +15,7 @@ RECOVERY = 20.0
 CALM = 3.5
 
 
+@lowered_in_some_seeds
 def play(seed, trace=None, *, uses_etcd=False):
     """Raises AssertionError if an invariant breaks."""
     dice = random.Random(f"job {seed}")
@@ -168,7 +170,7 @@ def _could_go_on(world):
             (agent.acceptor.job_state for agent in agents), key=lambda job_state: job_state.number
         )
         living = {agent.id for agent in agents}
-        voters = {member.node.id for member in job_state.unpack_membership().members}
+        voters = {member.node.id for member in job_state.membership.unpack().members}
         if len(voters & living) >= max(len(voters) // 2 + 1, world.policy.min_nodes):
             return True
     return False

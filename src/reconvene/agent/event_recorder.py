@@ -301,7 +301,7 @@ class EventRecorder(AgentListener):
 def node_ranks(job_state: JobState) -> tuple[events.NodeRanks, ...]:
     """Returns the job's nodes with their ranks, in the order of those."""
     found, first_rank = [], 0
-    for node in (entry.node for entry in job_state.unpack_membership().by_rank()):
+    for node in (entry.node for entry in job_state.membership.unpack().by_rank()):
         workers = job_state.workers_of(node)
         found.append(events.NodeRanks(node.host, node.pid, first_rank, workers))
         first_rank += workers

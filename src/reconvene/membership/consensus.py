@@ -37,8 +37,9 @@ from dataclasses import dataclass, field
 
 from reconvene.membership import messages as m
 from reconvene.membership.clock import NEVER, Clock
+from reconvene.membership.members import JobMember, MemberList, Neighbours
 from reconvene.membership.model import JobPolicy
-from reconvene.membership.state import Ballot, JobMember, JobState, LogPosition, MemberList, Proposal
+from reconvene.membership.state import Ballot, JobState, LogPosition, Proposal
 
 LEASE_SHARE = 0.9  # A lease is this share of the heartbeat timeout, as clocks run at different rates.
 
@@ -46,10 +47,12 @@ LEASE_SHARE = 0.9  # A lease is this share of the heartbeat timeout, as clocks r
 class Acceptor:
     """One node's knowledge of its run, and its vote on the next job state."""
 
-    def __init__(self, clock: Clock, policy: JobPolicy) -> None:
+    def __init__(self, clock: Clock, policy: JobPolicy, node_id: str) -> None:
         self._clock = clock
+        self._node_id = node_id
         self.policy = policy
         self.job_state: JobState | None = None
+        self.earlier: JobState | None = None  # The one that it held before.
         self.run = ""
         self.number = 0
         self.promised: Ballot = (0, "")
@@ -60,6 +63,8 @@ class Acceptor:
         self._run_began = clock.now
         self._membership: MemberList | None = MemberList()
         self._voters: dict[str, JobMember] | None = None
+        self._positions: dict[str, int] | None = None
+        self._neighbours: Neighbours | None = Neighbours()
 
     @property
     def age(self) -> float:
@@ -71,7 +76,7 @@ class Acceptor:
         """Returns the latest membership. It is the same object until the membership changes."""
         if self._membership is None:
             assert self.job_state
-            self._membership = self.job_state.unpack_membership()
+            self._membership = self.job_state.membership.unpack()
         return self._membership
 
     @property
@@ -81,18 +86,32 @@ class Acceptor:
             self._voters = {member.node.id: member for member in self.membership.members}
         return self._voters
 
+    @property
+    def neighbours(self) -> Neighbours:
+        """Returns this node's neighbours. They are the same object until the membership changes."""
+        if self._neighbours is None:
+            self._neighbours = self.neighbours_of(self._node_id)
+        return self._neighbours
+
+    def neighbours_of(self, node_id: str) -> Neighbours:
+        """Works any node's neighbours out from the member list."""
+        if self._positions is None:
+            self._positions = {id: position for position, id in enumerate(self.voters)}
+        return self.membership.neighbours(self._positions.get(node_id))
+
     def position(self, has_quorum: bool) -> LogPosition:
         """Returns how far along this node is."""
         return LogPosition(self.run, self.number, self.age, has_quorum)
 
-    def learn(self, job_state: JobState, age: float) -> None:
+    def learn(self, job_state: JobState, age: float, neighbours: Neighbours | None = None) -> None:
         """Adopts a decided job state, and opens the vote on the next."""
         assert job_state.number > self.number and self.run in ("", job_state.run)
         if self.job_state is None:
             self._run_began = self._clock.now - age
         if self.job_state is None or job_state.membership != self.job_state.membership:
-            self._membership = self._voters = None
-        self.job_state, self.policy = job_state, job_state.policy
+            self._membership = self._voters = self._positions = None
+            self._neighbours = neighbours
+        self.earlier, self.job_state, self.policy = self.job_state, job_state, job_state.policy
         self.run, self.number = job_state.run, job_state.number
         self.promised, self.accepted = (0, ""), None
         self.dead = set()
@@ -101,7 +120,8 @@ class Acceptor:
     def promise(self, ballot: Ballot) -> m.Promise:
         """Promises to vote under no lower ballot, and returns the answer to `Prepare`."""
         self.promised = max(self.promised, ballot)
-        return m.Promise(self.number + 1, self.promised, self.accepted)
+        vote = self.accepted.in_brief(self.job_state) if self.accepted and self.job_state else None
+        return m.Promise(self.number + 1, self.promised, vote)
 
     def accept(self, proposal: Proposal) -> m.Accepted:
         """Votes for the proposal unless that breaks a promise, and returns the answer to `Accept`."""

@@ -39,7 +39,7 @@ class Context:
         self.own_policy = policy
         self.timeouts = timeouts
         self.clock = Clock(now)
-        self.acceptor = Acceptor(self.clock, policy)
+        self.acceptor = Acceptor(self.clock, policy, node.id)
         self.coordinator_address: str | None = None  # Where the last coordinator that this node followed was.
         self.spares = 0  # How many spares that coordinator had.
         self.announcement = ""  # The last that this node's workers were given.
@@ -55,7 +55,7 @@ class Context:
     @property
     def is_voter(self) -> bool:
         """Tells whether this node is a member in the latest job state that it knows."""
-        return self.node.id in self.acceptor.voters
+        return self.acceptor.neighbours.position is not None
 
     def new_run_name(self) -> str:
         """Returns an unused name, as etcd may have recorded a run of ours that we never heard of again."""
@@ -92,4 +92,4 @@ class Context:
         self.node = replace(self.node, id=next(self._later_ids))
         self.former_run, self.progress = self.acceptor.run, None
         self.former_commands = (self.node.command, *self.acceptor.membership.commands)
-        self.acceptor = Acceptor(self.clock, self.own_policy)
+        self.acceptor = Acceptor(self.clock, self.own_policy, self.node.id)

@@ -16,11 +16,12 @@ from reconvene.membership.clock import NEVER
 from reconvene.membership.consensus import PaxosRound
 from reconvene.membership.context import OWN_LINK, BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
-from reconvene.membership.model import Leaver
+from reconvene.membership.members import JobMember
+from reconvene.membership.model import Assignment, Leaver
 from reconvene.membership.policy import departures, fixed_size, placement, restart, waiting
 from reconvene.membership.policy.view import ClusterView
 from reconvene.membership.stalls import StallReporter
-from reconvene.membership.state import Ballot, JobMember, JobState, Proposal
+from reconvene.membership.state import Ballot, JobState, Proposal
 from reconvene.membership.stragglers import StragglerDetector
 from reconvene.reasons import Code, Reason, joined
 
@@ -43,6 +44,7 @@ class Coordinator:
         self.pending_entry: JobState | None = None  # It is decided as soon as etcd has recorded it.
         self._stragglers = StragglerDetector(context, self.followers)
         self._stalls = StallReporter(context, self.followers, self.stack_request)
+        self._assignments: dict[str, Assignment] | None = None
         self._round: PaxosRound | None = None
         self._highest_ballot = self._acceptor.promised[0]
         self._learned_at = self._clock.awake
@@ -77,7 +79,8 @@ class Coordinator:
                 case m.NodeState():
                     self.followers.note_state(follower, message)
                 case m.Promise(number, ballot, accepted) if round := self._round_for(number, ballot):
-                    round.promises[follower.node.id] = accepted
+                    held = self._acceptor.job_state
+                    round.promises[follower.node.id] = accepted.in_full(held) if accepted and held else None
                 case m.Accepted(number, ballot) if round := self._round_for(number, ballot):
                     round.votes.add(follower.node.id)
         elif isinstance(message, m.Join):
@@ -106,7 +109,7 @@ class Coordinator:
         voters = acceptor.voters.items()
         self.missing = [member for id, member in voters if id not in present and id not in acceptor.dead]
         self._update_quorum()
-        self._greet([follower for follower in present.values() if not follower.greeted])
+        self._greet()
         job_state = None
         if self.has_quorum:
             silent = {member.node.id for member in self.missing if self._is_silent(member)}
@@ -132,11 +135,11 @@ class Coordinator:
             self.followers.acked_elsewhere = self._clock.awake
         self._round, self.pending_entry, self._highest_ballot, self._had_outage = None, None, 0, False
         self._learned_at, self._next_heartbeat = self._clock.awake, NEVER
+        self._assignments = None
         for id, follower in self.followers.present.items():
-            follower.undecided = False
-            if id in voted or follower.link == OWN_LINK:
-                follower.number = self._acceptor.number
-        self._greet(list(self.followers.present.values()))
+            follower.undecided = follower.greeted = False
+            follower.has_voted = id in voted
+        self._greet()
         self.review_soon()
 
     def heartbeat(self) -> None:
@@ -225,31 +228,48 @@ class Coordinator:
             for follower in voters:
                 self._context.send(follower.link, question)
 
-    def _greet(self, followers: list[Follower]) -> None:
-        """Brings these followers up to date."""
+    def _greet(self) -> None:
+        """Brings the followers up to date that are not, or as many as is possible between two heartbeats."""
+        acceptor, followers = self._acceptor, self.followers.to_greet()
         if not followers:
             return
-        acceptor = self._acceptor
         if job_state := acceptor.job_state:
             is_alone = not self.has_quorum and len(self.followers.present) == 1
-            assignments = {} if is_alone else placement.assign(job_state, acceptor.membership)
+            if self._assignments is None and not is_alone:
+                self._assignments = placement.assign(job_state, acceptor.membership)
+            assignments = {} if is_alone else self._assignments or {}
             for follower in followers:
-                member, assignment = acceptor.voters.get(follower.node.id), assignments.get(follower.node.id)
-                news = job_state if follower.number < job_state.number else None
-                rank = member.node_rank if member else None
-                learn = m.Learn(news, job_state.number, acceptor.age, rank, assignment)
-                self._context.send(follower.link, learn)
+                self._context.send(follower.link, self._learn_for(follower, job_state, assignments))
                 follower.number = job_state.number
             self._ask([follower for follower in followers if follower.node.id in acceptor.voters])
         for follower in followers:
-            follower.greeted = True
+            follower.greeted, follower.has_voted = True, False
         if self._next_heartbeat > self._clock.awake:
             self._send_heartbeats(followers)
+
+    def _learn_for(
+        self, follower: Follower, job_state: JobState, assignments: dict[str, Assignment]
+    ) -> m.Learn:
+        """Returns what one follower has to be told of the job state."""
+        acceptor, id = self._acceptor, follower.node.id
+        news, neighbours = None, None
+        if follower.number < job_state.number and follower.link != OWN_LINK:
+            held = (
+                acceptor.earlier if acceptor.earlier and acceptor.earlier.number == follower.number else None
+            )
+            if not follower.has_voted:
+                news = job_state.in_brief(held) if held else job_state
+            if not held or held.membership != job_state.membership:
+                neighbours = acceptor.neighbours_of(id)
+        rank = member.node_rank if (member := acceptor.voters.get(id)) else None
+        return m.Learn(news, job_state.number, acceptor.age, rank, assignments.get(id), neighbours)
 
     def _send_heartbeats(self, followers: list[Follower]) -> None:
         acceptor, now = self._acceptor, self._clock.now
         # A vote that was cast elsewhere may have been decisive, so its caster backs no lease.
-        backers = (follower for follower in self.followers.voters() if not follower.undecided)
+        backers = (
+            follower for follower in self.followers.voters() if follower.greeted and not follower.undecided
+        )
         acks = {each.node.id: now if each.link == OWN_LINK else each.echoed for each in backers}
         remaining = acceptor.grant_lease(acks)
         members_wait_for, viable = self._waiting_for()
@@ -258,7 +278,12 @@ class Coordinator:
         has_progress, leaver = self.has_quorum and self._stalls.has_progress, self._leaver()
         news = (spares, straggler, self._announcement, has_progress, leaver, self._progress)
         for follower in followers:
-            lease = (now if follower.link == OWN_LINK else follower.stamp) + remaining
+            # A node that has yet to learn the latest job state must not think that none was decided.
+            lease = (
+                (now if follower.link == OWN_LINK else follower.stamp) + remaining
+                if follower.greeted
+                else NEVER
+            )
             is_spare = self.has_quorum and follower.node.id not in acceptor.voters
             waiting_for = waiting.as_spare(acceptor, follower, size) if is_spare else members_wait_for
             self._context.send(follower.link, m.Heartbeat(now, lease, waiting_for, viable, *news))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,9 +17,10 @@ from reconvene.membership import messages as m
 from reconvene.membership.clock import NEVER
 from reconvene.membership.context import Context
 from reconvene.membership.coordinator import Coordinator
+from reconvene.membership.members import JobMember
 from reconvene.membership.model import Outcome, Route
 from reconvene.membership.policy import admission
-from reconvene.membership.state import JobMember, JobState
+from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
 
 SENIOR_PATIENCE = 0.9  # How long an earlier voter in the succession gets, before the next is called too.
@@ -50,10 +52,12 @@ class LeaderDiscovery:
     none, or has a quorum, calls all who are missing: to be found by them, and to learn which have left.
     """
 
-    def __init__(self, context: Context, coordinator: Coordinator, pause: float, skip: str) -> None:
+    def __init__(
+        self, context: Context, coordinator: Coordinator, pause: float, skip: Collection[str]
+    ) -> None:
         self._context = context
         self._coordinator = coordinator
-        self._skip = skip  # The coordinator that has just fallen silent, if any.
+        self._skip = skip  # The coordinators that have just fallen silent.
         self.calls: dict[int, OutgoingCall] = {}
         self.has_no_senior = False  # It has no senior left to wait for.
         self.refusing: set[str] = set()  # The voters whose ports refused our last call: dead, or firewalled.
@@ -128,7 +132,7 @@ class LeaderDiscovery:
             if not self._seniors:
                 return True
             senior = self._seniors.popleft()
-            is_skipped = senior.node.id == self._skip or senior.node.id in context.acceptor.dead
+            is_skipped = senior.node.id in self._skip or senior.node.id in context.acceptor.dead
             if not is_skipped and (link := self._call_voter(senior)):
                 self._senior_call, self._next_senior_at = link, context.clock.awake + SENIOR_PATIENCE
         return False
@@ -177,7 +181,7 @@ def should_yield(context: Context, ours: Coordinator, hello: m.Hello) -> bool:
         return False
     if not hello.job_state or not hello.position.outranks(context.acceptor.position(ours.has_quorum)):
         return False
-    policy, membership = hello.job_state.policy, hello.job_state.unpack_membership()
+    policy, membership = hello.job_state.policy, hello.job_state.membership.unpack()
     other = membership.members[0].node
     return not (
         admission.disagreement(other, policy, context.node, context.own_policy)
@@ -191,7 +195,7 @@ def is_news(context: Context, job_state: JobState) -> bool:
     if acceptor.run:
         return job_state.run == acceptor.run and job_state.number > acceptor.number
     # The node that started the run may have died before it could tell this one.
-    return job_state.unpack_membership().includes(context.node.id)
+    return job_state.membership.unpack().includes(context.node.id)
 
 
 def has_lost_run(context: Context, role: Leading) -> bool:

@@ -15,9 +15,9 @@ from reconvene.membership.clock import NEVER
 from reconvene.membership.context import Context
 from reconvene.membership.coordinator import Coordinator
 from reconvene.membership.discovery import ANSWER_MARGIN, BackendVerdict, EndNode, Leading, Registration
+from reconvene.membership.members import MemberList
 from reconvene.membership.model import Outcome
 from reconvene.membership.policy import admission
-from reconvene.membership.state import MemberList
 from reconvene.reasons import Code, Reason
 
 PATIENCE = 1.0  # etcd counts as unavailable while an answer takes longer than this.
@@ -102,7 +102,7 @@ class EtcdElection:
         if keys.state and keys.revisions[1] != before.revisions[1]:
             self._state_since = now
             if not before.state or keys.state.job_state.membership != before.state.job_state.membership:
-                self._membership = keys.state.job_state.unpack_membership()
+                self._membership = keys.state.job_state.membership.unpack()
         self._seen = keys
 
     def _next_txn(self, coordinator: Coordinator) -> m.EtcdTxn:

@@ -15,6 +15,8 @@ from reconvene.membership.progress import HeardProgress
 from reconvene.reasons import Code, Reason
 
 SPARES_PATIENCE = 0.25  # How long a new coordinator waits for its predecessor's spares to join it.
+# Only so many bytes of whole member lists go out in one step, which would otherwise hold the heartbeats up.
+MAX_GREETING_BYTES = 16 * 1024 * 1024
 STACKS_DEADLINE = 12.0  # It is longer than a node waits for its own workers' stacks.
 
 
@@ -34,6 +36,7 @@ class Follower:
     failure_seen_at: float = NEVER
     stall_seen_at: float = NEVER
     greeted: bool = False  # It has been told the job state and its part in it.
+    has_voted: bool = False  # It has voted for that job state, and so holds it.
     began_at: float = 0.0  # When it started, which may be before this node did.
     heard: HeardProgress = field(default_factory=HeardProgress)
 
@@ -69,6 +72,18 @@ class FollowerTable:
         """Returns the nodes that are present and staying, but are no members."""
         voters = self._context.acceptor.voters
         return [each.node for id, each in self.present.items() if id not in voters and not each.state.leaving]
+
+    def to_greet(self) -> list[Follower]:
+        """Returns the followers that are to be told the job state now. The others come in the next step."""
+        acceptor = self._context.acceptor
+        waiting = [follower for follower in self.present.values() if not follower.greeted]
+        size = sum(map(len, acceptor.job_state.membership.tables)) if acceptor.job_state else 1
+        holding = (acceptor.number, acceptor.earlier.number if acceptor.earlier else None)
+        lacking = [each for each in waiting if each.number not in holding and each.link != OWN_LINK]
+        later = {follower.link for follower in lacking[max(MAX_GREETING_BYTES // size, 1) :]}
+        if later:
+            self._context.clock.wake_in(0)
+        return [follower for follower in waiting if follower.link not in later]
 
     def spares_are_on_their_way(self) -> bool:
         """Tells whether the previous coordinator's spares may be about to join this one."""

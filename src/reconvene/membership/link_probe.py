@@ -5,7 +5,7 @@ A watch would not show that: it is idle, and its call may have got through befor
 
 from reconvene.membership import events as e
 from reconvene.membership.context import Context
-from reconvene.membership.state import JobMember
+from reconvene.membership.members import JobMember
 
 # Up to this many members all call each other. In a larger job each calls those that are a power of two away,
 # which are its partners in a ring and most of those in a tree, and node 0 for the store.

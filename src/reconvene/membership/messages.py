@@ -6,7 +6,7 @@ Between any two nodes:
     OpenWatch       Opens an idle connection, and answers it. See `watches`.
 
 From a follower to its coordinator:
-    Join            Follows Hello, and makes the call a follower's link. It carries the node's whole state.
+    Join            Makes a call or an idle connection a follower's link. It carries the node's whole state.
     NodeState       Replaces that state whenever it changes.
     HeartbeatAck    Answers Heartbeat. The coordinator grants leases on the strength of these.
     Promise         Answers Prepare (Paxos phase 1b).
@@ -22,6 +22,8 @@ From a coordinator to its followers:
     Reject          Ends this one node.
     AbandonRun      Sends the node off to look for the job anew.
 
+The job states in Accept, Promise and Learn lack the parts of the member list that the receiver holds.
+
 An EtcdTxn is answered with EtcdState or EtcdUnavailable. The directory's messages are in `directory`.
 """
 
@@ -30,6 +32,7 @@ from msgspec import Struct
 from reconvene.constants import Profile
 from reconvene.membership import model
 from reconvene.membership.collectives import RankLog
+from reconvene.membership.members import Neighbours
 from reconvene.membership.progress import RankProgress
 from reconvene.membership.stack_groups import StackGroup
 from reconvene.membership.state import Ballot, JobState, LogPosition, Proposal
@@ -168,6 +171,7 @@ class Learn(PeerMessage, frozen=True):
     age: float
     node_rank: int | None  # It is None for a spare.
     assignment: model.Assignment | None
+    neighbours: Neighbours | None = None  # They are left out if the receiver holds the same members already.
 
 
 class RequestStacks(PeerMessage, frozen=True):

@@ -19,16 +19,18 @@ from reconvene.membership.coordinator import Coordinator
 from reconvene.membership.discovery import Leading, OutgoingCall, Registration
 from reconvene.membership.etcd import EtcdElection
 from reconvene.membership.local_workers import LocalWorkers
+from reconvene.membership.members import Neighbours
 from reconvene.membership.model import JobPolicy, Node, Outcome, Route, Timeouts
 from reconvene.membership.policy import admission, fixed_size
 from reconvene.membership.policy.waiting import WaitTimer
 from reconvene.membership.progress import HeardProgress, RankProgress
-from reconvene.membership.state import JobState
-from reconvene.membership.watches import Watches
+from reconvene.membership.state import JobState, LogPosition
+from reconvene.membership.watches import Standbys, Watches
 from reconvene.reasons import Code, Reason
 
 # A node waits this long if its coordinator hangs up without a word, or two could call each other nonstop.
 REJOIN_PAUSE = 0.1
+STANDBY_PATIENCE = 0.5  # A standby has this share of the heartbeat timeout to answer a Join.
 
 
 @dataclass
@@ -39,7 +41,9 @@ class Following:
     id: str
     call: OutgoingCall
     heard_at: float
-    callers: dict[int, m.Hello]  # Each is answered once we know whether our coordinator is still there.
+    # Each is answered once we know whether our coordinator is still there.
+    callers: dict[int, m.Hello | m.Join]
+    silent: tuple[str, ...] | None = None  # On a standby's link, who has fallen silent in this takeover.
     has_answered: bool = False  # The coordinator has sent something since our Join.
 
 
@@ -80,6 +84,7 @@ class Peer:
             self._backend = backend(context, registration)
         self._wait = WaitTimer(context)
         self._watches = Watches(context)
+        self._standbys = Standbys(context)
         self._heard = HeardProgress()
         self._stack_requests: dict[int, float] = {}  # When each open one was made.
         self._leave_by: float | None = None  # When a node that leaves stops waiting to be voted out.
@@ -120,6 +125,7 @@ class Peer:
             self._collect_stacks()
         else:
             self._watches.tick()
+            self._standbys.tick()
         effects, context.effects = context.effects, []
         return effects
 
@@ -135,6 +141,8 @@ class Peer:
                 if (dead := self._watches.dead) != self._workers.state.dead:
                     self._workers.note_deaths(dead)
                     self._send_state()
+            case e.Connected(link) | e.Received(link) | e.Closed(link) if link in self._standbys.by_link:
+                self._standbys.handle(event)
             case e.Connected(link) | e.Closed(link) if link in self._workers.link_probe.calls:
                 self._workers.note_call(event)
                 if not self._workers.link_probe.calls:
@@ -162,7 +170,7 @@ class Peer:
 
     # Changing roles.
 
-    def _lead(self, *, skip: str = "", pause: float = 0.0) -> None:
+    def _lead(self, *, skip: tuple[str, ...] = (), pause: float = 0.0) -> None:
         context = self._context
         coordinator = Coordinator(context, BackendStatus(may_bootstrap=self._backend is None))
         self._role = Leading(coordinator, discovery.LeaderDiscovery(context, coordinator, pause, skip))
@@ -185,12 +193,24 @@ class Peer:
             if self._backend:
                 self._backend.withdraw()
 
-    def _lose_coordinator(self, role: Following, *, silent: bool) -> None:
-        self._context.close(role.link)
-        self._lead(skip=role.id if silent else "", pause=0.0 if role.has_answered else REJOIN_PAUSE)
+    def _lose_coordinator(self, role: Following, *, silent: bool, tries_standby: bool = True) -> None:
+        """Joins the first standby that is connected, or else coordinates until it finds a better node."""
+        context = self._context
+        context.close(role.link)
+        skip = (*(() if role.has_answered else role.silent or ()), *([role.id] if silent else []))
+        if tries_standby and (taken := self._standbys.take(skip=(role.id, *skip))):
+            link, standby = taken
+            member = standby.member
+            call = OutgoingCall(member.address, member.node.port, member.node.id, standby.route)
+            context.coordinator_address = call.address
+            self._role = Following(link, member.node.id, call, context.clock.awake, role.callers, skip)
+            context.send(link, self._join(call.route))
+            return
+        has_just_called = not role.has_answered and role.silent is None
+        self._lead(skip=skip, pause=REJOIN_PAUSE if has_just_called else 0.0)
         self._talk_to_self()
-        for link, hello in role.callers.items():
-            self._answer_call(link, hello)
+        for link, message in role.callers.items():
+            self._receive(link, message)
 
     def _abandon_run(self, reason: Reason) -> None:
         self._quit_role(m.AbandonRun(reason))
@@ -230,7 +250,7 @@ class Peer:
     def _tick(self) -> None:
         context, role, clock = self._context, self._role, self._context.clock
         clock.wake_at = clock.now + HEARTBEAT
-        if len(context.acceptor.voters) > 1 and (success := self._workers.exit_barrier_outcome()):
+        if context.acceptor.neighbours.size > 1 and (success := self._workers.exit_barrier_outcome()):
             context.say(success.reason)
             self._report(e.Leave(success))
         if self._leave_by is not None and clock.reached(self._leave_by):
@@ -240,8 +260,11 @@ class Peer:
             self._end(Outcome(status, reason), with_followers=True)
         elif isinstance(role, Leading):
             self._coordinate(role)
-        elif clock.reached(role.heard_at + context.acceptor.policy.heartbeat_timeout):
-            self._lose_coordinator(role, silent=True)
+        else:
+            awaits_standby = role.silent is not None and not role.has_answered
+            patience = context.acceptor.policy.heartbeat_timeout * (STANDBY_PATIENCE if awaits_standby else 1)
+            if clock.reached(role.heard_at + patience):
+                self._lose_coordinator(role, silent=True, tries_standby=not awaits_standby)
 
     def _coordinate(self, role: Leading) -> None:
         coordinator = role.coordinator
@@ -269,9 +292,11 @@ class Peer:
 
     # Job states.
 
-    def _learn(self, job_state: JobState, age: float, *, is_ours: bool = False) -> None:
+    def _learn(
+        self, job_state: JobState, age: float, *, neighbours: Neighbours | None = None, is_ours: bool = False
+    ) -> None:
         role = self._role
-        self._context.acceptor.learn(job_state, age)
+        self._context.acceptor.learn(job_state, age, neighbours)
         self._workers.obey(job_state)
         if isinstance(role, Leading):
             role.coordinator.publish(is_ours=is_ours)
@@ -314,7 +339,8 @@ class Peer:
         acceptor, workers = self._context.acceptor, self._workers
         job_state = learn.job_state or (acceptor.accepted and acceptor.accepted.job_state)
         if job_state and learn.number > acceptor.number:
-            self._learn(job_state, learn.age)
+            job_state = job_state.in_full(self.job_state) if self.job_state else job_state
+            self._learn(job_state, learn.age, neighbours=learn.neighbours)
         if self.done or learn.number != acceptor.number:
             return
         before = workers.state
@@ -355,18 +381,7 @@ class Peer:
     def _receive(self, link: int, message: m.AnyMessage) -> None:
         role = self._role
         if isinstance(role, Following):
-            if link == role.link:
-                role.heard_at, role.has_answered = self._context.clock.awake, True
-                while role.callers:
-                    self._answer_call(*role.callers.popitem())
-                self._hear_coordinator(link, message)
-            elif isinstance(message, m.Hello) and link < OWN_LINK:
-                role.callers[link] = message
-            elif isinstance(message, m.CatchUp) and not self._context.acceptor.run:
-                self._lose_coordinator(role, silent=False)
-                self._catch_up(message.job_state, message.age)
-            else:
-                self._context.close(link)
+            self._receive_as_follower(role, link, message)
         elif isinstance(message, m.ToCoordinator):
             role.coordinator.receive(link, message)
         elif link == OWN_LINK:
@@ -377,6 +392,25 @@ class Peer:
             self._answer_call(link, message)
         elif isinstance(message, m.CatchUp):
             self._catch_up(message.job_state, message.age)
+
+    def _receive_as_follower(self, role: Following, link: int, message: m.AnyMessage) -> None:
+        if link == role.link and isinstance(message, m.Hello):  # The standby's coordinator is still there.
+            self._lose_coordinator(role, silent=False, tries_standby=False)
+        elif link == role.link:
+            role.heard_at, role.has_answered = self._context.clock.awake, True
+            while role.callers:
+                self._answer_call(*role.callers.popitem())
+            self._hear_coordinator(link, message)
+        elif isinstance(message, m.Hello | m.Join) and link < OWN_LINK:
+            role.callers[link] = message
+        elif isinstance(message, m.NodeState) and isinstance(join := role.callers.get(link), m.Join):
+            role.callers[link] = replace(join, state=message)
+        elif isinstance(message, m.CatchUp) and not self._context.acceptor.run:
+            self._lose_coordinator(role, silent=False)
+            self._catch_up(message.job_state, message.age)
+        else:
+            role.callers.pop(link, None)
+            self._context.close(link)
 
     def _closed(self, event: e.Closed) -> None:
         role, link = self._role, event.link
@@ -393,9 +427,9 @@ class Peer:
             if event.ending is e.LinkEnding.REJECTED and not self._context.acceptor.run:
                 self._end(Outcome(USAGE, Code.CANNOT_JOIN(obstacle, host=self._context.node.host)))
 
-    def _answer_call(self, link: int, caller: m.Hello) -> None:
+    def _answer_call(self, link: int, caller: m.Hello | m.Join) -> None:
         role, acceptor, id = self._role, self._context.acceptor, self._context.node.id
-        theirs = caller.position
+        theirs = caller.position if isinstance(caller, m.Hello) else LogPosition()
         needs_ours = theirs.run and (theirs.run != acceptor.run or theirs.number < acceptor.number)
         job_state = acceptor.job_state if needs_ours else None
         if isinstance(role, Leading):

@@ -8,49 +8,18 @@ Further job states within one generation steer workers that commit their state. 
 are the voters on the next.
 """
 
-import zlib
 from collections.abc import Sequence
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from reconvene.membership.model import Failure, JobPolicy, LoopStage, Node, Outcome, StoreAddress
+from reconvene.membership.packing import PackedMembers
 from reconvene.reasons import Reason
 
-MAX_MEMBERSHIP_BYTES = 16 * 1024 * 1024
 SAME_AGE = 2.0  # Ages are measured apart and take time to travel, so closer ones are a tie.
 
 Ballot = tuple[int, str]
-
-
-class JobMember(Struct, frozen=True, array_like=True, gc=False):
-    """A node with its place in the job."""
-
-    node: Node
-    address: str
-    node_rank: int
-    slots: tuple[int, ...] = ()  # Each worker's slot, by local rank. Empty while every slot equals its rank.
-
-
-class MemberList(Struct, frozen=True):
-    """The nodes that are the job."""
-
-    members: tuple[JobMember, ...] = ()  # In the order of succession: the first reachable one coordinates.
-    commands: tuple[str, ...] = ()  # What the job's nodes have run, which tells a latecomer from another job.
-    shares_home: bool | None = None  # Whether the run's nodes had one home key when they first were several.
-
-    def by_rank(self) -> list[JobMember]:
-        """Returns the members in the order of their node ranks."""
-        return sorted(self.members, key=lambda member: member.node_rank)
-
-    def includes(self, node_id: str) -> bool:
-        """Tells whether the node with this id is a member."""
-        return any(member.node.id == node_id for member in self.members)
-
-    def pack(self) -> bytes:
-        """Returns the compressed form that a job state holds."""
-        return zlib.compress(msgspec.msgpack.encode(self))
 
 
 class HostFailures(Struct, frozen=True):
@@ -87,7 +56,7 @@ class JobState(Struct, frozen=True):
     run: str
     number: int
     policy: JobPolicy
-    membership: bytes  # It is packed, since every node holds it but few have to read it.
+    membership: PackedMembers
     pause: int  # The number of the latest pause.
     reason: Reason | None = None  # What each node tells its user of this change.
     cause: Failure | None = None  # In a pause, the failure that has led to it.
@@ -121,13 +90,16 @@ class JobState(Struct, frozen=True):
         """Returns the local ranks of each node that take part, or that will once the pause is over."""
         active = self.active_ranks if self.store else {}
         return [
-            active.get(each.node.id, range(each.node.workers)) for each in self.unpack_membership().by_rank()
+            active.get(each.node.id, range(each.node.workers)) for each in self.membership.unpack().by_rank()
         ]
 
-    def unpack_membership(self) -> MemberList:
-        """Returns the membership, decompressed."""
-        packed = zlib.decompressobj().decompress(self.membership, MAX_MEMBERSHIP_BYTES)
-        return msgspec.msgpack.decode(packed, type=MemberList)
+    def in_brief(self, held: "JobState") -> "JobState":
+        """Returns a copy without the parts of the membership that the receiver holds in another job state."""
+        return replace(self, membership=self.membership.in_brief(held.membership))
+
+    def in_full(self, held: "JobState") -> "JobState":
+        """Returns a copy with the parts that `in_brief` has left out."""
+        return replace(self, membership=self.membership.in_full(held.membership))
 
 
 class Proposal(Struct, frozen=True):
@@ -137,15 +109,12 @@ class Proposal(Struct, frozen=True):
     job_state: JobState
 
     def in_brief(self, previous: JobState) -> "Proposal":
-        """Returns the proposal without its membership, if the voters hold the same one already."""
-        if self.job_state.membership != previous.membership:
-            return self
-        return Proposal(self.ballot, replace(self.job_state, membership=b""))
+        """Returns the proposal as it is sent between nodes that hold the previous job state."""
+        return Proposal(self.ballot, self.job_state.in_brief(previous))
 
     def in_full(self, previous: JobState) -> "Proposal":
-        """Returns the proposal with the membership that `in_brief` has left out."""
-        membership = self.job_state.membership or previous.membership
-        return Proposal(self.ballot, replace(self.job_state, membership=membership))
+        """Returns the proposal with the parts that `in_brief` has left out."""
+        return Proposal(self.ballot, self.job_state.in_full(previous))
 
 
 class LogPosition(Struct, frozen=True):

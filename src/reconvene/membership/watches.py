@@ -8,18 +8,17 @@ call is refused as well, or is answered by another node.
 A death that no watch has seen is treated as silence. That is slower, and needs a quorum.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
 from reconvene.membership.followers import FollowerTable
-from reconvene.membership.state import JobMember, MemberList
+from reconvene.membership.members import LARGEST_SMALL_JOB, JobMember, Neighbours
+from reconvene.membership.model import Route
 from reconvene.reasons import Code
 
-# Up to this many voters all watch each other. In a larger job each watches a few, and passes on what it sees.
-ALL_WATCH_ALL = 16
-WATCHED_IN_A_LARGE_JOB = 4
 FIRST_RETRY = 0.005
 MAX_RETRY = 2.0
 # In a large job, each node waits this long for every voter before it in the succession. Otherwise all would
@@ -33,6 +32,7 @@ class WatchedVoter:
 
     member: JobMember
     link: int | None = None
+    route: Route | None = None
     is_answered: bool = False
     has_ended_in_order: bool = False
     is_dead: bool = False
@@ -46,7 +46,8 @@ class Watches:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._membership: MemberList | None = None
+        self._neighbours: Neighbours | None = None
+        self._are_all_open = True
         self._stagger = 0.0
         self._firewalled: set[str] = set()
         self._watches: dict[str, WatchedVoter] = {}
@@ -69,10 +70,14 @@ class Watches:
     def tick(self) -> None:
         """Calls the voters that are to be watched, and have no connection."""
         context = self._context
-        if context.acceptor.membership is not self._membership:
+        if context.acceptor.neighbours is not self._neighbours:
             self._follow_membership()
-        for watch in self._watches.values():
-            if watch.link is None and not watch.is_dead and context.clock.reached(watch.retry_at):
+        if self._are_all_open:
+            return
+        closed = [watch for watch in self._watches.values() if watch.link is None and not watch.is_dead]
+        self._are_all_open = not closed
+        for watch in closed:
+            if context.clock.reached(watch.retry_at):
                 watch.link = context.dial(watch.member.address, watch.member.node.port)
                 self.by_link[watch.link] = watch
 
@@ -80,7 +85,8 @@ class Watches:
         """Takes an event of one of the links in `by_link`."""
         watch = self.by_link[event.link]
         match event:
-            case e.Connected(link):
+            case e.Connected(link, route):
+                watch.route = route
                 self._context.send(link, m.OpenWatch(self._context.node.id))
             case e.Received(_, m.OpenWatch(id)) if id == watch.member.node.id:
                 watch.is_answered, watch.has_ended_in_order = True, False
@@ -99,26 +105,55 @@ class Watches:
         if watch.link is not None:
             self._context.close(watch.link)
             del self.by_link[watch.link]
-        watch.link, watch.is_answered = None, False
-        stagger = 0.0 if watch.has_ended_in_order else self._stagger
+        self._call_later(watch)
+
+    def _call_later(self, watch: WatchedVoter) -> None:
+        watch.link, watch.is_answered, self._are_all_open = None, False, False
+        stagger = 0.0 if self._is_urgent(watch) else self._stagger
         watch.retry_at = self._context.clock.awake + watch.retry_delay + stagger
         watch.retry_delay = min(max(2 * watch.retry_delay, FIRST_RETRY), MAX_RETRY)
 
+    def _is_urgent(self, watch: WatchedVoter) -> bool:
+        """Tells whether the next call may prove a death."""
+        return watch.has_ended_in_order
+
+    def _wanted(self, neighbours: Neighbours) -> tuple[JobMember, ...]:
+        return neighbours.watched
+
     def _follow_membership(self) -> None:
-        """Watches the voters that follow us in the succession, whose order has nothing to do with racks."""
         context = self._context
-        self._membership = context.acceptor.membership
-        members, others = self._membership.members, list[JobMember]()
-        for place, member in enumerate(members):
-            if member.node.id == context.node.id:
-                others = [*members[place + 1 :], *members[:place]]
-                self._stagger = place * STAGGER if len(members) > ALL_WATCH_ALL else 0.0
-        if len(members) > ALL_WATCH_ALL:
-            others = others[:WATCHED_IN_A_LARGE_JOB]
-        wanted = {member.node.id: member for member in others}
+        self._neighbours = neighbours = context.acceptor.neighbours
+        self._stagger = (neighbours.position or 0) * STAGGER if neighbours.size > LARGEST_SMALL_JOB else 0.0
+        self._are_all_open = False
+        wanted = {member.node.id: member for member in self._wanted(neighbours)}
         for id in [id for id in self._watches if id not in wanted]:
             self._hang_up(self._watches.pop(id))
         for id, member in wanted.items():
             if id not in self._watches:
                 self._watches[id] = WatchedVoter(member, retry_at=context.clock.awake + self._stagger)
             self._watches[id].member = member
+
+
+class Standbys(Watches):
+    """Idle connections to the first successors in a large job, over which this node joins in a takeover.
+
+    Otherwise the successor would have to shake hands with every node, just when the job waits for it. They
+    are apart from the watches, as a connection that carries data proves no death.
+    """
+
+    def take(self, skip: Collection[str]) -> tuple[int, WatchedVoter] | None:
+        """Gives the link to the first successor away that is connected, and is none of these nodes."""
+        for member in self._context.acceptor.neighbours.standbys:
+            standby = self._watches.get(member.node.id)
+            if standby and standby.link and standby.is_answered and member.node.id not in skip:
+                link = standby.link
+                del self.by_link[link]
+                self._call_later(standby)
+                return link, standby
+        return None
+
+    def _is_urgent(self, watch: WatchedVoter) -> bool:
+        return False
+
+    def _wanted(self, neighbours: Neighbours) -> tuple[JobMember, ...]:
+        return neighbours.standbys

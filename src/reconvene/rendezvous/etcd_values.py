@@ -32,9 +32,7 @@ def seal(value: LeaderKey | StateKey, place: KeyVersion, credentials: Credential
     keys: Sequence[bytes] = credentials.keys
     if isinstance(value, StateKey) and credentials.are_found:
         # The job state that settles the keys is stored before this node learns it.
-        keys = credentials.keys_in_run(
-            value.job_state.unpack_membership().shares_home, value.job_state.secret
-        )
+        keys = credentials.keys_in_run(value.job_state.membership.shares_home, value.job_state.secret)
     nonce, data = secrets.token_bytes(NONCE_SIZE), msgspec.msgpack.encode(value)
     return msgspec.msgpack.encode((nonce, [Cipher(key).seal(_bound(nonce, place), data) for key in keys]))
 

@@ -244,7 +244,7 @@ class Session:
     def _settle_keys(self, job_state: JobState, earlier: JobState | None) -> None:
         credentials = self._config.credentials
         if credentials.are_found and (not earlier or earlier.membership != job_state.membership):
-            credentials.follow_run(job_state.unpack_membership().shares_home, job_state.secret)
+            credentials.follow_run(job_state.membership.shares_home, job_state.secret)
             self._links.drop_weaker()
 
     def _apply(self, effect: e.Effect) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.directory import WARM_UP
+from reconvene.membership.members import MemberList
 from reconvene.membership.model import JobPolicy, Node, Timeouts
-from reconvene.membership.state import MemberList
 from reconvene.reasons import Code, Reason
 
 MAJORITY_LAST_CALL = 5.0

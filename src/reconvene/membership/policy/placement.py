@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from reconvene.constants import LOOPBACK
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.followers import Follower
+from reconvene.membership.members import JobMember, MemberList, in_succession
 from reconvene.membership.model import Assignment, JobPolicy, Node, StoreAddress
+from reconvene.membership.packing import MAX_COMMANDS
 from reconvene.membership.policy import admission, backoff, fixed_size, holders
-from reconvene.membership.state import JobMember, JobState, MemberList
+from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason
 from reconvene.text import count
 
-MAX_COMMANDS = 4096
 NO_STORE = StoreAddress(0, served=True)
 
 
@@ -73,14 +74,12 @@ def new_membership(by_rank: Sequence[Follower], coordinator: str, before: Member
         JobMember(follower.node, route.near if route else our_address, node_rank)
         for node_rank, (follower, route) in enumerate(zip(by_rank, remote, strict=True))
     ]
-    # Ids are random, so the loss of a rack does not take all the first successors.
-    members.sort(key=lambda member: (member.node.id != coordinator, member.node.id))
     commands = dict.fromkeys([*before.commands, *(follower.node.command for follower in by_rank)])
     shares_home = before.shares_home
     if shares_home is None and len(members) > 1:
         homes = {member.node.home for member in members}
         shares_home = len(homes) == 1 and all(homes)
-    return MemberList(tuple(members), tuple(commands)[-MAX_COMMANDS:], shares_home)
+    return MemberList(in_succession(members, coordinator), tuple(commands)[-MAX_COMMANDS:], shares_home)
 
 
 def with_slots(membership: MemberList, before: MemberList) -> MemberList:

@@ -9,6 +9,7 @@ from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership.context import BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable
 from reconvene.membership.model import EXCUSED, STORE_RANK, FailureKind, LoopStage, Outcome
+from reconvene.membership.packing import PackedMembers
 from reconvene.membership.policy import admission, departures, failures, fixed_size, placement, waiting
 from reconvene.membership.policy.view import LOADING_PATIENCE, ClusterView
 from reconvene.membership.state import JobState
@@ -36,7 +37,9 @@ def first_job_state(context: Context, followers: FollowerTable, status: BackendS
     members = sorted(present[: policy.max_nodes], key=lambda member: placement.initial_order(member.node))
     membership = placement.new_membership(members, context.node.id, context.acceptor.membership)
     run = context.new_run_name()
-    job_state = JobState(run, 1, policy, membership.pack(), pause=1, secret=context.secret_of(run))
+    job_state = JobState(
+        run, 1, policy, PackedMembers().changed_to(membership), pause=1, secret=context.secret_of(run)
+    )
     if any(follower.join.was_member for follower in present):
         return job_state
     return job_state.with_bookkeeping(formed_in=context.clock.awake - min(each.began_at for each in present))
@@ -105,7 +108,7 @@ def _while_running(view: ClusterView) -> JobState | None:
 def _wind_down(view: ClusterView) -> JobState:
     """Drops the nodes that are done and gone, and lets the others work on."""
     rest = tuple(member for id, member in view.voters.items() if id in view.staying)
-    membership = replace(view.context.acceptor.membership, members=rest).pack()
+    membership = view.job_state.membership.changed_to(replace(view.context.acceptor.membership, members=rest))
     return replace(view.job_state, membership=membership, reason=None).with_bookkeeping(winding_down=True)
 
 
@@ -250,7 +253,8 @@ def _next_generation(view: ClusterView, members: list[Follower], active_ranks: A
         return view.end(Outcome(1, Code.TOO_MANY_RECONFIGURATIONS(job_state.reason, limit=limit)))
     keeps_slots = job_state.recovering or any(member.state.summary.holds_commits for member in members)
     if membership.members[0].slots and not keeps_slots:
-        job_state = replace(job_state, membership=placement.without_slots(membership).pack())
+        packed = job_state.membership.changed_to(placement.without_slots(membership))
+        job_state = replace(job_state, membership=packed)
     job_state = replace(job_state, reason=None, cause=None).with_bookkeeping(
         started_at=view.age, digest=digest, reconfigurations=reconfigurations, vacant_ranks=(), leavers=()
     )

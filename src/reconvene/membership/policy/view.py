@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from reconvene.errors import NEVER_FORMED, NODE_LOST
 from reconvene.membership.context import Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
+from reconvene.membership.members import JobMember
 from reconvene.membership.model import NO_RANK, Failure, FailureKind, LoopStage, Outcome
 from reconvene.membership.policy import admission, backoff, fixed_size, placement
-from reconvene.membership.state import JobMember, JobState
+from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import LISTED, short_list
 
@@ -186,7 +187,7 @@ class ClusterView:
         present = self.followers.present.items()
         return replace(
             job_state,
-            membership=membership.pack(),
+            membership=job_state.membership.changed_to(membership),
             pause=job_state.number + 1,
             cause=job_state.cause or self._lost_node(),
             reason=joined(reason, *blacklisted),

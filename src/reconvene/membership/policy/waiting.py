@@ -7,10 +7,11 @@ from reconvene.membership.clock import NEVER
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.context import BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable
+from reconvene.membership.members import JobMember
 from reconvene.membership.model import RequiredSize
 from reconvene.membership.policy import admission, backoff, fixed_size
 from reconvene.membership.policy.view import listed
-from reconvene.membership.state import JobMember, JobState
+from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import short_list
 
