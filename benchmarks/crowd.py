@@ -1,12 +1,13 @@
 """Many agents without workers in one process, each with sockets of its own.
 
 It prints `ready`, and starts at the first line of its input. Then it prints one JSON line each time
-that all of its agents have started a generation.
+that all of its agents have started a generation. At a second line it counts messages from 0 again.
 """
 
 import argparse
 import asyncio
 import collections
+import gc
 import json
 import os
 import secrets
@@ -16,6 +17,7 @@ import time
 
 from reconvene.membership import events as e
 from reconvene.membership import messages as m
+from reconvene.membership.clock import default_heartbeat_timeout
 from reconvene.membership.model import JobPolicy, Node, StoreAddress
 from reconvene.net.addresses import Endpoint
 from reconvene.net.channel import Channel
@@ -26,6 +28,8 @@ from reconvene.rendezvous.session import Session
 
 # Its default would add 30 s to the second rendezvous.
 TORCH_LAST_CALL = 3
+# More would wait so long for their turn in this process that their calls time out.
+MAX_ARRIVING = 64
 
 
 class Tally:
@@ -44,15 +48,23 @@ class Tally:
 
 
 async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
-    send = Channel.send
+    send, timeout = Channel.send, default_heartbeat_timeout(arguments.max)
 
     def send_and_count(channel: Channel, message) -> None:
-        tally.messages += not isinstance(message, m.Heartbeat | m.HeartbeatAck)
+        tally.messages += type(message) not in (m.Heartbeat, m.HeartbeatAck)
+        if type(message) is m.Join:
+            arriving.release()
         send(channel, message)
 
+    def count_anew() -> None:
+        loop.remove_reader(0)
+        tally.messages = 0
+        print("counting", flush=True)
+
     async def agent(tasks: asyncio.TaskGroup, number: int) -> None:
+        await arriving.acquire()
         config = Rendezvous(
-            JobPolicy("crowd", arguments.min, arguments.max),
+            JobPolicy("crowd", arguments.min, arguments.max, heartbeat_timeout=timeout),
             Endpoint("127.0.0.1", arguments.port),
             hosts_endpoint=arguments.serves,
             credentials=Credentials(b"token"),
@@ -72,13 +84,17 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
                     sys.exit(str(outcome.reason))
 
     Channel.send = send_and_count
+    loop, arriving = asyncio.get_running_loop(), asyncio.Semaphore(MAX_ARRIVING)
+    loop.add_reader(0, count_anew)
+    if arguments.agents > 1:
+        gc.disable()  # A collection would go through all agents' objects, and stop them all.
     async with asyncio.TaskGroup() as tasks:
         for number in range(arguments.agents):
             tasks.create_task(agent(tasks, number))
 
 
 def run_torchs(arguments: argparse.Namespace, tally: Tally) -> None:
-    """The second line of input tells the agents of the loss, as their workers' errors would."""
+    """The third line of input tells the agents of the loss, as their workers' errors would."""
     from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 
     loss = threading.Event()
@@ -104,6 +120,8 @@ def run_torchs(arguments: argparse.Namespace, tally: Tally) -> None:
 
     for _ in range(arguments.agents):
         threading.Thread(target=agent).start()
+    sys.stdin.readline()
+    print("counting", flush=True)
     sys.stdin.readline()
     loss.set()
 

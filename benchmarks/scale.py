@@ -13,11 +13,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.rows import Row
+from reconvene.membership.clock import default_heartbeat_timeout
+from reconvene.membership.watches import STAGGER
 
 SMALL, LARGE = 64, 1024
-PATIENCE = 120.0
-# Longer than the heartbeat timeout.
-WATCH = 7.0
+PATIENCE = 60.0
+# An agent has about 15 sockets, and a process may be limited to 20,000.
+MAX_CROWD = 1000
 HEAD_START = 2.0
 LINEAR = 2.0
 
@@ -38,7 +40,6 @@ class Crowd:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         self.process = cleanup.enter_context(subprocess.Popen(command, env=environment, **pipes))
         cleanup.callback(self.process.kill)
-        self.messages = 0
 
     def tell(self) -> None:
         self.process.stdin.write(b"\n")
@@ -57,13 +58,12 @@ def await_generation(crowds: list[Crowd], size: int, began: float) -> tuple[Phas
         while (report := json.loads(crowd.line(began + PATIENCE)))["size"] != size:
             pass
         ended = max(ended, report["time"])
-        messages += report["messages"] - crowd.messages
-        crowd.messages = report["messages"]
+        messages += report["messages"]
     return Phase(ended - began, messages), report["generation"]
 
 
 def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phase, Phase]:
-    lost = size // 10
+    lost, watch = size // 10, 2 * default_heartbeat_timeout(size) + 1
     rest = size - lost - (not lose_coordinator)
     with contextlib.ExitStack() as cleanup:
         reserved = cleanup.enter_context(socket.socket())
@@ -71,7 +71,8 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         reserved.bind(("127.0.0.1", 0))
         job = (size - lost, size, reserved.getsockname()[1])
         first = Crowd(cleanup, rendezvous, 1, *job, "--serves")
-        counts = (lost - lose_coordinator, rest // 2, rest - rest // 2)
+        shares = max(2, math.ceil(rest / MAX_CROWD))
+        counts = (lost - lose_coordinator, *(len(range(share, rest, shares)) for share in range(shares)))
         doomed, *others = (Crowd(cleanup, rendezvous, count, *job) for count in counts)
         for crowd in (first, doomed, *others):
             crowd.line(time.monotonic() + PATIENCE)
@@ -82,9 +83,13 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         for crowd in (doomed, *others):
             crowd.tell()
         formed, _ = await_generation([first, doomed, *others], size, began)
-        time.sleep(WATCH)
+        time.sleep(max(watch, size * STAGGER + 2))
 
         victims, survivors = ([first, doomed], others) if lose_coordinator else ([doomed], [first, *others])
+        for crowd in survivors:
+            crowd.tell()
+            if crowd.line(time.monotonic() + PATIENCE) != b"counting\n":
+                sys.exit(f"a false eviction among {size} agents")
         began = time.monotonic()
         for crowd in victims:
             crowd.process.kill()
@@ -92,7 +97,7 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
             crowd.tell()
         shrunk, generation = await_generation(survivors, size - lost, began)
         if rendezvous == "reconvene":
-            more = select.select([crowd.process.stdout for crowd in survivors], [], [], WATCH)[0]
+            more = select.select([crowd.process.stdout for crowd in survivors], [], [], watch)[0]
             if generation != 2 or more:
                 sys.exit(f"a false eviction among {size} agents")
         return formed, shrunk

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from reconvene.config import etcd, values
 from reconvene.config.credentials import credentials, with_keys
-from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_JOB_ID, HEARTBEAT
+from reconvene.constants import DEFAULT_JOB_ID, HEARTBEAT
 from reconvene.errors import UsageError, checked
+from reconvene.membership.clock import default_heartbeat_timeout
 from reconvene.membership.model import Timeouts
 from reconvene.net.addresses import Endpoint, is_link_local, is_loopback, parse_endpoint
 from reconvene.rendezvous.config import Rendezvous
@@ -39,7 +40,8 @@ def resolve_rendezvous(
     static = spec.rdzv_backend == "static" and not spec.standalone
     times, secrets = timeouts(conf, static), credentials(spec, variables)
     job_id = spec.policy.job_id or DEFAULT_JOB_ID
-    policy = replace(spec.policy, job_id=job_id, heartbeat_timeout=_heartbeat_timeout(conf))
+    silence = _heartbeat_timeout(conf) or default_heartbeat_timeout(high)
+    policy = replace(spec.policy, job_id=job_id, heartbeat_timeout=silence)
     one_node = replace(policy, min_nodes=1, max_nodes=1)
 
     on_etcd = spec.rdzv_backend in etcd.BACKENDS
@@ -147,10 +149,10 @@ def timeouts(conf: Mapping[str, str], static: bool) -> Timeouts:
     )
 
 
-def _heartbeat_timeout(conf: Mapping[str, str]) -> float:
+def _heartbeat_timeout(conf: Mapping[str, str]) -> float | None:
     interval = _key(conf, "keep_alive_interval", values.positive_number)
     attempts = _key(conf, "keep_alive_max_attempt", values.positive_number)
     if not (interval or attempts):
-        return DEFAULT_HEARTBEAT_TIMEOUT
+        return None
     interval, attempts = interval or TORCHRUN_KEEP_ALIVE_INTERVAL, attempts or TORCHRUN_KEEP_ALIVE_ATTEMPTS
     return max(interval * attempts, 3 * HEARTBEAT)

@@ -2,11 +2,23 @@
 
 import math
 
-from reconvene.constants import HEARTBEAT
+from reconvene.constants import DEFAULT_HEARTBEAT_TIMEOUT, HEARTBEAT
 
 NEVER = -math.inf  # The time of something that has not happened yet.
 LONGEST_STEP = 2 * HEARTBEAT  # A longer gap between two steps means that this process was not running.
+# A coordinator can keep up the usual pace of heartbeats for so many nodes, with a small share of one core.
+NODES_AT_FULL_PACE = 1024
 _ROUNDING = 1e-6
+
+
+def default_heartbeat_timeout(max_nodes: int) -> float:
+    """Returns how long a node may be silent. That grows with a job that is too large for the usual pace."""
+    return DEFAULT_HEARTBEAT_TIMEOUT * max(max_nodes / NODES_AT_FULL_PACE, 1)
+
+
+def heartbeat_interval(nodes: int, timeout: float) -> float:
+    """Returns the time between two heartbeats, which a large job stretches as far as its timeout allows."""
+    return HEARTBEAT * max(min(nodes / NODES_AT_FULL_PACE, timeout / DEFAULT_HEARTBEAT_TIMEOUT), 1)
 
 
 class Clock:

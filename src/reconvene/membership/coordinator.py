@@ -9,10 +9,9 @@ constant in a job of any size.
 
 from msgspec.structs import replace
 
-from reconvene.constants import HEARTBEAT
 from reconvene.membership import messages as m
 from reconvene.membership import progress
-from reconvene.membership.clock import NEVER
+from reconvene.membership.clock import NEVER, heartbeat_interval
 from reconvene.membership.consensus import PaxosRound
 from reconvene.membership.context import OWN_LINK, BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
@@ -146,8 +145,9 @@ class Coordinator:
         """Sends every follower a heartbeat, if one is due."""
         if not self._clock.reached(self._next_heartbeat):
             return
-        self._next_heartbeat = self._clock.awake + HEARTBEAT
-        self._clock.wake_in(HEARTBEAT)
+        interval = heartbeat_interval(len(self.followers.present), self._acceptor.policy.heartbeat_timeout)
+        self._next_heartbeat = self._clock.awake + interval
+        self._clock.wake_in(interval)
         self._stragglers.tick()
         if job_state := self._acceptor.job_state:
             heard = (follower.heard.progress for follower in self.followers.present.values())

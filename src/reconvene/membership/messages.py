@@ -13,7 +13,7 @@ From a follower to its coordinator:
     Accepted        Answers Accept (phase 2b).
 
 From a coordinator to its followers:
-    Heartbeat       Goes out twice a second, with a lease and with news that needs no agreement.
+    Heartbeat       Goes out at a steady pace, with a lease and with news that needs no agreement.
     Prepare         Asks the voters to promise a ballot for the next job state (phase 1a).
     Accept          Asks them to vote for a proposal (phase 2a).
     Learn           Gives the decided job state and the node's part in it, also to each that joins.

@@ -71,7 +71,7 @@ def parse_endpoint(text: str, default_port: int | None) -> Endpoint:
 
 def plain(host: str) -> str:
     """Turns a dual-stack socket's `::ffff:1.2.3.4` into `1.2.3.4`, and returns any other host as it is."""
-    address = parse_ip(host)
+    address = parse_ip(host) if ":" in host else None
     return str(address) if address and address.version == 4 else host
 
 

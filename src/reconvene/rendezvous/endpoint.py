@@ -32,11 +32,17 @@ class EndpointClient:
     """An agent's connection to the directory, which it also serves if the endpoint is on its host."""
 
     def __init__(
-        self, endpoint: Endpoint, hosts: bool | None, spawn: Spawn, say: Callable[[Reason], None]
+        self,
+        endpoint: Endpoint,
+        hosts: bool | None,
+        max_nodes: int,
+        spawn: Spawn,
+        say: Callable[[Reason], None],
     ) -> None:
         self._endpoint = endpoint
         self._told_to_host = hosts
         self._should_host = bool(hosts)
+        self._max_nodes = max_nodes
         self._spawn = spawn
         self._say = say
         is_here = hosts or addresses.is_own_name(endpoint.host)
@@ -96,7 +102,14 @@ class EndpointClient:
         logger.info("serving the directory on port %d", self._endpoint.port)
         self._service = service = DirectoryService()
         task = self._spawn(
-            serve(listener, SERVICE, Credentials(), service.attend, handle_foreign=self._relay)
+            serve(
+                listener,
+                SERVICE,
+                Credentials(),
+                service.attend,
+                expected=self._max_nodes,
+                handle_foreign=self._relay,
+            )
         )
         task.add_done_callback(lambda _: listener.close())  # It may be cancelled before it began.
 

@@ -21,6 +21,7 @@ logger = log.get_logger(__name__)
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 _EXPECTED = m.AnyMessage | Query
+_OPENING = m.Join | m.OpenWatch | Query  # After one of these, a link has no deadline of its own.
 _ENDINGS: dict[type[Exception], e.LinkEnding] = {
     Refused: e.LinkEnding.REFUSED,
     Rejected: e.LinkEnding.REJECTED,
@@ -57,7 +58,7 @@ class Links:
 
     def send(self, order: e.Send) -> None:
         """Sends a message, unless the link has ended."""
-        if not isinstance(order.message, m.Heartbeat | m.HeartbeatAck):
+        if not isinstance(order.message, (m.Heartbeat, m.HeartbeatAck)):
             logger.debug("link %d: sending %s", order.link, type(order.message).__name__)
         if channel := self._open.get(order.link):
             with log.suppress(ChannelClosed):  # Its reader reports the loss.
@@ -109,7 +110,7 @@ class Links:
             async with asyncio.timeout(join_within) as deadline:
                 while link in self._open:
                     message: m.AnyMessage | Query = await channel.receive(_EXPECTED)
-                    if isinstance(message, m.Join | m.OpenWatch | Query):
+                    if isinstance(message, _OPENING):
                         deadline.reschedule(None)
                     if isinstance(message, m.OpenWatch):
                         channel.keep_alive()

@@ -5,6 +5,7 @@ import signal
 import socket
 from collections.abc import Callable
 
+from reconvene.constants import MAX_NODES
 from reconvene.net.connections import serve
 from reconvene.net.credentials import Credentials
 from reconvene.rendezvous.directory import SERVICE, DirectoryService
@@ -12,7 +13,7 @@ from reconvene.rendezvous.directory import SERVICE, DirectoryService
 
 async def attend_all(listener: socket.socket) -> None:
     """Serves a new directory on this socket, until it is cancelled."""
-    await serve(listener, SERVICE, Credentials(), DirectoryService().attend)
+    await serve(listener, SERVICE, Credentials(), DirectoryService().attend, expected=MAX_NODES)
 
 
 async def serve_directory(listener: socket.socket, on_ready: Callable[[], None]) -> None:

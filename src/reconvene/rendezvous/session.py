@@ -69,7 +69,9 @@ class Session:
         self._etcd: EtcdClient | None = None
         self._listener: socket.socket | None = None
         if config.endpoint:
-            self._endpoint = EndpointClient(config.endpoint, config.hosts_endpoint, self._spawn, self._warn)
+            self._endpoint = EndpointClient(
+                config.endpoint, config.hosts_endpoint, config.policy.max_nodes, self._spawn, self._warn
+            )
         elif config.etcd:
             from reconvene.rendezvous import etcd  # Its library is optional, and slow to load.
 
