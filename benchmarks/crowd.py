@@ -88,6 +88,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
     loop.add_reader(0, count_anew)
     if arguments.agents > 1:
         gc.disable()  # A collection would go through all agents' objects, and stop them all.
+        os.nice(5)  # The first coordinator has a process of its own, and so should have a core.
     async with asyncio.TaskGroup() as tasks:
         for number in range(arguments.agents):
             tasks.create_task(agent(tasks, number))

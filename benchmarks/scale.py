@@ -17,7 +17,7 @@ from reconvene.membership.clock import default_heartbeat_timeout
 from reconvene.membership.watches import STAGGER
 
 SMALL, LARGE = 64, 1024
-PATIENCE = 60.0
+PATIENCE = 120.0
 # An agent has about 15 sockets, and a process may be limited to 20,000.
 MAX_CROWD = 1000
 HEAD_START = 2.0

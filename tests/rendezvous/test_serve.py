@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from reconvene.constants import MAX_NODES
 from reconvene.membership.directory import Answer, Claim, Granted, Redirect
 from reconvene.membership.state import LogPosition
 from reconvene.net.connections import MAX_HANDSHAKES, allow_many_connections, dial
@@ -87,7 +88,7 @@ def test_callers_that_never_shake_hands_are_bounded_and_block_no_one(served_port
     with contextlib.ExitStack() as cleanup:
         mutes = [
             cleanup.enter_context(socket.create_connection(("127.0.0.1", served_port), DEADLINE))
-            for _ in range(MAX_HANDSHAKES + 100)
+            for _ in range(MAX_HANDSHAKES + MAX_NODES + 100)
         ]
         assert isinstance(asyncio.run(ask()), Granted)
         for mute in mutes[:100]:

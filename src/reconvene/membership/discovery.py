@@ -27,6 +27,7 @@ SENIOR_PATIENCE = 0.9  # How long an earlier voter in the succession gets, befor
 FIRST_RETRY = 0.02
 MAX_RETRY = 0.5
 MAX_CALLS = 256
+JOIN_TIME = 0.0005  # In a large job, a successor waits this long for each member's Join before it calls any.
 # A callee may hold its answer for the heartbeat timeout, to hear from its coordinator. It gets this on top.
 ANSWER_MARGIN = 1.0
 BACKEND_RETRY = 0.2
@@ -64,6 +65,8 @@ class LeaderDiscovery:
         self._seniors: deque[JobMember] | None = None
         self._senior_call: int | None = None
         self._next_senior_at = context.clock.awake + pause
+        neighbours = context.acceptor.neighbours
+        self._all_come_by = context.clock.awake + (0 if neighbours.is_small else neighbours.size * JOIN_TIME)
         self._retry_at: dict[str, float] = {}
         self._retry_delays: dict[str, float] = {}
 
@@ -81,7 +84,7 @@ class LeaderDiscovery:
                 self._context.close(link)
                 self.end(link)
         self.has_no_senior = not coordinator.missing or coordinator.has_quorum or self._tried_seniors()
-        if self.has_no_senior:
+        if self.has_no_senior and clock.reached(self._all_come_by):
             self._call_missing()
 
     def call(self, address: str, port: int, wanted: str | None = None) -> int | None:
@@ -269,7 +272,8 @@ class DirectoryClient:
         """Claims the job, or renews the claim."""
         context, coordinator, status = self._context, role.coordinator, role.coordinator.status
         acceptor, node, registration = context.acceptor, context.node, self._registration
-        is_settled = acceptor.run or (status.may_bootstrap and not status.too_early)
+        # A coordinator that is slow to answer may also serve the directory, and must not get more to do.
+        is_settled = acceptor.run or role.discovery.calls or (status.may_bootstrap and not status.too_early)
         due = self._asked_at + (directory.REFRESH if is_settled else BACKEND_RETRY)
         if acceptor.run and not coordinator.has_quorum and not self._is_connected:
             due = max(due, coordinator.no_quorum_since + TAKEOVER)

@@ -27,6 +27,11 @@ class Neighbours(Struct, frozen=True, array_like=True):
     watched: tuple[JobMember, ...] = ()
     standbys: tuple[JobMember, ...] = ()  # In a large job, the first successors that come before this node.
 
+    @property
+    def is_small(self) -> bool:
+        """Tells whether the job is so small that all its members may call each other at once."""
+        return self.size <= LARGEST_SMALL_JOB
+
 
 class MemberList(Struct, frozen=True):
     """The nodes that are the job."""

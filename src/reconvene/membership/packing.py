@@ -61,7 +61,7 @@ class PackedMembers(Struct, frozen=True, array_like=True):
         rows = {row: number for number, row in enumerate(known.rows)}
         new = [(each.node, each.address) for each in members if (each.node, each.address) not in rows]
         is_too_long = len(known.rows) + len(new) > MAX_ROWS_PER_MEMBER * len(members)
-        if is_too_long or (new and len(self.tables) >= MAX_TABLES):
+        if is_too_long or len(self.tables) >= MAX_TABLES:
             return PackedMembers().changed_to(membership)
         rows.update(zip(new, itertools.count(len(known.rows))))
         known_commands = set(known.commands)

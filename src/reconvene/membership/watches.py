@@ -15,7 +15,7 @@ from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import Context
 from reconvene.membership.followers import FollowerTable
-from reconvene.membership.members import LARGEST_SMALL_JOB, JobMember, Neighbours
+from reconvene.membership.members import JobMember, Neighbours
 from reconvene.membership.model import Route
 from reconvene.reasons import Code
 
@@ -123,7 +123,7 @@ class Watches:
     def _follow_membership(self) -> None:
         context = self._context
         self._neighbours = neighbours = context.acceptor.neighbours
-        self._stagger = (neighbours.position or 0) * STAGGER if neighbours.size > LARGEST_SMALL_JOB else 0.0
+        self._stagger = 0.0 if neighbours.is_small else (neighbours.position or 0) * STAGGER
         self._are_all_open = False
         wanted = {member.node.id: member for member in self._wanted(neighbours)}
         for id in [id for id in self._watches if id not in wanted]:
