@@ -1,4 +1,4 @@
-"""The demo's training step, without end. Prints `step RANK PID WORLD_SIZE TIME` on rank 0.
+"""The demo's training step, without end. Prints `step RANK PID WORLD_SIZE TIME STEP`.
 
 With --alternate, it commits only in every other block of steps, and prints each block's time.
 With --plain, it is an ordinary DDP job. With --sharded, it uses FSDP2.
@@ -41,7 +41,9 @@ def train(state: rc.State | SimpleNamespace, alternate: bool) -> None:
                 state.commit()
             now, rank = time.monotonic(), dist.get_rank()
             if not alternate:
-                os.write(1, f"step {rank} {os.getpid()} {dist.get_world_size()} {now}\n".encode())
+                os.write(
+                    1, f"step {rank} {os.getpid()} {dist.get_world_size()} {now} {state.step}\n".encode()
+                )
             elif state.step % BLOCK == 0:
                 os.write(1, f"block {int(commits)} {now - began}\n".encode() if rank == 0 else b"")
                 began = now

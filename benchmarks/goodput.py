@@ -17,6 +17,7 @@ COMMAND = [*LAUNCHERS["reconvene"], "--nproc-per-node=4", "--max-restarts=1000",
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parent / "examples")}
 WINDOW = 5.0
 ROUNDS = 5
+KILL_ROUNDS, KILLS_IN_A_ROUND = 8, 3
 WARM_UP_STEPS = 16
 WARM_UP_BLOCKS = 4
 
@@ -41,27 +42,31 @@ def cost_of_commits_alone(seconds: float, *arguments: str) -> float:
     return 100 * (statistics.median(committing / plain for plain, committing in pairs) - 1)
 
 
-def kill_cost(seconds: float) -> float:
-    """In percent: the steps that are missing from windows that begin with a kill."""
-    windows: dict[bool, list[float]] = {True: [], False: []}
-    with Training(COMMAND, ENVIRONMENT) as job:
+def kill_cost(*arguments: str) -> list[float]:
+    """In percent, for each round: the steps that are missing from its windows that begin with a kill."""
+    starts = []
+    with Training([*COMMAND, *arguments], ENVIRONMENT) as job:
         job.start("A")
         job.all_stepped(4, within=120)
-        for number in range(2 * int(seconds / WINDOW / 2)):
-            pids = {step.rank: step.pid for step in job.steps()}
-            victims = [psutil.Process(pids[1 + number // 2 % 3])] if number % 2 else []
-            windows[bool(victims)].append(kill(lambda victims=victims: victims))
+        time.sleep(WINDOW)
+        for number in range(2 * KILL_ROUNDS * KILLS_IN_A_ROUND):
+            pids = {step.rank: step.pid for step in job.steps(latest=100)}
+            victims = [psutil.Process(pids[number // 2 % 4])] if number % 2 else []
+            starts.append(kill(lambda victims=victims: victims))
             time.sleep(WINDOW)
-        times = [step.time for step in job.steps() if step.rank == 0]
-    struck, calm = (
-        sum(0 <= at - began < WINDOW for began in windows[kind] for at in times) for kind in (True, False)
-    )
-    return 100 * (1 - struck / calm)
+        steps = job.steps()
+    # A step that is made again after a kill counts once.
+    first_made = {step.number: step.time for step in reversed(steps) if step.rank == 0}
+    counts = [sum(0 <= at - began < WINDOW for at in first_made.values()) for began in starts]
+    length = 2 * KILLS_IN_A_ROUND
+    rounds = [counts[first : first + length] for first in range(0, len(counts), length)]
+    return [100 * (1 - sum(each[1::2]) / sum(each[::2])) for each in rounds]
 
 
 def rows() -> Iterator[Row]:
     turns = [(1000 * step_time("--plain"), 1000 * step_time()) for _ in range(ROUNDS)]
-    plain, ours = map(statistics.median, zip(*turns, strict=True))
+    plain, ours = zip(*turns, strict=True)
     yield Row("A step with `rc.init` and a commit", ours, " ms", "plain DDP", plain, ratio_at_most=1.03)
     yield Row("What commits add to that job's own steps", cost_of_commits_alone(60), "%", at_most=3)
-    yield Row("Steps lost to a kill every 5 s", kill_cost(80), "%", at_most=5)
+    yield Row("Steps lost to a kill every 5 s, under DDP", kill_cost(), "%", at_most=3)
+    yield Row("Steps lost to a kill every 5 s, under FSDP2", kill_cost("--sharded"), "%", at_most=10)

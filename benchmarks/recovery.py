@@ -1,7 +1,6 @@
 """From the SIGKILL of one of 4 workers until every rank has committed its next step, beside torchft."""
 
 import os
-import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from benchmarks.training import Step, Training, kill
 HERE = Path(__file__).parent
 WORKER = str(HERE / "recovery_worker.py")
 PATIENCE = 120.0
-KILLS, TORCHFT_KILLS = 24, 5
+ROUNDS, KILLS_IN_A_ROUND = 15, 4
 # `make bench` installs it there, apart from all else.
 TORCHFT = Path(sys.prefix) / "torchft"
 
@@ -43,21 +42,24 @@ def time_kills(command: list[str], kills: int, size_after: int, environment: dic
     return times
 
 
-def of_ours(*flags: str, size_after: int, **environment: str) -> float:
+def of_ours(*flags: str, size_after: int, **environment: str) -> list[float]:
     command = [*LAUNCHERS["reconvene"], "--nproc-per-node=4", "--max-restarts=1000", *flags, WORKER]
-    return statistics.median(time_kills(command, KILLS, size_after, environment))
+    return time_kills(command, KILLS_IN_A_ROUND, size_after, environment)
 
 
-def of_torchft() -> float:
+def of_torchft() -> list[float]:
     command = [sys.executable, str(HERE / "torchft_worker.py")]
     environment = {"PYTHONPATH": os.fspath(TORCHFT), "GLOO_SOCKET_IFNAME": "lo", "RUST_LOG": "error"}
-    return statistics.median(time_kills(command, 1, 3, environment)[0] for _ in range(TORCHFT_KILLS))
+    return time_kills(command, 1, 3, environment)
 
 
 def rows() -> Iterator[Row]:
-    peer = (" s", "torchft, on 3", of_torchft())
-    whole = of_ours(size_after=4)
-    yield Row("One of 4 workers is killed, to a commit on 4", whole, *peer, at_most=0.06, ratio_at_most=0.5)
-    # As under torchft, the survivors go on alone. The replacement is slowed so that they do.
-    fewer = of_ours("--min-workers=3", size_after=3, SET_UP_SECONDS="0.3")
+    theirs, whole, fewer = [], [], []
+    for _ in range(ROUNDS):
+        theirs += of_torchft()
+        whole += of_ours(size_after=4)
+        # As under torchft, the survivors go on alone. The replacement is slowed so that they do.
+        fewer += of_ours("--min-workers=3", size_after=3, SET_UP_SECONDS="0.3")
+    peer = (" s", "torchft, on 3", theirs)
+    yield Row("One of 4 workers is killed, to a commit on 4", whole, *peer, ratio_at_most=0.4)
     yield Row("With `--min-workers=3`, to a commit on 3", fewer, *peer, ratio_at_most=0.5)

@@ -9,19 +9,22 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.rows import Row
 from reconvene.membership.clock import default_heartbeat_timeout
 from reconvene.membership.watches import STAGGER
 
-SMALL, LARGE = 64, 1024
+SMALL, LARGE, LIMIT = 64, 1024, 4096
+ROUNDS = {SMALL: 7, LARGE: 5, LIMIT: 3}
+PHASES = ("form", "lose a tenth", "lose a tenth with the coordinator")
 PATIENCE = 120.0
 # An agent has about 15 sockets, and a process may be limited to 20,000.
 MAX_CROWD = 1000
 HEAD_START = 2.0
 LINEAR = 2.0
+TAKEOVER_TO_FORMING = 0.5
 
 
 class Phase(NamedTuple):
@@ -110,24 +113,37 @@ def of_torch(size: int) -> list[float]:
         return [math.inf, math.inf]
 
 
+def of_ours(size: int) -> list[list[Phase]]:
+    """Each phase's rounds."""
+    forming, shrinking, taking_over = phases = [[], [], []]
+    for _ in range(ROUNDS[size]):
+        for losses, lose_coordinator in ((shrinking, False), (taking_over, True)):
+            formed, shrunk = measure("reconvene", size, lose_coordinator=lose_coordinator)
+            forming.append(formed)
+            losses.append(shrunk)
+    return phases
+
+
+def growth(phases: dict[int, list[list[Phase]]], what: str, unit: str, cost: Callable[[Phase], float]) -> Row:
+    """The row of the phase in which an agent's cost grows most."""
+
+    def row(phase: int) -> Row:
+        small, large = ([cost(each) / size for each in phases[size][phase]] for size in (SMALL, LIMIT))
+        measure = f"{what} per agent as {LIMIT:,} {PHASES[phase]}, where it grows most"
+        return Row(measure, large, unit, f"among {SMALL}", small, ratio_at_most=LINEAR)
+
+    return max(map(row, range(len(PHASES))), key=lambda each: each.ratio)
+
+
 def rows() -> Iterator[Row]:
     phases = {}
-    for size in (SMALL, LARGE):
-        formed, shrunk = measure("reconvene", size, lose_coordinator=False)
-        _, taken_over = measure("reconvene", size, lose_coordinator=True)
-        phases[size] = (formed, shrunk, taken_over)
-        they_formed, they_shrank = of_torch(size) if size == SMALL else (math.nan, math.nan)
-        peer = "torch" if size == SMALL else ""
-        yield Row(f"{size:,} agents form", formed.seconds, " s", peer, they_formed)
-        yield Row(f"{size:,} agents lose a tenth", shrunk.seconds, " s", peer, they_shrank)
-        yield Row(f"{size:,} agents lose a tenth with the coordinator", taken_over.seconds, " s")
-    pairs, itself = list(zip(phases[SMALL], phases[LARGE], strict=True)), f"among {SMALL}"
-    # A takeover's time is left out: each agent reads the whole roster then, here one after another.
-    small, large = max(pairs[:2], key=lambda pair: pair[1].seconds / pair[0].seconds)
-    costs = (1000 * large.seconds / LARGE, " ms", itself, 1000 * small.seconds / SMALL)
-    yield Row(
-        f"Time per agent among {LARGE:,}, in the phase where it grows most", *costs, ratio_at_most=LINEAR
-    )
-    small, large = max(pairs, key=lambda pair: pair[1].messages / pair[0].messages)
-    costs = (large.messages / LARGE, "", itself, small.messages / SMALL)
-    yield Row("Messages per agent, likewise", *costs, ratio_at_most=LINEAR)
+    for size in ROUNDS:
+        phases[size] = of_ours(size)
+        forming, shrinking, taking_over = ([each.seconds for each in phase] for phase in phases[size])
+        peers = [("torch", seconds) for seconds in of_torch(size)] if size == SMALL else [(), ()]
+        yield Row(f"{size:,} agents {PHASES[0]}", forming, " s", *peers[0])
+        yield Row(f"{size:,} agents {PHASES[1]}", shrinking, " s", *peers[1])
+        limit = TAKEOVER_TO_FORMING if size == LARGE else None
+        yield Row(f"{size:,} agents {PHASES[2]}", taking_over, " s", "forming", forming, ratio_at_most=limit)
+    yield growth(phases, "Time", " ms", lambda phase: 1000 * phase.seconds)
+    yield growth(phases, "Messages", "", lambda phase: phase.messages)

@@ -13,6 +13,8 @@ import psutil
 from tests.support.jobs import Job, Launcher
 from tests.support.network import Network
 
+LINE_LENGTH = 50
+
 
 class Step(NamedTuple):
     rank: int
@@ -43,8 +45,9 @@ class Training(contextlib.ExitStack):
         self.jobs[name] = job
         self.callback(kill, job.processes)
 
-    def steps(self) -> list[Step]:
-        text = "".join(job.out for job in self.jobs.values())
+    def steps(self, latest: int = 0) -> list[Step]:
+        """All of them, or about so many of each node's latest, which takes less CPU from the job."""
+        text = "".join(job.out[-LINE_LENGTH * latest :] for job in self.jobs.values())
         lines = re.findall(r"(?:^|>:)step (\d+) (\d+) (\d+) (\S+) ?(\d*)\n", text, re.M)
         return [
             Step(int(rank), int(pid), int(size), float(at), int(g or 0)) for rank, pid, size, at, g in lines

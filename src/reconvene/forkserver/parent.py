@@ -36,6 +36,7 @@ class Parent:
     def __init__(self, agent: socket.socket) -> None:
         pydevd.stop_following()
         self.agent = agent
+        self.workers: list[int] = []  # The pids of those that run, the oldest first.
         self._pid = os.getpid()
         self._woken, self._wake = socket.socketpair()
         self._wake.setblocking(False)
@@ -53,6 +54,7 @@ class Parent:
         """Tells the agent of each child that has ended."""
         with log.suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                self.workers = [pid for pid in self.workers if pid != found[0]]
                 self.reply(ChildExited(found[0], os.waitstatus_to_exitcode(found[1])))
 
     def reply(self, message: Reply, descriptors_to_close: list[int] | None = None) -> None:
@@ -62,6 +64,12 @@ class Parent:
         for descriptor in descriptors_to_close or ():
             os.close(descriptor)
 
+    def reply_started(self, pid: int, request: Spawn, descriptors_to_close: list[int]) -> None:
+        """Tells the agent which child has taken its request."""
+        if request.is_worker:
+            self.workers.append(pid)
+        self.reply(ChildStarted(pid), descriptors_to_close)
+
     def fork(self, request: Spawn, descriptors: list[int]) -> bool:
         """Forks and replies to the request. Returns True only in the child, which is set up as was asked."""
         try:
@@ -70,7 +78,7 @@ class Parent:
             self.reply(ForkFailed(str(error.strerror)), descriptors)
             return False
         if pid:
-            self.reply(ChildStarted(pid), descriptors)
+            self.reply_started(pid, request, descriptors)
             return False
         self.detach_child()
         set_up_child(request, descriptors)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from reconvene import log
 from reconvene._compat.linux import PR_SET_NAME, prctl
+from reconvene.forkserver import prefault
 from reconvene.forkserver.parent import BLOCKED_SIGNALS, PREFORK_NAME, Parent, set_up_child
 from reconvene.ipc import framing
 from reconvene.ipc.spawn_protocol import ChildStarted, ForkRequest
@@ -65,14 +66,14 @@ class PreforkPool:
             try:
                 connection.settimeout(ANSWER_DEADLINE)
                 framing.send(connection, request, descriptors)
-                started, _ = framing.receive(connection, ChildStarted)
+                framing.receive(connection, ChildStarted)
             except (EOFError, OSError) as error:
                 log.swallowed(error)
                 if isinstance(error, TimeoutError):
                     os.kill(pid, signal.SIGKILL)  # Or it could yet become the same rank as the one after it.
                     self._kill_the_rest()
                 return False
-        self._parent.reply(started, descriptors)
+        self._parent.reply_started(pid, request, descriptors)
         return True
 
     def close(self) -> None:
@@ -92,6 +93,8 @@ class PreforkPool:
         name = Path("/proc/self/comm").read_bytes().rstrip(b"\n")
         prctl(PR_SET_NAME, PREFORK_NAME.encode())
         self._prepare()
+        if self._parent.workers:
+            prefault.touch_pages_of(self._parent.workers[0])
         try:
             received: tuple[ForkRequest, list[int]] = framing.receive(connection, ForkRequest)
             while signal.sigtimedwait(BLOCKED_SIGNALS, 0):

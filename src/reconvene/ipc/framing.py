@@ -78,6 +78,14 @@ def decode(body: bytes, expected: type[T] | types.UnionType) -> T:
     return message
 
 
+def read_annotations(*kinds: type | types.UnionType) -> None:
+    """Does now what the first message of each of these classes would spend most of its time on."""
+    for kind in kinds:
+        read_annotations(*typing.get_args(kind))
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            read_annotations(*_field_types(kind).values())
+
+
 _field_types: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 

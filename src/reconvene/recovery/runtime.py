@@ -18,7 +18,8 @@ from reconvene._compat.torch import c10d, releases
 from reconvene._compat.torch.nccl import configure_watchdog, reports_errors
 from reconvene.console import say
 from reconvene.diagnosis import classify
-from reconvene.ipc.worker_protocol import JoinMode, WorkerPhase, WorkerStatus
+from reconvene.ipc import framing
+from reconvene.ipc.worker_protocol import Identify, JoinMode, ToWorker, Welcome, WorkerPhase, WorkerStatus
 from reconvene.recovery import backends, exchange, gloo, gpus, members, placeholder_group, waits
 from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
 from reconvene.recovery.exit_handler import ExitHandler
@@ -428,3 +429,8 @@ def slot() -> int:
         RecoveryError: `rc.init` has not been called.
     """
     return current().slot
+
+
+# The fork server imports this module, and so does these once for all workers.
+framing.read_annotations(ToWorker, WorkerStatus, Identify, Welcome)
+c10d.group_operations()

@@ -1,6 +1,7 @@
 """The private names of torch.distributed with which groups are formed and looked into."""
 
 import datetime
+import functools
 import re
 import sys
 from typing import Any
@@ -43,6 +44,7 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(distributed_c10d._world.pg_names)
 
 
+@functools.cache
 def group_operations() -> set[str]:
     """Returns the names of a ProcessGroup's collectives. Those of later releases show in their signatures."""
     signatures = {name: getattr(dist.ProcessGroup, name).__doc__ or "" for name in dir(dist.ProcessGroup)}
