@@ -20,10 +20,11 @@ from reconvene.membership.coordinator import Coordinator
 from reconvene.membership.members import JobMember
 from reconvene.membership.model import Outcome, Route
 from reconvene.membership.policy import admission
-from reconvene.membership.state import JobState
+from reconvene.membership.state import JobState, LogPosition
 from reconvene.reasons import Code, Reason
 
 SENIOR_PATIENCE = 0.9  # How long an earlier voter in the succession gets, before the next is called too.
+STANDBY_PATIENCE = 0.5  # A standby has this share of the heartbeat timeout to answer a Join.
 FIRST_RETRY = 0.02
 MAX_RETRY = 0.5
 MAX_CALLS = 256
@@ -164,6 +165,42 @@ class Leading:
 
     coordinator: Coordinator
     discovery: LeaderDiscovery
+
+
+@dataclass
+class Following:
+    """The role of a node whose coordinator is another."""
+
+    link: int
+    id: str
+    call: OutgoingCall
+    heard_at: float
+    # Each is answered once we know whether our coordinator is still there.
+    callers: dict[int, m.Hello | m.Join]
+    is_standby: bool = False  # We have sent our Join without asking whether that node coordinates.
+    silent: tuple[str, ...] = ()  # The nodes whose silence has led us to that standby.
+    has_answered: bool = False  # The coordinator has sent something since our Join.
+
+    @property
+    def awaits_standby(self) -> bool:
+        """Tells whether it is still open if that node coordinates."""
+        return self.is_standby and not self.has_answered
+
+    def patience(self, heartbeat_timeout: float) -> float:
+        """Returns for how long that node may be silent."""
+        return heartbeat_timeout * STANDBY_PATIENCE if self.awaits_standby else heartbeat_timeout
+
+
+def answer(context: Context, role: Leading | Following, theirs: LogPosition) -> m.Hello:
+    """Returns the Hello for a caller that is so far along."""
+    acceptor, id = context.acceptor, context.node.id
+    needs_ours = theirs.run and (theirs.run != acceptor.run or theirs.number < acceptor.number)
+    job_state = acceptor.job_state if needs_ours else None
+    if isinstance(role, Leading):
+        position = acceptor.position(role.coordinator.has_quorum)
+        return m.Hello(id, position, role.coordinator.can_be_followed, None, job_state)
+    address = None if role.call.route and role.call.route.within_one_host else role.call.address
+    return m.Hello(id, acceptor.position(False), False, (address, role.call.port), job_state)
 
 
 def should_follow(context: Context, has_quorum: bool, hello: m.Hello) -> bool:

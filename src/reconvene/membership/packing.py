@@ -7,10 +7,10 @@ rows, so it grows with the changes and not with the job. Messages leave out what
 
 import itertools
 import zlib
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from reconvene.membership.members import JobMember, MemberList, in_succession
@@ -51,7 +51,7 @@ class MemberLayout(Struct, frozen=True, array_like=True):
 class PackedMembers(Struct, frozen=True, array_like=True):
     """A member list in compressed parts. Every node holds it, but few have to read it."""
 
-    tables: tuple[bytes, ...] = ()
+    tables: Annotated[tuple[bytes, ...], Meta(max_length=MAX_TABLES)] = ()
     layout: bytes = b""
     shares_home: bool | None = None
 

@@ -4,8 +4,6 @@ A peer either coordinates or follows. It coordinates when it starts and whenever
 follows as soon as it meets a better one, which `discovery` judges.
 """
 
-from dataclasses import dataclass
-
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,7 +14,7 @@ from reconvene.membership import events as e
 from reconvene.membership import messages as m
 from reconvene.membership.context import OWN_LINK, BackendStatus, Context
 from reconvene.membership.coordinator import Coordinator
-from reconvene.membership.discovery import Leading, OutgoingCall, Registration
+from reconvene.membership.discovery import Following, Leading, OutgoingCall, Registration
 from reconvene.membership.etcd import EtcdElection
 from reconvene.membership.local_workers import LocalWorkers
 from reconvene.membership.members import Neighbours
@@ -30,21 +28,6 @@ from reconvene.reasons import Code, Reason
 
 # A node waits this long if its coordinator hangs up without a word, or two could call each other nonstop.
 REJOIN_PAUSE = 0.1
-STANDBY_PATIENCE = 0.5  # A standby has this share of the heartbeat timeout to answer a Join.
-
-
-@dataclass
-class Following:
-    """The role of a node whose coordinator is another."""
-
-    link: int
-    id: str
-    call: OutgoingCall
-    heard_at: float
-    # Each is answered once we know whether our coordinator is still there.
-    callers: dict[int, m.Hello | m.Join]
-    silent: tuple[str, ...] | None = None  # On a standby's link, who has fallen silent in this takeover.
-    has_answered: bool = False  # The coordinator has sent something since our Join.
 
 
 class PeerView(Struct, frozen=True):
@@ -197,16 +180,18 @@ class Peer:
         """Joins the first standby that is connected, or else coordinates until it finds a better node."""
         context = self._context
         context.close(role.link)
-        skip = (*(() if role.has_answered else role.silent or ()), *([role.id] if silent else []))
+        skip = role.silent if role.awaits_standby else ()
+        skip += (role.id,) if silent else ()
         if tries_standby and (taken := self._standbys.take(skip=(role.id, *skip))):
             link, standby = taken
             member = standby.member
             call = OutgoingCall(member.address, member.node.port, member.node.id, standby.route)
             context.coordinator_address = call.address
-            self._role = Following(link, member.node.id, call, context.clock.awake, role.callers, skip)
+            self._role = Following(link, member.node.id, call, context.clock.awake, role.callers)
+            self._role.is_standby, self._role.silent = True, skip
             context.send(link, self._join(call.route))
             return
-        has_just_called = not role.has_answered and role.silent is None
+        has_just_called = not (role.has_answered or role.is_standby)
         self._lead(skip=skip, pause=REJOIN_PAUSE if has_just_called else 0.0)
         self._talk_to_self()
         for link, message in role.callers.items():
@@ -260,11 +245,8 @@ class Peer:
             self._end(Outcome(status, reason), with_followers=True)
         elif isinstance(role, Leading):
             self._coordinate(role)
-        else:
-            awaits_standby = role.silent is not None and not role.has_answered
-            patience = context.acceptor.policy.heartbeat_timeout * (STANDBY_PATIENCE if awaits_standby else 1)
-            if clock.reached(role.heard_at + patience):
-                self._lose_coordinator(role, silent=True, tries_standby=not awaits_standby)
+        elif clock.reached(role.heard_at + role.patience(context.acceptor.policy.heartbeat_timeout)):
+            self._lose_coordinator(role, silent=True, tries_standby=not role.awaits_standby)
 
     def _coordinate(self, role: Leading) -> None:
         coordinator = role.coordinator
@@ -428,17 +410,8 @@ class Peer:
                 self._end(Outcome(USAGE, Code.CANNOT_JOIN(obstacle, host=self._context.node.host)))
 
     def _answer_call(self, link: int, caller: m.Hello | m.Join) -> None:
-        role, acceptor, id = self._role, self._context.acceptor, self._context.node.id
         theirs = caller.position if isinstance(caller, m.Hello) else LogPosition()
-        needs_ours = theirs.run and (theirs.run != acceptor.run or theirs.number < acceptor.number)
-        job_state = acceptor.job_state if needs_ours else None
-        if isinstance(role, Leading):
-            position = acceptor.position(role.coordinator.has_quorum)
-            hello = m.Hello(id, position, role.coordinator.can_be_followed, None, job_state)
-        else:
-            address = None if role.call.route and role.call.route.within_one_host else role.call.address
-            hello = m.Hello(id, acceptor.position(False), False, (address, role.call.port), job_state)
-        self._context.send(link, hello)
+        self._context.send(link, discovery.answer(self._context, self._role, theirs))
 
     def _catch_up(self, job_state: JobState, age: float) -> None:
         if discovery.is_news(self._context, job_state):
