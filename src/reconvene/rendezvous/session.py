@@ -69,7 +69,9 @@ class Session:
         self._etcd: EtcdClient | None = None
         self._listener: socket.socket | None = None
         if config.endpoint:
-            self._endpoint = EndpointClient(config.endpoint, config.hosts_endpoint, self._spawn, self._warn)
+            self._endpoint = EndpointClient(
+                config.endpoint, config.hosts_endpoint, config.policy.max_nodes, self._spawn, self._warn
+            )
         elif config.etcd:
             from reconvene.rendezvous import etcd  # Its library is optional, and slow to load.
 
@@ -244,7 +246,7 @@ class Session:
     def _settle_keys(self, job_state: JobState, earlier: JobState | None) -> None:
         credentials = self._config.credentials
         if credentials.are_found and (not earlier or earlier.membership != job_state.membership):
-            credentials.follow_run(job_state.unpack_membership().shares_home, job_state.secret)
+            credentials.follow_run(job_state.membership.shares_home, job_state.secret)
             self._links.drop_weaker()
 
     def _apply(self, effect: e.Effect) -> None:
