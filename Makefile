@@ -43,7 +43,7 @@ test-release-%: $(VENV)/releases/%/.ready
 		$$(grep -rl --include='test_*.py' mark.releases tests | sort) $(ARGS)
 
 soak: $(VENV)/.dev
-	$(BIN)/python -m pytest --capture=no tests/recovery/test_soak.py --minutes=30 $(ARGS)
+	$(BIN)/python -m pytest --capture=no tests/recovery/test_soak.py --hosts=16 --minutes=60 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ SETTLING_STEPS = 3
 
 
 class SoakedJob:
-    """Leaves in `logs` each agent's output, and a journal of what the test has done."""
+    """Leaves in `logs` each agent's output, a journal of what the test has done, and the processes' usage."""
 
     def __init__(self, network, launch, folder, hosts, kind):
         self.fleet = Fleet(network, launch, folder, [f"n{number}" for number in range(1, hosts + 1)])
@@ -53,10 +53,10 @@ class SoakedJob:
             self.wait(lambda agent=agent: not agent.processes(), f"the processes of {name} to end")
             self._read(name, agent)
 
-    def note(self, text):
+    def note(self, text, file="journal"):
         """The load tells a starved job from a stuck one."""
         when = f"{time.strftime('%T')} generation {self.history.generation}, load {os.getloadavg()[0]:.0f}"
-        with open(self._logs / "journal", "a") as journal:
+        with open(self._logs / file, "a") as journal:
             print(f"{when}: {text}", file=journal)
 
     def read(self):

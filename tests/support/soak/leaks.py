@@ -43,6 +43,8 @@ class Leaks:
             for process, usage in living.each_of(family(agent), measure):
                 is_worker = process.pid == self._job.history.workers[name]
                 (samples := self._samples[process, is_worker]).append(usage)
+                role = "agent" if process == agent else "worker" if is_worker else "helper"
+                self._job.note(f"{name} {role} {process.pid} {usage}", "usage")
                 for what, slack in self._slack.items():
                     # The least of three passes over what is held only for a moment.
                     counts = [each[what] for each in samples]
