@@ -3,12 +3,15 @@
 import collections
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 
 from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES
 from tests.scripts import living
+from tests.support import DEADLINE
 
 
 class Leaks:
@@ -49,7 +52,9 @@ class Leaks:
                     # The least of three passes over what is held only for a moment.
                     counts = [each[what] for each in samples]
                     limit = min(counts[1:4] or counts) + slack
-                    assert min(counts[-3:]) <= limit, f"the {what} of {process} on {name} grow: {counts}"
+                    assert min(counts[-3:]) <= limit, (
+                        f"the {what} of {process} on {name} grow: {counts}\n{stacks_of(process)}"
+                    )
 
     def growth(self):
         """The most by which any process has grown, and the most samples of one."""
@@ -84,6 +89,11 @@ def commit_files(process):
         except FileNotFoundError:  # It has just been closed.
             continue
     return sizes
+
+
+def stacks_of(process):
+    command = [Path(sys.executable).with_name("py-spy"), "dump", "--native", f"--pid={process.pid}"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE).stdout
 
 
 def usage_of(process):
