@@ -24,12 +24,12 @@ class Step(NamedTuple):
 
 
 class Training(contextlib.ExitStack):
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str], hosts: str = "ABC") -> None:
         super().__init__()
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.network = self.enter_context(contextlib.closing(Network(folder / "network")))
         self._launch = self.enter_context(contextlib.closing(Launcher(folder)))
-        self.hosts = {name: self.network.host(name) for name in "ABC"}
+        self.hosts = {name: self.network.host(name) for name in hosts}
         for host in self.hosts.values():
             for other in self.hosts.values():
                 host.learn(other.name, other.address)

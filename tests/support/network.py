@@ -69,6 +69,16 @@ class Host(Namespace):
         lines = (self._folder / "hosts").read_text().splitlines(keepends=True)
         (self._folder / "hosts").write_text("".join(line for line in lines if name not in line.split()))
 
+    def limit_sending(self, megabits):
+        """Lets this host send only so many megabits a second."""
+        need("tc")
+        self.run(f"tc qdisc add dev eth0 root tbf rate {megabits}mbit burst 512kb latency 50ms")
+
+    def traffic(self):
+        """The bytes that this host has received from the others, and has sent to them."""
+        counters = self.run("grep eth0: /proc/net/dev").partition(":")[2].split()
+        return int(counters[0]), int(counters[8])
+
     def drop_lookups(self):
         """Lookups outside the hosts file take 150 s, where otherwise they are refused at once."""
         (self._folder / "resolv.conf").write_text("nameserver 127.0.0.53\noptions timeout:30 attempts:5\n")
