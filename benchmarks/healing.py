@@ -95,7 +95,9 @@ def between_nodes() -> Iterator[Row]:
     ]
     few, many, copies, new_copies = zip(*rounds, strict=True)
     peer = "A socket copy"
-    yield Row("1 GB healed onto a new node", [each[0] for each in few], " s", peer, copies, ratio_at_most=LINK)
+    yield Row(
+        "1 GB healed onto a new node", [each[0] for each in few], " s", peer, copies, ratio_at_most=LINK
+    )
     yield Row(
         "The same, with the time in which that node takes its memory",
         list(map(sum, few)),
@@ -104,7 +106,9 @@ def between_nodes() -> Iterator[Row]:
         new_copies,
         ratio_at_most=LINK,
     )
-    yield Row(f"1 GB in {MANY:,} tensors healed onto a new node", [each[0] for each in many], " s", peer, copies)
+    yield Row(
+        f"1 GB in {MANY:,} tensors healed onto a new node", [each[0] for each in many], " s", peer, copies
+    )
     ours, copies = mirror(LARGE), [socket_copy(LARGE) for _ in range(ROUNDS)]
     yield Row("1 GB mirrored", ours, " s", peer, copies, ratio_at_most=LINK)
 

@@ -19,6 +19,7 @@ from reconvene.recovery.memory import choice, loading
 from reconvene.recovery.memory.choice import HeldCommit, Holding
 from reconvene.recovery.memory.commits import run_number
 from reconvene.recovery.memory.files import NodeFiles, Version
+from reconvene.recovery.memory.inbox import Inbox
 from reconvene.recovery.memory.loading import NotWhole, Seat
 from reconvene.recovery.memory.mirror_placement import Site
 from reconvene.recovery.partitions import SETS
@@ -191,6 +192,7 @@ class _Healing:
         self._state = state
         self._node = node
         self._summaries = summaries
+        self._inbox = Inbox(node, [each.node for each in summaries], runtime.check)
         self._lives = {each.member.rank: each.live for each in summaries if each.live}
         self.sharers: dict[str, list[int]] = {}
         for summary in summaries:
@@ -246,7 +248,7 @@ class _Healing:
             self.stable = next(mirrored, commit.version)
         else:
             try:
-                loading.Relocation(self._runtime, state, self._node, chosen, seats).load()
+                loading.Relocation(self._runtime, state, self._node, self._inbox, chosen, seats).load()
             except NotWhole as error:
                 log.swallowed(error)
                 self.stable = None
@@ -342,7 +344,7 @@ class _Healing:
             if rank in donors
             else {}
         )
-        values = transfer.broadcast(values, donors, needy, self._runtime.control)
+        values = transfer.broadcast(values, donors, needy, self._runtime.control, self._inbox)
         if rank in needy:
             state.restore(values, [part], keep)
 

@@ -125,21 +125,24 @@ class CommitFile:
         """Returns the memory that the file takes."""
         return os.fstat(self._descriptor).st_size
 
-    def data(self, size: int) -> Tensor:
-        """Returns at least so many of the file's bytes. It is the same tensor until they are mapped anew."""
+    def data(self, size: int, *, is_lazy: bool = False) -> Tensor:
+        """Returns at least so many of the file's bytes. It is the same tensor until they are mapped anew.
+
+        All pages are made present at once, which is far faster than a fault for each, unless it `is_lazy`.
+        """
         if self._mapped is None or len(self._mapped[0]) < size:
-            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # Far faster than a fault per page.
+            flags = mmap.MAP_SHARED | (0 if is_lazy else getattr(mmap, "MAP_POPULATE", 0))
             mapping = mmap.mmap(self._descriptor, 0, flags)
             with torch.inference_mode(False):
                 self._mapped = mapping, torch.frombuffer(mapping, dtype=torch.uint8)
         return self._mapped[1]
 
-    def reserve(self, size: int) -> Tensor:
+    def reserve(self, size: int, *, is_lazy: bool = False) -> Tensor:
         """Grows the file to at least this size, and returns its bytes. Raises OSError for lack of room."""
         if (self._mapped is None or len(self._mapped[0]) < size) and (present := self.size) < size:
             limits.require_room(size + SLACK - present)
             os.ftruncate(self._descriptor, size + SLACK)
-        return self.data(size)
+        return self.data(size, is_lazy=is_lazy)
 
     def write(self, offset: int, data: bytes) -> None:
         """Writes at this place. Being a system call, it comes after all earlier writes to the mapping."""
@@ -248,16 +251,25 @@ class NodeFiles:
         self.id = paths[0][0].partition(" ")[2] if paths else secrets.token_hex(8)
         """It is the same for all processes that share the files."""
         self.is_shared = bool(paths)
-        self._others = [each for rank, each in enumerate(paths) if rank != local_rank]
+        self.local_rank = local_rank
+        self._others = {rank: each for rank, each in enumerate(paths) if rank != local_rank}
         if paths:
             files = [] if local_rank is None else _open(paths[local_rank])
         else:
             files = _wrap(linux.memory_file("reconvene-commit") for _ in range(OWN_FILES + MIRROR_FILES))
         self.own, self.mirrors = files[:OWN_FILES], files[OWN_FILES:]
 
+    def of_neighbour(self, local_rank: int) -> list[CommitFile]:
+        """Opens the files of another worker of the node."""
+        return _open(self._others[local_rank])
+
     def records(self) -> list[Record]:
         """Returns the whole records of all of the node's workers, living or dead, with own ones first."""
-        files = [*self.own, *self.mirrors, *(file for paths in self._others for file in _open(paths))]
+        files = [
+            *self.own,
+            *self.mirrors,
+            *(file for rank in self._others for file in self.of_neighbour(rank)),
+        ]
         return sorted((each for file in files for each in file.records()), key=lambda r: r.file.is_mirror)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from reconvene.recovery import replication, transfer
@@ -11,6 +12,7 @@ from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.memory import choice, files, shard_exchange
 from reconvene.recovery.memory.choice import HeldCommit
 from reconvene.recovery.memory.files import NodeFiles, Record, Version
+from reconvene.recovery.memory.inbox import Inbox
 from reconvene.recovery.memory.mirroring import digests_of
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.replication import WrongSize
@@ -68,11 +70,13 @@ class Relocation:
         runtime: Runtime,
         state: PartitionedState,
         node: NodeFiles,
+        inbox: Inbox,
         chosen: Mapping[str, HeldCommit],
         seats: Sequence[Seat],
     ) -> None:
         self._runtime = runtime
         self._state = state
+        self._inbox = inbox
         self._chosen = chosen
         self._seats = seats
         self._rank = dist.get_rank()
@@ -88,7 +92,7 @@ class Relocation:
     def load(self) -> None:
         """Loads all parts. Raises NotWhole or WrongSize on all ranks, before it has changed anything."""
         ours = {
-            (version, slot): _summarize(self._records[version, slot])
+            (version, slot): _summarize(self._records[version, slot], is_compared=len(readers) > 1)
             for version, readers in self._readers.items()
             for slot, reader in readers.items()
             if reader == self._rank
@@ -186,12 +190,11 @@ class Relocation:
                 if rank == self._rank:
                     values = found
                 else:
-                    transfer.send(found, rank, group)
+                    transfer.send(found, rank, group, self._inbox)
             elif self._rank == rank:
-                values = transfer.receive(readers[slot], group)
-        values = transfer.broadcast(
-            values, list(takers), [each for each in members if each not in takers], group
-        )
+                values = transfer.receive(readers[slot], group, self._inbox)
+        new_slots = [each for each in members if each not in takers]
+        values = transfer.broadcast(values, list(takers), new_slots, group, self._inbox)
         if part == SHARED and commit.is_sliced:
             for key, replicated in self._fetch_replicated(commit).items():
                 own = values[key]
@@ -207,12 +210,12 @@ class Relocation:
             ]
             own_source = list(stored).index(heirs[self._rank]) if self._rank in heirs else None
             values |= shard_exchange.reshard(
-                self._runtime, self._state, part, sources, own_source, commit.world_size
+                self._runtime, self._state, self._inbox, part, sources, own_source, commit.world_size
             )
         return values
 
     def _fetch_replicated(self, commit: HeldCommit) -> dict[Key, FlatValue]:
-        """Returns the values that are kept once a node, from this node or from one that has them."""
+        """Returns the values that are kept once a node, from this node or from all that have them."""
         nodes, values = commit.nodes_with_all_slices(), {}
         donors = [rank for rank, seat in enumerate(self._seats) if seat.node in nodes]
         if self._rank in donors:
@@ -221,12 +224,15 @@ class Relocation:
             ]
             keys = [key for key, layout in slices[0].layouts.items() if layout.is_sliced]
             values = files.assemble(slices[0], keys, slices)
+            for value in values.values():
+                for number in value.buffers:  # They are each rank's own, and may differ even in length.
+                    value.tensors[number] = torch.empty(0, device="cpu")
         needy = [rank for rank, seat in enumerate(self._seats) if seat.node not in nodes]
-        return transfer.broadcast(values, donors, needy, self._runtime.control)
+        return transfer.broadcast(values, donors, needy, self._runtime.control, self._inbox, are_equal=True)
 
 
-def _summarize(record: Record) -> RecordSummary:
+def _summarize(record: Record, *, is_compared: bool) -> RecordSummary:
     sharings = {key: layout.sharing for key, layout in record.layouts.items()}
     sharded = {key: value for key, value in record.outlines().items() if sharings[key] is Sharing.SHARDED}
-    index = record.index
-    return RecordSummary(sharings, digests_of(record), index.differing, index.first_digests, sharded)
+    index, digests = record.index, digests_of(record) if is_compared else {}
+    return RecordSummary(sharings, digests, index.differing, index.first_digests, sharded)

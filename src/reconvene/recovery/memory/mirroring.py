@@ -13,7 +13,7 @@ That commit is then the stable one, and the one before it is let go.
 import itertools
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,13 +31,13 @@ from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, mir
 from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.pickles.signing import Unauthenticated
+from reconvene.recovery.pipeline import CHUNK, Pipeline
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.sharing import Key, Sharing
 from reconvene.worker import threads
 
 logger = log.get_logger(__name__)
 
-CHUNK = 4 * 1024 * 1024  # A generation's end waits for the chunks that are under way.
 CPU_SHARE = 0.05  # Agreeing and checking take at most this share of a core, and so of the GIL.
 # On one node a round only checks, so the pauses start short and double up to this.
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 1.0
@@ -218,21 +218,14 @@ class Mirroring:
         for header in incoming:
             starts.append(starts[-1] + files.aligned(HEADER_SIZE + header.mirrored_bytes))
         file = self._take_mirror_file(starts[-1] + HEADER_SIZE) if incoming else None
-        streams = []
-        for header, start in zip(incoming, starts, strict=False):
-            size = header.mirrored_bytes
-            chunks = (
-                file.data(starts[-1])[start + HEADER_SIZE :][:size].split(CHUNK) if file else _scratch(size)
-            )
-            streams.append(self._transfers(chunks, header.rank, is_incoming=True))
-        if rank in self._holders:
-            streams.append(
-                self._transfers(record.mirrored().split(CHUNK), self._holders[rank], is_incoming=False)
-            )
-        while pending := [transfer for stream in streams if (transfer := next(stream, None))]:
-            for transfer in pending:
-                transfer.wait()
-            self._runtime.check()
+        receives = {
+            header.rank: file.data(starts[-1])[start + HEADER_SIZE :][: header.mirrored_bytes].split(CHUNK)
+            if file
+            else _scratch(header.mirrored_bytes)
+            for header, start in zip(incoming, starts, strict=False)
+        }
+        sends = {self._holders[rank]: record.mirrored().split(CHUNK)} if rank in self._holders else {}
+        Pipeline(self._group, self._runtime.check).trade(sends, receives)
         if file:
             for header, start in zip(incoming, starts, strict=False):
                 copy = Record(file, start, header._replace(slice_bytes=0))
@@ -246,14 +239,6 @@ class Mirroring:
                 file.write_header(header._replace(slice_bytes=0), start)
         return bool(file) or not incoming
 
-    def _transfers(
-        self, chunks: Sequence[Tensor], peer: int, *, is_incoming: bool
-    ) -> Iterator[dist.Work | None]:
-        for chunk in chunks:
-            yield (
-                dist.irecv(chunk, peer, self._group) if is_incoming else dist.isend(chunk, peer, self._group)
-            )
-
     def _take_mirror_file(self, size: int) -> CommitFile | None:
         def is_stable(file: CommitFile) -> bool:
             return (header := file.header()) is not None and header.version == self._commits.stable
@@ -261,7 +246,7 @@ class Mirroring:
         file = min(self._commits.node.mirrors, key=is_stable)
         file.erase()
         try:
-            file.reserve(size)
+            file.reserve(size, is_lazy=True)
         except OSError as error:
             if not self._has_said_no_room:
                 self._has_said_no_room = True
