@@ -74,10 +74,9 @@ class Host(Namespace):
         need("tc")
         self.run(f"tc qdisc add dev eth0 root tbf rate {megabits}mbit burst 512kb latency 50ms")
 
-    def traffic(self):
-        """The bytes that this host has received from the others, and has sent to them."""
-        counters = self.run("grep eth0: /proc/net/dev").partition(":")[2].split()
-        return int(counters[0]), int(counters[8])
+    def bytes_received(self):
+        """From all other hosts, with the packets' headers."""
+        return int(self.run("grep eth0: /proc/net/dev").partition(":")[2].split()[0])
 
     def drop_lookups(self):
         """Lookups outside the hosts file take 150 s, where otherwise they are refused at once."""

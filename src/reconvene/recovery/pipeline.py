@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reconvene._compat import linux
 from reconvene._compat.torch.state import copy_all
 from reconvene.recovery.exchange import TAG, Group
 from reconvene.recovery.memory.files import aligned, view
@@ -106,8 +105,6 @@ class Pipeline:
 
     def receive(self, chunk: Tensor, peer: int, then: Callable[[], None] | None = None) -> PendingChunk:
         """Starts to receive bytes on the CPU. `then` is called some time after they have come."""
-        # New pages can cost more than the bytes in them. Here they are made while earlier chunks arrive.
-        linux.populate(chunk.data_ptr(), len(chunk))
         self._make_room(self._receives, peer, len(chunk))
         self._receives.append(PendingChunk(dist.irecv(chunk, peer, self.group, TAG), peer, len(chunk), then))
         return self._receives[-1]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from reconvene.recovery import prepared, runtime
+from reconvene.recovery import joining, prepared, runtime
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.partitions import SETS, Partition
 from reconvene.recovery.process_sets import ProcessSet
@@ -64,6 +64,7 @@ class State(Values):
     def __init__(self, **values: Any) -> None:
         vars(self)["_state_store"] = state_store = StateStore()
         super().__init__(state_store.main, values)
+        joining.take_memory_for(state_store.main.values.values())
 
     @property
     def commits(self) -> int:

@@ -1,8 +1,8 @@
 """Sends flat values to the ranks that need them, on the CPU.
 
 A signed outline goes to every rank. The tensors go to every node once: each of its workers receives a share
-into its inbox, where the others read it. All that can fail has ended before any rank has the values, so a
-state is never loaded from a part of them.
+into its inbox, where the others read it. A rank gets the values only once all of their bytes are on its
+node, so a death in between leaves its state as it was.
 """
 
 import functools
@@ -17,7 +17,7 @@ from reconvene.recovery import exchange, flat_values, pipeline, routes
 from reconvene.recovery.exchange import Group
 from reconvene.recovery.flat_values import FlatValue, TensorSpec
 from reconvene.recovery.memory.files import aligned, size_of, view
-from reconvene.recovery.memory.inbox import PRIVATE, Address, Inbox
+from reconvene.recovery.memory.inbox import PRIVATE, Address, Inbox, Room
 from reconvene.recovery.pipeline import PendingChunk, Pipeline
 from reconvene.recovery.routes import Nodes, Routes
 
@@ -121,19 +121,20 @@ def _take(donors: Nodes, joiners: Nodes, group: Group, inbox: Inbox | None) -> d
     specs: list[TensorSpec] = [spec for its_specs in specs_by_key.values() for spec in its_specs]
     shipment = _Shipment(list(map(size_of, specs)), donors, joiners)
     places, sizes = shipment.lay_out(next(node for node in shipment.joiners if rank in node))
-    own, address = inbox.take(sizes[rank]) if inbox and shipment.is_large else (_empty(sizes[rank]), PRIVATE)
+    room = inbox.take(sizes[rank]) if inbox and shipment.is_large else Room.private(sizes[rank])
     messages = Pipeline(group, inbox.check if inbox else None)
     receipts: dict[int, PendingChunk] = {}
     for hop in shipment.routes.hops(rank):
         number, chunk = shipment.chunks[hop.chunk]
-        data = own[places[number][1] :][chunk]
+        data = room.data[places[number][1] :][chunk]
         if hop.target == rank:
-            receipts[hop.chunk] = messages.receive(data, hop.source)
+            # New pages can cost more than the bytes in them. These are made while earlier chunks arrive.
+            receipts[hop.chunk] = messages.receive(room.touch(data), hop.source)
         else:
             receipts[hop.chunk].wait()
             messages.send(data, hop.target)
     messages.flush()
-    shares = {rank: own} | (_share(own, address, sizes, messages, inbox) if inbox else {})
+    shares = {rank: room.data} | (_share(room, sizes, messages, inbox) if inbox else {})
     found = {
         number: view(shares[keeper], start + offset, specs[number])
         for segment, (keeper, start) in zip(shipment.segments, places, strict=True)
@@ -163,23 +164,17 @@ def _pass_on(message: Any, first: int, joiners: Nodes, group: Group) -> Any:
     return message
 
 
-def _share(
-    own: Tensor, address: Address, sizes: dict[int, int], messages: Pipeline, inbox: Inbox
-) -> dict[int, Tensor]:
+def _share(room: Room, sizes: dict[int, int], messages: Pipeline, inbox: Inbox) -> dict[int, Tensor]:
     """Returns the shares of the node's other workers, once those are whole. Any that is private is sent."""
     answers = {rank: torch.tensor(PRIVATE, device="cpu") for rank in sizes if rank != dist.get_rank()}
-    ours = [torch.tensor(address, device="cpu")]
+    ours = [torch.tensor(room.address, device="cpu")]
     messages.trade(dict.fromkeys(answers, ours), {rank: [answer] for rank, answer in answers.items()})
     addresses = {rank: Address(*answer.tolist()) for rank, answer in answers.items()}
-    copies = {rank: _empty(sizes[rank]) for rank, theirs in addresses.items() if theirs == PRIVATE}
+    copies = {rank: Room.private(sizes[rank]).data for rank, theirs in addresses.items() if theirs == PRIVATE}
     messages.trade(
-        {rank: [own] for rank in addresses if address == PRIVATE},
+        {rank: [room.data] for rank in addresses if room.address == PRIVATE},
         {rank: [copy] for rank, copy in copies.items()},
     )
     return copies | {
         rank: inbox.read(theirs, sizes[rank]) for rank, theirs in addresses.items() if rank not in copies
     }
-
-
-def _empty(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")

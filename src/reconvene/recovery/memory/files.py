@@ -125,12 +125,16 @@ class CommitFile:
         """Returns the memory that the file takes."""
         return os.fstat(self._descriptor).st_size
 
+    def is_mapped(self, size: int) -> bool:
+        """Tells whether so many bytes are mapped already."""
+        return self._mapped is not None and len(self._mapped[0]) >= size
+
     def data(self, size: int, *, is_lazy: bool = False) -> Tensor:
         """Returns at least so many of the file's bytes. It is the same tensor until they are mapped anew.
 
         All pages are made present at once, which is far faster than a fault for each, unless it `is_lazy`.
         """
-        if self._mapped is None or len(self._mapped[0]) < size:
+        if self._mapped is None or not self.is_mapped(size):
             flags = mmap.MAP_SHARED | (0 if is_lazy else getattr(mmap, "MAP_POPULATE", 0))
             mapping = mmap.mmap(self._descriptor, 0, flags)
             with torch.inference_mode(False):
@@ -139,7 +143,7 @@ class CommitFile:
 
     def reserve(self, size: int, *, is_lazy: bool = False) -> Tensor:
         """Grows the file to at least this size, and returns its bytes. Raises OSError for lack of room."""
-        if (self._mapped is None or len(self._mapped[0]) < size) and (present := self.size) < size:
+        if not self.is_mapped(size) and (present := self.size) < size:
             limits.require_room(size + SLACK - present)
             os.ftruncate(self._descriptor, size + SLACK)
         return self.data(size, is_lazy=is_lazy)

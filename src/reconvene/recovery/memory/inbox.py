@@ -30,6 +30,25 @@ class Address(NamedTuple):
 PRIVATE = Address(-1, -1, -1)  # That of bytes which only their own process can read.
 
 
+class Room(NamedTuple):
+    """Some bytes that are yet to be filled."""
+
+    data: Tensor
+    address: Address
+    is_new: bool  # Whether its pages are yet to be made.
+
+    @classmethod
+    def private(cls, size: int) -> "Room":
+        """Returns room in this process's own memory."""
+        return cls(torch.empty(size, dtype=torch.uint8, device="cpu"), PRIVATE, is_new=True)
+
+    def touch(self, part: Tensor) -> Tensor:
+        """Makes the pages of a part of the bytes, far sooner than a fault for each would, and returns it."""
+        if self.is_new:
+            linux.populate(part.data_ptr(), len(part))
+        return part
+
+
 class Inbox:
     """One worker's room for the tensors that it receives. They hold until its next commit."""
 
@@ -41,16 +60,19 @@ class Inbox:
         self._files = files
         self._used = HEADER_SIZE
 
-    def take(self, size: int) -> tuple[Tensor, Address]:
+    def take(self, size: int) -> Room:
         """Returns room for so many more bytes. It is private if no file is free, or can grow so far."""
         files, start = self._files, self._used
         if size and files.local_rank is not None and (file := _free_file(files)):
             with log.suppress(OSError):
-                data = _reserve(file, start + size)
-                linux.populate(data.data_ptr(), start)  # It may have been mapped anew.
+                is_new = not file.is_mapped(start + size)
+                data = file.reserve(_with_headroom(file, start + size), is_lazy=True)
+                address = Address(files.local_rank, files.own.index(file), start)
+                room = Room(data[start : start + size], address, is_new)
+                room.touch(data[:start])  # The commit is to use this mapping.
                 self._used += aligned(size)
-                return data[start : start + size], Address(files.local_rank, files.own.index(file), start)
-        return torch.empty(size, dtype=torch.uint8, device="cpu"), PRIVATE
+                return room
+        return Room.private(size)
 
     def read(self, address: Address, size: int) -> Tensor:
         """Returns what another worker of this node has received."""
@@ -62,8 +84,7 @@ def prepare(files: NodeFiles, size: int) -> None:
     """Takes the pages for so many bytes ahead of a healing, if there is room for them."""
     if file := _free_file(files):
         with log.suppress(OSError):
-            data = _reserve(file, size)
-            linux.populate(data.data_ptr(), size)
+            file.reserve(_with_headroom(file, size))
 
 
 def _free_file(files: NodeFiles) -> CommitFile | None:
@@ -73,5 +94,5 @@ def _free_file(files: NodeFiles) -> CommitFile | None:
     return file if file and (file.size or len(files.own) - len(free) < FEWEST_COPIES) else None
 
 
-def _reserve(file: CommitFile, size: int) -> Tensor:
-    return file.reserve(size if size <= file.size else size + int(size * HEADROOM), is_lazy=True)
+def _with_headroom(file: CommitFile, size: int) -> int:
+    return size if size <= file.size else size + int(size * HEADROOM)

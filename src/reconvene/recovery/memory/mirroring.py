@@ -246,7 +246,7 @@ class Mirroring:
         file = min(self._commits.node.mirrors, key=is_stable)
         file.erase()
         try:
-            file.reserve(size, is_lazy=True)
+            file.reserve(size)
         except OSError as error:
             if not self._has_said_no_room:
                 self._has_said_no_room = True

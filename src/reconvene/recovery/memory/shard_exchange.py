@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reconvene import log
-from reconvene._compat import linux
 from reconvene.recovery import exchange, flat_values, replication
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
@@ -149,8 +148,8 @@ def _merge(keys: Sequence[Key], sources: Sequence[ShardSource]) -> dict[Key, Who
 def _in_inbox(value: FlatValue, inbox: Inbox) -> FlatValue:
     """Returns a value whose tensors are yet to be filled, with those in the inbox."""
     *offsets, size = itertools.accumulate((aligned(size_of(spec)) for spec in value.specs), initial=0)
-    data, _ = inbox.take(size)
-    linux.populate(data.data_ptr(), size)
+    room = inbox.take(size)
+    data = room.touch(room.data)
     return value._replace(tensors=[view(data, *each) for each in zip(offsets, value.specs, strict=True)])
 
 
