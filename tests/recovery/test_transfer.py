@@ -129,16 +129,16 @@ def test_values_arrive_exactly_and_cross_to_each_node_once(distributed):
         assert are_same(found, expected) and sent["AC"] + sent["BC"] == once and sent["CC"] > 100_000
 
         targets = {peer: [torch.zeros_like(each) for each in expected] for peer in range(5) if peer != rank}
-        Pipeline(None).trade(dict.fromkeys(targets, uneven_tensors(rank)), targets)
+        with Pipeline(None) as messages:
+            messages.trade(dict.fromkeys(targets, uneven_tensors(rank)), targets)
         assert all(are_same(found, uneven_tensors(peer)) for peer, found in targets.items())
 
     distributed(5, max_restarts=1).run(function)
 
 
-SIZES = [1_500_001, 700_000, 3, 0, *range(1000, 2000, 10)]
+SIZES = [6_000_001, 700_000, 3, 0, *range(1000, 2000, 10)]
 JOINING = """
     from reconvene.recovery import pipeline
-    pipeline.CHUNK = 2**18
     rc.init()
     SIZES = SOME_SIZES
 
@@ -154,11 +154,12 @@ JOINING = """
         real = getattr(pipeline.Pipeline, name)
 
         def watched(self, chunk, *arguments):
+            result = real(self, chunk, *arguments)
             if dist.get_world_size() == 4 and self.group is dist.group.WORLD:
                 sizes[name].append(len(chunk))
-                if len(sizes[name]) == 9 and name == os.environ.get("DIES_IN") and once("died"):
+                if f"{name} {len(sizes[name])}" == os.environ.get("DIES_AFTER") and once("died"):
                     die()
-            return real(self, chunk, *arguments)
+            return result
 
         setattr(pipeline.Pipeline, name, watched)
 
@@ -205,19 +206,21 @@ def test_a_new_node_takes_the_model_once_and_half_from_each_node_that_has_it(fle
     train_on_two_nodes(fleet, script)
     fleet.start("C", "--nproc-per-node=2", command=["train.py"])
     assert_all_four_are_exact(fleet)
-    assert 1 < fleet.hosts["C"].bytes_received() / (4 * sum(SIZES)) < 1.2
+    assert 1 < fleet.hosts["C"].bytes_received() / (4 * sum(SIZES)) < 1.1
     shares = [fleet.agents[name].events("enter")[-1]["sent"] for name in "ABC"]
-    assert shares == pytest.approx([0.5, 0.5, 0], abs=0.05)
+    assert shares == pytest.approx([0.5, 0.5, 0], abs=0.06)
     fleet.finish()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ["donor", "joiner"])
-def test_a_death_in_the_middle_of_healing_a_node_leads_to_another_healing(fleet, script, victim):
-    train_on_two_nodes(fleet, script, DIES_IN="send" if victim == "donor" else "")
+def test_a_death_in_the_middle_of_healing_a_node_costs_no_other_worker_and_leads_to_another(
+    fleet, script, victim
+):
+    train_on_two_nodes(fleet, script, DIES_AFTER="send 3" if victim == "donor" else "")
     fleet.hosts["B"].limit_sending(100)  # So that the death comes in the middle of a message.
-    environment = {"DIES_IN": "receive" if victim == "joiner" else ""}
+    environment = {"DIES_AFTER": "receive 5" if victim == "joiner" else ""}
     fleet.start("C", "--nproc-per-node=2", command=["train.py"], env=environment)
     assert_all_four_are_exact(fleet)
-    assert fleet.has("died")
     fleet.finish()
+    assert fleet.has("died") and "stuck" not in fleet.agents["A"].err

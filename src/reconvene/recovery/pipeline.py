@@ -17,6 +17,7 @@ from torch import Tensor
 from reconvene._compat.torch.state import copy_all
 from reconvene.recovery.exchange import TAG, Group
 from reconvene.recovery.memory.files import aligned, view
+from reconvene.recovery.message_waiter import MessageWaiter
 from reconvene.recovery.replication import bytes_of
 
 CHUNK = 4 * 1024 * 1024
@@ -24,6 +25,8 @@ CHUNK = 4 * 1024 * 1024
 WORTH_A_MESSAGE = 256 * 1024
 # So many chunks' bytes are under way in each direction. A generation's end waits for them.
 CHUNKS_FOR_A_PEER, CHUNKS_IN_ALL = 2, 16
+# A death hardly ever falls in the middle of a message this short, so it needs no thread to wait for it.
+WRITTEN_AT_ONCE = 64 * 1024
 
 
 @dataclass
@@ -70,38 +73,42 @@ def _views(data: Tensor, segment: Segment, tensors: Sequence[Tensor]) -> list[Te
     ]
 
 
+@dataclass(eq=False)
 class PendingChunk:
     """A chunk that is being sent or received."""
 
-    def __init__(self, work: dist.Work | None, peer: int, size: int, then: Callable[[], None] | None) -> None:
-        self.peer = peer
-        self.size = size
-        self._work = work
-        self._then = then
-
-    def wait(self) -> None:
-        """Waits for it, within the group's timeout. Gloo would take a second wait for another message's."""
-        work, self._work = self._work, None
-        if work:
-            work.wait()
-            if self._then:
-                self._then()
+    work: dist.Work | None  # It is None once it has been waited for, as Gloo allows that only once.
+    peer: int
+    size: int
+    then: Callable[[], None] | None = None
 
 
 class Pipeline:
-    """This rank's messages on one Gloo group. `check` is called before each, and raises to give up."""
+    """This rank's messages on one Gloo group, in a `with` block whose end waits for them all."""
 
     def __init__(self, group: Group, check: Callable[[], None] | None = None) -> None:
+        """Takes a `check` that raises to give up. It is called before each message, and during long waits."""
         self.group = group
-        self._check = check
+        self._check = check or (lambda: None)
+        self._waiter = MessageWaiter(self._check)
         self._sends: collections.deque[PendingChunk] = collections.deque()
         self._receives: collections.deque[PendingChunk] = collections.deque()
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if not error_type:
+                self.flush()
+        finally:
+            self._waiter.close(each.work for each in (*self._receives, *self._sends) if each.work)
 
     def send(self, chunk: Tensor, peer: int) -> None:
         """Starts to send bytes, which may be on any device."""
         chunk = chunk.cpu()
         self._make_room(self._sends, peer, len(chunk))
-        self._sends.append(PendingChunk(dist.isend(chunk, peer, self.group, TAG), peer, len(chunk), None))
+        self._sends.append(PendingChunk(dist.isend(chunk, peer, self.group, TAG), peer, len(chunk)))
 
     def receive(self, chunk: Tensor, peer: int, then: Callable[[], None] | None = None) -> PendingChunk:
         """Starts to receive bytes on the CPU. `then` is called some time after they have come."""
@@ -109,11 +116,21 @@ class Pipeline:
         self._receives.append(PendingChunk(dist.irecv(chunk, peer, self.group, TAG), peer, len(chunk), then))
         return self._receives[-1]
 
+    def wait(self, chunk: PendingChunk) -> None:
+        """Waits for one message, within the group's timeout."""
+        work, then, chunk.work, chunk.then = chunk.work, chunk.then, None, None
+        if work and chunk.size > WRITTEN_AT_ONCE:
+            self._waiter.wait(work)
+        elif work:
+            work.wait()
+        if then:
+            then()
+
     def flush(self) -> None:
         """Waits for all messages."""
         for pending in (self._receives, self._sends):
             while pending:
-                pending.popleft().wait()
+                self.wait(pending.popleft())
 
     def trade(self, sends: Mapping[int, Sequence[Tensor]], receives: Mapping[int, Sequence[Tensor]]) -> None:
         """Sends these tensors to each peer, and fills those from each, all at once. The peers call it too."""
@@ -149,8 +166,7 @@ class Pipeline:
         theirs = [each for each in pending if each.peer == peer]
         while size + sum(each.size for each in theirs) > CHUNKS_FOR_A_PEER * CHUNK:
             pending.remove(oldest := theirs.pop(0))
-            oldest.wait()
+            self.wait(oldest)
         while size + sum(each.size for each in pending) > CHUNKS_IN_ALL * CHUNK:
-            pending.popleft().wait()
-        if self._check:
-            self._check()
+            self.wait(pending.popleft())
+        self._check()

@@ -108,11 +108,10 @@ def _give(
     tensors = [tensor for value in values.values() for tensor in value.tensors]
     shipment = _Shipment([tensor.nbytes for tensor in tensors], donors, joiners)
     packed = functools.lru_cache(1)(lambda number: pipeline.pack(shipment.segments[number], tensors))
-    messages = Pipeline(group, inbox.check if inbox else None)
-    for hop in shipment.routes.hops(rank):
-        number, chunk = shipment.chunks[hop.chunk]
-        messages.send(packed(number)[chunk], hop.target)
-    messages.flush()
+    with Pipeline(group, inbox.check if inbox else None) as messages:
+        for hop in shipment.routes.hops(rank):
+            number, chunk = shipment.chunks[hop.chunk]
+            messages.send(packed(number)[chunk], hop.target)
 
 
 def _take(donors: Nodes, joiners: Nodes, group: Group, inbox: Inbox | None) -> dict[Any, FlatValue]:
@@ -122,19 +121,19 @@ def _take(donors: Nodes, joiners: Nodes, group: Group, inbox: Inbox | None) -> d
     shipment = _Shipment(list(map(size_of, specs)), donors, joiners)
     places, sizes = shipment.lay_out(next(node for node in shipment.joiners if rank in node))
     room = inbox.take(sizes[rank]) if inbox and shipment.is_large else Room.private(sizes[rank])
-    messages = Pipeline(group, inbox.check if inbox else None)
     receipts: dict[int, PendingChunk] = {}
-    for hop in shipment.routes.hops(rank):
-        number, chunk = shipment.chunks[hop.chunk]
-        data = room.data[places[number][1] :][chunk]
-        if hop.target == rank:
-            # New pages can cost more than the bytes in them. These are made while earlier chunks arrive.
-            receipts[hop.chunk] = messages.receive(room.touch(data), hop.source)
-        else:
-            receipts[hop.chunk].wait()
-            messages.send(data, hop.target)
-    messages.flush()
-    shares = {rank: room.data} | (_share(room, sizes, messages, inbox) if inbox else {})
+    with Pipeline(group, inbox.check if inbox else None) as messages:
+        for hop in shipment.routes.hops(rank):
+            number, chunk = shipment.chunks[hop.chunk]
+            data = room.data[places[number][1] :][chunk]
+            if hop.target == rank:
+                # New pages can cost more than the bytes in them. These are made while earlier chunks arrive.
+                receipts[hop.chunk] = messages.receive(room.touch(data), hop.source)
+            else:
+                messages.wait(receipts[hop.chunk])
+                messages.send(data, hop.target)
+        messages.flush()
+        shares = {rank: room.data} | (_share(room, sizes, messages, inbox) if inbox else {})
     found = {
         number: view(shares[keeper], start + offset, specs[number])
         for segment, (keeper, start) in zip(shipment.segments, places, strict=True)

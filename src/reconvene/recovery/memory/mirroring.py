@@ -225,7 +225,8 @@ class Mirroring:
             for header, start in zip(incoming, starts, strict=False)
         }
         sends = {self._holders[rank]: record.mirrored().split(CHUNK)} if rank in self._holders else {}
-        Pipeline(self._group, self._runtime.check).trade(sends, receives)
+        with Pipeline(self._group, self._runtime.check) as messages:
+            messages.trade(sends, receives)
         if file:
             for header, start in zip(incoming, starts, strict=False):
                 copy = Record(file, start, header._replace(slice_bytes=0))

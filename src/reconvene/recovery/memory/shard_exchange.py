@@ -200,7 +200,8 @@ def _exchange(
     receives: dict[int, list[Tensor]] = {}
     for request, target in remote:
         receives.setdefault(sources[request.source].reader, []).append(target)
-    Pipeline(runtime.control, runtime.check).trade(sends, receives)
+    with Pipeline(runtime.control, runtime.check) as messages:
+        messages.trade(sends, receives)
 
 
 def _cannot_divide(keys: Sequence[Key], earlier_size: int) -> Exception:
