@@ -82,7 +82,7 @@ class Inbox:
 
 def prepare(files: NodeFiles, size: int) -> None:
     """Takes the pages for so many bytes ahead of a healing, if there is room for them."""
-    if file := _free_file(files):
+    if size and (file := _free_file(files)):
         with log.suppress(OSError):
             file.reserve(_with_headroom(file, size))
 
