@@ -21,7 +21,7 @@ PR_SET_CHILD_SUBREAPER = 36
 PR_SET_PTRACER = 0x59616D61
 
 _MFD_CLOEXEC = 1
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _PF_EXITING = 0x4
 libc = ctypes.CDLL(None)
 # conda-forge's Python is built for a C library so old that it lacks `os.memfd_create`.
@@ -93,11 +93,12 @@ def prctl(option: int, argument: int | bytes) -> None:
         libc.prctl(option, argument if isinstance(argument, bytes) else ctypes.c_ulong(argument))
 
 
-def populate(address: int, size: int) -> None:
+def populate(address: int, size: int, *, to_write: bool = True) -> None:
     """Makes the pages of this range present, and keeps their contents. Before Linux 5.14 it does nothing."""
     if IS_LINUX:
         start = address - address % mmap.PAGESIZE
-        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _MADV_POPULATE_WRITE)
+        advice = _MADV_POPULATE_WRITE if to_write else _MADV_POPULATE_READ
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), advice)
 
 
 def available_memory() -> int | None:

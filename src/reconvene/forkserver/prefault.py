@@ -5,7 +5,6 @@ also has to map the libraries' code again. A running worker has the same address
 those will be. Touching them changes nothing that a script can see.
 """
 
-import ctypes
 import mmap
 import os
 import re
@@ -13,13 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reconvene import log
-from reconvene._compat.linux import libc
+from reconvene._compat import linux
 
 MAX_COPIED_BYTES = 64 * 1024 * 1024
 # A larger mapping is an address range that is only reserved, and would take long to look through.
 LARGEST_MAPPING = 4 * 1024**3
 
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23  # Linux has them from 5.14, and refuses them before.
 _ENTRY = 8  # The bytes for each page in /proc/PID/pagemap. The last has the flags.
 _PRESENT, _FILE, _EXCLUSIVE = 0x80, 0x20, 0x01
 
@@ -38,11 +36,11 @@ def touch_pages_of(worker: int) -> None:
             first, pages = start // mmap.PAGESIZE, (end - start) // mmap.PAGESIZE
             flags = os.pread(pagemap.fileno(), pages * _ENTRY, first * _ENTRY)[_ENTRY - 1 :: _ENTRY]
             for run in mapped.finditer(flags):
-                _advise(start, run, _MADV_POPULATE_READ)
+                _populate(start, run, to_write=False)
             for run in copied.finditer(flags) if is_writable else ():
                 if (size := len(run[0]) * mmap.PAGESIZE) <= room:
                     room -= size
-                    _advise(start, run, _MADV_POPULATE_WRITE)
+                    _populate(start, run, to_write=True)
 
 
 def _private_mappings() -> Iterator[tuple[int, int, bool]]:
@@ -54,6 +52,5 @@ def _private_mappings() -> Iterator[tuple[int, int, bool]]:
             yield start, end, b"w" in mode
 
 
-def _advise(start: int, run: re.Match[bytes], advice: int) -> None:
-    address, size = start + run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE
-    libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
+def _populate(start: int, run: re.Match[bytes], *, to_write: bool) -> None:
+    linux.populate(start + run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE, to_write=to_write)

@@ -171,7 +171,7 @@ class Committer:
         own, sliced, to_come = 0, 0, 0
         for (part, name), value in values.items():
             size = len(value.treespec) + sum(tensor.nbytes for tensor in value.tensors)
-            grown, on_cpu = _first_step_adds(state.parts[part].committed(name))
+            grown, on_cpu = first_step_adds(state.parts[part].committed(name))
             size, to_come = size + grown, to_come + on_cpu
             is_replica = sharings[part, name] is Sharing.REPLICATED and position.world_size > 1
             if is_replica and record_layout.is_worth_slicing((part, name), size):
@@ -185,7 +185,7 @@ class Committer:
         return Demand(host, own, sliced, to_come + staged, taken, limits.free_memory())
 
 
-def _first_step_adds(value: object) -> tuple[int, int]:
+def first_step_adds(value: object) -> tuple[int, int]:
     """Estimates the bytes of an optimizer's or engine's future state, and with gradients those on the CPU."""
     is_engine = deepspeed.is_engine(value)
     optimizer = deepspeed.inner_optimizer(value) if is_engine else value

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from reconvene.recovery import runtime, stateful
-from reconvene.recovery.committing import _first_step_adds
+from reconvene.recovery.committing import first_step_adds
 from reconvene.recovery.memory import inbox, worker_memory
 
 
@@ -23,5 +23,5 @@ def take_memory_for(values: Iterable[object]) -> None:
     objects = [each for value in filter(stateful.is_stateful, values) for each in stateful.objects(value)]
     held = {each for module in stateful.objects(objects, nn.Module) for each in module.parameters()}
     size = sum(each.nbytes for each in held if type(each) is nn.Parameter)  # Not lazy ones, nor DTensors.
-    size += sum(_first_step_adds(each)[0] for each in objects)
+    size += sum(first_step_adds(each)[0] for each in objects)
     inbox.prepare(files, size // int(os.environ["LOCAL_WORLD_SIZE"]))
