@@ -88,6 +88,15 @@ class Host(Namespace):
     def admit(self):
         self.run("nft delete table inet wall")
 
+    def limit_sending(self, megabits):
+        """Lets this host send only so many megabits a second."""
+        need("tc")
+        self.run(f"tc qdisc add dev eth0 root tbf rate {megabits}mbit burst 512kb latency 50ms")
+
+    def bytes_received(self):
+        """From all other hosts, with the packets' headers."""
+        return int(self.run("grep eth0: /proc/net/dev").partition(":")[2].split()[0])
+
     def drop_lookups(self):
         """Lookups outside the hosts file take 150 s, where otherwise they are refused at once."""
         (self._folder / "resolv.conf").write_text("nameserver 127.0.0.53\noptions timeout:30 attempts:5\n")
