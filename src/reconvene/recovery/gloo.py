@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import datetime
 import fcntl
+import functools
 import os
 import select
 import socket
@@ -22,17 +23,18 @@ import termios
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from reconvene import log
 from reconvene._compat.torch import c10d
-from reconvene._compat.torch.gloo import has_gloos_marks, intercept_backends
+from reconvene._compat.torch.gloo import has_gloos_marks, intercept_backends, introduction
 from reconvene.console import say
 from reconvene.forkserver.store import NO_LINGER
 from reconvene.recovery.errors import Interrupted
+from reconvene.worker import threads
 
 T = TypeVar("T")
 
@@ -45,6 +47,9 @@ LONGEST_TRANSFER = 2.0
 MAX_UNREAD = 16 * 1024
 # Of the kernel's `struct tcp_info`, this reads only `tcpi_last_data_recv`, which is in milliseconds.
 _TCP_INFO = struct.Struct("52xI")
+# A build that still runs so long after a cut is taken to wait for a call.
+BUILD_PATIENCE = 1.0
+_FLAG = struct.Struct("i")
 _UNSENT_BYTES = 0x894B  # The ioctl SIOCOUTQNSD, for which Python has no name.
 
 
@@ -69,7 +74,7 @@ class GlooSockets:
     def build_gloo(self, build: Callable[[], T], timeout: datetime.timedelta) -> T:
         """Builds a Gloo backend that has this timeout, and notes its sockets."""
 
-        def is_gloos(descriptor: int, is_inheritable: bool) -> bool:
+        def is_its_socket(descriptor: int, is_inheritable: bool) -> bool:
             # Another thread may open a socket meanwhile, but not one with both of these marks.
             has_marks = has_gloos_marks(is_inheritable, _receive_timeout(descriptor), timeout)
             self._has_found_gloo |= has_marks
@@ -79,7 +84,7 @@ class GlooSockets:
             _stop_preempting()
             return build()
 
-        return self._build(build_without_preempting, is_gloos)
+        return self._build(build_without_preempting, is_its_socket, is_gloos=True)
 
     def build(self, build: Callable[[], T]) -> T:
         """Builds something whose sockets are not ours to cut. A cut only ends the wait for it."""
@@ -127,12 +132,15 @@ class GlooSockets:
         """Closes the sockets that were cut. Call it once every peer has left the generation too."""
         self._held.close()
 
-    def _build(self, build: Callable[[], T], is_its_socket: Callable[[int, bool], bool]) -> T:
-        """Builds in a thread that can be left behind, as nothing wakes Gloo while it waits to be called."""
+    def _build(
+        self, build: Callable[[], T], is_its_socket: Callable[[int, bool], bool], *, is_gloos: bool = False
+    ) -> T:
+        """Builds in a thread that can be left behind, as a cut does not end Gloo's wait for a call."""
         outcome: list[T | Exception] = []
+        before = set(_sockets().values())
 
         def work() -> None:
-            before, found = set(_sockets().values()), {}
+            found = {}
             result: T | Exception
             try:
                 result = build()
@@ -150,11 +158,17 @@ class GlooSockets:
                     del result
                     self._changed.notify_all()
 
-        if not self._is_cut:
-            threading.Thread(target=work, name="reconvene-connect", daemon=True).start()
+        if self._is_cut:
+            raise Interrupted
+        builder = threading.Thread(target=work, name="reconvene-connect", daemon=True)
+        builder.start()
         with self._changed:
             self._changed.wait_for(lambda: outcome or self._is_cut)  # The build has its own timeout.
         if not outcome:
+            if is_gloos:
+                opened = {each: inode for each, inode in _sockets().items() if inode not in before}
+                size = int(os.environ.get("WORLD_SIZE", 0))
+                threads.start_thread("reconvene-release", functools.partial(_release, builder, opened, size))
             raise Interrupted
         if isinstance(result := outcome.pop(), Exception):
             raise result
@@ -179,6 +193,37 @@ def reset_gloo_on_close() -> None:
             is_gloos = os.get_inheritable(descriptor) and _receive_timeout(descriptor) > 0
             if is_gloos and not any(fcntl.ioctl(descriptor, _UNSENT_BYTES, bytes(4))):
                 _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER, len(NO_LINGER))
+
+
+def _release(builder: threading.Thread, sockets: dict[int, int], world_size: int) -> None:
+    """Calls a build that has been left behind in the name of every rank. It has opened these sockets.
+
+    It would otherwise keep its threads and its sockets for five times the group's timeout.
+    """
+    builder.join(BUILD_PATIENCE)
+    for descriptor, inode in sockets.items():
+        with log.suppress(OSError):
+            if not (listener := _gloos_listener(descriptor, inode)):
+                continue
+            family, address = listener
+            for rank in range(world_size):
+                if builder.is_alive():
+                    with socket.socket(family) as call:
+                        call.settimeout(BUILD_PATIENCE)
+                        call.connect(address)
+                        call.sendall(introduction(rank))
+
+
+def _gloos_listener(descriptor: int, inode: int) -> tuple[int, Any] | None:
+    """Returns the family and the address of a socket, if it listens and is inheritable, as Gloo's is."""
+    with _duplicate(descriptor, inode) as copy:
+        if copy is None or not os.get_inheritable(descriptor):
+            return None
+        if not _option(copy, socket.SOL_SOCKET, socket.SO_ACCEPTCONN, _FLAG)[0]:
+            return None
+        # Declared as non-blocking, it is left as it is whatever the script's default timeout.
+        with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=os.dup(copy)) as listener:
+            return listener.family, listener.getsockname()
 
 
 def _stop_preempting() -> None:

@@ -6,6 +6,7 @@ No name shows whether this still holds. So `GlooSockets.can_abort` checks that s
 import datetime
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,11 @@ def intercept_backends(builder: Builder) -> None:
 def has_gloos_marks(is_inheritable: bool, receive_timeout: float, timeout: datetime.timedelta) -> bool:
     """Tells whether a socket looks like one of a Gloo backend that has this timeout."""
     return is_inheritable and abs(receive_timeout - timeout.total_seconds()) < _TICK
+
+
+def introduction(rank: int) -> bytes:
+    """Returns what a rank sends first when it calls another's listening socket."""
+    return rank.to_bytes(8, sys.byteorder)
 
 
 def _proxy(class_name: str, real: type, builder: Builder) -> type:
