@@ -1,7 +1,7 @@
 """Many agents without workers in one process, each with sockets of its own.
 
 It prints `ready`, and starts at the first line of its input. Then it prints one JSON line each time
-that all of its agents have started a generation. At a second line it counts messages from 0 again.
+that all of its agents have started a generation. At each further line it counts messages from 0 again.
 """
 
 import argparse
@@ -57,9 +57,9 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
         send(channel, message)
 
     def count_anew() -> None:
-        loop.remove_reader(0)
+        if not os.read(0, 1):
+            os._exit(0)  # The benchmark is gone.
         tally.messages = 0
-        print("counting", flush=True)
 
     async def agent(tasks: asyncio.TaskGroup, number: int) -> None:
         await arriving.acquire()
@@ -95,7 +95,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
 
 
 def run_torchs(arguments: argparse.Namespace, tally: Tally) -> None:
-    """The third line of input tells the agents of the loss, as their workers' errors would."""
+    """The second line of input tells the agents of the loss, as their workers' errors would."""
     from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 
     loss = threading.Event()
@@ -121,8 +121,6 @@ def run_torchs(arguments: argparse.Namespace, tally: Tally) -> None:
 
     for _ in range(arguments.agents):
         threading.Thread(target=agent).start()
-    sys.stdin.readline()
-    print("counting", flush=True)
     sys.stdin.readline()
     loss.set()
 

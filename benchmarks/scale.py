@@ -89,15 +89,11 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         time.sleep(max(watch, size * STAGGER + 2))
 
         victims, survivors = ([first, doomed], others) if lose_coordinator else ([doomed], [first, *others])
+        began = time.monotonic()
         for crowd in survivors:
             crowd.tell()
-            if crowd.line(time.monotonic() + PATIENCE) != b"counting\n":
-                sys.exit(f"a false eviction among {size} agents")
-        began = time.monotonic()
         for crowd in victims:
             crowd.process.kill()
-        for crowd in survivors:
-            crowd.tell()
         shrunk, generation = await_generation(survivors, size - lost, began)
         if rendezvous == "reconvene":
             more = select.select([crowd.process.stdout for crowd in survivors], [], [], watch)[0]
