@@ -455,7 +455,7 @@ def test_each_request_for_stacks_gets_one_answer():
     world.run(11)
     assert 2 not in a.stacks
     world.run(2)
-    assert [group.ranks for group in a.stacks[2]] == [(0, 1)]
+    assert [(group.ranks, group.doing) for group in a.stacks[2]] == [((2,), "unseen"), ((0, 1), "busy")]
     a.step(e.CollectStacks(3))
     a.terminate()
     world.run(1)

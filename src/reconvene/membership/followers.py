@@ -18,6 +18,7 @@ SPARES_PATIENCE = 0.25  # How long a new coordinator waits for its predecessor's
 # Only so many bytes of whole member lists go out in one step, which would otherwise hold the heartbeats up.
 MAX_GREETING_BYTES = 16 * 1024 * 1024
 STACKS_DEADLINE = 12.0  # It is longer than a node waits for its own workers' stacks.
+NO_ANSWER = "its agent has not answered"
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Follower:
     echoed: float = NEVER  # The stamp of the last heartbeat that it has acknowledged.
     failure_seen_at: float = NEVER
     stall_seen_at: float = NEVER
+    in_touch_since: float = NEVER  # It has not been silent since then, as far as this coordinator knows.
     greeted: bool = False  # It has been told the job state and its part in it.
     has_voted: bool = False  # It has voted for that job state, and so holds it.
     began_at: float = 0.0  # When it started, which may be before this node did.
@@ -129,6 +131,9 @@ class FollowerTable:
             follower = Follower(link, join, node, join.state, now, join.stamp, join.undecided, join.number)
             follower.failure_seen_at = follower.stall_seen_at = self.last_arrival = now
             follower.began_at = now - join.awake
+            before = self.known.get(node.id)
+            is_back_at_once = before and now - before.heard_at < acceptor.policy.heartbeat_timeout
+            follower.in_touch_since = before.in_touch_since if before and is_back_at_once else now
             self.by_link[link] = self.present[node.id] = self.known[node.id] = follower
             self.acked_elsewhere = max(self.acked_elsewhere, now - join.acked_ago)
             if node.rank is not None:
@@ -230,8 +235,7 @@ class StackRequest:
         if not context.clock.reached(moment) or self._is_open():
             return None
         if self._opened_at >= moment:
-            answers = (each.state for each in self._asked if each.state.stack_request == self._name)
-            return stack_groups.fold(group for state in answers for group in state.stack_groups)
+            return stack_groups.fold(group for each in self._asked for group in self._stacks_of(each))
         self._opened_at, self._name = context.clock.awake, f"{context.node.id} {context.clock.awake}"
         self._asked = self._followers.voters()
         for follower in self._asked:
@@ -242,6 +246,17 @@ class StackRequest:
         """Returns the ranks' latest collectives, which have come with the stacks."""
         answers = (each.state for each in self._asked if each.state.stack_request == self._name)
         return [each for state in answers for each in state.collectives]
+
+    def _stacks_of(self, follower: Follower) -> tuple[stack_groups.StackGroup, ...]:
+        """Returns a node's answer. Without one its ranks are unseen, or the rest would pass for the job."""
+        state, job_state = follower.state, self._context.acceptor.job_state
+        if state.stack_request == self._name:
+            return state.stack_groups
+        first, local_ranks = state.ranks.first_rank, state.ranks.local_ranks
+        if not (job_state and job_state.store and state.generation == job_state.generation and local_ranks):
+            return ()
+        ranks, unseen = tuple(range(first, first + len(local_ranks))), stack_groups.RankActivity.UNSEEN
+        return (stack_groups.StackGroup(ranks, unseen, NO_ANSWER, follower.node.host, local_ranks[0], 0),)
 
     def _is_open(self) -> bool:
         present = (each for each in self._asked if each.link in self._followers.by_link)

@@ -25,6 +25,7 @@ SETTLE_BEFORE_STACKS = 1.0  # After this much of that, the other ranks' stacks a
 SETTLE_KILLED = 0.1  # How long a killed worker waits for its agent to follow, as when a host is shut down.
 SETTLE_KILLED_IF_FINAL = 1.0
 SETTLE_KILLED_ON_ONE_NODE = 0.25  # Only for the report, which should name all that were killed together.
+LONGEST_RETRANSMISSION = 120.0  # After an outage, Linux may take so long to try a connection again.
 MAX_COINCIDENT = 256
 MAX_QUICK_FAILURES = 5  # After so many with no commit between them, a job with no other limit gives up.
 
@@ -71,11 +72,13 @@ def after_failure(view: ClusterView, failed: list[Follower], *, all_exited: bool
 
 def after_hang(view: ClusterView, stalled: list[Follower]) -> JobState | None:
     """Returns the pause or the end that a stall on every node leads to, once the stacks have come."""
-    stalled_at = max(view.since, *(member.stall_seen_at for member in stalled))
+    seconds = max(member.state.stalled for member in stalled)
+    # Workers that have waited for a silent node go on only once their connections have recovered too.
+    recovered_at = max(member.in_touch_since for member in stalled) + min(seconds, LONGEST_RETRANSMISSION)
+    stalled_at = max(view.since, recovered_at, *(member.stall_seen_at for member in stalled))
     groups = view.stack_request.poll_or_request(stalled_at)
     if groups is None:
         return None
-    seconds = max(member.state.stalled for member in stalled)
     cause = hang_analysis.cause_of_hang(groups, seconds, view.job_state.restarts)
     if mismatch := mismatches.behind(groups, view.stack_request.collectives()):
         finding, others = Code.HANG(mismatch.how, seconds=seconds), describe(groups)
