@@ -6,6 +6,7 @@ DEFAULT_JOB_ID = "none"
 MAX_NODES = 4096
 MAX_WORKERS = 4096  # On one node.
 UNLIMITED_RESTARTS = 10**9
+SHARED = ""  # The name of the part of a State that every rank holds. Checkpoints have it.
 
 # Seconds between two heartbeats of an agent.
 HEARTBEAT = 0.5

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from reconvene.agent.worker import PHASES, Worker
 from reconvene.ipc.worker_protocol import Rollback, SaveStatus, WorkerStatus
-from reconvene.membership.model import LoopStage, RequiredSize
+from reconvene.membership.model import HeldRecords, LoopStage, RequiredSize
 
 
 class History:
@@ -22,7 +22,7 @@ class History:
         self.folder_is_finished = False
         self.saves: SaveStatus | None = None
         self.holds_commits = False
-        self.mirrored_nodes: tuple[int, ...] = ()
+        self.held_records = HeldRecords()
         self.required_size = RequiredSize()
         self._must_stay_after = 0
         self._is_in_run = False
@@ -46,7 +46,7 @@ class History:
     def leave_run(self) -> None:
         """Forgets what the workers have said of their state, and ignores what they still say."""
         self.holds_commits = self._is_in_run = False
-        self.mirrored_nodes, self.required_size, self._must_stay_after = (), RequiredSize(), 0
+        self.held_records, self.required_size, self._must_stay_after = HeldRecords(), RequiredSize(), 0
 
     def read_commits(self, workers: Iterable[Worker]) -> None:
         """Reads how far these workers have come, also if they are dead."""
@@ -75,8 +75,10 @@ class History:
     def _note_state(self, earlier: WorkerStatus, status: WorkerStatus) -> None:
         if status.holds_commits is not None and status.holds_commits != earlier.holds_commits:
             self.holds_commits = status.holds_commits
-        if status.mirrored_nodes is not None and status.mirrored_nodes != earlier.mirrored_nodes:
-            self.mirrored_nodes = status.mirrored_nodes
+        if (stable := status.stable_commit) and stable != earlier.stable_commit:
+            held = HeldRecords((stable.generation, int(stable.stage)), stable.ranks, stable.is_per_rank)
+            # The node's workers all say the same, but a slow one may say it late.
+            self.held_records = max(held, self.held_records, key=lambda each: each.as_of)
         size = (status.required_size, status.size_reason)
         if status.required_size is not None and size != (earlier.required_size, earlier.size_reason):
             self.required_size = RequiredSize(status.required_size, status.size_reason, status.generation)

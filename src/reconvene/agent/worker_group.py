@@ -349,7 +349,7 @@ class WorkerGroup:
         summary = replace(
             summary,
             holds_commits=history.holds_commits,
-            mirrored_nodes=history.mirrored_nodes,
+            held_records=history.held_records,
             must_stay=history.must_stay,
             required_size=history.required_size,
         )

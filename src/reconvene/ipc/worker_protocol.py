@@ -75,6 +75,25 @@ class SaverSettings:
     """Whether new workers would go on from the commit in memory."""
 
 
+class MirrorStage(enum.IntEnum):
+    """How far a generation has come in protecting its state from the loss of a node."""
+
+    HEALED = 0  # It has only what earlier generations have left.
+    MIRRORED = 1
+    HANDED_OVER = 2
+
+
+@dataclass(frozen=True)
+class StableCommit:
+    """What a node holds of the commit that the job would go back to, if it had to do without a node."""
+
+    generation: int
+    stage: MirrorStage
+    ranks: tuple[int, ...]
+    """The ranks, as they were at that commit, whose records it has as its own or as a mirror."""
+    is_per_rank: bool
+
+
 @dataclass(frozen=True)
 class Rollback:
     """A generation begins further back than the job's last commit."""
@@ -138,8 +157,7 @@ class WorkerStatus:
     """Its last elastic function has returned, and no checkpoint would tell a new worker so."""
     holds_commits: bool | None = None
     """Its node's commit files hold a commit from which new workers could go on. None until it knows."""
-    mirrored_nodes: tuple[int, ...] | None = None
-    """The first rank of each node whose commits its node mirrors. None until it knows."""
+    stable_commit: StableCommit | None = None
     required_size: int | None = None
     """The only number of workers with which the state can go on, or 0 for any. None until it knows."""
     size_reason: str = ""

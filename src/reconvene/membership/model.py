@@ -137,6 +137,14 @@ class HeldRanks(Struct, frozen=True, array_like=True, gc=False):
     local_ranks: tuple[int, ...] = ()
 
 
+class HeldRecords(Struct, frozen=True, array_like=True, gc=False):
+    """Whose records a node has of the stable commit, as its own or as a mirror."""
+
+    as_of: tuple[int, int] = (0, 0)  # A generation and its stage of mirroring. Equal ones mean one commit.
+    ranks: tuple[int, ...] = ()
+    is_per_rank: bool = False  # No rank's record can stand in for another's.
+
+
 class RequiredSize(Struct, frozen=True, array_like=True, gc=False):
     """The only number of workers with which the state can go on, as a worker has reported it."""
 
@@ -211,7 +219,7 @@ class WorkerSummary(Struct, frozen=True):
     leaver: Leaver | None = None
     need_of_leaver: Need = Need.UNKNOWN  # That of the first that commits on, or else the least of all.
     holds_commits: bool = False  # New workers could go on from its memory. This and the rest outlast workers.
-    mirrored_nodes: tuple[int, ...] = ()  # The first rank of each node whose commits it mirrors.
+    held_records: HeldRecords = HeldRecords()
     must_stay: bool = False  # At the last stop, its state was not handed over to other nodes.
     required_size: RequiredSize = RequiredSize()
 

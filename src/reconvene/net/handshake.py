@@ -23,7 +23,7 @@ from reconvene.net.credentials import MAX_KEYS, OTHER_KEY, Credentials, Tls
 from reconvene.net.errors import ChannelClosed, Refused, Rejected, Unreachable
 from reconvene.net.sealing import sign
 
-VERSION = 8  # Raise it with any change to the messages between agents.
+VERSION = 9  # Raise it with any change to the messages between agents.
 DEADLINE = 4.0
 MAX_HANDSHAKE_FRAME = 1024
 NONCE_SIZE = 32

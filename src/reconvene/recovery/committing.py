@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from reconvene._compat import deepspeed
 from reconvene.console import say
-from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES
+from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES, MirrorStage, StableCommit
 from reconvene.recovery import replication
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
@@ -14,7 +14,7 @@ from reconvene.recovery.memory import limits, record_layout
 from reconvene.recovery.memory.commits import Commits, Position
 from reconvene.recovery.memory.files import NodeFiles
 from reconvene.recovery.memory.limits import Demand
-from reconvene.recovery.memory.mirror_placement import mirror_holders
+from reconvene.recovery.memory.mirror_placement import mirror_holders, ranks_held
 from reconvene.recovery.memory.mirroring import Mirroring
 from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.memory.worker_memory import WorkerMemory
@@ -55,6 +55,7 @@ class Committer:
     def begin(self, memory: WorkerMemory) -> None:
         """Makes the healed state the commit to come back to, and starts the rounds. All ranks call it."""
         state, healed, commits = self._state, self._healed, self._commits
+        self._report(MirrorStage.HEALED, healed.stable_ranks, healed.was_per_rank)
         if healed.in_place:
             state.note_differing(state.differing | self._undividable(), state.sharings())
             commits.keep_only(healed.stable, healed.in_place)
@@ -63,6 +64,9 @@ class Committer:
             self._commit_on_all_ranks()
         if not self._has_rounds:  # Nothing would ever let the entry's commit go, and it would keep one file.
             commits.stable = commits.wanted = None
+        if not (self._holders and state.is_per_rank):  # Only then does the state wait for its first mirror.
+            ranks = ranks_held(healed.sites, self._holders, healed.sites[commits.position.rank])
+            self._report(MirrorStage.MIRRORED, ranks, state.is_per_rank)
         state.memory = commits if state.keeps_commits else None
         heartbeat.note_commit(self._runtime.generation, state.number, state.commits)
         if self._has_rounds and state.keeps_commits:
@@ -106,6 +110,11 @@ class Committer:
             self._mirroring.close()
         self._commits.close()
 
+    def _report(self, stage: MirrorStage, ranks: tuple[int, ...], is_per_rank: bool) -> None:
+        """Tells the agent whose records of the stable commit this node has."""
+        stable = StableCommit(self._runtime.generation, stage, ranks, is_per_rank)
+        self._runtime.update_status(stable_commit=stable)
+
     def _commit_on_all_ranks(self) -> None:
         """Checks which values differ and whether there is room, and then commits on all ranks or none."""
         runtime, state, commits = self._runtime, self._state, self._commits
@@ -119,8 +128,8 @@ class Committer:
         all_digests, parts, demands = zip(*answers, strict=True)
         state.diverged = frozenset()
         state.note_differing(replication.differing(all_digests, parts) | self._undividable(), sharings)
-        # Every rank has loaded by now, so the records that it was read from may go.
-        commits.keep_only(self._healed.stable, None)
+        # Every rank has loaded by now. What it was read from stays until all have made the next commit.
+        commits.keep_only(self._healed.stable, self._healed.source)
         trouble = limits.shortage(demands, self._holders, commits.position.copies, MIRROR_FILES)
         state.keeps_commits = True
         if not trouble:

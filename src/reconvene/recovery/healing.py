@@ -16,10 +16,11 @@ from reconvene.recovery.frozen_base import ShardSums
 from reconvene.recovery.healing_report import Origin
 from reconvene.recovery.members import Member
 from reconvene.recovery.memory import choice, loading
-from reconvene.recovery.memory.choice import HeldCommit, Holding
+from reconvene.recovery.memory.choice import HeldCommit, Holding, Seat
 from reconvene.recovery.memory.commits import run_number
-from reconvene.recovery.memory.files import NodeFiles, Version
-from reconvene.recovery.memory.loading import NotWhole, Seat
+from reconvene.recovery.memory.files import NodeFiles
+from reconvene.recovery.memory.headers import Version
+from reconvene.recovery.memory.loading import NotWhole
 from reconvene.recovery.memory.mirror_placement import Site
 from reconvene.recovery.partitions import SETS
 from reconvene.recovery.replication import WrongSize
@@ -69,7 +70,10 @@ class Healed(NamedTuple):
     sites: list[Site]
     serial: int  # No copy of the state anywhere has a higher one.
     stable: Version | None  # The copy that is to be kept until another is stable.
-    in_place: Version | None  # The copy that has been loaded, if it fits this generation as it is.
+    stable_ranks: tuple[int, ...]  # Whose records of that copy this node has.
+    source: Version | None  # The copy that has been loaded, if one has.
+    was_per_rank: bool  # Whether that needs every rank's record.
+    in_place: Version | None  # The same copy, if it fits this generation as it is.
     is_uneven: bool  # Whether the ranks' modules or optimizers differ in structure.
     had_fixed_size: bool
 
@@ -109,13 +113,16 @@ def heal(runtime: Runtime, state: StateStore, node: NodeFiles) -> Healed:
     sites = [Site(summary.node, summary.member.host) for summary in summaries]
     serials = [each.header.version.serial for summary in summaries for each in summary.holdings]
     serial = max([0, *serials, *(summary.live.after.serial for summary in summaries if summary.live)])
-    restored = origin is not Origin.SCRIPT
+    restored, source = origin is not Origin.SCRIPT, healing.chosen.get(SHARED)
     return Healed(
         restored,
         summaries[0].token,
         sites,
         serial,
         healing.stable,
+        choice.ranks_on(node.id, healing.held, healing.stable),
+        source.version if source else None,
+        bool(source and source.is_per_rank),
         healing.in_place,
         bool(healing.uneven),
         any(summary.had_fixed_size for summary in summaries),
@@ -236,14 +243,10 @@ class _Healing:
             return set()
         seats = [Seat(each.member.slot, each.node, each.parts) for each in self._summaries]
         commit = chosen[SHARED]
-        self.stable = commit.version
-        if loading.is_in_place(chosen, seats):
+        self.stable = choice.to_keep(self.held, commit)
+        if choice.is_in_place(chosen, seats):
             loading.load_in_place(state, self._node, commit)
             self.in_place = commit.version
-            mirrored = (
-                each.version for each in self.held if each.is_mirrored and each.version <= commit.version
-            )
-            self.stable = next(mirrored, commit.version)
         else:
             try:
                 loading.Relocation(self._runtime, state, self._node, chosen, seats).load()

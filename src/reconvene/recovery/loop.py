@@ -14,7 +14,7 @@ from reconvene.recovery.data.loader import take_back_peeks
 from reconvene.recovery.departure import DepartureWatch
 from reconvene.recovery.errors import Aborted, Interrupted, RecoveryError
 from reconvene.recovery.memory import worker_memory
-from reconvene.recovery.memory.files import Version
+from reconvene.recovery.memory.headers import Version
 from reconvene.recovery.pickles import signing
 from reconvene.recovery.runtime import Runtime, current
 from reconvene.recovery.state import State

@@ -14,13 +14,13 @@ from torch.utils import data
 from reconvene._compat import deepspeed
 from reconvene._compat.torch import dtensor, fsdp1
 from reconvene._compat.torch import state as torch_state
+from reconvene.constants import SHARED as SHARED
 from reconvene.recovery import flat_values, random_states, stateful
 from reconvene.recovery.data.loader import ElasticLoader
 from reconvene.recovery.errors import FatalRecoveryError
 from reconvene.recovery.frozen_base import FrozenBase
 from reconvene.recovery.sharding import flat_parameters, zero
 
-SHARED = ""  # The name of the part that every rank holds. Checkpoints have it.
 Key = tuple[str, str]  # A value's part, and its name.
 
 _COMMON = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler, ElasticLoader, FrozenBase)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from reconvene.recovery import runtime
 from reconvene.recovery.memory.commits import Commits
-from reconvene.recovery.memory.files import NodeFiles, Version
+from reconvene.recovery.memory.files import NodeFiles
+from reconvene.recovery.memory.headers import Version
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.partitions import Partition
 from reconvene.recovery.process_sets import ProcessSet, name_of_part

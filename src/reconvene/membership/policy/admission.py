@@ -1,13 +1,13 @@
 """Whether a node may join, whether the nodes are enough, and when a new job stops waiting for more."""
 
-import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.directory import WARM_UP
 from reconvene.membership.members import MemberList
 from reconvene.membership.model import JobPolicy, Node, Timeouts
+from reconvene.membership.policy import subsets
 from reconvene.reasons import Code, Reason
 
 MAJORITY_LAST_CALL = 5.0
@@ -26,22 +26,17 @@ def is_enough(acceptor: Acceptor, nodes: Collection[Node], *, to_start: bool = F
     With `size`, some of them must have exactly that many workers.
     """
     policy = acceptor.policy
-    if len(nodes) < min_nodes(acceptor) or (size and not _can_make(nodes, size, policy)):
+    if len(nodes) < min_nodes(acceptor) or (size and not _can_make(nodes, size, acceptor)):
         return False
     slots = max(policy.min_slots, policy.start_slots) if to_start else policy.min_slots
     return not slots or sum(node.workers for node in nodes) >= slots
 
 
-def subset_sums(numbers: Sequence[int], limit: int) -> list[int]:
-    """Returns for each index the sums up to `limit` that the numbers from there on can make, as bits."""
-    mask = (2 << limit) - 1
-    sums = itertools.accumulate(reversed(numbers), lambda bits, n: (bits | bits << n) & mask, initial=1)
-    return list(sums)[::-1]
-
-
-def _can_make(nodes: Collection[Node], size: int, policy: JobPolicy) -> bool:
-    workers = [node.workers for node in nodes]
-    return sum(workers) >= size and bool(policy.min_workers or subset_sums(workers, size)[0] >> size)
+def _can_make(nodes: Collection[Node], size: int, acceptor: Acceptor) -> bool:
+    policy, workers = acceptor.policy, [node.workers for node in nodes]
+    if policy.min_workers:
+        return sum(sorted(workers)[-policy.max_nodes :]) >= size
+    return subsets.adding_up_to(workers, size, range(min_nodes(acceptor), policy.max_nodes + 1)) is not None
 
 
 def last_call(present: int, policy: JobPolicy, timeouts: Timeouts) -> float:

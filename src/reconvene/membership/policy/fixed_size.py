@@ -7,9 +7,10 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 
+from reconvene.membership.consensus import Acceptor
 from reconvene.membership.followers import Follower
 from reconvene.membership.model import JobPolicy, Node, RequiredSize
-from reconvene.membership.policy import admission, holders
+from reconvene.membership.policy import admission, holders, subsets
 from reconvene.reasons import Code, Reason
 from reconvene.text import count
 
@@ -34,24 +35,29 @@ def is_possible(nodes: Collection[Node], size: int, policy: JobPolicy, min_nodes
     return not size % math.gcd(*each) and any(min(each) * n <= size <= max(each) * n for n in counts)
 
 
-def choose(
-    survivors: Sequence[Follower], spares: Sequence[Follower], size: int, policy: JobPolicy
-) -> list[Follower]:
+def choose(candidates: Sequence[Follower], acceptor: Acceptor, size: int) -> list[Follower]:
     """Returns the nodes that make up the size, or as much of it as they can. Earlier ones come first."""
+    policy, members = acceptor.policy, acceptor.voters
+    needed = holders.needed(candidates, members)
+    holding = needed | {
+        each.node.id for each in candidates if each.node.id in members and holders.state_generation(each)
+    }
     if policy.min_workers:
-        return _until_enough([*survivors, *spares], size, policy)
-    needed = [each for each in survivors if holders.state_generation(each)]
-    if sum(each.node.workers for each in needed) > size:
-        needed = []
-    missing = size - sum(each.node.workers for each in needed)
-    others = [*survivors[len(needed) :], *spares]
-    largest_first = sorted(others, key=lambda each: -each.node.workers)
-    for order in (others, largest_first, largest_first[::-1]):  # With unequal nodes, their number varies.
-        rest = _adding_up_to(order, missing)
-        if rest is not None and policy.min_nodes <= len(needed) + len(rest) <= policy.max_nodes:
-            return [*needed, *rest]
-    chosen, missing = list(survivors), size - sum(each.node.workers for each in survivors)
-    for spare in spares:
+        return _until_enough(candidates, needed or holding, size, policy)
+    # A member whose records all have mirrors gives way only if the size cannot be made with it.
+    for ids in (holding, needed or holding):
+        kept = [each for each in candidates if each.node.id in ids]
+        if sum(each.node.workers for each in kept) > size and ids == (needed or holding):
+            kept, ids = [], set()  # Their state is not the one that needs this size.
+        others = [each for each in candidates if each.node.id not in ids]
+        missing = size - sum(each.node.workers for each in kept)
+        counts = range(admission.min_nodes(acceptor) - len(kept), policy.max_nodes - len(kept) + 1)
+        rest = subsets.adding_up_to([each.node.workers for each in others], missing, counts)
+        if rest is not None:
+            return [*kept, *(others[index] for index in rest)]
+    chosen = [each for each in candidates if each.node.id in members]
+    missing = size - sum(each.node.workers for each in chosen)
+    for spare in (each for each in candidates if each.node.id not in members):
         if not chosen or (spare.node.workers <= missing and len(chosen) < policy.max_nodes):
             chosen.append(spare)
             missing -= spare.node.workers
@@ -70,19 +76,17 @@ def local_ranks(members: Sequence[Follower], size: int) -> dict[str, tuple[int, 
     }
 
 
-def _until_enough(followers: Sequence[Follower], size: int, policy: JobPolicy) -> list[Follower]:
+def _until_enough(
+    followers: Sequence[Follower], needed: Collection[str], size: int, policy: JobPolicy
+) -> list[Follower]:
+    """Returns the earliest nodes that have enough workers, or else the needed ones and the largest."""
     totals = itertools.accumulate(
         len(each.state.ranks.local_ranks) or each.node.workers for each in followers
     )
-    wanted = 1 + sum(total < size for total in totals)
-    return list(followers[: min(max(wanted, policy.min_nodes), policy.max_nodes)])
-
-
-def _adding_up_to(followers: Sequence[Follower], size: int) -> list[Follower] | None:
-    """Returns the earliest nodes that have exactly that many workers, or None if no choice has."""
-    sums, chosen = admission.subset_sums([each.node.workers for each in followers], size), []
-    for follower, later in zip(followers, sums[1:], strict=True):
-        if (rest := size - follower.node.workers) >= 0 and later >> rest & 1:
-            chosen.append(follower)
-            size = rest
-    return None if size else chosen
+    wanted = max(1 + sum(total < size for total in totals), policy.min_nodes, len(needed))
+    earliest = list(followers[: min(wanted, policy.max_nodes)])
+    by_size = sorted(followers, key=lambda each: (each.node.id not in needed, -each.node.workers))
+    for chosen in (earliest, by_size[: policy.max_nodes]):
+        if sum(each.node.workers for each in chosen) >= size:
+            return chosen
+    return earliest

@@ -1,13 +1,15 @@
 """Which nodes hold the training's state, and which of them the job can do without.
 
-A node holds its own commits, and mirrors those of some other nodes. Here a node's first rank stands for its
-commits.
+A node holds its own ranks' records of the stable commit, and mirrors those of some other nodes. It says so
+only once they have arrived, and goes on saying so through generations that end before they have healed.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from reconvene.membership.followers import Follower
+
+Records = Mapping[str, Collection[int]]  # By node, the ranks whose records it has.
 
 
 def state_generation(follower: Follower) -> int:
@@ -16,35 +18,58 @@ def state_generation(follower: Follower) -> int:
     return follower.state.generation if summary.holds_state or summary.holds_commits else 0
 
 
-def commits_held(followers: Iterable[Follower], generation: int) -> set[int]:
-    """Returns whose commits of this generation these nodes hold, if only as mirrors."""
-    return set().union(*_commits_by_node(followers, generation).values())
+def records_by_node(followers: Iterable[Follower]) -> Records:
+    """Returns what these nodes hold of the latest stable commit, in the order of their ranks."""
+    states = {
+        each.node.id: each.state
+        for each in sorted(followers, key=lambda each: each.state.ranks.first_rank)
+        if each.state.summary.holds_commits
+    }
+    latest = max((state.summary.held_records.as_of for state in states.values()), default=(0, 0))
+    records: dict[str, Collection[int]] = {}
+    for number, (node, state) in enumerate(states.items(), 1):
+        if state.summary.held_records.as_of == latest:
+            records[node] = state.summary.held_records.ranks
+        elif state.generation >= latest[0] and state.ranks.local_ranks:
+            records[node] = (-number,)  # It has not said what it has of that commit, so it may be needed.
+    return records
+
+
+def ranks_held(records: Records, nodes: Iterable[str]) -> set[int]:
+    """Returns whose records these nodes have between them."""
+    return set().union(*(records.get(node, ()) for node in nodes))
+
+
+def needed(followers: Iterable[Follower], members: Collection[str]) -> set[str]:
+    """Returns few nodes that have all the records which any of these has, and members rather than others."""
+    records = records_by_node(followers)
+    return records.keys() - _dispensable(records, members)
+
+
+def sole_holders(staying: Mapping[str, Follower], draining: Collection[str]) -> set[str]:
+    """Returns the draining nodes that have some of a per-rank state, which would be lost without them."""
+    if not any(each.state.summary.held_records.is_per_rank for each in staying.values()):
+        return set()
+    records = records_by_node(staying.values())
+    safe = ranks_held(records, staying.keys() - draining)
+    return {node for node in draining if not safe.issuperset(records.get(node, ()))}
 
 
 def by_importance(by_rank: Collection[Follower], members: Collection[str]) -> list[Follower]:
     """Returns these nodes so that a cut from the end loses the least.
 
-    Newcomers give way first, then the oldest state, then commits that have a mirror, then the highest ranks.
+    Nodes with the only copy of a record give way last. Of the others, newcomers do so first, then the oldest
+    state, then the highest ranks.
     """
-    dispensable = _dispensable(_commits_by_node(by_rank, max(map(state_generation, by_rank), default=0)))
+    kept = needed(by_rank, members)
     return sorted(
         by_rank,
-        key=lambda each: (each.node.id not in members, -state_generation(each), each.node.id in dispensable),
+        key=lambda each: (each.node.id not in kept, each.node.id not in members, -state_generation(each)),
     )
 
 
-def _commits_by_node(followers: Iterable[Follower], generation: int) -> dict[str, set[int]]:
-    """Returns whose commits of this generation each node holds, in the order of the nodes' ranks."""
-    states = {each.node.id: each.state for each in sorted(followers, key=lambda f: f.state.ranks.first_rank)}
-    return {
-        node: {state.ranks.first_rank, *state.summary.mirrored_nodes}
-        for node, state in states.items()
-        if state.summary.holds_commits and state.ranks.local_ranks and state.generation == generation
-    }
-
-
-def _dispensable(held: dict[str, set[int]]) -> set[str]:
-    """Returns nodes that can go together with no commit lost.
+def _dispensable(held: Records, members: Collection[str]) -> set[str]:
+    """Returns nodes that can go together with no record lost.
 
     Nodes that mirror each other form chains and rings. To find as many as possible, it walks along each from
     a node that has to stay, or else from the highest rank, and so takes every other one.
@@ -57,14 +82,20 @@ def _dispensable(held: dict[str, set[int]]) -> set[str]:
     def is_needed(node: str) -> bool:
         return any(len(copies[owner]) == 1 for owner in held[node])
 
-    stack, seen, dispensable = sorted(held, key=is_needed), set(), set()
-    while stack:
-        if (node := stack.pop()) in seen:
-            continue
-        seen.add(node)
-        if not is_needed(node):
+    def let_go(node: str) -> None:
+        if node not in dispensable and not is_needed(node):
             dispensable.add(node)
             for owner in held[node]:
                 copies[owner].remove(node)
-        stack += (neighbour for owner in sorted(held[node]) for neighbour in copies[owner])
+
+    dispensable: set[str] = set()
+    for node in held:
+        if node not in members:
+            let_go(node)
+    stack, seen = sorted(held, key=is_needed), set()
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            let_go(node)
+            stack += (neighbour for owner in held[node] for neighbour in copies[owner])
     return dispensable

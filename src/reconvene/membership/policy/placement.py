@@ -35,24 +35,27 @@ def select(
 
     With `size`, they have that many workers if they can.
     """
-    policy = job_state.policy
     eligible = _eligible(job_state, acceptor, willing, size)
     places = [eligible.get(member.node.id) for member in acceptor.membership.by_rank()]
     survivors = list(filter(None, places))
     for rank in job_state.bookkeeping.vacant_ranks:
         places.insert(rank, None)
     spares = [follower for id, follower in eligible.items() if id not in acceptor.voters]
-    spares.sort(key=lambda spare: not spare.state.loaded)
+    are_back = any(spare.state.summary.holds_commits for spare in spares)
+    needed = holders.needed(eligible.values(), acceptor.voters) if are_back else set()
+    spares.sort(key=lambda spare: (spare.node.id not in needed, not spare.state.loaded))
     if size:
-        spares.sort(key=lambda spare: -holders.state_generation(spare))
-        chosen = fixed_size.choose(holders.by_importance(survivors, acceptor.voters), spares, size, policy)
+        candidates = holders.by_importance([*survivors, *spares], acceptor.voters)
+        chosen = fixed_size.choose(candidates, acceptor, size)
         places = _only(places, chosen)
         newcomers = iter([follower for follower in chosen if follower.node.id not in acceptor.voters])
     else:
-        newcomers = iter(_newcomers(acceptor, survivors, spares))
+        joining = _newcomers(acceptor, survivors, spares)
+        joining += (spare for spare in spares[len(joining) :] if spare.node.id in needed)
+        newcomers = iter(joining)
     places = [follower or next(newcomers, None) for follower in places]
     places += newcomers
-    if policy.node_counts and not size:
+    if not size:
         places = _cut_to_size(places, acceptor)
     if acceptor.membership.members[0].node.rank is None:
         return places
@@ -164,10 +167,13 @@ def _newcomers(acceptor: Acceptor, survivors: list[Follower], spares: list[Follo
 
 
 def _cut_to_size(places: list[Follower | None], acceptor: Acceptor) -> list[Follower | None]:
-    """Drops the least needed nodes, until their number is one that --world-sizes allows."""
-    chosen = holders.by_importance(list(filter(None, places)), acceptor.voters)
-    size = max((size for size in acceptor.policy.node_counts if size <= len(chosen)), default=len(chosen))
-    return _only(places, chosen[:size])
+    """Drops the least needed nodes, until their number is one that --nnodes and --world-sizes allow."""
+    policy, placed = acceptor.policy, list(filter(None, places))
+    most = min(len(placed), policy.max_nodes)
+    size = max((size for size in policy.node_counts if size <= most), default=most)
+    if size == len(placed):
+        return places
+    return _only(places, holders.by_importance(placed, acceptor.voters)[:size])
 
 
 def _only(places: list[Follower | None], chosen: list[Follower]) -> list[Follower | None]:
@@ -182,13 +188,14 @@ def _eligible(
     blacklist = backoff.blacklist(job_state, acceptor.age)
     eligible = {id: follower for id, follower in willing.items() if follower.node.host not in blacklist}
     latest = max(map(holders.state_generation, willing.values()), default=0)
+    records = holders.records_by_node(willing.values()) if blacklist else {}
     for failures in sorted(blacklist.values(), key=lambda failures: failures.count):
         on_host = {id: each for id, each in willing.items() if each.node.host == failures.host}
         others = eligible.values()
         if (
             not admission.is_enough(acceptor, [follower.node for follower in others], size=size)
             or max(map(holders.state_generation, others)) < latest
-            or holders.commits_held(on_host.values(), latest) - holders.commits_held(others, latest)
+            or holders.ranks_held(records, on_host) - holders.ranks_held(records, eligible)
         ):
             eligible |= on_host
     return eligible

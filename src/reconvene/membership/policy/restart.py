@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from reconvene.errors import NODE_LOST, USAGE
 from reconvene.membership.context import BackendStatus, Context
 from reconvene.membership.followers import Follower, FollowerTable
-from reconvene.membership.model import EXCUSED, STORE_RANK, FailureKind, LoopStage, Outcome
+from reconvene.membership.model import EXCUSED, STORE_RANK, FailureKind, HeldRecords, LoopStage, Outcome
 from reconvene.membership.packing import PackedMembers
 from reconvene.membership.policy import admission, departures, failures, fixed_size, placement, waiting
 from reconvene.membership.policy.view import LOADING_PATIENCE, ClusterView
@@ -238,7 +238,8 @@ def _with_new_rank_0(view: ClusterView, members: list[Follower]) -> JobState | N
         return None
     peers = (other for other in others if other.state.generation >= first.state.generation)
     if summary.first_is_sole_holder and not any(peer.state.summary.holds_state for peer in peers):
-        return view.restart_all(reason) if summary.holds_commits else None
+        has_never_healed = summary.held_records == HeldRecords()  # So it has only what the script has made.
+        return view.restart_all(reason) if summary.holds_commits or has_never_healed else None
     return replace(view.reconfigure(reason), replaces_rank_0=True)
 
 

@@ -10,7 +10,7 @@ from reconvene.membership.context import Context
 from reconvene.membership.followers import Follower, FollowerTable, StackRequest
 from reconvene.membership.members import JobMember
 from reconvene.membership.model import NO_RANK, Failure, FailureKind, LoopStage, Outcome
-from reconvene.membership.policy import admission, backoff, fixed_size, placement
+from reconvene.membership.policy import admission, backoff, fixed_size, holders, placement
 from reconvene.membership.state import JobState
 from reconvene.reasons import Code, Reason, joined
 from reconvene.text import LISTED, short_list
@@ -47,7 +47,7 @@ class ClusterView:
         self.gone = [member for id, member in self.voters.items() if id not in self.staying]
         self.drains = {id: each.state.drain for id, each in self.staying.items() if each.state.drain}
         # The other draining nodes take part in one more generation, to hand their state over.
-        self.free_to_go = {id for id in self.drains if not self.staying[id].state.summary.must_stay}
+        self.free_to_go = self._free_to_go() if self.drains else set()
         self.size = fixed_size.required(followers.known.values())
 
     @property
@@ -170,6 +170,16 @@ class ClusterView:
         pause = self._pause(job_state, places, recovering, joined(reason, listed(drained), stays))
         waits_for_all = self.size.workers and self.policy.min_workers and recovering and pause.cause
         return self.explaining_size(pause) if waits_for_all or self.is_held_back() else pause
+
+    def _free_to_go(self) -> set[str]:
+        """Returns the draining nodes whose state the job has elsewhere, or could not take over."""
+        summaries = {id: self.staying[id].state.summary for id in self.drains}
+        free = {id for id, summary in summaries.items() if not summary.must_stay}
+        if not any(id in self.voters and id not in self.drains for id in self.staying):
+            return free
+        # If a node has stopped with all the others and still has the only copy, another stop would not help.
+        disturbed = {id for id in free if self.gone or summaries[id].stage < LoopStage.STOPPED}
+        return free - (disturbed & holders.sole_holders(self.staying, self.drains))
 
     def _pause(
         self, job_state: JobState, places: list[Follower | None], recovering: bool, reason: Reason | None

@@ -24,7 +24,8 @@ from reconvene.recovery.checkpoint.writer import Reporter
 from reconvene.recovery.memory import choice, files
 from reconvene.recovery.memory.choice import HeldCommit, Holding
 from reconvene.recovery.memory.commits import run_number
-from reconvene.recovery.memory.files import NodeFiles, Record, Version
+from reconvene.recovery.memory.files import NodeFiles, Record
+from reconvene.recovery.memory.headers import Version
 from reconvene.recovery.sharing import SHARED
 from reconvene.text import rank_list
 

@@ -17,7 +17,8 @@ from reconvene.recovery.checkpoint.checkpoints import Checkpoints
 from reconvene.recovery.checkpoint.last_commit import Destination, LastCommit, Waits
 from reconvene.recovery.checkpoint.save_requests import SaveRequests
 from reconvene.recovery.errors import CheckpointError
-from reconvene.recovery.memory.files import NodeFiles, Version
+from reconvene.recovery.memory.files import NodeFiles
+from reconvene.recovery.memory.headers import Version
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.state_store import StateStore
 from reconvene.worker import signal_guard, threads

@@ -1,11 +1,14 @@
 """Chooses the commit to go on from, among all that the nodes hold. It is pure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from reconvene.recovery.memory.files import Header, Record, Version
-from reconvene.recovery.sharing import SHARED
+from reconvene.constants import SHARED
+from reconvene.recovery.memory.headers import Header, Version
+
+if TYPE_CHECKING:  # It needs torch, which the simulator does without.
+    from reconvene.recovery.memory.files import Record
 
 # Repeating dropout's draws exactly is worth going back so far, and no further.
 MOST_COMMITS_FOR_RANDOMNESS = 1000
@@ -20,7 +23,15 @@ class Holding(NamedTuple):
     parts: tuple[str, ...]
 
 
-def holding(node: str, record: Record) -> Holding:
+class Seat(NamedTuple):
+    """Gives the slot, the node and the parts of the state of one rank in the new generation."""
+
+    slot: int
+    node: str
+    parts: tuple[str, ...]
+
+
+def holding(node: str, record: "Record") -> Holding:
     """Describes a record for other nodes."""
     return Holding(node, record.header, record.file.is_mirror, record.index.parts)
 
@@ -53,7 +64,7 @@ class HeldCommit:
         """Tells whether some values are kept once a node."""
         return any(each.header.slices for each in self.holdings)
 
-    def includes(self, record: Record) -> bool:
+    def includes(self, record: "Record") -> bool:
         """Tells whether a record is of this commit. One that an earlier run has left may have its version."""
         return (record.header.version, record.header.run) == (self.version, self.holdings[0].header.run)
 
@@ -112,6 +123,30 @@ def _latest_of_each(commits: Sequence[HeldCommit], parts: Iterable[str]) -> dict
         if commit.version.commit >= highest - 1 and all(commit in found for found in held.values()):
             return dict.fromkeys(held, commit)
     return {part: found[0] for part, found in held.items()}
+
+
+def is_in_place(chosen: Mapping[str, HeldCommit], seats: Sequence[Seat]) -> bool:
+    """Tells whether all ranks are where they were at the chosen commit, and have all of it on their nodes."""
+    commit = chosen[SHARED]
+    were = {
+        each.header.rank: Seat(each.header.slot, each.node, each.parts)
+        for each in commit.holdings
+        if not each.is_mirror
+    }
+    is_one_commit = all(each is commit for each in chosen.values())
+    return is_one_commit and commit.world_size == len(seats) and were == dict(enumerate(seats))
+
+
+def to_keep(commits: Sequence[HeldCommit], chosen: HeldCommit) -> Version:
+    """Returns the commit to keep until the new generation has mirrored one: the last mirrored, if any is."""
+    mirrored = (each.version for each in commits if each.is_mirrored and each.version <= chosen.version)
+    return next(mirrored, chosen.version)
+
+
+def ranks_on(node: str, commits: Sequence[HeldCommit], version: Version | None) -> tuple[int, ...]:
+    """Returns the ranks whose records of one commit are on a node."""
+    holdings = (each for commit in commits if commit.version == version for each in commit.holdings)
+    return tuple(sorted({each.header.rank for each in holdings if each.node == node}))
 
 
 def heirs(stored: Iterable[int], present: Sequence[int], *, is_same_size: bool) -> dict[int, int]:

@@ -17,7 +17,8 @@ from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.memory import device_copy, files
 from reconvene.recovery.memory.device_copy import DeviceCopier
-from reconvene.recovery.memory.files import CommitFile, Header, Index, NodeFiles, Record, Version
+from reconvene.recovery.memory.files import CommitFile, Index, NodeFiles, Record
+from reconvene.recovery.memory.headers import Header, Version
 from reconvene.recovery.memory.record_layout import RecordLayout
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.sharing import Key, Sharing

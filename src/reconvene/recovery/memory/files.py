@@ -29,6 +29,7 @@ from reconvene._compat import linux
 from reconvene.ipc.worker_protocol import MIRROR_FILES, OWN_FILES
 from reconvene.recovery.flat_values import FlatValue, Shard, TensorSpec
 from reconvene.recovery.memory import limits
+from reconvene.recovery.memory.headers import Header, Version
 from reconvene.recovery.sharing import Key, Sharing
 
 ALIGNMENT = 64
@@ -37,37 +38,6 @@ SLACK = 64 * 1024  # A file grows by this much more than it must, as the index v
 LONGEST_CALL = 2**30  # One system call moves less than 2 GiB, and an index holds all plain values.
 HASHED_AT_ONCE = 4 * 1024 * 1024
 _HEADER = struct.Struct("?3?12Q")
-
-
-class Version(NamedTuple):
-    """Names one copy of the state. Entering the elastic function makes a copy too, but counts no commit."""
-
-    generation: int
-    serial: int
-    commit: int
-
-
-class Header(NamedTuple):
-    """What is known of a record without reading it."""
-
-    version: Version
-    is_resumable: bool  # Whether a worker that runs the script from the top may go on from it.
-    is_per_rank: bool  # Whether the state is known to need every rank's record.
-    uses_randomness: bool  # Whether training is known to change the generators or the buffers.
-    run: int  # A checksum of the run's id.
-    slot: int
-    rank: int
-    world_size: int
-    slices: int  # Among how many workers the replicated tensors are divided, or 0 if there are none.
-    sample: int  # A checksum of a few of those tensors, which is equal on all ranks while they are replicas.
-    slice_bytes: int
-    own_bytes: int
-    index_bytes: int
-
-    @property
-    def mirrored_bytes(self) -> int:
-        """Returns the length of what a mirror has after its header."""
-        return self.own_bytes + self.index_bytes
 
 
 class ValueLayout(NamedTuple):

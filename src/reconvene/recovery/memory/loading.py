@@ -9,21 +9,14 @@ from reconvene.recovery import replication, transfer
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.memory import choice, files, shard_exchange
-from reconvene.recovery.memory.choice import HeldCommit
-from reconvene.recovery.memory.files import NodeFiles, Record, Version
+from reconvene.recovery.memory.choice import HeldCommit, Seat
+from reconvene.recovery.memory.files import NodeFiles, Record
+from reconvene.recovery.memory.headers import Version
 from reconvene.recovery.memory.mirroring import digests_of
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.replication import WrongSize
 from reconvene.recovery.runtime import Runtime
 from reconvene.recovery.sharing import SHARED, Key, Sharing
-
-
-class Seat(NamedTuple):
-    """Gives the slot, the node and the parts of the state of one rank in the new generation."""
-
-    slot: int
-    node: str
-    parts: tuple[str, ...]
 
 
 class RecordSummary(NamedTuple):
@@ -38,18 +31,6 @@ class RecordSummary(NamedTuple):
 
 class NotWhole(Exception):
     """The commit lacks a rank's record, and no other can stand in for it."""
-
-
-def is_in_place(chosen: Mapping[str, HeldCommit], seats: Sequence[Seat]) -> bool:
-    """Tells whether all ranks are where they were at the chosen commit, and have all of it on their nodes."""
-    commit = chosen[SHARED]
-    were = {
-        each.header.rank: Seat(each.header.slot, each.node, each.parts)
-        for each in commit.holdings
-        if not each.is_mirror
-    }
-    is_one_commit = all(each is commit for each in chosen.values())
-    return is_one_commit and commit.world_size == len(seats) and were == dict(enumerate(seats))
 
 
 def load_in_place(state: PartitionedState, node: NodeFiles, commit: HeldCommit) -> None:

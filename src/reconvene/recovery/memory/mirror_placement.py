@@ -34,7 +34,6 @@ def mirror_holders(sites: Sequence[Site], leaving: Collection[str] = ()) -> dict
     return holders
 
 
-def mirrored_nodes(sites: Sequence[Site], holders: Mapping[int, int], site: Site) -> tuple[int, ...]:
-    """Returns the first rank of each node that is mirrored at this site."""
-    mirrored = {sites[rank] for rank, holder in holders.items() if sites[holder] == site}
-    return tuple(sorted(map(sites.index, mirrored)))
+def ranks_held(sites: Sequence[Site], holders: Mapping[int, int], site: Site) -> tuple[int, ...]:
+    """Returns the ranks whose records are at this site once they are mirrored, with its own."""
+    return tuple(rank for rank, own in enumerate(sites) if site in (own, sites[holders.get(rank, rank)]))

@@ -22,12 +22,14 @@ from torch import Tensor
 
 from reconvene import log
 from reconvene.console import say
+from reconvene.ipc.worker_protocol import MirrorStage, StableCommit
 from reconvene.recovery import exchange, replication
 from reconvene.recovery.errors import Interrupted, is_lost_connection
 from reconvene.recovery.memory import files
 from reconvene.recovery.memory.commits import Commits
-from reconvene.recovery.memory.files import HEADER_SIZE, CommitFile, Header, Record
-from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, mirrored_nodes
+from reconvene.recovery.memory.files import HEADER_SIZE, CommitFile, Record
+from reconvene.recovery.memory.headers import Header
+from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, ranks_held
 from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.partitioned_state import PartitionedState
 from reconvene.recovery.pickles.signing import Unauthenticated
@@ -75,8 +77,8 @@ class Mirroring:
         self._commits = commits
         self._group: dist.ProcessGroup | None = group
         self._sites = sites
-        self._holders: dict[int, int] = {}
-        self._use_holders(holders)
+        self._holders = holders
+        self._reported: StableCommit | None = None
         self._closing = threading.Event()
         self._random_digest: int | None = None
         self._has_said_no_room = False
@@ -112,16 +114,19 @@ class Mirroring:
         if any(are_per_rank):  # The rounds do not compare shards, and the size may be about to change.
             state.note_differing(state.differing | undividable(state, self._group), state.sharings())
         leaving = {site.node for site in itertools.compress(self._sites, leaves)}
-        self._use_holders(mirror_holders(self._sites, leaving) if leaving else {})
+        self._holders = mirror_holders(self._sites, leaving) if leaving else {}
         offer = self._offer(max(serials), is_full_check=False)
-        self._settle(exchange.gather(offer, self._group))
+        if self._settle(exchange.gather(offer, self._group)) and self._holders:
+            self._report(MirrorStage.HANDED_OVER)
 
-    def _use_holders(self, holders: dict[int, int]) -> None:
-        """Mirrors on these ranks from now on. The agent is told, as the job must keep one of two copies."""
-        self._holders = holders
-        if holders:
-            site = self._sites[self._commits.position.rank]
-            self._runtime.update_status(mirrored_nodes=mirrored_nodes(self._sites, holders, site))
+    def _report(self, stage: MirrorStage) -> None:
+        """Tells the agent whose records are here by now, as the job must keep one of each two copies."""
+        position, is_per_rank = self._commits.position, self._state.is_per_rank
+        if self._reported and (self._reported.stage, self._reported.is_per_rank) == (stage, is_per_rank):
+            return
+        ranks = ranks_held(self._sites, self._holders, self._sites[position.rank])
+        self._reported = StableCommit(position.generation, stage, ranks, is_per_rank)
+        self._runtime.update_status(stable_commit=self._reported)
 
     def _work(self) -> None:
         try:
@@ -147,7 +152,8 @@ class Mirroring:
             if any(each.is_closing for each in offers):
                 return
             work, began = time.thread_time() - rested_at, time.monotonic()
-            is_settled = self._settle(offers)
+            if is_settled := self._settle(offers):
+                self._report(MirrorStage.MIRRORED)
             transfer, rested_at = time.monotonic() - began, time.thread_time()
             # A rank that is ahead by more than the lead has overwritten the commit before it hears of it.
             lead = lead // 2 if is_settled else min(2 * lead + 1, MAX_LEAD)

@@ -1,0 +1,50 @@
+"""Finds nodes whose workers add up to a size, in a number that the job may have."""
+
+import itertools
+from collections.abc import Sequence
+
+MAX_MIXES = 10_000  # So many mixes of unequal nodes are tried, as a coordinator must not stand still.
+
+
+def adding_up_to(workers: Sequence[int], size: int, counts: range) -> list[int] | None:
+    """Returns the indexes of nodes that have exactly that many workers, the earliest if it can, or None."""
+    if size < 0:
+        return None
+    indexes = range(len(workers))
+    largest_first = sorted(indexes, key=lambda index: -workers[index])
+    for order in (indexes, largest_first, largest_first[::-1]):  # With unequal nodes, their number varies.
+        chosen = _earliest([workers[index] for index in order], size)
+        if chosen is None:
+            return None
+        if len(chosen) in counts:
+            return [order[place] for place in chosen]
+    return _any_mix(workers, size, counts)
+
+
+def _earliest(workers: Sequence[int], size: int) -> list[int] | None:
+    """Returns the earliest indexes that make up the size, however many those are."""
+    mask, chosen = (2 << size) - 1, []
+    # For each index, the sums that the later nodes can make, as bits.
+    sums = itertools.accumulate(reversed(workers), lambda bits, n: (bits | bits << n) & mask, initial=1)
+    for index, later in enumerate(list(sums)[-2::-1]):
+        if (rest := size - workers[index]) >= 0 and later >> rest & 1:
+            chosen.append(index)
+            size = rest
+    return None if size else chosen
+
+
+def _any_mix(workers: Sequence[int], size: int, counts: range) -> list[int] | None:
+    """Tries each number of nodes of each kind. That of the commonest kind follows from the others."""
+    kinds: dict[int, list[int]] = {}
+    for index, each in enumerate(workers):
+        kinds.setdefault(each, []).append(index)
+    if not kinds:
+        return None
+    *rarer, last = sorted(kinds, key=lambda kind: len(kinds[kind]))
+    mixes = itertools.product(*(range(min(len(kinds[kind]), size // kind) + 1) for kind in rarer))
+    for mix in itertools.islice(mixes, MAX_MIXES):
+        numbers = dict(zip(rarer, mix, strict=True))
+        numbers[last], left = divmod(size - sum(kind * number for kind, number in numbers.items()), last)
+        if not left and 0 <= numbers[last] <= len(kinds[last]) and sum(numbers.values()) in counts:
+            return sorted(index for kind, number in numbers.items() for index in kinds[kind][:number])
+    return None
