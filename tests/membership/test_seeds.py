@@ -5,8 +5,10 @@ import pytest
 from reconvene.membership import consensus, discovery
 from reconvene.recovery.checkpoint import lease
 from tests.simulation.scenario import attempt, play
+from tests.simulation.twists import Twists
 
 BATCHES = 30
+PLAIN = Twists()  # A seed that is named here is to go on playing the story that it is named for.
 each_batch = pytest.mark.parametrize(
     "batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in range(1, BATCHES))]
 )
@@ -27,22 +29,23 @@ def test_the_invariants_hold_with_etcd(request, batch):
 
 
 def test_two_groups_that_are_each_too_small_find_each_other_although_the_record_lags():
-    play(11174, uses_etcd=True)
+    play(11174, uses_etcd=True, twists=PLAIN)
 
 
 @pytest.mark.parametrize("seed", [76, 5528, 38457])
 def test_a_node_that_learns_of_a_recovery_second_hand_refills_its_slots(seed):
-    play(seed)
+    play(seed, twists=PLAIN)
 
 
 def test_a_first_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
-    play(15006)
+    play(15006, twists=PLAIN)
 
 
-def test_a_seed_replays_exactly():
+@pytest.mark.parametrize("twists", [PLAIN, Twists(hangs=True, world_sizes=True, mirrors=True)])
+def test_a_seed_replays_exactly(twists):
     first, second = [], []
-    play(7, first.append)
-    play(7, second.append)
+    play(7, first.append, twists=twists)
+    play(7, second.append, twists=twists)
     assert len(first) > 100 and first == second
 
 
@@ -73,11 +76,13 @@ def a_refusal_proves_death(calls, link, *, dead=False, refused=False, end=discov
 def test_a_planted_bug_is_found_and_replays_from_its_seed(monkeypatch, owner, name, bug):
     with monkeypatch.context() as planted:
         planted.setattr(owner, name, bug)
-        seed = next(seed for seed in range(3000) if "the run has forked" in (attempt(seed) or ""))
+        seed = next(
+            seed for seed in range(3000) if "the run has forked" in (attempt(seed, twists=PLAIN) or "")
+        )
         with pytest.raises(AssertionError, match="the run has forked"):
-            play(seed)
+            play(seed, twists=PLAIN)
     print("found at seed", seed)
-    play(seed)
+    play(seed, twists=PLAIN)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +103,7 @@ def test_a_planted_bug_in_the_folders_lease_is_found(monkeypatch, owner, name, b
     monkeypatch.setattr(owner, name, bug)
     # Those that last showed these bugs come first, which saves playing the hundreds before them.
     seeds = sorted(range(3000), key=lambda seed: seed not in (834, 632))
-    assert any(complaint in (attempt(seed) or "") for seed in seeds)
+    assert any(complaint in (attempt(seed, twists=PLAIN) or "") for seed in seeds)
 
 
 @pytest.mark.slow
@@ -107,4 +112,6 @@ def test_a_planted_bug_in_deciding_without_etcd_is_found(monkeypatch):
         return 2 * sum(id in nodes for id in acceptor.voters) > len(acceptor.voters)
 
     monkeypatch.setattr(consensus.Acceptor, "is_everyone", are_a_majority)
-    assert any("the run has forked" in (attempt(seed, uses_etcd=True) or "") for seed in range(20_000))
+    assert any(
+        "the run has forked" in (attempt(seed, uses_etcd=True, twists=PLAIN) or "") for seed in range(20_000)
+    )

@@ -3,17 +3,21 @@
 import pytest
 from msgspec.structs import replace
 
+from reconvene.errors import HUNG
 from reconvene.membership import events as e
 from reconvene.membership.leaving import LeavingWay, Need
-from reconvene.membership.model import JobPolicy, Leaver, NodeStall, Timeouts, WorkerSummary
+from reconvene.membership.model import NO_RANK, JobPolicy, Leaver, NodeStall, Timeouts, WorkerSummary
 from reconvene.reasons import Code
+from tests.simulation.hangs import HangLimits, Hangs
 from tests.simulation.world import World
 
 LEAVER = Leaver(1, 0, "B", 1, 1, 1, LeavingWay.RETURNED, "returned at w.py:9", "w.py:9", 10)
 
 
-def formed(names):
+def formed(names, hang_timeout=None):
     world = World(JobPolicy("job", len(names), len(names)), Timeouts(last_call=0))
+    if hang_timeout:
+        world.hangs = Hangs(world, HangLimits(60.0, hang_timeout))
     agents = [world.start(name) for name in names]
     world.until(lambda: len(world.training) == len(names), 20, "the first generation")
     world.run(1)
@@ -43,6 +47,39 @@ def test_a_stall_needs_every_node_is_said_once_through_a_takeover_and_ends_nothi
     for agent in agents:
         news = [reason.code is Code.GOES_ON for reason in said(agent, Code.STALLED, Code.GOES_ON)]
         assert news == [False, True, False] and len(agent.workers.history) == 1
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_workers_that_have_waited_for_a_silent_node_get_a_timeout_to_go_on(hangs):
+    world, (a, b, c) = formed("ABC", hang_timeout=20)
+    if hangs:
+        world.hangs.hang(b.workers, "rank")
+    paths = world.network.split([c.host])
+    world.run(40)
+    world.network.unblock(paths)
+    world.run(18)
+    assert a.outcome is None
+    world.run(10)
+    assert (a.outcome.status, a.outcome.cause.host) == (HUNG, "B") if hangs else len(world.training) == 3
+
+
+def test_connections_that_are_reset_again_and_again_do_not_put_a_hang_off():
+    world, (a, b, c) = formed("ABC", hang_timeout=20)
+    world.hangs.hang(b.workers, "rank")
+    for _ in range(5):
+        world.run(5)
+        for socket in list(c.sockets.values()):
+            world.network.reset(socket)
+    assert a.outcome.status == HUNG
+
+
+def test_the_only_rank_that_answers_is_not_blamed_for_the_others_hang():
+    world, (a, b) = formed("AB", hang_timeout=5)
+    b.workers.watch.inspect = lambda request: None
+    world.hangs.hang(b.workers, "rank")
+    world.run(20)
+    assert a.outcome.cause.rank == NO_RANK
+    assert "rank 1 on B: no stack\n  its agent has not answered" in a.outcome.cause.others
 
 
 def test_ranks_that_all_only_wait_for_their_caller_have_not_stalled():

@@ -11,7 +11,8 @@ import reconvene as rc
 from reconvene._compat import cgroups
 from reconvene.recovery.memory import choice, limits
 from reconvene.recovery.memory.choice import Holding
-from reconvene.recovery.memory.files import CommitFile, Header, NodeFiles, Version
+from reconvene.recovery.memory.files import CommitFile, NodeFiles
+from reconvene.recovery.memory.headers import Header, Version
 from reconvene.recovery.memory.mirror_placement import Site, mirror_holders
 from reconvene.testing import kill
 from tests.support import total

@@ -35,6 +35,7 @@ class Agent:
         self.accepted_links = itertools.count(-1, -1)
         self.trap = None
         """It is called with each message before it is sent."""
+        self._round = self._proposal = self._asked_at = None
         self._backlog = None
         self._alarm = math.inf
         self._offset, self._rate = random.uniform(0, 1e5), 1 + random.uniform(-MAX_DRIFT, MAX_DRIFT)
@@ -111,6 +112,8 @@ class Agent:
             self._trace(event, effects)
         if (latest := peer.job_state) is not job_state and latest:
             self._world.referee.learned(self, latest)
+        if event is TICK:
+            self._show_proposal()
         for effect in effects:
             if self.trap and type(effect) is e.Send:
                 self.trap(effect.message)
@@ -122,6 +125,19 @@ class Agent:
         elif (alarm := (peer.wake_at - self._offset) / self._rate + 1e-7) < self._alarm:
             self._alarm = alarm
             self._timeline.at(max(alarm, self._timeline.now), self.when_awake, self._ring, alarm)
+
+    def _show_proposal(self):
+        """Has the referee judge each proposal of the policy, with what the coordinator then knew."""
+        coordinator = getattr(self.peer._role, "coordinator", None)
+        if not (coordinator and (round := coordinator._round)):
+            return
+        if round is not self._round:
+            self._round, self._asked_at = round, self._timeline.now
+        if round.proposal and round.proposal is not self._proposal:
+            self._proposal = round.proposal
+            if not round.inherited():
+                job_state = round.proposal.job_state
+                self._world.referee.proposed(self, coordinator.followers, job_state, self._asked_at)
 
     def _now(self):
         return self._offset + self._timeline.now * self._rate
@@ -155,6 +171,8 @@ class Agent:
                     generation = (self.acceptor.run, self.acceptor.job_state.generation)
                     assert generation != self.stall_said_in, "one stall was said twice"
                     self.stall_said_in = generation
+                    if world.hangs:
+                        world.hangs.said_stall(self)
                 elif reason.code is Code.GOES_ON:
                     self.stall_said_in = None
             case e.Announce(announcement):

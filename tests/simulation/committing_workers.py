@@ -3,9 +3,11 @@
 from msgspec.structs import replace
 
 from reconvene.membership import events as e
-from reconvene.membership.model import LoopStage, RequiredSize
-from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, mirrored_nodes
+from reconvene.membership.model import HeldRecords, LoopStage, RequiredSize
+from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, ranks_held
 from tests.simulation.recovering_workers import RecoveringWorkers
+
+WHY = "state.loader differs by rank"
 
 
 class CommittingWorkers(RecoveringWorkers):
@@ -16,7 +18,7 @@ class CommittingWorkers(RecoveringWorkers):
         self._holds_commits = self._must_stay = self._needs_restart = self._is_leaving = False
         self._size = RequiredSize()
         self._began_as_rank_0 = False
-        self._mirrored_nodes = ()
+        self._held_records = HeldRecords()
 
     @property
     def training(self):
@@ -33,6 +35,7 @@ class CommittingWorkers(RecoveringWorkers):
     def obey(self, order):
         if order == e.Halt(e.Keep.NONE, ends_run=True):
             self._holds_commits, self._must_stay, self._size = False, False, RequiredSize()
+            self._held_records = HeldRecords()
         super().obey(order)
 
     def _halt(self, keep):
@@ -54,22 +57,26 @@ class CommittingWorkers(RecoveringWorkers):
             assert self._began_as_rank_0 and assignment.local_ranks[0] == 0, "a worker was promoted to rank 0"
         if self._holds_commits and self.assignment.generation + 1 == assignment.generation:
             has_sat_out = any(
-                not job_state.membership.unpack().includes(self._agent.id)
+                not job_state.membership.unpack().includes(self.agent.id)
                 for (run, _), job_state in self._world.referee.job_states.items()
                 if run == assignment.run and job_state.generation == self.assignment.generation
             )
             assert has_sat_out or assignment.slots == self.assignment.slots, "commits have lost their slots"
         super()._start(assignment)
         if assignment.local_ranks:
-            size = self._world.required_size
-            self._size = RequiredSize(size, "state.loader differs by rank", assignment.generation)
-            self._holds_commits |= size in (0, assignment.world_size)
-            self._must_stay = False
-            sites = self._sites()
-            self._mirrored_nodes = mirrored_nodes(sites, mirror_holders(sites), sites[assignment.first_rank])
+            self._join(assignment)
+
+    def _join(self, assignment):
+        size = self._world.required_size
+        self._size = RequiredSize(size, WHY, assignment.generation)
+        self._holds_commits |= size in (0, assignment.world_size)
+        self._must_stay = False
+        sites = self._sites()
+        ranks = ranks_held(sites, mirror_holders(sites), sites[assignment.first_rank])
+        self._held_records = HeldRecords((assignment.generation, 1), ranks)
 
     def _sites(self):
-        job_state = self._agent.acceptor.job_state
+        job_state = self.agent.acceptor.job_state
         nodes = (member.node for member in job_state.membership.unpack().by_rank())
         return [Site(node.id, node.host) for node in nodes for _ in range(job_state.workers_of(node))]
 
@@ -85,7 +92,7 @@ class CommittingWorkers(RecoveringWorkers):
             first_began_as_rank_0=self._began_as_rank_0,
             minds_rank_0=bool(self._holders),
             holds_commits=self._holds_commits,
-            mirrored_nodes=self._mirrored_nodes,
+            held_records=self._held_records,
             must_stay=self._must_stay,
             needs_restart=self._needs_restart and bool(self._holders),
             required_size=self._size,

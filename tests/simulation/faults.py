@@ -12,14 +12,27 @@ class Faults:
         self._network = world.network
         self._rebirth = rebirth
         self.active = True
+        self._may_grow = rebirth and world.policy.min_nodes < world.policy.max_nodes
         kinds = [
             *(self.crash, self.power_cut, self.terminate, self.crash_many, self.stall, self.lag),
             *(self.isolate, self.split, self.one_way, self.partial, self.ambush, self.ambush, self.bug),
             *(self.reset, self.restart_directory, self.reject, self.refuse_calls),
-            *([self.arrive] if rebirth and world.policy.min_nodes < world.policy.max_nodes else []),
+            *([self.arrive] if self._may_grow else []),
         ]
         # A few kinds in each scenario reach deeper than all kinds in all.
         self._kinds = self._random.sample(kinds, self._random.randint(1, 5))
+        if world.hangs:
+            self._kinds += [self.hang] * len(self._kinds) + [self.work_alone, self.outage]
+        if world.mirror_lag is not None:
+            more = [
+                self.crash,
+                self.terminate,
+                self.terminate_many,
+                self.flaky,
+                self.isolate,
+                self.aftershock,
+            ]
+            self._kinds += self._random.sample(more + [self.arrive] * 2 * self._may_grow, 2)
 
     def strike(self):
         if self.active and (living := self._world.living):
@@ -55,6 +68,37 @@ class Faults:
     def terminate(self, agent):
         agent.terminate()
         self._replace(agent)
+
+    def terminate_many(self, agent):
+        for other in self._some(self._world.living)[:3]:
+            self._later(self._random.choice([0, 0, self._random.random()]), self.terminate, other)
+
+    def hang(self, agent):
+        extent = self._random.choice(["rank", "rank", "node", "all"])
+        self._world.hangs.hang(agent.workers, extent, self._random.choice([None, self._duration()]))
+        if self._random.random() < 0.5:  # Another fault comes at about the time when the stacks are taken.
+            limit = self._random.choice([each for each in self._world.hangs.limits if each])
+            self._later(limit + self._random.uniform(-0.5, 1), self.strike)
+
+    def work_alone(self, agent):
+        self._world.hangs.work_alone(agent.workers, self._random.uniform(3, 12))
+
+    def outage(self, agent):
+        """It lasts for longer than a hang may."""
+        paths = self._network.split([agent.host])
+        self._later(max(filter(None, self._world.hangs.limits)) + 1, self._network.unblock, paths)
+
+    def aftershock(self, agent):
+        """A node dies soon after a change, when the new generation may have mirrored nothing yet."""
+        self._random.choice([self.bug, self.terminate, *[self.arrive] * 3 * self._may_grow])(agent)
+        self._later(
+            self._random.uniform(0.5, 4), self.crash, self._random.choice(self._world.living or [agent])
+        )
+
+    def flaky(self, agent):
+        """Its workers fail again and again, which gets its host a cool-down."""
+        for delay in (0, self._random.uniform(0.5, 4), self._random.uniform(4, 8)):
+            self._later(delay, agent.when_awake, agent.workers.fail, 1)
 
     def stall(self, agent):
         agent.stall(self._duration())
@@ -131,7 +175,9 @@ class Faults:
             if agent.alive:
                 self._later(0.5, start)
             elif agent.rank is None or all(other.rank != agent.rank for other in self._world.living):
-                self._world.start(agent.host.name, rank=agent.rank, load_time=self._random.uniform(0, 2))
+                workers = agent.workers.count if self._world.has_rigid_state else 1
+                load_time = self._random.uniform(0, 2)
+                self._world.start(agent.host.name, workers=workers, rank=agent.rank, load_time=load_time)
 
         if self._rebirth and self._random.random() < 0.7:
             self._later(self._duration(), start)

@@ -82,6 +82,10 @@ class Network:
             self._timeline.after(self._random.uniform(0, LONGEST_RETRANSMISSION), self._flush, socket)
         self._stuck = {}
 
+    @property
+    def is_whole(self):
+        return not self._blocked and all(host.up and not host.rejects for host in self.hosts.values())
+
     def is_rejected(self, source, target):
         return source is not target and (source.rejects or target.rejects)
 

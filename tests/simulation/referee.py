@@ -24,9 +24,31 @@ class Referee:
             self.latest[job_state.run] = job_state
         assert job_state.restarts <= self._world.bugs, f"a restart was counted for no bug: {job_state.reason}"
 
+    def proposed(self, agent, followers, job_state, asked_at):
+        world, before = self._world, agent.acceptor.job_state
+        if world.hangs:
+            world.hangs.proposed(agent, before, job_state, asked_at)
+        if lineage := world.lineages.get(job_state.run):
+            lineage.proposed(followers, before, job_state)
+        if job_state.generation > before.generation:
+            self._check_size(followers, job_state)
+
+    def _check_size(self, followers, job_state):
+        """A generation has the size that the state needs, once any of its nodes has heard of that."""
+        world, by_node = self._world, job_state.local_ranks_by_node()
+        known = [each.state.summary.required_size for each in followers.present.values()]
+        if size := max(known, key=lambda each: (each.generation, each.workers)).workers:
+            assert sum(map(len, by_node)) == size, "a generation has a size that its state does not allow"
+            world.count("generation at a required size")
+        if world.policy.node_counts and len(by_node) < min(len(followers.present), world.policy.max_nodes):
+            world.count("generation cut to an allowed size")
+
     def started(self, agent, group):
         policy, assignments = self._world.policy, group.assignments.values()
         assert policy.min_nodes <= group.size <= policy.max_nodes
+        if policy.node_counts:
+            sizes = {count * agent.workers.count for count in policy.node_counts}
+            assert agent.workers.assignment.world_size in sizes, "a size that --world-sizes does not allow"
         views = {(a.world_size, a.node_count, a.restarts, a.store, a.store_address) for a in assignments}
         assert len(views) == 1, f"nodes disagree on a generation: {views}"
         ranks, node_ranks = [], [assignment.node_rank for assignment in assignments]

@@ -2,22 +2,38 @@
 
 import random
 
+from reconvene.membership.followers import STACKS_DEADLINE
 from reconvene.membership.model import JobPolicy, Timeouts
-from reconvene.membership.policy.backoff import FIRST_COOL_DOWN
 from tests.simulation.committing_workers import CommittingWorkers
+from tests.simulation.conditions import (
+    all_know_of_the_stall,
+    could_go_on,
+    endpoint_stays,
+    has_ended,
+    is_whole,
+    knows_of_a_stall,
+    lacks_quorum_for_good,
+    longest_cool_down,
+    saves,
+    size_can_be_made,
+    workers_at,
+)
 from tests.simulation.faults import FATAL, Faults
 from tests.simulation.limits import lowered_in_some_seeds
 from tests.simulation.recovering_workers import RecoveringWorkers
+from tests.simulation.twists import Twists
 from tests.simulation.world import World
 
 JOIN_TIMEOUT = 90.0
 RECOVERY = 20.0
 CALM = 3.5
+SETTLING = 10.0  # For the nodes to find each other again.
 
 
 @lowered_in_some_seeds
-def play(seed, trace=None, *, uses_etcd=False):
-    """Raises AssertionError if an invariant breaks."""
+def play(seed, trace=None, *, uses_etcd=False, twists=None):
+    """Raises AssertionError if an invariant breaks. The seed chooses the twists, unless they are given."""
+    twists, more_dice = twists or Twists.of(seed), random.Random(f"shape {seed}")
     dice = random.Random(f"job {seed}")
     size = dice.choice([2, 3, 3, 4, 4, 5, 5, 6, 7])
     static = dice.random() < 0.1
@@ -33,15 +49,17 @@ def play(seed, trace=None, *, uses_etcd=False):
         min_workers=dice.choice([0, 0, 1, 3]),
         uses_etcd=uses_etcd,
     )
+    policy = twists.shape_policy(policy, size, more_dice)
     world = World(
         policy, Timeouts(JOIN_TIMEOUT, last_call=0.0), seed=seed, serve=dice.random() < 0.3, trace=trace
     )
-    world.timeline.note("", f"{policy}, static: {static}")
+    world.timeline.note("", f"{policy}, static: {static}, {twists}")
     if dice.random() < 0.4:
         world.kind_of_workers = RecoveringWorkers if seed % 5 else CommittingWorkers
     world.busy = dice.choice([0.0, 0.5, 1.0, 1.0])
     world.stalls = seed % 7 == 3
     world.network.latency = dice.choice([0.0005, 0.005, 0.05])
+    twists.shape_world(world, more_dice)
     hosts = "ABCDEFG"[: size if dice.random() < 0.8 else dice.randint(1, size)]
     for name in "ABCDEFGH":
         world.network.host(name)
@@ -57,28 +75,34 @@ def play(seed, trace=None, *, uses_etcd=False):
 
     if settled := dice.random() < 0.8:
         world.run(1)
-        world.until(lambda: _is_whole(world), RECOVERY, "the first generation")
+        world.until(
+            lambda: is_whole(world) or not size_can_be_made(world, world.living),
+            RECOVERY,
+            "the first generation",
+        )
         world.run(1)
     rebirth = dice.random() < 0.6
     _suffer(world, Faults(world, rebirth=rebirth), dice)
     if settled and not rebirth and not uses_etcd:
         assert len(world.referee.latest) == 1, "a second run, although no node was reborn"
-    if not _has_ended(world):
+    if world.hangs:
+        _outlast_hangs(world)
+    if not has_ended(world):
         _recover(world, static)
-    if issubclass(world.kind_of_workers, RecoveringWorkers) and _is_whole(world) and not _has_ended(world):
-        world.until(lambda: _saves(world), RECOVERY, "the run that is left to write the latest checkpoint")
-    if world.stalls and _is_whole(world) and not _has_ended(world):
+    if issubclass(world.kind_of_workers, RecoveringWorkers) and is_whole(world) and not has_ended(world):
+        world.until(lambda: saves(world), RECOVERY, "the run that is left to write the latest checkpoint")
+    if world.stalls and is_whole(world) and not has_ended(world):
         world.until(
-            lambda: _all_know_of_the_stall(world), RECOVERY, "every node to say that the job has stalled"
+            lambda: all_know_of_the_stall(world), RECOVERY, "every node to say that the job has stalled"
         )
     _end(world)
     return world
 
 
-def attempt(seed, *, uses_etcd=False):
+def attempt(seed, *, uses_etcd=False, twists=None):
     """One line on what went wrong, or None."""
     try:
-        play(seed, uses_etcd=uses_etcd)
+        play(seed, uses_etcd=uses_etcd, twists=twists)
     except Exception as error:
         return f"seed {seed}: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     return None
@@ -94,48 +118,88 @@ def _suffer(world, faults, dice):
         world.timeline.after(dice.uniform(0, moment), agent.when_awake, agent.workers.ask_for_restart)
     if dice.random() < 0.1:
         world.timeline.after(dice.uniform(0, moment), world.finish_work)
-    world.run(moment + dice.uniform(0.5, 8))
+    world.run(moment + dice.uniform(0.5, 8) + (world.random.uniform(0, 6) if world.hangs else 0))
     faults.stop()
     world.run(0.01)
     world.until(lambda: not any(a.peer._workers.state.drain for a in world.living), RECOVERY, "drains")
 
 
+def _outlast_hangs(world):
+    """Follows each hang that would last for good, and then lets those ranks go on."""
+    if world.policy.uses_etcd and not world.endpoint.served:
+        world.endpoint.restart()
+    for group in world.hangs.hung_groups:
+        _outlast_hang(world, group)
+    for group in list(world.groups.values()):
+        if not group.broken:  # In a recovery, the agents have to end those that still hang.
+            world.hangs.release(group)
+
+
+def _outlast_hang(world, group):
+    """It ends its generation in time. Without a timeout, all nodes say when it begins and when it ends."""
+    hangs, agents = world.hangs, [workers.agent for workers in group.assignments]
+    stall, timeout = hangs.limits
+
+    def is_over():
+        return group.broken or group.done or len(group.assignments) < group.size
+
+    def wait_for(condition, seconds, what):
+        world.until(lambda: is_over() or condition(), seconds, what)
+
+    # One request for stacks may have to wait for another.
+    patience = SETTLING + (timeout or stall) + (2 * STACKS_DEADLINE if hangs.unreliable_stacks else 2)
+    if timeout:
+        wait_for(lambda: not group.hung, patience, "the hung generation to end")
+        return
+    wait_for(
+        lambda: not group.hung or all(map(knows_of_a_stall, agents)),
+        patience,
+        "every node to say that the job has stalled",
+    )
+    hangs.release(group)
+    wait_for(
+        lambda: not any(map(knows_of_a_stall, agents)), SETTLING, "every node to say that the job goes on"
+    )
+
+
 def _recover(world, static):
     """First with the nodes that are left, if they are enough. Then with replacements, which all must find."""
-    patience = RECOVERY + _longest_cool_down(world)
+    patience = RECOVERY + longest_cool_down(world)
     if world.policy.uses_etcd and not world.endpoint.served:
         world.endpoint.restart()
     world.until(
-        lambda: _has_ended(world) or world.training or not _could_go_on(world), patience, "a generation"
+        lambda: has_ended(world) or world.training or not could_go_on(world), patience, "a generation"
     )
-    if _has_ended(world):
+    if has_ended(world):
         return
     if world.endpoint.standalone and not world.endpoint.served:
         world.endpoint.restart()
     if static:
         world.until(lambda: all(a.outcome is None for a in world.agents if a.alive), RECOVERY, "leavers")
         for rank in set(range(world.policy.max_nodes)) - {agent.rank for agent in world.living}:
-            world.start("A", rank=rank)
+            world.start("A", rank=rank, workers=workers_at(world, rank) if world.has_rigid_state else 1)
         if not world.endpoint.served:
             return
     else:
-        while len(world.living) < world.policy.min_nodes or not _endpoint_stays(world):
+        while len(world.living) < world.policy.min_nodes or not endpoint_stays(world):
             world.start("A")
 
     def calm_for_a_while():
-        if _lacks_quorum_for_good(world) and not static:
+        if not static and not has_ended(world):
+            _make_up_the_size(world)
+        if lacks_quorum_for_good(world) and not static:
             world.start("A")
-        if not _is_whole(world):
-            return _has_ended(world) or _lacks_quorum_for_good(world)
+        if not is_whole(world):
+            return has_ended(world) or lacks_quorum_for_good(world)
         groups = len(world.groups)
         world.run(CALM)
-        return _is_whole(world) and len(world.groups) == groups
+        return is_whole(world) and len(world.groups) == groups
 
     world.until(calm_for_a_while, patience, "one steady generation with every node that fits")
 
 
 def _end(world):
-    whole = _is_whole(world) and not _has_ended(world) and world.living
+    whole = is_whole(world) and not has_ended(world) and world.living
     world.finish_work()
     patience = RECOVERY if whole else 2 * JOIN_TIMEOUT + RECOVERY
     world.until(lambda: not any(agent.alive for agent in world.agents), patience, "every agent to end")
@@ -143,70 +207,9 @@ def _end(world):
         assert agent.outcome.status == 0, f"{agent} ended with {agent.outcome}"
 
 
-def _longest_cool_down(world):
-    """One that is being served, or that the faults' last effects may still bring."""
-    counts = [
-        host.count for state in world.referee.latest.values() for host in state.bookkeeping.host_failures
-    ]
-    return FIRST_COOL_DOWN * 2 ** (max(counts) - 1) if counts else 0
-
-
-def _has_ended(world):
-    return world.work_is_done or any(job_state.outcome for job_state in world.referee.latest.values())
-
-
-def _endpoint_stays(world):
-    return world.endpoint.standalone or any(agent.host is world.endpoint.host for agent in world.living)
-
-
-def _could_go_on(world):
-    """More than half of some run's latest members live, and that is enough. etcd needs no half."""
-    if world.policy.uses_etcd:
-        return len(world.living) >= world.policy.min_nodes
-    for run in {agent.acceptor.run for agent in world.living} - {""}:
-        agents = [agent for agent in world.living if agent.acceptor.run == run]
-        # A later job state that only the dead know cannot be learned without a quorum of this one.
-        job_state = max(
-            (agent.acceptor.job_state for agent in agents), key=lambda job_state: job_state.number
-        )
-        living = {agent.id for agent in agents}
-        voters = {member.node.id for member in job_state.membership.unpack().members}
-        if len(voters & living) >= max(len(voters) // 2 + 1, world.policy.min_nodes):
-            return True
-    return False
-
-
-def _all_know_of_the_stall(world):
-    return _has_ended(world) or all(agent.stall_said_in for agent in world.training)
-
-
-def _saves(world):
-    latest = world.folder.latest
-    return _has_ended(world) or (latest and any(latest.run == agent.acceptor.run for agent in world.training))
-
-
-def _lacks_quorum_for_good(world):
-    """No node has a run with a quorum, or can know how that ended. Only a new node starts another."""
-    living = {agent.id for agent in world.living}
-
-    def has_lost_it(agent):
-        acceptor = agent.acceptor
-        if not acceptor.run:
-            return agent.peer._was_member
-        is_known = agent.peer._was_member or agent.id in acceptor.voters
-        return (
-            is_known and not any(each.has_quorum for each in world.living) and not acceptor.is_quorum(living)
-        )
-
-    return not world.policy.uses_etcd and all(map(has_lost_it, world.living))
-
-
-def _is_whole(world):
-    living, training = world.living, world.training
-    return (
-        len(training) == min(len(living), world.policy.max_nodes) > 0
-        and len({id(agent.workers.group) for agent in training}) == 1
-        and len({(agent.acceptor.run, agent.acceptor.number) for agent in living}) == 1
-        and all(len(agent.workers.assignment.local_ranks) == agent.workers.count for agent in training)
-        and sum(agent.has_quorum for agent in living) == 1
-    )
+def _make_up_the_size(world):
+    """Replaces the dead with nodes like them, until some nodes have the size that the state needs."""
+    dead = [agent for agent in world.agents if agent not in world.living]
+    while not size_can_be_made(world, world.living):
+        assert len(world.living) < 16, "no nodes can make up the size"
+        world.start("A", workers=dead.pop().workers.count if dead else 1)

@@ -1,12 +1,14 @@
 """One job's hosts, agents and network."""
 
 import random
+from collections import Counter
 
 from reconvene.membership.model import Timeouts
 from tests.simulation.agent import Agent
 from tests.simulation.endpoint import Endpoint
 from tests.simulation.etcd import Etcd
 from tests.simulation.folder import Folder
+from tests.simulation.lineage import Lineage
 from tests.simulation.network import Network
 from tests.simulation.referee import Referee
 from tests.simulation.timeline import Timeline
@@ -36,6 +38,15 @@ class World:
         """How likely a worker is to fail when a peer goes away."""
         self.kind_of_workers = Workers
         self.required_size = 0
+        self.has_rigid_state = False
+        self.mirror_lag = None
+        """How many ticks a transfer to a mirror may take, if the workers mirror their commits."""
+        self.lineages = {}
+        self.workers_per_node = None
+        """If set, every node has so many."""
+        self.hangs = None
+        self.counts = Counter()
+        """How often each thing has happened that the seeds are meant to reach."""
         self.work_is_done = False
         self.stalls = False
         """Whether every generation seems to stand still, which is only reported."""
@@ -54,7 +65,22 @@ class World:
     def training(self):
         return [agent for agent in self.living if agent.workers.training]
 
+    def count(self, what):
+        self.counts[what] += 1
+
+    def lineage_of(self, run):
+        return self.lineages.setdefault(run, Lineage(self))
+
+    def can_have(self, workers, size):
+        """Whether the job may run on nodes with so many workers each, if its state needs this size or 0."""
+        policy = self.policy
+        is_allowed = not policy.node_counts or len(workers) in policy.node_counts
+        fits = size in (0, sum(workers)) or (policy.min_workers and size < sum(workers))
+        return bool(is_allowed and fits and policy.min_nodes <= len(workers) <= policy.max_nodes)
+
     def start(self, host_name, **options):
+        if self.workers_per_node:
+            options["workers"] = self.workers_per_node
         host = self.network.host(host_name)
         self.power_on(host)
         self.agents.append(agent := Agent(self, host, **options))
