@@ -1,0 +1,1 @@
+"""A long training on many hosts under faults, and what watches it."""
