@@ -23,10 +23,15 @@ class History:
         self.tenure = ""
         self.saves: SaveStatus | None = None
         self.holds_commits = False
-        self.held_records = HeldRecords()
+        self._held_records = HeldRecords()
         self.required_size = RequiredSize()
         self._must_stay_after = 0
-        self._is_in_run = False
+        self._is_in_run = self._has_healed = False
+
+    @property
+    def held_records(self) -> HeldRecords:
+        """What the node has of the stable commit. It counts once a worker here has healed to the end."""
+        return self._held_records if self._has_healed else HeldRecords()
 
     @property
     def must_stay(self) -> bool:
@@ -46,8 +51,8 @@ class History:
 
     def leave_run(self) -> None:
         """Forgets what the workers have said of their state, and ignores what they still say."""
-        self.holds_commits = self._is_in_run = False
-        self.held_records, self.required_size, self._must_stay_after = HeldRecords(), RequiredSize(), 0
+        self.holds_commits = self._is_in_run = self._has_healed = False
+        self._held_records, self.required_size, self._must_stay_after = HeldRecords(), RequiredSize(), 0
 
     def read_commits(self, workers: Iterable[Worker]) -> None:
         """Reads how far these workers have come, also if they are dead."""
@@ -77,11 +82,11 @@ class History:
 
     def _note_state(self, earlier: WorkerStatus, status: WorkerStatus) -> None:
         if status.holds_commits is not None and status.holds_commits != earlier.holds_commits:
-            self.holds_commits = status.holds_commits
+            self.holds_commits, self._has_healed = status.holds_commits, True
         if (stable := status.stable_commit) and stable != earlier.stable_commit:
             held = HeldRecords((stable.generation, int(stable.stage)), stable.ranks, stable.is_per_rank)
             # The node's workers all say the same, but a slow one may say it late.
-            self.held_records = max(held, self.held_records, key=lambda each: each.as_of)
+            self._held_records = max(held, self._held_records, key=lambda each: each.as_of)
         size = (status.required_size, status.size_reason)
         if status.required_size is not None and size != (earlier.required_size, earlier.size_reason):
             self.required_size = RequiredSize(status.required_size, status.size_reason, status.generation)
