@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 
-from reconvene.membership.model import JobPolicy, Timeouts
+from reconvene.agent.history import History
+from reconvene.ipc.worker_protocol import MirrorStage, StableCommit, WorkerStatus
+from reconvene.membership.model import HeldRecords, JobPolicy, Timeouts
 from reconvene.membership.policy import subsets
 from tests.simulation.mirroring_workers import MirroringWorkers
 from tests.simulation.world import World
@@ -83,6 +85,15 @@ def test_a_worker_that_has_never_healed_is_started_again_to_become_rank_0():
     a.terminate()
     world.run(10)
     assert at_work(world) == "B" and not b.workers.assignment.is_recovery
+
+
+def test_a_node_whose_first_healing_is_cut_short_has_never_healed():
+    history, stable = History(print), StableCommit(2, MirrorStage.HEALED, (1,), is_per_rank=True)
+    history.enter("run")
+    history.update(WorkerStatus(), healing := WorkerStatus(stable_commit=stable))
+    assert history.held_records == HeldRecords()
+    history.update(healing, WorkerStatus(stable_commit=stable, holds_commits=True))
+    assert history.held_records == HeldRecords((2, 0), (1,), is_per_rank=True)
 
 
 @pytest.mark.parametrize("counts", [range(1, 3), range(3, 4), range(4, 5), range(2, 6)])

@@ -41,7 +41,7 @@ def test_a_first_member_that_was_never_told_hears_of_its_run_while_it_follows_an
     play(15006, twists=PLAIN)
 
 
-def test_a_worker_whose_first_healing_was_cut_short_is_started_again_to_become_rank_0():
+def test_a_worker_that_alone_has_the_state_after_the_function_has_returned_may_become_rank_0():
     play(3357, uses_etcd=True, twists=Twists(world_sizes=True, mirrors=True))
 
 

@@ -17,7 +17,7 @@ class CommittingWorkers(RecoveringWorkers):
         super().__init__(*arguments)
         self._holds_commits = self._must_stay = self._needs_restart = self._is_leaving = False
         self._size = RequiredSize()
-        self._began_as_rank_0 = False
+        self._began_as_rank_0 = self._has_returned = False
         self._held_records = HeldRecords()
 
     @property
@@ -33,6 +33,7 @@ class CommittingWorkers(RecoveringWorkers):
         self._report_summary()
 
     def obey(self, order):
+        self._has_returned |= isinstance(order, e.Release)
         if order == e.Halt(e.Keep.NONE, ends_run=True):
             self._holds_commits, self._must_stay, self._size = False, False, RequiredSize()
             self._held_records = HeldRecords()
@@ -54,7 +55,10 @@ class CommittingWorkers(RecoveringWorkers):
         if not assignment.is_recovery:
             self._began_as_rank_0 = assignment.first_rank == 0
         elif assignment.first_rank == 0 and assignment.local_ranks:
-            assert self._began_as_rank_0 and assignment.local_ranks[0] == 0, "a worker was promoted to rank 0"
+            # Once the elastic function has returned, memory has no commit to start a new worker from.
+            has_only_copy = self._has_returned and not self._holds_commits and self._holders == {0}
+            is_rank_0 = self._began_as_rank_0 or has_only_copy
+            assert is_rank_0 and assignment.local_ranks[0] == 0, "a worker was promoted to rank 0"
         if self._holds_commits and self.assignment.generation + 1 == assignment.generation:
             has_sat_out = any(
                 not job_state.membership.unpack().includes(self.agent.id)
