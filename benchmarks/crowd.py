@@ -69,7 +69,8 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
             hosts_endpoint=arguments.serves,
             credentials=Credentials(b"token"),
         )
-        node = Node(secrets.token_hex(8), f"host-{os.getpid()}-{number}", os.getpid(), workers=8)
+        id = "0" * 16 if arguments.succeeds else secrets.token_hex(8)
+        node = Node(id, f"host-{os.getpid()}-{number}", os.getpid(), workers=8)
         session = Session(config, node, say=lambda reason: None)
         tasks.create_task(session.run())
         await asyncio.sleep(0)
@@ -88,7 +89,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
     loop.add_reader(0, count_anew)
     if arguments.agents > 1:
         gc.disable()  # A collection would go through all agents' objects, and stop them all.
-        os.nice(5)  # The first coordinator has a process of its own, and so should have a core.
+        os.nice(5)  # A coordinator has a process of its own, and so should have a core.
     async with asyncio.TaskGroup() as tasks:
         for number in range(arguments.agents):
             tasks.create_task(agent(tasks, number))
@@ -131,6 +132,7 @@ def main() -> None:
     for name in ("agents", "min", "max", "port"):
         parser.add_argument(name, type=int)
     parser.add_argument("--serves", action="store_true")
+    parser.add_argument("--succeeds", action="store_true", help="be the first to take over")
     arguments = parser.parse_args()
     allow_many_connections()
     if arguments.rendezvous == "torch":

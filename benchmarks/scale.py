@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.rows import Row
 from reconvene.membership.clock import default_heartbeat_timeout
-from reconvene.membership.watches import STAGGER
+from reconvene.membership.watches import delay_of_calls
 
 SMALL, LARGE, LIMIT = 64, 1024, 4096
 ROUNDS = {SMALL: 7, LARGE: 5, LIMIT: 3}
@@ -67,7 +67,7 @@ def await_generation(crowds: list[Crowd], size: int, began: float) -> tuple[Phas
 
 def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phase, Phase]:
     lost, watch = size // 10, 2 * default_heartbeat_timeout(size) + 1
-    rest = size - lost - (not lose_coordinator)
+    rest = size - lost - 1 - (not lose_coordinator)
     with contextlib.ExitStack() as cleanup:
         reserved = cleanup.enter_context(socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -77,6 +77,7 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         shares = max(2, math.ceil(rest / MAX_CROWD))
         counts = (lost - lose_coordinator, *(len(range(share, rest, shares)) for share in range(shares)))
         doomed, *others = (Crowd(cleanup, rendezvous, count, *job) for count in counts)
+        others.append(Crowd(cleanup, rendezvous, 1, *job, "--succeeds"))
         for crowd in (first, doomed, *others):
             crowd.line(time.monotonic() + PATIENCE)
         first.tell()
@@ -86,7 +87,7 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         for crowd in (doomed, *others):
             crowd.tell()
         formed, _ = await_generation([first, doomed, *others], size, began)
-        time.sleep(max(watch, size * STAGGER + 2))
+        time.sleep(max(watch, delay_of_calls(size, size) + 2))
 
         victims, survivors = ([first, doomed], others) if lose_coordinator else ([doomed], [first, *others])
         began = time.monotonic()

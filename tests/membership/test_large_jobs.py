@@ -14,7 +14,7 @@ from reconvene.membership.members import JobMember, MemberList
 from reconvene.membership.model import JobPolicy, Node, Timeouts
 from reconvene.membership.packing import PackedMembers
 from reconvene.membership.policy import placement
-from reconvene.membership.watches import STAGGER
+from reconvene.membership.watches import delay_of_calls
 from tests.simulation.world import World
 
 
@@ -23,7 +23,7 @@ def formed(size, trap=None):
     for number in range(size):
         world.start(f"host{number:03}-", workers=8).trap = trap
     world.until(lambda: len(world.training) == size, 10, "the first generation")
-    world.run(1 + size * STAGGER)
+    world.run(1 + delay_of_calls(size, size))
     by_id = {agent.id: agent for agent in world.agents}
     return world, [by_id[each.node.id] for each in world.agents[0].peer.job_state.membership.unpack().members]
 

@@ -15,6 +15,9 @@ without its holder before a certain time. A coordinator grants one for as long a
 backs it by acknowledging a heartbeat, and tells its next coordinator how long ago that was, and any two
 quorums share a node. Clocks need only run at about the same rate.
 
+The lowest ballot needs no promises, as nothing can have been decided under a lower one. Only the first member
+may use it, and only once.
+
 With etcd, neither case counts. The coordinator, itself a voter, first votes for its proposal. Then:
 
 3. etcd records it, which it does only over a lower number. So one proposal gets there.
@@ -41,6 +44,7 @@ from reconvene.membership.members import JobMember, MemberList, Neighbours
 from reconvene.membership.model import JobPolicy
 from reconvene.membership.state import Ballot, JobState, LogPosition, Proposal
 
+NO_BALLOT: Ballot = (0, "")
 LEASE_SHARE = 0.9  # A lease is this share of the heartbeat timeout, as clocks run at different rates.
 
 
@@ -55,7 +59,7 @@ class Acceptor:
         self.earlier: JobState | None = None  # The one that it held before.
         self.run = ""
         self.number = 0
-        self.promised: Ballot = (0, "")
+        self.promised = NO_BALLOT
         self.accepted: Proposal | None = None
         self.dead: set[str] = set()
         self.acked_at = NEVER  # When this node last backed a coordinator's leases, which may be its own.
@@ -113,7 +117,7 @@ class Acceptor:
             self._neighbours = neighbours
         self.earlier, self.job_state, self.policy = self.job_state, job_state, job_state.policy
         self.run, self.number = job_state.run, job_state.number
-        self.promised, self.accepted = (0, ""), None
+        self.promised, self.accepted = NO_BALLOT, None
         self.dead = set()
         self.acked_at = self._clock.awake  # Leases from the old members' quorums were all granted before now.
 
@@ -122,6 +126,13 @@ class Acceptor:
         self.promised = max(self.promised, ballot)
         vote = self.accepted.in_brief(self.job_state) if self.accepted and self.job_state else None
         return m.Promise(self.number + 1, self.promised, vote)
+
+    def take_lowest_ballot(self) -> Ballot | None:
+        """Returns the ballot that needs no promises, if it is this node's, and it has heard of no other."""
+        if self.policy.uses_etcd or self.neighbours.position != 0 or self.promised != NO_BALLOT:
+            return None
+        self.promised = (0, self._node_id)
+        return self.promised
 
     def accept(self, proposal: Proposal) -> m.Accepted:
         """Votes for the proposal unless that breaks a promise, and returns the answer to `Accept`."""

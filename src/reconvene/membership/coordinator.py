@@ -133,7 +133,8 @@ class Coordinator:
         if not is_ours or (self._round and self._round.inherited()):
             self.followers.acked_elsewhere = self._clock.awake
         self._round, self.pending_entry, self._highest_ballot, self._had_outage = None, None, 0, False
-        self._learned_at, self._next_heartbeat = self._clock.awake, NEVER
+        self._learned_at = self._clock.awake
+        self._hurry_heartbeat()
         self._assignments = None
         for id, follower in self.followers.present.items():
             follower.undecided = follower.greeted = False
@@ -158,6 +159,11 @@ class Coordinator:
         if self._round is None:
             self.followers.forget_gone()
 
+    def _hurry_heartbeat(self) -> None:
+        """Has the next heartbeat go out now. In a large job, that would hold the next job state up."""
+        if self._acceptor.neighbours.is_small:
+            self._next_heartbeat = NEVER
+
     def _update_quorum(self) -> None:
         context, acceptor = self._context, self._acceptor
         present, holds_key = self.followers.present, self.status.holds_leader_key
@@ -165,7 +171,8 @@ class Coordinator:
         if has_quorum or self.has_quorum:
             self.no_quorum_since = self._clock.awake
         if has_quorum != self.has_quorum:
-            self.has_quorum, self._next_heartbeat, self._announcement = has_quorum, NEVER, None
+            self.has_quorum, self._announcement = has_quorum, None
+            self._hurry_heartbeat()
             if own := self.followers.by_link.get(OWN_LINK):
                 own.greeted = False  # While it was alone, it was given no assignment.
             if has_quorum and acceptor.membership.members[0].node.id != context.node.id:
@@ -211,6 +218,8 @@ class Coordinator:
         voters = self.followers.voters()
         if round and job_state:
             round.proposal = Proposal(round.ballot, job_state)
+        elif job_state and self._is_start(job_state) and (ballot := acceptor.take_lowest_ballot()):
+            self._round = PaxosRound(ballot, proposal=Proposal(ballot, job_state))
         elif job_state or any(follower.undecided for follower in voters):
             self._highest_ballot += 1
             self._round = PaxosRound((self._highest_ballot, self._context.node.id))
@@ -218,6 +227,11 @@ class Coordinator:
             self._round = None
         self._ask(voters)
         return None
+
+    def _is_start(self, job_state: JobState) -> bool:
+        """Tells whether a job state begins a generation, and so blames no one who may turn out to be lost."""
+        current = self._acceptor.job_state
+        return current is not None and job_state.generation > current.generation
 
     def _ask(self, voters: list[Follower]) -> None:
         """Sends the open round's Prepare, or its Accept once it has a proposal."""
@@ -245,7 +259,9 @@ class Coordinator:
         for follower in followers:
             follower.greeted, follower.has_voted = True, False
         if self._next_heartbeat > self._clock.awake:
-            self._send_heartbeats(followers)
+            is_small = acceptor.neighbours.is_small
+            if unheard := [each for each in followers if is_small or each.echoed == NEVER]:
+                self._send_heartbeats(unheard)
 
     def _learn_for(
         self, follower: Follower, job_state: JobState, assignments: dict[str, Assignment]

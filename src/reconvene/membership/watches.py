@@ -26,6 +26,11 @@ MAX_RETRY = 2.0
 STAGGER = 0.005
 
 
+def delay_of_calls(position: int, size: int) -> float:
+    """Returns how long a member of a large job waits to call. Even the first lets a pause end before."""
+    return (position + size / 3) * STAGGER
+
+
 @dataclass
 class WatchedVoter:
     """This node's connection to one other voter."""
@@ -123,7 +128,9 @@ class Watches:
     def _follow_membership(self) -> None:
         context = self._context
         self._neighbours = neighbours = context.acceptor.neighbours
-        self._stagger = 0.0 if neighbours.is_small else (neighbours.position or 0) * STAGGER
+        self._stagger = (
+            0.0 if neighbours.is_small else delay_of_calls(neighbours.position or 0, neighbours.size)
+        )
         self._are_all_open = False
         wanted = {member.node.id: member for member in self._wanted(neighbours)}
         for id in [id for id in self._watches if id not in wanted]:
