@@ -5,7 +5,7 @@ import sys
 
 from reconvene import log
 
-STDOUT, STDERR = 1, 2
+STDIN, STDOUT, STDERR = 0, 1, 2
 
 
 def say(text: str) -> None:

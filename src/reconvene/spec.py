@@ -142,6 +142,7 @@ class JobSpec:
     """It is added to the shutdown timeout for workers to reach a commit before their node leaves."""
 
     no_warm: bool = False
+    keep_warm: float = 0.0
     preload: tuple[str, ...] = ()
     virtual_local_rank: bool = False
     numa_binding: NumaMode | None = None

@@ -4,6 +4,8 @@ import ctypes
 import errno
 import os
 import re
+import socket
+import struct
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +21,7 @@ PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_PTRACER = 0x59616D61
 
+_CREDENTIALS = struct.Struct("iII")
 _MFD_CLOEXEC = 1
 _PF_EXITING = 0x4
 libc = ctypes.CDLL(None)
@@ -83,6 +86,13 @@ def unix_socket_paths() -> dict[str, Path]:
         rows = re.findall(rb" (\d+) (/.*)", Path("/proc/net/unix").read_bytes())
         return {f"socket:[{int(inode)}]": Path(os.fsdecode(path)) for inode, path in rows}
     return {}
+
+
+def process_behind(connection: socket.socket) -> tuple[int, int]:
+    """Returns the pid and the user id at the other end of a Unix socket."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
+    return pid, user
 
 
 def prctl(option: int, argument: int | bytes) -> None:

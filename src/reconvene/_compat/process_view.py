@@ -29,6 +29,7 @@ def show(arguments: Sequence[str], variables: Mapping[str, str]) -> None:
         return
     with log.suppress(OSError, IndexError):
         fields, original = _at_start()
+        earlier = list(_shown)
         command_line = _joined(arguments)
         # `setproctitle` writes to the original range, so that is used if it can be.
         argument_range = [fields[each] for each in _ARGUMENTS] if command_line == original else None
@@ -40,6 +41,9 @@ def show(arguments: Sequence[str], variables: Mapping[str, str]) -> None:
                 *_kept(_joined([f"{name}={value}" for name, value in variables.items()])),
             ],
         )
+        for each in earlier:  # They hold variables that a kept fork server is to forget.
+            ctypes.memset(each, 0, len(each))
+        del _shown[: len(earlier)]
 
 
 @functools.cache
@@ -56,7 +60,7 @@ def _joined(texts: Sequence[str]) -> bytes:
 
 
 def _kept(data: bytes) -> list[int]:
-    """Returns the range of a copy that is never freed."""
+    """Returns the range of a copy that lasts until the next is shown."""
     _shown.append(ctypes.create_string_buffer(data))
     return [ctypes.addressof(_shown[-1]), ctypes.addressof(_shown[-1]) + len(data)]
 

@@ -14,12 +14,17 @@ _PATCHES = "_pydev_bundle.pydev_monkey"
 _PATCHED = ("fork", "execve", "execvpe")
 
 
+def is_following() -> bool:
+    """Tells whether this process has a debugger that attaches to its children."""
+    # Without the option to debug subprocesses, pydevd leaves `os.execve` alone, or only has it warn.
+    return _PATCHES in sys.modules and os.execve.__name__ == "new_execve"
+
+
 def followed(argv: list[str]) -> list[str]:
     """Returns the command line with which this process's debugger, if any, attaches to a child."""
-    patches = sys.modules.get(_PATCHES)
-    # Without the option to debug subprocesses, pydevd leaves `os.execve` alone, or only has it warn.
-    if patches is None or os.execve.__name__ != "new_execve":
+    if not is_following():
         return argv
+    patches = sys.modules[_PATCHES]
     if not available(patches, "patch_args", otherwise="the debugger does not attach to the workers"):
         return argv
     return list(patches.patch_args(argv))

@@ -10,11 +10,13 @@ import socket
 import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import psutil
 
 from reconvene import log
-from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl
+from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl, process_identity
+from reconvene.agent import inheritance, kept_servers
 from reconvene.errors import LauncherError
 from reconvene.forkserver import reaper
 from reconvene.ipc import framing
@@ -83,7 +85,7 @@ class ParentConnection:
 
     async def ask(
         self,
-        request: protocol.Spawn | protocol.Sweep | protocol.Preload,
+        request: protocol.ReaperRequest | protocol.ServerRequest,
         descriptors: Iterable[int] = (),
         deadline: float | None = ANSWER_DEADLINE,
     ) -> protocol.Reply | Child:
@@ -101,7 +103,9 @@ class ParentConnection:
             self.close()
         raise self._gone()
 
-    async def spawn(self, request: protocol.Spawn, descriptors: Iterable[int]) -> Child:
+    async def spawn(
+        self, request: protocol.Execute | protocol.ForkRequest, descriptors: Iterable[int]
+    ) -> Child:
         """Starts a process, which gets these descriptors under the numbers in the request's `targets`."""
         reply = await self.ask(request, descriptors)
         if isinstance(reply, protocol.ForkFailed):
@@ -113,6 +117,12 @@ class ParentConnection:
         """Waits until the process has ended by itself, and then raises ParentGone."""
         await self._has_ended.wait()
         raise self._gone()
+
+    def detach(self) -> socket.socket:
+        """Returns the connection for another agent, and closes this one's use of it."""
+        connection = self._socket.dup()
+        self.close()
+        return connection
 
     def close(self) -> None:
         """Closes the connection, fails the open requests, and counts all children as killed."""
@@ -151,32 +161,65 @@ class ParentConnection:
 
 
 class Reaper(ParentConnection):
-    """Starts a reaper, and is the agent's connection to it."""
+    """The agent's connection to a reaper, which it has started or has taken from an earlier launch."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.folders = FolderList()
+    def __init__(
+        self,
+        connection: socket.socket,
+        pid: int,
+        folders: FolderList,
+        process: subprocess.Popen[bytes] | None,
+    ) -> None:
+        super().__init__("reaper", connection)
+        self.pid = pid
+        """The ancestor of all that the reaper starts."""
+        self.folders = folders
         """The folders that the reaper removes if the agent is killed."""
+        self._process = process
+        self._identity = process_identity(pid)
+        self._is_kept = False
+
+    @classmethod
+    def start(cls, environment: Mapping[str, str], *, may_be_kept: bool) -> Self:
+        """Starts one. If it may be kept, it gets no stream, folder or secret of ours to hold on to."""
+        folders, streams = FolderList(), subprocess.DEVNULL if may_be_kept else None
+        if may_be_kept:
+            environment = inheritance.reapers_variables(environment)
         ours, theirs = socket.socketpair()
         sender, delivery = socket.socketpair()
         with theirs, sender, delivery:
             # If it were inherited, the shell would keep it open, and hide the reaper's death.
             socket.send_fds(sender, [b"\0"], [theirs.fileno()])
-            descriptors = (delivery.fileno(), self.folders.descriptor)
+            descriptors = (delivery.fileno(), folders.descriptor)
             command = python_command(reaper.main, *descriptors)
             if os.path.exists(SHELL):  # A minimal container has none.
-                take_over = python_command(reaper.take_over, self.folders.descriptor)
+                take_over = python_command(reaper.take_over, folders.descriptor)
                 environment = {**environment, "REAPER": shlex.join(command), "NEXT": shlex.join(take_over)}
                 command = [SHELL, "-c", _GUARD]
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 command,
+                stdin=streams,
+                stdout=streams,
+                stderr=streams,
+                cwd="/" if may_be_kept else None,
                 pass_fds=descriptors,
                 env=environment,
                 start_new_session=True,
                 preexec_fn=functools.partial(prctl, PR_SET_CHILD_SUBREAPER, 1),
             )
-        self.pid = self._process.pid
-        """The ancestor of all that the reaper starts."""
-        super().__init__("reaper", ours)
+        return cls(ours, process.pid, folders, process)
+
+    @classmethod
+    def taken(cls, handover: kept_servers.Handover) -> Self:
+        """Returns the connection to one that was kept."""
+        return cls(handover.reaper, handover.reaper_pid, FolderList(handover.folders), None)
+
+    async def keep(self, request: protocol.Keep, descriptors: Iterable[int]) -> str:
+        """Has it stay for a later launch. Returns why it cannot, or else ""."""
+        reply = await self.ask(request, descriptors)
+        assert isinstance(reply, protocol.Resting)
+        self._is_kept = not reply.problem
+        return reply.problem
 
     async def sweep(self, keep: Iterable[int]) -> list[int]:
         """Ends all descendants but these. Returns those that cannot be killed."""
@@ -198,8 +241,16 @@ class Reaper(ParentConnection):
         return groups
 
     def dismiss(self) -> None:
-        """Has the reaper end whatever is left, and waits for it to exit."""
-        self.folders.close()
+        """Has the reaper end whatever is left, and waits for it to exit, unless it is kept."""
+        if self._is_kept:
+            os.close(self.folders.descriptor)  # The next launch may be writing its own list there.
+        else:
+            self.folders.close()
         self.close()
-        with log.suppress(subprocess.TimeoutExpired):
-            self._process.wait(ANSWER_DEADLINE)
+        if self._process and self._is_kept:
+            self._process.returncode = 0  # Or `subprocess` would warn that it still runs.
+        elif self._process:
+            with log.suppress(subprocess.TimeoutExpired):
+                self._process.wait(ANSWER_DEADLINE)
+        elif self._identity and not self._is_kept:
+            kept_servers.wait_until_ended([self._identity], ANSWER_DEADLINE)

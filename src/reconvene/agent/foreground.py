@@ -15,6 +15,7 @@ from reconvene.agent.dashboard import Dashboard
 from reconvene.agent.environment import Environment
 from reconvene.agent.event_recorder import EventRecorder
 from reconvene.agent.host import AgentHost
+from reconvene.agent.keep_warm import KeepWarm
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.signals import handle_signals
@@ -54,23 +55,25 @@ def run(config: NodeConfig, hooks: Hooks, output: Output | None = None) -> int:
 
 async def _run(config: NodeConfig, hooks: Hooks, output: Output, listener: socket.socket | None) -> int:
     environment = Environment(config, os.environ)
-    host = AgentHost(output, environment.job_wide)
-    with contextlib.closing(host), host.agent(config, environment) as agent:
-        handle_signals(
-            config.signals,
-            stop=agent.shutdown.stop,
-            hurry=agent.worker_group.hurry,
-            forward=agent.worker_group.forward,
-            checkpoint=agent.shutdown.checkpoint,
-            checkpoint_signal=config.spec.checkpoint_signal,
-        )
-        if hooks.on_start:
-            hooks.on_start(agent)
-        recorder = EventRecorder(config, agent, output.say)
-        agent.listeners.append(recorder)
-        server = StatusServer(config, agent, recorder)
-        dashboard = listener and Dashboard(listener, server, recorder, output.say)
-        outcome = await agent.run([*hooks.tasks, recorder.run, server.serve])
+    keep_warm = KeepWarm(config, output) if config.keeps_warm else None
+    with contextlib.closing(AgentHost(output, environment.job_wide, keep_warm=keep_warm)) as host:
+        with host.agent(config, environment) as agent:
+            handle_signals(
+                config.signals,
+                stop=agent.shutdown.stop,
+                hurry=agent.worker_group.hurry,
+                forward=agent.worker_group.forward,
+                checkpoint=agent.shutdown.checkpoint,
+                checkpoint_signal=config.spec.checkpoint_signal,
+            )
+            if hooks.on_start:
+                hooks.on_start(agent)
+            recorder = EventRecorder(config, agent, output.say)
+            agent.listeners.append(recorder)
+            server = StatusServer(config, agent, recorder)
+            dashboard = listener and Dashboard(listener, server, recorder, output.say)
+            outcome = await agent.run([*hooks.tasks, recorder.run, server.serve])
+        await host.keep()
     summary = _explain(config.command.target, outcome, agent.log_folder, output) if outcome.status else ""
     await recorder.close(outcome)
     if dashboard:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from reconvene.agent.agent import Agent
 from reconvene.agent.children import Reaper
 from reconvene.agent.environment import Environment
+from reconvene.agent.keep_warm import KeepWarm
 from reconvene.agent.logs import LogFolder
 from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
@@ -18,13 +19,22 @@ SpawnerFactory = Callable[[NodeConfig, Environment, Reaper, Output], Spawner]
 
 
 class AgentHost:
-    """What a process keeps from one job to the next: its output, its reaper and its fork server."""
+    """What lasts from one job to the next: a reaper and its fork server, and in a daemon the output."""
 
     def __init__(
-        self, output: Output, variables: Mapping[str, str], new_spawner: SpawnerFactory = Spawner
+        self,
+        output: Output,
+        variables: Mapping[str, str],
+        new_spawner: SpawnerFactory = Spawner,
+        keep_warm: KeepWarm | None = None,
     ) -> None:
         self.output = output
-        self.reaper = Reaper(variables)
+        self._keep_warm = keep_warm
+        self._handover = keep_warm.take() if keep_warm else None
+        if self._handover:
+            self.reaper = Reaper.taken(self._handover)
+        else:
+            self.reaper = Reaper.start(variables, may_be_kept=keep_warm is not None)
         allow_many_connections()  # After the reaper has started, so that workers keep the user's limit.
         self._new_spawner = new_spawner
         self._spawner: Spawner | None = None
@@ -36,6 +46,8 @@ class AgentHost:
             self._spawner.turn_to(config, environment)
         else:
             self._spawner = self._new_spawner(config, environment, self.reaper, self.output)
+            if self._handover:
+                self._spawner.take_over(self._handover.server, self._handover.server_pid)
         with contextlib.ExitStack() as cleanup:
             store_socket = cleanup.enter_context(contextlib.closing(StoreSocket(config)))
             log_folder = LogFolder(config)
@@ -45,8 +57,13 @@ class AgentHost:
                 config, environment, self.output, self.reaper, self._spawner, store_socket, log_folder
             )
 
+    async def keep(self) -> None:
+        """With `--keep-warm`, leaves the reaper and the fork server for the next launch."""
+        if self._keep_warm and self._spawner:
+            await self._keep_warm.keep(self.reaper, self._spawner)
+
     def close(self) -> None:
-        """Ends the fork server, the reaper, and whatever the jobs have left running."""
+        """Ends what the jobs have left running, and the fork server and the reaper unless they are kept."""
         if self._spawner:
             self._spawner.close()
         self.reaper.dismiss()

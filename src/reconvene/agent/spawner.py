@@ -9,20 +9,22 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from reconvene import log
 from reconvene._compat import linux, pydevd
-from reconvene.agent import numa
+from reconvene.agent import inheritance, numa
 from reconvene.agent.children import Child, ParentConnection, ParentGone, Reaper
 from reconvene.agent.environment import Environment
+from reconvene.agent.kept_servers import NoKeptServer
 from reconvene.agent.logs import uses_terminal
 from reconvene.agent.output import Output
 from reconvene.agent.streams import Sink, Stream
 from reconvene.config.node import NodeConfig
-from reconvene.console import STDERR, STDOUT
+from reconvene.console import STDERR, STDIN, STDOUT
 from reconvene.forkserver import modules, saver, store
 from reconvene.forkserver.parent import HANDED_OVER, OWN_LINE
+from reconvene.forkserver.variables import is_read_unseen
 from reconvene.ipc import spawn_protocol as protocol
 from reconvene.ipc.commands import FORK_SERVER_VARIABLE, boot_path, python_command
 from reconvene.spec import CommandKind
@@ -30,13 +32,8 @@ from reconvene.spec import CommandKind
 logger = log.get_logger(__name__)
 
 EXIT_HANDLERS_DEADLINE = 10.0
-# Variables that Python, the loader or libraries read as they start, where we cannot see it.
-_READ_UNSEEN = re.compile(
-    r"PYTHON|LD_|GLIBC_|MALLOC_|LC_|LANG$|TZ$|G?OMP_|KMP_|MKL|OPENBLAS_|DNNL_|ONEDNN_|ATEN_|C10_|GLOG_"
-    r"|TORCH_|PYTORCH_|TQDM_|DASK_|UCXX?_|RAPIDS_|LOGLEVEL$"
-)
-# These differ for each job. A library that reads one at import asks only whether it is set.
-_LABELS = {"TORCHELASTIC_RUN_ID", "PYTEST_CURRENT_TEST"}
+# For a fork server that has its imports behind it, and only looks at their files.
+REUSE_DEADLINE = 5.0
 # With one of these, OpenMP pins its threads among the CPUs that the process had when it was loaded.
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 # As in `${PYTHONPATH:-src}` and `[ -z "$PYTHONPATH" ]`.
@@ -56,7 +53,7 @@ def _asks_if_path_is_set(argv: list[str]) -> bool:
 
 def _identity(config: NodeConfig) -> object:
     """Returns what two jobs must have in common to share a fork server."""
-    return config.command.argv_prefix(), config.command.arguments, config.spec.preload
+    return config.command.argv_prefix(), config.command.arguments, config.spec.preload, config.warm
 
 
 class _OwnLines(Stream):
@@ -88,6 +85,8 @@ class Spawner:
         self._server: ParentConnection | None = None
         self._server_process: Child | None = None
         self._server_variables: dict[str, str] = {}
+        self._is_inherited = False
+        """Whether the fork server is an earlier job's, and has yet to hear of this one."""
         self._preloaded = protocol.Preloaded()
         self._forks: list[Child] = []
         self._cpus: dict[int, list[int]] = {}
@@ -103,10 +102,27 @@ class Spawner:
         """Goes on to another job, and keeps the fork server if a new one would be no different."""
         former, self._config, self._environment = self._config, config, environment
         self._has_chosen_cpus = False
-        changed = self._changes().keys() - _LABELS
-        was_read = changed & self._preloaded.variables_read or any(map(_READ_UNSEEN.match, changed))
-        if was_read or _identity(config) != _identity(former):
+        self._is_inherited = self._server is not None
+        may_now_succeed = not self._warm and any(map(is_read_unseen, self._changes()))
+        if may_now_succeed or _identity(config) != _identity(former):
             self._start_over()
+
+    def take_over(self, connection: socket.socket, pid: int) -> None:
+        """Begins with the fork server that an earlier launch has kept, if a new one would be no different."""
+        self._server = ParentConnection("fork server", connection)
+        self._server_process, self._is_inherited = self._reaper.adopt(pid), True
+
+    async def give_up_server(self) -> tuple[socket.socket, int]:
+        """Has the fork server rest, and returns its connection and pid. Raises NoKeptServer or ParentGone."""
+        if not (self._server and self._server_process) or self._server_process.pid != self._preloaded.pid:
+            raise NoKeptServer("none was ready when the job ended")
+        reply = await self._server.ask(protocol.Rest(), deadline=REUSE_DEADLINE)
+        assert isinstance(reply, protocol.Resting)
+        if reply.problem:
+            raise NoKeptServer(reply.problem)
+        given_up = self._server.detach(), self._server_process.pid
+        self._server = self._server_process = None
+        return given_up
 
     async def load(self) -> None:
         """Gets a fork server ready, with as many imports as are safe, however long those take."""
@@ -114,6 +130,8 @@ class Spawner:
             await self._choose_cpus()
         if self._server and all(child.exit_code.done() for child in self._forks) and self._is_outdated():
             self._start_over()
+        if self._server and self._is_inherited:
+            await self._reuse(self._server)
         if self._warm and not linux.IS_LINUX:
             self._warm = False
             self._say_once("no warm start, as it needs Linux")
@@ -186,6 +204,7 @@ class Spawner:
         if self._server_process:
             self._server_process.signal(signal.SIGKILL)
         self._server = self._server_process = None
+        self._is_inherited = False
 
     def _start_over(self) -> None:
         logger.info("the next workers need a new fork server")
@@ -199,7 +218,7 @@ class Spawner:
     async def _choose_cpus(self) -> None:
         """Applies --numa-binding. Libraries size their thread pools at import, by the CPUs that they see."""
         cpus = await numa.cpus_of_workers(self._config, self._environment.own, self._output.say)
-        if cpus or self._cpus:
+        if self._cpus:
             self._start_over()  # An earlier job's fork server has seen other CPUs.
         self._cpus, self._has_chosen_cpus = cpus, True
         if not self._warm or not cpus or self._common_cpus():
@@ -209,6 +228,7 @@ class Spawner:
         if not variables.get("OMP_NUM_THREADS"):
             causes.append("OMP_NUM_THREADS is not set")
         if causes:
+            self.close()
             self._warm = False
             self._output.say(f"no warm start, as --numa-binding gives workers different CPUs and {causes[0]}")
 
@@ -240,6 +260,8 @@ class Spawner:
     ) -> Child:
         """Has the reaper run a program, with these variables added to the job's."""
         variables, folder = {**self._environment.job_wide, **variables}, self._config.command.folder
+        if self._config.keeps_warm:  # Such a reaper has no folder and no streams to pass on.
+            folder, descriptors = os.path.abspath(folder or os.curdir), {**self._own_streams(), **descriptors}
         targets = tuple(descriptors)
         request = protocol.Execute(argv, variables, folder, targets=targets, cpus=cpus, is_worker=is_worker)
         return await self._reaper.spawn(request, descriptors.values())
@@ -255,24 +277,66 @@ class Spawner:
 
     async def _start_server(self) -> protocol.Reply | Child:
         """Starts a fork server, and returns its reply to `Preload`."""
-        config, command = self._config, self._config.command
-        self._server_variables = dict(self._environment.job_wide)
-        path = boot_path(self._server_variables.get("PYTHONPATH"))
+        command, request = self._config.command, self._preload_request()
+        path = boot_path(request.variables.get("PYTHONPATH"))
         variables = {"PYTHONPATH": path, FORK_SERVER_VARIABLE: "1"}
         ours, theirs = socket.socketpair()
-        self._server = ParentConnection("fork server", ours)
-        with contextlib.ExitStack() as handed_over:
-            descriptors = {HANDED_OVER: handed_over.enter_context(theirs).fileno()}
-            for which in (STDOUT, STDERR):
-                # Python and libraries note what kind of stream they have, so it must be the workers' kind.
-                if not any(uses_terminal(config, rank, which) for rank in range(config.workers)):
-                    descriptors[which] = self._output.pipe_to(self.quiet_stream())
-                    handed_over.callback(os.close, descriptors[which])
+        self._server, self._server_variables = ParentConnection("fork server", ours), request.variables
+        with theirs, self._servers_streams() as streams:
             argv = pydevd.followed([*command.argv_prefix(), *command.arguments])
+            descriptors = {**streams, HANDED_OVER: theirs.fileno()}
             self._server_process = await self._execute(argv, variables, descriptors, self._common_cpus())
+        return await self._server.ask(request, deadline=None)
+
+    async def _reuse(self, server: ParentConnection) -> None:
+        """Turns an earlier job's fork server to this one, or ends it if a new one would be different."""
+        request = self._preload_request()
+        reply: protocol.Reply | Child = protocol.Outdated("the kept one has ended, or does not answer")
+        with log.suppress(ParentGone), contextlib.ExitStack() as handed_over:
+            streams = handed_over.enter_context(self._servers_streams()) if request.is_kept else {}
+            reply = await server.ask(request, streams.values(), REUSE_DEADLINE)
+        self._is_inherited = False
+        if isinstance(reply, protocol.Preloaded):
+            logger.info("the fork server is reused")
+            self._preloaded, self._server_process = reply, self._reaper.adopt(reply.pid)
+            self._server_variables = request.variables
+            for warning in reply.warnings if request.is_kept else ():  # A daemon's caller has seen them.
+                self._output.say(warning)
+        elif isinstance(reply, protocol.Outdated):
+            if request.is_kept:
+                self._output.say(f"starting a new fork server, as {reply.reason}")
+            self._start_over()
+
+    @contextlib.contextmanager
+    def _servers_streams(self) -> Iterator[dict[int, int]]:
+        """Yields the fork server's streams. Python and libraries note their kind, so that is the workers'."""
+        streams = self._own_streams()
+        with contextlib.ExitStack() as handed_over:
+            for which in (STDOUT, STDERR):
+                if not self._is_terminal(which):
+                    streams[which] = self._output.pipe_to(self.quiet_stream())
+                    handed_over.callback(os.close, streams[which])
+            yield streams
+
+    def _own_streams(self) -> dict[int, int]:
+        """Returns our standard streams, unless the reaper and the fork server have them as their own."""
+        return {each: each for each in (STDIN, STDOUT, STDERR)} if self._config.keeps_warm else {}
+
+    def _is_terminal(self, which: int) -> bool:
+        return any(uses_terminal(self._config, rank, which) for rank in range(self._config.workers))
+
+    def _preload_request(self) -> protocol.Preload:
+        config, command = self._config, self._config.command
         policy = config.rendezvous.policy
         may_restart = policy.max_restarts > 0 or policy.min_nodes < policy.max_nodes
-        request = protocol.Preload(
+        circumstances = {"--numa-binding": str(sorted(self._cpus.items()))}
+        if config.keeps_warm:
+            circumstances |= {
+                "the kind of standard input": inheritance.kind_of_input(),
+                "the kind of standard output": str(self._is_terminal(STDOUT)),
+                "the kind of standard error": str(self._is_terminal(STDERR)),
+            }
+        return protocol.Preload(
             script=None if command.kind is CommandKind.MODULE else command.target,
             module=command.target if command.kind is CommandKind.MODULE else None,
             through_runpy=command.kind is CommandKind.RUN_PATH,
@@ -280,5 +344,8 @@ class Spawner:
             extra_modules=config.spec.preload,
             per_worker_variables=self._environment.per_worker,
             processes_per_restart=config.workers + int(config.spec.needs_store) if may_restart else 0,
+            arguments=command.arguments,
+            variables=dict(self._environment.job_wide),
+            circumstances=circumstances,
+            is_kept=config.keeps_warm,
         )
-        return await self._server.ask(request, deadline=None)

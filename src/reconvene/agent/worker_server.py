@@ -8,10 +8,9 @@ import socket
 from collections.abc import Callable
 
 from reconvene import log
-from reconvene._compat.linux import IS_LINUX
+from reconvene._compat.linux import IS_LINUX, process_behind
 from reconvene.ipc import framing
 from reconvene.ipc.worker_protocol import Identify, ToWorker, Welcome, WorkerStatus
-from reconvene.net.addresses import process_behind
 
 HELLO_DEADLINE = 10.0
 MAX_MESSAGE = 256 * 1024

@@ -15,6 +15,7 @@ reconvene run [flags] SCRIPT [arguments]
        reconvene launch [flags] SCRIPT [arguments]
        reconvene horovodrun [flags] COMMAND
        reconvene status [--watch] [--json] [--stacks] [JOB]
+       reconvene cool [SCRIPT]
        reconvene doctor [the flags of run] [SCRIPT]
        reconvene report [--output FILE] [EVENT_LOG]
        reconvene export [--name NAME] CHECKPOINT FILE
@@ -28,6 +29,7 @@ COMMANDS = {
     "launch": "start a job as torch.distributed.launch does, with --local-rank",
     "horovodrun": "start a Horovod job; takes horovodrun's flags",
     "status": "show this user's jobs on this machine, or any job by its endpoint",
+    "cool": "stop the fork servers that --keep-warm has kept",
     "doctor": "check that a job with these flags could run, on every node and link",
     "report": "write a job's timeline as one HTML page",
     "export": "write a checkpoint's weights as safetensors or a torch file",

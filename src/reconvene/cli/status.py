@@ -14,6 +14,8 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from reconvene import log
+from reconvene.agent import kept_servers
+from reconvene.cli import cool
 from reconvene.cli.flags import FLAGS, job_spec
 from reconvene.cli.grammar import Flag, FlagParser
 from reconvene.config import etcd, script_digest
@@ -24,6 +26,7 @@ from reconvene.constants import DEFAULT_JOB_ID
 from reconvene.diagnosis import terminal
 from reconvene.diagnosis.snapshot import JobStatus
 from reconvene.errors import UsageError
+from reconvene.ipc.kept_folder import UnsafeFolder
 from reconvene.net.connections import dial
 from reconvene.net.errors import Malformed, NetworkError
 from reconvene.net.handshake import DEADLINE
@@ -32,7 +35,7 @@ from reconvene.rendezvous.config import Rendezvous
 from reconvene.rendezvous.finding import find_coordinator
 from reconvene.rendezvous.queries import Query
 from reconvene.spec import Command, CommandKind, JobSpec
-from reconvene.text import printable
+from reconvene.text import duration, printable
 
 NOT_FOUND = 1
 REFRESH = 1.0
@@ -51,6 +54,8 @@ class JobListing:
 
     jobs: list[JobStatus] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    """A line for each fork server that `--keep-warm` has kept."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -76,7 +81,7 @@ def main(argv: Sequence[str]) -> int:
         ask = functools.partial(_ask_endpoint, _rendezvous(spec), query)
     else:
         job_id = None if options.rdzv_id == DEFAULT_JOB_ID else options.rdzv_id
-        ask = functools.partial(_ask_local_agents, words[0] if words else job_id, query)
+        ask = functools.partial(_ask_this_machine, words[0] if words else job_id, query)
     with log.suppress(BrokenPipeError):
         return asyncio.run(_show(ask, as_json=options.json, watch=options.watch))
     return 0
@@ -88,7 +93,7 @@ async def _show(ask: Callable[[], Awaitable[JobListing]], *, as_json: bool, watc
         while True:  # With --watch, until the user has seen enough.
             found = await ask()
             if live:
-                live.update(_draw(found.jobs, found.errors), refresh=True)
+                live.update(_draw(found, found.errors), refresh=True)
             else:
                 _print(found, as_json=as_json)
             if not watch:
@@ -99,15 +104,29 @@ async def _show(ask: Callable[[], Awaitable[JobListing]], *, as_json: bool, watc
 def _print(found: JobListing, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(msgspec.to_builtins(found.jobs)), flush=True)  # ASCII has no raw escape codes.
-    elif found.jobs:
-        terminal.show(_draw(found.jobs, ()))
+    elif found.jobs or found.kept:
+        terminal.show(_draw(found, ()))
     for error in found.errors:
         print(printable(f"reconvene: {error}"), file=sys.stderr)
 
 
-def _draw(jobs: Sequence[JobStatus], errors: Sequence[str]) -> RenderableType:
-    parts = [part for job in jobs for part in (terminal.draw(job), "")]
-    return Group(*parts[:-1], *(terminal.text(each, "yellow") for each in errors))
+def _draw(found: JobListing, errors: Sequence[str]) -> RenderableType:
+    parts = [part for job in found.jobs for part in (terminal.draw(job), "")]
+    parts = [*parts, *map(terminal.text, found.kept)] if found.kept else parts[:-1]
+    return Group(*parts, *(terminal.text(each, "yellow") for each in errors))
+
+
+async def _ask_this_machine(wanted: str | None, query: Query) -> JobListing:
+    """Lists this user's jobs and kept fork servers."""
+    found = await _ask_local_agents(wanted, query)
+    try:
+        for server in kept_servers.listed():
+            if cool.is_meant(server, wanted):
+                left = f" for another {duration(server.offer.seconds_left)}" if server.offer else ""
+                found.kept.append(f"The {cool.describe(server)} is kept{left}; `reconvene cool` stops it")
+    except UnsafeFolder as error:
+        found.errors.append(f"not looking for kept fork servers, as {error}")
+    return found
 
 
 async def _ask_local_agents(wanted: str | None, query: Query) -> JobListing:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from reconvene._compat import linux, pydevd
 from reconvene.config import values
 from reconvene.config.command import checked_command
 from reconvene.config.rendezvous import resolve_rendezvous
@@ -36,6 +37,8 @@ class NodeConfig:
     master: Endpoint | None
     """Where the user of a static one-node job expects the store."""
     warm: bool
+    keeps_warm: bool
+    """Whether the fork server comes from an earlier launch if it can, and is kept for a later one."""
     signals: tuple[signal.Signals, ...]
     prefix_template: str
     warnings: tuple[str, ...]
@@ -89,10 +92,21 @@ def resolve(spec: JobSpec, variables: Mapping[str, str]) -> NodeConfig:
         rendezvous=dataclasses.replace(rendezvous, policy=policy, timeouts=timeouts),
         master=master,
         warm=warm,
+        keeps_warm=_keeps_warm(spec, warm, warnings),
         signals=signals,
         prefix_template=spec.log_line_prefix_template or variables.get(PREFIX_VARIABLE) or DEFAULT_PREFIX,
         warnings=tuple(warnings),
     )
+
+
+def _keeps_warm(spec: JobSpec, warm: bool, warnings: list[str]) -> bool:
+    if not spec.keep_warm:
+        return False
+    if not warm:
+        warnings.append("--keep-warm has no effect with --no-warm, --no-python or PYTHON_EXEC")
+    elif pydevd.is_following():
+        warnings.append("--keep-warm has no effect under a debugger, which must see the fork server start")
+    return warm and linux.IS_LINUX and not pydevd.is_following()
 
 
 def signals_to_handle(text: str, warnings: list[str]) -> tuple[signal.Signals, ...]:

@@ -19,6 +19,7 @@ from reconvene._compat import UnsupportedRelease, cpython, import_values, lightn
 from reconvene._compat.torch import releases
 from reconvene.forkserver import modules, store
 from reconvene.forkserver.after_import import after_import
+from reconvene.forkserver.inputs import ImportInputs
 from reconvene.forkserver.patches import Patches
 from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.sources import SourceWatcher
@@ -39,8 +40,14 @@ class UnsafeImport(BaseException):
 class ImportWatcher:
     """Sees what imports do while it watches, and what they have left behind at each `check`."""
 
-    def __init__(self, per_worker_variables: Collection[str], generators: RandomGenerators) -> None:
+    def __init__(
+        self,
+        per_worker_variables: Collection[str],
+        generators: RandomGenerators,
+        inputs: ImportInputs | None = None,
+    ) -> None:
         self.allows_users_modules = False
+        self._inputs = inputs
         self._problems: list[str] = []
         self.sources = SourceWatcher(per_worker_variables, generators, self._problems.append)
         self._temporary_folders: list[str] = []
@@ -58,7 +65,9 @@ class ImportWatcher:
 
     def watch(self, patches: Patches) -> None:
         """Watches files, the search for modules and what differs between workers, while the patches last."""
-        self.sources.watch(patches)
+        self.sources.watch(patches, arguments_too=self._inputs is not None)
+        if self._inputs:
+            self._inputs.watch(patches)
         patches.observe(tempfile, "mkdtemp", after=self._on_temporary_folder)
         patches.observe(
             tempfile, "mkstemp", after=lambda made, *_, **__: self._temporary_names.append(made[1])
@@ -119,6 +128,8 @@ class ImportWatcher:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """Stops a library before it runs one of the user's modules. Python calls this import hook."""
         self.sources.check_compiled_code()  # Often, since a copy of all variables hides a read of one.
+        if path is None and self._inputs:
+            self._inputs.on_search(name)
         if path is None and not self.allows_users_modules and (file := modules.beside_script(name)):
             self._refuse(f"imports {file}, which is part of the script")
 
@@ -135,13 +146,15 @@ class ImportWatcher:
 
     def _on_open(self, file: object = None, mode: str = "r", *_: object, **__: object) -> None:
         flags = (os.O_APPEND if "a" in mode else 0) | (os.O_EXCL if "x" in mode else 0)
-        self._on_os_open(file, flags)
+        self._on_os_open(file, flags | (os.O_WRONLY if {"w", "a", "x"} & set(mode) else 0))
 
     def _on_os_open(self, path: object = None, flags: int = 0, *_: object, **__: object) -> None:
         if not isinstance(path, str | bytes | os.PathLike):
             return
         name = os.fsdecode(path)
         self.sources.on_open(name)
+        if self._inputs and not flags & (os.O_WRONLY | os.O_CREAT):
+            self._inputs.on_read(name)
         if flags & os.O_EXCL:
             self._exclusive_files.append(os.path.abspath(name))
         # Any other write has the same result once as in each worker. This one is refused before it happens.

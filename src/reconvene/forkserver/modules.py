@@ -30,10 +30,15 @@ def locate(name: str) -> ModuleSpec | None:
 
 def is_library(spec: ModuleSpec) -> bool:
     """Tells whether a module is installed. Editable installs and folders on PYTHONPATH are the user's own."""
-    if spec.name.partition(".")[0] == "reconvene" or str(spec.origin).startswith(_OURS):
+    if spec.name.partition(".")[0] == "reconvene" or is_ours(str(spec.origin)):
         return True
     places = [spec.origin] if spec.has_location and spec.origin else spec.submodule_search_locations or []
     return all(map(is_installed, places))
+
+
+def is_ours(path: str) -> bool:
+    """Tells whether a file is part of reconvene, which counts as a library however it is installed."""
+    return path.startswith(_OURS)
 
 
 def is_installed(path: str) -> bool:
@@ -61,6 +66,14 @@ def written_at(path: str) -> int:
     with log.suppress(OSError):
         return os.stat(path).st_mtime_ns
     return 0
+
+
+def version_of(path: str) -> tuple[int, ...]:
+    """Returns when a file was last written, its size and its inode, or nothing if it is gone."""
+    with log.suppress(OSError, ValueError):
+        status = os.stat(path)
+        return status.st_mtime_ns, status.st_size, status.st_ino
+    return ()
 
 
 def loaded_packages() -> dict[str, int]:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from reconvene._compat import cpython
 from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl
@@ -13,12 +13,13 @@ from reconvene.forkserver import heap, hooks, modules
 from reconvene.forkserver.fork_safety import ImportWatcher
 from reconvene.forkserver.import_plan import ImportPlan
 from reconvene.forkserver.importer import Importer
+from reconvene.forkserver.inputs import ImportInputs
 from reconvene.forkserver.parent import BLOCKED_SIGNALS
 from reconvene.forkserver.patches import Patches
 from reconvene.forkserver.randomness import RandomGenerators
 from reconvene.forkserver.script_analysis import ScriptAnalysis
 from reconvene.forkserver.snapshots import Snapshots
-from reconvene.forkserver.statements import RECOVERY, to_preload
+from reconvene.forkserver.statements import RECOVERY, Statement, to_preload
 from reconvene.ipc.spawn_protocol import Preload, Preloaded
 
 # Makes torch.cuda.is_available() leave the driver alone, which could not be forked afterwards.
@@ -29,15 +30,38 @@ class PreloadError(Exception):
     """Says why no fork of this process would be like a cold worker, even before any import."""
 
 
+class ScriptImports(NamedTuple):
+    """What reading the user's code has found, and the statements to preload for it."""
+
+    plan: ImportPlan
+    analysis: ScriptAnalysis
+    statements: list[Statement]
+
+
+def read_script(request: Preload) -> ScriptImports:
+    """Reads the script and the user's modules as they are now."""
+    with _script_folder_first(request.script):
+        plan = ImportPlan(script=request.script, module=request.module)
+        analysis = ScriptAnalysis(plan)
+        return ScriptImports(plan, analysis, to_preload(plan, analysis, request))
+
+
 class Preloader:
     """Carries out a `Preload` request, and keeps what each fork must then put right."""
 
+    imports: ScriptImports
+
     def __init__(self, request: Preload, snapshots: Snapshots) -> None:
-        self._request = request
+        self.request = request
         self._snapshots = snapshots
         self.generators = RandomGenerators()
         self.modules_with_rank: set[str] = set()
-        self.prefork_size = request.processes_per_restart
+        self.prefork_size = 0
+        self.inputs = ImportInputs() if request.is_kept else None
+        self.variables_used: set[str] = set()
+        """Those that the imports were seen to read or to set."""
+        self.has_read_arguments = True
+        self._warnings: list[str] = []
 
     def run(
         self, our_modules: set[str], serve: Callable[[Preloaded], None], start_cold: Callable[[str], NoReturn]
@@ -46,7 +70,7 @@ class Preloader:
 
         Raises PreloadError or UnsupportedRelease if nothing can be preloaded.
         """
-        request = self._request
+        request = self.request
         cpython.probe_for_warm_start()
         sys.path[:] = request.import_path or sys.path
         hooks.before_imports()
@@ -54,16 +78,14 @@ class Preloader:
         def stop_and_serve() -> None:
             watching.close()
             self._snapshots.discard()
-            serve(self._result(plan, analysis, watcher, importer))
+            serve(self._result(watcher, importer))
 
         with _script_folder_first(request.script), contextlib.ExitStack() as watching:
             watching.enter_context(heap.frozen_afterwards())
             watching.enter_context(_like_a_worker())
             _refuse_shadowing(our_modules)
-            plan = ImportPlan(script=request.script, module=request.module)
-            analysis = ScriptAnalysis(plan)
-            statements = to_preload(plan, analysis, request.extra_modules)
-            watcher = ImportWatcher(request.per_worker_variables, self.generators)
+            plan, _, statements = self.imports = read_script(request)
+            watcher = ImportWatcher(request.per_worker_variables, self.generators, self.inputs)
             importer = Importer(statements, watcher, self._snapshots, stop_and_serve, start_cold)
             with _main_named(plan, request), watching.enter_context(Patches()) as patches:
                 _keep_torch_from_cuda(patches)
@@ -74,11 +96,10 @@ class Preloader:
         if not importer.is_worker:
             stop_and_serve()
 
-    def _result(
-        self, plan: ImportPlan, analysis: ScriptAnalysis, watcher: ImportWatcher, importer: Importer
-    ) -> Preloaded:
-        request, warnings = self._request, importer.warnings
-        self.modules_with_rank = watcher.sources.modules_with_rank
+    def plan_for(self, request: Preload, imports: ScriptImports) -> tuple[tuple[str, ...], bool]:
+        """Sets `prefork_size` for a job, and returns its warnings and whether its script may use torch."""
+        (plan, analysis, _), warnings = imports, list(self._warnings)
+        self.prefork_size = request.processes_per_restart
         # A recovery needs one worker. So may the function that `rc.launch` runs, which we cannot analyse.
         if RECOVERY in request.extra_modules:
             self.prefork_size = 1
@@ -89,13 +110,22 @@ class Preloader:
                 f"warm start stops before `import torch`: the leading imports end at {plan.stopped_at}; "
                 "import it before that, or pass --preload torch if the order does not matter"
             )
+        return tuple(warnings), bool(analysis.libraries or request.extra_modules or not plan.main)
+
+    def _result(self, watcher: ImportWatcher, importer: Importer) -> Preloaded:
+        self._warnings, sources = importer.warnings, watcher.sources
+        self.modules_with_rank = sources.modules_with_rank
+        self.variables_used = importer.variables_read | sources.variables_set
+        if self.inputs:
+            self.has_read_arguments = sources.has_read_arguments
+            self.inputs.seal(modules.first_on_path(self.request.script))
+        warnings, may_use_torch = self.plan_for(self.request, self.imports)
         return Preloaded(
             pid=os.getpid(),
             has_torch="torch.distributed" in sys.modules.keys() - importer.unfinished,
-            may_use_torch=bool(analysis.libraries or request.extra_modules or not plan.main),
+            may_use_torch=may_use_torch,
             is_inside_import=bool(importer.unfinished),
-            variables_read=frozenset(importer.variables_read),
-            warnings=tuple(warnings),
+            warnings=warnings,
             files=modules.loaded_packages(),
         )
 

@@ -3,8 +3,11 @@
 Orphans are handed to it and not to init, whatever session they are in. So it can end every
 descendant of this job, and nothing else: between generations, and when the agent is gone, even by
 SIGKILL. If the reaper is killed too, they fall to the shell that started it, which runs `take_over`.
+
+Only an agent that has ended its job can ask it to stay, with nothing but a fork server, for another agent.
 """
 
+import contextlib
 import os
 import signal
 import socket
@@ -18,9 +21,10 @@ import psutil
 from reconvene import console, log
 from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, PR_SET_NAME, prctl
 from reconvene.forkserver import leftovers
+from reconvene.forkserver.keeper import Keeper
 from reconvene.forkserver.parent import BLOCKED_SIGNALS, PREFORK_NAME, Parent
 from reconvene.ipc import folder_list, framing
-from reconvene.ipc.spawn_protocol import Execute, ReaperRequest, Sweep, Swept
+from reconvene.ipc.spawn_protocol import Execute, Keep, ReaperRequest, Resting, Sweep, Swept
 
 # From SIGTERM to SIGKILL, for what workers have left running.
 LEFTOVER_GRACE = 2.0
@@ -53,6 +57,8 @@ def main(delivery: int, folders: int) -> NoReturn:
                 case Execute():
                     if parent.fork(request, descriptors):
                         _execute(request)
+                case Keep():
+                    _keep(parent, request, descriptors, folders)
     _end_all(parent.reap, folders)
 
 
@@ -66,6 +72,27 @@ def take_over(folders: int) -> NoReturn:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, BLOCKED_SIGNALS)
     _end_all(reap, folders)
+
+
+def _keep(parent: Parent, request: Keep, descriptors: list[int], folders: int) -> None:
+    """Holds the fork server until it returns with a new agent. Raises EOFError if none comes."""
+    folder, server = descriptors
+    try:
+        if survivors := _sweep(parent.reap, [request.server_pid], grace=0, is_last=True):
+            raise OSError(f"even SIGKILL did not end pid {survivors[0]}")
+        keeper = Keeper(request, folder)
+    except OSError as error:
+        parent.reply(Resting(str(error)), descriptors)
+        return
+    with contextlib.closing(keeper):
+        parent.reply(Resting())
+        agent = keeper.wait_for_agent([server, folders])
+    if agent is None:
+        raise EOFError
+    for descriptor in descriptors:
+        os.close(descriptor)
+    parent.agent.close()
+    parent.agent = agent
 
 
 def _end_all(reap: Callable[[], None], folders: int) -> NoReturn:
@@ -102,7 +129,7 @@ def _sweep(reap: Callable[[], None], keep: list[int], grace: float, *, is_last: 
         living = [
             each
             for each in psutil.Process().children(recursive=True)
-            if not _is_kept(each, keep) and (is_last or not leftovers.is_shm_manager(each))
+            if each.pid not in keep and (is_last or not _outlasts_a_generation(each, keep))
         ]
         elapsed = time.monotonic() - began
         if not living or elapsed > grace + CLEANER_GRACE + KILL_DEADLINE:
@@ -122,8 +149,9 @@ def _sweep(reap: Callable[[], None], keep: list[int], grace: float, *, is_last: 
         time.sleep(SWEEP_PAUSE)
 
 
-def _is_kept(process: psutil.Process, keep: list[int]) -> bool:
-    """Tells whether the process is one to keep, or is pre-forked by one."""
+def _outlasts_a_generation(process: psutil.Process, keep: list[int]) -> bool:
+    """Tells whether the process is torch's cleaner, or is pre-forked by one to keep."""
     with log.suppress(psutil.Error):
-        return process.pid in keep or (process.name() == PREFORK_NAME and process.ppid() in keep)
+        is_preforked = process.name() == PREFORK_NAME and process.ppid() in keep
+        return is_preforked or leftovers.is_shm_manager(process)
     return False

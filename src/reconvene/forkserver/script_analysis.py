@@ -21,7 +21,8 @@ class ScriptAnalysis:
 
     def __init__(self, plan: ImportPlan) -> None:
         self._names: set[str] = set()
-        self._texts: set[str] = set()
+        self.texts: set[str] = set()
+        """Its strings, and its calls' keywords."""
         self.variables_set: set[str] = set()
         self.sets_unknown_variables = False
         self.libraries: list[str] = []
@@ -47,7 +48,7 @@ class ScriptAnalysis:
 
     def mentions(self, library: str) -> bool:
         """Tells whether the script or its arguments name a library, as `WandbLogger` does."""
-        words = (*self._names, *self._texts, *(each.rpartition("=")[2] for each in sys.argv[1:]))
+        words = (*self._names, *self.texts, *(each.rpartition("=")[2] for each in sys.argv[1:]))
         return any(word.lstrip("-").lower().startswith(library) for word in (*words, *sys.argv[1:]))
 
     @property
@@ -80,7 +81,7 @@ class ScriptAnalysis:
                 case ast.Attribute(attr=name) | ast.Name(id=name):
                     self._names.add(name)
                 case ast.Constant(str(text)) | ast.keyword(str(text)):
-                    self._texts.add(text)
+                    self.texts.add(text)
         self._names.update(part for name in imported for part in name.split("."))
         return imported
 

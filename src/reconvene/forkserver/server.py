@@ -13,6 +13,7 @@ from reconvene.forkserver import hooks, saver, store
 from reconvene.forkserver.parent import HANDED_OVER, OWN_LINE, Parent
 from reconvene.forkserver.prefork import PreforkPool
 from reconvene.forkserver.preload import Preloader, PreloadError
+from reconvene.forkserver.reuse import Reuse
 from reconvene.forkserver.snapshots import Snapshots
 from reconvene.ipc import framing
 from reconvene.ipc.commands import boot_path, with_local_rank
@@ -21,9 +22,13 @@ from reconvene.ipc.spawn_protocol import (
     ForkSaver,
     ForkStore,
     ForkWorker,
+    Outdated,
     Preload,
     Preloaded,
     PreloadFailed,
+    Rest,
+    Resting,
+    ServerRequest,
 )
 
 # What `ps` shows for the fork server and for its forks that are no workers.
@@ -60,6 +65,7 @@ class _ForkServer:
         self._preloader = Preloader(request, Snapshots(output.descriptors))
         # What a cold worker would be started with.
         self._arguments, self._variables, self._folder = list(sys.orig_argv), dict(os.environ), os.getcwd()
+        self._program = self._arguments[: len(self._arguments) - len(request.arguments)]
 
     def run(self, our_modules: set[str]) -> None:
         """Preloads and serves. It returns only in a worker."""
@@ -69,8 +75,9 @@ class _ForkServer:
         output = self._output.release()
         process_view.show([TITLE], self._variables)
         parent = Parent(self._agent)
+        reuse = Reuse(self._preloader, preloaded, b"".join(output.values()))
         parent.reply(preloaded)
-        match _serve(parent, self._preloader):
+        match self._fork_on_request(parent, reuse):
             case ForkStore():
                 store.serve(HANDED_OVER)
             case ForkSaver():
@@ -80,6 +87,48 @@ class _ForkServer:
                 _become_worker(request, self._preloader.modules_with_rank, output)
             case None:
                 os.kill(os.getpid(), signal.SIGKILL)  # Libraries' exit handlers belong to the workers.
+
+    def _fork_on_request(self, parent: Parent, reuse: Reuse) -> ForkRequest | None:
+        """Returns the request in each child, and None in the server once no agent is left."""
+        reseed = self._preloader.generators.reseed
+        pool = PreforkPool(parent, self._preloader.prefork_size, reseed)
+        request: ServerRequest
+        with log.suppress(EOFError):
+            while True:
+                if not parent.wait_for_request(pool.next_fork_in):
+                    if handed_over := pool.grow():
+                        return handed_over
+                    continue
+                request, descriptors = framing.receive(parent.agent, ServerRequest)
+                if isinstance(request, Preload | Rest):
+                    pool.close()  # Its processes have the last job's variables and streams.
+                    if isinstance(request, Rest):
+                        parent.reply(self._rest(reuse))
+                    else:
+                        parent.reply(self._turn_to(request, descriptors, reuse))
+                    pool = PreforkPool(parent, self._preloader.prefork_size, reseed)
+                elif not pool.hand_over(request, descriptors) and parent.fork(request, descriptors):
+                    reseed()
+                    pool.close()
+                    return request
+        return None
+
+    def _rest(self, reuse: Reuse) -> Resting:
+        if problem := reuse.reason_not_to_rest():
+            return Resting(problem)
+        reuse.rest()
+        self._variables, self._preloader.prefork_size = {}, 0
+        process_view.show([TITLE], {})
+        return Resting()
+
+    def _turn_to(self, request: Preload, streams: list[int], reuse: Reuse) -> Preloaded | Outdated:
+        for target, descriptor in enumerate(streams):
+            os.dup2(descriptor, target)
+            os.close(descriptor)
+        self._arguments = [*self._program, *request.arguments]
+        self._variables = dict(request.variables)
+        process_view.show([TITLE], self._variables)
+        return reuse.turn_to(request)
 
     def _show_as_worker(self, request: ForkWorker) -> None:
         """Has /proc show what a cold worker would have been started with."""
@@ -96,23 +145,6 @@ class _ForkServer:
         os.chdir(self._folder)
         path = boot_path(self._variables.get("PYTHONPATH"))
         os.execve(sys.executable, self._arguments, {**self._variables, "PYTHONPATH": path})
-
-
-def _serve(parent: Parent, preloader: Preloader) -> ForkRequest | None:
-    """Forks on request. Returns the request in each child, and None in the server once the agent is gone."""
-    pool = PreforkPool(parent, preloader.prefork_size, preloader.generators.reseed)
-    request: ForkRequest
-    with log.suppress(EOFError):
-        while True:
-            if parent.wait_for_request(pool.next_fork_in):
-                request, descriptors = framing.receive(parent.agent, ForkRequest)
-                if not pool.hand_over(request, descriptors) and parent.fork(request, descriptors):
-                    preloader.generators.reseed()
-                    pool.close()
-                    return request
-            elif handed_over := pool.grow():
-                return handed_over
-    return None
 
 
 def _become_worker(request: ForkWorker, modules_with_rank: set[str], output: dict[int, bytes]) -> None:

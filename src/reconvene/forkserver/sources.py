@@ -58,6 +58,8 @@ class SourceWatcher:
     ) -> None:
         self.variables_read: set[str] = set()
         """The variables that were asked for by name, and not in a scan of all."""
+        self.variables_set: set[str] = set()
+        self.has_read_arguments = False
         self.modules_with_rank: set[str] = set()
         """The modules that have read a per-worker variable, and that a fork can put right."""
         self.modules_with_time: dict[str, bool] = {}
@@ -72,7 +74,7 @@ class SourceWatcher:
         self._has_rank_in_arguments = any(LOCAL_RANK_MACRO in each for each in sys.argv)
         self._getenv = GetenvWatcher(per_worker)
 
-    def watch(self, patches: Patches) -> None:
+    def watch(self, patches: Patches, *, arguments_too: bool) -> None:
         """Observes the functions that give such values, for as long as the patches last."""
         patches.callback(self._getenv.close)
         for source, module, names in _FUNCTIONS:
@@ -90,7 +92,7 @@ class SourceWatcher:
         patches.observe(type(os.environ), "__getitem__", before=self._on_read)
         patches.observe(type(os.environ), "__iter__", before=self._on_scan)
         patches.observe(type(os.environ), "__setitem__", before=self._on_write)
-        if self._has_rank_in_arguments:
+        if arguments_too or self._has_rank_in_arguments:
             self._watch_arguments(patches)
         self._generators.watch(patches, self._report)
 
@@ -99,8 +101,10 @@ class SourceWatcher:
         for source, pattern in _FILES:
             if pattern.fullmatch(path):
                 self._on_taking(source)
-        if (found := _OWN_FILE.fullmatch(path)) and (found[1] == "environ" or self._has_rank_in_arguments):
-            self._blame(f"reads {path}")
+        if found := _OWN_FILE.fullmatch(path):
+            self.has_read_arguments = True
+            if found[1] == "environ" or self._has_rank_in_arguments:
+                self._blame(f"reads {path}")
 
     def check_compiled_code(self) -> None:
         """Reports the per-worker variables that compiled code has read since the last call."""
@@ -179,8 +183,10 @@ class SourceWatcher:
                 self._blame(f"reads {name}")
 
     def _on_write(self, _environ: object, key: object, _value: object) -> None:
-        if isinstance(key, str | bytes) and os.fsdecode(key) in self._per_worker:
-            self._blame(f"sets {os.fsdecode(key)}")
+        if isinstance(key, str | bytes):
+            self.variables_set.add(name := os.fsdecode(key))
+            if name in self._per_worker:
+                self._blame(f"sets {name}")
 
     def _watch_arguments(self, patches: Patches) -> None:
         """Takes the arguments out of `sys`, so that each lookup comes to its `__getattr__`."""
@@ -191,7 +197,9 @@ class SourceWatcher:
             if name not in hidden:
                 raise AttributeError(f"module 'sys' has no attribute {name!r}")
             if not _asks_for_first_item():
-                self._blame(f"reads {LOCAL_RANK_MACRO} in sys.{name}")
+                self.has_read_arguments = True
+                if self._has_rank_in_arguments:
+                    self._blame(f"reads {LOCAL_RANK_MACRO} in sys.{name}")
             found: list[str] = hidden[name]
             return found
 

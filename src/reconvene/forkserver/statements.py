@@ -5,7 +5,7 @@ import builtins
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from reconvene.forkserver import modules
 from reconvene.forkserver.import_plan import ImportPlan
 from reconvene.forkserver.script_analysis import ScriptAnalysis
 from reconvene.forkserver.shared_state import namespace_of
+from reconvene.ipc.spawn_protocol import Preload
 
 RECOVERY = "reconvene.recovery.api"
 
@@ -41,6 +42,11 @@ class Statement:
         """Whether it is preloaded in full or not at all, since a worker may never need it."""
         return bool(self.follows)
 
+    @property
+    def is_pythons(self) -> bool:
+        """Whether it names a module of the standard library."""
+        return self.module.partition(".")[0] in sys.stdlib_module_names
+
     def is_wanted(self) -> bool:
         """Tells whether to run it now. An optional one must be installed, and what it follows loaded."""
         if not self.is_optional:
@@ -52,8 +58,7 @@ class Statement:
 
     def is_worth_it(self) -> bool:
         """Tells whether it has enough to load to pay for a trial of an unsafe one before it."""
-        is_pythons = self.module.partition(".")[0] in sys.stdlib_module_names
-        is_small = is_pythons or self.module in warm_start.MODULES_OF_FIRST_STEP
+        is_small = self.is_pythons or self.module in warm_start.MODULES_OF_FIRST_STEP
         return not is_small and not self.is_loaded() and self.is_wanted()
 
     def is_loaded(self) -> bool:
@@ -90,18 +95,18 @@ class Statement:
         builtins.__import__ = import_or_raise
 
 
-def to_preload(plan: ImportPlan, analysis: ScriptAnalysis, extra_modules: Sequence[str]) -> list[Statement]:
+def to_preload(plan: ImportPlan, analysis: ScriptAnalysis, request: Preload) -> list[Statement]:
     """Returns all statements, in the order in which to run them."""
     statements = [Statement(text, *place) for text, place in plan.statements.items()]
-    statements += [Statement(f"import {name}", is_asked_for=True) for name in extra_modules]
+    statements += [Statement(f"import {name}", is_asked_for=True) for name in request.extra_modules]
     # The script would get to these only later, perhaps after setting variables that they read.
     variables = frozenset(analysis.variables_set)
-    for name, follows in _late_imports(analysis):
+    for name, follows in _late_imports(analysis, request.variables):
         statements.append(Statement(f"import {name}", follows=follows, must_not_read=variables))
     return statements
 
 
-def _late_imports(analysis: ScriptAnalysis) -> Iterator[tuple[str, str]]:
+def _late_imports(analysis: ScriptAnalysis, variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Yields what libraries import once they are used, each with a module that shows that they are there."""
     if "reconvene" in analysis.libraries:
         yield RECOVERY, "torch"
@@ -117,7 +122,7 @@ def _late_imports(analysis: ScriptAnalysis) -> Iterator[tuple[str, str]]:
         yield name, "accelerate.accelerator"
     # accelerate imports it to unwrap a model, which Trainer always does.
     yield "deepspeed", "transformers.trainer"
-    if analysis.mentions("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+    if analysis.mentions("deepspeed") or variables.get("ACCELERATE_USE_DEEPSPEED") == "true":
         # Its engine imports these, and the second imports torch's inductor.
         for name in ("module_inject.auto_ep_layer", "runtime.zero.muon.muon_optimizer"):
             yield f"deepspeed.{name}", "deepspeed"

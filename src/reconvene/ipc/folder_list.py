@@ -33,8 +33,8 @@ class TemporaryFolder:
 class FolderList:
     """Keeps the agent's temporary folders written in a memory file, which its reaper inherits."""
 
-    def __init__(self) -> None:
-        self.descriptor = linux.memory_file("reconvene-folders")
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = linux.memory_file("reconvene-folders") if descriptor is None else descriptor
         self._folders: list[TemporaryFolder] = []
 
     def add(self, folder: TemporaryFolder) -> None:

@@ -1,6 +1,7 @@
 """The messages between an agent and the two processes that fork for it: the reaper and the fork server.
 
-Each request gets one reply, in order. `ChildExited` may come at any time.
+Each request gets one reply, in order. `ChildExited` may come at any time. A reaper that is kept begins each
+new connection with an `Offer`.
 """
 
 import os
@@ -57,7 +58,11 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Preload:
-    """A fork server's first request, for the imports. The reply is `Preloaded` or `PreloadFailed`."""
+    """Each job's first request to a fork server, for the imports.
+
+    The reply is `Preloaded`, or else `PreloadFailed` from a new one, and `Outdated` from one that has served.
+    One that has rested gets its three standard streams with it.
+    """
 
     script: str | None
     module: str | None
@@ -66,6 +71,58 @@ class Preload:
     extra_modules: tuple[str, ...]
     per_worker_variables: list[str]
     processes_per_restart: int
+    arguments: tuple[str, ...]
+    variables: dict[str, str] = field(repr=False)
+    circumstances: dict[str, str]
+    """What else Python and libraries note as they start, each by its name in a message."""
+    is_kept: bool
+    """Whether it is to serve later launches too."""
+
+
+@dataclass(frozen=True)
+class Rest:
+    """Asks the fork server to let go of all that belongs to its job. The reply is `Resting`."""
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Asks the reaper to end all but the fork server, and to wait for another agent. The reply is `Resting`.
+
+    It comes with the folder for the reaper's socket, and the connection to the fork server.
+    """
+
+    key: str
+    seconds: float
+    server_pid: int
+    script: str
+    folder: str
+    inherited: dict[str, str]
+    """What the reaper has inherited from its first launcher."""
+
+
+@dataclass(frozen=True)
+class Resting:
+    """Says that the process is ready to be kept, or why it is not."""
+
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Says what a reaper keeps, and for how much longer."""
+
+    kept: Keep
+    seconds_left: float
+
+
+@dataclass(frozen=True)
+class Take:
+    """Makes the caller a kept reaper's agent. The reply is `Taken`."""
+
+
+@dataclass(frozen=True)
+class Taken:
+    """Brings the connection to the fork server, and the file that lists the agent's folders."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +164,6 @@ class Preloaded:
     may_use_torch: bool = True
     is_inside_import: bool = False
     """It has paused an import, so that some modules are only complete in workers."""
-    variables_read: frozenset[str] = frozenset()
     warnings: tuple[str, ...] = ()
     files: dict[str, int] = field(default_factory=dict)
     """When the first file of each preloaded package was written, in nanoseconds."""
@@ -120,6 +176,14 @@ class PreloadFailed:
     warning: str
 
 
-ReaperRequest = Execute | Sweep
+@dataclass(frozen=True)
+class Outdated:
+    """Says why a new fork server would not be like this one."""
+
+    reason: str
+
+
+ReaperRequest = Execute | Sweep | Keep
 ForkRequest = ForkWorker | ForkStore | ForkSaver
-Reply = ChildStarted | ForkFailed | ChildExited | Swept | Preloaded | PreloadFailed
+ServerRequest = ForkRequest | Preload | Rest
+Reply = ChildStarted | ForkFailed | ChildExited | Swept | Preloaded | PreloadFailed | Outdated | Resting

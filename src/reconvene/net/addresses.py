@@ -4,7 +4,6 @@ import errno
 import ipaddress
 import re
 import socket
-import struct
 
 import psutil
 from msgspec import Struct
@@ -14,7 +13,6 @@ from reconvene import log
 _HOST_NAME = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 _ZONE = re.compile(r"[\w.-]{1,15}", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P<port>[^:]*))?")
-_CREDENTIALS = struct.Struct("iII")
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -108,13 +106,6 @@ def is_local(host: str) -> bool:
     """Tells whether the host is an IP address of this machine, or the wildcard address."""
     address = parse_ip(host)
     return address is not None and (address.is_unspecified or interface_of(host) is not None)
-
-
-def process_behind(connection: socket.socket) -> tuple[int, int]:
-    """Returns the pid and the user id at the other end of a Unix socket. Only Linux can tell."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, user, _ = _CREDENTIALS.unpack(credentials)
-    return pid, user
 
 
 def bind(host: str | None, port: int) -> socket.socket:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from reconvene import log
+from reconvene._compat.linux import process_behind
 from reconvene.membership.followers import STACKS_DEADLINE
 from reconvene.membership.messages import PeerMessage
-from reconvene.net.addresses import process_behind
 from reconvene.net.channel import Channel
 from reconvene.net.connections import request
 from reconvene.net.errors import Unreachable
