@@ -9,17 +9,22 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.rows import Row
+from reconvene.membership.clock import default_heartbeat_timeout
+from reconvene.membership.watches import STAGGER
 
-SMALL, LARGE = 64, 1024
+SMALL, LARGE, LIMIT = 64, 1024, 4096
+ROUNDS = {SMALL: 7, LARGE: 5, LIMIT: 3}
+PHASES = ("form", "lose a tenth", "lose a tenth with the coordinator")
 PATIENCE = 120.0
-# Longer than the heartbeat timeout.
-WATCH = 7.0
+# An agent has about 15 sockets, and a process may be limited to 20,000.
+MAX_CROWD = 1000
 HEAD_START = 2.0
 LINEAR = 2.0
+TAKEOVER_TO_FORMING = 0.5
 
 
 class Phase(NamedTuple):
@@ -38,7 +43,6 @@ class Crowd:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         self.process = cleanup.enter_context(subprocess.Popen(command, env=environment, **pipes))
         cleanup.callback(self.process.kill)
-        self.messages = 0
 
     def tell(self) -> None:
         self.process.stdin.write(b"\n")
@@ -57,13 +61,12 @@ def await_generation(crowds: list[Crowd], size: int, began: float) -> tuple[Phas
         while (report := json.loads(crowd.line(began + PATIENCE)))["size"] != size:
             pass
         ended = max(ended, report["time"])
-        messages += report["messages"] - crowd.messages
-        crowd.messages = report["messages"]
+        messages += report["messages"]
     return Phase(ended - began, messages), report["generation"]
 
 
 def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phase, Phase]:
-    lost = size // 10
+    lost, watch = size // 10, 2 * default_heartbeat_timeout(size) + 1
     rest = size - lost - (not lose_coordinator)
     with contextlib.ExitStack() as cleanup:
         reserved = cleanup.enter_context(socket.socket())
@@ -71,7 +74,8 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         reserved.bind(("127.0.0.1", 0))
         job = (size - lost, size, reserved.getsockname()[1])
         first = Crowd(cleanup, rendezvous, 1, *job, "--serves")
-        counts = (lost - lose_coordinator, rest // 2, rest - rest // 2)
+        shares = max(2, math.ceil(rest / MAX_CROWD))
+        counts = (lost - lose_coordinator, *(len(range(share, rest, shares)) for share in range(shares)))
         doomed, *others = (Crowd(cleanup, rendezvous, count, *job) for count in counts)
         for crowd in (first, doomed, *others):
             crowd.line(time.monotonic() + PATIENCE)
@@ -82,9 +86,13 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         for crowd in (doomed, *others):
             crowd.tell()
         formed, _ = await_generation([first, doomed, *others], size, began)
-        time.sleep(WATCH)
+        time.sleep(max(watch, size * STAGGER + 2))
 
         victims, survivors = ([first, doomed], others) if lose_coordinator else ([doomed], [first, *others])
+        for crowd in survivors:
+            crowd.tell()
+            if crowd.line(time.monotonic() + PATIENCE) != b"counting\n":
+                sys.exit(f"a false eviction among {size} agents")
         began = time.monotonic()
         for crowd in victims:
             crowd.process.kill()
@@ -92,7 +100,7 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
             crowd.tell()
         shrunk, generation = await_generation(survivors, size - lost, began)
         if rendezvous == "reconvene":
-            more = select.select([crowd.process.stdout for crowd in survivors], [], [], WATCH)[0]
+            more = select.select([crowd.process.stdout for crowd in survivors], [], [], watch)[0]
             if generation != 2 or more:
                 sys.exit(f"a false eviction among {size} agents")
         return formed, shrunk
@@ -105,24 +113,37 @@ def of_torch(size: int) -> list[float]:
         return [math.inf, math.inf]
 
 
+def of_ours(size: int) -> list[list[Phase]]:
+    """Each phase's rounds."""
+    forming, shrinking, taking_over = phases = [[], [], []]
+    for _ in range(ROUNDS[size]):
+        for losses, lose_coordinator in ((shrinking, False), (taking_over, True)):
+            formed, shrunk = measure("reconvene", size, lose_coordinator=lose_coordinator)
+            forming.append(formed)
+            losses.append(shrunk)
+    return phases
+
+
+def growth(phases: dict[int, list[list[Phase]]], what: str, unit: str, cost: Callable[[Phase], float]) -> Row:
+    """The row of the phase in which an agent's cost grows most."""
+
+    def row(phase: int) -> Row:
+        small, large = ([cost(each) / size for each in phases[size][phase]] for size in (SMALL, LIMIT))
+        measure = f"{what} per agent as {LIMIT:,} {PHASES[phase]}, where it grows most"
+        return Row(measure, large, unit, f"among {SMALL}", small, ratio_at_most=LINEAR)
+
+    return max(map(row, range(len(PHASES))), key=lambda each: each.ratio)
+
+
 def rows() -> Iterator[Row]:
     phases = {}
-    for size in (SMALL, LARGE):
-        formed, shrunk = measure("reconvene", size, lose_coordinator=False)
-        _, taken_over = measure("reconvene", size, lose_coordinator=True)
-        phases[size] = (formed, shrunk, taken_over)
-        they_formed, they_shrank = of_torch(size) if size == SMALL else (math.nan, math.nan)
-        peer = "torch" if size == SMALL else ""
-        yield Row(f"{size:,} agents form", formed.seconds, " s", peer, they_formed)
-        yield Row(f"{size:,} agents lose a tenth", shrunk.seconds, " s", peer, they_shrank)
-        yield Row(f"{size:,} agents lose a tenth with the coordinator", taken_over.seconds, " s")
-    pairs, itself = list(zip(phases[SMALL], phases[LARGE], strict=True)), f"among {SMALL}"
-    # A takeover's time is left out: each agent reads the whole roster then, here one after another.
-    small, large = max(pairs[:2], key=lambda pair: pair[1].seconds / pair[0].seconds)
-    costs = (1000 * large.seconds / LARGE, " ms", itself, 1000 * small.seconds / SMALL)
-    yield Row(
-        f"Time per agent among {LARGE:,}, in the phase where it grows most", *costs, ratio_at_most=LINEAR
-    )
-    small, large = max(pairs, key=lambda pair: pair[1].messages / pair[0].messages)
-    costs = (large.messages / LARGE, "", itself, small.messages / SMALL)
-    yield Row("Messages per agent, likewise", *costs, ratio_at_most=LINEAR)
+    for size in ROUNDS:
+        phases[size] = of_ours(size)
+        forming, shrinking, taking_over = ([each.seconds for each in phase] for phase in phases[size])
+        peers = [("torch", seconds) for seconds in of_torch(size)] if size == SMALL else [(), ()]
+        yield Row(f"{size:,} agents {PHASES[0]}", forming, " s", *peers[0])
+        yield Row(f"{size:,} agents {PHASES[1]}", shrinking, " s", *peers[1])
+        limit = TAKEOVER_TO_FORMING if size == LARGE else None
+        yield Row(f"{size:,} agents {PHASES[2]}", taking_over, " s", "forming", forming, ratio_at_most=limit)
+    yield growth(phases, "Time", " ms", lambda phase: 1000 * phase.seconds)
+    yield growth(phases, "Messages", "", lambda phase: phase.messages)

@@ -20,13 +20,15 @@ from reconvene.membership.coordinator import Coordinator
 from reconvene.membership.members import JobMember
 from reconvene.membership.model import Outcome, Route
 from reconvene.membership.policy import admission
-from reconvene.membership.state import JobState
+from reconvene.membership.state import JobState, LogPosition
 from reconvene.reasons import Code, Reason
 
 SENIOR_PATIENCE = 0.9  # How long an earlier voter in the succession gets, before the next is called too.
+STANDBY_PATIENCE = 0.5  # A standby has this share of the heartbeat timeout to answer a Join.
 FIRST_RETRY = 0.02
 MAX_RETRY = 0.5
 MAX_CALLS = 256
+JOIN_TIME = 0.0005  # In a large job, a successor waits this long for each member's Join before it calls any.
 # A callee may hold its answer for the heartbeat timeout, to hear from its coordinator. It gets this on top.
 ANSWER_MARGIN = 1.0
 BACKEND_RETRY = 0.2
@@ -64,6 +66,8 @@ class LeaderDiscovery:
         self._seniors: deque[JobMember] | None = None
         self._senior_call: int | None = None
         self._next_senior_at = context.clock.awake + pause
+        neighbours = context.acceptor.neighbours
+        self._all_come_by = context.clock.awake + (0 if neighbours.is_small else neighbours.size * JOIN_TIME)
         self._retry_at: dict[str, float] = {}
         self._retry_delays: dict[str, float] = {}
 
@@ -81,7 +85,7 @@ class LeaderDiscovery:
                 self._context.close(link)
                 self.end(link)
         self.has_no_senior = not coordinator.missing or coordinator.has_quorum or self._tried_seniors()
-        if self.has_no_senior:
+        if self.has_no_senior and clock.reached(self._all_come_by):
             self._call_missing()
 
     def call(self, address: str, port: int, wanted: str | None = None) -> int | None:
@@ -161,6 +165,42 @@ class Leading:
 
     coordinator: Coordinator
     discovery: LeaderDiscovery
+
+
+@dataclass
+class Following:
+    """The role of a node whose coordinator is another."""
+
+    link: int
+    id: str
+    call: OutgoingCall
+    heard_at: float
+    # Each is answered once we know whether our coordinator is still there.
+    callers: dict[int, m.Hello | m.Join]
+    is_standby: bool = False  # We have sent our Join without asking whether that node coordinates.
+    silent: tuple[str, ...] = ()  # The nodes whose silence has led us to that standby.
+    has_answered: bool = False  # The coordinator has sent something since our Join.
+
+    @property
+    def awaits_standby(self) -> bool:
+        """Tells whether it is still open if that node coordinates."""
+        return self.is_standby and not self.has_answered
+
+    def patience(self, heartbeat_timeout: float) -> float:
+        """Returns for how long that node may be silent."""
+        return heartbeat_timeout * STANDBY_PATIENCE if self.awaits_standby else heartbeat_timeout
+
+
+def answer(context: Context, role: Leading | Following, theirs: LogPosition) -> m.Hello:
+    """Returns the Hello for a caller that is so far along."""
+    acceptor, id = context.acceptor, context.node.id
+    needs_ours = theirs.run and (theirs.run != acceptor.run or theirs.number < acceptor.number)
+    job_state = acceptor.job_state if needs_ours else None
+    if isinstance(role, Leading):
+        position = acceptor.position(role.coordinator.has_quorum)
+        return m.Hello(id, position, role.coordinator.can_be_followed, None, job_state)
+    address = None if role.call.route and role.call.route.within_one_host else role.call.address
+    return m.Hello(id, acceptor.position(False), False, (address, role.call.port), job_state)
 
 
 def should_follow(context: Context, has_quorum: bool, hello: m.Hello) -> bool:
@@ -269,7 +309,8 @@ class DirectoryClient:
         """Claims the job, or renews the claim."""
         context, coordinator, status = self._context, role.coordinator, role.coordinator.status
         acceptor, node, registration = context.acceptor, context.node, self._registration
-        is_settled = acceptor.run or (status.may_bootstrap and not status.too_early)
+        # A coordinator that is slow to answer may also serve the directory, and must not get more to do.
+        is_settled = acceptor.run or role.discovery.calls or (status.may_bootstrap and not status.too_early)
         due = self._asked_at + (directory.REFRESH if is_settled else BACKEND_RETRY)
         if acceptor.run and not coordinator.has_quorum and not self._is_connected:
             due = max(due, coordinator.no_quorum_since + TAKEOVER)
