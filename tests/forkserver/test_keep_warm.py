@@ -101,8 +101,9 @@ def test_a_kept_launch_imports_nothing_and_is_like_a_first_one(cycle, write, lib
         names = "RATE", "FORMER"
         kit.record(
             values=[mine.VALUE, {}], argv=[sys.argv, sys.orig_argv], path=sys.path, folder=os.getcwd(),
-            variables=dict(os.environ), shown=[psutil.Process().cmdline(), sorted(psutil.Process().environ())],
-            input=sys.stdin.read() if kit.rank() == 0 else "", draws=[random.random(), lib.generator.random()],
+            variables=dict(os.environ), input=sys.stdin.read() if kit.rank() == 0 else "",
+            shown=[psutil.Process().cmdline(), sorted(psutil.Process().environ())],
+            draws=[random.random(), lib.generator.random()],
         )
         print("to stderr", file=sys.stderr)
     """
@@ -320,6 +321,14 @@ def test_the_users_own_modules_are_never_kept(cycle, write, tmp_path):
     job = cycle.run(flags=["--preload=mine"])
     assert f"the fork server is not kept: it has loaded {tmp_path}/mine.py, which is your own" in job.err
     assert (kept_servers.listed(), job.processes()) == ([], [])
+
+
+def test_an_import_that_keeps_the_terminal_is_not_kept(cycle, library):
+    library("lib", "import os\nos.dup(2)")
+    with Terminal() as terminal:
+        cycle.run(**terminal.streams)
+    assert "the fork server is not kept: an import keeps the terminal open" in terminal.text
+    assert kept_servers.listed() == []
 
 
 def test_of_two_launches_at_once_one_has_it_and_one_is_kept(cycle, tmp_path):

@@ -100,6 +100,7 @@ class Launcher:
         ambient = ("PET_", "TORCHELASTIC_", "RECONVENE_", "OMP_NUM_THREADS", "GLOO_", "NCCL_", "PYTEST_")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(ambient)}
         self.env |= {"TMPDIR": str(folder / "t"), "PYTHONPATH": str(SCRIPTS)}
+        self.env.pop("XDG_RUNTIME_DIR", None)  # The developer's own kept fork servers are there.
         self.env["XDG_STATE_HOME"] = str(folder / ".state")
 
     def __call__(self, *words, env=None, on=None, launcher=RECONVENE, prefix=(), **popen):

@@ -51,15 +51,16 @@ def import_reporter() -> tuple[object, str]:
     return sys.modules["_frozen_importlib"], "_verbose_message"
 
 
-def modules_under_way(among: Iterable[str] | None = None) -> set[str]:
-    """Returns the modules whose import has begun and not ended, without waking any lazy one."""
-    found = set()
-    for name in list(sys.modules if among is None else among):
-        if issubclass(type(module := sys.modules.get(name)), ModuleType):
-            spec = object.__getattribute__(module, "__dict__").get("__spec__")
-            if getattr(spec, "_initializing", False):
-                found.add(name)
-    return found - {"sitecustomize"}
+def is_under_way(name: str) -> bool:
+    """Tells whether a module's import has begun and not ended, without waking it if it is a lazy one."""
+    if not issubclass(type(module := sys.modules.get(name)), ModuleType):
+        return False
+    return getattr(object.__getattribute__(module, "__dict__").get("__spec__"), "_initializing", False)
+
+
+def modules_under_way() -> set[str]:
+    """Returns the modules whose import has begun and not ended."""
+    return set(filter(is_under_way, list(sys.modules))) - {"sitecustomize"}
 
 
 def holds_global_lock() -> bool:

@@ -25,6 +25,7 @@ _CREDENTIALS = struct.Struct("iII")
 _MFD_CLOEXEC = 1
 _PF_EXITING = 0x4
 libc = ctypes.CDLL(None)
+_unread_siginfo = ctypes.create_string_buffer(128)
 # conda-forge's Python is built for a C library so old that it lacks `os.memfd_create`.
 _memfd_create = getattr(libc, "memfd_create", None)
 
@@ -43,6 +44,11 @@ def thread_ids() -> list[int]:
     return [int(name) for name in os.listdir("/proc/self/task")]
 
 
+def thread_count() -> int:
+    """Returns how many threads this process has, several times faster than listing them."""
+    return os.stat("/proc/self/task").st_nlink - 2
+
+
 def threads() -> Iterator[NativeThread]:
     """Yields those of this process's threads that /proc shows. Each read lets go of the GIL."""
     with log.suppress(OSError):
@@ -54,8 +60,7 @@ def threads() -> Iterator[NativeThread]:
 
 def has_children() -> bool:
     """Tells whether this process has a child, also one that has ended, whose status it leaves to be read."""
-    siginfo = ctypes.create_string_buffer(128)
-    return not libc.waitid(os.P_ALL, 0, siginfo, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return not libc.waitid(os.P_ALL, 0, _unread_siginfo, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
 
 def reap_children() -> None:

@@ -32,6 +32,8 @@ _FILES = {
 }
 # The reaper gives these their default action in any case.
 _RESET = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ}
+# The packages whose code a reaper runs. The fork server looks after its own.
+_IN_REAPER = ("", "_compat", "forkserver", "ipc")
 # All that Python needs in order to start, and to find reconvene's own dependencies.
 _FOR_REAPER = re.compile(r"PYTHON|LD_|LC_|(LANG|HOME|PATH)$")
 
@@ -44,11 +46,11 @@ def of_this_process() -> dict[str, str]:
     }
     found |= {name: _read(file) for name, file in _FILES.items()}
     limits = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
-    ignored = [int(each) for each in signal.valid_signals() if signal.getsignal(each) is signal.SIG_IGN]
+    ignored = [each for each in range(1, signal.NSIG) if signal.getsignal(each) is signal.SIG_IGN]
     root = os.stat("/")
     return {
         "the interpreter": f"{sys.executable} {sys.version} {version_of(sys.executable)}",
-        "reconvene": hashlib.sha256(repr(sorted(_own_files(reconvene.__path__[0]))).encode()).hexdigest(),
+        "reconvene": hashlib.sha256(repr(list(_own_files())).encode()).hexdigest(),
         **found,
         "a resource limit": str([resource.getrlimit(each) for each in limits]),
         "the priority": f"{os.getpriority(os.PRIO_PROCESS, 0)} {os.sched_getscheduler(0)} {_io_priority()}",
@@ -91,10 +93,9 @@ def _namespaces() -> Iterator[str]:
                 yield os.readlink(f"/proc/self/ns/{name}")
 
 
-def _own_files(folder: str) -> Iterator[tuple[str, tuple[int, ...]]]:
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.endswith(".py"):
-                yield entry.path, version_of(entry.path)
-            elif entry.name != "__pycache__" and entry.is_dir():
-                yield from _own_files(entry.path)
+def _own_files() -> Iterator[tuple[str, tuple[int, ...]]]:
+    for package in _IN_REAPER:
+        folder = os.path.join(reconvene.__path__[0], package)
+        for name in sorted(os.listdir(folder)):
+            if name.endswith(".py"):
+                yield folder + name, version_of(os.path.join(folder, name))

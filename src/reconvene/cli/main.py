@@ -1,7 +1,10 @@
 """The `reconvene` program, which hands its arguments to one command."""
 
+import contextlib
+import gc
 import importlib
 import sys
+from collections.abc import Iterator
 
 from reconvene import __version__
 from reconvene.cli.grammar import Parser
@@ -47,15 +50,35 @@ def main(argv: list[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     if not argv:
         raise UsageError("no command given; try `reconvene run SCRIPT` or `reconvene --help`")
+    first, *rest = argv
+    name = first if first in COMMANDS else _parse(first)
+    with _collector_paused():
+        command = importlib.import_module(f"{__package__}.{name}")
+    status: int = command.main(rest)
+    return status
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keeps the garbage collector from searching what imports make, of which hardly any is garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _parse(first: str) -> str:
+    """Deals with a first word that may ask for help or the version, and returns the command's name."""
     parser = Parser("reconvene", USAGE, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"reconvene {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND [...]", required=True)
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
-    first, *rest = argv
     try:
-        name = parser.parse_args(["--help" if first == "help" else first]).command
+        name: str = parser.parse_args(["--help" if first == "help" else first]).command
     except UsageError:
         raise UsageError(f"{first!r} is not a command; did you mean `reconvene run {first} ...`?") from None
-    status: int = importlib.import_module(f"{__package__}.{name}").main(rest)
-    return status
+    return name

@@ -100,7 +100,13 @@ class ImportWatcher:
         """Returns what an import that is under way holds just now, of the kinds that are quick to notice."""
         folders = sum(map(os.path.exists, self._temporary_folders))
         # CUDA shows too, as it opens its devices.
-        signs = linux.thread_ids(), os.listdir("/proc/self/fd"), linux.has_children(), folders
+        signs = (
+            linux.thread_count(),
+            threading.active_count(),
+            os.listdir("/proc/self/fd"),
+            linux.has_children(),
+            folders,
+        )
         if signs != self._signs:
             self._signs, self._leftover = signs, next(self._leftovers(), "")
         return self._leftover
@@ -116,7 +122,7 @@ class ImportWatcher:
     def is_safe_midway(self, just_loaded: Set[str]) -> bool:
         """Tells whether to fork in the middle of an import, as these modules end."""
         # This is asked after each of torch's own modules, so it must not go through all that are loaded.
-        if cpython.modules_under_way(among=_REPAIRED_WHEN_WHOLE) - just_loaded:
+        if any(map(cpython.is_under_way, _REPAIRED_WHEN_WHOLE - just_loaded)):
             return False
         try:
             self.sources.check(cpython.modules_under_way() - just_loaded)

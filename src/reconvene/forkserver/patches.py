@@ -65,6 +65,12 @@ class Patches(contextlib.ExitStack):
         self.enter_context(observe(owner, name, before=before, after=after))
         self._pairs.append((getattr(owner, name), original))
 
+    def replace(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
+        """Puts a function in another's place. It must give the same results, as a library may wrap it."""
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(replacement))
+        self._pairs.append((replacement, original))  # The owner holds a copy like any other.
+
     def observe_lookups(self, owner: type, name: str, on_lookup: Callable[[Any], object]) -> None:
         """Calls `on_lookup` with the instance or None whenever a method of a class in C is looked up."""
         original = vars(owner)[name]

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from reconvene._compat import cpython
 from reconvene._compat.linux import PR_SET_CHILD_SUBREAPER, prctl
-from reconvene.forkserver import heap, hooks, modules
+from reconvene.forkserver import heap, hooks, modules, shortcuts
 from reconvene.forkserver.fork_safety import ImportWatcher
 from reconvene.forkserver.import_plan import ImportPlan
 from reconvene.forkserver.importer import Importer
@@ -89,6 +89,7 @@ class Preloader:
             importer = Importer(statements, watcher, self._snapshots, stop_and_serve, start_cold)
             with _main_named(plan, request), watching.enter_context(Patches()) as patches:
                 _keep_torch_from_cuda(patches)
+                shortcuts.take(patches)
                 watcher.watch(patches)
                 importer.watch(patches)
                 self._snapshots.watch(patches)

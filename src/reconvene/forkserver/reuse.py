@@ -5,7 +5,6 @@ and edits and installations, so a kept fork server has watched more, and compare
 """
 
 import dataclasses
-import importlib
 import linecache
 import os
 import sys
@@ -129,7 +128,8 @@ def _replace_arguments(old: Sequence[str], new: Sequence[str]) -> None:
 
 
 def _forget_users_files() -> None:
-    """Drops what Python has cached of folders' contents, and of the user's source lines."""
-    importlib.invalidate_caches()
+    """Drops what Python has cached of the user's folders, which may not have existed, and of source lines."""
+    for folder in [each for each in sys.path_importer_cache if not modules.is_installed(str(each))]:
+        del sys.path_importer_cache[folder]
     for path in [each for each in linecache.cache if not modules.is_installed(str(each))]:
         linecache.checkcache(path)
