@@ -194,7 +194,7 @@ def test_other_forms_are_kept_after_a_failure_and_inside_an_import(cycle, librar
     library("ranked/safe")
     body = "kit.record(argv=sys.argv[1:], rank=ranked.RANK)\nsys.exit(int(sys.argv[1]))"
     cycle.script(body, imports="import lib\nimport ranked")
-    cycle.anew(NONE_KEPT, "3", flags=[flag], script=target, status=3)
+    cycle.run("3", flags=[flag], script=target, status=3)
     job = cycle.reused("0", "more", flags=[flag], script=target)
     assert [(each["argv"], each["rank"]) for each in job.records()] == [(["0", "more"], "0")]
     assert "`import ranked`: it reads RANK" in job.err

@@ -28,6 +28,7 @@ class Reuse:
         self._request = preloader.request
         self._variables = JobVariables(self._request.variables)
         self._folder = os.getcwd()
+        self._first_on_path = modules.first_on_path(self._request.script)
         self._is_resting = False
 
     def reason_not_to_rest(self) -> str:
@@ -95,8 +96,9 @@ class Reuse:
             yield change
 
     def _differences_in_script(self, imports: ScriptImports) -> Iterator[str]:
-        loaded = self._preloader.imports
-        then, now = loaded.statements, imports.statements
+        if modules.first_on_path(self._request.script) != self._first_on_path:
+            yield "the script is now a link into another folder"
+        then, now = self._preloader.imports.statements, imports.statements
         # A worker can import one more module of Python's at any time, with the same result.
         known = {each.text for each in then}
         now = [each for each in now if each.text in known or not each.is_pythons]
