@@ -77,7 +77,7 @@ def pair():
         SPEC,
         OUTCOME,
         spawn_protocol.ForkWorker({NOT_UTF_8: NOT_UTF_8, "GONE": None}, 0, targets=(1, 2), is_worker=True),
-        spawn_protocol.Preloaded(variables_read=frozenset({"A", "B"})),
+        spawn_protocol.Preloaded(warnings=("A", "B"), files={NOT_UTF_8: 2**62}),
     ],
     ids=lambda message: type(message).__name__,
 )

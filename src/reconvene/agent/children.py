@@ -214,7 +214,7 @@ class Reaper(ParentConnection):
         """Returns the connection to one that was kept."""
         return cls(handover.reaper, handover.reaper_pid, FolderList(handover.folders), None)
 
-    async def keep(self, request: protocol.Keep, descriptors: Iterable[int]) -> str:
+    async def keep(self, request: protocol.KeepServer, descriptors: Iterable[int]) -> str:
         """Has it stay for a later launch. Returns why it cannot, or else ""."""
         reply = await self.ask(request, descriptors)
         assert isinstance(reply, protocol.Resting)

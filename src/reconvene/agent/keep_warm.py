@@ -9,7 +9,7 @@ from reconvene.agent.output import Output
 from reconvene.agent.spawner import Spawner
 from reconvene.config.node import NodeConfig
 from reconvene.ipc import kept_folder
-from reconvene.ipc.spawn_protocol import Keep
+from reconvene.ipc.spawn_protocol import KeepServer
 
 
 class KeepWarm:
@@ -42,7 +42,7 @@ class KeepWarm:
         try:
             connection, pid = await spawner.give_up_server()
             command, seconds = self._config.command, self._config.spec.keep_warm
-            request = Keep(self._key, seconds, pid, command.target, self._folder, self._inherited)
+            request = KeepServer(self._key, seconds, pid, command.target, self._folder, self._inherited)
             with connection:
                 if problem := await reaper.keep(request, [folder, connection.fileno()]):
                     raise NoKeptServer(problem)

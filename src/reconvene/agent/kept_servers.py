@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from reconvene import log
 from reconvene._compat import linux
 from reconvene.ipc import framing, kept_folder
-from reconvene.ipc.spawn_protocol import Offer, Take, Taken
+from reconvene.ipc.spawn_protocol import ServerOffer, Take, Taken
 
 # Each holds a few hundred megabytes.
 MAX_KEPT = 4
@@ -34,7 +34,7 @@ class KeptServer:
 
     name: str
     pid: int
-    offer: Offer | None
+    offer: ServerOffer | None
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def listed() -> list[KeptServer]:
                 with connection:
                     offer = None
                     with log.suppress(EOFError, OSError, ValueError):
-                        offer = framing.receive(connection, Offer)[0]
+                        offer = framing.receive(connection, ServerOffer)[0]
                     found.append(KeptServer(name, linux.process_behind(connection)[0], offer))
     return found
 
@@ -112,7 +112,7 @@ def wait_until_ended(processes: Sequence[str], deadline: float) -> None:
 
 def _take(folder: int, name: str, connection: socket.socket, inherited: Mapping[str, str]) -> Handover:
     try:
-        kept = framing.receive(connection, Offer)[0].kept
+        kept = framing.receive(connection, ServerOffer)[0].kept
         for what, value in inherited.items():
             if kept.inherited.get(what) != value:
                 raise NoKeptServer(f"{what} changed since the kept one started")

@@ -78,7 +78,6 @@ def _parse(first: str) -> str:
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
     try:
-        name: str = parser.parse_args(["--help" if first == "help" else first]).command
+        return str(parser.parse_args(["--help" if first == "help" else first]).command)
     except UsageError:
         raise UsageError(f"{first!r} is not a command; did you mean `reconvene run {first} ...`?") from None
-    return name

@@ -11,7 +11,7 @@ from reconvene import log
 from reconvene._compat.linux import process_behind
 from reconvene.forkserver.parent import BLOCKED_SIGNALS
 from reconvene.ipc import framing, kept_folder
-from reconvene.ipc.spawn_protocol import Keep, Offer, Take, Taken
+from reconvene.ipc.spawn_protocol import KeepServer, ServerOffer, Take, Taken
 
 # How often it looks for a stop signal, for its fork server's death, and whether its socket was removed.
 POLL = 0.25
@@ -22,7 +22,7 @@ CALLER_DEADLINE = 1.0
 class Keeper:
     """Listens in the private folder until it is closed. Raises OSError if it cannot."""
 
-    def __init__(self, request: Keep, folder: int) -> None:
+    def __init__(self, request: KeepServer, folder: int) -> None:
         self._request = request
         self._ends_at = _now() + request.seconds
         name = f"{request.key}-{os.getpid()}"
@@ -68,7 +68,7 @@ class Keeper:
         with log.suppress(EOFError, OSError, ValueError):
             if process_behind(caller)[1] == os.geteuid():
                 caller.settimeout(CALLER_DEADLINE)
-                framing.send(caller, Offer(self._request, self._ends_at - _now()))
+                framing.send(caller, ServerOffer(self._request, self._ends_at - _now()))
                 framing.receive(caller, Take)
                 os.unlink(self._path)  # It fails if someone is first, who is about to kill us.
                 framing.send(caller, Taken(), descriptors)

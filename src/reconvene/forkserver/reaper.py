@@ -24,7 +24,7 @@ from reconvene.forkserver import leftovers
 from reconvene.forkserver.keeper import Keeper
 from reconvene.forkserver.parent import BLOCKED_SIGNALS, PREFORK_NAME, Parent
 from reconvene.ipc import folder_list, framing
-from reconvene.ipc.spawn_protocol import Execute, Keep, ReaperRequest, Resting, Sweep, Swept
+from reconvene.ipc.spawn_protocol import Execute, KeepServer, ReaperRequest, Resting, Sweep, Swept
 
 # From SIGTERM to SIGKILL, for what workers have left running.
 LEFTOVER_GRACE = 2.0
@@ -57,7 +57,7 @@ def main(delivery: int, folders: int) -> NoReturn:
                 case Execute():
                     if parent.fork(request, descriptors):
                         _execute(request)
-                case Keep():
+                case KeepServer():
                     _keep(parent, request, descriptors, folders)
     _end_all(parent.reap, folders)
 
@@ -74,7 +74,7 @@ def take_over(folders: int) -> NoReturn:
     _end_all(reap, folders)
 
 
-def _keep(parent: Parent, request: Keep, descriptors: list[int], folders: int) -> None:
+def _keep(parent: Parent, request: KeepServer, descriptors: list[int], folders: int) -> None:
     """Holds the fork server until it returns with a new agent. Raises EOFError if none comes."""
     folder, server = descriptors
     try:

@@ -1,7 +1,7 @@
 """The messages between an agent and the two processes that fork for it: the reaper and the fork server.
 
 Each request gets one reply, in order. `ChildExited` may come at any time. A reaper that is kept begins each
-new connection with an `Offer`.
+new connection with an `ServerOffer`.
 """
 
 import os
@@ -85,7 +85,7 @@ class Rest:
 
 
 @dataclass(frozen=True)
-class Keep:
+class KeepServer:
     """Asks the reaper to end all but the fork server, and to wait for another agent. The reply is `Resting`.
 
     It comes with the folder for the reaper's socket, and the connection to the fork server.
@@ -108,10 +108,10 @@ class Resting:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ServerOffer:
     """Says what a reaper keeps, and for how much longer."""
 
-    kept: Keep
+    kept: KeepServer
     seconds_left: float
 
 
@@ -183,7 +183,7 @@ class Outdated:
     reason: str
 
 
-ReaperRequest = Execute | Sweep | Keep
+ReaperRequest = Execute | Sweep | KeepServer
 ForkRequest = ForkWorker | ForkStore | ForkSaver
 ServerRequest = ForkRequest | Preload | Rest
 Reply = ChildStarted | ForkFailed | ChildExited | Swept | Preloaded | PreloadFailed | Outdated | Resting
