@@ -70,10 +70,12 @@ def written_at(path: str) -> int:
 
 def version_of(path: str) -> tuple[int, ...]:
     """Returns when a file was last written, its size and its inode, or nothing if it is gone."""
-    with log.suppress(OSError, ValueError):
+    try:  # `log.suppress` would cost as much as the call, for each of thousands of modules.
         status = os.stat(path)
-        return status.st_mtime_ns, status.st_size, status.st_ino
-    return ()
+    except (OSError, ValueError) as error:
+        log.swallowed(error)
+        return ()
+    return status.st_mtime_ns, status.st_size, status.st_ino
 
 
 def loaded_packages() -> dict[str, int]:
