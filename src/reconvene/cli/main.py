@@ -66,6 +66,7 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # Or the next collection would make up for it.
         if was_enabled:
             gc.enable()
 
