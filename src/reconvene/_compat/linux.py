@@ -5,6 +5,8 @@ import errno
 import mmap
 import os
 import re
+import socket
+import struct
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,10 +22,12 @@ PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_PTRACER = 0x59616D61
 
+_CREDENTIALS = struct.Struct("iII")
 _MFD_CLOEXEC = 1
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
 _PF_EXITING = 0x4
 libc = ctypes.CDLL(None)
+_unread_siginfo = ctypes.create_string_buffer(128)
 # conda-forge's Python is built for a C library so old that it lacks `os.memfd_create`.
 _memfd_create = getattr(libc, "memfd_create", None)
 
@@ -42,6 +46,11 @@ def thread_ids() -> list[int]:
     return [int(name) for name in os.listdir("/proc/self/task")]
 
 
+def thread_count() -> int:
+    """Returns how many threads this process has, several times faster than listing them."""
+    return os.stat("/proc/self/task").st_nlink - 2
+
+
 def threads() -> Iterator[NativeThread]:
     """Yields those of this process's threads that /proc shows. Each read lets go of the GIL."""
     with log.suppress(OSError):
@@ -53,8 +62,7 @@ def threads() -> Iterator[NativeThread]:
 
 def has_children() -> bool:
     """Tells whether this process has a child, also one that has ended, whose status it leaves to be read."""
-    siginfo = ctypes.create_string_buffer(128)
-    return not libc.waitid(os.P_ALL, 0, siginfo, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return not libc.waitid(os.P_ALL, 0, _unread_siginfo, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
 
 def reap_children() -> None:
@@ -85,6 +93,13 @@ def unix_socket_paths() -> dict[str, Path]:
         rows = re.findall(rb" (\d+) (/.*)", Path("/proc/net/unix").read_bytes())
         return {f"socket:[{int(inode)}]": Path(os.fsdecode(path)) for inode, path in rows}
     return {}
+
+
+def process_behind(connection: socket.socket) -> tuple[int, int]:
+    """Returns the pid and the user id at the other end of a Unix socket."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
+    return pid, user
 
 
 def prctl(option: int, argument: int | bytes) -> None:
