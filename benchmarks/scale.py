@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.rows import Row
 from reconvene.membership.clock import default_heartbeat_timeout
-from reconvene.membership.watches import delay_of_calls
+from reconvene.membership.watches import STAGGER
 
 SMALL, LARGE, LIMIT = 64, 1024, 4096
 ROUNDS = {SMALL: 7, LARGE: 5, LIMIT: 3}
@@ -87,7 +87,7 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         for crowd in (doomed, *others):
             crowd.tell()
         formed, _ = await_generation([first, doomed, *others], size, began)
-        time.sleep(max(watch, delay_of_calls(size, size) + 2))
+        time.sleep(max(watch, size * STAGGER + 2))
 
         victims, survivors = ([first, doomed], others) if lose_coordinator else ([doomed], [first, *others])
         began = time.monotonic()

@@ -101,7 +101,7 @@ def test_our_own_files_that_wait_for_peers_exist():
 
 def test_a_collective_of_a_later_release_is_found_by_its_signature(monkeypatch):
     monkeypatch.setattr(dist.ProcessGroup, "novel", vars(dist.ProcessGroup)["allreduce"], raising=False)
-    operations = c10d.group_operations()
+    operations = c10d.group_operations.__wrapped__()
     assert "novel" in operations and operations.isdisjoint({"rank", "size", "shutdown", "_get_backend"})
 
 

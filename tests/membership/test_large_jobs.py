@@ -14,7 +14,7 @@ from reconvene.membership.members import JobMember, MemberList
 from reconvene.membership.model import JobPolicy, Node, Timeouts
 from reconvene.membership.packing import PackedMembers
 from reconvene.membership.policy import placement
-from reconvene.membership.watches import delay_of_calls
+from reconvene.membership.watches import STAGGER
 from tests.simulation.world import World
 
 
@@ -23,7 +23,7 @@ def formed(size, trap=None):
     for number in range(size):
         world.start(f"host{number:03}-", workers=8).trap = trap
     world.until(lambda: len(world.training) == size, 10, "the first generation")
-    world.run(1 + delay_of_calls(size, size))
+    world.run(1 + size * STAGGER)
     by_id = {agent.id: agent for agent in world.agents}
     return world, [by_id[each.node.id] for each in world.agents[0].peer.job_state.membership.unpack().members]
 
@@ -112,10 +112,10 @@ def test_a_node_whose_own_link_is_reset_returns_to_its_coordinator_and_no_worker
 def test_a_node_gets_no_lease_before_it_has_been_told_the_job_state(monkeypatch):
     monkeypatch.setattr(followers, "MAX_GREETING_BYTES", 1)
     sent = []
-    formed(20, sent.append)
+    formed(16, sent.append)
     news = sent[next(index for index, each in enumerate(sent) if isinstance(each, m.Learn)) :]
     waiting = [each for each in news if isinstance(each, m.Heartbeat) and each.lease == followers.NEVER]
-    assert len(waiting) >= 17
+    assert len(waiting) >= 13
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,10 @@ def test_a_node_that_learns_of_a_recovery_second_hand_refills_its_slots(seed):
     play(seed, twists=PLAIN)
 
 
+def test_a_node_that_hangs_before_it_reports_its_first_mirror_is_known_to_have_that():
+    play(1971)
+
+
 def test_a_first_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
     play(15006, twists=PLAIN)
 

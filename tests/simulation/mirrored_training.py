@@ -66,7 +66,12 @@ class MirroredTraining:
         source, stable = commit and commit.version, commit and choice.to_keep(held, commit)
 
         def begin(workers):
-            workers.note_stable(MirrorStage.HEALED, choice.ranks_on(workers.agent.id, held, stable))
+            holders, site = (
+                mirror_placement.mirror_holders(self._sites),
+                self._sites[workers.assignment.first_rank],
+            )
+            to_come = mirror_placement.ranks_held(self._sites, holders, site)
+            workers.note_stable(MirrorStage.HEALED, choice.ranks_on(workers.agent.id, held, stable), to_come)
             workers.memory.keep_only(stable, source)
 
         yield from self._each(begin)

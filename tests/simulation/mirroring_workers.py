@@ -80,8 +80,10 @@ class MirroringWorkers(CommittingWorkers):
     def require_size(self, size):
         self._tell(required_size=size, size_reason=WHY if size else "")
 
-    def note_stable(self, stage, ranks):
-        stable = StableCommit(self.assignment.generation, stage, ranks, is_per_rank=True)
+    def note_stable(self, stage, ranks, to_come=()):
+        stable = StableCommit(
+            self.assignment.generation, stage, ranks, is_per_rank=True, ranks_to_come=to_come
+        )
         if stable != self._status.stable_commit:
             self._tell(stable_commit=stable)
 

@@ -84,7 +84,8 @@ class History:
         if status.holds_commits is not None and status.holds_commits != earlier.holds_commits:
             self.holds_commits, self._has_healed = status.holds_commits, True
         if (stable := status.stable_commit) and stable != earlier.stable_commit:
-            held = HeldRecords((stable.generation, int(stable.stage)), stable.ranks, stable.is_per_rank)
+            as_of = (stable.generation, int(stable.stage))
+            held = HeldRecords(as_of, stable.ranks, stable.is_per_rank, stable.ranks_to_come)
             # The node's workers all say the same, but a slow one may say it late.
             self._held_records = max(held, self._held_records, key=lambda each: each.as_of)
         size = (status.required_size, status.size_reason)

@@ -92,6 +92,8 @@ class StableCommit:
     ranks: tuple[int, ...]
     """The ranks, as they were at that commit, whose records it has as its own or as a mirror."""
     is_per_rank: bool
+    ranks_to_come: tuple[int, ...] = ()
+    """At the stage HEALED, the ranks whose records it will have at the next."""
 
 
 @dataclass(frozen=True)

@@ -143,6 +143,7 @@ class HeldRecords(Struct, frozen=True, array_like=True, gc=False):
     as_of: tuple[int, int] = (0, 0)  # A generation and its stage of mirroring. Equal ones mean one commit.
     ranks: tuple[int, ...] = ()
     is_per_rank: bool = False  # No rank's record can stand in for another's.
+    ranks_to_come: tuple[int, ...] = ()  # Until the generation's first mirror, those that it will have then.
 
 
 class RequiredSize(Struct, frozen=True, array_like=True, gc=False):

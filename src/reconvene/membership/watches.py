@@ -24,11 +24,7 @@ MAX_RETRY = 2.0
 # In a large job, each node waits this long for every voter before it in the succession. Otherwise all would
 # call at once, just when the job forms or is overloaded.
 STAGGER = 0.005
-
-
-def delay_of_calls(position: int, size: int) -> float:
-    """Returns how long a member of a large job waits to call. Even the first lets a pause end before."""
-    return (position + size / 3) * STAGGER
+PAUSE_AFTER_A_CHANGE = 0.0015  # For each member.
 
 
 @dataclass
@@ -128,16 +124,16 @@ class Watches:
     def _follow_membership(self) -> None:
         context = self._context
         self._neighbours = neighbours = context.acceptor.neighbours
-        self._stagger = (
-            0.0 if neighbours.is_small else delay_of_calls(neighbours.position or 0, neighbours.size)
-        )
+        self._stagger = 0.0 if neighbours.is_small else (neighbours.position or 0) * STAGGER
+        # With some connections open already, even the first node can let the change be over.
+        pause = neighbours.size * PAUSE_AFTER_A_CHANGE if self._watches and not neighbours.is_small else 0.0
         self._are_all_open = False
         wanted = {member.node.id: member for member in self._wanted(neighbours)}
         for id in [id for id in self._watches if id not in wanted]:
             self._hang_up(self._watches.pop(id))
         for id, member in wanted.items():
             if id not in self._watches:
-                self._watches[id] = WatchedVoter(member, retry_at=context.clock.awake + self._stagger)
+                self._watches[id] = WatchedVoter(member, retry_at=context.clock.awake + pause + self._stagger)
             self._watches[id].member = member
 
 

@@ -55,7 +55,8 @@ class Committer:
     def begin(self, memory: WorkerMemory) -> None:
         """Makes the healed state the commit to come back to, and starts the rounds. All ranks call it."""
         state, healed, commits = self._state, self._healed, self._commits
-        self._report(MirrorStage.HEALED, healed.stable_ranks, healed.was_per_rank)
+        ranks = ranks_held(healed.sites, self._holders, healed.sites[commits.position.rank])
+        self._report(MirrorStage.HEALED, healed.stable_ranks, healed.was_per_rank, ranks)
         if healed.in_place:
             state.note_differing(state.differing | self._undividable(), state.sharings())
             commits.keep_only(healed.stable, healed.in_place)
@@ -65,7 +66,6 @@ class Committer:
         if not self._has_rounds:  # Nothing would ever let the entry's commit go, and it would keep one file.
             commits.stable = commits.wanted = None
         if not (self._holders and state.is_per_rank):  # Only then does the state wait for its first mirror.
-            ranks = ranks_held(healed.sites, self._holders, healed.sites[commits.position.rank])
             self._report(MirrorStage.MIRRORED, ranks, state.is_per_rank)
         state.memory = commits if state.keeps_commits else None
         heartbeat.note_commit(self._runtime.generation, state.number, state.commits)
@@ -110,9 +110,11 @@ class Committer:
             self._mirroring.close()
         self._commits.close()
 
-    def _report(self, stage: MirrorStage, ranks: tuple[int, ...], is_per_rank: bool) -> None:
+    def _report(
+        self, stage: MirrorStage, ranks: tuple[int, ...], is_per_rank: bool, to_come: tuple[int, ...] = ()
+    ) -> None:
         """Tells the agent whose records of the stable commit this node has."""
-        stable = StableCommit(self._runtime.generation, stage, ranks, is_per_rank)
+        stable = StableCommit(self._runtime.generation, stage, ranks, is_per_rank, to_come)
         self._runtime.update_status(stable_commit=stable)
 
     def _commit_on_all_ranks(self) -> None:

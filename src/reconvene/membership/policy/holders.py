@@ -28,8 +28,11 @@ def records_by_node(followers: Iterable[Follower]) -> Records:
     latest = max((state.summary.held_records.as_of for state in states.values()), default=(0, 0))
     records: dict[str, Collection[int]] = {}
     for number, (node, state) in enumerate(states.items(), 1):
-        if state.summary.held_records.as_of == latest:
-            records[node] = state.summary.held_records.ranks
+        held = state.summary.held_records
+        if held.as_of == latest:
+            records[node] = held.ranks
+        elif held.ranks_to_come and held.as_of == (latest[0], latest[1] - 1):
+            records[node] = held.ranks_to_come  # No node says that a mirror has arrived before all have.
         elif state.generation >= latest[0] and state.ranks.local_ranks:
             records[node] = (-number,)  # It has not said what it has of that commit, so it may be needed.
     return records
