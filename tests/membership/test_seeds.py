@@ -41,6 +41,10 @@ def test_a_node_that_hangs_before_it_reports_its_first_mirror_is_known_to_have_t
     play(1971)
 
 
+def test_draining_nodes_stay_to_make_up_a_size_at_which_another_can_hand_over():
+    play(13842)
+
+
 def test_a_first_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
     play(15006, twists=PLAIN)
 

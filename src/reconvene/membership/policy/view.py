@@ -179,7 +179,16 @@ class ClusterView:
             return free
         # If a node has stopped with all the others and still has the only copy, another stop would not help.
         disturbed = {id for id in free if self.gone or summaries[id].stage < LoopStage.STOPPED}
-        return free - (disturbed & holders.sole_holders(self.staying, self.drains))
+        sole_holders = holders.sole_holders(self.staying, self.drains)
+        free -= disturbed & sole_holders
+        return free - self._to_fill_up(free) if sole_holders - free else free
+
+    def _to_fill_up(self, free: set[str]) -> set[str]:
+        """Returns the nodes that stay too, as --world-sizes allows no generation of just the needed ones."""
+        rest = [follower for id, follower in self.staying.items() if id not in free]
+        needed, members = len(holders.needed(rest, self.voters)), [id for id in self.voters if id in free]
+        size = min((count for count in self.policy.node_counts if count >= needed), default=0)
+        return set(members[: size - len(rest)]) if len(rest) < size <= len(rest) + len(members) else set()
 
     def _pause(
         self, job_state: JobState, places: list[Follower | None], recovering: bool, reason: Reason | None
