@@ -231,6 +231,52 @@ def test_a_change_of_files_that_an_import_has_used_is_noticed(cycle, library, wr
     assert (why(job), job.records()[0]["forked"]) == (f"{tmp_path}/lib.py is new", "mine")
 
 
+@pytest.mark.parametrize(
+    ("question", "change", "reason"),
+    [
+        ("os.access('more', os.F_OK)", "touch more", "more is new"),
+        ("os.path.lexists('more')", "ln -s nowhere more", "more is new"),
+        ("os.path.realpath('latest')", "ln -sfn v2 latest", "latest has changed"),
+        ("os.path.getsize('data')", "echo more >> data", "data has changed"),
+        ("open('table', 'w').close()", "echo row >> table", "table has changed"),
+        ("open('table', 'w').close()", "rm table", "table is gone"),
+    ],
+)
+def test_a_change_of_a_file_that_an_import_has_asked_about_or_written_is_noticed(
+    cycle, library, tmp_path, question, change, reason
+):
+    subprocess.run("mkdir v1 v2; ln -s v1 latest; touch data", shell=True, cwd=tmp_path, check=True)
+    library("lib", f"import os\n{question}")
+    cycle.anew(NONE_KEPT)
+    cycle.reused()
+    subprocess.run(change, shell=True, cwd=tmp_path, check=True)
+    cycle.anew(f"{{}}/{reason}")
+
+
+def test_a_file_that_is_edited_while_the_imports_run_is_read_again(cycle, library, write, tmp_path):
+    write("lib.conf", "old")
+    library(
+        "lib", "import ctypes\nSETTING = open('lib.conf').read()\nctypes.CDLL(None).truncate(b'lib.conf', 1)"
+    )
+    cycle.script("kit.record(setting=lib.SETTING)")
+    cycle.anew(NONE_KEPT)
+    assert cycle.anew("{}/lib.conf has changed").records()[0]["setting"] == "o"
+
+
+def test_it_outlasts_a_syntax_error_in_the_script(cycle):
+    cycle.anew(NONE_KEPT)
+    cycle.script("print(")
+    assert "SyntaxError" in cycle.reused(status=1).err
+    cycle.script()
+    cycle.reused()
+
+
+def test_it_is_not_kept_after_a_sitecustomize_whose_reads_no_one_has_seen(cycle, write, tmp_path):
+    write("site-packages/sitecustomize.py", "")
+    assert f"not kept: it has loaded {tmp_path}/site-packages/sitecustomize.py" in cycle.run().err
+    assert not kept_servers.listed()
+
+
 def test_a_change_of_variables_or_arguments_that_an_import_may_have_read_is_noticed(cycle, library):
     text = """
         import ctypes, os, sys

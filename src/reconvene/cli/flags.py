@@ -81,7 +81,7 @@ FLAGS = (
     _ours("ssh-identity-file", "ssh's -i", "FILE"),
     _ours("start-timeout", "for ssh to start an agent", "SECONDS", values.positive_number, "30"),
     _our_switch("no-warm", "start each worker as a new interpreter"),
-    _ours("keep-warm", "keep the fork server so long, for the next launch", "SECONDS", values.seconds),
+    _ours("keep-warm", "keep the fork server so long, for the next launch", "SECONDS", values.keep_warm),
     _ours(
         "preload", "also import this before forking; repeatable", "MODULE", values.modules, repeatable=True
     ),

@@ -11,6 +11,7 @@ from reconvene.net.addresses import Endpoint, parse_endpoint, parse_port
 from reconvene.spec import NumaMode, Streams
 
 MAX_NAME = 512
+LONGEST_KEEP_WARM = 30 * 24 * 3600
 
 
 def boolean(text: str) -> bool:
@@ -182,3 +183,10 @@ def one_signal(text: str) -> signal.Signals:
     if found is None or found is signal.SIGCHLD:
         raise ValueError("expected the name of a signal that can be handled, such as USR1")
     return found
+
+
+def keep_warm(text: str) -> float:
+    """Reads for how many seconds a fork server is kept."""
+    if (value := seconds(text)) > LONGEST_KEEP_WARM:
+        raise ValueError(f"expected at most {LONGEST_KEEP_WARM} seconds, which is 30 days")
+    return value

@@ -152,7 +152,7 @@ class ImportWatcher:
 
     def _on_open(self, file: object = None, mode: str = "r", *_: object, **__: object) -> None:
         flags = (os.O_APPEND if "a" in mode else 0) | (os.O_EXCL if "x" in mode else 0)
-        self._on_os_open(file, flags | (os.O_WRONLY if {"w", "a", "x"} & set(mode) else 0))
+        self._on_os_open(file, flags | (os.O_WRONLY if {"w", "a", "x", "+"} & set(mode) else 0))
 
     def _on_os_open(self, path: object = None, flags: int = 0, *_: object, **__: object) -> None:
         if not isinstance(path, str | bytes | os.PathLike):
@@ -161,6 +161,8 @@ class ImportWatcher:
         self.sources.on_open(name)
         if self._inputs and not flags & (os.O_WRONLY | os.O_CREAT):
             self._inputs.on_read(name)
+        elif self._inputs:
+            self._inputs.on_write(name)
         if flags & os.O_EXCL:
             self._exclusive_files.append(os.path.abspath(name))
         # Any other write has the same result once as in each worker. This one is refused before it happens.

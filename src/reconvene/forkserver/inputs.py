@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -23,11 +24,11 @@ class ImportInputs:
     def __init__(self) -> None:
         self._began = time.time_ns()
         self._loaded_before = set(sys.modules)
-        self._opened: set[str] = set()
-        self._looked_for: set[str] = set()
+        self._opened: dict[str, tuple[int, ...]] = {}
+        self._looked_for: dict[str, object] = {}
+        self._written: set[str] = set()
         self._top_level_names: set[str] = set()
         self._versions: dict[str, tuple[int, ...]] = {}
-        self._existed: dict[str, bool] = {}
         self._listings: dict[str, set[str]] = {}
         self._written_meanwhile = ""
         self.users_module = ""
@@ -35,12 +36,19 @@ class ImportInputs:
 
     def watch(self, patches: Patches) -> None:
         """Notes the paths that imports ask about or make, as a library does with its settings and caches."""
-        for name in ("stat", "mkdir"):
+        for name in ("stat", "lstat", "access", "readlink"):
             patches.observe(os, name, before=self._on_lookup)
+        patches.observe(os, "mkdir", before=self._on_mkdir)
 
     def on_read(self, path: str) -> None:
-        """Notes a file that an import opens to read, whether or not it exists."""
-        self._opened.add(os.path.abspath(path))
+        """Notes a file that an import opens to read, as it is now, whether or not it exists."""
+        if (path := os.path.abspath(path)) not in self._opened and not path.startswith(_NOT_FILES):
+            self._opened[path] = modules.version_of(path)
+
+    def on_write(self, path: str) -> None:
+        """Notes a file that an import writes. A new fork server would write it again."""
+        if not (path := os.path.abspath(path)).startswith(_NOT_FILES):
+            self._written.add(path)
 
     def on_search(self, name: str) -> None:
         """Notes a top-level module that an import looks for, whether or not it is found."""
@@ -50,18 +58,19 @@ class ImportInputs:
         """Notes the state of all inputs, once the imports are over."""
         files = dict(_module_files())
         code = {*files.values(), *_mapped_libraries(), *_start_up_files()}
-        read = {path for path in self._opened if not path.startswith(_NOT_FILES) and not os.path.isdir(path)}
-        self._versions = {path: modules.version_of(path) for path in (*sorted(code), *sorted(read))}
-        others = self._looked_for - self._versions.keys()
-        self._existed = {path: _exists(path) for path in others if not path.startswith(_NOT_FILES)}
+        read = {path: version for path, version in self._opened.items() if not os.path.isdir(path)}
+        self._versions = {path: modules.version_of(path) for path in sorted(code)} | read
+        self._looked_for |= {path: _state_of(path) for path in sorted(self._written)}
+        for path in self._written:
+            self._versions.pop(path, None)
         self._top_level_names |= {name.partition(".")[0] for name in sys.modules}
         folders = {os.path.abspath(each) for each in (first_on_path, *sys.path) if isinstance(each, str)}
         self._listings = {folder: self._listing(folder) for folder in sorted(folders)}
         meanwhile = range(self._began, time.time_ns())
-        late = (path for path in code if self._versions[path] and self._versions[path][0] in meanwhile)
+        late = (path for path in code if self._versions.get(path) and self._versions[path][0] in meanwhile)
         self._written_meanwhile = next(late, "")
         own = (file for name, file in files.items() if name not in self._loaded_before and _is_users(file))
-        self.users_module = next(own, "")
+        self.users_module = next(own, "") or _customization()  # That has run before anything was watched.
 
     def first_change(self) -> str:
         """Returns what is no longer as the imports found it, or "" if all is."""
@@ -77,9 +86,10 @@ class ImportInputs:
         for path, version in self._versions.items():
             if modules.version_of(path) != version:
                 yield f"{path} has changed"
-        for path, existed in self._existed.items():
-            if _exists(path) != existed:
-                yield f"{path} is {'gone' if existed else 'new'}"
+        for path, before in self._looked_for.items():
+            if (after := _state_of(path)) != before:
+                how = "is new" if before is None else "is gone" if after is None else "has changed"
+                yield f"{path} {how}"
 
     def _listing(self, folder: str) -> set[str]:
         """Returns the entries of a folder on `sys.path` that matter. Scripts write to theirs all the time."""
@@ -94,11 +104,37 @@ class ImportInputs:
 
     def _on_lookup(self, path: object = None, *_: object, dir_fd: int | None = None, **__: object) -> None:
         if isinstance(path, str | bytes | os.PathLike) and dir_fd is None:
-            self._looked_for.add(os.path.abspath(os.fsdecode(path)))
+            name = os.path.abspath(os.fsdecode(path))
+            if name not in self._looked_for and not name.startswith(_NOT_FILES):
+                self._looked_for[name] = None  # Looking at it comes back here.
+                self._looked_for[name] = _state_of(name)
+
+    def _on_mkdir(self, path: object = None, *_: object, dir_fd: int | None = None, **__: object) -> None:
+        if isinstance(path, str | bytes | os.PathLike) and dir_fd is None:
+            self.on_write(os.fsdecode(path))
 
 
-def _exists(path: str) -> bool:
-    return "\0" not in path and os.access(path, os.F_OK)
+def _state_of(path: str) -> object:
+    """Returns what a question about a path could show, or None if nothing is there.
+
+    Only the existence of folders and of source files counts. Scripts write to the former all the time, and a
+    warning looks the latter up.
+    """
+    with log.suppress(OSError, ValueError):
+        mode = os.lstat(path).st_mode
+        target = os.readlink(path) if stat.S_ISLNK(mode) else ""
+        is_data = os.path.isfile(path) and not path.endswith(".py")
+        return target, modules.version_of(path) if is_data else os.path.exists(path)
+    return None
+
+
+def _customization() -> str:
+    """Returns the file of a `sitecustomize` or `usercustomize` that is not Python's own, or ""."""
+    loaded = (sys.modules.get(name) for name in ("sitecustomize", "usercustomize"))
+    files = (getattr(module, "__file__", None) or "" for module in loaded)
+    return next(
+        (file for file in files if file and os.path.dirname(file) != os.path.dirname(os.__file__)), ""
+    )
 
 
 def _is_users(file: str) -> bool:

@@ -66,7 +66,9 @@ class Reuse:
         if request.is_kept:
             _replace_arguments(self._request.arguments, request.arguments)
             _forget_users_files()
-            imports = read_script(request)
+            edited = read_script(request)
+            # A script with a syntax error runs no line, and will soon be back.
+            imports = imports if imports.plan.main and not edited.plan.main else edited
             if reason := next(self._differences_in_script(imports), ""):
                 return Outdated(reason)
         read, scripts_own = (
