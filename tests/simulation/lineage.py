@@ -58,12 +58,13 @@ class Lineage:
     def mirrored(self, version, nodes, *, is_round):
         self._mirrored = self._kept = copies = copies_on(nodes, version)
         self._world.timeline.note("", f"MIRRORED {version}")
-        assert all(len(each) == 2 for each in copies.holders) or not is_round, (
+        # A third copy may be left from a hand-over.
+        assert all(len(each) >= 2 for each in copies.holders) or not is_round, (
             f"a record has no mirror: {copies}"
         )
         hosts = {each.agent.id: each.agent.host for each in nodes}
         if is_round and len(set(hosts.values())) > 1:
-            assert all(len({hosts[id] for id in each}) == 2 for each in copies.holders), (
+            assert all(len({hosts[id] for id in each}) >= 2 for each in copies.holders), (
                 "a mirror is on its owner's host"
             )
 
@@ -113,6 +114,8 @@ class Lineage:
         staying = {id: each for id, each in followers.present.items() if not each.state.leaving}
         lasting = {id for id, each in staying.items() if not each.state.drain}
         earlier = {each.node.id for each in before.membership.unpack().members}
+        # State is handed over within a generation, so an idle member can no more take it than a spare.
+        takers = {id for id in earlier & lasting if not before.is_idle(staying[id].node)}
         if job_state.generation > before.generation:
             if not self._is_whole_on(members):
                 assert not self._could_be_whole(members | lasting, staying, job_state), (
@@ -120,7 +123,7 @@ class Lineage:
                 )
         elif let_go := (staying.keys() - lasting) & (earlier - members):
             rest = (staying.keys() & members) | lasting
-            if earlier & lasting and not self._is_whole_on(rest):
+            if takers and not self._is_whole_on(rest):
                 assert not self._could_be_whole(rest | let_go, staying, job_state), (
                     "a node whose state is needed was let go"
                 )

@@ -17,7 +17,7 @@ class MirroredTraining:
         self._nodes = []
         self._sites = []
         self._latest = self._reported = None
-        self._is_stopping = False
+        self._is_stopping = self._is_in_round = False
         group.steps.threads.append(self._train())
 
     def _train(self):
@@ -97,25 +97,25 @@ class MirroredTraining:
             version = self._latest
             for workers in self._nodes:
                 workers.memory.wanted = version
-            for _ in self._settle(version, holders):
-                yield
-                if self._is_stopping:
-                    return
+            self._is_in_round = True
+            yield from self._settle(version, holders, MirrorStage.MIRRORED)
+            self._is_in_round = False
             yield from self._lag()
             while self._latest == version:
                 yield
 
     def _hand_over(self):
         self._is_stopping = True
+        while self._is_in_round:  # `Mirroring.hand_over` joins the thread, which ends between two rounds.
+            yield
         leaving = {workers.agent.id for workers in self._nodes if workers.is_leaving}
         holders = mirror_placement.mirror_holders(self._sites, leaving) if leaving else {}
-        yield from self._settle(self._latest, holders)
+        yield from self._settle(self._latest, holders, MirrorStage.HANDED_OVER)
         if holders:
             self._lineage.handed_over(self._latest, self._nodes, leaving)
         yield from self._each(lambda workers: workers.stop_at_commit(was_leaving=workers.agent.id in leaving))
 
-    def _settle(self, version, holders):
-        stage = MirrorStage.HANDED_OVER if self._is_stopping else MirrorStage.MIRRORED
+    def _settle(self, version, holders, stage):
         if holders:
             incoming = {}
             for workers in self._nodes:
@@ -131,7 +131,7 @@ class MirroredTraining:
 
             yield from self._lag()
             yield from self._each(receive)
-            self._lineage.mirrored(version, self._nodes, is_round=not self._is_stopping)
+            self._lineage.mirrored(version, self._nodes, is_round=stage is MirrorStage.MIRRORED)
 
         def make_stable(workers):
             workers.memory.stable = version
