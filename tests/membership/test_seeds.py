@@ -45,6 +45,18 @@ def test_draining_nodes_stay_to_make_up_a_size_at_which_another_can_hand_over():
     play(13842)
 
 
+@pytest.mark.parametrize("seed", [39780, 60620, 71328, 74356])
+def test_a_spare_that_still_loads_is_awaited_if_a_smaller_size_would_lose_the_state(seed):
+    play(seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [39321, 40412], ids=["no word of the first mirror", "a stop before the pause"]
+)
+def test_a_draining_node_with_the_only_copy_stays_although_its_last_word_is_old(seed):
+    play(seed)
+
+
 def test_a_first_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
     play(15006, twists=PLAIN)
 

@@ -183,6 +183,9 @@ class Agent:
                 world.referee.finished(self, outcome)
                 self.outcome = outcome
                 self.workers.obey(effect)
+            case e.Halt(ends_run=True):
+                self.stall_said_in = None
+                self.workers.obey(effect)
             case _:
                 self.workers.obey(effect)
 

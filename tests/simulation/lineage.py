@@ -33,7 +33,7 @@ class Lineage:
         """By generation, the commit from which it went on, or None."""
         self._made = None
         """The last commit that every rank has made."""
-        self._mirrored = None
+        self._mirrored = self._last_mirrored = None
         self._kept = None
         """The commit to go back to without a node. It is an earlier generation's until one is mirrored."""
         self._has_ended = False
@@ -56,7 +56,7 @@ class Lineage:
         self._kept = copies_on(nodes, version)
 
     def mirrored(self, version, nodes, *, is_round):
-        self._mirrored = self._kept = copies = copies_on(nodes, version)
+        self._mirrored = self._last_mirrored = self._kept = copies = copies_on(nodes, version)
         self._world.timeline.note("", f"MIRRORED {version}")
         # A third copy may be left from a hand-over.
         assert all(len(each) >= 2 for each in copies.holders) or not is_round, (
@@ -102,7 +102,7 @@ class Lineage:
             count("state lost")
         # A commit that has lost a copy protects nothing more, until the next one is mirrored.
         if not (commit and self._mirrored and all(len(each & ids) > 1 for each in self._mirrored.holders)):
-            self._mirrored = None
+            self._mirrored = commit and self._mirrored_again(nodes, commit.version)
         self._made = commit and copies_on(nodes, commit.version)
         self._kept = self._mirrored or self._made
 
@@ -127,6 +127,13 @@ class Lineage:
                 assert not self._could_be_whole(rest | let_go, staying, job_state), (
                     "a node whose state is needed was let go"
                 )
+
+    def _mirrored_again(self, nodes, chosen):
+        """The last mirrored commit, if a node has come back with the copies that it had lost."""
+        last = self._last_mirrored
+        copies = last and self._follows(chosen, last.version) and copies_on(nodes, last.version)
+        is_whole = copies and copies.world_size == last.world_size
+        return copies if is_whole and all(len(each) > 1 for each in copies.holders) else None
 
     def _is_whole_on(self, nodes):
         return any(promise.is_whole_on(nodes) for promise in self._promises)

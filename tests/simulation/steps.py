@@ -33,7 +33,7 @@ class Steps:
     def _tick(self):
         world, group = self._world, self._group
         running = [workers for workers in group.assignments if workers.is_at_work_in(group)]
-        if not running:
+        if not running and (group.broken or len(group.assignments) == group.size):
             return
         is_able = not group.broken and len(group.assignments) == group.size and self._is_linked()
         self.is_moving = is_able and not group.hung and not group.alone

@@ -26,11 +26,14 @@ def records_by_node(followers: Iterable[Follower]) -> Records:
         if each.state.summary.holds_commits
     }
     latest = max((state.summary.held_records.as_of for state in states.values()), default=(0, 0))
+    helds = (state.summary.held_records for state in states.values())
+    # The first mirror may have arrived with no word of it, so with nothing older to keep, go by that.
+    has_older = any(held.ranks for held in helds if held.as_of == latest)
     records: dict[str, Collection[int]] = {}
     for number, (node, state) in enumerate(states.items(), 1):
         held = state.summary.held_records
         if held.as_of == latest:
-            records[node] = held.ranks
+            records[node] = held.ranks if has_older else held.ranks_to_come
         elif held.ranks_to_come and held.as_of == (latest[0], latest[1] - 1):
             records[node] = held.ranks_to_come  # No node says that a mirror has arrived before all have.
         elif state.generation >= latest[0] and state.ranks.local_ranks:

@@ -52,6 +52,7 @@ def select(
     else:
         joining = _newcomers(acceptor, survivors, spares)
         joining += (spare for spare in spares[len(joining) :] if spare.node.id in needed)
+        joining += _to_keep_the_state(acceptor, [*survivors, *joining], spares)
         newcomers = iter(joining)
     places = [follower or next(newcomers, None) for follower in places]
     places += newcomers
@@ -164,6 +165,17 @@ def _newcomers(acceptor: Acceptor, survivors: list[Follower], spares: list[Follo
     while wanted < len(spares) and not admission.is_enough(acceptor, nodes[: len(survivors) + wanted]):
         wanted += 1
     return spares[: min(wanted, policy.max_nodes - len(survivors))]
+
+
+def _to_keep_the_state(acceptor: Acceptor, placed: list[Follower], spares: list[Follower]) -> list[Follower]:
+    """Returns the further spares without which --world-sizes would cut a node off that has needed records."""
+    counts = acceptor.policy.node_counts
+    if not (counts and any(each.state.summary.held_records.is_per_rank for each in placed)):
+        return []
+    needed, taken = holders.needed(placed, acceptor.voters), {each.node.id for each in placed}
+    missing = min((count for count in counts if count >= len(needed)), default=0) - len(placed)
+    others = [spare for spare in spares if spare.node.id not in taken]
+    return others[:missing] if 0 < missing <= len(others) else []
 
 
 def _cut_to_size(places: list[Follower | None], acceptor: Acceptor) -> list[Follower | None]:

@@ -179,6 +179,8 @@ class ClusterView:
             return free
         # If a node has stopped with all the others and still has the only copy, another stop would not help.
         disturbed = {id for id in free if self.gone or summaries[id].stage < LoopStage.STOPPED}
+        if not self.job_state.store:  # What a member has said of its stop is from before this pause.
+            disturbed |= free & self.voters.keys()
         sole_holders = holders.sole_holders(self.staying, self.drains)
         free -= disturbed & sole_holders
         return free - self._to_fill_up(free) if sole_holders - free else free
