@@ -29,11 +29,12 @@ def at_work(world):
 
 def test_a_node_that_is_lost_just_after_another_has_joined_costs_only_the_unmirrored_commits():
     world, (a, b, _) = formed([1, 1, 1], 2, 4)
+    d = world.start("D")
+    while not d.workers.group:
+        world.run(0.001)
     world.mirror_lag = NEVER
-    world.run(2)
-    world.start("D")
     world.run(10)
-    assert at_work(world) == "ABCD"
+    assert at_work(world) == "ABCD" and a.workers.memory.stable.generation == 1
     b.kill()
     world.run(10)
     assert at_work(world) == "ACD" and a.workers.memory.stable.commit > 0

@@ -25,17 +25,24 @@ def workers_at(world, rank):
     return next(agent.workers.count for agent in world.agents if agent.rank == rank)
 
 
-def _required_size(agents):
-    sizes = [agent.workers.required_size for agent in agents if agent.workers.required_size]
-    return max(sizes, key=lambda each: each.generation).workers if sizes else 0
+def _required_size(world, agents):
+    """The size that these nodes or their fellow members have said last, and the run that needs it."""
+    members = {id for agent in agents for id in agent.acceptor.voters}
+    asked = [*agents, *(agent for agent in world.agents if agent.id in members)]
+    sizes = [
+        (agent.workers.required_size, agent.acceptor.run) for agent in asked if agent.workers.required_size
+    ]
+    size, run = max(sizes, key=lambda each: each[0].generation, default=(None, ""))
+    return size.workers if size else 0, run
 
 
 def size_can_be_made(world, agents):
     """Whether the size that the state needs can be had, and without dropping a node that has some of it."""
-    if not (world.has_rigid_state and (size := _required_size(agents))):
+    size, run = _required_size(world, agents) if world.has_rigid_state else (0, "")
+    if not size:
         return True
-    lineages, most = world.lineages.values(), world.policy.max_nodes
-    holding = {agent for agent in agents if any(lineage.is_held_by(agent.id) for lineage in lineages)}
+    lineage, most = world.lineages.get(run), world.policy.max_nodes
+    holding = {agent for agent in agents if lineage and lineage.is_held_by(agent.id)}
     return len(holding) > most or any(
         holding.issubset(chosen) and world.can_have([agent.workers.count for agent in chosen], size)
         for count in range(1, most + 1)
