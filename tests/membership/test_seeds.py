@@ -57,6 +57,10 @@ def test_a_draining_node_with_the_only_copy_stays_although_its_last_word_is_old(
     play(seed)
 
 
+def test_the_wait_for_a_node_that_works_alone_and_then_exits_is_no_hang():
+    play(68566)
+
+
 def test_a_first_member_that_was_never_told_hears_of_its_run_while_it_follows_another_node():
     play(15006, twists=PLAIN)
 

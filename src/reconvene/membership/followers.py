@@ -36,6 +36,7 @@ class Follower:
     echoed: float = NEVER  # The stamp of the last heartbeat that it has acknowledged.
     failure_seen_at: float = NEVER
     stall_seen_at: float = NEVER
+    exit_seen_at: float = NEVER
     in_touch_since: float = NEVER  # It has not been silent since then, as far as this coordinator knows.
     greeted: bool = False  # It has been told the job state and its part in it.
     has_voted: bool = False  # It has voted for that job state, and so holds it.
@@ -130,6 +131,7 @@ class FollowerTable:
         else:
             follower = Follower(link, join, node, join.state, now, join.stamp, join.undecided, join.number)
             follower.failure_seen_at = follower.stall_seen_at = self.last_arrival = now
+            follower.exit_seen_at = now if join.state.exited else NEVER
             follower.began_at = now - join.awake
             before = self.known.get(node.id)
             is_back_at_once = before and now - before.heard_at < acceptor.policy.heartbeat_timeout
@@ -147,11 +149,13 @@ class FollowerTable:
             self._turn_contenders_away(follower, ack.echo)
 
     def note_state(self, follower: Follower, state: m.NodeState) -> None:
-        """Records a node's new state, and when its failure or stall was first heard of."""
+        """Records a node's new state, and when its failure, stall or exit was first heard of."""
         if not follower.state.failure or follower.state.pause != state.pause:
             follower.failure_seen_at = self._context.clock.awake
         if not follower.state.stalled:
             follower.stall_seen_at = self._context.clock.awake
+        if state.exited and not follower.state.exited:
+            follower.exit_seen_at = self._context.clock.awake
         follower.state = state
 
     def drop(self, link: int) -> None:
