@@ -76,6 +76,10 @@ class FollowerTable:
         voters = self._context.acceptor.voters
         return [each.node for id, each in self.present.items() if id not in voters and not each.state.leaving]
 
+    def last_exit(self) -> float:
+        """Returns when a node's workers last exited. The others may have waited for them until then."""
+        return max((each.exit_seen_at for each in self.known.values() if each.state.exited), default=NEVER)
+
     def to_greet(self) -> list[Follower]:
         """Returns the followers that are to be told the job state now. The others come in the next step."""
         acceptor = self._context.acceptor

@@ -74,10 +74,10 @@ class StallReporter:
         return _with_stacks(Code.WAITING(Code.LATE_RANKS(ranks=ranks)), late, None)
 
     def _of_stall(self, working: list[Follower]) -> Reason | None:
-        groups = self._stack_request.poll_or_request(self._since)
+        seconds = max(member.state.stall.seconds for member in working if member.state.stall)
+        groups = self._stack_request.poll_or_request(max(self._since, self._followers.last_exit() + seconds))
         if groups is None or any(member.state.broken_links is None for member in working):
             return None
-        seconds = max(member.state.stall.seconds for member in working if member.state.stall)
         odd, links = hang_analysis.suspect(groups), self._broken_links(working)
         if links and odd and odd.doing is RankActivity.WAITING:
             odd = None  # Where the ranks have come to wait is only a result.
