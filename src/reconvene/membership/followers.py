@@ -76,9 +76,12 @@ class FollowerTable:
         voters = self._context.acceptor.voters
         return [each.node for id, each in self.present.items() if id not in voters and not each.state.leaving]
 
-    def last_exit(self) -> float:
+    def last_exit(self, generation: int) -> float:
         """Returns when a node's workers last exited. The others may have waited for them until then."""
-        return max((each.exit_seen_at for each in self.known.values() if each.state.exited), default=NEVER)
+        exited = (each for each in self.known.values() if each.state.exited)
+        return max(
+            (each.exit_seen_at for each in exited if each.state.generation == generation), default=NEVER
+        )
 
     def to_greet(self) -> list[Follower]:
         """Returns the followers that are to be told the job state now. The others come in the next step."""

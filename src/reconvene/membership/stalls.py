@@ -75,7 +75,8 @@ class StallReporter:
 
     def _of_stall(self, working: list[Follower]) -> Reason | None:
         seconds = max(member.state.stall.seconds for member in working if member.state.stall)
-        groups = self._stack_request.poll_or_request(max(self._since, self._followers.last_exit() + seconds))
+        released_at = self._followers.last_exit(working[0].state.generation) + seconds
+        groups = self._stack_request.poll_or_request(max(self._since, released_at))
         if groups is None or any(member.state.broken_links is None for member in working):
             return None
         odd, links = hang_analysis.suspect(groups), self._broken_links(working)

@@ -75,7 +75,7 @@ def after_hang(view: ClusterView, stalled: list[Follower]) -> JobState | None:
     seconds = max(member.state.stalled for member in stalled)
     # Workers that have waited for a silent node go on only once their connections have recovered too.
     recovered_at = max(member.in_touch_since for member in stalled) + min(seconds, LONGEST_RETRANSMISSION)
-    released_at = view.followers.last_exit() + seconds
+    released_at = view.followers.last_exit(view.job_state.generation) + seconds
     stalled_at = max(view.since, recovered_at, released_at, *(member.stall_seen_at for member in stalled))
     groups = view.stack_request.poll_or_request(stalled_at)
     if groups is None:
