@@ -15,7 +15,7 @@ from benchmarks.training import Step, Training, kill
 HERE = Path(__file__).parent
 WORKER = str(HERE / "recovery_worker.py")
 PATIENCE = 120.0
-ROUNDS, KILLS_IN_A_ROUND = 15, 4
+ROUNDS, KILLS_IN_A_ROUND = 9, 4
 # `make bench` installs it there, apart from all else.
 TORCHFT = Path(sys.prefix) / "torchft"
 

@@ -17,7 +17,7 @@ from reconvene.membership.clock import default_heartbeat_timeout
 from reconvene.membership.watches import STAGGER
 
 SMALL, LARGE, LIMIT = 64, 1024, 4096
-ROUNDS = {SMALL: 7, LARGE: 5, LIMIT: 3}
+ROUNDS = {SMALL: 5, LARGE: 5, LIMIT: 3}
 PHASES = ("form", "lose a tenth", "lose a tenth with the coordinator")
 PATIENCE = 120.0
 # An agent has about 15 sockets, and a process may be limited to 20,000.
@@ -65,8 +65,11 @@ def await_generation(crowds: list[Crowd], size: int, began: float) -> tuple[Phas
     return Phase(ended - began, messages), report["generation"]
 
 
-def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phase, Phase]:
-    lost, watch = size // 10, 2 * default_heartbeat_timeout(size) + 1
+def measure(
+    rendezvous: str, size: int, *, lose_coordinator: bool, watches: bool = False
+) -> tuple[Phase, Phase]:
+    """Forming and shrinking. If it `watches`, it waits after each for longer than the heartbeat timeout."""
+    lost, watch = size // 10, 1.2 * default_heartbeat_timeout(size) if watches else 0
     rest = size - lost - 1 - (not lose_coordinator)
     with contextlib.ExitStack() as cleanup:
         reserved = cleanup.enter_context(socket.socket())
@@ -87,7 +90,7 @@ def measure(rendezvous: str, size: int, *, lose_coordinator: bool) -> tuple[Phas
         for crowd in (doomed, *others):
             crowd.tell()
         formed, _ = await_generation([first, doomed, *others], size, began)
-        time.sleep(max(watch, size * STAGGER + 2))
+        time.sleep(max(watch, size * STAGGER + 1))
 
         victims, survivors = ([first, doomed], others) if lose_coordinator else ([doomed], [first, *others])
         began = time.monotonic()
@@ -113,9 +116,9 @@ def of_torch(size: int) -> list[float]:
 def of_ours(size: int) -> list[list[Phase]]:
     """Each phase's rounds."""
     forming, shrinking, taking_over = phases = [[], [], []]
-    for _ in range(ROUNDS[size]):
+    for number in range(ROUNDS[size]):
         for losses, lose_coordinator in ((shrinking, False), (taking_over, True)):
-            formed, shrunk = measure("reconvene", size, lose_coordinator=lose_coordinator)
+            formed, shrunk = measure("reconvene", size, lose_coordinator=lose_coordinator, watches=not number)
             forming.append(formed)
             losses.append(shrunk)
     return phases
