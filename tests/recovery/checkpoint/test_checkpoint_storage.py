@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -40,6 +41,20 @@ MEGABYTE = 250_000  # In weights.
 def test_a_folder_means_what_its_writer_meant(monkeypatch, typed, meant):
     monkeypatch.setenv("HOME", "/home/ann")
     assert location.resolve(location.expand(typed)) == meant.format(cwd=os.getcwd())
+
+
+def test_a_save_clears_away_the_empty_directory_that_a_kill_has_left(launch, write, tmp_path):
+    for name in (".commit-000000007.123", "commit-000000008", "mine"):
+        (tmp_path / "saved" / name).mkdir(parents=True)
+    script = """
+        import reconvene as rc
+        rc.init()
+        state = rc.State(step=0)
+        state.checkpoint_to("saved")
+        rc.elastic(lambda state: state.commit())(state)
+    """
+    launch(write("train.py", script), launcher=[sys.executable]).ends_with(0)
+    assert sorted(os.listdir(tmp_path / "saved")) == [".lease", "commit-000000001", "mine"]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,7 @@ class Catalog:
     checkpoints: list[Checkpoint] = field(default_factory=list)  # The published ones, the latest first.
     unfinished: dict[str, Era] = field(default_factory=dict)  # Saves and removals, and when they began.
     damaged: dict[str, str] = field(default_factory=dict)  # Those with no usable manifest, and what is wrong.
+    empty: list[str] = field(default_factory=list)
 
     @property
     def names(self) -> set[str]:
@@ -144,6 +145,8 @@ def add(catalog: Catalog, storage: Storage, name: str) -> None:
         catalog.damaged[name] = f"{MANIFEST} is missing"
     elif files:  # An upload that was given up has arrived after all.
         catalog.unfinished[name] = (0, 0)
+    else:  # A kill or an error has come before its marker was written, or after that was removed.
+        catalog.empty.append(name)
 
 
 def _decode(data: bytes, where: str) -> Manifest | None:

@@ -156,6 +156,8 @@ class Folder:
         for name in [name for name, begun_in in found.unfinished.items() if begun_in <= era]:
             self._remove(name, era)
             del found.unfinished[name]
+        for name in found.empty:
+            self.storage.remove_directory(name)
         plain = _plain_name(contents.commit)
         names = itertools.chain([plain], (f"{plain}.{number}" for number in itertools.count(1)))
         final_name = next(each for each in names if each not in found.names)

@@ -143,7 +143,7 @@ class Storage:
     def remove_directory(self, name: str) -> None:
         """Removes a directory if it is empty."""
         if self._has_directories:
-            with log.suppress(OSError):  # One that stays does no harm.
+            with log.suppress(OSError):  # The next save tries again.
                 self.call(f"removing {name}", lambda: self.fs.rmdir(self.path(name)))
 
     def check_writable(self, directory: str) -> None:
