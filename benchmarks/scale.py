@@ -20,8 +20,8 @@ SMALL, LARGE, LIMIT = 64, 1024, 4096
 ROUNDS = {SMALL: 5, LARGE: 5, LIMIT: 3}
 PHASES = ("form", "lose a tenth", "lose a tenth with the coordinator")
 PATIENCE = 120.0
-# An agent has about 15 sockets, and a process may be limited to 20,000.
-MAX_CROWD = 1000
+# An agent has about 15 sockets, a standby one more for each member, and a process may be limited to 20,000.
+MAX_CROWD = 400
 HEAD_START = 2.0
 LINEAR = 2.0
 TAKEOVER_TO_FORMING = 0.5
@@ -77,7 +77,7 @@ def measure(
         reserved.bind(("127.0.0.1", 0))
         job = (size - lost, size, reserved.getsockname()[1])
         first = Crowd(cleanup, rendezvous, 1, *job, "--serves")
-        shares = max(2, math.ceil(rest / MAX_CROWD))
+        shares = max(2, math.ceil(rest / MAX_CROWD)) if size > LARGE else 2
         counts = (lost - lose_coordinator, *(len(range(share, rest, shares)) for share in range(shares)))
         doomed, *others = (Crowd(cleanup, rendezvous, count, *job) for count in counts)
         others.append(Crowd(cleanup, rendezvous, 1, *job, "--succeeds"))
