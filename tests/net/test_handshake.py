@@ -190,7 +190,7 @@ def test_the_token_never_travels_and_a_recording_proves_nothing(serving):
     [
         (b"", Unreachable, "does not answer as reconvene within"),
         (b"SSH-2.0\r\n", Unreachable, "another program owns the port: it sent b'SSH-2.0"),
-        (MAGIC + struct.pack("!H??", 99, False, False), Rejected, "speaks protocol 99 and we speak 7"),
+        (MAGIC + struct.pack("!H??", 99, False, False), Rejected, "speaks protocol 99 and we speak 9"),
     ],
 )
 def test_what_else_may_own_the_port(monkeypatch, sent, error, complaint):
