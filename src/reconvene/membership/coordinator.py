@@ -249,9 +249,7 @@ class Coordinator:
             return
         if job_state := acceptor.job_state:
             is_alone = not self.has_quorum and len(self.followers.present) == 1
-            if self._assignments is None and not is_alone:
-                self._assignments = placement.assign(job_state, acceptor.membership)
-            assignments = {} if is_alone else self._assignments or {}
+            assignments = {} if is_alone else self._assign(job_state)
             for follower in followers:
                 self._context.send(follower.link, self._learn_for(follower, job_state, assignments))
                 follower.number = job_state.number
@@ -262,6 +260,12 @@ class Coordinator:
             is_small = acceptor.neighbours.is_small
             if unheard := [each for each in followers if is_small or each.echoed == NEVER]:
                 self._send_heartbeats(unheard)
+
+    def _assign(self, job_state: JobState) -> dict[str, Assignment]:
+        """Returns the members' assignments, which are worked out once for each job state."""
+        if self._assignments is None:
+            self._assignments = placement.assign(job_state, self._acceptor.membership)
+        return self._assignments
 
     def _learn_for(
         self, follower: Follower, job_state: JobState, assignments: dict[str, Assignment]
@@ -294,12 +298,9 @@ class Coordinator:
         has_progress, leaver = self.has_quorum and self._stalls.has_progress, self._leaver()
         news = (spares, straggler, self._announcement, has_progress, leaver, self._progress)
         for follower in followers:
-            # A node that has yet to learn the latest job state must not think that none was decided.
-            lease = (
-                (now if follower.link == OWN_LINK else follower.stamp) + remaining
-                if follower.greeted
-                else NEVER
-            )
+            lease = (now if follower.link == OWN_LINK else follower.stamp) + remaining
+            if not follower.greeted:  # It lacks the latest job state, and must not think none was decided.
+                lease = NEVER
             is_spare = self.has_quorum and follower.node.id not in acceptor.voters
             waiting_for = waiting.as_spare(acceptor, follower, size) if is_spare else members_wait_for
             self._context.send(follower.link, m.Heartbeat(now, lease, waiting_for, viable, *news))

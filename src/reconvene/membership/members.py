@@ -34,7 +34,7 @@ class Neighbours(Struct, frozen=True, array_like=True):
 
 
 class MemberList(Struct, frozen=True):
-    """The nodes that are the job."""
+    """Lists the job's members, with what later nodes are checked against before they may join."""
 
     members: tuple[JobMember, ...] = ()  # In the order of succession: the first reachable one coordinates.
     commands: tuple[str, ...] = ()  # What the job's nodes have run, which tells a latecomer from another job.
@@ -53,7 +53,7 @@ class MemberList(Struct, frozen=True):
         members, size = self.members, len(self.members)
         if position is None:
             return Neighbours(size)
-        is_small = size <= LARGEST_SMALL_JOB
+        is_small = Neighbours(size).is_small
         count = size - 1 if is_small else min(WATCHED_IN_A_LARGE_JOB, size - 1)
         watched = tuple(members[(position + step) % size] for step in range(1, count + 1))
         return Neighbours(

@@ -71,7 +71,7 @@ class PackedMembers(Struct, frozen=True, array_like=True):
         return PackedMembers(tables, _compressed(layout), membership.shares_home)
 
     def unpack(self) -> MemberList:
-        """Returns the member list."""
+        """Decompresses the tables, and builds the member list from the rows that the layout names."""
         known, layout, members = self._all_tables(), _decompressed(self.layout, MemberLayout), []
         for stretch in layout.stretches:
             slot, rows = stretch.slots, known.rows[stretch.row : stretch.row + stretch.length]

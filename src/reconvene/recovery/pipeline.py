@@ -127,7 +127,7 @@ class Pipeline:
             then()
 
     def flush(self) -> None:
-        """Waits for all messages."""
+        """Waits until every receive and then every send that has been started has ended."""
         for pending in (self._receives, self._sends):
             while pending:
                 self.wait(pending.popleft())
