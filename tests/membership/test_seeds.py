@@ -57,6 +57,11 @@ def test_a_draining_node_with_the_only_copy_stays_although_its_last_word_is_old(
     play(seed)
 
 
+@pytest.mark.parametrize("seed", [86, 1266])
+def test_a_commit_that_was_mirrored_and_then_handed_over_outlasts_the_next_round(seed):
+    play(seed, uses_etcd=True)
+
+
 def test_the_wait_for_a_node_that_works_alone_and_then_exits_is_no_hang():
     play(68566)
 

@@ -1,6 +1,7 @@
 """Which commit a job goes on from, where it is mirrored, and how much memory that may take."""
 
 import os
+import signal
 from pathlib import Path
 
 import psutil
@@ -249,3 +250,44 @@ def test_nothing_stays_in_memory_after_a_job_of_a_launcher_that_lives_on(distrib
     assert files > 0
     for process in (psutil.Process(agent), *psutil.Process(agent).children(recursive=True)):
         assert not commit_files(process.pid)
+
+
+@pytest.mark.slow
+def test_handing_over_a_commit_that_is_mirrored_already_leaves_a_file_for_the_next_one(fleet, script):
+    command = [script("""
+    from reconvene.recovery.memory.mirroring import Mirroring
+
+    hand_over = Mirroring.hand_over
+
+    def hand_over_once_mirrored(mirroring, is_leaving):
+        commits = mirroring._commits
+        while commits.stable != commits.latest:
+            time.sleep(0.01)
+        total(1)
+        hand_over(mirroring, is_leaving)
+        files = [[each.header.rank for each in file.records() if each.header.version == commits.latest]
+                 for file in commits.node.mirrors]
+        kit.record(event="handed over", files=sorted(files))
+
+    Mirroring.hand_over = hand_over_once_mirrored
+    rc.init()
+
+    @rc.elastic
+    def train(state):
+        kit.record(event="enter")
+        commits = state._state_store.memory
+        while not total(int(os.path.exists("done"))):
+            while total(int(commits.stable != commits.latest)):  # So no round runs ahead of the commits.
+                time.sleep(0.01)
+            state.commit()
+
+    train(rc.State(weights=torch.ones(3)))
+    """)]  # fmt: skip
+    fleet.configure("2:3", "--rdzv-conf=last_call_timeout=30")
+    a, b, c = (fleet.start(name, command=command) for name in "ABC")
+    b.wait_for('"enter"')
+    b.signal(signal.SIGTERM)
+    fleet.agents.pop("B").ends_with(143)
+    c.wait_for('"enter"', times=2)
+    fleet.finish()
+    assert [each.events("handed over")[0]["files"] for each in (a, c)] == [[[], [2, 1]], [[], [1, 0]]]

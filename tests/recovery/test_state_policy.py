@@ -48,7 +48,7 @@ def test_the_size_and_the_slots_outlast_all_workers_and_a_drain_is_announced(fle
     @rc.elastic
     def train(state):
         size = dict(required_size=2, size_reason="state.own differs by rank")
-        if dist.get_world_size() != 2:
+        if total(1) != 2:  # A node that had not healed yet would be the one to sit out.
             give_up(**size)
         tell(holds_commits=True, can_heal=False, **size)
         kit.record(event="enter", slot=rc.slot(), size=total(1))

@@ -46,7 +46,16 @@ class NodeMemory:
         self.own = {each: made for each, made in self.own.items() if each in (stable, latest)}
         self.mirrors = [file if file and file[0] in (stable, latest) else None for file in self.mirrors]
 
-    def take_mirror_file(self):
-        number = min((0, 1), key=lambda each: bool(file := self.mirrors[each]) and file[0] == self.stable)
-        self.mirrors[number] = None
-        return number
+    def take_mirror_file(self, version):
+        def is_stable(number):
+            return bool(file := self.mirrors[number]) and file[0] == self.stable
+
+        spare, other = sorted((0, 1), key=is_stable)
+        if version == self.stable and is_stable(other):
+            return other
+        self.mirrors[spare] = None
+        return spare
+
+    def receive(self, number, version, assignments):
+        kept = self.mirrors[number][1] if self.mirrors[number] else []
+        self.mirrors[number] = version, [*kept, *assignments]

@@ -122,12 +122,14 @@ class MirroredTraining:
                 if (holder := holders.get(workers.assignment.first_rank)) is not None:
                     incoming.setdefault(self._sites[holder].node, []).append(workers.assignment)
             files = {
-                each: each.memory.take_mirror_file() for each in self._nodes if each.agent.id in incoming
+                each: each.memory.take_mirror_file(version)
+                for each in self._nodes
+                if each.agent.id in incoming
             }
 
             def receive(workers):
                 if workers in files:
-                    workers.memory.mirrors[files[workers]] = version, incoming[workers.agent.id]
+                    workers.memory.receive(files[workers], version, incoming[workers.agent.id])
 
             yield from self._lag()
             yield from self._each(receive)

@@ -152,8 +152,9 @@ class CommitFile:
         """Yields the whole records in the file."""
         offset = 0
         while (self.is_mirror or not offset) and (header := self.header(offset)):
-            yield Record(self, offset, header)
-            offset += aligned(HEADER_SIZE + header.mirrored_bytes)
+            record = Record(self, offset, header)
+            yield record
+            offset = record.end
 
 
 class Record:
@@ -164,6 +165,11 @@ class Record:
         self.header = header
         self._offset = offset
         self._own_at = offset + HEADER_SIZE + header.slice_bytes
+
+    @property
+    def end(self) -> int:
+        """Returns where the next record begins in a mirror file."""
+        return self._offset + aligned(HEADER_SIZE + self.header.mirrored_bytes)
 
     @property
     def is_intact(self) -> bool:

@@ -28,7 +28,7 @@ from reconvene.recovery.errors import Interrupted, is_lost_connection
 from reconvene.recovery.memory import files
 from reconvene.recovery.memory.commits import Commits
 from reconvene.recovery.memory.files import HEADER_SIZE, CommitFile, Record
-from reconvene.recovery.memory.headers import Header
+from reconvene.recovery.memory.headers import Header, Version
 from reconvene.recovery.memory.mirror_placement import Site, mirror_holders, ranks_held
 from reconvene.recovery.memory.shard_exchange import undividable
 from reconvene.recovery.partitioned_state import PartitionedState
@@ -218,40 +218,55 @@ class Mirroring:
 
     def _mirror(self, record: Record, offers: Sequence[Offer]) -> bool:
         """Sends this rank's record, and receives those that it mirrors. Returns whether it has kept them."""
-        rank, starts = record.header.rank, [0]
+        rank = record.header.rank
         headers = (offer.header for offer in offers if offer.header)
         incoming = [header for header in headers if self._holders.get(header.rank) == rank]
-        for header in incoming:
-            starts.append(starts[-1] + files.aligned(HEADER_SIZE + header.mirrored_bytes))
-        file = self._take_mirror_file(starts[-1] + HEADER_SIZE) if incoming else None
-        receives = {
-            header.rank: file.data(starts[-1])[start + HEADER_SIZE :][: header.mirrored_bytes].split(CHUNK)
-            if file
-            else _scratch(header.mirrored_bytes)
-            for header, start in zip(incoming, starts, strict=False)
-        }
+        file = self._file_for(record.header.version)
+        kept = list(file.records())
+        new = [header for header in incoming if all(each.header.rank != header.rank for each in kept)]
+        sizes = (files.aligned(HEADER_SIZE + each.mirrored_bytes) for each in new)
+        *starts, end = itertools.accumulate(sizes, initial=kept[-1].end if kept else 0)
+        has_room = not new or self._make_room(file, end + HEADER_SIZE)
+        places = list(zip(new, starts, strict=True)) if has_room else []
+        receives = {header.rank: _scratch(header.mirrored_bytes) for header in incoming}
+        for header, start in places:
+            receives[header.rank] = file.data(end)[start + HEADER_SIZE :][: header.mirrored_bytes].split(
+                CHUNK
+            )
         sends = {self._holders[rank]: record.mirrored().split(CHUNK)} if rank in self._holders else {}
         with Pipeline(self._group, self._runtime.check) as messages:
             messages.trade(sends, receives)
-        if file:
-            for header, start in zip(incoming, starts, strict=False):
-                copy = Record(file, start, header._replace(slice_bytes=0))
-                if copy.index_digest() != offers[header.rank].index_digest:
-                    raise Unauthenticated(
-                        f"commit {header.version.commit} of rank {header.rank} has been changed on its way "
-                        f"to its mirror on rank {rank}, and was not read"
-                    )
-            file.erase(starts[-1])
-            for header, start in reversed(list(zip(incoming, starts, strict=False))):
-                file.write_header(header._replace(slice_bytes=0), start)
-        return bool(file) or not incoming
+        for header, start in places:
+            copy = Record(file, start, header._replace(slice_bytes=0))
+            if copy.index_digest() != offers[header.rank].index_digest:
+                raise Unauthenticated(
+                    f"commit {header.version.commit} of rank {header.rank} has been changed on its way "
+                    f"to its mirror on rank {rank}, and was not read"
+                )
+        if places:
+            file.erase(end)
+        for header, start in reversed(places):
+            file.write_header(header._replace(slice_bytes=0), start)
+        return has_room
 
-    def _take_mirror_file(self, size: int) -> CommitFile | None:
+    def _file_for(self, version: Version) -> CommitFile:
+        """Returns the mirror file that takes a commit: the stable commit's own, or else the other, erased.
+
+        A hand-over may bring the stable commit again. If that came to fill both files, the next round would
+        overwrite records that the job still needs.
+        """
+
         def is_stable(file: CommitFile) -> bool:
             return (header := file.header()) is not None and header.version == self._commits.stable
 
-        file = min(self._commits.node.mirrors, key=is_stable)
-        file.erase()
+        spare, other = sorted(self._commits.node.mirrors, key=is_stable)
+        if version == self._commits.stable and is_stable(other):
+            return other
+        spare.erase()
+        return spare
+
+    def _make_room(self, file: CommitFile, size: int) -> bool:
+        """Grows a mirror file to this size, and returns whether there was room."""
         try:
             file.reserve(size)
         except OSError as error:
@@ -259,8 +274,8 @@ class Mirroring:
                 self._has_said_no_room = True
                 trouble = "another node's commits cannot be mirrored here, so its loss costs more"
                 say(f"{trouble}: {error.strerror}")
-            return None
-        return file
+            return False
+        return True
 
 
 def digests_of(record: Record, skipped: Collection[Key] = ()) -> dict[Key, int]:
