@@ -35,6 +35,7 @@ from reconvene.net.sealing import MAC_SIZE, Cipher
 MAX_FRAME = 1024 * 1024
 MAX_UNSENT = 8 * MAX_FRAME
 READ_AHEAD = 64 * 1024
+SMALLEST_READ = 4096
 # Closing on unread bytes resets the connection and can destroy our last message, so we let the peer close.
 LINGER = 2.0
 # Seconds. Firewalls forget a connection that is idle for a few minutes.
@@ -49,7 +50,7 @@ def _decoder(expected: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(expected)
 
 
-class Channel(asyncio.Protocol):
+class Channel(asyncio.BufferedProtocol):
     """One end of a connection. Only one task may read from it at a time, and sending never waits."""
 
     near: str  # Our address.
@@ -59,6 +60,7 @@ class Channel(asyncio.Protocol):
     def __init__(self, on_connect: Callable[["Channel"], None] | None = None) -> None:
         self._on_connect = on_connect
         self._buffer = bytearray()
+        self._incoming = bytearray()
         self._wanted = 0
         self._ending: ChannelClosed | None = None
         self._changed = asyncio.Event()
@@ -214,8 +216,14 @@ class Channel(asyncio.Protocol):
         if self._on_connect:
             self._on_connect(self)
 
-    def data_received(self, data: bytes) -> None:
-        """Buffers what asyncio has read, and pauses it while the reader is far behind."""
+    def get_buffer(self, sizehint: int) -> bytearray:
+        """Gives asyncio room to read into. Its own 256 KiB would be mapped and unmapped for each message."""
+        self._incoming = bytearray(max(self._wanted - len(self._buffer), SMALLEST_READ))
+        return self._incoming
+
+    def buffer_updated(self, nbytes: int) -> None:
+        """Keeps what asyncio has read, and pauses it while the reader is far behind."""
+        data, self._incoming = self._incoming[:nbytes], bytearray()
         if self._ending:
             return
         self._buffer += data
