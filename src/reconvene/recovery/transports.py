@@ -13,6 +13,7 @@ from reconvene.recovery.errors import Aborted, RecoveryError, is_lost_connection
 from reconvene.recovery.gloo import GlooSockets
 from reconvene.recovery.nccl import Communicators
 from reconvene.recovery.waits import StallFinder
+from reconvene.worker import threads
 
 
 class Transports:
@@ -100,7 +101,11 @@ class Transports:
 
     def reset(self) -> None:
         """Destroys the groups, and leaves torch as a new worker finds it."""
+        references = [[group] for group in c10d.all_groups() if dist.get_backend(group) == "gloo"]
         self.destroy_groups()
+        # The end of each Gloo group waits up to 10 ms for its thread, so they end side by side.
+        for thread in [threads.start_thread("reconvene-destroy", each.clear) for each in references]:
+            thread.join()  # The agent keeps the deadline.
         self.communicators = self._connecting = None
         c10d.reset_group_names()  # A formation that was interrupted has counted, too.
         self._old_sockets, self.sockets = self.sockets or self._old_sockets, None
