@@ -32,7 +32,7 @@ from reconvene.forkserver.statements import Statement
 logger = log.get_logger(__name__)
 
 # A snapshot costs some 50 ms, and going back to one costs the time since it was taken.
-BETWEEN_SNAPSHOTS = 1.0
+BETWEEN_SNAPSHOTS = 2.0
 # Once a library's own module has loaded another library, it is likely to set that one up.
 BETWEEN_SNAPSHOTS_AFTER_LIBRARY = 0.2
 # A longer trial would cost the launch more than torchrun's own import of torch does.
