@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import BIN, ENVIRONMENT, LAUNCHERS, WORKER
 from benchmarks.rows import Row
 
-ROUNDS = 5
+ROUNDS, FIRST_ROUNDS = 5, 15  # The first row is so close to its target that it needs more.
 # Each worker has a core on the smallest machine that runs this. With more, they mostly wait for one.
 WORKERS, CROWD = 2, 8
 TRAINER = str(Path(__file__).with_name("launch_trainer_worker.py"))
@@ -75,7 +75,7 @@ def rows() -> Iterator[Row]:
     first_launch(RECONVENE, WORKERS, TRAINER)
     turns = [
         (first_launch(TORCHRUN, WORKERS), first_launch(RECONVENE, WORKERS), second_launch(KEPT, WORKER))
-        for _ in range(ROUNDS)
+        for _ in range(FIRST_ROUNDS)
     ]
     theirs, first, kept = zip(*turns, strict=True)
     yield Row(
