@@ -329,8 +329,8 @@ class Peer:
         workers.take_part(learn)
         if workers.is_gone and learn.node_rank is None:
             self._end()
-        elif workers.state is not before and workers.state.pause == before.pause:
-            self._send_state()  # Of a new pause, the coordinator need not hear until the node is prepared.
+        elif workers.state is not before:
+            self._send_state()
 
     def _hear_backend(self, event: e.Answered) -> None:
         assert self._backend
