@@ -69,7 +69,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
             hosts_endpoint=arguments.serves,
             credentials=Credentials(b"token"),
         )
-        id = "0" * 16 if arguments.succeeds else secrets.token_hex(8)
+        id = f"{arguments.succeeds:016}" if arguments.succeeds else secrets.token_hex(8)
         node = Node(id, f"host-{os.getpid()}-{number}", os.getpid(), workers=8)
         session = Session(config, node, say=lambda reason: None)
         tasks.create_task(session.run())
@@ -132,7 +132,7 @@ def main() -> None:
     for name in ("agents", "min", "max", "port"):
         parser.add_argument(name, type=int)
     parser.add_argument("--serves", action="store_true")
-    parser.add_argument("--succeeds", action="store_true", help="be the first to take over")
+    parser.add_argument("--succeeds", type=int, metavar="PLACE", help="its place in the succession")
     arguments = parser.parse_args()
     allow_many_connections()
     if arguments.rendezvous == "torch":

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.rows import Row
 from reconvene.membership.clock import default_heartbeat_timeout
+from reconvene.membership.members import STANDBYS
 from reconvene.membership.watches import STAGGER
 
 SMALL, LARGE, LIMIT = 64, 1024, 4096
@@ -70,7 +71,7 @@ def measure(
 ) -> tuple[Phase, Phase]:
     """Forming and shrinking. If it `watches`, it waits after each for longer than the heartbeat timeout."""
     lost, watch = size // 10, 1.2 * default_heartbeat_timeout(size) if watches else 0
-    rest = size - lost - 1 - (not lose_coordinator)
+    rest = size - lost - STANDBYS - (not lose_coordinator)
     with contextlib.ExitStack() as cleanup:
         reserved = cleanup.enter_context(socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -80,7 +81,8 @@ def measure(
         shares = max(2, math.ceil(rest / MAX_CROWD)) if size > LARGE else 2
         counts = (lost - lose_coordinator, *(len(range(share, rest, shares)) for share in range(shares)))
         doomed, *others = (Crowd(cleanup, rendezvous, count, *job) for count in counts)
-        others.append(Crowd(cleanup, rendezvous, 1, *job, "--succeeds"))
+        # Each standby has a connection from every agent, and would keep a whole crowd from running.
+        others += (Crowd(cleanup, rendezvous, 1, *job, f"--succeeds={n + 1}") for n in range(STANDBYS))
         for crowd in (first, doomed, *others):
             crowd.line(time.monotonic() + PATIENCE)
         first.tell()
