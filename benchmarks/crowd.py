@@ -1,7 +1,8 @@
 """Many agents without workers in one process, each with sockets of its own.
 
 It prints `ready`, and starts at the first line of its input. Then it prints one JSON line each time
-that all of its agents have started a generation. At each further line it counts messages from 0 again.
+that all of its agents have started a generation, and `quiet` once they have opened their watches after
+the first. At each further line of its input it counts messages from 0 again.
 """
 
 import argparse
@@ -30,6 +31,8 @@ from reconvene.rendezvous.session import Session
 TORCH_LAST_CALL = 3
 # More would wait so long for their turn in this process that their calls time out.
 MAX_ARRIVING = 64
+# Seconds without a message other than heartbeats.
+QUIET = 1.0
 
 
 class Tally:
@@ -45,6 +48,13 @@ class Tally:
             if self._started[generation] == self._agents:
                 line = {"generation": generation, "size": size, "time": time.monotonic()}
                 print(json.dumps({**line, "messages": self.messages}), flush=True)
+
+    async def report_quiet(self) -> None:
+        earlier = None
+        while self._started[1] < self._agents or earlier != self.messages:
+            earlier = self.messages if self._started[1] == self._agents else None
+            await asyncio.sleep(QUIET)
+        print("quiet", flush=True)
 
 
 async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
@@ -91,6 +101,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
         gc.disable()  # A collection would go through all agents' objects, and stop them all.
         os.nice(5)  # A coordinator has a process of its own, and so should have a core.
     async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(tally.report_quiet())
         for number in range(arguments.agents):
             tasks.create_task(agent(tasks, number))
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from benchmarks.rows import Row
 from reconvene.membership.clock import default_heartbeat_timeout
 from reconvene.membership.members import STANDBYS
-from reconvene.membership.watches import STAGGER
 
 SMALL, LARGE, LIMIT = 64, 1024, 4096
 ROUNDS = {SMALL: 5, LARGE: 5, LIMIT: 3}
@@ -92,7 +91,11 @@ def measure(
         for crowd in (doomed, *others):
             crowd.tell()
         formed, _ = await_generation([first, doomed, *others], size, began)
-        time.sleep(max(watch, size * STAGGER + 1))
+        watched_until = time.monotonic() + watch
+        for crowd in (first, doomed, *others) if rendezvous == "reconvene" else ():
+            if crowd.line(time.monotonic() + PATIENCE) != b"quiet\n":
+                sys.exit(f"a false eviction among {size} agents")
+        time.sleep(max(watched_until - time.monotonic(), 1))
 
         victims, survivors = ([first, doomed], others) if lose_coordinator else ([doomed], [first, *others])
         began = time.monotonic()

@@ -55,7 +55,8 @@ class MemberList(Struct, frozen=True):
             return Neighbours(size)
         is_small = Neighbours(size).is_small
         count = size - 1 if is_small else min(WATCHED_IN_A_LARGE_JOB, size - 1)
-        watched = tuple(members[(position + step) % size] for step in range(1, count + 1))
+        # So the coordinator is watched by its first successors, which are also the first to connect.
+        watched = tuple(members[position - step] for step in range(1, count + 1))
         return Neighbours(
             size, position, watched, () if is_small else members[1 : min(position, STANDBYS + 1)]
         )

@@ -71,7 +71,11 @@ class Watches:
     def tick(self) -> None:
         """Calls the voters that are to be watched, and have no connection."""
         context = self._context
-        if context.acceptor.neighbours is not self._neighbours:
+        neighbours, job_state = context.acceptor.neighbours, context.acceptor.job_state
+        # A large job first gets started, as these calls are more work than all the rest of that.
+        if neighbours is not self._neighbours and (
+            neighbours.is_small or (job_state and job_state.generation)
+        ):
             self._follow_membership()
         if self._are_all_open:
             return
