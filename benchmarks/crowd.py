@@ -31,13 +31,13 @@ from reconvene.rendezvous.session import Session
 TORCH_LAST_CALL = 3
 # More would wait so long for their turn in this process that their calls time out.
 MAX_ARRIVING = 64
-# Seconds without a message other than heartbeats.
+# Seconds in which no watch is opened.
 QUIET = 1.0
 
 
 class Tally:
     def __init__(self, agents: int) -> None:
-        self.messages = 0
+        self.messages = self.watches = 0
         self._agents = agents
         self._started: collections.Counter[int] = collections.Counter()
         self._lock = threading.Lock()
@@ -51,8 +51,8 @@ class Tally:
 
     async def report_quiet(self) -> None:
         earlier = None
-        while self._started[1] < self._agents or earlier != self.messages:
-            earlier = self.messages if self._started[1] == self._agents else None
+        while self._started[1] < self._agents or earlier != self.watches:
+            earlier = self.watches if self._started[1] == self._agents else None
             await asyncio.sleep(QUIET)
         print("quiet", flush=True)
 
@@ -62,6 +62,7 @@ async def run_ours(arguments: argparse.Namespace, tally: Tally) -> None:
 
     def send_and_count(channel: Channel, message) -> None:
         tally.messages += type(message) not in (m.Heartbeat, m.HeartbeatAck)
+        tally.watches += type(message) is m.OpenWatch
         if type(message) is m.Join:
             arriving.release()
         send(channel, message)

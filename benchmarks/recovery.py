@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 WORKER = str(HERE / "recovery_worker.py")
 PATIENCE = 120.0
 ROUNDS, KILLS_IN_A_ROUND = 9, 4
+TORCHFTS_TIMEOUT = 1.0
 # `make bench` installs it there, apart from all else.
 TORCHFT = Path(sys.prefix) / "torchft"
 
@@ -60,6 +61,7 @@ def rows() -> Iterator[Row]:
         whole += of_ours(size_after=4)
         # As under torchft, the survivors go on alone. The replacement is slowed so that they do.
         fewer += of_ours("--min-workers=3", size_after=3, SET_UP_SECONDS="0.3")
-    peer = (" s", "torchft, on 3", theirs)
+    # About every other one waits for Gloo's timeout, so chance would decide the median of them all.
+    peer = (" s", "torchft's quick recoveries, on 3", [each for each in theirs if each < TORCHFTS_TIMEOUT])
     yield Row("One of 4 workers is killed, to a commit on 4", whole, *peer, ratio_at_most=0.4)
     yield Row("With `--min-workers=3`, to a commit on 3", fewer, *peer, ratio_at_most=0.5)
