@@ -175,3 +175,21 @@ def test_the_lease_is_taken_back_only_from_a_younger_run_of_the_same_job(tmp_pat
         assert older.renew(first, reclaim=True).discarded == (second.epoch,)
     with pytest.raises(LeaseLost):
         younger.renew(second, reclaim=True) if is_reclaimed else older.renew(first, reclaim=True)
+
+
+@pytest.mark.slow
+def test_a_script_may_remove_its_folder_once_training_is_over(run, tmp_path):
+    run(3, text="""
+    import shutil
+    from reconvene.recovery.checkpoint import lease
+
+    rc.init()
+    state = rc.State(steps=0)
+    state.checkpoint_to("saved", every_commits=1)
+    rc.elastic(lambda state: state.commit())(state)
+    if dist.get_rank() == 0:
+        shutil.rmtree("saved")
+    total(1)
+    time.sleep(1.5 * lease.RENEW_EVERY)  # Nothing shows that a renewal has been left out.
+    """).ends_with(0)  # fmt: skip
+    assert not (tmp_path / "saved").exists()

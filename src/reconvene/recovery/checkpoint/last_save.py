@@ -62,7 +62,7 @@ class LastSave:
                 _run_uninterrupted(functools.partial(self._before_exit, f"stops with {type(error).__name__}"))
                 raise
         self._forget()
-        ownership.is_finished = True
+        ownership.finish()
 
     def prepare(self, node: NodeFiles, oldest: Version) -> None:
         """Notes where the State's commits are in this generation, and passes that on to the agent."""

@@ -67,7 +67,7 @@ class Ownership:
         self.tenure: Tenure | None = None
         self._earlier_tenure: Tenure | None = None  # That of this run's workers before a restart.
         self._state: weakref.ref[PartitionedState] | None = None
-        self._is_renewer = False
+        self._is_renewer = self._is_first = False
         self._renewer: threading.Thread | None = None
         self._writing = threading.Lock()
         self._released = threading.Event()
@@ -102,7 +102,7 @@ class Ownership:
         processes = tuple(sorted({each.process for each in summaries}))
         is_provable = all(processes) and len(processes) <= MAX_LISTED_PROCESSES
         self.owner = _describe(runtime, processes if is_provable else ())
-        size = dist.get_world_size()
+        size, self._is_first = dist.get_world_size(), dist.get_rank() == 0
         self._is_renewer = dist.get_rank() in (0, size // 2, size - 1)  # Three outlast the loss of a node.
         if holders := [each for each in summaries if each.tenure]:
             if self.tenure is None:
@@ -189,19 +189,26 @@ class Ownership:
             # Ordinary exit handlers run too late to start a thread, or for a driver to look a name up.
             cpython.before_threads_are_joined(functools.partial(self._at_exit, os.getpid()))
 
+    def finish(self) -> None:
+        """Leaves the lease to rank 0 once training is over, as the script may now remove the folder."""
+        self.is_finished = True
+        self._is_renewer &= self._is_first
+
     def stop_renewing(self) -> None:
         """Leaves the lease to another process of the run."""
         self._released.set()
 
     def release(self) -> None:
         """Lets the next run have the folder at once. If this fails, the lease runs out by itself."""
-        if not (self._renewer and self.tenure) or self._released.is_set():
+        if not (self._is_renewer and self.tenure) or self._released.is_set():
             return
         self._released.set()
         logger.info("releasing the lease on %s", self._storage)
         if self._writing.acquire(timeout=RELEASE_TIMEOUT):
             with log.suppress(OSError, LeaseLost):
-                self._files(self.storage(timeout=RELEASE_TIMEOUT)).renew(self.tenure, release=True)
+                files = self._files(self.storage(timeout=RELEASE_TIMEOUT))
+                if files.read():  # A folder that the script has removed is not made again.
+                    files.renew(self.tenure, release=True)
 
     def _at_exit(self, pid: int) -> None:
         if self.is_finished and os.getpid() == pid:
@@ -221,7 +228,9 @@ class Ownership:
             try:
                 with self._writing:
                     if self._is_renewer and self.tenure:
-                        self.tenure = self._files(self.storage()).renew(self.tenure, reclaim=is_training)
+                        files = self._files(self.storage())
+                        if is_training or files.read():
+                            self.tenure = files.renew(self.tenure, reclaim=is_training)
             except LeaseLost as rival:
                 log.swallowed(rival)
                 if is_training:
