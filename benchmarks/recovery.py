@@ -62,6 +62,8 @@ def rows() -> Iterator[Row]:
         # As under torchft, the survivors go on alone. The replacement is slowed so that they do.
         fewer += of_ours("--min-workers=3", size_after=3, SET_UP_SECONDS="0.3")
     # About every other one waits for Gloo's timeout, so chance would decide the median of them all.
-    peer = (" s", "torchft's quick recoveries, on 3", [each for each in theirs if each < TORCHFTS_TIMEOUT])
+    if not (quick := [each for each in theirs if each < TORCHFTS_TIMEOUT]):
+        sys.exit(f"each of torchft's {ROUNDS} recoveries waited for its timeout; run this again")
+    peer = (" s", "torchft's quick recoveries, on 3", quick)
     yield Row("One of 4 workers is killed, to a commit on 4", whole, *peer, ratio_at_most=0.4)
     yield Row("With `--min-workers=3`, to a commit on 3", fewer, *peer, ratio_at_most=0.5)

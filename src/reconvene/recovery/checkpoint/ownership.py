@@ -68,6 +68,7 @@ class Ownership:
         self._earlier_tenure: Tenure | None = None  # That of this run's workers before a restart.
         self._state: weakref.ref[PartitionedState] | None = None
         self._is_renewer = self._is_first = False
+        self._has_returned = False  # The elastic function has, and has not been entered again.
         self._renewer: threading.Thread | None = None
         self._writing = threading.Lock()
         self._released = threading.Event()
@@ -102,7 +103,8 @@ class Ownership:
         processes = tuple(sorted({each.process for each in summaries}))
         is_provable = all(processes) and len(processes) <= MAX_LISTED_PROCESSES
         self.owner = _describe(runtime, processes if is_provable else ())
-        size, self._is_first = dist.get_world_size(), dist.get_rank() == 0
+        self._is_first, self._has_returned = dist.get_rank() == 0, False
+        size = dist.get_world_size()
         self._is_renewer = dist.get_rank() in (0, size // 2, size - 1)  # Three outlast the loss of a node.
         if holders := [each for each in summaries if each.tenure]:
             if self.tenure is None:
@@ -191,7 +193,7 @@ class Ownership:
 
     def finish(self) -> None:
         """Leaves the lease to rank 0 once training is over, as the script may now remove the folder."""
-        self.is_finished = True
+        self.is_finished = self._has_returned = True
         self._is_renewer &= self._is_first
 
     def stop_renewing(self) -> None:
@@ -229,7 +231,7 @@ class Ownership:
                 with self._writing:
                     if self._is_renewer and self.tenure:
                         files = self._files(self.storage())
-                        if is_training or files.read():
+                        if not self._has_returned or files.read():
                             self.tenure = files.renew(self.tenure, reclaim=is_training)
             except LeaseLost as rival:
                 log.swallowed(rival)
