@@ -62,6 +62,10 @@ def test_a_commit_that_was_mirrored_and_then_handed_over_outlasts_the_next_round
     play(seed, uses_etcd=True)
 
 
+def test_a_successor_registers_at_once_so_that_a_newcomer_starts_no_second_run():
+    play(7560)
+
+
 def test_the_wait_for_a_node_that_works_alone_and_then_exits_is_no_hang():
     play(68566)
 

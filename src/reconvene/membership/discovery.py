@@ -312,8 +312,9 @@ class DirectoryClient:
         # A coordinator that is slow to answer may also serve the directory, and must not get more to do.
         is_settled = acceptor.run or role.discovery.calls or (status.may_bootstrap and not status.too_early)
         due = self._asked_at + (directory.REFRESH if is_settled else BACKEND_RETRY)
-        if acceptor.run and not coordinator.has_quorum and not self._is_connected:
-            due = max(due, coordinator.no_quorum_since + TAKEOVER)
+        if acceptor.run and not self._is_connected:
+            # Until a successor has registered, a newcomer could start a second run.
+            due = NEVER if coordinator.has_quorum else max(due, coordinator.no_quorum_since + TAKEOVER)
         if not self._is_waiting and context.clock.reached(due):
             self._asked_at, self._is_waiting, self._is_connected = context.clock.awake, True, True
             position = acceptor.position(coordinator.has_quorum)
