@@ -171,3 +171,38 @@ def test_a_death_during_a_preemption_is_recovered_from_so_that_the_save_happens(
     job.signal(signal.SIGTERM)
     (steps,) = {record["steps"] for record in job.ends_with(143).events("saved")}
     assert (tmp_path / "saved" / f"commit-{steps:09}").exists()
+
+
+@pytest.mark.slow
+def test_a_connection_that_a_firewall_has_reset_at_one_end_leaves_no_rank_waiting(fleet, script):
+    command = [script("""
+    rc.init()
+
+    @rc.elastic
+    def train(state):
+        kit.record(event="enter")
+        other, tensor = dist.new_group(), torch.ones(1)
+        if rc.generation() == 1 and dist.get_rank() == 1:
+            receiving = dist.irecv(tensor, 0)
+            dist.barrier(other)
+            receiving.wait()
+        elif rc.generation() == 1:
+            dist.barrier(other)
+            kit.record(event="ready")
+            kit.wait_for("go")
+            sending = dist.isend(tensor, 1)
+            kit.record(event="sent")
+            sending.wait()  # Gloo loses it, or else takes it for done.
+        dist.barrier(other)
+
+    train(rc.State())
+    """)]  # fmt: skip
+    fleet.configure("2", "--max-restarts=3", "--rdzv-conf=keep_alive_interval=30")
+    a, b = (fleet.start(name, command=command) for name in "AB")
+    a.wait_for("ready")
+    fleet.hosts["B"].reject()
+    fleet.tell("go")
+    a.wait_for("sent")
+    fleet.hosts["B"].admit()
+    fleet.ends_with(0)
+    assert len(a.events("enter")) == len(b.events("enter")) == 2

@@ -49,6 +49,8 @@ MAX_UNREAD = 16 * 1024
 _TCP_INFO = struct.Struct("52xI")
 # A build that still runs so long after a cut is taken to wait for a call.
 BUILD_PATIENCE = 1.0
+# The seconds between probes of an idle connection, and how many may go unanswered, which is Linux's most.
+PROBE_EVERY, MAX_PROBES = 10, 127
 _FLAG = struct.Struct("i")
 _UNSENT_BYTES = 0x894B  # The ioctl SIOCOUTQNSD, for which Python has no name.
 
@@ -149,6 +151,7 @@ class GlooSockets:
                         with log.suppress(OSError), _duplicate(descriptor, inode) as copy:
                             if copy is not None and is_its_socket(copy, os.get_inheritable(descriptor)):
                                 found[descriptor] = inode
+                                _keep_alive(copy)
             except Exception as error:
                 result = error.with_traceback(None)
             with self._changed:
@@ -224,6 +227,20 @@ def _gloos_listener(descriptor: int, inode: int) -> tuple[int, Any] | None:
         # Declared as non-blocking, it is left as it is whatever the script's default timeout.
         with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=os.dup(copy)) as listener:
             return listener.family, listener.getsockname()
+
+
+def _keep_alive(descriptor: int) -> None:
+    """Has the kernel probe a connection while it is idle.
+
+    A firewall may reset only the sender's end. The receiver would then wait for the group's whole timeout.
+    """
+    for level, name, value in (
+        (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_EVERY),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_EVERY),
+        (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, MAX_PROBES),
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    ):
+        _libc.setsockopt(descriptor, level, name, _FLAG.pack(value), _FLAG.size)
 
 
 def _stop_preempting() -> None:
