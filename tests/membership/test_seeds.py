@@ -66,6 +66,10 @@ def test_a_successor_registers_at_once_so_that_a_newcomer_starts_no_second_run()
     play(7560)
 
 
+def test_the_mirrors_from_before_a_hand_over_count_when_nodes_are_chosen():
+    play(79850)
+
+
 def test_the_wait_for_a_node_that_works_alone_and_then_exits_is_no_hang():
     play(68566)
 

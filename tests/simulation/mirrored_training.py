@@ -136,16 +136,18 @@ class MirroredTraining:
             self._lineage.mirrored(version, self._nodes, is_round=stage is MirrorStage.MIRRORED)
 
         def make_stable(workers):
-            workers.memory.stable = version
+            is_mirrored, workers.memory.stable = workers.memory.stable == version, version
             if holders and stage != self._reported:
-                self._report(workers, stage, holders)
+                earlier = mirror_placement.mirror_holders(self._sites)
+                self._report(workers, stage, holders, *([earlier] if self._reported and is_mirrored else []))
 
         yield from self._each(make_stable)
         self._reported = stage
 
-    def _report(self, workers, stage, holders):
+    def _report(self, workers, stage, *placements):
         site = self._sites[workers.assignment.first_rank]
-        workers.note_stable(stage, mirror_placement.ranks_held(self._sites, holders, site))
+        ranks = {rank for each in placements for rank in mirror_placement.ranks_held(self._sites, each, site)}
+        workers.note_stable(stage, tuple(sorted(ranks)))
 
     def _lag(self):
         for _ in range(self._world.random.randint(0, self._world.mirror_lag)):

@@ -116,16 +116,18 @@ class Mirroring:
         leaving = {site.node for site in itertools.compress(self._sites, leaves)}
         self._holders = mirror_holders(self._sites, leaving) if leaving else {}
         offer = self._offer(max(serials), is_full_check=False)
+        is_mirrored = offer.header is not None and offer.header.version == self._commits.stable
+        kept = self._reported.ranks if self._reported and is_mirrored else ()
         if self._settle(exchange.gather(offer, self._group)) and self._holders:
-            self._report(MirrorStage.HANDED_OVER)
+            self._report(MirrorStage.HANDED_OVER, kept)
 
-    def _report(self, stage: MirrorStage) -> None:
+    def _report(self, stage: MirrorStage, kept: Collection[int] = ()) -> None:
         """Tells the agent whose records are here by now, as the job must keep one of each two copies."""
         position, is_per_rank = self._commits.position, self._state.is_per_rank
         if self._reported and (self._reported.stage, self._reported.is_per_rank) == (stage, is_per_rank):
             return
-        ranks = ranks_held(self._sites, self._holders, self._sites[position.rank])
-        self._reported = StableCommit(position.generation, stage, ranks, is_per_rank)
+        ranks = {*kept, *ranks_held(self._sites, self._holders, self._sites[position.rank])}
+        self._reported = StableCommit(position.generation, stage, tuple(sorted(ranks)), is_per_rank)
         self._runtime.update_status(stable_commit=self._reported)
 
     def _work(self) -> None:
