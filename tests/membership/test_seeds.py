@@ -70,6 +70,10 @@ def test_the_mirrors_from_before_a_hand_over_count_when_nodes_are_chosen():
     play(79850)
 
 
+def test_unequal_nodes_make_up_the_size_with_whichever_copies_of_the_records_fit_it():
+    play(97694)
+
+
 def test_the_wait_for_a_node_that_works_alone_and_then_exits_is_no_hang():
     play(68566)
 

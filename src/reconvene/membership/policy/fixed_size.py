@@ -5,6 +5,7 @@ Nodes take part whole, except under --min-workers, where some of a node's worker
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from reconvene.membership.consensus import Acceptor
@@ -44,17 +45,16 @@ def choose(candidates: Sequence[Follower], acceptor: Acceptor, size: int) -> lis
     }
     if policy.min_workers:
         return _until_enough(candidates, needed or holding, size, policy)
+    counts = range(admission.min_nodes(acceptor), policy.max_nodes + 1)
     # A member whose records all have mirrors gives way only if the size cannot be made with it.
     for ids in (holding, needed or holding):
-        kept = [each for each in candidates if each.node.id in ids]
-        if sum(each.node.workers for each in kept) > size and ids == (needed or holding):
-            kept, ids = [], set()  # Their state is not the one that needs this size.
-        others = [each for each in candidates if each.node.id not in ids]
-        missing = size - sum(each.node.workers for each in kept)
-        counts = range(admission.min_nodes(acceptor) - len(kept), policy.max_nodes - len(kept) + 1)
-        rest = subsets.adding_up_to([each.node.workers for each in others], missing, counts)
-        if rest is not None:
-            return [*kept, *(others[index] for index in rest)]
+        if chosen := _filled_up(candidates, ids, size, counts):
+            return chosen
+    if chosen := _filled_up(candidates, (), size, counts):
+        if needed and (others := _with_all_records(candidates, size, counts)):
+            return others
+        if sum(each.node.workers for each in candidates if each.node.id in (needed or holding)) > size:
+            return chosen  # Their state is not the one that needs this size.
     chosen = [each for each in candidates if each.node.id in members]
     missing = size - sum(each.node.workers for each in chosen)
     for spare in (each for each in candidates if each.node.id not in members):
@@ -74,6 +74,41 @@ def local_ranks(members: Sequence[Follower], size: int) -> dict[str, tuple[int, 
     return {
         node.id: tuple(each for each in range(node.workers) if (node.id, each) in chosen) for node in nodes
     }
+
+
+def _filled_up(
+    candidates: Sequence[Follower], ids: Collection[str], size: int, counts: range
+) -> list[Follower]:
+    """Returns the nodes with these ids and enough others to make up the size, or none if that fails."""
+    kept = [each for each in candidates if each.node.id in ids]
+    others = [each for each in candidates if each.node.id not in ids]
+    missing = size - sum(each.node.workers for each in kept)
+    counts = range(counts.start - len(kept), counts.stop - len(kept))
+    rest = subsets.adding_up_to([each.node.workers for each in others], missing, counts)
+    return [] if rest is None else [*kept, *(others[index] for index in rest)]
+
+
+def _with_all_records(candidates: Sequence[Follower], size: int, counts: range) -> list[Follower]:
+    """Searches for nodes that make up the size and have every record, by leaving out the fewest first.
+
+    Each record has two copies, so many sets of nodes have them all. With unequal nodes, only some fit a size.
+    """
+    records = holders.records_by_node(candidates)
+    copies = Counter(itertools.chain(*records.values()))
+    surplus = sum(each.node.workers for each in candidates) - size
+    optional = [
+        each.node
+        for each in reversed(candidates)
+        if all(copies[n] > 1 for n in records.get(each.node.id, ()))
+    ]
+    numbers = (number for number in range(len(optional) + 1) if len(candidates) - number in counts)
+    choices = itertools.chain.from_iterable(itertools.combinations(optional, number) for number in numbers)
+    for left_out in itertools.islice(choices, subsets.MAX_MIXES // len(candidates)):
+        if sum(node.workers for node in left_out) == surplus:
+            lost = Counter(rank for node in left_out for rank in records.get(node.id, ()))
+            if all(number < copies[rank] for rank, number in lost.items()):
+                return [each for each in candidates if each.node not in left_out]
+    return []
 
 
 def _until_enough(
