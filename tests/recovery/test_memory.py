@@ -132,6 +132,49 @@ def test_a_lone_worker_that_dies_within_a_commit_goes_on_from_the_one_before(dis
     assert distributed(1, max_restarts=1, faults=faults).run(lambda: train(rc.State())) == [4]
 
 
+def test_a_death_during_a_round_that_outlasts_many_steps_costs_one_step(run):
+    job = run(2, "--max-restarts=1", text="""
+        import threading
+        from reconvene.recovery.memory.mirroring import Mirroring
+
+        offer, is_stuck = Mirroring._offer, threading.Event()
+
+        def offer_slowly(mirroring, serial, is_full_check):
+            is_new = serial != mirroring._commits.stable.serial
+            if rc.generation() == 1 and mirroring._state.is_per_rank and is_new:
+                is_stuck.set()
+                mirroring._closing.wait()
+            return offer(mirroring, serial, is_full_check)
+
+        Mirroring._offer = offer_slowly
+        rc.init()
+
+        @rc.elastic
+        def train(state):
+            kit.record(event="enter", commits=state.commits)
+            if rc.generation() > 1:
+                return
+            state.own = dist.get_rank()
+            while total(int(is_stuck.is_set())) < 2:
+                state.commit()
+            for _ in range(10):
+                state.commit()
+                total(1)
+            if dist.get_rank() == 0:
+                kit.record(event="last", commits=state.commits)
+                state.commit()
+                kit.touch("ahead")
+                total(1)
+            while not os.path.exists("ahead"):
+                time.sleep(0.01)
+            die()
+
+        train(rc.State(own=0))
+        """).ends_with(0)  # fmt: skip
+    (last,) = job.events("last")
+    assert [each["commits"] for each in job.events("enter")][2:] == [last["commits"]] * 2
+
+
 def test_a_rollback_does_not_wait_for_the_slice_of_a_dead_worker(distributed):
     @rc.elastic
     def train(state):
@@ -216,7 +259,7 @@ def commit_files(pid):
 
 
 @pytest.mark.slow
-def test_a_node_keeps_three_copies_of_its_model_and_says_when_it_has_no_room(run, tmp_path):
+def test_a_node_short_of_memory_keeps_three_copies_of_its_model_and_says_when_it_has_no_room(run, tmp_path):
     job = run(3, text="""
         from reconvene.recovery.memory import limits
         rc.init()
@@ -229,6 +272,7 @@ def test_a_node_keeps_three_copies_of_its_model_and_says_when_it_has_no_room(run
                 if state.commits == 200:
                     kit.record(event=name)
 
+        limits.free_memory = lambda: 100 * 2**20
         train(rc.State(model=model), "first")
         limits.free_memory = lambda: 2**20
         train(rc.State(model=model, twin=torch.nn.ParameterList(each + 1 for each in model)), "first")

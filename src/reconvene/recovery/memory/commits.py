@@ -15,7 +15,7 @@ from reconvene._compat.torch.state import copy_all
 from reconvene.recovery import replication
 from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.flat_values import FlatValue
-from reconvene.recovery.memory import device_copy, files
+from reconvene.recovery.memory import device_copy, files, limits
 from reconvene.recovery.memory.device_copy import DeviceCopier
 from reconvene.recovery.memory.files import CommitFile, Index, NodeFiles, Record
 from reconvene.recovery.memory.headers import Header, Version
@@ -40,7 +40,7 @@ class Position(NamedTuple):
     world_size: int
     place: int  # Its number among the workers that share its node's files.
     workers: int  # How many those are.
-    copies: int  # How many files it may fill with its own commits.
+    copies: int  # How many files it may fill with its own commits, however scarce memory is.
     is_resumable: bool
 
 
@@ -219,13 +219,20 @@ class Commits:
             used = [file for file, version in versions.items() if version or file in self._targets]
             free = [file for file in used if not self._is_kept(versions[file])]
             choices = [file for file in free if not versions[file] or versions[file] != self.latest]
-            # After a rollback, the node's slower workers may still be reading the latest.
-            if not choices and len(used) >= self.position.copies and self.latest != self._rolled_back_to:
+            if not choices and not self._may_take_another(used):
                 choices = free
             file = choices[0] if choices else max(versions.keys() - used, key=lambda file: file.size)
             versions[file] = None
         file.erase()
         return file
+
+    def _may_take_another(self, used: list[CommitFile]) -> bool:
+        """Tells whether to fill one more file, so that the latest commit stays while the next is made."""
+        # After a rollback, the node's slower workers may still be reading the latest.
+        if len(used) < self.position.copies or self.latest == self._rolled_back_to:
+            return True
+        # A round has outlasted a step. A peer that dies one commit behind would cost all the steps since.
+        return limits.can_spare(self.position.workers * max(file.size for file in used))
 
     def _is_kept(self, version: Version | None) -> bool:
         return version is not None and (version == self.stable or version.serial == self.wanted)

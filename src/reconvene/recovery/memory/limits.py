@@ -36,6 +36,11 @@ def require_room(size: int) -> None:
         raise OSError(errno.ENOMEM, f"they need {_shown(size)} more, and {_shown(free)} are free")
 
 
+def can_spare(size: int) -> bool:
+    """Tells whether so many bytes are so small a part of the free memory that no one will miss them."""
+    return (free := free_memory()) is None or size <= free * RESERVE
+
+
 def shortage(demands: Sequence[Demand], mirrors: dict[int, int], copies: int, mirror_copies: int) -> str:
     """Says which host has too little memory, or returns "". `mirrors` has the rank that mirrors each rank."""
     needs = [copies * (each.own + each.in_slice) + each.besides - each.taken for each in demands]
