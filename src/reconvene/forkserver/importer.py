@@ -36,7 +36,7 @@ BETWEEN_SNAPSHOTS = 2.0
 # Once a library's own module has loaded another library, it is likely to set that one up.
 BETWEEN_SNAPSHOTS_AFTER_LIBRARY = 0.2
 # An import that holds something unsafe for longer than this counts as keeping it.
-LONGEST_HOLD = 1.0
+HOLD_PATIENCE = 1.0
 # A longer trial would cost the launch more than torchrun's own import of torch does.
 TRIAL_DEADLINE = 1.5
 # For one module of a statement that has overtaken a paused one, which may hold a lock that it needs.
@@ -214,7 +214,7 @@ class Importer:
             self._go_back(running, problem, Next.TRY)
         if not (leftover := self._watcher.leftover()):
             running.held_since = math.inf
-        elif now() > running.held_since + LONGEST_HOLD:
+        elif now() > running.held_since + HOLD_PATIENCE:
             self._go_back(running, leftover, Next.TRY)
         else:
             running.held_since = min(running.held_since, now())

@@ -230,11 +230,13 @@ class Mirroring:
         *starts, end = itertools.accumulate(sizes, initial=kept[-1].end if kept else 0)
         has_room = not new or self._make_room(file, end + HEADER_SIZE)
         places = list(zip(new, starts, strict=True)) if has_room else []
-        receives = {header.rank: _scratch(header.mirrored_bytes) for header in incoming}
-        for header, start in places:
-            receives[header.rank] = file.data(end)[start + HEADER_SIZE :][: header.mirrored_bytes].split(
-                CHUNK
-            )
+        receives: dict[int, Sequence[Tensor]] = {
+            header.rank: file.data(end)[start + HEADER_SIZE :][: header.mirrored_bytes].split(CHUNK)
+            for header, start in places
+        }
+        receives |= {
+            each.rank: _scratch(each.mirrored_bytes) for each in incoming if each.rank not in receives
+        }
         sends = {self._holders[rank]: record.mirrored().split(CHUNK)} if rank in self._holders else {}
         with Pipeline(self._group, self._runtime.check) as messages:
             messages.trade(sends, receives)
@@ -291,6 +293,6 @@ def digests_of(record: Record, skipped: Collection[Key] = ()) -> dict[Key, int]:
 
 
 def _scratch(size: int) -> list[Tensor]:
-    """Returns chunks that take a record which has no room, as its sender cannot be told so."""
+    """Returns chunks that take a record which is not kept, as its sender cannot be told so."""
     chunk = torch.empty(CHUNK, dtype=torch.uint8, device="cpu")
     return [chunk[: size - start] for start in range(0, size, CHUNK)]
