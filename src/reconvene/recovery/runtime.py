@@ -415,24 +415,6 @@ def set_current(runtime: Runtime) -> None:
     _runtime = runtime
 
 
-def generation() -> int:
-    """Returns a number that is 1 at first, and rises whenever the job's workers change.
-
-    Raises:
-        RecoveryError: `rc.init` has not been called.
-    """
-    return current().generation
-
-
-def slot() -> int:
-    """Returns this worker's lasting place in the job: its first rank, or that of the worker that it replaces.
-
-    Raises:
-        RecoveryError: `rc.init` has not been called.
-    """
-    return current().slot
-
-
 # The fork server imports this module, and so does these once for all workers.
 framing.read_annotations(ToWorker, WorkerStatus, Identify, Welcome)
 c10d.group_operations()

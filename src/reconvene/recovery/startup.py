@@ -1,4 +1,4 @@
-"""`rc.init`, which makes this process's Runtime."""
+"""`rc.init`, which makes this process's Runtime, and the functions with which a script reads that."""
 
 from typing import Any
 
@@ -57,3 +57,21 @@ def adopt(caller: str) -> AdoptedRuntime:
         raise RecoveryError(f"{caller} cannot go with rc.init(), as the framework makes the group")
     adopted.adopt()
     return adopted
+
+
+def generation() -> int:
+    """Returns a number that is 1 at first, and rises whenever the job's workers change.
+
+    Raises:
+        RecoveryError: `rc.init` has not been called.
+    """
+    return runtime.current().generation
+
+
+def slot() -> int:
+    """Returns this worker's lasting place in the job: its first rank, or that of the worker that it replaces.
+
+    Raises:
+        RecoveryError: `rc.init` has not been called.
+    """
+    return runtime.current().slot

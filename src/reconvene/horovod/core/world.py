@@ -178,7 +178,7 @@ def start_world(subset: Slots, *, is_dynamic: bool) -> None:
     runtime.current().update_status(may_become_rank_0=True)
     if not has_own_timeout:
         runtime.current().update_status(timeout=GROUP_TIMEOUT.total_seconds())
-    if subset is not None and runtime.slot() not in subset:
+    if subset is not None and startup.slot() not in subset:
         raise ValueError(f"rank {dist.get_rank()} is not among the ranks in comm={list(subset)}")
     _world = World(subset, is_dynamic=is_dynamic)
     atexit.unregister(stop_world)

@@ -146,7 +146,7 @@ class ElasticLoader:
     def __iter__(self) -> Iterator[Any]:
         """Yields this rank's shares of the rest of this epoch."""
         self._wrappers.begin_pass()
-        generation = runtime.generation() if runtime.is_started() else self._generation
+        generation = runtime.current().generation if runtime.is_started() else self._generation
         if self._generation not in (0, generation) and not self._is_in_state:
             self._move_to(Cursor())  # It starts again after a recovery, as a new worker's does.
         self._generation = generation
@@ -206,7 +206,8 @@ class ElasticLoader:
         """Returns the next batch, or None at the epoch's end. It drops what was fetched for another place."""
         if not self._has_indices and dist.is_initialized() and dist.get_world_size() > 1:
             self._require_scripts_thread()
-        cursor, generation = self._wrappers.latest.cursor, runtime.is_started() and runtime.generation()
+        cursor = self._wrappers.latest.cursor
+        generation = runtime.is_started() and runtime.current().generation
         if isinstance(self._source, StreamedSource) and _lacks_peers():
             return self._peek_alone(self._source, cursor)
         batches, self._batches = self._batches, None  # One that has raised cannot go on.
