@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support import SCRIPTS, until, without_waits
+from tests.support.fleet import WAIT_FOR_ALL
 
 JOB = SCRIPTS / "dask_job.py"
 QUIET = {"OMP_NUM_THREADS": "1"}
@@ -163,7 +164,7 @@ def start(fleet, names, *arguments):
 @pytest.mark.slow
 def test_on_several_hosts_it_uses_the_rendezvous_network_and_outlives_a_host(fleet):
     fleet.network.plug(fleet.hosts["A"], "decoy", "aaa0", "192.168.9.1/24")
-    fleet.configure("2:3")
+    fleet.configure("2:3", WAIT_FOR_ALL)
     job, *_ = start(fleet, "ABC", "tls")
     addresses = settles_as(job, "ABBCC", fleet)["addresses"]
     assert {address.rpartition(":")[0] for address in addresses} == {f"tls://10.77.0.{n}" for n in (1, 2, 3)}
@@ -201,7 +202,7 @@ def test_the_job_succeeds_when_rank_0_does_although_a_host_is_missing(fleet):
 
 @pytest.mark.slow
 def test_a_rank_0_that_was_cut_off_returns_as_a_worker(fleet):
-    fleet.configure("2:3")
+    fleet.configure("2:3", WAIT_FOR_ALL)
     old, new, _ = start(fleet, "ABC")
     settles_as(old, "ABBCC", fleet)
     fleet.cut("A")

@@ -9,6 +9,7 @@ import trustme
 
 from tests.scripts import living
 from tests.support import need, until
+from tests.support.fleet import WAIT_FOR_ALL
 
 
 @pytest.mark.slow
@@ -177,7 +178,7 @@ def test_a_frozen_node_is_left_out_and_rejoins_when_it_thaws(fleet):
 @pytest.mark.slow
 def test_a_wrong_clock_and_an_overloaded_machine_evict_no_one(fleet, launch):
     need("faketime")
-    fleet.configure("1:3", "--rdzv-conf=last_call_timeout=60")  # However slowly B starts, it is in time.
+    fleet.configure("1:3", WAIT_FOR_ALL)
     fleet.start("A").wait_for("nodes here")
     fleet.start("B", prefix=["faketime", "-f", "+15m"])
     fleet.start("C")

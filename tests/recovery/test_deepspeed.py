@@ -5,6 +5,7 @@ import torch
 
 from tests.recovery.test_parallel import LOGGED, MIRRORED, lost_steps, trains
 from tests.support import SCRIPTS
+from tests.support.fleet import WAIT_FOR_ALL
 from tests.support.jobs import COMMAND
 
 WITH_ENGINES = SCRIPTS / "with_engines.py"
@@ -32,7 +33,7 @@ def test_a_killed_worker_costs_every_kind_of_engine_one_step_and_no_bit(launch):
 
 
 def test_engines_are_resharded_from_memory_and_from_a_checkpoint_and_exported(fleet, launch, tmp_path):
-    fleet.configure("1:2", "--max-restarts=1", "--max-backoff=0", "--rdzv-conf=last_call_timeout=60")
+    fleet.configure("1:2", "--max-restarts=1", "--max-backoff=0", WAIT_FOR_ALL)
     first = fleet.start("A", "--nproc-per-node=2", command=[WITH_ENGINES], env=LOGGED)
     fleet.start("B", command=[WITH_ENGINES], env=LOGGED)
     trains(first, 3)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.scripts import living
 from tests.support import SCRIPTS, until
+from tests.support.fleet import WAIT_FOR_ALL
 
 REGRESSION = SCRIPTS / "regression.py"
 
@@ -29,7 +30,7 @@ def test_resizing_in_mid_epoch_with_prefetching_loses_and_repeats_no_sample(flee
         fleet.agents["C"].wait_for('"event": "step"', times=len(fleet.agents["C"].events("step")) + 3)
 
     jobs = []
-    fleet.configure("2:4", "--rdzv-conf=last_call_timeout=60")  # The first ranks are to go by name.
+    fleet.configure("2:4", WAIT_FOR_ALL)  # The first ranks are to go by name.
     for name in "ABCD":
         start(name)
     train_with(4)

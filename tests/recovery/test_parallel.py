@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support import ROOT, SCRIPTS, until
+from tests.support.fleet import WAIT_FOR_ALL
 
 PARALLEL = SCRIPTS / "parallel.py"
 ENDLESS = ["--max-restarts=100000", "--max-backoff=0"]
@@ -90,7 +91,7 @@ def test_nodes_that_are_lost_leave_and_join_change_nothing(fleet, kind):
         jobs.append(fleet.start(name, command=[PARALLEL], env=env))
 
     jobs = []
-    fleet.configure("1:3", *ENDLESS)
+    fleet.configure("1:3", *ENDLESS, WAIT_FOR_ALL)
     for name in "ABC":
         start(name)
     first = fleet.agents["A"]
@@ -125,7 +126,7 @@ def test_a_node_that_is_replaced_gets_its_random_states_and_buffers_from_their_m
 
 
 def test_a_node_that_is_lost_together_with_its_mirror_costs_the_steps_since_the_checkpoint(fleet):
-    fleet.configure("1:3", *ENDLESS)
+    fleet.configure("1:3", *ENDLESS, WAIT_FOR_ALL)
     env = {"KIND": "fsdp2", "RESIZES": "1", "PAUSE": "0.05", "CHECKPOINTS": "10"}
     first, *others = (fleet.start(name, command=[PARALLEL], env=env) for name in "ABC")
     trains(first, 3)
@@ -235,7 +236,7 @@ def test_a_stream_is_used_once_by_a_sharded_job_that_loses_a_nodes_power_and_gro
         uses = model.weight.full_tensor()
         kit.record(event="end", epochs=loader.epoch, least=uses.min().item(), most=uses.max().item())
         """)
-    fleet.configure("2:3", *ENDLESS, "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=2")
+    fleet.configure("2:3", *ENDLESS, f"{WAIT_FOR_ALL},keep_alive_interval=1,keep_alive_max_attempt=2")
     jobs = [fleet.start(name, command=[path], env=LOGGED) for name in "ABC"]
     generation = trains(jobs[2], 3)
     jobs[2].wait_for(MIRRORED)

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support import until
+from tests.support.fleet import WAIT_FOR_ALL
 
 
 @pytest.mark.parametrize("victim", [1, 2])  # No generation begins without rank 0.
@@ -110,7 +111,7 @@ def test_a_rule_gives_one_set_per_host_and_a_new_node_inherits_vacant_slots(flee
         record = until(found, fleet.__repr__)
         return record["local"], record["sum"], record["was"], record["second"]
 
-    fleet.configure("2:3", "--nproc-per-node=2")
+    fleet.configure("2:3", "--nproc-per-node=2", WAIT_FOR_ALL)
     for name in "ABC":
         fleet.start(name, command=command)
     assert latest("B", 6) == ([2, 3], 5, True, [2, 3])

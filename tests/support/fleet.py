@@ -2,6 +2,9 @@
 
 from tests.support import SCRIPTS, until
 
+# For a test that needs all its nodes in the first generation. Under load, one can miss the usual last call.
+WAIT_FOR_ALL = "--rdzv-conf=last_call_timeout=60"
+
 
 class Fleet:
     """The endpoint is the first host, whose first agent coordinates."""

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests.scripts import living
 from tests.support import until
 from tests.support.checkpoints import commits
+from tests.support.fleet import WAIT_FOR_ALL
 from tests.support.jobs import RECONVENE, SCRIPTS, TORCHRUN
 
 # At commit 5, with changes that are not committed, rank 0 is busy and the others are blocked in a collective.
@@ -302,7 +303,7 @@ def test_nodes_that_are_all_interrupted_write_one_checkpoint_and_one_that_is_not
     fleet, counting, saved
 ):
     command = [counting(step='state.steps == 5 and kit.record(event="going")', pause=0.01)]
-    fleet.configure("1:3", "--rdzv-conf=last_call_timeout=60")
+    fleet.configure("1:3", WAIT_FOR_ALL)
     agents = [fleet.start(name, command=command) for name in "ABC"]
     agents[0].wait_for("going")
     agents[0].signal(signal.SIGINT)

@@ -15,6 +15,7 @@ from reconvene.recovery.checkpoint.storage import Storage
 from tests.scripts import living
 from tests.support import until
 from tests.support.checkpoints import commits, contents
+from tests.support.fleet import WAIT_FOR_ALL
 from tests.support.jobs import RARE_GC
 
 HOLD = 'state.steps == 3 and (kit.record(event="held"), kit.wait_for("go"))'
@@ -107,7 +108,7 @@ def test_resuming_follows_the_line_that_training_took_and_not_the_highest_number
 @pytest.mark.slow
 def test_a_second_run_founded_in_a_partition_never_trains_over_the_first(fleet, counting, saved):
     command = [counting(options="every_commits=20", pause=0.01)]
-    fleet.configure("1:3", "--rdzv-conf=last_call_timeout=60")
+    fleet.configure("1:3", WAIT_FOR_ALL)
     for name in "ABC":
         fleet.start(name, command=command)
     real = fleet.agents["B"]
