@@ -522,6 +522,36 @@ def test_a_frozen_worker_is_found_behind_a_shell_wrapper(launch, script):
     assert "frozen for 3 s" in launch("--nproc-per-node=2", "--max-restarts=1", *wrapper).ends_with(0).err
 
 
+FREEZES_BEFORE_INIT = """
+    if os.environ.get("FREEZES", os.environ["RANK"]) == "1" and once("frozen"):
+        os.kill(os.getpid(), signal.SIGSTOP)
+    rc.init()
+
+    @rc.elastic
+    def train(state):
+        kit.record(event="enter", size=dist.get_world_size())
+        while total(1) < 2:
+            state.commit()
+
+    train(rc.State())
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_frozen_before_its_init_is_replaced(run):
+    assert "frozen for 3 s" in run(2, "--max-restarts=1", text=FREEZES_BEFORE_INIT).ends_with(0).err
+
+
+@pytest.mark.slow
+def test_a_joining_nodes_only_worker_is_replaced_if_it_is_frozen_before_its_init(fleet, script):
+    fleet.configure("1:2", "--max-restarts=1", "--rdzv-conf=last_call_timeout=0")
+    command = [script(FREEZES_BEFORE_INIT)]
+    fleet.start("A", command=command).wait_for('"enter"')
+    joiner = fleet.start("B", command=command, env={"FREEZES": "1"})
+    fleet.ends_with(0)
+    assert "frozen for 3 s" in joiner.err and [each["size"] for each in joiner.events("enter")] == [2]
+
+
 @pytest.mark.slow
 def test_replacements_that_were_forked_ahead_have_their_own_randomness_and_name(run):
     job = run(2, "--max-restarts=3", text="""

@@ -285,8 +285,9 @@ class Agent:
         return LastSaveKind.JOB_GOES_ON
 
     def _recoverable_processes(self) -> list[Process]:
-        """Returns the workers that have connected, and the store if there are any."""
-        workers: list[Process] = [worker for worker in self.worker_group.workers.values() if worker.status]
+        """Returns the workers and the store of a job that can recover, even before a worker has connected."""
+        group = self.worker_group
+        workers: list[Process] = list(group.workers.values()) if group.uses_library else []
         return [*workers, self._store.process] if workers and self._store.process else workers
 
     async def _placement(self, assignment: Assignment, job_state: JobState) -> NodePlacement:

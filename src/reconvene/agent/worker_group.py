@@ -67,6 +67,8 @@ class WorkerGroup:
         self.summary = WorkerSummary()
         self.ticket = 0
         """The number of the last `PrepareWorkers` order, which each report of a failure names."""
+        self.uses_library = False
+        """Whether the job's workers are known to connect to their agents, as `rc.init` has them do."""
         self.has_checkpoint = False
         self.is_saving = False
         """Whether all workers have stopped at one commit, and have been told to save it."""
@@ -279,6 +281,7 @@ class WorkerGroup:
         assignment, history = placement.assignment, self._history
         worker.rank, generation = assignment.rank_of(worker.local_rank), assignment.generation
         worker.world_size = assignment.world_size
+        self.uses_library |= assignment.keeps_slots
         if mode is not JoinMode.HEAL:
             worker.began_as_rank_0 = worker.rank == 0
         if mode is JoinMode.PLACEHOLDER:
@@ -319,6 +322,7 @@ class WorkerGroup:
         earlier, worker.status = worker.status or WorkerStatus(), status
         if status.left_generation >= worker.generation:
             worker.apply(WorkerEvent.LEAVE)
+        self.uses_library = True
         self.has_checkpoint |= status.has_checkpoint
         self._history.update(earlier, status)
         if status.saver_settings:

@@ -138,6 +138,7 @@ def assign(job_state: JobState, membership: MemberList) -> dict[str, Assignment]
             is_recovery=job_state.recovering,
             host_rank=hosts[node.host],
             host_count=len(hosts),
+            keeps_slots=bool(member.slots),
         )
         ranks_given[node.role] += len(local_ranks)
     return assignments
