@@ -105,3 +105,21 @@ def test_nodes_of_a_size_are_found_whenever_there_are_any(counts):
             assert all(sum(each) != size for n in counts for each in itertools.combinations(workers, n))
         else:
             assert len(set(found)) == len(found) in counts and sum(workers[each] for each in found) == size
+
+
+def has_no_neighbours(chosen, last):
+    return last - 1 not in chosen
+
+
+@pytest.mark.parametrize("counts", [range(1, 2), range(2, 3), range(6)])
+def test_a_search_finds_an_allowed_set_whenever_there_is_one(counts):
+    sets = [{*each} for n in counts for each in itertools.combinations(range(5), n)]
+    allowed = [each for each in sets if all(has_no_neighbours(each, index) for index in each)]
+    for workers, size in itertools.product(itertools.product([1, 2, 4], repeat=5), range(9)):
+        right = [each for each in allowed if sum(workers[index] for index in each) == size]
+        assert subsets.search(workers, size, counts, has_no_neighbours) in (right or [None])
+
+
+def test_a_search_finds_the_two_small_nodes_that_fit_among_4096():
+    workers = [*[8] * 4093, 2, 2, 2]
+    assert subsets.search(workers, 4, range(4097), has_no_neighbours) == {4093, 4095}

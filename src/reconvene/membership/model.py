@@ -124,7 +124,7 @@ class Assignment(Struct, frozen=True):
     is_recovery: bool  # The workers run already, and meet in the elastic function.
     host_rank: int = 0  # These two are `node_rank` and `node_count`, with all nodes on one host taken as one.
     host_count: int = 1
-    keeps_slots: bool = False  # The job goes on from state that its workers or its nodes hold.
+    keeps_slots: bool = False  # A job does so only once its workers have called `rc.init`.
 
     def rank_of(self, local_rank: int) -> int:
         """Returns the global rank of a worker that takes part."""

@@ -5,7 +5,7 @@ Nodes take part whole, except under --min-workers, where some of a node's worker
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from reconvene.membership.consensus import Acceptor
@@ -89,26 +89,23 @@ def _filled_up(
 
 
 def _with_all_records(candidates: Sequence[Follower], size: int, counts: range) -> list[Follower]:
-    """Searches for nodes that make up the size and have every record, by leaving out the fewest first.
+    """Returns nodes that make up the size and have every record, or none. Later ones are left out first.
 
     Each record has two copies, so many sets of nodes have them all. With unequal nodes, only some fit a size.
     """
-    records = holders.records_by_node(candidates)
-    copies = Counter(itertools.chain(*records.values()))
-    surplus = sum(each.node.workers for each in candidates) - size
-    optional = [
-        each.node
-        for each in reversed(candidates)
-        if all(copies[n] > 1 for n in records.get(each.node.id, ()))
-    ]
-    numbers = (number for number in range(len(optional) + 1) if len(candidates) - number in counts)
-    choices = itertools.chain.from_iterable(itertools.combinations(optional, number) for number in numbers)
-    for left_out in itertools.islice(choices, subsets.MAX_MIXES // len(candidates)):
-        if sum(node.workers for node in left_out) == surplus:
-            lost = Counter(rank for node in left_out for rank in records.get(node.id, ()))
-            if all(number < copies[rank] for rank, number in lost.items()):
-                return [each for each in candidates if each.node not in left_out]
-    return []
+    by_node, nodes = holders.records_by_node(candidates), candidates[::-1]
+    records = [by_node.get(each.node.id, ()) for each in nodes]
+    copies: dict[int, set[int]] = defaultdict(set)
+    for index, ranks in enumerate(records):
+        for rank in ranks:
+            copies[rank].add(index)
+    left_out = subsets.search(
+        [each.node.workers for each in nodes],
+        sum(each.node.workers for each in nodes) - size,
+        range(len(nodes) - counts.stop + 1, len(nodes) - counts.start + 1),
+        lambda gone, last: not any(copies[rank] <= gone for rank in records[last]),
+    )
+    return [] if left_out is None else [each for n, each in enumerate(nodes) if n not in left_out][::-1]
 
 
 def _until_enough(
