@@ -28,7 +28,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=32, help="sequences per step, over all workers")
     parser.add_argument("--kill-at", type=int, metavar="STEP", help="the last rank kills itself there, once")
-    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save here, and resume from here")
+    parser.add_argument(
+        "--checkpoints", type=Path, metavar="DIRECTORY", help="save here, and resume from here"
+    )
     return parse_with_text(parser)
 
 
@@ -47,9 +49,8 @@ class Progress:
     def show(self, step: int, loss: float) -> None:
         now, is_first = time.monotonic(), dist.get_rank() == 0
         if self.recovered and is_first:
-            print(
-                f"going on at step {step}, {now - self.last_step_at:.2f} s later; rank 0 is pid {os.getpid()}"
-            )
+            pause = now - self.last_step_at
+            print(f"continuing at step {step}, {pause:.2f} s later; rank 0 is pid {os.getpid()}")
         self.last_step_at, self.recovered = now, False
         line = (
             f"step {step:4}  loss {loss:.4f}  workers {dist.get_world_size()}  generation {rc.generation()}"

@@ -2,8 +2,8 @@
 
     reconvene run --nproc-per-node=4 --max-restarts=3 examples/streaming_fsdp2.py --kill-at=50
 
-Each worker holds a shard of the model and reads its own files. After the kill all start again, and go on
-from their last commit in memory. There is no checkpoint folder, and no passage is read twice or left out.
+Each worker holds a shard of the model and reads its own files. After the kill all restart, and continue
+from their last commit in memory. There is no checkpoint, and no passage is read twice or left out.
 """
 
 import argparse

@@ -35,8 +35,8 @@ class Code(enum.Enum):
     # How a job ends.
     SUCCEEDED = ""
     WORKER_FAILED = "{failure}{parts}"
-    STOPPED_BY_SIGNAL = "stopped by {signal} to {node}"
-    AGENT_FAILED = "{node} cannot go on: {error}"
+    STOPPED_BY_SIGNAL = "{node} was stopped by {signal}"
+    AGENT_FAILED = "{node} cannot continue: {error}"
     GAVE_UP = "gave up after {seconds} s waiting for {parts}"
     NO_RESTART_LEFT = "{parts}, and no restart is left"
     NO_WORKER_LEFT = "no worker is left"
@@ -69,12 +69,12 @@ class Code(enum.Enum):
     TIMED_OUT = "timed out waiting for a peer"
 
     # How the ranks' collectives differ.
-    OTHER_OPERATION = "made another collective than its peers ({parts})"
+    OTHER_OPERATION = "called a different collective than its peers ({parts})"
     OTHER_GROUP = "and its peers wait for each other in different groups ({parts})"
-    OTHER_CALL = "made a collective at another line than its peers, with another tensor ({parts})"
-    OTHER_SIZE = "gave a collective a tensor of another size than its peers ({parts})"
-    OTHER_TYPE = "gave a collective a tensor of another dtype than its peers ({parts})"
-    OTHER_ROOT = "gave a collective another root than its peers ({parts})"
+    OTHER_CALL = "called a collective at a different line than its peers, with another tensor ({parts})"
+    OTHER_SIZE = "gave a collective a tensor of a different size than its peers ({parts})"
+    OTHER_TYPE = "gave a collective a tensor of a different dtype than its peers ({parts})"
+    OTHER_ROOT = "gave a collective a different root than its peers ({parts})"
     CALLED = "{ranks}: {call}"
     CALLED_BY_DDP = "{ranks}: DistributedDataParallel's all_reduce, for the forward pass at {place}"
     TOO_LARGE_MESSAGE = "was sent a larger tensor than it expected, so the ranks' tensors are unequal"
@@ -91,7 +91,7 @@ class Code(enum.Enum):
     ODD_ONE_OUT = "is the odd one out"
     DID_NOT_COME = "did not come"
     EXITED_BEFORE_COLLECTIVE = "has exited before a collective"
-    IN_OTHER_COLLECTIVE = "waits in another collective than the rest"
+    IN_OTHER_COLLECTIVE = "waits in a different collective than the rest"
     MISSES_COLLECTIVE = "does not come to a collective"
     STALLED = "the job has stalled, with no progress for {seconds} s: {parts}"
     NO_SUSPECT = "no rank stands out"
@@ -119,16 +119,16 @@ class Code(enum.Enum):
     NODE_SILENT = "lost {node}: silent for {seconds} s"
     NODE_WITHDRAWN = "the scheduler has taken a node from the job, and lets the rest run"
     STILL_LOADING = "starting without {nodes}, still loading libraries"
-    HOST_BLACKLISTED = "{host} has failed {count} times and sits out for {seconds} s"
-    NO_STATE_LEFT = "no worker is left to heal from, so all start again"
-    STATE_IS_LOST = "the workers cannot go on from what they hold, so all start again"
+    HOST_BLACKLISTED = "{host} has failed {count} times and is left out for {seconds} s"
+    NO_STATE_LEFT = "no worker that has the state is left, so all workers restart"
+    STATE_IS_LOST = "the workers cannot continue from the state that they have, so all restart"
     NEW_RANK_0 = (
         "a new worker on {node} takes rank 0, as the one there has skipped what the script sets up for rank 0"
     )
     FIXED_SIZE = "the job needs exactly {workers}, as {why}"
     STAYS_TO_HAND_OVER = "{nodes} began to leave too late to hand the state over, so the job stops once more"
-    GOING_ON = "going on with {workers}"
-    GOING_ON_NODES = "going on with {workers} on {nodes}"
+    GOING_ON = "continuing with {workers}"
+    GOING_ON_NODES = "continuing with {workers} on {nodes}"
 
     # What a node waits for.
     WAITING = "waiting for {parts}"
@@ -143,9 +143,9 @@ class Code(enum.Enum):
     MORE_WORKERS = "more nodes: {here} of {needed} workers here ({hosts}); {parts}"
     MISSING_NODE_RANKS = "{parts}, missing --node-rank {ranks}"
     OTHER_NODES = "the job's other nodes"
-    SILENT_NODES = "word from {parts}, gone silent"
+    SILENT_NODES = "an answer from {parts}"
     NODE = "{host} (pid {pid})"
-    NO_QUORUM = "{parts}: too few are here to go on safely"
+    NO_QUORUM = "{parts}: too few nodes are here to continue safely"
     SCHEDULER_TO_SHRINK = "the scheduler to let the job shrink: {parts}"
     OWN_PREPARATION = "libraries to load, or old workers to stop"
     PREPARATION = "{nodes} to load libraries or stop old workers"
@@ -161,8 +161,7 @@ class Code(enum.Enum):
         "another job is forming there too: if it should be this one, its --rdzv-id or token differs"
     )
     ENDPOINT_IS_LOOPBACK = (
-        "the endpoint {endpoint} is loopback, so {host} and any other host each look for the job "
-        "on themselves"
+        "the endpoint {endpoint} is loopback, so {host} cannot meet nodes on other machines"
     )
     DIRECTORY_FULL = "it already serves {jobs} jobs"
     DIRECTORY_STARTING = "it has only just started"

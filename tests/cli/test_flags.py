@@ -312,7 +312,7 @@ def test_a_token_file_in_utf_16_is_refused(tmp_path):
         ("--token-file=nowhere s.py", "No such file"),
         ("--tls-cert=s.py s.py", "needs both"),
         ("--tls-cert=s.py --tls-ca=s.py s.py", "expected PEM"),
-        ("--log-dir=s.py s.py", "not a folder"),
+        ("--log-dir=s.py s.py", "not a directory"),
         ("--log-dir=/proc/logs s.py", "cannot write logs in /proc/logs"),
     ],
 )

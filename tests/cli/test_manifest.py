@@ -135,7 +135,7 @@ def test_etcd_is_passed_on(kind):
         ("--name=My_Job t.py", "small letters"),
         (f"--name={'a' * 46} t.py", "up to 45"),
         ("--memory=32GB t.py", "such as 4, 500m or 32Gi"),
-        ("--volume=data t.py", "CLAIM:/FOLDER"),
+        ("--volume=data t.py", "CLAIM:/DIRECTORY"),
         ("--env=A t.py", "NAME=VALUE"),
         ("--env=RECONVENE_TOKEN=x t.py", "--token-secret"),
         ("--nproc-per-node=0 t.py", "from 1 to"),

@@ -57,11 +57,11 @@ def groups_of(ranks):
         ("waiting raised", "raised ", ""),
         ("waiting frozen frozen", "is frozen (likewise rank 2), and the job made no progress for 5 s", ""),
         ("waiting exited", "has exited before a collective", "every rank must"),
-        ("waiting waiting waiting:barrier", "waits in another collective", "every rank must"),
+        ("waiting waiting waiting:barrier", "waits in a different collective", "every rank must"),
         ("waiting busy busy", "does not come to a collective", "every rank must"),
-        ("waiting waiting busy", "is the odd one out", "if that is honest work"),
-        ("busy", "is stuck", "if that is honest work"),
-        ("busy busy", "the job made no progress for 5 s, and no rank stands out", "if that is honest work"),
+        ("waiting waiting busy", "is the odd one out", "if it is only slow there"),
+        ("busy", "is stuck", "if it is only slow there"),
+        ("busy busy", "the job made no progress for 5 s, and no rank stands out", "if it is only slow there"),
     ],
 )
 def test_after_a_hang(ranks, how, expected):

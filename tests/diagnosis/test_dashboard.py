@@ -145,7 +145,7 @@ def test_sigterm_is_the_outcome_and_the_last_save_is_shown(views, tmp_path):
     until(lambda: re.match(said, " ".join(figure(page, "a failure now"))), lambda: page.inner_text("body"))
     job.signal(signal.SIGTERM)
     job.ends_with(143)
-    assert wait_for_state(page, "failed", r"^stopped by SIGTERM to A \(pid") == "bad"
+    assert wait_for_state(page, "failed", r"^A \(pid \d+\) was stopped by SIGTERM") == "bad"
     assert views.check_end()["saving"] > 0.03
     assert figure(page, "last save")[0] == f"commit {figure(page, 'step')[0]}"
 
@@ -202,9 +202,9 @@ def test_forming_a_silent_node_and_too_few_nodes_are_never_green(fleet, views_on
     wait_for_step(tmp_path, 40, fleet)
 
     fleet.cut("B")
-    assert wait_for_state(page, "stalled", r"waiting for word from B \(pid \d+\), gone silent") == "bad"
+    assert wait_for_state(page, "stalled", r"waiting for an answer from B \(pid \d+\)") == "bad"
     seen, _ = views.check_live("stalled")
-    assert "word from B" in seen["reason"] and seen["time"]["stalled"] >= 3
+    assert "an answer from B" in seen["reason"] and seen["time"]["stalled"] >= 3
     assert figure(page, "most failures") == ("B", "1 failure")
     fleet.heal("B")
     wait_for_state(page, "running", "^$")

@@ -12,24 +12,28 @@ from tests.support import SCRIPTS
 from tests.support.terminal import Terminal
 
 UNEQUAL = SCRIPTS / "unequal.py"
-SIZE = "gave a collective a tensor of another size than its peers"
-OPERATION = "made another collective than its peers"
+SIZE = "gave a collective a tensor of a different size than its peers"
+OPERATION = "called a different collective than its peers"
 FOUR = "all_reduce of float32[4]"
 # The headline, with rank 1's call and that of the others.
 MISTAKES = {
     "larger": (SIZE, "all_reduce of float32[8]", FOUR),
     "smaller": (SIZE, "all_reduce of float32[2]", FOUR),
-    "dtype": ("gave a collective a tensor of another dtype than its peers", "all_reduce of float64[4]", FOUR),
+    "dtype": (
+        "gave a collective a tensor of a different dtype than its peers",
+        "all_reduce of float64[4]",
+        FOUR,
+    ),
     "gathers_unevenly": (SIZE, "all_gather of float32[3, 5]", "all_gather of float32[2, 5]"),
     "broadcast": (OPERATION, "broadcast of float32[4] with root 0", FOUR),
     "barrier": (OPERATION, "barrier", FOUR),
     "root": (
-        "gave a collective another root than its peers",
+        "gave a collective a different root than its peers",
         "broadcast of float32[4] with root 1",
         "broadcast of float32[4] with root 0",
     ),
     "skips": (
-        "made a collective at another line than its peers, with another tensor",
+        "called a collective at a different line than its peers, with another tensor",
         "all_reduce of float32[64]",
         FOUR,
     ),
@@ -87,7 +91,7 @@ def test_a_recovery_names_the_mistake_also_on_a_terminal(launch):
 @pytest.mark.slow
 def test_a_mismatch_that_makes_nothing_fail_is_said_too(launch):
     job = launch("--nproc-per-node=2", UNEQUAL, "same_width").ends_with(0)
-    assert re.search(r"reconvene: rank 1 .* another dtype .*int32\[4\].*float32\[4\].*; give", job.err)
+    assert re.search(r"reconvene: rank 1 .* a different dtype .*int32\[4\].*float32\[4\].*; give", job.err)
 
 
 def test_gloos_abort_is_a_mismatch_also_in_a_worker_of_which_only_the_output_is_known(launch):

@@ -55,7 +55,7 @@ CASES = {
         "1=skips", 203, "is the odd one out", "finished.0.*ranks 0, 2: waiting", HANG
     ),
     "skipped, with a timeout": Case("1=skips", 1, "did not come", "finished.0.*Timed out", env=IMPATIENT),
-    "another collective": Case("2=takes_another_collective", 203, "waits in another", "dist.recv", HANG),
+    "another collective": Case("2=takes_another_collective", 203, "waits in a different", "dist.recv", HANG),
     "a sleep": Case("2=sleeps", 203, "is the odd one out", r"time.sleep\(999\).*ranks 0-1: waiting", HANG),
     "a sleep, cold": Case("0=sleeps", 203, "is the odd one out", "in sleeps", (*HANG, "--no-warm")),
     "the GIL": Case("1=holds_the_gil", 203, "holds the GIL", "in holds_the_gil", HANG),
@@ -144,7 +144,7 @@ def test_a_lost_node_is_named_on_the_others(fleet, loss, round):
     fleet.cut("C") if loss == "cut" else fleet.kill("C")
     for name in "AB":
         last_words = fleet.agents[name].ends_with(201).err.rpartition("reconvene: ")[2]
-        assert re.search(r"(word from|lost) C \(pid \d+\).*\n  try: look at that node", last_words), (
+        assert re.search(r"(an answer from|lost) C \(pid \d+\).*\n  try: look at that node", last_words), (
             last_words
         )
 

@@ -38,7 +38,7 @@ def test_a_late_node_that_takes_over_and_a_report_of_all_logs_tell_the_whole_job
     script = paced({"until": 30, "then": "crash"}, {"first": 30, "load": 1})
     fleet.start("A", command=script).wait_for("restart 1 of 1")
     wait_for_step(tmp_path, 60, fleet)
-    fleet.start("B", command=script).wait_for("going on with 2 workers")
+    fleet.start("B", command=script).wait_for("continuing with 2 workers")
     until(lambda: "bad batch" in logs_by_host(tmp_path)["B"].read_text(), "B to hear of the earlier failure")
 
     fleet.agents["A"].signal(signal.SIGTERM)

@@ -21,7 +21,7 @@ from tests.support.jobs import MARK
 from tests.support.memory import limited_to
 from tests.support.terminal import Terminal
 
-NONE_KEPT = "none is kept for this script in this folder"
+NONE_KEPT = "none is kept for this script in this directory"
 REPORT = "kit.record(forked=lib.forked())"
 
 

@@ -37,7 +37,7 @@ WATCH = """
     os._exit(0)
 """
 IMPORTS = "import ctypes, datetime, os, pathlib, random, secrets, subprocess, sys, tempfile, time, uuid\n"
-ENTROPY, PID, SCAN = "takes entropy (in case", "asks for a process id (in ", "goes through all variables"
+ENTROPY, PID, SCAN = "takes entropy (in case", "asks for a process id (in ", "reads all environment variables"
 CLOCK, DRAW = "seeds a generator after reading the clock (in case", "draws from a "
 
 PYTHONS = {

@@ -48,7 +48,7 @@ class Trainings:
         until(lambda: all(map(fleet.has, ("paused-0", "paused-1"))) or not job.running, fleet.__repr__)
         job.wait_for("commit 7 is stable")  # Until it is mirrored, the loss of shards would cost it.
         fleet.kill("B")
-        assert "going on from commit 7 in memory" in job.ends_with(0).err, str(job)
+        assert "continuing from commit 7 in memory" in job.ends_with(0).err, str(job)
         return job
 
     def resume_alone(self, script, case, **options):

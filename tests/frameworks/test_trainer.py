@@ -20,9 +20,9 @@ def test_kills_cost_at_most_one_step_under_ddp_fsdp2_and_zero(trainings):
     assert trainings.results("early-stopping")[0]["steps"] < 15
     assert set(re.findall(r"since the last checkpoint: (\S+)", job.err)) == {"auto_find_batch_size"}
     assert "going back from commit 8 to commit 7: this training makes no commits" in job.err
-    assert job.err.count("passing over the commits in memory, as their training saved to") == 1
+    assert job.err.count("skipping the commits in memory, as their training saved to") == 1
     assert (
-        "cannot hold the trainer's is_hooked, logits, others, predictions, rows, so that starts anew"
+        "cannot hold the trainer's is_hooked, logits, others, predictions, rows, so that is not restored"
         in job.err
     )
 

@@ -142,7 +142,7 @@ def test_under_mpirun(shell, cluster, tmp_path, set_up, line):
 @each("serve")
 def test_serving(shell, network, set_up, line):
     job = shell(line, set_up, on=(host := network.host("A")))
-    job.wait_for("serving the directory")  # It listens before it handles signals.
+    job.wait_for("serving the rendezvous endpoint")  # It listens before it handles signals.
     assert host.run(f"ss -Hltn sport = :{number_after('--port', line, 0)}")
     job.signal(signal.SIGTERM)
     job.ends_with(0)

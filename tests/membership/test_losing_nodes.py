@@ -1,5 +1,6 @@
 """Nodes that die, are cut off or say goodbye, on hosts in network namespaces."""
 
+import re
 import signal
 import sys
 
@@ -34,7 +35,7 @@ def test_a_node_is_cut_off_forms_no_group_of_its_own_and_returns(fleet, victim, 
     fleet.cut(victim)
     fleet.settles_as(rest)
     assert f"lost {victim} (pid {fleet.agents[victim].pid}): silent for 3 s" in fleet.agents["C"].err
-    fleet.agents[victim].wait_for("too few are here to go on safely")
+    fleet.agents[victim].wait_for("too few nodes are here to continue safely")
     fleet.heal(victim)
     fleet.settles_as(rest + victim)
     fleet.finish()
@@ -47,7 +48,7 @@ def test_only_the_coordinators_half_goes_on_after_an_even_split(fleet):
     fleet.cut("CD")
     fleet.settles_as("AB")
     for name in "CD":
-        fleet.agents[name].wait_for("too few are here to go on safely")
+        fleet.agents[name].wait_for("too few nodes are here to continue safely")
     fleet.heal("CD")
     until(
         lambda: fleet.starts("C") + fleet.starts("D") != [4, 4] and fleet.starts("A")[-1] == 4, fleet.__repr__
@@ -110,7 +111,7 @@ def test_a_second_run_started_in_a_partition_stops_and_joins_the_first(fleet):
 def test_an_outage_is_ridden_out_when_the_job_needs_the_node(fleet, victim):
     fleet.form("ABC", "3", busy=True)
     fleet.cut(victim)
-    fleet.agents["C"].wait_for(f"waiting for word from {victim} .*, gone silent")
+    fleet.agents["C"].wait_for(f"waiting for an answer from {victim} ")
     fleet.heal(victim)
     fleet.finish()
     assert [fleet.starts(name) for name in "ABC"] == [[3]] * 3
@@ -121,7 +122,7 @@ def test_an_outage_that_outlasts_the_join_timeout_ends_the_job_on_both_sides(fle
     fleet.form("ABC", "3", "--rdzv-conf=join_timeout=15")
     fleet.cut("B")
     fleet.ends_with(201)
-    assert "gave up after 15 s waiting for word from B" in fleet.agents["C"].err
+    assert "gave up after 15 s waiting for an answer from B" in fleet.agents["C"].err
 
 
 @pytest.mark.parametrize(("victim", "rest"), [("A", "B"), ("B", "A")], ids=["coordinator", "member"])
@@ -134,7 +135,8 @@ def test_a_node_that_leaves_hands_over_even_if_its_host_then_vanishes(fleet, vic
     fleet.cut(victim)
     fleet.settles_as(rest)
     fleet.finish()
-    assert f"stopped by SIGTERM to {victim}" in fleet.agents[rest].err
+    assert re.search(rf"{victim} \(pid \d+\) was stopped by SIGTERM", fleet.agents[rest].err)
+    assert leaver.err.count("was stopped by SIGTERM") == 1
 
 
 @pytest.mark.slow
@@ -231,7 +233,7 @@ def test_a_firewall_that_refuses_calls_is_named_and_makes_no_two_groups(fleet):
     fleet.agents["A"].wait_for("refuses calls although that node is alive", times=2)
     fleet.kill("A")
     for name in "BC":
-        fleet.agents[name].wait_for("too few are here to go on safely")
+        fleet.agents[name].wait_for("too few nodes are here to continue safely")
         assert fleet.starts(name) == [3]
 
 
@@ -249,7 +251,7 @@ def test_a_firewall_that_begins_to_reject_on_the_coordinators_host_makes_no_two_
     fleet.hosts["A"].reject()
     fleet.settles_as(going_on)
     (waiting,) = set(names) - set(going_on)
-    fleet.agents[waiting].wait_for("too few are here to go on safely")
+    fleet.agents[waiting].wait_for("too few nodes are here to continue safely")
     fleet.hosts["A"].admit()
     fleet.settles_as(going_on + waiting)
     fleet.finish()

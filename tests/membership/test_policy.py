@@ -49,9 +49,9 @@ def test_a_fatal_exit_code_is_not_restarted(fleet, code, ends):
 def test_a_host_that_keeps_failing_sits_out_for_longer_each_time(fleet):
     fleet.form("ABC", "2:3", "--max-restarts=2")
     fleet.tell("broken.B", 5)
-    fleet.agents["A"].wait_for("B has failed 2 times and sits out for 10 s")
+    fleet.agents["A"].wait_for("B has failed 2 times and is left out for 10 s")
     fleet.agents["B"].wait_for("waiting for a cool-down to end")
-    fleet.agents["A"].wait_for("B has failed 3 times and sits out for 20 s")
+    fleet.agents["A"].wait_for("B has failed 3 times and is left out for 20 s")
     fleet.settles_as("AC", restarts=2)
     fleet.finish()
 
@@ -64,7 +64,7 @@ def test_a_failing_host_stays_if_the_minimum_needs_it_and_the_loop_backs_off(fle
         fleet.start(name)
     fleet.ends_with(5)
     said = fleet.agents["A"].err
-    assert fleet.starts("B") == [2] * 5 and "sits out" not in said
+    assert fleet.starts("B") == [2] * 5 and "is left out for" not in said
     assert "restart 2 of 4\n" in said and "restart 3 of 4 in 1 s" in said and "restart 4 of 4 in 2 s" in said
 
 

@@ -137,7 +137,7 @@ def test_a_cool_down_doubles_up_to_its_limit_and_is_forgiven():
         world.run(0.5)
         world.until(lambda: b.workers.training, 700, "its return")
         world.run(6)
-        return int(next(iter(re.findall(r"sits out for (\d+) s", " ".join(map(str, a.said)))), 0))
+        return int(next(iter(re.findall(r"is left out for (\d+) s", " ".join(map(str, a.said)))), 0))
 
     assert [seconds_out() for _ in range(9)] == [0, 10, 20, 40, 80, 160, 320, 600, 600]
     world.run(650)
@@ -161,7 +161,7 @@ def test_half_the_nodes_vanishing_with_the_coordinator_stops_the_rest():
         world.power_off(gone.host)
     world.run(100)
     assert len(start_times(c)) == len(start_times(d)) == 1
-    assert "too few are here to go on safely" in str(c.said[-1])
+    assert "too few nodes are here to continue safely" in str(c.said[-1])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -191,8 +191,10 @@ def test_a_connection_that_a_firewall_has_reset_at_one_end_leaves_no_rank_waitin
             dist.barrier(other)
             kit.record(event="ready")
             kit.wait_for("go")
-            sending = dist.isend(tensor, 1)
-            kit.record(event="sent")
+            try:
+                sending = dist.isend(tensor, 1)
+            finally:  # It raises if a delayed acknowledgement has met the firewall first.
+                kit.record(event="sent")
             sending.wait()  # Gloo loses it, or else takes it for done.
         dist.barrier(other)
 

@@ -141,4 +141,4 @@ def test_sets_that_have_drifted_apart_are_named(run):
 
         train(state)
         """).ends_with(0)  # fmt: skip
-    assert "no commit in common; going on with the shared state at 9, ProcessSet([0, 1]) at 3" in job.err
+    assert "no commit in common; continuing with the shared state at 9, ProcessSet([0, 1]) at 3" in job.err

@@ -183,7 +183,7 @@ def test_a_commit_reuses_its_buffers_and_needs_no_collective():
             "state.net cannot be set",
         ),
         (lambda: rc.State().rollback(), rc.RecoveryError, "no commit"),
-        (lambda: rc.State().checkpoint_to("/dev/null"), rc.RecoveryError, "it is not a folder"),
+        (lambda: rc.State().checkpoint_to("/dev/null"), rc.RecoveryError, "it is not a directory"),
         (lambda: rc.State().checkpoint_to("x", keep=0), ValueError, "keep must be"),
         (lambda: rc.State().checkpoint_to("x", every_seconds=0), ValueError, "every_seconds must be"),
         (lambda: rc.ProcessSet([0, 0]), ValueError, "different slots"),

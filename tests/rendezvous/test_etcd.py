@@ -150,7 +150,7 @@ def test_a_job_that_was_stopped_starts_anew_and_its_first_node_is_told_how_it_en
     fleet.form("AB", "2", ON_ETCD)
     fleet.agents["B"].signal(signal.SIGTERM)
     fleet.ends_with(143)
-    fleet.start("A").wait_for("last run with this id ended with status 143: stopped by SIGTERM to B")
+    fleet.start("A").wait_for("last run with this id ended with status 143: B .* stopped by SIGTERM")
     fleet.start("B")
     fleet.settles_as("AB")
     fleet.finish()

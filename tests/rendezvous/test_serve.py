@@ -23,7 +23,7 @@ SERVE = (sys.executable, "-m", "reconvene", "serve")
 @pytest.fixture
 def served_port(launch):
     server = launch("--host=127.0.0.1", "--port=0", launcher=SERVE)
-    return int(server.wait_for(r"serving the directory on 127.0.0.1:(\d+)")[0])
+    return int(server.wait_for(r"serving the rendezvous endpoint on 127.0.0.1:(\d+)")[0])
 
 
 async def claim(port, coordinator_port):
@@ -36,7 +36,7 @@ async def claim(port, coordinator_port):
 def test_a_job_outlives_all_of_its_first_nodes_and_the_directory(fleet, launch):
     def serve():
         server = launch(launcher=SERVE, on=fleet.hosts["D"])
-        server.wait_for("serving the directory on port 29400")
+        server.wait_for("serving the rendezvous endpoint on port 29400")
         return server
 
     server, fleet.endpoint = serve(), fleet.hosts["D"].address

@@ -60,7 +60,7 @@ def take(key: str, inherited: Mapping[str, str]) -> Handover:
             if name.startswith(key) and (connection := _call(folder, name)):
                 with connection:
                     return _take(folder, name, connection, inherited)
-    raise NoKeptServer("none is kept for this script in this folder")
+    raise NoKeptServer("none is kept for this script in this directory")
 
 
 def listed() -> list[KeptServer]:

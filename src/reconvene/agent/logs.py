@@ -36,8 +36,8 @@ class LogFolder:
             name = re.sub(r"[^\w.+=@-]", "_", config.rendezvous.policy.job_id, flags=re.ASCII)[:128]
             self.path = os.path.abspath(tempfile.mkdtemp(prefix=f"{name}_", dir=root))
         except OSError as error:
-            why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            where = root or "the temporary folder"
+            why = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
+            where = root or "the temporary directory"
             raise UsageError(f"cannot write logs in {where}: {why}; choose another --log-dir") from None
 
 

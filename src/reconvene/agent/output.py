@@ -58,7 +58,7 @@ class Output:
         try:
             return Sink(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), path, self._on_error)
         except OSError as error:
-            self.say(f"cannot write to {path}: {error.strerror}; the job goes on without it")
+            self.say(f"cannot write to {path}: {error.strerror}; the job continues without it")
             return None
 
     def pipe_to(self, stream: Stream) -> int:
@@ -146,4 +146,4 @@ class Output:
         self.console[STDERR].write_lines(self, f"{line}\n".encode(errors="backslashreplace"))
 
     def _on_error(self, sink: Sink, error: OSError) -> None:
-        self.say(f"cannot write to {sink.name}: {error.strerror}; the job goes on without it")
+        self.say(f"cannot write to {sink.name}: {error.strerror}; the job continues without it")

@@ -12,7 +12,7 @@ from reconvene import log
 from reconvene.agent.children import Reaper
 from reconvene.agent.worker import Worker
 from reconvene.forkserver import leftovers
-from reconvene.text import short_list, signal_name
+from reconvene.text import rank_list, signal_name
 
 # A process in an uninterruptible wait outlasts even SIGKILL.
 KILL_DEADLINE = 10.0
@@ -91,4 +91,4 @@ class Termination:
         return not self._left
 
     def _living(self) -> str:
-        return f"rank {short_list([worker.rank for worker in self._left])}"
+        return rank_list(sorted(worker.rank for worker in self._left))

@@ -17,7 +17,7 @@ TORCH = (".pt", ".pth", ".bin")
 def main(argv: Sequence[str]) -> int:
     """Writes the file. Raises UsageError if there is nothing to export, or nowhere to write it."""
     parser = Parser(prog="reconvene export", description="Write a module's weights, under its own keys.")
-    parser.add_argument("checkpoint", help="a checkpoint, or a folder for its latest one: a path or a URL")
+    parser.add_argument("checkpoint", help="a checkpoint, or a directory for its latest one: a path or a URL")
     parser.add_argument("output", help=f"a file that ends in {SAFETENSORS}, or in {', '.join(TORCH)}")
     parser.add_argument("--name", help="the module's name in the State, if that has several")
     options = parser.parse_args(argv)

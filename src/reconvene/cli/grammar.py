@@ -80,6 +80,8 @@ class Flag:
     ours: bool = False
     """Whether torchrun lacks it."""
     repeatable: bool = False
+    group: str = "this command's own flags"
+    """The heading under which --help lists it."""
 
     @property
     def key(self) -> str:
@@ -103,14 +105,17 @@ class FlagParser(Parser):
     def __init__(self, command: str, flags: Sequence[Flag], operands: str, description: str, epilog: str):
         super().__init__(f"reconvene {command}", f"%(prog)s [flags] {operands}", description, epilog)
         self._flags = flags
+        groups = {title: self.add_argument_group(title) for title in dict.fromkeys(f.group for f in flags)}
         for flag in flags:
             names = [f"-{flag.short}", f"--{flag.name}"] if flag.short else [f"--{flag.name}"]
             text = f"{flag.help} (default: {flag.default})" if flag.default else flag.help
+            add = groups[flag.group].add_argument
             if flag.metavar:
-                action = "append" if flag.repeatable else "store"
-                self.add_argument(*names, action=action, metavar=flag.metavar, help=text)
+                kind = "append" if flag.repeatable else "store"
+                action = add(*names, action=kind, metavar=flag.metavar, help=text)
             else:
-                self.add_argument(*names, action="store_const", const="true", help=text)
+                action = add(*names, action="store_const", const="true", help=text)
+            self.flag_actions |= dict.fromkeys(names, action)
 
     def read(self, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         """Returns each flag's text as it was typed, and the script with its arguments."""

@@ -84,7 +84,7 @@ def make_parser() -> Parser:
     add("-H", "--hosts", metavar="HOST:SLOTS,...", help="default: localhost, with -np slots")
     add("-hostfile", "--hostfile", metavar="FILE", help="lines of `HOST slots=N`")
     add("--host-discovery-script", metavar="COMMAND", help="prints the hosts; it is run every second")
-    add("--slots-per-host", type=count, metavar="N", help="for hosts that are listed without")
+    add("--slots-per-host", type=count, metavar="N", help="for hosts that are listed without slots")
     text = "with fewer, the job waits (default: -np)"
     add("--min-np", "--min-num-proc", type=count, metavar="N", help=text)
     add("--max-np", "--max-num-proc", type=count, metavar="N", help="use no more slots than this")
@@ -101,7 +101,7 @@ def make_parser() -> Parser:
     add("--gloo-timeout-seconds", type=seconds, metavar="SECONDS", help=text)
     add("-p", "--ssh-port", type=_argument_type(parse_port), metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE")
-    add("--output-filename", metavar="FOLDER", help="also write each rank's output there")
+    add("--output-filename", metavar="DIRECTORY", help="also write each rank's output there")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true", dest="timestamps")
     add("--timeline-filename", metavar="FILE", help="write a trace of the operations")
     add("--config-file", metavar="FILE", help="Horovod's YAML file of flags; those given here win")

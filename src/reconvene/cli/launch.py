@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> int:
         (*FLAGS, USE_ENV),
         "SCRIPT [arguments]",
         "Start a training job, as torch.distributed.launch does: with --local-rank=N as the first argument.",
-        "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
+        "Underscores can replace dashes. The environment variable PET_<FLAG_NAME> gives a flag's default.",
     ).parse(argv, os.environ)
     if not words:
         raise UsageError("no script given; see `reconvene launch --help`")

@@ -34,8 +34,8 @@ _job_name = matching(
 _object_name = matching(_OBJECT_NAME, "a name of small letters, digits, dashes and dots")
 _quantity = matching(r"[0-9]{1,15}(\.[0-9]{1,9})?(m|[kMGTP]|[KMGTP]i)?", "a quantity such as 4, 500m or 32Gi")
 _variable = matching(r"(?s)[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
-_volume = matching(rf"{_OBJECT_NAME}:/[^:]+", "CLAIM:/FOLDER")
-_secret = matching(rf"{_OBJECT_NAME}:/[^:]+", "SECRET:/FOLDER")
+_volume = matching(rf"{_OBJECT_NAME}:/[^:]+", "CLAIM:/DIRECTORY")
+_secret = matching(rf"{_OBJECT_NAME}:/[^:]+", "SECRET:/DIRECTORY")
 _workers = matching(r"[1-9][0-9]{0,3}|cpu|gpu|xpu|auto", worker_count.EXPECTED)
 _image = matching(r"[!-~]+", "an image's name")
 _namespace = matching(_LABEL, "small letters, digits and dashes")
@@ -51,9 +51,9 @@ POD_FLAGS = (
     _flag("gpus", "for each pod, and so its number of workers", "N", values.whole_number),
     _flag("cpus", "for each pod", "QUANTITY", _quantity),
     _flag("memory", "for each pod", "QUANTITY", _quantity),
-    _repeatable("env", "a variable for each pod; repeatable", "NAME=VALUE", _variable),
-    _repeatable("volume", "a PersistentVolumeClaim to mount; repeatable", "CLAIM:FOLDER", _volume),
-    _repeatable("secret", "a Secret to mount as files; repeatable", "SECRET:FOLDER", _secret),
+    _repeatable("env", "an environment variable for each pod; repeatable", "NAME=VALUE", _variable),
+    _repeatable("volume", "a PersistentVolumeClaim to mount; repeatable", "CLAIM:DIRECTORY", _volume),
+    _repeatable("secret", "a Secret to mount as files; repeatable", "SECRET:DIRECTORY", _secret),
     _flag("retries", "how often each pod may be made again", "N", values.whole_number, "6"),
     _flag("token-secret", "a Secret that exists, with the key `token`", "NAME", _object_name),
     _flag("runtime", "a TrainJob's", "NAME", _object_name, "torch-distributed"),
@@ -86,7 +86,7 @@ def manifest(argv: Sequence[str]) -> str:
         (*POD_FLAGS, *FLAGS),
         "SCRIPT [arguments]",
         "Write the YAML that runs a job on Kubernetes, for `kubectl apply -f -`.",
-        "The flags from --nnodes on are those of `reconvene run`. SCRIPT is a path in the image.",
+        "The other flags are those of `reconvene run`. SCRIPT is a path in the image.",
     ).read(argv)
     own = argparse.Namespace(**{flag.key: _pod_value(flag, getattr(typed, flag.key)) for flag in POD_FLAGS})
     options = argparse.Namespace(**{flag.key: flag.value(getattr(typed, flag.key), {}) for flag in FLAGS})

@@ -28,6 +28,7 @@ PRINT_COMPLETION = Flag(
     values.one_of("bash", "zsh"),
     from_variable=False,
     ours=True,
+    group="for compatibility with torchrun",
 )
 
 
@@ -63,7 +64,7 @@ def parser() -> FlagParser:
         (*FLAGS, PRINT_COMPLETION),
         "SCRIPT [arguments]",
         "Start a training job, as torchrun does.",
-        "Underscores can stand for dashes, and PET_<FLAG_NAME> variables give defaults.",
+        "Underscores can replace dashes. The environment variable PET_<FLAG_NAME> gives a flag's default.",
     )
 
 

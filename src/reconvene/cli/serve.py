@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     def announce() -> None:
         address, port = listener.getsockname()[:2]
         where = addresses.Endpoint(address, port) if host else f"port {port}"
-        say(f"serving the directory on {where}")
+        say(f"serving the rendezvous endpoint on {where}")
 
     allow_many_connections()
     with listener:

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 from rich.console import Group, RenderableType
@@ -41,10 +41,14 @@ NOT_FOUND = 1
 REFRESH = 1.0
 
 STATUS_FLAGS = (
-    Flag("watch", "go on showing it, every second", short="w"),
+    Flag("watch", "refresh it every second", short="w"),
     Flag("json", "one line of JSON: a list of jobs"),
-    Flag("stacks", "also show where every rank stands"),
-    *(flag for flag in FLAGS if flag.name.startswith(("rdzv-", "token-", "tls-"))),
+    Flag("stacks", "also show every rank's stack"),
+    *(
+        replace(flag, group="finding a job on another machine")
+        for flag in FLAGS
+        if flag.name.startswith(("rdzv-", "token-", "tls-"))
+    ),
 )
 
 

@@ -45,7 +45,7 @@ def working_folder() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
-        raise UsageError("the working folder no longer exists") from None
+        raise UsageError("the working directory no longer exists") from None
 
 
 def _check_script(path: str) -> None:

@@ -24,17 +24,33 @@ def connect(
     scheduler_options: Mapping[str, Any] | None = None,
     worker_options: Mapping[str, Any] | None = None,
 ) -> Iterator[Client]:
-    """Under `reconvene run`, makes a cluster of the job's ranks.
+    """Makes a Dask cluster of the ranks that `reconvene run` has started.
 
     Rank 0 is the scheduler, and gets a client once all workers are there. The other ranks are the workers.
-    They never return from this call, and exit with the job.
+    They never return from this call, and exit with the job by SystemExit, or at once if a task still runs.
+    Rank 0 may connect again later, with the same protocol and worker options.
+
+    A worker that dies is replaced. That does not count against `--max-restarts`, unless it failed to start.
+    If rank 0 fails or its node is lost, the job fails or starts again from the top. Below the minimum number
+    of nodes, rank 0 has `join_timeout` to finish. SIGTERM raises SystemExit in the `with` block.
+
+    At the end the client closes, then the workers, then the scheduler, and each has 10 s. Running tasks are
+    not waited for. The client never reconnects.
+
+    The scheduler is a thread of rank 0, so code there that holds the GIL holds it up. Do not call `rc.init`
+    in the same script. Set `PYTHONHASHSEED` if tasks on different nodes rely on `hash()` of text.
 
     Args:
-        protocol: "tls", or "tcp" or "ucx", which let in anyone who reaches the cluster.
+        protocol: "tls", "tcp" or "ucx". The last two let in anyone who reaches the cluster, and UCX listens
+            on every interface. It needs `distributed-ucxx-cu12` or `-cu13`, and `UCX_TLS=tcp` without a GPU.
         timeout: Seconds for the workers to come, and for them to hear from rank 0.
-        security: Credentials for TLS. By default Dask's settings count, or else the job's secret.
-        scheduler_options: Keywords for `distributed.Scheduler`.
-        worker_options: Keywords for `distributed.Worker`.
+        security: Credentials for TLS. By default Dask's settings are used, or else a certificate that is
+            derived from the job's secret. A second client needs `security=client.security`.
+        scheduler_options: Keywords for `distributed.Scheduler`. `{"dashboard": True}` serves Dask's dashboard
+            to anyone who reaches it. Otherwise that port has only `/health` and `/metrics`.
+        worker_options: Keywords for `distributed.Worker`. `nthreads` and `memory_limit` default to the rank's
+            share of the node. There is no nanny, so no worker is killed for its memory, and `restart_workers`
+            is refused.
 
     Raises:
         RuntimeError: There is no launcher, or the job has only one rank.

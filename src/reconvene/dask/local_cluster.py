@@ -40,11 +40,13 @@ def cluster(
 ) -> Iterator[Client]:
     """Starts a scheduler and workers in processes of their own on this machine, and yields a client.
 
-    The arguments that are not listed here are those of `connect`.
+    They get the caller's environment variables and Dask configuration. A worker that dies is replaced. The
+    arguments that are not listed here are those of `connect`.
 
     Args:
         workers: The number of workers.
-        env: Environment variables for those processes alone.
+        env: Environment variables for those processes alone. Set `UCX_*` in the caller instead, as it is one
+            end of UCX too.
 
     Raises:
         GroupError: The scheduler has died, or a worker could not start. An exception of theirs is raised

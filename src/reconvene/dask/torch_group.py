@@ -53,6 +53,13 @@ def launch(
 ) -> list[T]:
     """Runs a function on a new torch group, whose ranks are spread evenly over a Dask cluster's workers.
 
+    The workers need reconvene and torch, and must reach each other on all ports. Ranks are ordinary processes
+    and not tasks, so Dask does not count them as load: turn adaptive scaling off meanwhile. `LOCAL_RANK`
+    counts within one Dask worker. If the caller is gone for 120 s, the ranks are stopped.
+
+    A lost Dask worker is a lost node, and the group does not grow again. An elastic function recovers on the
+    remaining ranks. Any other function starts again on them, which counts against `max_restarts`.
+
     The arguments that are not listed here, the results and the errors are those of `rc.launch`.
 
     Args:

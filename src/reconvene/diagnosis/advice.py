@@ -20,7 +20,7 @@ _BY_KIND = {
     FailureKind.LEFT_EARLY: f"{_SAME_ORDER}; look for uneven data, or a `break` or `return` on one rank",
     FailureKind.ABSENT: f"{_SAME_ORDER}; if this one is only slow, raise init_process_group's timeout",
     FailureKind.MISMATCH: f"{_SAME_ORDER}; look for a branch, a `continue` or a loop that differs by rank",
-    FailureKind.HANG: "if that is honest work, raise --hang-timeout or call rc.heartbeat() in it",
+    FailureKind.HANG: "if it is only slow there, raise --hang-timeout or call rc.heartbeat() in it",
     FailureKind.NODE_LOST: FOR_LOST_NODE,
 }
 _SAME_SIZE = "give that tensor the same size on every rank; pad uneven ones, or use all_gather_object"
@@ -68,7 +68,7 @@ def for_outcome(outcome: Outcome) -> str:
     # A lower minimum would bring no quorum, no consent from the scheduler, and no state that fits.
     could_shrink = not reason.has(Code.NO_QUORUM, Code.SCHEDULER_TO_SHRINK, Code.FIXED_SIZE)
     if outcome.status == NODE_LOST and misses_a_node and could_shrink:
-        return "look at that node; with a lower MIN in --nnodes the rest go on"
+        return "look at that node; with a lower MIN in --nnodes the rest continue"
     return ""
 
 

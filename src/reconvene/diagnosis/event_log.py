@@ -159,7 +159,7 @@ class EventLog:
                 job()
             except OSError as error:
                 if self._reports_error:
-                    text = f"cannot write to {self.path}: {error.strerror}; the job goes on without it"
+                    text = f"cannot write to {self.path}: {error.strerror}; the job continues without it"
                     self._on_error(text)
                 self._reports_error = False
 

@@ -68,7 +68,9 @@ def examine(script: str | None, *, has_own_gpu: bool) -> NodeReport:
             versions[script] = hashlib.sha256(Path(script).read_bytes()).hexdigest()[:8]
         except OSError as error:
             text = f"{host} cannot read {script}: {error.strerror}"
-            findings.append(Finding("versions", Grade.ERROR, text, "copy it there, or use a shared folder"))
+            findings.append(
+                Finding("versions", Grade.ERROR, text, "copy it there, or use a shared directory")
+            )
     return NodeReport(host, address, interface, state.mtu if state else 0, versions, gpus, findings)
 
 

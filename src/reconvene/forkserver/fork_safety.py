@@ -187,7 +187,7 @@ class ImportWatcher:
         if _shares_memory():
             yield "makes a lock or memory that processes share"
         for folder in filter(os.path.exists, self._temporary_folders):
-            yield f"makes the temporary folder {folder}"
+            yield f"makes the temporary directory {folder}"
         for file in filter(os.path.isfile, self._exclusive_files):
             yield f"makes {file} for itself alone"
 

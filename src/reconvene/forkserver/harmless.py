@@ -16,7 +16,7 @@ class Varying(enum.Enum):
 
     ENTROPY = "takes entropy"
     PID = "asks for a process id"
-    VARIABLES = "goes through all variables, which include the rank"
+    VARIABLES = "reads all environment variables, which include the rank"
     CLOCK = "reads the clock"
 
 

@@ -99,7 +99,7 @@ class Reuse:
 
     def _differences_in_script(self, imports: ScriptImports) -> Iterator[str]:
         if modules.first_on_path(self._request.script) != self._first_on_path:
-            yield "the script is now a link into another folder"
+            yield "the script is now a link into another directory"
         then, now = self._preloader.imports.statements, imports.statements
         # A worker can import one more module of Python's at any time, with the same result.
         known = {each.text for each in then}

@@ -93,7 +93,7 @@ class SharedState:
 def _settings() -> dict[str, object]:
     """Returns what imports commonly set by a call, and of which a process has only one."""
     return {
-        "the working folder": os.getcwd(),
+        "the working directory": os.getcwd(),
         "the root logger": (logging.root.level, list(logging.root.handlers)),
         "the state of `random`": random.getstate(),
         **{f"the handler of {each.name}": signal.getsignal(each) for each in sorted(BLOCKED_SIGNALS)},

@@ -34,7 +34,7 @@ def path_of(folder: str | os.PathLike[str], storage: Storage, name: str) -> str:
 def pass_over(storage: Storage, name: str, problem: str) -> None:
     """Says that a checkpoint is not resumed from, once on each node."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        say(f"passing over {storage}/{name}, as {problem}")
+        say(f"skipping {storage}/{name}, as {problem}")
 
 
 def find_damage(storage: Storage, directory: str) -> str | None:

@@ -20,12 +20,32 @@ _WRITTEN_LAST = ("meta.pt", "latest")
 
 
 class ReconveneCallback(Callback):
-    """Commits each step to memory, from where a restart goes on, and saves before the job stops.
+    """Commits each of Lightning's steps to memory, and saves a checkpoint before the job stops.
+
+    A commit holds the module, the optimizers, the schedulers, the scaler, Lightning's counters, the random
+    states, the position in the data, the epoch's `on_epoch` values and torchmetrics, and the `state_dict` of
+    each callback and data module. A restart continues from it and does not read the checkpoint. Each
+    checkpoint gets an entry `reconvene`, with the position in the data, the random states, the epoch's
+    metrics and what `BaseFinetuning` has unfrozen.
+
+    - If a module or a callback has both `on_save_checkpoint` and `on_load_checkpoint`, the first is called at
+      every commit, so keep it cheap. Plain attributes are restored only through these hooks.
+    - As in Lightning's own resume, `on_train_epoch_start` is not called again in the middle of an epoch.
+    - A metric that keeps every batch, as `AUROC` without `thresholds` does, makes the commits grow.
+    - Under manual optimization, a batch in which any optimizer steps is committed, with the gradients that no
+      step has used yet. Zero the used ones before the next backward pass. Checkpoints hold no gradients.
+    - Lightning's SIGTERM handler is removed, as it would delay a restart.
+
+    **Resizing.** A `val_check_interval` or `limit_train_batches` in batches is scaled with the accumulation.
+    Manual optimization and `GradientAccumulationScheduler` keep their own accumulation. If the global batch
+    changes, a schedule that counts steps does not follow. That epoch's metrics lack the batches of the ranks
+    that left, so monitor a mean and not a sum. Gradients that are accumulated by hand without being reduced
+    fix the job's size, and so do layers that are unfrozen after DDP has wrapped the model.
 
     Without a launcher it does nothing. Training raises RuntimeError if the script has called `rc.init` first.
 
     Args:
-        folder: The path or fsspec URL, shared by all nodes, where it keeps its latest `stopped-step=N.ckpt`.
+        folder: A path or fsspec URL that all nodes share, where it keeps its latest `stopped-step=N.ckpt`.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -92,12 +112,12 @@ class ReconveneCallback(Callback):
 
 
 def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
-    """Returns the newest `.ckpt` in a folder that is whole, for `ckpt_path`, or None if there is none.
+    """Returns the newest complete `.ckpt` in a directory, for `ckpt_path`, or None if there is none.
 
-    A newer checkpoint that is not whole is named on standard error.
+    A newer one that is half-written is named on standard error. Nothing is unpickled.
 
     Args:
-        folder: A path or any fsspec URL.
+        folder: A path or any fsspec URL. It must hold no other run's checkpoints.
     """
     storage = files.open_folder(folder)
     listing = storage.list()

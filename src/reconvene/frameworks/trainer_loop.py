@@ -250,7 +250,7 @@ class TrainerLoop:
         attributes.watch(self._trained(self._trainer.model_wrapped).values())
         attributes.restore()
         if attributes.saved and attributes.saved["lost"] and self._trainer.is_world_process_zero():
-            say(f"{_describe(attributes.saved['lost'])}, so that starts anew")
+            say(f"{_describe(attributes.saved['lost'])}, so that is not restored")
         return control
 
     def _trained(self, wrapped_model: Any) -> dict[str, Any]:

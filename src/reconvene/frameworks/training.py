@@ -180,7 +180,7 @@ class Training:
         # A script may take its next training from a queue, or pass over those that are done.
         if not any(runtime.gather((folder := self.recalled["folder"]) == self._folder)):
             if dist.get_rank() == 0:
-                say(f"passing over the commits in memory, as their training saved to {folder}")
+                say(f"skipping the commits in memory, as their training saved to {folder}")
             self.pass_over_memory()
             return
         # A node that has been a spare may hold a commit of long ago.

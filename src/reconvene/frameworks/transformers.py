@@ -20,7 +20,39 @@ _loops: list[TrainerLoop] = []  # That of the training that runs.
 
 
 class ReconveneCallback(TrainerCallback):
-    """Commits each step to memory, from where a restart goes on, and has Trainer save before the job stops.
+    """Commits each of Trainer's steps to memory, and has Trainer save before the job stops.
+
+    A commit holds the model, the optimizer, the scheduler, the scaler, Trainer's counters, the random states,
+    the position in the data, and the state of each callback that is an `ExportableState`. A restart continues
+    from it and does not read the checkpoint. Each checkpoint gets a file `reconvene.pth`, with the position
+    in the data.
+
+    **PEFT.** The frozen base is left out, so the script must build the same one each time, including resized
+    embeddings. A checksum verifies that, though it misses a mere reordering of a tensor's elements. The
+    originals of `modules_to_save` are committed.
+
+    **Subclasses.** An attribute that a subclass or the script has added to the trainer is committed once
+    training has changed it. That covers the batches that TRL has generated, its logged means, and a
+    `ref_model` with `sync_ref_model`. Checkpoints hold only what the subclass saves itself.
+
+    - Numbers, strings, tensors and arrays are restored, also inside containers and the script's own objects.
+    - A module, optimizer, scheduler or generator is restored in place if it existed before the first step.
+    - A bool, an iterator, a sharded module or any other new object is not restored, and a message names it.
+      Nor is a value with more than about 1,000 tensors and containers, 50,000 numbers or 2.5 million array
+      elements, or new tensors with 16 million elements more than the trained parameters. The job then goes
+      back to its checkpoint if the subclass overrides a method that loads one, or later raises
+      AttributeError, LookupError or TypeError.
+    - Changes inside another library's object, a module under FSDP1, or a container beyond those limits are
+      not noticed.
+    - After a resize, each rank has the attributes of one earlier rank. So read the rank and the world size
+      from `args`, or store them in `__init__`.
+
+    **Data.** A collator's `generator` is restored. `ignore_data_skip` applies to checkpoints and streams. A
+    subclass's `get_resumed_dataloader` must skip the batches that it is asked to. TRL's generating trainers
+    and `batch_rebalance` sampling fix the job's size.
+
+    **Resizing.** If the global batch changes and the length is given in epochs, the number of steps and the
+    schedule follow. `batch_rebalance` and TRL's distillation keep their accumulation.
 
     Without a launcher it does nothing. Training raises RuntimeError if the script has called `rc.init` first.
     """
@@ -78,12 +110,12 @@ def _follow_trainings() -> None:
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """Returns the latest `checkpoint-N` that is whole, for `resume_from_checkpoint`, or else None.
+    """Returns the latest complete `checkpoint-N`, for `resume_from_checkpoint`, or None if there is none.
 
-    A later one that is not whole is named on standard error.
+    A later one that is half-written is named on standard error. Nothing is unpickled.
 
     Raises:
-        ValueError: `output_dir` is a URL, which Trainer would take for the name of a local folder.
+        ValueError: `output_dir` is a URL, which Trainer would take for the name of a local directory.
     """
     if "://" in (text := os.fspath(output_dir)):
         raise ValueError(

@@ -43,7 +43,7 @@ def address(folder: int, name: str) -> str:
 
 def _check(folder: str, status: os.stat_result) -> None:
     if not stat.S_ISDIR(status.st_mode):
-        raise UnsafeFolder(f"{folder} is not a folder")
+        raise UnsafeFolder(f"{folder} is not a directory")
     if status.st_uid != os.geteuid():
         raise UnsafeFolder(f"another user owns {folder}")
     if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):

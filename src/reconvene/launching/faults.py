@@ -86,10 +86,14 @@ def kill(
 ) -> Fault:
     """Returns a fault for `faults=` that sends a rank a signal, by default just before its function.
 
+    Each fault strikes once, so a replacement is spared, and a fault that never strikes is an error. With
+    `max_restarts`, the job recovers as under `reconvene run`. Without it, the other ranks just continue, and
+    the killed rank's result is None. Watching for a function slows the rank's Python code until then.
+
     Args:
         rank: The rank to strike.
         before: A function or Python method. The fault strikes as the rank enters it.
-        after: The same, as the rank leaves it.
+        after: A function or Python method. The fault strikes as the rank leaves it.
         call: Which call of that function in the rank's process, counted from 1.
         at: Seconds after the start of the rank's function, in place of `before` and `after`.
         signal: The signal to send.

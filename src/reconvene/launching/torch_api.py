@@ -35,7 +35,14 @@ logger = log.get_logger(__name__)
 
 @dataclass
 class LaunchConfig:
-    """One node's settings for a job. Each field means what the flag of its name does to `reconvene run`."""
+    """One node's settings for a job. Each field means what the flag of its name does to `reconvene run`.
+
+    Several nodes need `rdzv_backend="c10d"` or `"etcd"` and the same `run_id`, or else `"static"` and
+    `rdzv_configs["rank"]`. Without a `run_id`, a node gets a random one, so no other joins it.
+
+    `numa_options` takes torch's `NumaOptions`, but a worker that cannot be bound always runs unbound.
+    `metrics_cfg` is ignored. An `exit_barrier_timeout` of 300, which is torch's default, means no limit.
+    """
 
     min_nodes: int
     max_nodes: int

@@ -99,7 +99,9 @@ class LocalWorkers:
     def obey(self, job_state: JobState) -> None:
         """Gives the orders that a new job state has for every node, member or not."""
         reason, released = job_state.reason, job_state.released
-        if reason and reason != self._last_reason and not (self.finished or job_state.outcome):
+        # A node that is leaving says why as it exits, and need not say it twice.
+        is_own_end = self.state.drain and reason == Code.LIST(self.state.drain.outcome.reason)
+        if reason and reason != self._last_reason and not (self.finished or job_state.outcome or is_own_end):
             self._context.say(
                 _with_stacks(reason, None if job_state.cause == self._last_cause else job_state.cause)
             )

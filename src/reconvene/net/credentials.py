@@ -14,7 +14,7 @@ from reconvene.net import sealing
 MAX_KEYS = 3
 TAG_SIZE = 16
 OTHER_KEY = (
-    "its key is not ours. With no token, a node needs the job's home folder, or its script if the job's "
+    "its key is not ours. With no token, a node needs the job's home directory, or its script if the job's "
     "nodes share no home. Give every node the same secret in RECONVENE_TOKEN or with --token-file, "
     "or another job its own --rdzv-id"
 )

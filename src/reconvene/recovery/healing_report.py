@@ -74,14 +74,14 @@ def _say_origin(chosen: Mapping[str, HeldCommit], lost: int, has_survivor: bool)
     commits = {name or "the shared state": each.version.commit for name, each in sorted(chosen.items())}
     if len(set(commits.values())) > 1:
         listed = ", ".join(f"{name} at {commit}" for name, commit in commits.items())
-        say(f"the process sets have no commit in common; going on with {listed}")
+        say(f"the process sets have no commit in common; continuing with {listed}")
     shared = chosen[SHARED]
     at_home = {each.header.rank for each in shared.holdings if not each.is_mirror}
     mirrored = sorted({each.header.rank for each in shared.holdings} - at_home) if shared.is_per_rank else []
     if mirrored or not has_survivor:
         where = f"memory, with the mirror of {rank_list(mirrored)}" if mirrored else "memory"
         cost = f"{count(lost, 'commit')} must be made again" if lost else "no commit is lost"
-        say(f"going on from commit {shared.version.commit} in {where}; {cost}")
+        say(f"continuing from commit {shared.version.commit} in {where}; {cost}")
 
 
 def _cause(state: StateStore, number: int, held: Sequence[HeldCommit]) -> str:
@@ -107,7 +107,7 @@ def _cause(state: StateStore, number: int, held: Sequence[HeldCommit]) -> str:
 def _why_not_memory(runtime: Runtime, state: StateStore, cause: str, origin: Origin) -> str:
     job, checkpoints = runtime.orders and runtime.orders.assignment, state.checkpoints
     if job and job.folder_is_finished and checkpoints and job.folder != checkpoints.ownership.url:
-        return "that training had finished and is saved, and the script now names another folder"
+        return "that training had finished and is saved, and the script now names another directory"
     if origin is Origin.CHECKPOINT or (state.is_frameworks and state.commits):
         return f"{cause}, so the job resumes from its latest checkpoint"
     if state.has_checkpoints:

@@ -1,4 +1,4 @@
-"""Keeps the script from going on with the output of an aborted collective.
+"""Keeps the script from continuing with the output of an aborted collective.
 
 A Gloo collective that is cut raises. With NCCL the script just wakes up with wrong numbers, which it may log
 or save before its next commit. So an exception is raised in the main thread, in the way that Ctrl-C is.

@@ -6,6 +6,9 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
+import torch.distributed as dist
+
+from reconvene.console import say
 from reconvene.diagnosis import classify
 from reconvene.ipc.worker_protocol import WorkerPhase
 from reconvene.recovery import healing, interruption, prepared, random_states
@@ -34,15 +37,18 @@ _abandoned: "list[LastSave]" = []  # That of an elastic function which has raise
 def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenate[State, P], R]:
     """Makes a function run on every rank, and again from the last commit whenever the workers change.
 
+    Each time, the function starts from its first line. So it must take its position in the training from the
+    state, and create `DistributedDataParallel` and any new process group itself.
+
     Args:
-        function: Its first argument is an `rc.State`, from which it takes its position in the training.
+        function: A function whose first argument is an `rc.State`.
 
     Returns:
-        A function with the same arguments and result, which returns once every rank has finished it. It
-        raises RecoveryError before `rc.init`, and inside another elastic function.
+        A function with the same arguments and result, which returns once every rank has finished it.
 
     Raises:
         TypeError: The function is a generator or a coroutine.
+        RecoveryError: It is called before `rc.init`, or inside another elastic function.
     """
     if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         raise TypeError("@rc.elastic needs a plain function, not a generator or a coroutine")
@@ -296,6 +302,8 @@ class Attempt:
         assert agent and checkpoints
         if any(runtime.gather(agent.is_node_leaving or not agent.status.holds_commits)):
             checkpoints.save_now(runtime, self._state_store, has_begun=has_begun)
+            if dist.get_rank() == 0:
+                say(f"saved commit {self._state_store.commits} in {checkpoints.reporter.saves.folder}")
             return True
         # The job only grows, and its new workers go on from memory, so storage that fails must not stop it.
         return checkpoints.try_to_save(runtime, self._state_store, has_begun=has_begun)

@@ -19,10 +19,17 @@ def same_host(member: Member) -> Hashable:
 
 
 class ProcessSet:
-    """The workers in some slots. Every rank declares it at the same point, member or not.
+    """A subgroup of the workers that survives recoveries. Every rank declares it at the same point.
 
-    Declaring the same slots again gives the same set. Raises ValueError unless `slots` holds one or more
-    different numbers from 0 up.
+    A set names slots, so it shrinks to its survivors, and a replacement or a new node inherits the vacant
+    places. Declaring the same slots again gives the same set. A set can be stored in the State. Sets that are
+    declared or removed inside the elastic function are committed and rolled back with the State.
+
+    Args:
+        slots: The members' slots, which at the job's start are their ranks.
+
+    Raises:
+        ValueError: `slots` is not one or more different numbers from 0 up.
     """
 
     def __init__(self, slots: Iterable[int]) -> None:
@@ -35,7 +42,11 @@ class ProcessSet:
     def by(cls, rule: Rule) -> "ProcessSet":
         """Declares one set for each label that `rule(member)` returns, and returns the calling rank's.
 
-        A member whose label is None is in no set. Raises TypeError unless the rule can be pickled.
+        Args:
+            rule: A top-level function that takes an `rc.Member`. A member whose label is None is in no set.
+
+        Raises:
+            TypeError: The rule cannot be pickled.
         """
         try:
             pickle.dumps(rule)

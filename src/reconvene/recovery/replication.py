@@ -80,7 +80,7 @@ def size_reason(sharings: Mapping[Key, Sharing], unequal: Collection[Key]) -> st
         if sharing is Sharing.PER_RANK or ((part, name) in unequal and sharing is not Sharing.RANDOM)
     ]
     verb = "differs" if len(names) == 1 else "differ"
-    return f"{short_list(names)} {verb} by rank, and cannot be divided anew" if names else ""
+    return f"{short_list(names)} {verb} by rank, and cannot be redistributed" if names else ""
 
 
 class _CanonicalPickler(pickle.Pickler):

@@ -11,17 +11,18 @@ from reconvene.recovery.runtime import Runtime
 
 
 def init(backend: str | None = None, **options: Any) -> None:
-    """Makes torch's default group, in place of `init_process_group`.
+    """Creates torch's default process group, in place of `init_process_group`.
 
-    Without a launcher the world is this process alone. A second call does nothing, unless the script has
-    destroyed the group since. Then all ranks call it, and get a new one.
+    Without a launcher, the group is this process alone. A second call does nothing, unless all ranks have
+    destroyed the group outside the elastic function, as a sweep does. They then get a new group.
 
-    After `Accelerator()` or `deepspeed.initialize` it takes the group that those have made. A failure then
-    starts all workers again, and they go on from the last commit.
+    After `Accelerator()` or `deepspeed.initialize`, call it without arguments. It then adopts the group that
+    the framework has made. A failure restarts all workers, and they continue from the last commit.
 
     Args:
-        backend: By default Gloo, plus NCCL if every rank can have a GPU of its own.
-        **options: Other keywords of `init_process_group`, such as `timeout`.
+        backend: The default is Gloo, plus NCCL if every rank can have a GPU of its own.
+        **options: Other keywords of `init_process_group`. Its `timeout`, 30 minutes by default, also limits
+            how long the job waits for a rank that is busy in its own code.
 
     Raises:
         TypeError: An option is one that the launcher decides, such as `rank`.
@@ -69,7 +70,9 @@ def generation() -> int:
 
 
 def slot() -> int:
-    """Returns this worker's lasting place in the job: its first rank, or that of the worker that it replaces.
+    """Returns this worker's slot: its first rank, or the slot of the worker that it replaces.
+
+    Ranks are renumbered when the job shrinks, but a slot stays the same.
 
     Raises:
         RecoveryError: `rc.init` has not been called.

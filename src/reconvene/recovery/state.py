@@ -45,18 +45,32 @@ class Values:
 
 
 class State(Values):
-    """Holds all that must survive a failure, as attributes.
+    """Holds everything that must survive a failure, as attributes.
 
-    At the first entry, all ranks take rank 0's modules, optimizers and plain values. Whatever differs by rank
-    after that stays with its slot.
+    Objects with `state_dict` and `load_state_dict`, parameters, random generators, and lists or dicts of
+    these are restored in place. A module also gets back its training mode and `requires_grad`. Give all of
+    these to the state before the elastic function. A list, dict, set, tensor or array that is given then is
+    refilled in place too. Any other value is pickled at each commit, so keep it small.
+
+    The global generators of torch, the GPUs, `random` and `numpy.random` are committed without being named.
+    So are modules' buffers. A buffer that is not persistent is restored only from memory, and only if it
+    still has its shape and type.
+
+    When the elastic function is first entered, every rank takes rank 0's plain values, schedulers, scalers
+    and `ElasticLoader`. It also takes rank 0's unsharded modules and optimizers, unless their structure
+    differs by rank. Each rank keeps its own shards, generators and other objects. When the job grows, a new
+    worker copies a peer's values, except for a generator that differs between the ranks.
+
+    A `StatefulDataLoader` continues with the samples that it would have given, but fixes the job's size. It
+    cannot restore what torchdata does not save: its workers' random states, a Hugging Face shuffle buffer, or
+    the order of a stateless random sampler that has its own generator or persistent workers.
 
     Args:
-        **values: Objects with `state_dict` and `load_state_dict`, parameters, generators, and lists or dicts
-            of these are restored in place. Any other value must be one that can be pickled.
+        **values: The values to keep, each under the name of its attribute.
 
     Raises:
-        AttributeError: A name starts with `_`, or is one of this class's own.
-        TypeError: A list or a dict mixes the two kinds of value.
+        AttributeError: A name starts with `_`, or is the name of a method.
+        TypeError: A list or a dict mixes plain values with objects that have state.
     """
 
     _state_store: StateStore
@@ -68,25 +82,31 @@ class State(Values):
 
     @property
     def commits(self) -> int:
-        """Returns how many commits the job has made, over all restarts from a checkpoint."""
+        """The number of commits that the job has made, including those before its checkpoint."""
         return self._state_store.commits
 
     def commit(self) -> None:
-        """Makes the present values the ones to come back to.
+        """Copies the current values to the node's memory. A recovery returns to the last commit.
 
-        Every rank commits equally often, but none waits for another. Outside the elastic function it does
-        nothing, as entering that commits. Nor does it while accelerate is accumulating gradients.
+        Call it after the optimizer's step, equally often on every rank. It uses no collective and waits for
+        no rank. It does nothing outside the elastic function, or while accelerate accumulates gradients.
 
         Raises:
-            RecoveryError: A value cannot be pickled, or a resume from the State's folder would refuse it.
+            RecoveryError: A value cannot be pickled, or a resume from a checkpoint would refuse it.
         """
         if self._state_store.commit and not prepared.is_accumulating():
             self._state_store.commit()
 
     def rollback(self) -> None:
-        """Goes back to the last commit, on this rank. Raises RecoveryError if none is in memory.
+        """Restores the last commit on this rank, for example after a loss that is not finite.
 
-        The global random states go on as they are, so that a second try can differ from the first.
+        The global random states are not restored, so that a second try can differ from the first. With a
+        large model, it waits up to 60 s for the node's other workers to make that commit. If a DeepSpeed
+        engine has stepped since the commit, call it on every rank.
+
+        Raises:
+            RecoveryError: No commit is in memory, or the script changed its parameters while the commit was
+                still being copied from a GPU. Call `torch.cuda.synchronize()` before such a change.
         """
         store = self._state_store
         if not store.memory:
@@ -96,9 +116,17 @@ class State(Values):
         store.memory.load_latest(lambda values: store.restore(values, keep=keep), check)
 
     def part(self, process_set: ProcessSet, /, **values: Any) -> Values:
-        """Declares values that only one process set's members share and heal. Other ranks need not call it.
+        """Declares values that belong to the members of one process set. Other ranks need not call it.
 
-        Returns an object with the `values` as attributes. Raises RecoveryError inside an elastic function.
+        They are committed with the state. If no member's copy survives, they come from the last checkpoint or
+        start from their first values. All ranks return to a commit that every set has, except that sets which
+        have drifted more than one commit apart each continue from their own last one.
+
+        Returns:
+            An object with the `values` as attributes.
+
+        Raises:
+            RecoveryError: It is called inside an elastic function.
         """
         if self._state_store.commit:
             raise RecoveryError(
@@ -107,12 +135,20 @@ class State(Values):
         return Values(self._state_store.of_sets.setdefault(process_set, Partition()), values)
 
     def on_reset(self, callback: Callback) -> Callback:
-        """Has every rank call this after a healing or a resume, before the elastic function. Returns it."""
+        """Registers a function that every rank calls after a recovery or a resume.
+
+        The call comes just before the elastic function is entered. This method can be used as a decorator.
+        """
         self._state_store.reset_callbacks.append(callback)
         return callback
 
     def on_stop(self, callback: Callback) -> Callback:
-        """Has every rank call this when all have stopped at one commit and are about to end. Returns it."""
+        """Registers a function that every rank calls when the job stops at a commit, as on SIGTERM.
+
+        The call comes after the checkpoint is written, while the process group still works. It is skipped if
+        the signal has also killed DataLoader workers, which `--checkpoint-signal` avoids. This method can be
+        used as a decorator.
+        """
         self._state_store.stop_callbacks.append(callback)
         return callback
 
@@ -126,18 +162,28 @@ class State(Values):
         storage_options: Mapping[str, Any] | None = None,
         timeout: float = 600.0,
     ) -> None:
-        """Resumes from a folder, and saves there: at these intervals, and however the job ends.
+        """Resumes from the latest checkpoint in a directory, and saves there at intervals and at the end.
+
+        Call it on every rank, before the elastic function. Saves are written in the background. If the
+        previous one is not finished, training waits up to 10 s for it, and then skips the new one.
+
+        A resume leaves a module's training mode and `requires_grad` as the script has set them. Values that
+        the script has gained since keep their first values. The global batch size may change, but the
+        dataset's length may change only between epochs.
 
         Args:
-            folder: A path that all nodes share, or any fsspec URL, such as `s3://bucket/run`.
+            folder: A path that all nodes share, or any fsspec URL, such as `s3://bucket/run`. `~` and
+                environment variables are expanded.
             every_commits: Save whenever the number of commits reaches a multiple of this.
             every_seconds: Save at the first commit after this much time.
-            keep: How many of the latest checkpoints stay.
-            storage_options: Credentials and endpoints, for the URL's fsspec driver.
-            timeout: The seconds for which the job waits for storage that fails or does not answer.
+            keep: How many of the latest checkpoints to keep. Up to as many again are kept while they hold the
+                part of a process set that is inactive.
+            storage_options: Credentials and endpoints for the URL's fsspec driver.
+            timeout: How many seconds the job waits for storage that fails or does not answer.
 
         Raises:
-            RecoveryError: The folder cannot be written, its driver is missing, or training has begun.
+            RecoveryError: The directory cannot be written within 15 s, its driver is missing, or training has
+                begun.
             ValueError: A number is not above 0.
         """
         from reconvene.recovery.checkpoint.checkpoints import Checkpoints

@@ -99,7 +99,7 @@ class EndpointClient:
             taken = error.errno == errno.EADDRINUSE  # This is tried again and again, and is no news.
             self._cannot_listen = "" if taken else f", and this node cannot listen there: {error.strerror}"
             return
-        logger.info("serving the directory on port %d", self._endpoint.port)
+        logger.info("serving the rendezvous endpoint on port %d", self._endpoint.port)
         self._service = service = DirectoryService()
         task = self._spawn(
             serve(

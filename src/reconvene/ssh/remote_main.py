@@ -104,7 +104,7 @@ def _adopt_environment(spec: p.RemoteSpec) -> None:
         os.chdir(spec.folder)
     except OSError as error:
         raise UsageError(
-            f"cannot enter {spec.folder}: {error.strerror}; every host needs that folder"
+            f"cannot enter {spec.folder}: {error.strerror}; every host needs that directory"
         ) from None
     if spec.job.horovod_host:
         os.environ["HOROVOD_HOSTNAME"] = spec.job.horovod_host

@@ -63,8 +63,17 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None
 def distributed(request: pytest.FixtureRequest) -> Callable[..., "GroupRunner"]:
     """Makes groups: `distributed(4).run(function, *arguments)` returns the function's results by rank.
 
-    The fixture's value takes a `world_size`, and `backend`, `timeout`, `max_restarts`, `faults`, `env` and
-    `init` as `rc.launch` does. It raises TypeError or ValueError for one that is wrong.
+    The fixture takes a `world_size`, and the keywords `backend`, `timeout`, `max_restarts`, `faults`, `env`
+    and `init` of `rc.launch`. With `backend="nccl"` and too few GPUs, the test is skipped. The default
+    timeout is `distributed_timeout` in pytest's ini file, or 120 s. Imports and set-up have their own limit
+    of 300 s, or the timeout if that is longer. `OMP_NUM_THREADS` is 1 unless it is set.
+
+    The marker `pytest.mark.distributed` takes the same arguments, except `max_restarts`. There, a list of
+    world sizes makes one test for each, and a test parameter named `world_size` overrides it. Markers on a
+    module, a class and a function add up, and the closest wins. A marker without arguments is only a label.
+
+    A group of four needs 15 ephemeral ports. One that a test destroys itself, or whose rank dies, can hold 6
+    of them for another minute.
     """
     from reconvene.testing.runner import GroupRunner
 

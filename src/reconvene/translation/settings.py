@@ -70,7 +70,7 @@ DEEPSPEED = _names("""
 DEEPSPEED_REFUSED = {
     "autotuning": "tune with `deepspeed` itself, and then start the job here",
     "launcher_args": "reconvene runs ssh itself, with your own configuration",
-    "venv_script": "activate it here: hosts get this machine's variables, and run the same Python",
+    "venv_script": "activate it here: hosts get this machine's environment, and run the same Python",
     "save_pid": "the launcher's pid is that of this command, and `reconvene status` shows it",
     **dict.fromkeys(("bind_cores_to_rank", "bind_core_list"), "see --numa-binding"),
 }

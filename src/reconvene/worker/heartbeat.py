@@ -23,13 +23,15 @@ _script_thread = 0
 
 
 def heartbeat(step: int | None = None) -> None:
-    """Tells the launcher that this worker has made progress, for goodput, stalls, hangs and stragglers.
+    """Tells the launcher that this worker has made progress.
 
-    It needs no `rc.init`, and without a launcher it does nothing.
+    The launcher uses that to find stalls, hangs and stragglers, and to measure goodput. A call takes a few
+    microseconds, and one rank's calls are enough. It needs no `rc.init`, and without a launcher it does
+    nothing.
 
     Args:
-        step: How many steps the training has made, also before the checkpoint that it has resumed from. With
-            it, steps that are done again count as lost. Once a script commits, its commits are the steps.
+        step: How many steps the training has made since its very start. With it, repeated steps count as lost
+            time. Once a script commits, its commits are counted instead.
 
     Raises:
         ValueError: The step is negative or over 2**53.

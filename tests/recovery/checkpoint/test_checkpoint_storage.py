@@ -65,7 +65,7 @@ def test_a_save_clears_away_the_empty_directory_that_a_kill_has_left(launch, wri
         ("sftp://ann:hunter2@127.0.0.1/run", "sftp://ann@127.0.0.1/run: its fsspec driver is missing"),
         ("memory://run", "would be gone with this process"),
         ("$NO_SUCH_VARIABLE/run", r"\$NO_SUCH_VARIABLE is not set"),
-        ("/dev/null/run", "it is not a folder"),
+        ("/dev/null/run", "it is not a directory"),
         ("/proc/run", "No such file or directory"),
     ],
 )
@@ -235,4 +235,4 @@ def test_nodes_that_do_not_share_the_folder_are_told_at_the_start(fleet, countin
     fleet.configure(2)
     jobs = [fleet.start(name, command=[counting(steps=1)]) for name in "AB"]
     fleet.ends_with(1)
-    assert all("all nodes must share that folder" in job.err and not job.records() for job in jobs)
+    assert all("all nodes must share that directory" in job.err and not job.records() for job in jobs)

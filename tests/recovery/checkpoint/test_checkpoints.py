@@ -441,7 +441,7 @@ def test_new_workers_take_the_jobs_folder_though_the_script_names_another(count,
     ).ends_with(0)
     assert [record["steps"] for record in job.events("enter")] == [0, 0, 3, 3]
     assert [commits(folder) for folder in tmp_path.glob("run-*") if commits(folder)] == [[2, 4, 6]]
-    assert "uses the job's folder" in job.err and "cannot" not in job.err
+    assert "uses the job's directory" in job.err and "cannot" not in job.err
 
 
 @pytest.mark.slow
@@ -461,7 +461,7 @@ def test_a_sweep_that_skips_its_finished_trials_after_a_restart_keeps_their_fold
                 trial or die()
         """).ends_with(0)  # fmt: skip
     assert [record["commits"] for record in job.events("enter")] == [0, 0] and "resuming" not in job.err
-    assert "that training had finished and is saved, and the script now names another folder" in job.err
+    assert "that training had finished and is saved, and the script now names another directory" in job.err
 
 
 @pytest.mark.slow

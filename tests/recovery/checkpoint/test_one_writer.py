@@ -101,7 +101,7 @@ def test_resuming_follows_the_line_that_training_took_and_not_the_highest_number
     shutil.rmtree(saved / ".lease")  # As after a copy of the checkpoints alone.
     job = count(0, steps=7, prefix=RARE_GC).ends_with(0)
     assert job.events("enter")[0]["steps"] == 5
-    assert "passing over commit-000000009, as training did not go on from it" in job.err
+    assert "skipping commit-000000009, as training did not continue from it" in job.err
     assert count(0, steps=7, prefix=RARE_GC).ends_with(0).events("enter")[0]["steps"] == 7
 
 

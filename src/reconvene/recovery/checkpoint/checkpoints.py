@@ -337,7 +337,7 @@ def _open(folder: str | os.PathLike[str], options: Mapping[str, Any] | None, tim
         storage = replace(Storage.open(url, options), timeout=timeout)
         literal = Path(folder)  # Checkpoints in a local folder named `s3:` or `~` must not be missed.
         if os.path.abspath(literal) != url and any(literal.glob("commit-*")):
-            advice = "move them to the folder that is meant"
+            advice = "move them to the directory that you meant"
             raise ValueError(f"there are checkpoints in {literal.absolute()}; {advice}")
         # Later on, the job has its folder already, and storage that is away must not stop a recovery.
         if not (is_started() and current_runtime().has_trained_before):
@@ -355,7 +355,7 @@ def _say_origin(storage: Storage, latest: Checkpoint, found: Catalog) -> None:
     say(f"resuming from {storage}/{latest.name}{origin}")
     for other in found.checkpoints:
         if other.commit > latest.commit and SHARED in other.parts:
-            why = "training did not go on from it"
+            why = "training did not continue from it"
             if other.era == latest.era:
                 why = "it lacks a process set's part"
-            say(f"passing over {other.name}, as {why}")
+            say(f"skipping {other.name}, as {why}")

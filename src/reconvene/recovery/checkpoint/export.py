@@ -88,7 +88,7 @@ def _locate(source: str) -> tuple[Storage, list[Checkpoint]]:
             found.damaged[checkpoint.name] = problem
             continue
         for name, problem in found.damaged.items():
-            say(f"passing over {storage}/{name}, as it is damaged ({problem})")
+            say(f"skipping {storage}/{name}, as it is damaged ({problem})")
         same = found.at(checkpoint.era, checkpoint.commit)
         more = [each for each in same if each.parts - checkpoint.parts and not catalog.damage(storage, each)]
         return storage, [checkpoint, *more]

@@ -86,7 +86,7 @@ class Folder:
         if found.damaged:
             listed = "; ".join(f"{name}: {problem}" for name, problem in found.damaged.items())
             raise CheckpointError(
-                f"every checkpoint in {self.storage} is damaged ({listed}); move them away to start anew"
+                f"every checkpoint in {self.storage} is damaged ({listed}); move them away to start over"
             )
         return None, found
 

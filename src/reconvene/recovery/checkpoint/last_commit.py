@@ -90,7 +90,9 @@ class LastCommit:
                 time.sleep(pause)
         except Exception as error:
             reason = getattr(error, "strerror", None) or error
-            reason = f"the folder has been taken over by {error}" if isinstance(error, LeaseLost) else reason
+            reason = (
+                f"the directory has been taken over by {error}" if isinstance(error, LeaseLost) else reason
+            )
             self.reporter.trouble(f"{failure}: {reason}; it is lost", "lost")
 
     def release(self) -> None:

@@ -81,7 +81,7 @@ class LastSave:
 
     def make_way(self) -> None:
         """Saves now, as the script has caught the function's exception, and another State is to commit."""
-        _run_uninterrupted(functools.partial(self._save, "goes on to another State"))
+        _run_uninterrupted(functools.partial(self._save, "moves on to another State"))
         self._forget()
 
     def _stop_listening(self) -> None:

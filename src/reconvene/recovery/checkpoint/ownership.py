@@ -165,7 +165,7 @@ class Ownership:
                 self.url = self._storage.url
             else:
                 of_job = replace(Storage.open(url, self._options), timeout=self._storage.timeout)
-                say(f"rank {os.environ['RANK']} uses the job's folder {of_job}, and not {self._storage}")
+                say(f"rank {os.environ['RANK']} uses the job's directory {of_job}, and not {self._storage}")
                 self._storage = of_job
         return replace(self._storage, **waiting)
 
@@ -246,7 +246,7 @@ class Ownership:
             if time.monotonic() > give_up:
                 raise CheckpointError(
                     f"rank {dist.get_rank()} on {socket.gethostname()} does not see what rank 0 has "
-                    f"written to {storage}; all nodes must share that folder"
+                    f"written to {storage}; all nodes must share that directory"
                 )
             storage.sleep(LOOK_EVERY)
 
@@ -283,7 +283,7 @@ class _Acquisition:
         is_overdue = time.monotonic() > self._began + storage.timeout
         if self._contender.rival_is_alive and (is_overdue or not is_same_job):
             raise CheckpointError(
-                f"{storage} is in use by {rival}; stop that job, or give this one another folder"
+                f"{storage} is in use by {rival}; stop that job, or give this one another directory"
             )
         self._refusals += 1
         if self._refusals == 2:  # At the first, no one has looked for its processes yet.

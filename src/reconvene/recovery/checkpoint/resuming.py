@@ -93,7 +93,7 @@ def _last_with(part: str, storage: Storage, latest: Checkpoint, found: Catalog) 
         if part in checkpoint.parts and checkpoint.commit <= latest.commit:
             if checkpoint == latest or not (problem := catalog.damage(storage, checkpoint)):
                 return checkpoint
-            say(f"passing over {storage}/{checkpoint.name} for {part}, as it is damaged ({problem})")
+            say(f"skipping {storage}/{checkpoint.name} for {part}, as it is damaged ({problem})")
     return None
 
 
@@ -226,7 +226,7 @@ class _PartLoad:
                 raise CheckpointError(f"{failure}, as {short_list(missing)} no longer exists") from None
             raise CheckpointError(
                 f"{failure}, as its pickle uses {error}, which is not known to be safe; if you trust whoever "
-                f"can write to that folder, {error.advice}"
+                f"can write to that directory, {error.advice}"
             ) from None
         except MalformedPickle as error:
             raise CheckpointError(f"{failure}, as {error}") from None

@@ -99,7 +99,9 @@ class Storage:
         """Lists a directory. One that does not exist is empty, as in an object store."""
         path, listing = self.path(directory), DirectoryListing({}, [])
         try:
-            entries = self.call(f"listing {directory or 'the folder'}", lambda: self.fs.ls(path, detail=True))
+            entries = self.call(
+                f"listing {directory or 'the directory'}", lambda: self.fs.ls(path, detail=True)
+            )
         except FileNotFoundError as error:
             log.swallowed(error)
             return listing
@@ -235,7 +237,7 @@ class Storage:
             try:
                 self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
             except (FileExistsError, NotADirectoryError):
-                raise OSError(errno.ENOTDIR, "it is not a folder") from None
+                raise OSError(errno.ENOTDIR, "it is not a directory") from None
 
 
 def _explained(doing: str, error: Exception) -> OSError:

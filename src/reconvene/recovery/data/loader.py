@@ -35,21 +35,45 @@ _loaders: "weakref.WeakSet[ElasticLoader]" = weakref.WeakSet()
 
 
 class ElasticLoader:
-    """Yields this rank's share of each global batch. Put it in the State, which then holds its place.
+    """Yields this rank's share of each global batch, and each sample once per epoch at any world size.
+
+    Put it in the State, which then keeps its position. It also works without `rc.init`. A batch counts as
+    used once the script gets it. The exception is one `next(iter(loader))` before the elastic function: that
+    batch comes again. A loader that is not in the State starts from its beginning after a recovery.
+
+    **Augmentation.** The dataset's code runs with the global CPU generators of torch, Python and NumPy seeded
+    by the seed, the epoch and the sample. So a sample is augmented in the same way after a recovery and at
+    any size. A generator that the dataset keeps for itself is not seeded. `collate_fn`, `__getitems__` and
+    Hugging Face's `with_transform` are seeded once for each share, so their draws repeat only at the same
+    size. The first share is fetched twice if the dataset turns out to draw random numbers.
+
+    **Hugging Face streams.** A `datasets.IterableDataset` is read like `rc.Shards`, and needs no `set_epoch`.
+    A batched `map` and a shuffle buffer each stay within one shard. After `take`, `skip`, `repeat`,
+    `interleave_datasets`, `with_indices` or `drop_last_batch`, it counts as a single shard, which one rank
+    reads for all. Shuffling without a seed and `split_dataset_by_node` are refused.
+
+    **Prefetching.** Use `device` and `num_workers`. A generator or Python iterator of your own may also wrap
+    the loader and read up to 16 batches ahead. On Python 3.11, following it slows that thread's Python code.
+    The next commit raises RecoveryError if a wrapper reorders batches, holds several and changes all their
+    tensors, reads in another thread, holds a batch through a rollback, or is `itertools.pairwise`. A batch
+    that the loop itself takes with `next` counts as used at once, so do not read ahead that way.
 
     Args:
         dataset: Anything with a length and indices, an `rc.Shards`, or a `datasets.IterableDataset`.
-        global_batch_size: The samples in one step, over all ranks.
-        seed: With the epoch, it decides the order of the samples and their augmentation.
-        shuffle: Whether each epoch has an order of its own.
-        drop_last: Whether to leave out a last batch that is not full.
-        mesh: The data-parallel dimensions of a DeviceMesh. Ranks that share a place get the same samples.
-        device: Where to move the batches, each one step before it is needed.
-        **options: Further keywords for DataLoader, such as `num_workers`.
+        global_batch_size: The number of samples in one step, over all ranks.
+        seed: Together with the epoch, it decides the order of the samples and their augmentation.
+        shuffle: Whether each epoch has its own order.
+        drop_last: Whether to leave out an epoch's last batch if it is not full. Set it with BatchNorm, which
+            refuses a share of one sample.
+        mesh: The data-parallel part of a DeviceMesh, such as `mesh["dp"]`. Ranks with the same position in it
+            get the same samples.
+        device: Where to move each batch, one step before it is needed. On CUDA the copy uses pinned memory
+            and a side stream. Dicts, lists, tuples, dataclasses and objects with a `to` method are moved.
+        **options: Other keywords of DataLoader, such as `num_workers` and `collate_fn`.
 
     Raises:
         TypeError: The dataset is another kind of stream, or an option would choose the batches.
-        ValueError: There is not one batch, `in_order` is False, or the stream could not be resumed.
+        ValueError: The dataset has no batch, `in_order` is False, or the stream could not be resumed.
     """
 
     def __init__(
@@ -103,7 +127,10 @@ class ElasticLoader:
 
     @property
     def epoch(self) -> int:
-        """The number of finished passes over the dataset, which is 0 during the first."""
+        """The number of finished passes over the dataset, which is 0 during the first.
+
+        After a `break` or a recovery, the next pass continues the same epoch.
+        """
         return self._wrappers.used.cursor.epoch
 
     @epoch.setter
@@ -126,12 +153,19 @@ class ElasticLoader:
 
     @property
     def indices(self) -> list[Any]:
-        """The samples in the last share, and none if it was padding. A stream's are (shard, number in it)."""
+        """The indices of the samples in the last share, which are none if it was padding.
+
+        In a stream, each is a pair of the shard's number and the sample's number within it.
+        """
         return self._wrappers.surely_used().indices
 
     @property
     def weight(self) -> float:
-        """The factor for the share's mean loss that makes the mean over ranks the global batch's."""
+        """The factor for this rank's mean loss that makes the mean over ranks that of the global batch.
+
+        It is 1 when the batch divides evenly. If a batch has fewer samples than there are ranks, a rank gets
+        one sample as padding, and its weight is 0.
+        """
         return self._wrappers.surely_used().weight
 
     def __len__(self) -> int:

@@ -177,7 +177,7 @@ class LoaderPosition(RankLocal):
         is_same = (earlier["ranks"], earlier["samples"]) == (layout["ranks"], layout["samples"])
         if not (is_same or (division.order and division.order == earlier["order"])) and not _rank():
             say(
-                f"the loader cannot be divided anew, as it was read by {count(earlier['ranks'], 'worker')} "
+                f"the loader cannot be redistributed, as it was read by {count(earlier['ranks'], 'worker')} "
                 "in another order, so the rest of this epoch may repeat or omit samples"
             )
         if division.order == "LengthGroupedSampler" and saved["group_size"]:

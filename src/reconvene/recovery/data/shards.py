@@ -15,11 +15,24 @@ File = TypeVar("File")
 
 
 class Shards(Generic[File]):
-    """A stream for `rc.ElasticLoader`, whose samples lie in files of any length.
+    """A stream for `rc.ElasticLoader`, whose samples are in files of any length.
+
+    Each file is read by one rank, or by one of its DataLoader workers. A rank whose files have run out gets
+    samples from the others. Shuffling changes the order of the files, and passes each file's samples through
+    a buffer of 1000. A recovery does not reopen finished files, but reads the ones in progress again up to
+    their position. The batches are those of an undisturbed run if the world size and `num_workers` stay the
+    same. Otherwise the remaining samples are grouped into other batches.
+
+    The ranks exchange their progress about every 16 steps, so all must read the stream together and roll back
+    together, inside the elastic function. A rank buffers about 18 of its shares, its workers as many again,
+    and each worker 3 more. With few files left, it may hold two global batches for each reader.
+
+    The loader has no `len`. Resuming in the middle of an epoch with other files raises ValueError.
 
     Args:
         files: Paths, URLs or anything else that `read` takes, in the same order on every rank.
-        read: Yields the samples of one file, the same ones each time. It may draw from the global generators.
+        read: Yields the samples of one file, the same ones each time. They must be picklable. It runs in the
+            DataLoader workers, so decode and augment here. It may draw from the global generators.
 
     Raises:
         TypeError: `files` is one path or has no order, or `read` is not a function.

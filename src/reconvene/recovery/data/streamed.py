@@ -144,7 +144,7 @@ class StreamedSource:
             if theirs.settings != everyone[0].settings:
                 raise RecoveryError(
                     f"ranks 0 and {rank} differ in their stream's files or their order, or in the loader's "
-                    "arguments; sort a list of files that comes from a folder"
+                    "arguments; sort a list of files that comes from a directory"
                 )
         for rank, theirs in enumerate(everyone):
             if theirs.stocks != everyone[twin := split.ranks[theirs.place]].stocks:
