@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+BUILD ?= build
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses=4 --dist=worksteal
@@ -10,10 +11,18 @@ RELEASES := $(OLDEST) 2.7.1-3.12 2.8.0-3.12 2.9.1-3.13 2.10.0-3.14 2.11.0-pypi 2
 # Or each of the tests' many processes would compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu test-kubernetes test-releases test-oldest soak lint bench
+.PHONY: demo docs test test-slow test-all test-gpu test-kubernetes test-releases test-oldest soak lint bench
 
 demo: $(VENV)/.run
-	$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
+	@$(BIN)/reconvene run --nproc-per-node=4 --max-restarts=3 --log-dir=$(BUILD)/demo \
+		examples/elastic_lm.py --kill-at=100 $(if $(TEXT),--text "$(TEXT)")
+	@$(BIN)/reconvene report $(BUILD)/demo --output=$(BUILD)/demo/timeline.html
+	@echo "To see the kill and the recovery, open file://$(abspath $(BUILD))/demo/timeline.html"
+
+# Every warning is an error, such as a broken link or a page that nothing leads to.
+docs: $(VENV)/.docs
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir=docs . $(BUILD)/docs
+	cp $(BUILD)/docs/README.html $(BUILD)/docs/index.html
 
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
@@ -109,6 +118,10 @@ $(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[torch]'
 	touch $@
 
+$(VENV)/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[torch,docs]'
+	touch $@
+
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[torch,dev]'
-	touch $@ $(VENV)/.run
+	$(INSTALL) '.[torch,docs,dev]'
+	touch $@ $(VENV)/.run $(VENV)/.docs

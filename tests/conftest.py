@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import gc
 import os
@@ -44,6 +45,9 @@ def pytest_addoption(parser):
     parser.addoption("--storage-seed", type=int, default=0, help="which faults the checkpoints' storage has")
     parser.addoption("--rounds", type=int, default=1, help="how often the table of injected faults is played")
     parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU, and no others")
+    parser.addoption(
+        "--sample", type=int, metavar="N", help="run a third of each slow test's cases; N chooses which third"
+    )
     parser.addoption("--cycles", type=int, default=24, help="how many Dask clusters each race test closes")
     parser.addoption(
         "--blows", type=int, help="how many workers or nodes each chaos test kills, freezes or cuts"
@@ -75,13 +79,25 @@ def pytest_sessionstart():
 
 
 def pytest_collection_modifyitems(config, items):
+    sample = config.getoption("--sample")
+    left_out = set() if sample is None else set(cases_left_out(items, sample))
+
     def is_wanted(item):
-        return bool(item.get_closest_marker("gpu") or "gpu" in item.path.parts[-2:]) == config.getoption(
-            "--gpu"
-        )
+        needs_gpu = bool(item.get_closest_marker("gpu") or "gpu" in item.path.parts[-2:])
+        return needs_gpu == config.getoption("--gpu") and item not in left_out
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def cases_left_out(items, sample):
+    """Every slow test keeps a case, and three samples in a row have all of them."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    for cases in tests.values():
+        yield from (case for index, case in enumerate(cases) if (index + sample) % min(len(cases), 3))
 
 
 @pytest.hookimpl(wrapper=True)

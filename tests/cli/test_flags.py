@@ -359,5 +359,5 @@ def test_a_bad_variable_is_named():
 
 
 def test_the_manual_names_every_flag():
-    manual = (ROOT / "docs" / "reference.md").read_text()
+    manual = (ROOT / "docs/reference/cli.md").read_text()
     assert [flag.name for flag in FLAGS if f"--{flag.name}`" not in manual] == []

@@ -159,7 +159,7 @@ def test_a_bad_config_file_gets_one_line(text, expected, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_manuals_script_runs(horovodrun, write, tmp_path):
-    (text,) = blocks("docs/from-horovod.md", "python")
+    (text,) = blocks("docs/guides/horovod.md", "python")
     config = write("config.yaml", "timeline: {filename: trace}")
     job = horovodrun("-np", 2, "--config-file", config, PYTHON, write("train.py", text)).ends_with(0)
     assert job.out.count(":0.50\n") == 2
@@ -180,7 +180,7 @@ def test_version_build_and_the_manual(capsys):
     said = capsys.readouterr().out
     assert re.match(r"(?s)0.28.1\nHorovod v0.28.1:\n\nAvailable Frameworks:\n.*\[X\] PyTorch", said)
     assert ("[X] NCCL" if hvd.nccl_built() else "[ ] NCCL") in said
-    manual = (ROOT / "docs" / "from-horovod.md").read_text()
+    manual = (ROOT / "docs/reference/cli.md").read_text()
     shown = [action for action in command_line.make_parser()._actions[1:-1] if action.help != "==SUPPRESS=="]
     assert [
         each.dest for each in shown if not any(f"`{name}" in manual for name in each.option_strings)

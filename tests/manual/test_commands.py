@@ -44,7 +44,8 @@ def commands():
 
 
 def each(kind):
-    found = [pytest.param(set_up, line, id=line) for its, set_up, line in commands() if its == kind]
+    distinct = dict.fromkeys(commands())
+    found = [pytest.param(set_up, line, id=line) for its, set_up, line in distinct if its == kind]
     assert found
     return pytest.mark.parametrize(("set_up", "line"), found)
 
@@ -172,5 +173,5 @@ def test_simulating(shell, set_up, line):
 
 @each("make")
 def test_make_knows_the_target(shell, set_up, line):
-    """Run, they would start this suite again. The demo's script is in recovery/test_workers.py."""
+    """Most of them would start this suite again. test_make.py runs the demo and builds the site."""
     assert ".venv/bin/" in shell(f"{line} --dry-run -C {ROOT}", set_up).ends_with(0).out

@@ -11,7 +11,7 @@ from tests.support.manual import blocks
 
 pytestmark = pytest.mark.slow
 
-FOR_FRAMEWORKS, OWN_LOOP = blocks("docs/trackers.md", "python")
+OWN_LOOP, FOR_FRAMEWORKS = blocks("docs/guides/recipes.md", "python")[3:]
 # It waits for the server to have each point, so that none is lost to the kill.
 KILL_ONCE = """
 def kill_once(rank, step):

@@ -186,7 +186,7 @@ def test_a_job_does_not_shrink_or_wait_for_long_when_only_an_agent_is_killed(sub
 def test_the_manuals_job_file_saves_on_its_signal_is_requeued_and_resumes(
     slurm, submit, launch, write, tmp_path
 ):
-    (text,) = blocks("docs/slurm.md", "sh")
+    (text,) = blocks("docs/guides/slurm.md", "sh")
     write("job.sh", re.sub(r"#SBATCH --gpus.*\n", "", text))
     with_id = 'event="start", id=os.environ["RECONVENE_JOB_ID"]'
     write("train.py", (SCRIPTS / "regression.py").read_text().replace('event="start"', with_id))

@@ -1,7 +1,7 @@
 """The one account of a job's time, from which the status, the metrics and the page all draw.
 
 It folds events into a ledger. The time since the last progress stays open, as only what follows tells
-whether it was useful. docs/watching.md has the rules.
+whether it was useful. docs/reference/diagnosis.md has the rules.
 """
 
 import copy

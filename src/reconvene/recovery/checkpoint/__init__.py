@@ -1,1 +1,1 @@
-"""Durable checkpoints. docs/architecture.md lists these modules, and says why a folder has one writer."""
+"""Durable checkpoints. docs/architecture.md says how a save works, and why a folder has one writer."""
