@@ -40,7 +40,7 @@ class ReconveneCallback(Callback):
     Manual optimization and `GradientAccumulationScheduler` keep their own accumulation. If the global batch
     changes, a schedule that counts steps does not follow. That epoch's metrics lack the batches of the ranks
     that left, so monitor a mean and not a sum. Gradients that are accumulated by hand without being reduced
-    fix the job's size, and so do layers that are unfrozen after DDP has wrapped the model.
+    keep the job from resizing, and so do layers that are unfrozen after DDP has wrapped the model.
 
     Without a launcher it does nothing. Training raises RuntimeError if the script has called `rc.init` first.
 

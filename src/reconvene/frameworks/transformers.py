@@ -49,7 +49,7 @@ class ReconveneCallback(TrainerCallback):
 
     **Data.** A collator's `generator` is restored. `ignore_data_skip` applies to checkpoints and streams. A
     subclass's `get_resumed_dataloader` must skip the batches that it is asked to. TRL's generating trainers
-    and `batch_rebalance` sampling fix the job's size.
+    and `batch_rebalance` sampling keep the job from resizing.
 
     **Resizing.** If the global batch changes and the length is given in epochs, the number of steps and the
     schedule follow. `batch_rebalance` and TRL's distillation keep their accumulation.

@@ -37,8 +37,8 @@ _abandoned: "list[LastSave]" = []  # That of an elastic function which has raise
 def elastic(function: Callable[Concatenate[State, P], R]) -> Callable[Concatenate[State, P], R]:
     """Makes a function run on every rank, and again from the last commit whenever the workers change.
 
-    Each time, the function starts from its first line. So it must take its position in the training from the
-    state, and create `DistributedDataParallel` and any new process group itself.
+    Each time, the function starts from its first line, with the same arguments. So it must take its position
+    in the training from the state, and create `DistributedDataParallel` and any new process group itself.
 
     Args:
         function: A function whose first argument is an `rc.State`.

@@ -61,9 +61,10 @@ class State(Values):
     differs by rank. Each rank keeps its own shards, generators and other objects. When the job grows, a new
     worker copies a peer's values, except for a generator that differs between the ranks.
 
-    A `StatefulDataLoader` continues with the samples that it would have given, but fixes the job's size. It
-    cannot restore what torchdata does not save: its workers' random states, a Hugging Face shuffle buffer, or
-    the order of a stateless random sampler that has its own generator or persistent workers.
+    A `StatefulDataLoader` continues with the samples that it would have given, but keeps the job from
+    resizing. It cannot restore what torchdata does not save: its workers' random states, a Hugging Face
+    shuffle buffer, or the order of a stateless random sampler that has its own generator or persistent
+    workers.
 
     Args:
         **values: The values to keep, each under the name of its attribute.

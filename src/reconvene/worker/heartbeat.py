@@ -26,8 +26,8 @@ def heartbeat(step: int | None = None) -> None:
     """Tells the launcher that this worker has made progress.
 
     The launcher uses that to find stalls, hangs and stragglers, and to measure goodput. A call takes a few
-    microseconds, and one rank's calls are enough. It needs no `rc.init`, and without a launcher it does
-    nothing.
+    microseconds. One rank's calls are enough, except for finding stragglers. It needs no `rc.init`, and
+    without a launcher it does nothing.
 
     Args:
         step: How many steps the training has made since its very start. With it, repeated steps count as lost
