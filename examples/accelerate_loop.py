@@ -23,8 +23,9 @@ optimizer = torch.optim.Adam(model.parameters())
 
 accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=2)
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=500, gamma=0.5)
 rc.init()
-state = rc.State(model=model, optimizer=optimizer, loader=loader, epoch=0)
+state = rc.State(model=model, optimizer=optimizer, scheduler=scheduler, loader=loader, epoch=0)
 
 
 @rc.elastic
@@ -36,6 +37,8 @@ def train(state):
                 accelerator.backward(torch.nn.functional.mse_loss(model(inputs), targets))
                 optimizer.step()
                 optimizer.zero_grad()
+            if accelerator.sync_gradients:
+                scheduler.step()
             state.commit()
         state.epoch += 1
 

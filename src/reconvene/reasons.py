@@ -129,6 +129,7 @@ class Code(enum.Enum):
     STAYS_TO_HAND_OVER = "{nodes} began to leave too late to hand the state over, so the job stops once more"
     GOING_ON = "continuing with {workers}"
     GOING_ON_NODES = "continuing with {workers} on {nodes}"
+    MORE_ARE_STARTING = "the other workers join when they are ready"
 
     # What a node waits for.
     WAITING = "waiting for {parts}"

@@ -128,7 +128,7 @@ HANGS_NOISILY = """
 @pytest.mark.slow
 def test_an_unmodified_script_is_seen_to_hang_although_its_threads_and_children_log_and_spin(launch, write):
     job = launch("--nproc-per-node=4", write("w.py", HANGS_NOISILY), env=SHORT)
-    job.wait_for(STALLED + r"(.*\n)+.*DataLoader\(Endless")
+    job.wait_for(STALLED + r"(.*\n)+.*DataLoader\(Endless.*\n.*\n.*waits for a DataLoader worker")
     assert all(line in last_stall(job) for line in ("pthread_spin_lock", "dist.barrier()", "rank 2 on"))
 
 

@@ -38,7 +38,7 @@ def test_all_workers_start_again_for_free_and_a_size_that_cannot_be_had_ends_the
     job.ends_with(2)
     entries = sorted((each["generation"], each["restarts"]) for each in job.events("enter"))
     assert entries == [(1, 0), (1, 0), (2, 0), (2, 0)] and len(job.events("start")) == 4
-    assert "so all workers restart" in job.err and "FAILED" not in job.err and "SIGKILL" not in job.err
+    assert "so all restart" in job.err and "FAILED" not in job.err and "SIGKILL" not in job.err
     assert "needs exactly 3 workers, as state.own differs by rank; --nnodes=1 with 2 workers" in job.err
 
 

@@ -34,6 +34,6 @@ def tutorial_scripts():
 def assert_shows(shown, printed):
     """Each line that the manual shows was printed, but for its host, pids, fractions and `...`."""
     for line in shown.splitlines():
-        pattern = re.escape(line).replace(r"\.\.\.", ".*").replace("node0", r"\S+")
+        pattern = re.escape(line).replace(r"\.\.\.", ".*").replace("myhost", r"\S+")
         pattern = re.sub(r"(?<=pid\\ )\d+|\d+\\\.\d+", r"[\\d.]+", pattern)
         assert re.search(f"^{pattern}$", printed, re.MULTILINE), f"{line!r} is not in\n{printed}"

@@ -82,6 +82,11 @@ def test_several_processes_without_a_gpu_form_a_group_on_the_cpus(translate):
     assert (result.options.nproc_per_node, result.variables["ACCELERATE_USE_CPU"]) == ("3", "True")
 
 
+def test_multi_gpu_without_a_gpu_gets_a_warning(translate):
+    (warning,) = translate(f"{A} --multi_gpu --num_processes 2 s.py", change=NO_GPU).warnings
+    assert "each worker trains alone" in warning
+
+
 def test_a_launching_machine_without_a_gpu_does_not_put_the_hosts_on_their_cpus(translate):
     with pytest.raises(UsageError, match="pass --multi_gpu or --cpu"):
         translate(f"{A} --num_processes 8 -H a,b s.py", change=NO_GPU)
@@ -99,7 +104,7 @@ def test_a_list_of_ours_gives_the_slots_and_so_the_devices(translate):
         (f"{A} --aws_access_key_id x", "", "cannot honour --aws_access_key_id"),
         (f"{A} --cpu --mpirun_hostfile hostfile", "", "cannot honour --mpirun_hostfile"),
         (f"{A} --megatron_lm_tp_degree 2", "", "cannot honour --megatron_lm_tp_degree"),
-        (f"{A} --nproc-per-node 2", "", "follows from accelerate's --num_processes"),
+        (f"{A} --nproc-per-node 2", "", "give --num_processes instead"),
         (f"{A} --num_proceses 2", "", "unknown flag --num_proceses; did you mean --num_processes?"),
         (f"{A} --num_processes two", "", "invalid int value: 'two'"),
         (f"{A} --cpu --multi_gpu", "", "You can only use one of"),

@@ -42,6 +42,7 @@ class WorkerProgress:
         self._main: Usage | None = None
         self._asleep = 0.0  # For how long its main thread has not run at all.
         self._torch = TorchThreads()
+        self._torch_read_at = 0.0
         self._dump: StackDump | None = None
         self._at_dump = (0.0, Usage(), Usage())  # The age, and the totals of the main thread and the tree.
         self._children_at_dump = Usage()
@@ -74,13 +75,18 @@ class WorkerProgress:
             self.idle, self._is_dump_stale = 0.0, True
         self._phase = phase
 
+    def sample_torch_threads(self, interval: float) -> None:
+        """Reads torch's threads once in each interval without a sign.
+
+        Their totals do not say when they last worked. If they were read only at the limit, a main thread that
+        polls, as for a DataLoader, would have work from before its hang taken for recent.
+        """
+        if min(self.idle, self.age - self._torch_read_at) >= interval and not self._goes_by_heartbeats:
+            self._read_torch_threads()
+
     def needs_stack(self) -> bool:
         """Reads the signs that come before the stack, and tells whether that has to be read too."""
-        if self._goes_by_heartbeats:
-            return False
-        earlier, self._torch = self._torch, usage.of_torch_threads(self._pid)
-        if self._torch.bytes_moved != earlier.bytes_moved:
-            self.idle, self._is_dump_stale = min(self.idle, self._asleep), True
+        if self._goes_by_heartbeats or self._read_torch_threads():
             return False
         if self._dump and self._main and not self._is_dump_stale and self._main == self._at_dump[1]:
             self.take(self._dump)  # Its main thread has not run, so it stands where it stood.
@@ -138,6 +144,13 @@ class WorkerProgress:
         was_waiting = self._dump and not self._is_dump_stale and self._dump.awaits is Awaited.PEERS_IN_PYTHON
         done = _since(earlier, self._main)
         return bool(done.bytes_written or done.bytes_moved > READING_DATA * elapsed) and not was_waiting
+
+    def _read_torch_threads(self) -> bool:
+        """Tells whether they have moved any data since the last reading, and counts that as progress."""
+        earlier, self._torch, self._torch_read_at = self._torch, usage.of_torch_threads(self._pid), self.age
+        if has_moved := self._torch.bytes_moved != earlier.bytes_moved:
+            self.idle, self._is_dump_stale = min(self.idle, self._asleep), True
+        return has_moved
 
     def _has_helpers_at_work(self, dump: StackDump, done: Usage, by_children: Usage, elapsed: float) -> bool:
         is_dasks = self.worker.role in (WorkerRole.LEADER, WorkerRole.HELPER)  # Its threads do all its work.

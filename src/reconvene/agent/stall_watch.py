@@ -52,6 +52,8 @@ class StallWatch:
             generation, began = self._group.generation, time.monotonic()
             watched = self._count(pause)
             limit = min(self._hang_timeout, self._stall_limit(watched) if generation else self._group_timeout)
+            for each in watched:
+                each.sample_torch_threads(limit * (1 - STACKS_AFTER))
             quiet = [each for each in watched if each.idle >= limit * STACKS_AFTER]
             # One worker's progress is the node's, so the others are read only if one has shown none.
             is_quiet, was_quiet = len(quiet) == len(watched), is_quiet
@@ -127,7 +129,7 @@ class StallWatch:
         if worker.waits_for_orders or worker.is_initializing or worker.killed_for:
             return ""
         if progress.idle >= self._hang_timeout:
-            return f"without progress for {self._hang_timeout:g} s"
+            return f"stalled for {self._hang_timeout:g} s"
         is_ready = worker.is_in_function and not worker.has_rank
         if is_ready or (worker.status and worker.status.waits_for_storage):
             return ""

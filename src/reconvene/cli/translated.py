@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from reconvene.cli import run
 from reconvene.cli.flags import FLAGS, worker_command
-from reconvene.cli.grammar import FlagParser
+from reconvene.cli.grammar import Flag, FlagParser
 from reconvene.config import etcd
 from reconvene.config.rendezvous import C10D_PORT
 from reconvene.console import say
@@ -54,9 +54,11 @@ def options_of(command: str, translation: Translation, env: Mapping[str, str]) -
 
 
 def _parser(command: str) -> FlagParser:
+    # It is parsed, but refused, as the other launcher's settings give that number.
+    hidden = Flag("nproc-per-node", argparse.SUPPRESS, "N")
     return FlagParser(
         command,
-        FLAGS,
+        [hidden if flag.name == hidden.name else flag for flag in FLAGS],
         "SCRIPT [arguments]",
         f"Start a job as `{command}` does. It takes the flags that `{command} --help` lists, and these.",
         "A flag that both have means what it does there.",

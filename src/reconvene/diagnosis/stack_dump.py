@@ -40,6 +40,7 @@ _HELPERS = re.compile(
 _CHILDREN = re.compile(r"/(subprocess\.py|multiprocessing/(process|spawn)\.py):")
 _WAITS_FOR_CHILD = re.compile(r"\bos\.(system|wait\w*)\(|(?<!\bsys)\.std(out|err)\b")
 _QUEUES = re.compile(r"/(queue\.py:get$|multiprocessing/(queues|connection)\.py:)")
+_DATA_LOADER = "/torch/utils/data/dataloader.py"
 _SLEEPS = re.compile(r"\bsleep\(")
 # Where our own code waits for other ranks, outside any collective.
 _OUR_WAITS = (
@@ -155,10 +156,13 @@ def _describe(thread: Json, pid: int, *, is_stopped: bool) -> StackDump:
             lines += [_line(frame, _source(frame)) for frame in adjacent]
         elif adjacent[-1] is frames[0]:
             lines.append(_line(frames[0], ""))
+    awaits = _awaited(frames) if frames else Awaited.NO_ONE
+    if awaits is Awaited.ITEM and any(frame["filename"].endswith(_DATA_LOADER) for frame in frames):
+        lines.append("(it waits for a DataLoader worker; with num_workers=0, the stack shows where that is)")
     return StackDump(
         text="\n".join(lines[-MAX_FRAMES:]),
         frames=tuple((frame["filename"], frame["line"]) for frame in frames),
-        awaits=_awaited(frames) if frames else Awaited.NO_ONE,
+        awaits=awaits,
         pid=pid,
         is_running=thread["active"],
         is_stopped=is_stopped,

@@ -197,7 +197,7 @@ class LocalWorkers:
         ranks = HeldRanks(assignment.first_rank, assignment.local_ranks)
         state = replace(self.state, loaded=True, generation=assignment.generation, ranks=ranks)
         self.state = replace(state, exited=False, stalled=0.0, stall=None, profiles={})
-        if size := placement.new_size(job_state.policy, assignment):
+        if size := placement.new_size(job_state, assignment):
             self._context.say(size)
         self._context.effects.append(e.Start(assignment, job_state))
         self._advance(job_state)

@@ -28,6 +28,8 @@ def gather(value: object, group: Group) -> list[Any]:
 
 def collect(value: object, group: dist.ProcessGroup) -> list[Any] | None:
     """Returns every rank's value on rank 0, and None on the others."""
+    if group.size() == 1:  # There would be no bytes, of which torch makes no tensor.
+        return [value]
     is_first = group.rank() == 0
     data = b"" if is_first else _encode(value)  # All are padded to the longest, which is often the first's.
     width = torch.tensor([len(data)], device="cpu")
@@ -39,6 +41,8 @@ def collect(value: object, group: dist.ProcessGroup) -> list[Any] | None:
 
 def scatter(values: Sequence[Any] | None, group: dist.ProcessGroup) -> Any:
     """Returns this rank's value, of those that rank 0 gives. The others give None."""
+    if values and group.size() == 1:
+        return values[0]
     rows = [b"", *map(_encode, values[1:])] if values else []
     width = torch.tensor([max(map(len, rows), default=0)], device="cpu")
     dist.broadcast(width, 0, group)

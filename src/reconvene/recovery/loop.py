@@ -25,7 +25,8 @@ from reconvene.recovery.state_store import StateStore
 from reconvene.recovery.step_agreement import StepAgreement
 from reconvene.worker import heartbeat, work
 
-if TYPE_CHECKING:  # It is slow to load.
+if TYPE_CHECKING:  # They are slow to load.
+    from reconvene.recovery.checkpoint.checkpoints import Checkpoints
     from reconvene.recovery.checkpoint.last_save import LastSave
 
 P = ParamSpec("P")
@@ -208,7 +209,7 @@ class Attempt:
             runtime.check()
             if self._progressed or self._checkpoints.lacks(self._state_store.commits):
                 with work.saving():
-                    self._checkpoints.save_now(runtime, self._state_store, has_begun=False)
+                    self._save_now(self._checkpoints, has_begun=False)
         if runtime.agent and runtime.orders and not runtime.agent.finish():
             runtime.check()
             self._stop(is_saved=True, has_begun=False)
@@ -296,14 +297,17 @@ class Attempt:
         agent.wait_for_end()
         raise Interrupted
 
+    def _save_now(self, checkpoints: "Checkpoints", *, has_begun: bool) -> None:
+        checkpoints.save_now(self._runtime, self._state_store, has_begun=has_begun)
+        if dist.get_rank() == 0:
+            say(f"saved commit {self._state_store.commits} in {checkpoints.reporter.saves.folder}")
+
     def _save_at_stop(self, *, has_begun: bool) -> bool:
         """Saves the commit at which all ranks have stopped, and returns whether that has worked."""
         runtime, agent, checkpoints = self._runtime, self._runtime.agent, self._checkpoints
         assert agent and checkpoints
         if any(runtime.gather(agent.is_node_leaving or not agent.status.holds_commits)):
-            checkpoints.save_now(runtime, self._state_store, has_begun=has_begun)
-            if dist.get_rank() == 0:
-                say(f"saved commit {self._state_store.commits} in {checkpoints.reporter.saves.folder}")
+            self._save_now(checkpoints, has_begun=has_begun)
             return True
         # The job only grows, and its new workers go on from memory, so storage that fails must not stop it.
         return checkpoints.try_to_save(runtime, self._state_store, has_begun=has_begun)

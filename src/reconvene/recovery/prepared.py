@@ -4,6 +4,7 @@ Importing this does not import accelerate.
 """
 
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import torch
 
 from reconvene.recovery.data import global_batch
 from reconvene.recovery.data.position import LoaderPosition, Start
+from reconvene.recovery.errors import RecoveryError
 from reconvene.recovery.random_states import RankLocal
 
 _positions: "weakref.WeakValueDictionary[int, PreparedPosition]" = weakref.WeakValueDictionary()
@@ -22,6 +24,16 @@ _has_accumulated = False
 def is_in_use() -> bool:
     """Tells whether the script has made an Accelerator, which keeps the rank and the size for good."""
     return (module := sys.modules.get("accelerate.state")) is not None and module.is_initialized()
+
+
+def refuse_training_apart() -> None:
+    """Raises RecoveryError if accelerate takes each of several workers for the only one, as on CPUs."""
+    workers = int(os.environ.get("WORLD_SIZE") or 1)
+    if workers > 1 and is_in_use() and sys.modules["accelerate.state"].PartialState().num_processes == 1:
+        raise RecoveryError(
+            f"accelerate has not joined the {workers} workers, so each would train alone; on CPUs, give "
+            "Accelerator cpu=True, or give `accelerate launch` --cpu and no --multi_gpu"
+        )
 
 
 def is_accumulating() -> bool:

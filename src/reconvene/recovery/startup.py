@@ -26,8 +26,9 @@ def init(backend: str | None = None, **options: Any) -> None:
 
     Raises:
         TypeError: An option is one that the launcher decides, such as `rank`.
-        RecoveryError: There are arguments although the default group exists, this worker's agent cannot be
-            reached, or a new group is asked for inside an elastic function.
+        RecoveryError: There are arguments although the default group exists, accelerate would have each
+            worker train alone, this worker's agent cannot be reached, or a new group is asked for inside an
+            elastic function.
         RuntimeError: The installed torch lacks something that recovery needs.
     """
     started = runtime.current() if runtime.is_started() else None
@@ -43,6 +44,7 @@ def init(backend: str | None = None, **options: Any) -> None:
             "arguments"
         )
     elif started or dist.is_initialized() or prepared.is_in_use():
+        prepared.refuse_training_apart()
         adopt("rc.init()")
     else:
         new = Runtime(backend, options)

@@ -42,7 +42,7 @@ def translate(request: Translate, inherited: Mapping[str, str]) -> Translation:
     sys.argv = ["accelerate", "launch"]  # Its help goes by this.
     line = CommandLine(request, launch.launch_command_parser(), ours_first=settings.TORCHRUNS)
     if "--nproc-per-node" in line.our_names:
-        raise UsageError("--nproc-per-node follows from accelerate's --num_processes and --num_machines")
+        raise UsageError("--nproc-per-node follows from accelerate's settings; give --num_processes instead")
     for name in ("num_processes", "num_machines"):
         if name in line.typed and getattr(line.options, name) < 1:
             raise UsageError(f"{line.typed[name]} must be at least 1")
@@ -61,6 +61,11 @@ def translate(request: Translate, inherited: Mapping[str, str]) -> Translation:
         result.warnings.append(
             f"num_processes={options.num_processes} is no multiple of num_machines={options.num_machines}, "
             "so accelerate rounds it down"
+        )
+    if options.multi_gpu and not (settings.OUR_LISTS & line.our_names or torch.accelerator.is_available()):
+        result.warnings.append(
+            "this machine has no GPU, so under --multi_gpu each worker trains alone unless the script says "
+            "cpu=True; pass --cpu instead"
         )
     result.our_words = line.our_words
     return result

@@ -22,8 +22,10 @@ SAVING = """
     model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.BatchNorm1d(7), torch.nn.Linear(7, 3))
     others = {"many": torch.nn.ParameterList(torch.rand(2) for _ in range(1100))}
     others["tied"] = torch.nn.Sequential(*[torch.nn.Linear(2, 2)] * 2)
+    others["wrapped"] = torch.nn.Linear(2, 2)
     modules = {"model": model, **{f"others.{name}": module for name, module in others.items()}}
     torch.save({name: each.state_dict() for name, each in modules.items()}, f"expected-{kit.rank()}.pt")
+    others["wrapped"] = torch.nn.parallel.DistributedDataParallel(others["wrapped"])
     if dist.get_world_size() > 1:
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     else:
@@ -49,7 +51,7 @@ def export(monkeypatch, tmp_path, capfd):
 @pytest.mark.slow
 def test_each_module_comes_out_whole_under_its_own_keys(run, export, saved, workers):
     run(workers, text=SAVING).ends_with(0)
-    assert "--name: model, others.many, others.tied" in export(saved, "w.pt", status=2)
+    assert "--name: model, others.many, others.tied, others.wrapped" in export(saved, "w.pt", status=2)
     for name, expected in torch.load("expected-0.pt").items():
         export(saved, "w.safetensors", f"--name={name}")
         export(saved / "commit-000000001", "w.pt", f"--name={name}")

@@ -11,7 +11,7 @@ from reconvene.constants import LOOPBACK
 from reconvene.membership.consensus import Acceptor
 from reconvene.membership.followers import Follower
 from reconvene.membership.members import JobMember, MemberList, in_succession
-from reconvene.membership.model import Assignment, JobPolicy, Node, StoreAddress
+from reconvene.membership.model import Assignment, Node, StoreAddress
 from reconvene.membership.packing import MAX_COMMANDS
 from reconvene.membership.policy import admission, backoff, fixed_size, holders
 from reconvene.membership.state import JobState
@@ -144,12 +144,13 @@ def assign(job_state: JobState, membership: MemberList) -> dict[str, Assignment]
     return assignments
 
 
-def new_size(policy: JobPolicy, assignment: Assignment) -> Reason | None:
+def new_size(job_state: JobState, assignment: Assignment) -> Reason | None:
     """Returns what a node says of a later generation's size, in a job where that is worth saying."""
-    workers = count(assignment.world_size, "worker")
+    policy, workers = job_state.policy, count(assignment.world_size, "worker")
     if assignment.generation > 1 and policy.max_nodes > 1:
         size = Code.GOING_ON_NODES(workers=workers, nodes=count(assignment.node_count, "node"))
-        return Code.SEVERAL(size, Code.THIS_IS_NODE(node_rank=assignment.node_rank))
+        more = Code.MORE_ARE_STARTING() if job_state.active_ranks else None
+        return Code.SEVERAL(size, more, Code.THIS_IS_NODE(node_rank=assignment.node_rank))
     return Code.GOING_ON(workers=workers) if assignment.generation > 1 and policy.min_workers else None
 
 

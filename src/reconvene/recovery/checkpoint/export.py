@@ -29,6 +29,7 @@ from reconvene.recovery.partitions import STATEFUL
 from reconvene.text import short_list
 
 TIMEOUT = 60.0
+DDP_PREFIX = "module."
 
 
 class StoredModule(NamedTuple):
@@ -93,7 +94,9 @@ def _locate(source: str) -> tuple[Storage, list[Checkpoint]]:
         more = [each for each in same if each.parts - checkpoint.parts and not catalog.damage(storage, each)]
         return storage, [checkpoint, *more]
     damaged = "; ".join(f"{name} is damaged ({problem})" for name, problem in found.damaged.items())
-    raise ValueError(damaged or "there is no checkpoint of `checkpoint_to` there")
+    raise ValueError(
+        damaged or "there is no checkpoint there; give the same path or URL as to `checkpoint_to`"
+    )
 
 
 def _modules(part_name: str, part: StoredPart) -> dict[str, StoredModule]:
@@ -126,6 +129,9 @@ def _weights(module: StoredModule) -> dict[str, Tensor]:
             weights[key.replace(COMPILED_PREFIX, "")] = tensors[value.number]
         else:
             say(f"leaving out {key}, which is not a plain tensor")
+    if weights and all(key.startswith(DDP_PREFIX) for key in weights):
+        say(f"removing the prefix `{DDP_PREFIX}`, which DistributedDataParallel puts before every key")
+        return {key.removeprefix(DDP_PREFIX): tensor for key, tensor in weights.items()}
     return weights
 
 
