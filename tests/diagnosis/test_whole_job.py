@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import signal
 
 import msgspec
@@ -61,7 +62,8 @@ def test_a_late_node_that_takes_over_and_a_report_of_all_logs_tell_the_whole_job
         whole = report(launch, *words)
         assert check_report(tmp_path, whole)["state"] == "succeeded"
         reasons = [each["reasons"][0] for each in whole["incidents"]]
-        assert len(reasons) == 3 and all(map(str.count, reasons, ["bad batch", "joined", "SIGTERM to A"]))
+        assert len(reasons) == 3 and "bad batch" in reasons[0] and "joined" in reasons[1]
+        assert re.fullmatch(r"A \(pid \d+\) was stopped by SIGTERM", reasons[2])
 
 
 @pytest.mark.slow

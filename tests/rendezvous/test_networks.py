@@ -113,7 +113,7 @@ def test_a_name_that_resolves_late_even_on_its_own_host(network, c10d):
         ("10.77.0.2", "the endpoint 10.77.0.2:29400: connection refused"),
         ("10.77.0.3", "the endpoint 10.77.0.3:29400: no answer"),
         ("10.77.0.1", r"more nodes: 1 of 4 nodes here \(A\)"),
-        ("localhost", "more nodes: 1 of 4 .* is loopback, so A and any other host each look"),
+        ("localhost", "more nodes: 1 of 4 .* is loopback, so A cannot meet nodes on other machines"),
     ],
 )
 def test_the_last_error_says_what_the_wait_was_for(network, c10d, endpoint, obstacle):
