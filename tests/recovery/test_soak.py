@@ -9,9 +9,7 @@ import pytest
 import torch
 
 import reconvene as rc
-from reconvene.membership.policy.backoff import MAX_COOL_DOWN
 from tests.scripts import soak_model
-from tests.support import DEADLINE
 from tests.support.soak.faults import KINDS, Faults
 from tests.support.soak.job import SoakedJob
 from tests.support.soak.leaks import Leaks
@@ -34,7 +32,7 @@ def soak(network, launch, tmp_path, request):
         faults, leaks = Faults(job, seed), Leaks(job)
         print(f"\nthe journal and the agents' output are in {tmp_path / 'logs'}")
         job.wait(lambda: list(tmp_path.glob("saved/commit-*")), "the first checkpoint")
-        members, first = job.settle_on_all_hosts(), job.history.generation
+        members, first = job.settle_on_at_least(hosts), job.history.generation
         end, hand = time.monotonic() + 60 * minutes, first_faults
         while hand:
             for together in faults.in_rounds(hand):
@@ -42,7 +40,7 @@ def soak(network, launch, tmp_path, request):
                 members = job.settle()
                 leaks.sample(members)
             hand = time.monotonic() < end and faults.one_of_each_kind()
-        leaks.sample(job.settle_on_all_hosts(MAX_COOL_DOWN + DEADLINE))
+        leaks.sample(job.settle_on_at_least(hosts))
         job.finish()
         report(job, faults, leaks)
 

@@ -65,6 +65,8 @@ def adopt(caller: str) -> AdoptedRuntime:
 def generation() -> int:
     """Returns a number that is 1 at first, and rises whenever the job's workers change.
 
+    It is 1 again in a new run, such as one that resumes from a checkpoint after all nodes were lost.
+
     Raises:
         RecoveryError: `rc.init` has not been called.
     """

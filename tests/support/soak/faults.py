@@ -30,6 +30,10 @@ SHORT, LONG = (0.3, 2.0), (3.5, 6.0)
 LONGEST_OUTAGE = 20.0
 
 
+def hosts_struck_by(faults):
+    return sum({"fail_storage": 0, "kill_node_and_mirror": 2}.get(each, 1) for each in faults)
+
+
 class Faults:
     """Deals faults in rounds of one to three, which overlap. The job settles after each round."""
 
@@ -50,7 +54,7 @@ class Faults:
         left = self.dice.sample(faults, len(faults))
         while left:
             faults = [left.pop() for _ in range(min(len(left), self.dice.choice((1, 1, 2, 2, 3))))]
-            # A minority is struck at most, and only one fault can come first.
+            # Half are struck at most, and only one fault can come first.
             while len(faults) > 1 and not self._fit_together(faults):
                 left.append(faults.pop())
             # The storage fails from before the others until after them, so that their recovery meets it.
@@ -58,6 +62,9 @@ class Faults:
 
     def deal(self, faults, members):
         """Plays one round against a job that has settled on these hosts."""
+        # Hosts that cool down are no members, and to kill all members would end the run.
+        if len(members) < (needed := 2 * hosts_struck_by(faults)):
+            members = self.job.settle_on_at_least(needed)
         self._members, self._struck = members, []
         with contextlib.ExitStack() as in_force:
             for fault in faults:
@@ -72,7 +79,7 @@ class Faults:
         return self._struck
 
     def _fit_together(self, faults):
-        hosts = sum({"fail_storage": 0, "kill_node_and_mirror": 2}.get(each, 1) for each in faults)
+        hosts = hosts_struck_by(faults)
         return hosts <= len(self.job.fleet.hosts) // 2 and sum(each in COME_FIRST for each in faults) < 2
 
     def _shuffled_for_ever(self, items):

@@ -6,6 +6,7 @@ import os
 import re
 import time
 
+from reconvene.membership.policy.backoff import MAX_COOL_DOWN
 from tests.support import DEADLINE, SCRIPTS, until
 from tests.support.fleet import Fleet
 from tests.support.jobs import COMMAND
@@ -91,8 +92,9 @@ class SoakedJob:
         self.note(f"{len(found)} hosts train after {time.monotonic() - now:.1f} s: {' '.join(found)}")
         return found
 
-    def settle_on_all_hosts(self, deadline=DEADLINE):
-        return self.settle("all hosts to train", lambda found: len(found) == len(self.fleet.hosts), deadline)
+    def settle_on_at_least(self, hosts):
+        deadline = MAX_COOL_DOWN + DEADLINE
+        return self.settle(f"{hosts} hosts to train", lambda found: len(found) >= hosts, deadline)
 
     def coordinator(self, asked):
         """The host whose agent coordinates, as that of `asked` has it."""
