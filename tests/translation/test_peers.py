@@ -142,6 +142,8 @@ def test_accelerate_over_ssh(compare, preloaded, cluster, launch):
     need("pdsh")
     cluster.add("ab")
     launch.env["PATH"] = f"{BIN}:{launch.env['PATH']}"  # accelerate runs `deepspeed`.
+    # `make NAME=VALUE` sets this to a text that the real launcher passes to the hosts' shells unquoted.
+    launch.env.pop("MAKEOVERRIDES", None)
     may_differ = UNDER_DEEPSPEED | SEVERAL_NODES | OVER_SSH
     may_differ |= dict.fromkeys(
         ["HOME", "USER", "LOGNAME", "HOSTNAME"], "accelerate gives hosts this machine's"
