@@ -51,3 +51,30 @@ def test_one_worker_recovers_although_its_scheduler_keeps_the_jobs_size(launch, 
 def test_workers_that_would_each_train_alone_are_refused(launch, write):
     job = launch("--nproc-per-node=2", write("s.py", WITH_A_SCHEDULER), env={"CUDA_VISIBLE_DEVICES": ""})
     assert "the 2 workers, so each would train alone" in job.ends_with(1).err
+
+
+MADE_AFTER_INIT = """
+    import sys
+    import accelerate
+    import reconvene as rc
+
+    rc.init()
+    if "before" in sys.argv:
+        accelerate.Accelerator()
+
+    @rc.elastic
+    def train(state):
+        accelerate.Accelerator()
+        state.commit()
+        print("committed")
+
+    train(rc.State(step=0))
+"""
+
+
+@pytest.mark.parametrize("place", ["before", "inside"])
+def test_so_are_those_whose_accelerator_is_made_after_init(launch, write, place):
+    job = launch(
+        "--nproc-per-node=2", write("s.py", MADE_AFTER_INIT), place, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert "the 2 workers, so each would train alone" in job.ends_with(1).err and not job.out

@@ -28,8 +28,10 @@ def is_in_use() -> bool:
 
 def refuse_training_apart() -> None:
     """Raises RecoveryError if accelerate takes each of several workers for the only one, as on CPUs."""
+    if not is_in_use():
+        return
     workers = int(os.environ.get("WORLD_SIZE") or 1)
-    if workers > 1 and is_in_use() and sys.modules["accelerate.state"].PartialState().num_processes == 1:
+    if workers > 1 and sys.modules["accelerate.state"].PartialState().num_processes == 1:
         raise RecoveryError(
             f"accelerate has not joined the {workers} workers, so each would train alone; on CPUs, give "
             "Accelerator cpu=True, or give `accelerate launch` --cpu and no --multi_gpu"

@@ -93,9 +93,11 @@ class State(Values):
         no rank. It does nothing outside the elastic function, or while accelerate accumulates gradients.
 
         Raises:
-            RecoveryError: A value cannot be pickled, or a resume from a checkpoint would refuse it.
+            RecoveryError: A value cannot be pickled, a resume from a checkpoint would refuse it, or
+                accelerate has each worker train alone.
         """
         if self._state_store.commit and not prepared.is_accumulating():
+            prepared.refuse_training_apart()  # The Accelerator may have been made after `rc.init`.
             self._state_store.commit()
 
     def rollback(self) -> None:
