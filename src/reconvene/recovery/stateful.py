@@ -1,6 +1,7 @@
 """Reads and restores the objects in a State that have state of their own, such as modules and optimizers."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,12 @@ from reconvene.recovery import flat_values, random_states
 from reconvene.recovery.flat_values import FlatValue
 from reconvene.recovery.sharding import engine_modules, engines, flat_parameters, zero
 from reconvene.recovery.sharding.layouts import LayoutError
+
+DDP_PATHS = "ddp_paths"
+"""The attribute of a stored state_dict that names its DistributedDataParallel modules, outermost first.
+
+The keys cannot tell `export` that, since any module may have a child that is called `module`.
+"""
 
 
 class BufferHolder:
@@ -101,9 +108,17 @@ def _read_module(module: nn.Module) -> Any:
     if flat_parameters.is_wrapped(module):
         return flat_parameters.read(module)
     flat_parameters.refuse_shards(module.parameters())
-    if torch_state.has_default_state_dict(module):
-        return module.state_dict(keep_vars=True)  # Tied weights then stay one tensor.
-    return module.state_dict()
+    # With `keep_vars`, tied weights stay one tensor.
+    is_default = torch_state.has_default_state_dict(module)
+    saved = module.state_dict(keep_vars=True) if is_default else module.state_dict()
+    if isinstance(saved, OrderedDict) and any("module." in str(key) for key in saved):
+        setattr(saved, DDP_PATHS, _ddp_paths(module))
+    return saved
+
+
+def _ddp_paths(root: nn.Module) -> list[str]:
+    modules = root.named_modules(remove_duplicate=False)
+    return [path for path, module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
 
 
 def buffer_numbers(value: object, flat: FlatValue) -> frozenset[int]:

@@ -23,9 +23,14 @@ SAVING = """
     others = {"many": torch.nn.ParameterList(torch.rand(2) for _ in range(1100))}
     others["tied"] = torch.nn.Sequential(*[torch.nn.Linear(2, 2)] * 2)
     others["wrapped"] = torch.nn.Linear(2, 2)
+    others["with_child"] = torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)})
+    pair = others["with_wrapped"] = torch.nn.ModuleDict({"g": torch.nn.Linear(2, 2)})
+    pair["d"] = torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)})
     modules = {"model": model, **{f"others.{name}": module for name, module in others.items()}}
     torch.save({name: each.state_dict() for name, each in modules.items()}, f"expected-{kit.rank()}.pt")
     others["wrapped"] = torch.nn.parallel.DistributedDataParallel(others["wrapped"])
+    pair["g"] = torch.compile(torch.nn.parallel.DistributedDataParallel(pair["g"]))
+    pair["d"] = torch.nn.parallel.DistributedDataParallel(pair["d"])
     if dist.get_world_size() > 1:
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     else:
@@ -51,7 +56,8 @@ def export(monkeypatch, tmp_path, capfd):
 @pytest.mark.slow
 def test_each_module_comes_out_whole_under_its_own_keys(run, export, saved, workers):
     run(workers, text=SAVING).ends_with(0)
-    assert "--name: model, others.many, others.tied, others.wrapped" in export(saved, "w.pt", status=2)
+    names = "model, others.many, others.tied, others.with_child, others.with_wrapped, others.wrapped"
+    assert f"--name: {names}" in export(saved, "w.pt", status=2)
     for name, expected in torch.load("expected-0.pt").items():
         export(saved, "w.safetensors", f"--name={name}")
         export(saved / "commit-000000001", "w.pt", f"--name={name}")

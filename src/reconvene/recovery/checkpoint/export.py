@@ -26,10 +26,10 @@ from reconvene.recovery.checkpoint.storage import Storage
 from reconvene.recovery.errors import CheckpointError
 from reconvene.recovery.flat_values import TensorNumber
 from reconvene.recovery.partitions import STATEFUL
+from reconvene.recovery.stateful import DDP_PATHS
 from reconvene.text import short_list
 
 TIMEOUT = 60.0
-DDP_PREFIX = "module."
 
 
 class StoredModule(NamedTuple):
@@ -121,18 +121,24 @@ def _choose(names: list[str], wanted: str | None) -> str:
 
 def _weights(module: StoredModule) -> dict[str, Tensor]:
     tensors = module.part.read([module.value])[module.value].tensors
-    weights = {}
+    weights, ddp_paths = {}, getattr(module.state_dict, DDP_PATHS, [])
     if module.value in module.part.outline.differing:
         say(f"{module.value} differs by rank, and these are the first rank's weights")
     for key, value in module.state_dict.items():
         if isinstance(value, TensorNumber):
-            weights[key.replace(COMPILED_PREFIX, "")] = tensors[value.number]
+            weights[_without_wrappers(key, ddp_paths)] = tensors[value.number]
         else:
             say(f"leaving out {key}, which is not a plain tensor")
-    if weights and all(key.startswith(DDP_PREFIX) for key in weights):
-        say(f"removing the prefix `{DDP_PREFIX}`, which DistributedDataParallel puts before every key")
-        return {key.removeprefix(DDP_PREFIX): tensor for key, tensor in weights.items()}
     return weights
+
+
+def _without_wrappers(key: str, ddp_paths: list[str]) -> str:
+    """Removes what DistributedDataParallel and `torch.compile` have added to a key."""
+    for path in reversed(ddp_paths):
+        prefix = f"{path}." if path else ""
+        if key.startswith(wrapped := f"{prefix}module."):
+            key = prefix + key.removeprefix(wrapped)
+    return key.replace(COMPILED_PREFIX, "")
 
 
 def _write(weights: dict[str, Tensor], output: Path, as_safetensors: bool) -> None:
