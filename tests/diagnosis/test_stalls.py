@@ -128,8 +128,42 @@ HANGS_NOISILY = """
 @pytest.mark.slow
 def test_an_unmodified_script_is_seen_to_hang_although_its_threads_and_children_log_and_spin(launch, write):
     job = launch("--nproc-per-node=4", write("w.py", HANGS_NOISILY), env=SHORT)
-    job.wait_for(STALLED + r"(.*\n)+.*DataLoader\(Endless.*\n.*\n.*waits for a DataLoader worker")
+    job.wait_for(STALLED + r"(.*\n)+.*DataLoader\(Endless.*\n.*\n.*worker is here:\n.*yield from track")
     assert all(line in last_stall(job) for line in ("pthread_spin_lock", "dist.barrier()", "rank 2 on"))
+
+
+HANGS_IN_ITS_DATASET = """
+    import queue, kit, torch, torch.distributed as dist
+
+    class Stuck(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return queue.Queue().get() if index == 2 else index
+
+    if __name__ == "__main__":
+        dist.init_process_group("gloo")
+        workers, context = [(0, None), (3, "fork"), (3, "forkserver")][kit.rank()]
+        list(torch.utils.data.DataLoader(Stuck(), num_workers=workers, multiprocessing_context=context))
+"""
+
+
+@pytest.mark.slow
+def test_the_stack_of_the_one_dataloader_worker_that_hangs_is_shown(launch, write):
+    job = launch("--nproc-per-node=3", write("w.py", HANGS_IN_ITS_DATASET), env=SHORT)
+    stuck = r" +w.py:\d+ in Stuck.__getitem__: return queue.*\n +threading.py.*$"
+    in_worker = rf"^ranks 1-2.*\n(  .*\n)+  its DataLoader worker is here:\n{stuck}"
+    in_rank = rf"^rank 0.*\n.*DataLoader\(.*\n{stuck}"
+    shown = []
+
+    def all_are_in_place():
+        shown.append(launch("status", "--stacks", job.pid, launcher=COMMAND).ends_with(0).out)
+        return all(re.search(each, shown[-1], re.MULTILINE) for each in (in_worker, in_rank))
+
+    job.wait_for(STALLED)
+    until(all_are_in_place, lambda: f"the stacks\n{shown[-1]}")
+    assert shown[-1].count("DataLoader worker") == 1
 
 
 @pytest.mark.slow

@@ -14,13 +14,16 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 
 from reconvene import log
+from reconvene._compat.torch.frames import LOADER_WORKERS
 from reconvene.diagnosis.frames import is_library, waits_for_peers
 from reconvene.ipc import framing
 
@@ -29,6 +32,8 @@ AT_ONCE = 8
 TRIES = 3
 # Of a worker and its descendants, so many are searched for a Python process.
 MAX_PROCESSES = 8
+# A node may have hundreds of DataLoader workers. None is read once the dump has taken so many seconds.
+LOADER_SEARCH = 4.0
 MAX_FRAMES = 16
 MAX_LINE = 160
 # On a GPU, a collective returns at once, and a rank waits at the next of these.
@@ -40,7 +45,6 @@ _HELPERS = re.compile(
 _CHILDREN = re.compile(r"/(subprocess\.py|multiprocessing/(process|spawn)\.py):")
 _WAITS_FOR_CHILD = re.compile(r"\bos\.(system|wait\w*)\(|(?<!\bsys)\.std(out|err)\b")
 _QUEUES = re.compile(r"/(queue\.py:get$|multiprocessing/(queues|connection)\.py:)")
-_DATA_LOADER = "/torch/utils/data/dataloader.py"
 _SLEEPS = re.compile(r"\bsleep\(")
 # Where our own code waits for other ranks, outside any collective.
 _OUR_WAITS = (
@@ -105,8 +109,9 @@ class StackDump:
 
 def main(*pids: int) -> None:
     """Prints a line with the StackDump of each process, in their order."""
+    deadline = time.monotonic() + LOADER_SEARCH
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        for found in pool.map(_dump, pids):
+        for found in pool.map(lambda pid: _with_loader_worker(_dump(pid), deadline), pids):
             print(framing.encode(found).decode(), flush=True)
 
 
@@ -122,6 +127,27 @@ def _dump(pid: int) -> StackDump:
             error = found
         return StackDump(error=error, is_stopped=worker.status() == psutil.STATUS_STOPPED)
     return StackDump(error=error)
+
+
+def _with_loader_worker(found: StackDump, deadline: float) -> StackDump:
+    """Adds the stack of a busy DataLoader worker, if the process waits for an item and has such a worker."""
+    if found.awaits is Awaited.ITEM:
+        with log.suppress(psutil.Error):
+            for child in psutil.Process(found.pid).children(recursive=True):
+                if time.monotonic() > deadline:
+                    break
+                if isinstance(thread := _main_thread(child.pid), dict) and (frames := _loading(thread)):
+                    stack = textwrap.indent(_text(frames), "  ")
+                    return replace(found, text=f"{found.text}\nits DataLoader worker is here:\n{stack}")
+    return found
+
+
+def _loading(thread: Json) -> list[Json]:
+    """Returns the frames that a DataLoader worker's loop has called, unless it only waits for an order."""
+    frames = thread["frames"]
+    called = list(itertools.takewhile(lambda frame: not frame["filename"].endswith(LOADER_WORKERS), frames))
+    is_busy = 0 < len(called) < len(frames) and not _QUEUES.search(f"{called[-1]['filename']}:")
+    return called if is_busy else []
 
 
 def _main_thread(pid: int) -> Json | str:
@@ -149,6 +175,19 @@ def _py_spy() -> str | None:
 
 def _describe(thread: Json, pid: int, *, is_stopped: bool) -> StackDump:
     frames = thread["frames"]  # The innermost comes first.
+    return StackDump(
+        text=_text(frames),
+        frames=tuple((frame["filename"], frame["line"]) for frame in frames),
+        awaits=_awaited(frames) if frames else Awaited.NO_ONE,
+        pid=pid,
+        is_running=thread["active"],
+        is_stopped=is_stopped,
+        holds_gil=thread["owns_gil"],
+    )
+
+
+def _text(frames: list[Json]) -> str:
+    """Describes the script's own frames, and the innermost one even if that is a library's."""
     lines = []
     for in_library, group in itertools.groupby(frames[::-1], _is_in_library):
         adjacent = list(group)
@@ -156,18 +195,7 @@ def _describe(thread: Json, pid: int, *, is_stopped: bool) -> StackDump:
             lines += [_line(frame, _source(frame)) for frame in adjacent]
         elif adjacent[-1] is frames[0]:
             lines.append(_line(frames[0], ""))
-    awaits = _awaited(frames) if frames else Awaited.NO_ONE
-    if awaits is Awaited.ITEM and any(frame["filename"].endswith(_DATA_LOADER) for frame in frames):
-        lines.append("(it waits for a DataLoader worker; with num_workers=0, the stack shows where that is)")
-    return StackDump(
-        text="\n".join(lines[-MAX_FRAMES:]),
-        frames=tuple((frame["filename"], frame["line"]) for frame in frames),
-        awaits=awaits,
-        pid=pid,
-        is_running=thread["active"],
-        is_stopped=is_stopped,
-        holds_gil=thread["owns_gil"],
-    )
+    return "\n".join(lines[-MAX_FRAMES:])
 
 
 def _awaited(frames: list[Json]) -> Awaited:

@@ -21,6 +21,8 @@ OTHER_WAITS = {
     "torch/distributed/_functional_collectives.py": b"def wait_tensor(",
 }
 OPERATORS = "torch/_ops.py"
+# The files that have the loop of a DataLoader's worker process.
+LOADER_WORKERS = ("torch/utils/data/_utils/worker.py", "torchdata/stateful_dataloader/worker.py")
 # It starts the names of the threads that run `backward` on a device, while its caller sleeps.
 AUTOGRAD_THREAD = b"pt_autograd"
 
