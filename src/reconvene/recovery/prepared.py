@@ -31,7 +31,8 @@ def refuse_training_apart() -> None:
     if not is_in_use():
         return
     workers = int(os.environ.get("WORLD_SIZE") or 1)
-    if workers > 1 and sys.modules["accelerate.state"].PartialState().num_processes == 1:
+    # Its count of processes would not do: on CPUs that is 1 also where DeepSpeed joins the workers.
+    if workers > 1 and sys.modules["accelerate.state"].PartialState().distributed_type == "NO":
         raise RecoveryError(
             f"accelerate has not joined the {workers} workers, so each would train alone; on CPUs, give "
             "Accelerator cpu=True, or give `accelerate launch` --cpu and no --multi_gpu"
