@@ -115,8 +115,10 @@ def test_fsdp2_on_a_stream_uses_every_sample_once(soak):
 
 def test_ddp_ends_with_the_very_weights_of_an_undisturbed_run(soak):
     history = soak("ddp", sorted({*itertools.chain(*KINDS.values())})).history
-    starts = [entries[0]["steps"] for _, entries in sorted(history.entries.items())]
-    assert starts == sorted(starts), "the job began again"
+    # A lost node may cost one commit, also the one that its generation began with.
+    for earlier, later in itertools.pairwise(sorted(history.entries)):
+        start, committed = history.entries[later][0]["steps"], history.committed_by_all(earlier)
+        assert start >= committed - 1, f"generation {later} went back from commit {committed} to {start}"
 
     loader = rc.ElasticLoader(range(soak_model.SAMPLES), soak_model.BATCH, seed=3)
     expected = trained_alone(batch for _ in range(history.ends[0]["epochs"]) for batch in loader)

@@ -47,6 +47,12 @@ class History:
             for records in self.steps[self.generation].values()
         )
 
+    def committed_by_all(self, generation):
+        """The last step that all of its ranks have surely committed. They record a step before its commit."""
+        entry, steps = self.entries[generation][0], self.steps[generation]
+        made = (step for step, records in steps.items() if len(records) == entry["size"])
+        return max(made, default=entry["steps"] + 1) - 1
+
     def line(self):
         """The ranks' records of each step that the final model comes from. Others were made and lost."""
         line, last, generation = [], self.ends[0]["steps"], self.ends[0]["made_by"]
