@@ -99,14 +99,10 @@ def holds_groups(values: Mapping[str, object]) -> bool:
     return any(
         (isinstance(each, ElasticLoader) and each.mesh is not None)
         or (isinstance(each, Optimizer) and zero.owner(each) is not None)
-        or (isinstance(each, nn.Module) and any(map(_is_ddp, each.modules())))
+        or (isinstance(each, nn.Module) and bool(stateful.ddp_paths(each)))
         or deepspeed.is_engine(each)
         for each in stateful.objects(values)
     )
-
-
-def _is_ddp(module: nn.Module) -> bool:
-    return isinstance(module, nn.parallel.DistributedDataParallel)
 
 
 def structure(value: object, values: Mapping[str, object]) -> str:

@@ -112,11 +112,12 @@ def _read_module(module: nn.Module) -> Any:
     is_default = torch_state.has_default_state_dict(module)
     saved = module.state_dict(keep_vars=True) if is_default else module.state_dict()
     if isinstance(saved, OrderedDict) and any("module." in str(key) for key in saved):
-        setattr(saved, DDP_PATHS, _ddp_paths(module))
+        setattr(saved, DDP_PATHS, ddp_paths(module))
     return saved
 
 
-def _ddp_paths(root: nn.Module) -> list[str]:
+def ddp_paths(root: nn.Module) -> list[str]:
+    """Returns the names of the DistributedDataParallel modules in a module, outermost first."""
     modules = root.named_modules(remove_duplicate=False)
     return [path for path, module in modules if isinstance(module, nn.parallel.DistributedDataParallel)]
 
