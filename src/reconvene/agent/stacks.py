@@ -19,14 +19,15 @@ DEADLINE = 10.0
 MAX_ANSWER = 1024 * 1024
 
 
-async def dump(workers: Sequence[Worker]) -> dict[Worker, StackDump]:
+async def dump(workers: Sequence[Worker], *, with_loaders: bool = False) -> dict[Worker, StackDump]:
     """Returns each worker's stack, or why it could not be read."""
     found = dict.fromkeys(workers, StackDump(error=f"it could not be read within {DEADLINE:g} s"))
     if not workers:
         return found
+    main = stack_dump.main_with_loaders if with_loaders else stack_dump.main
     with log.suppress(OSError, ValueError):
         reader = await asyncio.create_subprocess_exec(
-            *python_command(stack_dump.main, *(worker.pid for worker in workers)),
+            *python_command(main, *(worker.pid for worker in workers)),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -43,7 +44,7 @@ async def dump(workers: Sequence[Worker]) -> dict[Worker, StackDump]:
 
 async def grouped(workers: Collection[Worker]) -> tuple[StackGroup, ...]:
     """Groups the workers by their stacks, without those that have failed, or lost a peer and said so."""
-    dumps = await dump([worker for worker in workers if worker.alive])
+    dumps = await dump([worker for worker in workers if worker.alive], with_loaders=True)
     groups = []
     for worker in workers:
         if not _has_failed(worker):

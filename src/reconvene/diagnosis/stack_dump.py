@@ -16,6 +16,7 @@ import sys
 import sysconfig
 import textwrap
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -109,9 +110,18 @@ class StackDump:
 
 def main(*pids: int) -> None:
     """Prints a line with the StackDump of each process, in their order."""
+    _print_each(_dump, pids)
+
+
+def main_with_loaders(*pids: int) -> None:
+    """Does what `main` does, and adds the DataLoader workers' stacks, which only a report needs."""
     deadline = time.monotonic() + LOADER_SEARCH
+    _print_each(lambda pid: _with_loader_worker(_dump(pid), deadline), pids)
+
+
+def _print_each(read: Callable[[int], StackDump], pids: Iterable[int]) -> None:
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        for found in pool.map(lambda pid: _with_loader_worker(_dump(pid), deadline), pids):
+        for found in pool.map(read, pids):
             print(framing.encode(found).decode(), flush=True)
 
 
