@@ -64,7 +64,8 @@ MADE_AFTER_INIT = """
 
     @rc.elastic
     def train(state):
-        accelerate.Accelerator()
+        if "inside" in sys.argv:
+            accelerate.Accelerator()
         state.commit()
         print("committed")
 

@@ -10,6 +10,7 @@ import torch
 
 import reconvene as rc
 from tests.scripts import soak_model
+from tests.support import DEADLINE
 from tests.support.soak.faults import KINDS, Faults
 from tests.support.soak.job import SoakedJob
 from tests.support.soak.leaks import Leaks
@@ -32,7 +33,7 @@ def soak(network, launch, tmp_path, request):
         faults, leaks = Faults(job, seed), Leaks(job)
         print(f"\nthe journal and the agents' output are in {tmp_path / 'logs'}")
         job.wait(lambda: list(tmp_path.glob("saved/commit-*")), "the first checkpoint")
-        members, first = job.settle_on_at_least(hosts), job.history.generation
+        members, first = job.settle_on_at_least(hosts, DEADLINE), job.history.generation
         end, hand = time.monotonic() + 60 * minutes, first_faults
         while hand:
             for together in faults.in_rounds(hand):

@@ -92,8 +92,7 @@ class SoakedJob:
         self.note(f"{len(found)} hosts train after {time.monotonic() - now:.1f} s: {' '.join(found)}")
         return found
 
-    def settle_on_at_least(self, hosts):
-        deadline = MAX_COOL_DOWN + DEADLINE
+    def settle_on_at_least(self, hosts, deadline=MAX_COOL_DOWN + DEADLINE):
         return self.settle(f"{hosts} hosts to train", lambda found: len(found) >= hosts, deadline)
 
     def coordinator(self, asked):
